@@ -1,0 +1,31 @@
+import os
+
+# Set before JAX starts a backend: the sharding tests need several devices.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import hypothesis
+import jax
+import pytest
+
+hypothesis.settings.register_profile(
+    "treekit",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("treekit")
+
+
+@pytest.fixture(autouse=True)
+def _strict_promotion(request):
+    standard = request.node.get_closest_marker("standard_promotion")
+    with (
+        jax.numpy_dtype_promotion("standard" if standard else "strict"),
+        jax.numpy_rank_promotion("allow" if standard else "raise"),
+    ):
+        yield

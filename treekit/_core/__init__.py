@@ -1,0 +1,1 @@
+"""How trees open and close. Every other part of treekit builds on this one."""
