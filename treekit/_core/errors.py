@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from treekit._core.paths import Path, printable, show_path
+from treekit._core.paths import Path, printable, show_path, show_value
 
 
 class Fault(NamedTuple):
@@ -51,6 +51,14 @@ def _combine(faults: Sequence[Fault]) -> TreeError:
     for remedy, causes in by_remedy.items():
         lines += [*causes, f"  {printable(remedy)}"]
     return TreeError("\n".join(lines), faults[0].path or ())
+
+
+def name_clash(path: Iterable[Any], first: Any, second: Any, name: str) -> Fault:
+    return Fault(
+        path,
+        f"{show_value(first, 200)} and {show_value(second, 200)} would both be named {name!r}.",
+        "Rename one of them.",
+    )
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

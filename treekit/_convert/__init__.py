@@ -1,0 +1,1 @@
+"""Trees as builtins, as flat names and as a wire format, and back."""

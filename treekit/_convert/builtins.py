@@ -1,0 +1,107 @@
+"""`to_builtins` and `from_builtins`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from treekit._convert.namedtuples import record_class
+from treekit._core.errors import Fault, name_clash, raise_faults, tree_error
+from treekit._core.leaves import is_function_or_string
+from treekit._core.matching import ABSENT, match, missing
+from treekit._core.paths import show_value
+from treekit._core.shells import DictShell, Shell
+from treekit._core.structure import Structure, flatten, fold
+
+T = TypeVar("T")
+
+
+class _NameClashError(Exception):
+    pass
+
+
+def to_builtins(
+    tree: Any, records: Literal["dict", "namedtuple"] = "dict", *, registry: str = "auto"
+) -> Any:
+    """`tree` made of dicts, tuples, namedtuples and None, around the very same leaves.
+
+    >>> import dataclasses
+    >>> Step = dataclasses.make_dataclass("Step", ["reward", "info"])
+    >>> tk.to_builtins(Step(1.0, [2, 3]))
+    {'reward': 1.0, 'info': (2, 3)}
+    >>> tk.to_builtins(Step(1.0, [2, 3]), records="namedtuple")
+    Step(reward=1.0, info=(2, 3))
+    """
+    if records not in ("dict", "namedtuple"):
+        raise tree_error(None, f"records is {show_value(records)}.", 'Use "dict" or "namedtuple".')
+    try:
+        return fold(tree, _as_builtin if records == "dict" else _as_namedtuple, registry)
+    except _NameClashError:
+        pass
+    structure = flatten(tree, registry)[1]
+    raise_faults(key_clashes(structure, only_unsortable=True))
+
+
+def _as_builtin(shell: Shell, children: list[Any]) -> Any:
+    kind = shell.kind
+    if kind == "record" or kind == "mapping":
+        keys = shell.keys
+        if type(shell) is not DictShell and not _sortable(keys):
+            keys = tuple(map(str, keys))
+            if len(set(keys)) < len(keys):
+                raise _NameClashError
+        return dict(zip(keys, children))
+    if kind == "namedtuple":
+        return tuple.__new__(shell.type, children)
+    return None if kind == "none" else tuple(children)
+
+
+def _as_namedtuple(shell: Shell, children: list[Any]) -> Any:
+    cls = record_class(shell.type.__name__, shell.keys) if shell.kind == "record" else None
+    return _as_builtin(shell, children) if cls is None else tuple.__new__(cls, children)
+
+
+def _sortable(keys: Sequence[Any]) -> bool:
+    try:
+        sorted(keys)
+    except TypeError:
+        return False
+    return True
+
+
+def key_clashes(structure: Structure, *, only_unsortable: bool = False) -> list[Fault]:
+    """A fault for each two keys of one node that are the same as strings."""
+    faults = []
+    for shell, slot, _, _ in structure.branches:
+        if shell.kind in ("mapping", "record") and not (only_unsortable and _sortable(shell.keys)):
+            first: dict[str, Any] = {}
+            for key in shell.keys:
+                if first.setdefault(str(key), key) is not key:
+                    path = (*structure.slot_paths[slot], key)
+                    faults.append(name_clash(path, first[str(key)], key, str(key)))
+    return faults
+
+
+def from_builtins(data: Any, like: T, *, registry: str = "auto") -> T:
+    """A tree with the classes and static data of `like`, and the leaves of `data`, by name.
+
+    >>> tk.from_builtins({"b": [2, 3], "0": 1}, like={0: 0, "b": (0, 0), "act": abs})
+    {0: 1, 'b': (2, 3), 'act': <built-in function abs>}
+    """
+    own, structure = flatten(like, registry)
+    found, faults = match(structure, data)
+    return fill(structure, found, own, faults)  # type: ignore[no-any-return]
+
+
+def fill(
+    structure: Structure, found: Sequence[Any], own: Sequence[Any], faults: list[Fault]
+) -> Any:
+    """Close `structure` around `found`, taking absent functions and strings from `own`."""
+    if type(ABSENT) in set(map(type, found)):
+        found = [
+            mine if leaf is ABSENT and is_function_or_string(mine) else leaf
+            for leaf, mine in zip(found, own)
+        ]
+        faults = [missing(p) for p, leaf in zip(structure.paths, found) if leaf is ABSENT] + faults
+    raise_faults(faults)
+    return structure.unflatten(found)

@@ -1,0 +1,93 @@
+"""Exact casts between any dtype and the plain ones that every tool can carry."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from treekit._core.leaves import dtype_kind, float_info
+
+
+class KeyFormat(NamedTuple):
+    """How a typed PRNG key is stored: as uint32 of shape `(*key.shape, *shape)`."""
+
+    impl: Any
+    shape: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=64)
+def key_format(dtype: Any) -> KeyFormat:
+    impls = []
+
+    def data_of(key: jax.Array) -> jax.Array:
+        impls.append(jax.random.key_impl(key))
+        return jax.random.key_data(key)
+
+    shape = jax.eval_shape(data_of, jax.ShapeDtypeStruct((), dtype)).shape
+    return KeyFormat(impls[0], shape)
+
+
+@functools.lru_cache(maxsize=256)
+def bit_width(dtype: Any) -> int:
+    """Bits in one element. int4 has 4, though it takes a byte in memory."""
+    kind = dtype_kind(dtype)
+    if kind == "integer":
+        return int(jnp.iinfo(dtype).bits)
+    return int(float_info(dtype).bits if kind == "float" else 8 * dtype.itemsize)
+
+
+@functools.lru_cache(maxsize=256)
+def plain_dtype(dtype: Any) -> np.dtype[Any]:
+    """`dtype` if NumPy has it built in, and otherwise the unsigned integer that holds its bits."""
+    if dtype_kind(dtype) == "key":
+        return np.dtype(np.uint32)
+    if dtype.type.__module__ == "numpy":
+        return np.dtype(dtype)
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def plain_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, ...]:
+    return (*shape, *key_format(dtype).shape) if dtype_kind(dtype) == "key" else shape
+
+
+def to_plain(array: Any) -> Any:
+    """The same bits in `plain_dtype`. NumPy stays NumPy, as a view, and JAX stays JAX."""
+    dtype = array.dtype
+    if dtype_kind(dtype) == "key":
+        return jax.random.key_data(array)
+    plain = plain_dtype(dtype)
+    if plain == dtype:
+        return array
+    width = bit_width(dtype)
+    if not isinstance(array, jax.Array):
+        bits = np.asarray(array).view(plain)
+        return bits if width >= 8 else np.asarray(bits & np.uint8(2**width - 1))
+    if width >= 8:
+        return lax.bitcast_convert_type(array, plain)
+    if dtype_kind(dtype) == "float":
+        array = lax.bitcast_convert_type(array, np.dtype(f"uint{width}"))
+    return lax.bitcast_convert_type(array.astype(np.int8), plain) & np.uint8(2**width - 1)
+
+
+def from_plain(bits: Any, dtype: Any) -> Any:
+    """Undo `to_plain`. A PRNG key is always a JAX array."""
+    if dtype_kind(dtype) == "key":
+        return jax.random.wrap_key_data(bits, impl=key_format(dtype).impl)
+    if plain_dtype(dtype) == dtype:
+        return bits
+    if not isinstance(bits, jax.Array):
+        return np.asarray(bits).view(dtype)
+    width = bit_width(dtype)
+    if width >= 8:
+        return lax.bitcast_convert_type(bits, dtype)
+    if dtype_kind(dtype) == "float":
+        return lax.bitcast_convert_type(bits.astype(np.dtype(f"uint{width}")), dtype)
+    if jnp.issubdtype(dtype, np.signedinteger):
+        spare = np.int8(8 - width)
+        bits = (lax.bitcast_convert_type(bits, np.int8) << spare) >> spare
+    return bits.astype(dtype)

@@ -1,0 +1,160 @@
+"""Finding a structure's leaves in another tree by name, and saying all that doesn't fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from treekit._core.errors import Fault, name_clash
+from treekit._core.leaves import show_leaf
+from treekit._core.paths import Path, show_value
+from treekit._core.registries import Openers
+from treekit._core.shells import Shell
+from treekit._core.statics import same_static
+from treekit._core.structure import Structure
+from treekit._core.walker import walk_values
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Any = _Absent()
+Strictness = Literal["names", "statics", "classes"]
+
+
+def match(
+    structure: Structure, tree: Any, strictness: Strictness = "names", reference: str = "`like`"
+) -> tuple[Sequence[Any], list[Fault]]:
+    """What `tree` has under each of the structure's leaf names, and the faults.
+
+    A leaf that `tree` lacks is `ABSENT`, and no fault: `missing` makes one. With "statics", nodes
+    of one class must have the same static data; with "classes" they must be of one class too.
+    Both need a structure from `plan`. Messages call the structure's own tree `reference`.
+    """
+    return _Matcher(structure, strictness, reference).run(tree)
+
+
+def missing(path: Iterable[Any], reference: str = "`like`") -> Fault:
+    return Fault(path, "missing.", f"Supply it, or take it out of {reference}.")
+
+
+def unexpected(path: Iterable[Any], reference: str = "`like`") -> Fault:
+    return Fault(
+        path, f"unexpected: {reference} has no such leaf.", f"Remove it, or add it to {reference}."
+    )
+
+
+def changed(path: Iterable[Any], what: str, value: Any, known: Any, reference: str) -> Fault:
+    now, before = ("unset" if item is ABSENT else show_value(item) for item in (value, known))
+    return Fault(
+        path,
+        f"{what} is {now}, but {reference} has {before}.",
+        "Only the leaves travel, so this would be lost. Keep it the same, or make it an array.",
+    )
+
+
+class _Matcher:
+    def __init__(self, structure: Structure, strictness: Strictness, reference: str) -> None:
+        self.structure, self.strictness, self.reference = structure, strictness, reference
+        self.openers = Openers(structure.registry)
+        # Other tools hand back containers that a stricter registry would take for leaves.
+        self.any_container = Openers(f"auto:{self.openers.namespace}")
+        self.values = [ABSENT] * structure.slot_count
+        self.faults: list[Fault] = []
+
+    def run(self, tree: Any) -> tuple[Sequence[Any], list[Fault]]:
+        values = self.values
+        values[0] = tree
+        names_only = self.strictness == "names"
+        for shell, slot, start, stop in self.structure.branches:
+            node = values[slot]
+            if node is ABSENT:
+                continue
+            if names_only and type(node) is dict and len(node) == stop - start:
+                try:
+                    values[start:stop] = [node[key] for key in shell.keys]
+                    continue
+                except KeyError:
+                    pass
+            self._match_node(shell, slot, start, node)
+        leaves = self.structure.pick_leaves(values)
+        one_of_each_type = dict(zip(map(type, leaves), leaves))
+        if any(self.openers.opener(leaf) for leaf in one_of_each_type.values()):
+            leaves = [self._as_leaf(*pair) for pair in zip(self.structure.leaf_slots, leaves)]
+        return leaves, self.faults
+
+    def _as_leaf(self, slot: int, value: Any) -> Any:
+        if self.openers.opener(value) is None:
+            return value
+        if value is not None:
+            self._unexpected(self._path(slot), value)
+        return ABSENT
+
+    def _match_node(self, shell: Shell, slot: int, start: int, node: Any) -> None:
+        same_class = type(node) is shell.type
+        opened = (self.openers if same_class else self.any_container).open(node)
+        if self.strictness == "classes" and not same_class:
+            self.faults.append(
+                Fault(
+                    self._path(slot),
+                    f"this is {show_leaf(node)}, but {self.reference} has "
+                    + ("None." if shell.kind == "none" else f"a {shell.type.__name__}."),
+                    "It would come back as that class. Use the same classes throughout.",
+                )
+            )
+            if opened is None:
+                return
+        if opened is None:
+            if shell.wraps_value:
+                self.values[start] = node
+            else:
+                self._unexpected(self._path(slot), node)
+            return
+        other, children = opened
+        if same_class and self.strictness != "names":
+            self._compare_statics(shell, slot, other, node)
+        if same_static(shell.keys, other.keys):
+            self.values[start : start + len(children)] = children
+            return
+        by_name = self._by_name(slot, other.keys)
+        for name, index in self._by_name(slot, shell.keys).items():
+            if name in by_name:
+                self.values[start + index] = children[by_name.pop(name)]
+        for index in by_name.values():
+            self._unexpected((*self._path(slot), other.keys[index]), children[index])
+
+    def _by_name(self, slot: int, keys: Sequence[Any]) -> dict[str, int]:
+        indices: dict[str, int] = {}
+        for index, key in enumerate(keys):
+            name = str(key)
+            if indices.setdefault(name, index) != index:
+                self.faults.append(name_clash(self._path(slot), keys[indices[name]], key, name))
+        return indices
+
+    def _compare_statics(self, shell: Shell, slot: int, other: Shell, node: Any) -> None:
+        if same_static(shell.data, other.data):
+            return
+        known, found = self.structure.statics.get(slot, {}), other.static(node)
+        # A field that is a child on one side is reported as a leaf, not here.
+        names = [name for name in known | found if name not in shell.keys + other.keys]
+        pairs = {name: (found.get(name, ABSENT), known.get(name, ABSENT)) for name in names}
+        faults = [
+            changed((*self._path(slot), name), "this static field", *pair, self.reference)
+            for name, pair in pairs.items()
+            if not same_static(*pair)
+        ]
+        # With other keys the data differs anyway, since it often holds them.
+        if not faults and same_static(shell.keys, other.keys):
+            what = f"the static data of this {shell.type.__name__}"
+            faults = [changed(self._path(slot), what, other.data, shell.data, self.reference)]
+        self.faults += faults
+
+    def _unexpected(self, path: Sequence[Any], subtree: Any) -> None:
+        for node in walk_values(subtree, self.any_container):
+            if node.is_leaf:
+                self.faults.append(unexpected((*path, *node.path), self.reference))
+
+    def _path(self, slot: int) -> Path:
+        return self.structure.slot_paths[slot]

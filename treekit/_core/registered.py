@@ -1,0 +1,167 @@
+"""Shells of the classes that are registered with JAX or with optree."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax import tree_util
+
+from treekit._core import compat
+from treekit._core.shells import Kind, Opened, Opener, Shell, is_namedtuple
+from treekit._core.statics import same_static, static_fields
+
+_KEY_ATTRIBUTES: dict[type, str] = {
+    tree_util.GetAttrKey: "name",
+    tree_util.DictKey: "key",
+    tree_util.SequenceKey: "idx",
+    tree_util.FlattenedIndexKey: "key",
+}
+
+
+def _plain_key(entry: Any) -> Any:
+    attribute = _KEY_ATTRIBUTES.get(type(entry))
+    return entry if attribute is None else getattr(entry, attribute)
+
+
+def _classify(node: Any, entries: Sequence[Any]) -> tuple[Kind, tuple[Any, ...]]:
+    """A registered node's kind and plain keys, from the keys that its author gave it."""
+    keys = tuple(map(_plain_key, entries))
+    entry_types = set(map(type, entries))
+    positions = tuple(range(len(keys)))
+    if len(set(keys)) < len(keys) or tree_util.FlattenedIndexKey in entry_types:
+        return "custom", positions
+    if is_namedtuple(node) and keys == node._fields:
+        return "namedtuple", keys
+    if tree_util.GetAttrKey in entry_types or (not keys and dataclasses.is_dataclass(node)):
+        return "record", keys
+    if tree_util.DictKey in entry_types or (isinstance(node, Mapping) and not keys):
+        return "mapping", keys
+    if keys == positions:
+        is_sequence = tree_util.SequenceKey in entry_types or isinstance(node, Sequence)
+        return "sequence" if is_sequence else "custom", positions
+    if not isinstance(node, Mapping) and all(type(k) is str and hasattr(node, k) for k in keys):
+        return "record", keys
+    return "mapping", keys
+
+
+class _RegisteredShell(Shell):
+    __slots__ = ("data", "keys", "kind", "type")
+
+    def static(self, node: Any) -> dict[str, Any]:
+        if self.kind == "record" or (self.kind == "custom" and isinstance(self.data, Mapping)):
+            return static_fields(node, self.keys, self.data)
+        return {}
+
+
+class JaxShell(_RegisteredShell):
+    __slots__ = ("_unflatten", "entries")
+    registry = "jax"
+
+    def __init__(self, node: Any, entries: Sequence[Any], data: Any) -> None:
+        self.type, self.data = type(node), data
+        self.entries: Sequence[Any] | None = entries
+        self.kind, self.keys = _classify(node, entries)
+        self._unflatten: Any = None
+
+    def close(self, children: Sequence[Any]) -> Any:
+        if self._unflatten is None:
+            treedef = compat.one_level_treedef(self.type, self.data, len(self.keys))
+            self._unflatten = treedef.unflatten
+        return self._unflatten(children)
+
+    def reopen(self, node: Any) -> Opened:
+        return open_jax_node(node)
+
+    def split(self, node: Any) -> Sequence[Any] | None:
+        if type(node) is not self.type:
+            return None
+        children, data = compat.flatten_one_level(node)
+        children = tuple(children)
+        if len(children) == len(self.keys) and (data is self.data or same_static(data, self.data)):
+            return children  # type: ignore[no-any-return]
+        return None
+
+    def key_entry(self, index: int) -> Any:
+        return super().key_entry(index) if self.entries is None else self.entries[index]
+
+    def __copy__(self) -> JaxShell:
+        twin = object.__new__(JaxShell)
+        twin.type, twin.kind, twin.keys, twin.data = self.type, self.kind, self.keys, self.data
+        twin.entries, twin._unflatten = self.entries, None
+        return twin
+
+    def __getstate__(self) -> Any:
+        state = {name: getattr(self, name) for name in _RegisteredShell.__slots__}
+        return None, {**state, "entries": None, "_unflatten": None}
+
+
+def open_jax_node(node: Any) -> Opened:
+    entries, children, data = compat.flatten_one_level_with_keys(node)
+    return JaxShell(node, entries, data), children
+
+
+def jax_dataclass_opener(cls: type) -> Opener:
+    """Opens instances of one registered dataclass, sharing a shell while their data is the same.
+
+    Asking JAX for the keys costs several times as much as asking for the children.
+    """
+    fields = {field.name for field in dataclasses.fields(cls)}
+    flatten, is_ = compat.flatten_one_level, operator.is_
+    last: Shell | None = None
+
+    def open_dataclass(node: Any) -> Opened:
+        nonlocal last
+        if last is not None:
+            children, data = flatten(node)
+            known = last.data
+            if type(children) is not list:
+                children = list(children)
+            if len(children) == len(last.keys) and (
+                data is known
+                or (
+                    type(data) is type(known) is tuple
+                    and len(data) == len(known)
+                    and all(map(is_, data, known))
+                )
+            ):
+                return last, children
+        shell, children = open_jax_node(node)
+        last = shell if fields.issuperset(shell.keys) else None
+        return shell, children
+
+    return open_dataclass
+
+
+class OptreeShell(_RegisteredShell):
+    __slots__ = ("namespace",)
+    registry = "optree"
+
+    def close(self, children: Sequence[Any]) -> Any:
+        import optree
+
+        register: Any = optree.register_pytree_node
+        entry = register.get(self.type, namespace=self.namespace)  # type: ignore[attr-defined]
+        return entry.unflatten_func(self.data, children)
+
+    def reopen(self, node: Any) -> Opened:
+        return open_optree_node(self.namespace, node)  # type: ignore[attr-defined]
+
+
+def open_optree_node(namespace: str, node: Any) -> Opened:
+    import optree
+
+    level: Any = optree.tree_flatten_one_level(node, namespace=namespace)
+    shell: Any = OptreeShell()
+    shell.type, shell.data, shell.namespace = type(node), level.metadata, namespace
+    if node is None:
+        shell.kind, shell.keys = "none", ()
+    elif level.kind == optree.PyTreeKind.NAMEDTUPLE:
+        shell.kind, shell.keys = "namedtuple", node._fields
+    elif level.kind != optree.PyTreeKind.CUSTOM and isinstance(node, Mapping):
+        shell.kind, shell.keys = "mapping", level.entries
+    else:
+        shell.kind, shell.keys = _classify(node, level.entries)
+    return shell, level.children

@@ -1,0 +1,147 @@
+"""Which library opens which class."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core import compat, registered, shells, unregistered
+from treekit._core.errors import nearest, tree_error
+from treekit._core.paths import show_value
+from treekit._core.shells import Opened, Opener
+
+_NEVER_OPENED = dict.fromkeys(
+    (bool, int, float, complex, str, bytes, np.ndarray, types.FunctionType)
+)
+
+
+class UnsortableKeysError(Exception):
+    """JAX and dm-tree refuse such a dict. Whoever knows the path makes this a `TreeError`."""
+
+
+class Openers:
+    """One registry's way of opening nodes, for the length of one call.
+
+    It remembers what it learns of each class, and no longer, since a class can be registered at
+    any time. A hot loop reads `known[type(node)]` and calls `learn(node)` on a KeyError; None
+    means a leaf.
+    """
+
+    __slots__ = ("known", "library", "namespace")
+
+    def __init__(self, registry: str) -> None:
+        self.library, _, self.namespace = str(registry).partition(":")
+        if self.library not in ("auto", "optree") and registry not in ("jax", "dm-tree"):
+            names = ("auto", "jax", "optree", "dm-tree")
+            raise tree_error(
+                None,
+                f"there is no registry {show_value(registry)}.{nearest(str(registry), names)}",
+                'Use "auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or '
+                '"dm-tree".',
+            )
+        self.known: dict[type, Opener | None] = dict(_NEVER_OPENED)
+        if self.library in ("auto", "jax"):
+            self.known.update(shells.builtin_openers())
+        if self.library == "jax":
+            for cls in (dict, collections.defaultdict):
+                self.known[cls] = functools.partial(_open_sorted, shells.builtin_openers()[cls])
+
+    def opener(self, node: Any) -> Opener | None:
+        try:
+            return self.known[type(node)]
+        except KeyError:
+            return self.learn(node)
+
+    def open(self, node: Any) -> Opened | None:
+        """`(shell, children)`, or None for a leaf."""
+        opener = self.opener(node)
+        return None if opener is None else opener(node)
+
+    def learn(self, node: Any) -> Opener | None:
+        opener = self.known[type(node)] = self._find(node)
+        return opener
+
+    def _find(self, node: Any) -> Opener | None:
+        if isinstance(node, (jax.Array, np.generic)):
+            return None
+        if self.library == "jax":
+            return _jax_opener(node)
+        if self.library == "optree":
+            return _optree_opener(node, self.namespace)
+        if self.library == "dm-tree":
+            return _dm_tree_opener(node)
+        return _jax_opener(node) or _optree_opener(node, self.namespace) or _python_opener(node)
+
+
+def _open_sorted(opener: Opener, node: Any) -> Opened:
+    opened = opener(node)
+    if opened[0].registry != "jax":
+        raise UnsortableKeysError
+    return opened
+
+
+def _jax_opener(node: Any) -> Opener | None:
+    level = compat.flatten_one_level(node)
+    if level is None:
+        return None
+    if shells.is_namedtuple(node) and level[1] is type(node):
+        return shells.NamedTupleShell(type(node), "jax").reopen
+    if dataclasses.is_dataclass(node):
+        return registered.jax_dataclass_opener(type(node))
+    return registered.open_jax_node
+
+
+def _optree_opener(node: Any, namespace: str) -> Opener | None:
+    import optree
+
+    if optree.tree_is_leaf(node, namespace=namespace):
+        return None
+    return functools.partial(registered.open_optree_node, namespace)
+
+
+def _python_opener(node: Any) -> Opener | None:
+    cls = type(node)
+    fields = unregistered.record_fields(cls)
+    is_array_like = all(hasattr(cls, name) or name in (fields or ()) for name in ("shape", "dtype"))
+    if is_array_like or isinstance(node, (jax.sharding.PartitionSpec, enum.Enum, str, bytes)):
+        return None
+    if isinstance(node, dict):
+        return functools.partial(unregistered.open_mapping, "python")
+    if isinstance(node, (list, tuple)):
+        return functools.partial(unregistered.open_sequence, "python")
+    if fields is not None:
+        return functools.partial(unregistered.open_record, fields, "python")
+    if isinstance(node, Mapping):
+        return functools.partial(unregistered.open_mapping, "python")
+    return None
+
+
+def _dm_tree_opener(node: Any) -> Opener | None:
+    import tree
+
+    if not tree.is_nested(node):
+        return None
+    if isinstance(node, Mapping):
+        return _open_dm_tree_mapping
+    if hasattr(type(node), "__attrs_attrs__"):
+        fields = unregistered.record_fields(type(node))
+        return functools.partial(unregistered.open_record, fields or (), "dm-tree")
+    if shells.is_namedtuple(node):
+        return shells.NamedTupleShell(type(node), "dm-tree").reopen
+    return functools.partial(unregistered.open_sequence, "dm-tree")
+
+
+def _open_dm_tree_mapping(node: Any) -> Opened:
+    try:
+        sorted(node)
+    except TypeError:
+        raise UnsortableKeysError from None
+    return unregistered.open_mapping("dm-tree", node)

@@ -1,0 +1,267 @@
+"""A shell is a node with its children taken out: all that it takes to put others back in.
+
+This module has the base class, and the containers that JAX has built in.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+from jax import tree_util
+
+from treekit._core.statics import same_static
+
+Kind = Literal["leaf", "none", "sequence", "mapping", "namedtuple", "record", "custom"]
+Opened = tuple["Shell", Sequence[Any]]
+Opener = Callable[[Any], Opened]
+
+_KEY_ENTRIES: dict[str, Any] = {
+    "sequence": tree_util.SequenceKey,
+    "mapping": tree_util.DictKey,
+    "namedtuple": tree_util.GetAttrKey,
+    "record": tree_util.GetAttrKey,
+    "custom": tree_util.FlattenedIndexKey,
+}
+
+
+class Shell:
+    """Shells never change, and hold none of their node's children."""
+
+    __slots__ = ()
+
+    type: type
+    kind: Kind
+    registry: str
+    keys: tuple[Any, ...]
+    data: Any
+
+    def close(self, children: Sequence[Any]) -> Any:
+        """A node like the one that was opened, around `children`."""
+        raise NotImplementedError
+
+    def reopen(self, node: Any) -> Opened:
+        """Open another node of the same type, the same way."""
+        raise NotImplementedError
+
+    def split(self, node: Any) -> Sequence[Any] | None:
+        """The children of `node` if it has exactly this shell; else None."""
+        if type(node) is not self.type:
+            return None
+        other, children = self.reopen(node)
+        return children if self.equals(other) else None
+
+    def equals(self, other: Shell) -> bool:
+        return self is other or (
+            self.type is other.type
+            and same_static(self.keys, other.keys)
+            and same_static(self.data, other.data)
+        )
+
+    def static(self, node: Any) -> dict[str, Any]:
+        """The static data by name. `node` is the one that was opened."""
+        return {}
+
+    def key_entry(self, index: int) -> Any:
+        """JAX's own key for a child."""
+        return _KEY_ENTRIES[self.kind](self.keys[index])
+
+    def with_data(self, data: Any) -> Self:
+        twin = copy.copy(self)
+        twin.data = data  # type: ignore[misc]
+        return twin
+
+    @property
+    def wraps_value(self) -> bool:
+        """Whether the node lends its name to its only child, as an NNX variable does."""
+        return self.kind == "record" and self.keys == ("value",)
+
+
+class NoneShell(Shell):
+    __slots__ = ()
+    type, kind, registry, keys, data = type(None), "none", "jax", (), None
+
+    def close(self, children: Sequence[Any]) -> None:
+        return None
+
+    def split(self, node: Any) -> Sequence[Any] | None:
+        return () if node is None else None
+
+
+_NONE: Opened = (NoneShell(), ())
+
+
+def open_none(node: None) -> Opened:
+    return _NONE
+
+
+class SequenceShell(Shell):
+    """A list or a tuple, and no subclass."""
+
+    __slots__ = ("keys", "type")
+    kind, registry, data = "sequence", "jax", None
+
+    def __init__(self, cls: Any, length: int) -> None:
+        self.type = cls
+        self.keys = tuple(range(length))
+
+    def close(self, children: Sequence[Any]) -> Any:
+        return self.type(children)
+
+    def split(self, node: Any) -> Sequence[Any] | None:
+        return node if type(node) is self.type and len(node) == len(self.keys) else None
+
+
+def sequence_opener(cls: type) -> Opener:
+    short = [SequenceShell(cls, length) for length in range(32)]
+
+    def open_sequence(node: Any) -> Opened:
+        return short[len(node)] if len(node) < 32 else SequenceShell(cls, len(node)), node
+
+    return open_sequence
+
+
+class NamedTupleShell(Shell):
+    __slots__ = ("data", "keys", "registry", "type")
+    kind = "namedtuple"
+
+    def __init__(self, cls: Any, registry: str, attributes: Any = None) -> None:
+        self.type, self.keys, self.registry, self.data = cls, cls._fields, registry, attributes
+
+    def close(self, children: Sequence[Any]) -> Any:
+        # A subclass's constructor has run once already, and might change the values again.
+        node: Any = tuple.__new__(self.type, children)
+        if self.data:
+            vars(node).update(self.data)
+        return node
+
+    def reopen(self, node: Any) -> Opened:
+        attributes = tuple(vars(node).items()) if self.type.__dictoffset__ else ()
+        if attributes or self.data:
+            return NamedTupleShell(self.type, self.registry, attributes or None), node
+        return self, node
+
+    def static(self, node: Any) -> dict[str, Any]:
+        return dict(self.data or ())
+
+
+class DictShell(Shell):
+    """A dict, whose children are in sorted order. It closes in the order that it had."""
+
+    __slots__ = ("keys", "order")
+    type, kind, registry = dict, "mapping", "jax"
+
+    def __init__(self, keys: tuple[Any, ...], order: tuple[Any, ...]) -> None:
+        self.keys = keys
+        self.order = order
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        return list(self.keys)
+
+    def close(self, children: Sequence[Any]) -> Any:
+        if self.order == self.keys:
+            return dict(zip(self.keys, children))
+        node = dict.fromkeys(self.order)
+        node.update(zip(self.keys, children))
+        return node
+
+    def split(self, node: Any) -> Sequence[Any] | None:
+        keys = self.keys
+        if type(node) is not dict or len(node) != len(keys):
+            return None
+        for key in node:
+            if type(key) is not str:  # 1, 1.0 and True find one another, but have other names
+                return super().split(node)
+        try:
+            return [node[key] for key in keys]
+        except KeyError:
+            return None
+
+    def reopen(self, node: Any) -> Opened:
+        return open_any_dict(node)
+
+
+class MixedDictShell(DictShell):
+    """A dict whose keys can't be sorted together, in optree's order."""
+
+    __slots__ = ()
+    registry = "optree"
+
+
+def _total_order(node: Any) -> tuple[Any, ...]:
+    from optree.utils import total_order_sorted
+
+    return tuple(total_order_sorted(node))
+
+
+def open_any_dict(node: dict[Any, Any]) -> Opened:
+    try:
+        shell = DictShell(tuple(sorted(node)), tuple(node))
+    except TypeError:
+        shell = MixedDictShell(_total_order(node), tuple(node))
+    return shell, [node[key] for key in shell.keys]
+
+
+class OrderedDictShell(Shell):
+    __slots__ = ("keys",)
+    type, kind, registry = collections.OrderedDict, "mapping", "jax"
+
+    def __init__(self, keys: tuple[Any, ...]) -> None:
+        self.keys = keys
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        return self.keys
+
+    def close(self, children: Sequence[Any]) -> Any:
+        return collections.OrderedDict(zip(self.keys, children))
+
+    def reopen(self, node: Any) -> Opened:
+        return open_ordered_dict(node)
+
+
+def open_ordered_dict(node: Any) -> Opened:
+    return OrderedDictShell(tuple(node)), list(node.values())
+
+
+class DefaultDictShell(Shell):
+    __slots__ = ("data", "items", "keys", "registry")
+    type, kind = collections.defaultdict, "mapping"
+
+    def __init__(self, factory: Any, items: Shell) -> None:
+        self.items, self.keys, self.registry = items, items.keys, items.registry
+        self.data = (factory, items.keys)
+
+    def close(self, children: Sequence[Any]) -> Any:
+        return collections.defaultdict(self.data[0], self.items.close(children))
+
+    def reopen(self, node: Any) -> Opened:
+        return open_default_dict(node)
+
+    def static(self, node: Any) -> dict[str, Any]:
+        return {"default_factory": self.data[0]}
+
+
+def open_default_dict(node: Any) -> Opened:
+    items, children = open_any_dict(node)
+    return DefaultDictShell(node.default_factory, items), children
+
+
+@functools.cache
+def builtin_openers() -> dict[type, Opener]:
+    return {
+        type(None): open_none,
+        tuple: sequence_opener(tuple),
+        list: sequence_opener(list),
+        dict: open_any_dict,
+        collections.OrderedDict: open_ordered_dict,
+        collections.defaultdict: open_default_dict,
+    }
+
+
+def is_namedtuple(node: object) -> bool:
+    return isinstance(node, tuple) and hasattr(type(node), "_fields")

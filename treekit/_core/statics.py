@@ -1,0 +1,203 @@
+"""Static data: comparing it strictly, keeping it safe from mutation, and naming its fields."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import functools
+import operator
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core.bits import to_plain
+from treekit._core.compat import is_tracer
+
+_ATOMS = frozenset({str, bytes, int, bool, type(None)})
+
+
+def same_static(left: Any, right: Any) -> bool:
+    """Whether either value could stand for the other. It never raises.
+
+    Stricter than `==`: `1`, `1.0` and `True` differ. Looser too: arrays compare by their bits,
+    and functions by their code and what they close over.
+    """
+    if left is right:
+        return True
+    try:
+        return _same(left, right, {})
+    except Exception:
+        return False
+
+
+def _same(left: Any, right: Any, seen: dict[tuple[int, int], Any]) -> bool:
+    if left is right:
+        return True
+    cls = type(left)
+    if cls is not type(right):
+        return False
+    if cls in _ATOMS:
+        return bool(left == right)
+    if cls is tuple:
+        return len(left) == len(right) and all(
+            a is b or _same(a, b, seen) for a, b in zip(left, right)
+        )
+    if cls is float or cls is complex:
+        return repr(left) == repr(right)
+    if isinstance(left, (type, enum.Enum, types.ModuleType)) or is_tracer(left):
+        return False
+    if (id(left), id(right)) in seen:
+        return True
+    seen[id(left), id(right)] = (left, right)  # held, so that the ids aren't reused
+    if isinstance(left, Mapping):
+        twins = {key: key for key in right}
+        return len(left) == len(right) and all(
+            key in twins and _same(key, twins[key], seen) and _same(left[key], right[key], seen)
+            for key in left
+        )
+    parts = _parts(left)
+    if parts is not None:
+        return _same(parts, _parts(right), seen)
+    try:
+        if (left == right) is True:
+            return True
+    except Exception:
+        pass  # an `==` that meets an array raises; the attributes below still decide
+    return _is_plain_object(left) and _same(vars(left), vars(right), seen)
+
+
+def _parts(value: Any) -> Any:
+    """What `value` is made of, where its own `==` is too loose or too strict; else None."""
+    if isinstance(value, (tuple, list)):
+        return tuple(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype.str, value.shape, value.dtype.name, _content(value)
+    if isinstance(value, jax.Array):
+        return str(value.dtype), np.asarray(to_plain(value))
+    if isinstance(value, types.FunctionType):
+        cells = value.__closure__ or ()
+        return value.__module__, value.__code__, value.__defaults__, value.__kwdefaults__, cells
+    if isinstance(value, types.CellType):
+        try:
+            return (value.cell_contents,)
+        except ValueError:
+            return ()
+    if isinstance(value, types.CodeType):
+        arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+        return value.co_code, value.co_consts, value.co_names, arguments
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if dataclasses.is_dataclass(value):
+        compared = [field.name for field in dataclasses.fields(value) if field.compare]
+        return {name: getattr(value, name) for name in compared if hasattr(value, name)}
+    if _is_equinox_data(value):
+        return _equinox_parts(value)
+    if callable(value) and hasattr(value, "__wrapped__") and not _is_plain_object(value):
+        return (value.__wrapped__,)
+    return None
+
+
+def _content(array: Any) -> Any:
+    return array.tolist() if array.dtype.hasobject else array.tobytes()
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether all of its state is in `vars(value)`."""
+    cls: Any = type(value)
+    return (
+        cls.__new__ is object.__new__
+        and hasattr(value, "__dict__")
+        and not any(vars(base).get("__slots__") for base in cls.__mro__)
+    )
+
+
+def _is_equinox_data(value: Any) -> bool:
+    """Equinox 0.11 wraps a module's static fields in an object whose `==` is a tuple's."""
+    return type(value).__name__ == "_FlattenedData"
+
+
+def _equinox_parts(value: Any) -> dict[str, Any]:
+    return {name: part for name, part in vars(value).items() if not name.startswith("wrapper_")}
+
+
+def is_constant(leaf: Any) -> bool:
+    """Whether a leaf is a function or an immutable value, so can't change behind our back."""
+    if callable(leaf) and (hasattr(leaf, "__name__") or not _is_plain_object(leaf)):
+        return True
+    return (
+        leaf is None or type(leaf) is object or type(leaf).__hash__ not in (None, object.__hash__)
+    )
+
+
+def snapshot(value: Any, _copies: dict[int, Any] | None = None) -> Any:
+    """`value` with its mutable containers copied; `value` itself if it has none."""
+    cls = type(value)
+    if cls in _ATOMS:
+        return value
+    copies = {} if _copies is None else _copies
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, tuple) and (cls is tuple or hasattr(cls, "_make")):
+        items = [snapshot(item, copies) for item in value]
+        return value if all(map(operator.is_, items, value)) else tuple.__new__(cls, items)
+    if isinstance(value, (np.ndarray, set, bytearray)):
+        return copy.copy(value)
+    if _is_equinox_data(value):
+        parts = _equinox_parts(value)
+        if all(snapshot(part) is part for part in parts.values()):
+            return value
+    elif cls in (list, dict):
+        parts = dict(enumerate(value)) if cls is list else value
+    elif cls.__hash__ is None and _is_plain_object(value):
+        parts = vars(value)
+    else:
+        return value
+    twin = copies[id(value)] = copy.copy(value)
+    store = twin if cls in (list, dict) else vars(twin)
+    for name, part in parts.items():
+        store[name] = snapshot(part, copies)
+    return twin
+
+
+def static_fields(node: Any, keys: tuple[Any, ...], data: Any) -> dict[str, Any]:
+    """A registered node's static data by name, as far as the node or the data tell the names."""
+    if isinstance(data, Mapping) and all(isinstance(name, str) for name in data):
+        return dict(data)
+    if dataclasses.is_dataclass(node):
+        names = [field.name for field in dataclasses.fields(node)]
+    elif pairs := _named_pairs(data):
+        return pairs
+    else:
+        names = [name for name in getattr(node, "__dict__", ()) if not name.startswith("_")]
+    children = set(map(str, keys))
+    held = {id(item) for item in _contents(data, depth=3)}
+    absent = object()
+    values = {name: getattr(node, name, absent) for name in names if name not in children}
+    return {name: value for name, value in values.items() if id(value) in held}
+
+
+def _named_pairs(data: Any) -> dict[str, Any]:
+    """`((name, value), ...)`, as NNX variables keep their metadata."""
+    named = type(data) is tuple and all(
+        type(pair) is tuple
+        and len(pair) == 2
+        and isinstance(pair[0], str)
+        and not pair[0].startswith("_")
+        for pair in data
+    )
+    return dict(data) if named else {}
+
+
+def _contents(data: Any, depth: int) -> Iterator[Any]:
+    yield data
+    if _is_equinox_data(data):
+        data = tuple(_equinox_parts(data).values())
+    if depth and type(data) in (tuple, list):
+        for item in data:
+            yield from _contents(item, depth - 1)

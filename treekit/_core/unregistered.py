@@ -1,0 +1,187 @@
+"""Shells of Python's own containers and records, which no one has registered.
+
+They close without running `__init__`, which has run once already and might change the values
+again. Attributes that aren't children are the node's static data.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from treekit._core.errors import tree_error
+from treekit._core.shells import Opened, Shell
+
+Attributes = tuple[tuple[str, Any], ...]
+
+
+def record_fields(cls: type) -> tuple[str, ...] | None:
+    """The field names of a dataclass or an attrs class."""
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    if hasattr(cls, "__attrs_attrs__"):
+        return tuple(attribute.name for attribute in cls.__attrs_attrs__)
+    return None
+
+
+def _other_attributes(node: Any, leave: Iterable[Any] = ()) -> Attributes:
+    state = getattr(node, "__dict__", None)
+    if not state or state is node:
+        return ()
+    names = state.keys() - leave
+    return tuple(
+        (name, state[name])
+        for name in sorted(names)
+        # A cache would be stale around other children.
+        if not isinstance(getattr(type(node), name, None), functools.cached_property)
+    )
+
+
+class _PythonShell(Shell):
+    __slots__ = ("data", "keys", "registry", "type")
+
+    def __init__(self, cls: type, keys: tuple[Any, ...], data: Attributes, registry: str) -> None:
+        self.type, self.keys, self.data, self.registry = cls, keys, data or None, registry
+
+    def static(self, node: Any) -> dict[str, Any]:
+        return dict(self.data or ())
+
+    def _restore_attributes(self, node: Any) -> Any:
+        for name, value in self.data or ():
+            object.__setattr__(node, name, value)
+        return node
+
+
+class RecordShell(_PythonShell):
+    __slots__ = ()
+    kind = "record"
+
+    def close(self, children: Sequence[Any]) -> Any:
+        node: Any = object.__new__(self.type)
+        for name, child in zip(self.keys, children):
+            object.__setattr__(node, name, child)
+        if hasattr(self.type, "_attrs_cached_hash"):
+            object.__setattr__(node, "_attrs_cached_hash", None)
+        return self._restore_attributes(node)
+
+    def reopen(self, node: Any) -> Opened:
+        return open_record(record_fields(self.type) or (), self.registry, node)
+
+
+def open_record(fields: tuple[str, ...], registry: str, node: Any) -> Opened:
+    try:
+        children = [getattr(node, name) for name in fields]
+    except AttributeError:  # a field with init=False that nothing has set
+        fields = tuple(name for name in fields if hasattr(node, name))
+        children = [getattr(node, name) for name in fields]
+    return RecordShell(type(node), fields, _other_attributes(node, fields), registry), children
+
+
+class SequenceSubclassShell(_PythonShell):
+    __slots__ = ()
+    kind = "sequence"
+
+    def close(self, children: Sequence[Any]) -> Any:
+        cls: Any = self.type
+        if issubclass(cls, list):
+            node: Any = list.__new__(cls)
+            list.extend(node, children)
+        else:
+            try:
+                node = tuple.__new__(cls, children)
+            except TypeError:  # not a tuple, or one written in C
+                node = cls(children)
+        return self._restore_attributes(node)
+
+    def reopen(self, node: Any) -> Opened:
+        return open_sequence(self.registry, node)
+
+
+def open_sequence(registry: str, node: Any) -> Opened:
+    children = list(node)
+    attributes = _other_attributes(node) if isinstance(node, (list, tuple)) else ()
+    keys = tuple(range(len(children)))
+    return SequenceSubclassShell(type(node), keys, attributes, registry), children
+
+
+class MappingShell(_PythonShell):
+    """Any Mapping. Attribute dicts, which show their items as attributes, keep doing so."""
+
+    __slots__ = ("is_own_namespace", "mirrored", "order", "stores")
+    kind = "mapping"
+
+    is_own_namespace: bool
+    mirrored: tuple[str, ...]
+    order: tuple[Any, ...]
+    stores: tuple[tuple[str, type], ...]
+
+    def close(self, children: Sequence[Any]) -> Any:
+        items = dict.fromkeys(self.order)
+        items.update(zip(self.keys, children))
+        cls: Any = self.type
+        if issubclass(cls, dict):
+            base: Any = (
+                collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+            )
+            node = base.__new__(cls)
+            for key, child in items.items():
+                base.__setitem__(node, key, child)
+        elif self.stores or self.mirrored:
+            node = object.__new__(cls)
+        else:
+            node = self._construct(items)
+        if self.is_own_namespace:
+            object.__setattr__(node, "__dict__", node)
+        for name in self.mirrored:
+            vars(node)[name] = items[name]
+        for name, store in self.stores:
+            vars(node)[name] = store(items)
+        return self._restore_attributes(node)
+
+    def _construct(self, items: dict[Any, Any]) -> Any:
+        cause = f"{self.type.__name__}(a_dict) doesn't give a mapping of that dict's items."
+        remedy = "Register the class with jax.tree_util.register_pytree_with_keys."
+        try:
+            node = self.type(items)
+        except TypeError as error:
+            raise tree_error(None, cause, remedy) from error
+        if not _holds(node, items):
+            raise tree_error(None, cause, remedy)
+        return node
+
+    def reopen(self, node: Any) -> Opened:
+        return open_mapping(self.registry, node)
+
+
+def _holds(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> bool:
+    return len(mapping) == len(items) and all(
+        key in mapping and mapping[key] is child for key, child in items.items()
+    )
+
+
+def open_mapping(registry: str, node: Any) -> Opened:
+    items = {key: node[key] for key in node}
+    keys = tuple(sorted(items) if registry == "dm-tree" else items)
+    state = getattr(node, "__dict__", {})
+    is_own_namespace = state is node
+    state = {} if is_own_namespace else state
+    mirrored = tuple(name for name in state if name in items and state[name] is items[name])
+    stores = tuple(
+        (name, type(store))
+        for name, store in state.items()
+        if type(store) in (dict, collections.OrderedDict) and _holds(store, items)
+    )
+    if isinstance(node, dict) or stores or mirrored:
+        attributes = _other_attributes(node, [*mirrored, *dict(stores)])
+    else:  # the constructor lays out the items, so any container may be its storage
+        containers = [name for name, held in state.items() if isinstance(held, (Mapping, list))]
+        attributes = _other_attributes(node, containers)
+    if isinstance(node, collections.defaultdict):
+        attributes += (("default_factory", node.default_factory),)
+    shell = MappingShell(type(node), keys, attributes, registry)
+    shell.order, shell.is_own_namespace = tuple(items), is_own_namespace
+    shell.mirrored, shell.stores = mirrored, stores
+    return shell, [items[key] for key in keys]

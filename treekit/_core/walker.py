@@ -1,0 +1,241 @@
+"""`walk` and `Node`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from treekit._core.errors import TreeError, tree_error
+from treekit._core.paths import Path, printable, show_path
+from treekit._core.registries import Openers, UnsortableKeysError
+from treekit._core.shells import Kind, Opened, Shell
+from treekit._core.treedefs import is_treedef, open_treedef
+
+MAX_DEPTH = 500
+
+
+class Node:
+    """One place in a tree, as `walk` yields it.
+
+    >>> root, w = tk.walk({"w": 1.0})
+    >>> root.kind, root.keys, root.children
+    ('mapping', ('w',), (1.0,))
+    >>> w.path, w.value, w.is_leaf
+    (Path(('w',)), 1.0, True)
+    """
+
+    # A node knows only its parent and its position, so a walk's cost doesn't grow with depth.
+    # `_children` and `_path` are set only on nodes that have a shell.
+    __slots__ = ("_children", "_index", "_parent", "_path", "_shell", "value")
+
+    value: Any
+    _parent: Node | None
+    _index: int
+    _shell: Shell | None
+    _children: Sequence[Any]
+    _path: Path | None
+
+    @property
+    def path(self) -> Path:
+        """The plain keys from the root to here."""
+        keys = []
+        node: Any = self
+        while (parent := node._parent) is not None:
+            keys.append(parent._shell.keys[node._index])
+            if parent._path is not None:
+                break
+            node = parent
+        keys.reverse()
+        path = Path(keys if parent is None else (*parent._path, *keys))
+        if self._parent is not None and self._parent._path is None:
+            self._parent._path = Path(path[:-1])
+        return path
+
+    @property
+    def key_path(self) -> tuple[Any, ...]:
+        """The path as `jax.tree_util.tree_flatten_with_path` gives it."""
+        entries = []
+        node: Any = self
+        while node._parent is not None:
+            entries.append(node._parent._shell.key_entry(node._index))
+            node = node._parent
+        return tuple(reversed(entries))
+
+    @property
+    def type(self) -> type:
+        return type(self.value) if self._shell is None else self._shell.type
+
+    @property
+    def kind(self) -> Kind:
+        return "leaf" if self._shell is None else self._shell.kind
+
+    @property
+    def is_leaf(self) -> bool:
+        return self._shell is None
+
+    @property
+    def keys(self) -> tuple[Any, ...]:
+        """The children's keys, in the registry's order."""
+        return () if self._shell is None else self._shell.keys
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        """The values one level down, in the registry's order."""
+        return () if self._shell is None else tuple(self._children)
+
+    @property
+    def data(self) -> Any:
+        """The auxiliary data, as the node's registry has it."""
+        return None if self._shell is None else self._shell.data
+
+    @property
+    def static(self) -> dict[str, Any]:
+        """The auxiliary data by field name, where names can be known."""
+        return {} if self._shell is None else self._shell.static(self.value)
+
+    @property
+    def registry(self) -> str | None:
+        """Who opened the node: "jax", "optree", "dm-tree" or "python". None for a leaf."""
+        return None if self._shell is None else self._shell.registry
+
+    def __repr__(self) -> str:
+        return f"Node({show_path(self.path)}: {printable(self.type.__name__)}, {self.kind})"
+
+
+class Repeat(Node):
+    """Where a cycle closes: a leaf that stands for `ancestor`, whose value it has."""
+
+    __slots__ = ("ancestor",)
+    ancestor: Node
+
+
+def walk(
+    tree: Any, registry: str = "auto", is_leaf: Callable[[Any], bool] | None = None
+) -> Iterator[Node]:
+    """Yield every node of `tree`, lazily, parents first.
+
+    >>> for node in tk.walk((1, {5: 2.0, "hi": None})):
+    ...     print(node)
+    Node(<root>: tuple, sequence)
+    Node(0: int, leaf)
+    Node(1: dict, mapping)
+    Node(1.5: float, leaf)
+    Node(1.hi: NoneType, none)
+
+    `is_leaf` takes a value, as in JAX. A `PyTreeDef` or a `PyTreeSpec` is walked with no values.
+    """
+    return traverse(tree, registry, is_leaf)
+
+
+def traverse(
+    tree: Any,
+    registry: str = "auto",
+    is_leaf: Callable[[Any], bool] | None = None,
+    *,
+    allow_cycles: bool = False,
+) -> Iterator[Node]:
+    """`walk`. With `allow_cycles`, a cycle ends in a `Repeat` instead of an error."""
+    openers = Openers(registry)
+    if is_treedef(tree):
+        return _walk_treedef(tree)
+    return walk_values(tree, openers, is_leaf, allow_cycles)
+
+
+def walk_values(
+    tree: Any,
+    openers: Openers,
+    is_leaf: Callable[[Any], bool] | None = None,
+    allow_cycles: bool = False,
+) -> Iterator[Node]:
+    known = openers.known
+    ancestors: dict[int, Node] = {}
+    suspended = []
+    parent: Any = None
+    siblings = enumerate((tree,))
+    while True:
+        for index, value in siblings:
+            node = Node()
+            node.value = value
+            node._parent = parent
+            node._index = index
+            node._shell = None
+            try:
+                opener = known[type(value)]
+            except KeyError:
+                opener = openers.learn(value)
+            if opener is None or (is_leaf is not None and is_leaf(value)):
+                yield node
+                continue
+            if id(value) in ancestors:
+                yield _close_cycle(node, ancestors[id(value)], allow_cycles)
+                continue
+            try:
+                node._shell, children = opener(value)
+            except UnsortableKeysError:
+                raise unsortable_error(node, openers) from None
+            if children and len(suspended) >= MAX_DEPTH:
+                raise _depth_error(node)
+            node._children = children
+            node._path = None
+            yield node
+            ancestors[id(value)] = node
+            suspended.append(siblings)
+            parent = node
+            siblings = enumerate(children)
+            break
+        else:
+            if parent is None:
+                return
+            del ancestors[id(parent.value)]
+            siblings = suspended.pop()
+            parent = parent._parent
+
+
+def make_node(value: Any, parent: Node | None, index: int, opened: Opened | None) -> Node:
+    node = Node()
+    node.value, node._parent, node._index, node._path = value, parent, index, None
+    node._shell, node._children = opened or (None, ())
+    return node
+
+
+def _walk_treedef(treedef: Any) -> Iterator[Node]:
+    pending: list[tuple[Any, Node | None, int, int]] = [(treedef, None, 0, 0)]
+    while pending:
+        treedef, parent, index, depth = pending.pop()
+        node = make_node(None, parent, index, open_treedef(treedef))
+        if node._children and depth >= MAX_DEPTH:
+            raise _depth_error(node)
+        yield node
+        below = [(child, node, i, depth + 1) for i, child in enumerate(node._children)]
+        pending += reversed(below)
+
+
+def _close_cycle(node: Node, ancestor: Node, allowed: bool) -> Repeat:
+    if not allowed:
+        raise tree_error(
+            node.path,
+            f"a cycle: this is the same {node.type.__name__} as its ancestor "
+            f"{show_path(ancestor.path)}.",
+            "A tree can't contain itself. Replace the reference back with a name or an index.",
+        )
+    repeat = Repeat()
+    repeat.value, repeat._parent, repeat._index = node.value, node._parent, node._index
+    repeat._shell, repeat.ancestor = None, ancestor
+    return repeat
+
+
+def _depth_error(node: Node) -> TreeError:
+    return tree_error(
+        node.path,
+        f"the tree is nested more than {MAX_DEPTH} levels deep.",
+        "Keep a long chain in a list instead of nesting it.",
+    )
+
+
+def unsortable_error(node: Node, openers: Openers) -> TreeError:
+    types = sorted({type(key).__name__ for key in node.value})
+    return tree_error(
+        node.path,
+        f"{openers.library} needs keys that sort together, and these are {', '.join(types)}.",
+        'Use registry="auto", or keys of one type.',
+    )
