@@ -1,0 +1,380 @@
+"""The `Ragged` class. Its operations are in the modules beside this one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.errors import tree_error
+from treekit._core.paths import show_value
+from treekit.ragged import _arrow, _elementwise, _matmul, _offsets, _padded, _reduce, _rows
+from treekit.ragged._checks import is_traced
+from treekit.ragged._packed import Packed
+from treekit.ragged._reduce import Axis
+from treekit.ragged._segments import segment_ids
+from treekit.ragged._values import adopt, scalar, to_jax
+
+Sizes = int | tuple[int | None, ...] | None
+_DENSE_REMEDY = "Use r.map(function) on its elements, its methods along its rows, or r.to_padded()."
+
+
+def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Ragged]:
+    def method(self: Ragged, other: Any) -> Any:
+        if isinstance(other, Ragged | jax.Array | np.ndarray | np.generic):
+            other = open_array(other)
+        elif not isinstance(other, _elementwise.Number):
+            return NotImplemented
+        elif type(other) is int and self.dtype.kind in "iu" and function is not jnp.true_divide:
+            scalar(other, self.dtype, "the operand")  # JAX would wrap one that doesn't fit.
+        operands = (other, open_array(self)) if reflected else (open_array(self), other)
+        return close_array(_elementwise.apply(function, operands))
+
+    return method
+
+
+def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Ragged], Callable[..., Ragged]]:
+    return _binary(function), _binary(function, reflected=True)
+
+
+def _unary(function: Callable[..., Any]) -> Callable[..., Ragged]:
+    return lambda self: close_array(_elementwise.apply(function, [open_array(self)]))
+
+
+def _refuse_as_dense(*_: Any, **__: Any) -> NoReturn:
+    raise tree_error(
+        None,
+        "a Ragged is not a dense array, and a function of one would see its spare capacity.",
+        _DENSE_REMEDY,
+    )
+
+
+class _NotDense:
+    """What JAX gets when it asks a `Ragged` for an array.
+
+    JAX's operators ask too. They must get an object that they don't know, and no error, to leave
+    `dense * ragged` to `Ragged`. Everything else fails on first touching it.
+    """
+
+    dtype = shape = ndim = size = property(_refuse_as_dense)
+    __array__ = __jax_array__ = __len__ = _refuse_as_dense
+
+    def __repr__(self) -> str:
+        return f"a Ragged ({_DENSE_REMEDY})"
+
+
+class Ragged:
+    """Rows of different lengths, stored end to end.
+
+    >>> r = tk.ragged.Ragged.from_rows([[1.0, 2.0, 3.0], [], [4.0]])
+    >>> r.shape, r.offsets.tolist(), r.sum(axis=1).tolist()
+    ((3, None), [0, 3, 3, 4], [6.0, 0.0, 4.0])
+
+    Row `i` is `values[offsets[i]:offsets[i + 1]]`. `values` is an array, or a `Ragged` for one more
+    ragged level. The number of rows and the capacity, `len(values)`, are static and the lengths
+    are data, so `jit` does not recompile when only the lengths change. What lies past
+    `offsets[-1]`, in the spare capacity, never reaches a result or a gradient.
+    """
+
+    __slots__ = ("__weakref__", "_offsets", "_values")
+    _values: Any
+    _offsets: Any
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        self._values = _storable(values)
+        self._offsets = adopt(_offsets.valid_offsets(offsets, len(self._values)))
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Any], capacity: Sizes = None) -> Ragged:
+        """Pack arrays that differ along their first axis.
+
+        >>> r = tk.ragged.Ragged.from_rows([np.ones((10, 3)), np.ones((20, 3))])
+        >>> r.shape, r.values.shape
+        ((2, None, 3), (32, 3))
+
+        A row may also be a list or a `Ragged`; each level of lists is a ragged level. Unless it is
+        given, each level's capacity is the first of 8, 12, 16, 24, 32, 48, ... that is enough.
+        """
+        opened = jax.tree.map(
+            lambda row: open_array(row) if isinstance(row, Ragged) else row,
+            list(rows),
+            is_leaf=lambda row: not isinstance(row, list | tuple) or _holds_numbers(row),
+        )
+        return close_array(_rows.from_rows(opened, capacity))  # type: ignore[no-any-return]
+
+    @classmethod
+    def from_lengths(cls, values: Any, lengths: Any) -> Ragged:
+        """Cut packed `values` into rows. Any that are left over are the spare capacity.
+
+        >>> tk.ragged.Ragged.from_lengths(jnp.arange(4), [1, 2]).offsets.tolist()
+        [0, 1, 3]
+        """
+        values = _storable(values)
+        return _assemble((values, adopt(_offsets.from_lengths(lengths, len(values)))))
+
+    @classmethod
+    def from_padded(cls, x: Any, lengths: Any) -> Ragged:
+        """Take the first `lengths[i]` elements of each `x[i]`. The capacity is all that `x` holds.
+
+        >>> tk.ragged.Ragged.from_padded(jnp.array([[1, 0], [2, 3]]), [1, 2]).values.tolist()
+        [1, 2, 3, 0]
+
+        For two levels, `lengths` is a tuple of arrays, of shapes `x.shape[:1]` and `x.shape[:2]`.
+        """
+        return close_array(_padded.from_padded(x, lengths))  # type: ignore[no-any-return]
+
+    @classmethod
+    def from_arrow(cls, a: Any, dtype: Any = None) -> Ragged:
+        """Read a pyarrow array of lists, or a chunked one, sharing its memory where JAX can.
+
+        >>> import pyarrow as pa
+        >>> tk.ragged.Ragged.from_arrow(pa.array([[1, 2], [3]]), dtype=jnp.int32)
+        Ragged(int32[2, None], lengths=[2, 1], capacity=3)
+
+        Nulls are refused, and so is 64-bit data that JAX would narrow, unless `dtype` asks for it.
+        """
+        return close_array(_arrow.from_arrow(a, dtype))  # type: ignore[no-any-return]
+
+    def to_rows(self) -> list[Any]:
+        """Each row as an array, or as a `Ragged` if there are more levels."""
+        return [close_array(row) for row in _rows.to_rows(open_array(self), 0, len(self))]
+
+    def to_padded(self, length: Sizes = None, fill: Any = 0) -> jax.Array:
+        """A dense array, with every row filled up to `length` or to the longest row.
+
+        >>> tk.ragged.Ragged.from_rows([[1], [2, 3]]).to_padded(fill=-1).tolist()
+        [[1, -1], [2, 3]]
+
+        A longer row is an error. Traced offsets need `length`, as a tuple for several levels.
+        """
+        return _padded.to_padded(open_array(self), length, fill)
+
+    def to_arrow(self) -> Any:
+        """A pyarrow `ListArray`, which on a CPU shares this array's memory."""
+        return _arrow.to_arrow(open_array(self))
+
+    def with_capacity(self, n: Sizes) -> Ragged:
+        """The same rows with room for `n` elements. A tuple sets each level, outermost first."""
+        return close_array(open_array(self).with_capacity(n))  # type: ignore[no-any-return]
+
+    @property
+    def values(self) -> Any:
+        """The rows end to end, then the spare capacity."""
+        return self._values
+
+    @property
+    def offsets(self) -> jax.Array:
+        """Where each row starts in `values`, and where the last one ends."""
+        return self._offsets  # type: ignore[no-any-return]
+
+    @property
+    def lengths(self) -> jax.Array:
+        return adopt(_offsets.lengths_of(open_array(self).levels[0]))
+
+    @property
+    def segment_ids(self) -> jax.Array:
+        """The row that each of `values` is in: `len(self)` in the spare capacity."""
+        return segment_ids(open_array(self).levels[0], len(self._values))  # type: ignore[no-any-return]
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The number of rows, None for each ragged axis, then an element's shape."""
+        return (len(self), None, *self._values.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._values.dtype
+
+    def __len__(self) -> int:
+        return int(self._offsets.shape[-1]) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.to_rows())
+
+    def __getitem__(self, index: Any) -> Any:
+        """`r[i]` is a row, `r[a:b]` some rows, and `r[..., key]` indexes every element."""
+        return close_array(_rows.index(open_array(self), index))
+
+    def map(self, fn: Callable[..., Any], *others: Ragged) -> Any:
+        """Call `fn` on each element, under `jax.vmap`.
+
+        >>> r = tk.ragged.Ragged.from_rows([np.ones((2, 3)), np.ones((1, 3))])
+        >>> r.map(jnp.linalg.norm).shape
+        (2, None)
+
+        `others` have the same lengths, and give `fn` its further arguments. If `fn` returns a
+        pytree, each of its leaves becomes a `Ragged`.
+        """
+        packed, outputs = _elementwise.map_elements(fn, [*map(open_array, (self, *others))])
+        return jax.tree.map(lambda values: close_array(Packed(packed.levels, values)), outputs)
+
+    def sum(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+        """Add up each row, or along other axes as in NumPy. An empty row gives 0.
+
+        >>> r = tk.ragged.Ragged.from_rows([[1, 2], [3]])
+        >>> r.sum(axis=1).tolist(), r.sum(axis=None).tolist()
+        ([3, 3], 6)
+
+        An axis can be reduced only together with all the ragged axes after it. The result is a
+        `Ragged` if a ragged axis is left.
+        """
+        return self._reduced("sum", axis, keepdims)
+
+    def mean(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+        """The mean, with axes as in `sum`. An empty row gives 0."""
+        return self._reduced("mean", axis, keepdims)
+
+    def max(self, axis: Axis = 1, keepdims: bool = False, initial: Any = None) -> Any:
+        """The largest of `initial` and the values. By default `initial` is the dtype's lowest."""
+        return self._reduced("max", axis, keepdims, initial)
+
+    def min(self, axis: Axis = 1, keepdims: bool = False, initial: Any = None) -> Any:
+        """The smallest of `initial` and the values. By default `initial` is the dtype's highest."""
+        return self._reduced("min", axis, keepdims, initial)
+
+    def var(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+        """The population variance, with axes as in `sum`. An empty row gives 0."""
+        return self._reduced("var", axis, keepdims)
+
+    def std(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+        """The root of `var`. Where that is 0, so is the derivative."""
+        return self._reduced("std", axis, keepdims)
+
+    def logsumexp(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+        """`log(sum(exp(r)))` without overflow, with axes as in `sum`. An empty row gives -inf."""
+        return self._reduced("logsumexp", axis, keepdims)
+
+    def softmax(self, axis: Axis = 1) -> Ragged:
+        """Weights that add up to 1 within each row, or along other axes as in `sum`."""
+        return close_array(_reduce.softmax(open_array(self), axis))  # type: ignore[no-any-return]
+
+    def cumsum(self, axis: int = 1) -> Ragged:
+        """Running totals along the last ragged axis, or along a dense one."""
+        return close_array(_reduce.cumsum(open_array(self), axis))  # type: ignore[no-any-return]
+
+    def _reduced(self, name: str, axis: Axis, keepdims: bool, initial: Any = None) -> Any:
+        return close_array(_reduce.reduce(name, open_array(self), axis, keepdims, initial))
+
+    def __matmul__(self, w: Any) -> Ragged:
+        """Every element times `w`, `[d, e]`; or each row times its own matrix.
+
+        Those are `[rows, d, e]`, or a `Ragged` whose rows are all `[d, e]`.
+        """
+        return close_array(_matmul.matmul(open_array(self), open_array(w)))  # type: ignore[no-any-return]
+
+    def __rmatmul__(self, w: Any) -> NoReturn:
+        raise tree_error(
+            None, "w @ r needs a dense r.", "Write r @ w.T, or r.map(lambda element: w @ element)."
+        )
+
+    __add__, __radd__ = _both_ways(jnp.add)
+    __sub__, __rsub__ = _both_ways(jnp.subtract)
+    __mul__, __rmul__ = _both_ways(jnp.multiply)
+    __truediv__, __rtruediv__ = _both_ways(jnp.true_divide)
+    __floordiv__, __rfloordiv__ = _both_ways(jnp.floor_divide)
+    __mod__, __rmod__ = _both_ways(jnp.mod)
+    __pow__, __rpow__ = _both_ways(jnp.power)
+    __and__, __rand__ = _both_ways(jnp.bitwise_and)
+    __or__, __ror__ = _both_ways(jnp.bitwise_or)
+    __xor__, __rxor__ = _both_ways(jnp.bitwise_xor)
+    __lt__, __gt__ = _both_ways(jnp.less)
+    __le__, __ge__ = _both_ways(jnp.less_equal)
+    __eq__ = _binary(jnp.equal)  # type: ignore[assignment]
+    __ne__ = _binary(jnp.not_equal)  # type: ignore[assignment]
+    __neg__ = _unary(jnp.negative)
+    __pos__ = _unary(jnp.positive)
+    __abs__ = _unary(jnp.abs)
+    __invert__ = _unary(jnp.invert)
+
+    __array_priority__ = 1000  # NumPy's operators defer to ours.
+    __array__ = __array_function__ = _refuse_as_dense
+
+    def __jax_array__(self) -> Any:
+        return _NotDense()
+
+    def __bool__(self) -> NoReturn:
+        raise tree_error(
+            None,
+            "the truth of a Ragged is ambiguous.",
+            "Use len(r), r.max(axis=None) for any of its bools, or r.min(axis=None) for all.",
+        )
+
+    def __repr__(self) -> str:
+        try:
+            packed = open_array(self)
+        except (ValueError, TypeError):  # JAX rebuilds a pytree around any leaves.
+            return f"Ragged({show_value(self._values)}, {show_value(self._offsets)})"
+        offsets, capacities = packed.levels[0], tuple(packed.capacities[1:])
+        lengths = "traced"
+        if not is_traced(offsets):
+            lengths = np.array2string(np.diff(np.asarray(offsets)), separator=", ", threshold=12)
+        capacity = capacities if packed.depth > 1 else capacities[0]
+        return f"Ragged({self.dtype}{list(self.shape)}, lengths={lengths}, capacity={capacity})"
+
+
+def _holds_numbers(row: Any) -> bool:
+    return len(row) > 0 and isinstance(row[0], _elementwise.Number)
+
+
+def _storable(values: Any) -> Any:
+    if isinstance(values, Ragged):
+        return values
+    if getattr(values, "shape", ()):
+        _offsets.check_count(values.shape[0])
+    array = to_jax(values)
+    if not array.ndim:
+        raise tree_error(None, "values is a scalar.", "Pass the rows' elements along a first axis.")
+    return array
+
+
+def _assemble(children: Iterable[Any]) -> Ragged:
+    ragged = object.__new__(Ragged)
+    ragged._values, ragged._offsets = children
+    return ragged
+
+
+def open_array(array: Any) -> Packed:
+    """A `Ragged` or a dense array as a `Packed`.
+
+    Tree tools rebuild a `Ragged` around any leaves, so concrete ones are checked again here.
+    """
+    if not isinstance(array, Ragged):
+        return Packed((), to_jax(array))
+    offsets = array._offsets
+    if getattr(offsets, "ndim", None) != 1 or offsets.dtype.kind not in "iu":
+        raise tree_error(
+            None,
+            f"this Ragged was rebuilt around the offsets {show_value(offsets)}.",
+            "Use a batch of Ragged arrays inside jax.vmap. Differentiate with respect to r.values, "
+            "and change values with r.map, not jax.tree.map.",
+        )
+    inner = open_array(_storable(array._values))
+    if not is_traced(offsets) or offsets.dtype != np.int32:
+        offsets = _offsets.valid_offsets(offsets, inner.shape[0])
+    return Packed((offsets, *inner.levels), inner.values)
+
+
+def close_array(packed: Packed) -> Any:
+    """A `Ragged`, or an array if `packed` has no levels."""
+    result: Any = packed.values
+    for offsets in reversed(packed.levels):
+        result = _assemble((result, adopt(offsets)))
+    return result
+
+
+_KEYS = jax.tree_util.GetAttrKey("values"), jax.tree_util.GetAttrKey("offsets")
+_children = operator.attrgetter("_values", "_offsets")
+jax.tree_util.register_pytree_with_keys(
+    Ragged,
+    lambda ragged: (tuple(zip(_KEYS, _children(ragged))), None),
+    lambda _, children: _assemble(children),
+    lambda ragged: (_children(ragged), None),
+)

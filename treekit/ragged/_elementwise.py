@@ -1,0 +1,129 @@
+"""Operators and functions that act on each element alone.
+
+The spare capacity is masked on the way in as well as on the way out: a cotangent of zero times a
+NaN is still a NaN.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.errors import tree_error
+from treekit.ragged._packed import Packed, matched
+from treekit.ragged._segments import Segments, accumulator
+from treekit.ragged._values import where
+
+Number = bool | int | float | complex
+
+
+def apply(operator: Callable[..., Any], operands: Sequence[Packed | Number]) -> Packed:
+    """`operator` on operands that broadcast together. At least one of them is ragged."""
+    arrays = [operand for operand in operands if isinstance(operand, Packed)]
+    result = max(arrays, key=lambda array: array.depth)
+    for array in arrays:
+        _check_broadcast(result, array)
+    axes, values = [], []
+    for operand in operands:
+        if isinstance(operand, Packed):
+            result, axis, entries = _aligned(result, operand)
+        else:
+            axis, entries = None, operand
+        axes.append(axis)
+        values.append(entries)
+    spans = [None if axis is None else result.spans(axis) for axis in axes]
+    if operator is jnp.power and type(values[1]) is int:
+        # A static exponent keeps the gradient of a negative base finite.
+        return result._replace(values=_integer_power(values[0], result.in_use(), values[1]))
+    return result._replace(values=_apply(operator, values, spans, result.in_use()))
+
+
+def _check_broadcast(result: Packed, operand: Packed) -> None:
+    shape = (1,) * (result.ndim - operand.ndim) + operand.shape
+    rows, ragged = shape[0], shape[1 : result.depth + 1]
+    if operand.ndim > result.ndim or (operand.depth and operand.ndim != result.ndim):
+        remedy = "Line up their first axes, by adding axes at the end of one: r[..., None]."
+    elif any(size not in (None, 1) for size in ragged):
+        remedy = (
+            "A dense axis must have size 1 where it meets a ragged one. Give a value for each row "
+            "as x[:, None] or with keepdims=True, and one for each element as Ragged(x, r.offsets)."
+        )
+    elif (not operand.depth and rows not in (1, result.shape[0])) or any(
+        1 not in sizes and sizes[0] != sizes[1]
+        for sizes in zip(shape[result.depth + 1 :], result.values.shape[1:])
+    ):
+        remedy = "Make the sizes along each axis equal, or 1."
+    else:
+        return
+    raise tree_error(
+        None, f"the shapes {result.shape} and {operand.shape} do not broadcast.", remedy
+    )
+
+
+def _aligned(result: Packed, operand: Packed) -> tuple[Packed, int | None, jax.Array]:
+    """The checked `result`, the axis that `operand` has to be spread from if any, and its values."""
+    values = operand.values
+    if operand.depth:
+        result, values = matched(result, operand)
+    else:
+        values = values.reshape((1,) * (result.ndim - values.ndim) + values.shape)
+    missing = result.depth - operand.depth
+    values = values.reshape(len(values), *values.shape[1 + missing :])
+    shared = not operand.depth and len(values) == 1
+    return result, operand.depth if missing and not shared else None, values
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(operator: Any, operands: list[Any], spans: list[Any], in_use: jax.Array) -> jax.Array:
+    safe = []
+    for operand, offsets in zip(operands, spans):
+        if offsets is not None:
+            # Spreading's gradient is a sum over each row, which needs the wider dtype.
+            wide = operand.astype(accumulator(operand.dtype))
+            operand = Segments.of(offsets, len(in_use)).spread(wide).astype(operand.dtype)
+        if operand.ndim:
+            operand = jnp.broadcast_to(operand, (len(in_use), *operand.shape[1:]))
+            operand = where(in_use, operand, 1)
+        safe.append(operand)
+    return where(in_use, operator(*safe))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _integer_power(base: jax.Array, in_use: jax.Array, exponent: int) -> jax.Array:
+    return where(in_use, where(in_use, base, 1) ** exponent)
+
+
+def map_elements(function: Callable[..., Any], arrays: Sequence[Packed]) -> tuple[Packed, Any]:
+    """The first array with checked offsets, and the tree of values that `function` gives."""
+    result, columns = arrays[0], []
+    for array in arrays:
+        if array.depth != result.depth:
+            raise tree_error(
+                None,
+                f"the shapes {result.shape} and {array.shape} have different ragged axes.",
+                "Map over Ragged arrays of the same lengths, and close over anything else.",
+            )
+        result, values = matched(result, array)
+        columns.append(values)
+    in_use = result.in_use()
+    outputs = jax.vmap(function)(*(_with_harmless_spare(values, in_use) for values in columns))
+    return result, jax.tree.map(lambda values: where(in_use, values), outputs)
+
+
+@jax.jit
+def _with_harmless_spare(values: jax.Array, in_use: jax.Array) -> jax.Array:
+    """Zeros would not do, as normalising them gives NaN gradients. A real element is safe."""
+    if not len(values):
+        return values
+    stand_in = jnp.zeros_like(values[:1])
+    if jnp.issubdtype(values.dtype, jnp.inexact):
+        # For an array with no elements: these suit log, sqrt, arcsin and any normalisation.
+        ramp = np.linspace(0.25, 0.75, math.prod(stand_in.shape))
+        stand_in = jnp.asarray(ramp.reshape(stand_in.shape), values.dtype)
+    return where(in_use, values, where(in_use[:1], jax.lax.stop_gradient(values[:1]), stand_in))

@@ -1,0 +1,200 @@
+"""Arithmetic and checks on offsets. Concrete ones are worked on in NumPy."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core.errors import TreeError, tree_error
+from treekit._core.paths import show_value
+from treekit.ragged._checks import checked, is_traced, namespace
+
+MAX_ELEMENTS = 2**31 - 1
+_SMALLEST_BUCKET = 8
+
+
+def bucket(count: int) -> int:
+    """The first of 8, 12, 16, 24, 32, 48, ... that holds `count`."""
+    power = max(_SMALLEST_BUCKET, 1 << max(count - 1, 0).bit_length())
+    smaller = power * 3 // 4
+    return smaller if max(count, _SMALLEST_BUCKET) <= smaller else min(power, MAX_ELEMENTS)
+
+
+def check_count(count: int) -> int:
+    if count > MAX_ELEMENTS:
+        raise tree_error(
+            None,
+            f"{count:,} elements are more than the {MAX_ELEMENTS:,} that int32 offsets hold.",
+            "Split the rows into several batches.",
+        )
+    return count
+
+
+def per_level(sizes: Any, depth: int, name: str) -> list[int | None]:
+    """The argument `name`, a size or a tuple of them, as one size or None for each level."""
+    given = list(sizes) if isinstance(sizes, tuple | list) else [sizes] + [None] * (depth - 1)
+    try:
+        static = [None if size is None else operator.index(size) for size in given]
+    except TypeError:
+        static = []
+    if len(static) != depth or any(size is not None and size < 0 for size in static):
+        raise tree_error(
+            None,
+            f"{name}={show_value(sizes)} does not suit {depth} ragged level(s).",
+            "Give an int that is neither traced nor negative, or a tuple with one for each level.",
+        )
+    return static
+
+
+def integer_vector(vector: Any, name: str) -> Any:
+    """`vector` in a type that is safe to compute with: int64 in NumPy, or int32 if traced."""
+    xp = namespace(*jax.tree.leaves(vector))
+    array = xp.asarray(vector)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise tree_error(
+            None,
+            f"{name} must be a vector of integers, not {array.dtype}{list(array.shape)}.",
+            "Pass one axis of integers. For a batch of Ragged arrays, use jax.vmap.",
+        )
+    if xp is np:
+        return array.astype(np.int64)
+    narrow = array.astype(np.int32)
+    if array.dtype.itemsize <= 4:
+        return narrow
+    return xp.where(narrow.astype(array.dtype) == array, narrow, -1)  # No check accepts -1.
+
+
+def valid_offsets(offsets: Any, capacity: int) -> Any:
+    """A user's offsets as int32, checked. They are the same object if they already were."""
+    check_count(capacity)
+    vector = integer_vector(offsets, "offsets")
+    if not len(vector):
+        raise tree_error(None, "offsets is empty.", "It has rows + 1 entries: [0] for no rows.")
+    bad = (vector[0] != 0) | (vector[1:] < vector[:-1]).any() | (vector[-1] > capacity)
+    vector = checked(vector, bad, _explain_offsets, vector, capacity)
+    if not is_traced(vector) and isinstance(offsets, jax.Array) and offsets.dtype == np.int32:
+        return offsets
+    return vector.astype(np.int32)
+
+
+def _explain_offsets(offsets: Any, capacity: Any) -> TreeError:
+    remedy = "Offsets start at 0, never fall, and end at or before len(values)."
+    if offsets[0] != 0:
+        return tree_error(None, f"offsets start at {offsets[0]}, not at 0.", remedy)
+    if len(falls := np.flatnonzero(offsets[1:] < offsets[:-1])):
+        row = falls[0]
+        cause = f"offsets fall from {offsets[row]} to {offsets[row + 1]} in row {row}."
+        return tree_error(None, cause, remedy)
+    cause = f"offsets end at {offsets[-1]}, which overruns the {capacity} values."
+    return tree_error(None, cause, remedy)
+
+
+def from_lengths(lengths: Any, capacity: int) -> Any:
+    """The checked offsets of rows of these lengths."""
+    check_count(capacity)
+    lengths = integer_vector(lengths, "lengths")
+    xp = namespace(lengths)
+    offsets = xp.concatenate([xp.zeros(1, lengths.dtype), xp.cumsum(lengths, dtype=lengths.dtype)])
+    # A sum that overflows is negative on the way.
+    bad = (lengths < 0).any() | ((offsets < 0) | (offsets > capacity)).any()
+    return checked(offsets, bad, _explain_lengths, lengths, capacity).astype(np.int32)
+
+
+def _explain_lengths(lengths: Any, capacity: Any) -> TreeError:
+    if len(negative := np.flatnonzero(lengths < 0)):
+        row = negative[0]
+        return tree_error(
+            None, f"row {row} has the negative length {lengths[row]}.", "Lengths are 0 or more."
+        )
+    return tree_error(
+        None,
+        f"the lengths add up to {sum(lengths.tolist()):,}, which overruns the {capacity} values.",
+        "Pass values that hold every row.",
+    )
+
+
+def uniform(rows: int, length: int) -> Any:
+    check_count(rows * length)
+    return np.arange(rows + 1, dtype=np.int32) * np.int32(length)
+
+
+def lengths_of(offsets: Any) -> Any:
+    offsets = namespace(offsets).asarray(offsets)
+    return offsets[1:] - offsets[:-1]
+
+
+def end_of(offsets: Any) -> Any:
+    return namespace(offsets).asarray(offsets)[-1]
+
+
+def take(offsets: Any, rows: Any) -> Any:
+    """Where `rows` start. With outer offsets as `rows`, this merges two levels into one."""
+    xp = namespace(offsets, rows)
+    return xp.asarray(offsets)[xp.asarray(rows)]
+
+
+def emptied_from(offsets: Any, row: Any) -> Any:
+    """`offsets` with `row` and every later row made empty."""
+    xp = namespace(offsets, row)
+    return xp.minimum(xp.asarray(offsets), take(offsets, row))
+
+
+def with_rows(offsets: Any, rows: int) -> Any:
+    """`offsets` cut to `rows` rows, or extended with empty ones."""
+    if len(offsets) == rows + 1:
+        return offsets
+    xp = namespace(offsets)
+    kept = xp.asarray(offsets)[: rows + 1]
+    return xp.pad(kept, (0, rows + 1 - len(kept)), mode="edge")
+
+
+def same_lengths(offsets: Any, other: Any, axis: int) -> Any:
+    """`offsets`, checked to equal `other`. `axis` names the ragged axis in the error."""
+    if offsets is other:
+        return offsets
+    xp = namespace(offsets, other)
+    bad = (xp.asarray(offsets) != xp.asarray(other)).any()
+    return checked(offsets, bad, _explain_unequal, offsets, other, axis)
+
+
+def _explain_unequal(offsets: Any, other: Any, axis: Any) -> TreeError:
+    left, right = np.diff(offsets), np.diff(other)
+    row = np.argmax(left != right)
+    return tree_error(
+        None,
+        f"the lengths along axis {axis} differ: row {row} has {left[row]} elements in one array "
+        f"and {right[row]} in the other.",
+        "Ragged arrays combine only where every row has the same length in both.",
+    )
+
+
+def fitting(offsets: Any, capacity: int) -> Any:
+    """`offsets`, checked to end within `capacity`."""
+    end = end_of(offsets)
+    return checked(offsets, end > capacity, explain_capacity, end, capacity)
+
+
+def explain_capacity(count: Any, capacity: Any) -> TreeError:
+    return tree_error(
+        None,
+        f"a capacity of {capacity} is too small for {count} elements.",
+        f"Give a capacity of {count} or more.",
+    )
+
+
+def no_longer_than(offsets: Any, length: int) -> Any:
+    """`offsets`, checked to have no row longer than `length`."""
+    lengths = lengths_of(offsets)
+    return checked(offsets, (lengths > length).any(), _explain_long_row, lengths, length)
+
+
+def _explain_long_row(lengths: Any, length: Any) -> TreeError:
+    row = np.argmax(lengths)
+    return tree_error(
+        None,
+        f"row {row} has {lengths[row]} elements, more than the padded length of {length}.",
+        f"Pad to a length of {lengths[row]} or more: rows are never truncated.",
+    )

@@ -1,0 +1,97 @@
+"""The form in which every operation takes and returns ragged data."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from treekit._core.errors import tree_error
+from treekit.ragged import _offsets
+from treekit.ragged._values import resized, where
+
+
+class Packed(NamedTuple):
+    """The offsets of each ragged level, outermost first, and the innermost values.
+
+    With no levels it is a dense array. The spare rows of an inner level may hold anything,
+    offsets too: `tight` empties them.
+    """
+
+    levels: tuple[Any, ...]
+    values: jax.Array
+
+    @property
+    def depth(self) -> int:
+        return len(self.levels)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        if not self.levels:
+            return self.values.shape
+        return (len(self.levels[0]) - 1, *[None] * self.depth, *self.values.shape[1:])
+
+    @property
+    def ndim(self) -> int:
+        return self.depth + self.values.ndim
+
+    @property
+    def capacities(self) -> list[int]:
+        """The static number of entries along axis 0 and along each ragged axis, all rows' together."""
+        return [*(len(offsets) - 1 for offsets in self.levels), len(self.values)]
+
+    def tight(self) -> list[Any]:
+        """The levels, with every spare row empty."""
+        levels = list(self.levels[:1])
+        for offsets in self.levels[1:]:
+            levels.append(_offsets.emptied_from(offsets, _offsets.end_of(levels[-1])))
+        return levels
+
+    def spans(self, axis: int) -> Any:
+        """The offsets, into `values`, of the entries along `axis`."""
+        offsets, *inner = self.tight()[axis:]
+        for level in inner:
+            offsets = _offsets.take(level, offsets)
+        return offsets
+
+    def in_use(self) -> jax.Array:
+        """A mask over `values` that is false in the spare capacity."""
+        return jnp.arange(len(self.values), dtype=jnp.int32) < _offsets.end_of(self.tight()[-1])
+
+    def zeroed(self) -> jax.Array:
+        """`values` with zeros in the spare capacity."""
+        return where(self.in_use(), self.values)
+
+    def with_capacity(self, capacity: Any) -> Packed:
+        wanted = _offsets.per_level(capacity, self.depth, "capacity")
+        levels, rows = [], self.shape[0]
+        for offsets, old, new in zip(self.tight(), self.capacities[1:], wanted):
+            new = old if new is None else _offsets.check_count(new)
+            offsets = _offsets.with_rows(offsets, rows)
+            levels.append(_offsets.fitting(offsets, new) if new < old else offsets)
+            rows = new
+        result = Packed(tuple(levels), resized(self.values, rows))
+        return result._replace(values=result.zeroed())
+
+
+def matched(reference: Packed, other: Packed) -> tuple[Packed, jax.Array]:
+    """Check that `other`'s levels, which may be fewer, have the lengths of `reference`'s.
+
+    Returns `reference` with the checked offsets, and `other`'s values at its capacity.
+    """
+    if reference.shape[0] != other.shape[0]:
+        raise tree_error(
+            None,
+            f"the shapes {reference.shape} and {other.shape} have different numbers of rows.",
+            "Ragged arrays combine only where every row has the same length in both.",
+        )
+    if any(ours is not theirs for ours, theirs in zip(reference.levels, other.levels)):
+        levels = list(reference.levels)
+        for axis, (ours, theirs) in enumerate(zip(reference.tight(), other.tight()), 1):
+            theirs = _offsets.with_rows(theirs, len(ours) - 1)
+            # Offsets that pass at once are kept, so that later checks can go by identity.
+            if (passed := _offsets.same_lengths(ours, theirs, axis)) is not ours:
+                levels[axis - 1] = passed
+        reference = reference._replace(levels=tuple(levels))
+    return reference, resized(other.values, reference.capacities[other.depth])

@@ -1,0 +1,219 @@
+"""Reductions, softmax and cumsum, over NumPy's axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from treekit._core.errors import tree_error
+from treekit._core.paths import show_value
+from treekit.ragged import _offsets, _segments
+from treekit.ragged._packed import Packed
+from treekit.ragged._segments import Segments, accumulator
+from treekit.ragged._values import scalar, where
+
+Axis = int | tuple[int, ...] | None
+
+
+class _Axes(NamedTuple):
+    """The axes from `first` to the last ragged one, if any, and the `dense` axes of the values."""
+
+    first: int | None
+    dense: tuple[int, ...]
+
+
+class _Groups(NamedTuple):
+    """The sets of values that are each reduced to one. Results keep the reduced dense axes.
+
+    Without `segments`, every element is a row of its own.
+    """
+
+    segments: Segments | None
+    dense: tuple[int, ...]
+
+    def sum(self, values: jax.Array) -> jax.Array:
+        values = values.sum(self.dense, keepdims=True)
+        return values if self.segments is None else self.segments.sum(values)
+
+    def extreme(self, name: str, values: jax.Array, initial: Any) -> jax.Array:
+        values = getattr(jnp, name)(values, self.dense, keepdims=True, initial=initial)
+        if self.segments is not None:
+            values = self.segments.extreme(name, values, initial)
+        return jax.lax.stop_gradient(values)
+
+    def spread(self, results: jax.Array) -> jax.Array:
+        return results if self.segments is None else self.segments.spread(results)
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        count: Any = math.prod(values.shape[axis] for axis in self.dense)
+        if self.segments is None:
+            return self.sum(values) / max(count, 1)
+        lengths = jnp.diff(self.segments.offsets).reshape(-1, *[1] * (values.ndim - 1))
+        return self.sum(values) / (jnp.maximum(lengths, 1).astype(values.dtype) * max(count, 1))
+
+    def var(self, values: jax.Array) -> jax.Array:
+        centred = values - self.spread(self.mean(values))
+        return self.mean((centred * centred.conj()).real)
+
+    def std(self, values: jax.Array) -> jax.Array:
+        # The root has no derivative at 0, which is the variance of every row of one element.
+        variance = self.var(values)
+        return where(variance != 0, jnp.sqrt(where(variance != 0, variance, 1)))
+
+    def logsumexp(self, values: jax.Array) -> jax.Array:
+        peak = self.extreme("max", values.real, -jnp.inf).astype(values.dtype)
+        peak = where(jnp.isfinite(peak), peak)
+        total = self.sum(jnp.exp(values - self.spread(peak)))
+        return where(total != 0, jnp.log(where(total != 0, total, 1)) + peak, -jnp.inf)
+
+    def softmax(self, values: jax.Array) -> jax.Array:
+        peak = self.extreme("max", values, -jnp.inf)
+        weights = jnp.exp(values - self.spread(peak))
+        total = self.sum(weights)
+        return weights * self.spread(1 / where(total != 0, total, 1))
+
+
+def reduce(name: str, packed: Packed, axis: Axis, keepdims: bool, initial: Any = None) -> Packed:
+    axes = _parse(packed, axis, name)
+    if initial is not None:
+        initial = scalar(initial, packed.values.dtype, "initial")
+    values = _reduce(name, axes.dense, packed.values, *_rows(packed, axes), initial)
+    kept = packed.depth if axes.first is None else max(axes.first - 1, 0)
+    if keepdims:
+        values = jnp.expand_dims(values, range(1, 1 + packed.depth - kept))
+    else:
+        values = values.squeeze((0, *axes.dense) if axes.first == 0 else axes.dense)
+    return Packed(packed.levels[:kept], values)
+
+
+def softmax(packed: Packed, axis: Axis) -> Packed:
+    axes = _parse(packed, axis, "softmax")
+    return packed._replace(values=_softmax(axes.dense, packed.values, *_rows(packed, axes)))
+
+
+def cumsum(packed: Packed, axis: int) -> Packed:
+    if axis is None or isinstance(axis, tuple | list):
+        raise tree_error(None, f"cumsum can't run along axis={axis}.", "Give one axis.")
+    axes = _parse(packed, axis, "cumsum")
+    offsets, end = _rows(packed, axes)
+    values = _cumsum(axes.dense, _segments.on_cpu(), packed.values, offsets, end)
+    return packed._replace(values=values)
+
+
+def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
+    ndim, depth = packed.ndim, packed.depth
+    listed = range(ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    given = [operator.index(each) for each in listed]
+    axes = sorted({each % ndim for each in given if -ndim <= each < ndim})
+    if len(axes) != len(given):
+        raise tree_error(
+            None,
+            f"axis={show_value(axis)} does not suit the shape {packed.shape}.",
+            f"Give axes from {-ndim} to {ndim - 1}, each at most once.",
+        )
+    outer = [each for each in axes if each <= depth]
+    if outer and outer != list(range(outer[0], depth + 1)):
+        together = "" if name == "cumsum" else f" or axis={tuple(range(outer[0], depth + 1))}"
+        raise tree_error(
+            None,
+            f"{name} along axis={axis} of the shape {packed.shape} would line up rows of different "
+            "lengths.",
+            f"Use axis={depth}{together}, or line the rows up with to_padded().",
+        )
+    return _Axes(outer[0] if outer else None, tuple(each - depth for each in axes[len(outer) :]))
+
+
+def _rows(packed: Packed, axes: _Axes) -> tuple[Any, Any]:
+    """The offsets of the rows to reduce, if any, and the number of elements in use."""
+    end = _offsets.end_of(packed.tight()[-1])
+    if axes.first is None:
+        return None, end
+    if axes.first == 0:
+        return jnp.stack([jnp.zeros_like(end), end]), end
+    return packed.spans(axes.first - 1), end
+
+
+def _prepare(
+    dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any
+) -> tuple[_Groups, jax.Array]:
+    groups = _Groups(None if offsets is None else Segments.of(offsets, len(values)), dense)
+    return groups, jnp.arange(len(values), dtype=jnp.int32) < end
+
+
+def _inexact(dtype: Any) -> Any:
+    return jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), dtype)).dtype
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _reduce(
+    name: str, dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any, initial: Any
+) -> jax.Array:
+    groups, in_use = _prepare(dense, values, offsets, end)
+    # Masking costs a pass over the values, which a sum along rows does not need.
+    if offsets is None or name not in ("sum", "mean"):
+        values = where(in_use, values)
+    if name in ("max", "min"):
+        return _extreme(name, groups, values, initial)
+    dtype = values[:0].sum().dtype if name == "sum" else _inexact(values.dtype)
+    result: jax.Array = getattr(groups, name)(values.astype(accumulator(dtype)))
+    return result.astype(jnp.finfo(dtype).dtype if name in ("var", "std") else dtype)
+
+
+def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax.Array:
+    dtype = values.dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise tree_error(None, f"complex numbers have no {name}.", "Take abs(r) first.")
+    if dtype == bool:
+        limits: Any = False, True
+    elif jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    else:
+        limits = -jnp.inf, jnp.inf
+        values = values.astype(accumulator(dtype))
+    identity = jnp.array(limits[name == "min"], values.dtype)
+
+    @jax.custom_jvp
+    def extreme(values: jax.Array, segments: Segments | None) -> jax.Array:
+        return _Groups(segments, groups.dense).extreme(name, values, identity)
+
+    # Ties share the derivative, as in jnp.max.
+    @extreme.defjvp
+    def extreme_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        (values, segments), result = primals, extreme(*primals)
+        sets = _Groups(segments, groups.dense)
+        wins = values == sets.spread(result)
+        winners = jnp.maximum(sets.sum(wins.astype(values.dtype)), 1)
+        return result, sets.sum(where(wins, tangents[0])) / winners
+
+    if jnp.issubdtype(dtype, jnp.floating):
+        result = extreme(values, groups.segments).astype(dtype)
+    else:
+        result = groups.extreme(name, values, identity)
+    if initial is None:
+        return result
+    return jnp.maximum(result, initial) if name == "max" else jnp.minimum(result, initial)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _softmax(dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any) -> jax.Array:
+    groups, in_use = _prepare(dense, values, offsets, end)
+    dtype = _inexact(values.dtype)
+    result = groups.softmax(where(in_use, values).astype(accumulator(dtype)))
+    return where(in_use, result).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _cumsum(
+    dense: tuple[int, ...], stepwise: bool, values: jax.Array, offsets: Any, end: Any
+) -> jax.Array:
+    groups, in_use = _prepare(dense, values, offsets, end)
+    dtype = jnp.cumsum(values[:0]).dtype
+    values = where(in_use, values).astype(accumulator(dtype))
+    if groups.segments is None:
+        return jnp.cumsum(values, dense[0]).astype(dtype)
+    return where(in_use, groups.segments.cumsum(values, stepwise)).astype(dtype)

@@ -1,0 +1,189 @@
+"""Between separate rows and packed values.
+
+Concrete rows are copied on the host, since XLA would compile anew for every set of lengths.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.errors import tree_error
+from treekit._core.paths import show_value
+from treekit.ragged import _offsets
+from treekit.ragged._checks import is_traced
+from treekit.ragged._packed import Packed
+from treekit.ragged._values import adopt, aligned_zeros, cast, is_key, numeric, resized
+
+_MAX_DEPTH = 32
+
+
+def from_rows(rows: Sequence[Any], capacity: Any) -> Packed:
+    """Pack `rows`, each of which is an array, a `Packed`, or a list of numbers or of rows."""
+    lengths: list[list[int]] = [[] for _ in range(_MAX_DEPTH)]
+    pieces: list[Any] = []
+    depths: set[int] = set()
+
+    def visit(row: Any, level: int) -> None:
+        if level >= _MAX_DEPTH:
+            raise tree_error(
+                None, f"the rows nest over {_MAX_DEPTH} levels deep.", "Does a list hold itself?"
+            )
+        if isinstance(row, Packed):
+            count = row.shape[0]
+            lengths[level].append(count)
+            for inner_level, offsets in enumerate(_concrete_levels(row), level + 1):
+                lengths[inner_level] += np.diff(offsets[: count + 1]).tolist()
+                count = int(offsets[count])
+            pieces.append(_readable(row.values)[:count])
+            depths.add(level + row.depth + 1)
+            return
+        if not _is_row(row):
+            raise tree_error(
+                None,
+                f"{show_value(row)} stands where a row should, and has no length.",
+                "Make every row an array of one or more axes, or a list, all nested equally deep.",
+            )
+        lengths[level].append(len(row))
+        if isinstance(row, list | tuple) and any(map(_is_row, row)):
+            for inner in row:
+                visit(inner, level + 1)
+        elif len(row) or not isinstance(row, list | tuple):
+            pieces.append(_piece(row))
+            depths.add(level + 1)
+
+    for row in rows:
+        visit(row, 0)
+    depth = max(1, sum(map(bool, lengths)), *depths)
+    if depths - {depth}:
+        raise tree_error(
+            None,
+            f"some rows nest {min(depths)} level(s) deep, and others {depth}.",
+            "Nest them alike: each list is a ragged level, and so is an array's first axis.",
+        )
+
+    levels, size = [], len(rows)
+    for level, wanted in zip(lengths, _offsets.per_level(capacity, depth, "capacity")):
+        count = _offsets.check_count(sum(level))
+        if wanted is not None and wanted < count:
+            raise _offsets.explain_capacity(count, wanted)
+        offsets = _offsets.with_rows(_offsets.from_lengths(np.array(level), count), size)
+        levels.append(offsets)
+        size = _offsets.bucket(count) if wanted is None else _offsets.check_count(wanted)
+    return Packed(tuple(levels), concatenate(pieces, size))
+
+
+def _is_row(item: Any) -> bool:
+    return isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ()))
+
+
+def _piece(row: Any) -> Any:
+    if isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0])):
+        return jnp.asarray(row)
+    return row if isinstance(row, jax.Array) else numeric(row)
+
+
+def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
+    """JAX or NumPy `pieces` end to end, then zeros up to `size` elements."""
+    # An empty row has no say in the dtype, nor in the shape if it is a bare `np.array([])`.
+    typical = [piece for piece in pieces if len(piece)]
+    shaped = typical + [piece for piece in pieces if not len(piece) and piece.ndim > 1]
+    shapes = list(dict.fromkeys(piece.shape[1:] for piece in shaped)) or [()]
+    if len(shapes) > 1:
+        raise tree_error(
+            None,
+            f"the rows' elements have different shapes, {shapes[0]} and {shapes[1]}.",
+            "Rows may differ along their first axis only. For another ragged level, nest lists.",
+        )
+    dtypes = {piece.dtype for piece in typical or shaped or pieces} or {np.dtype(float)}
+    if keys := [piece for piece in pieces if is_key(piece)]:
+        if len(dtypes) > 1:
+            raise tree_error(
+                None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
+            )
+        data = concatenate([jax.random.key_data(piece) for piece in keys], size)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys[0]))
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
+    if is_traced(*typical):
+        parts = [
+            piece.astype(dtype) if is_traced(piece) else cast(np.asarray(piece), dtype)
+            for piece in typical
+        ]
+        return resized(jnp.concatenate(parts), size)
+    values, start = aligned_zeros((size, *shapes[0]), dtype), 0
+    for piece in typical:
+        values[start : start + len(piece)] = cast(np.asarray(piece), dtype)
+        start += len(piece)
+    return adopt(values)
+
+
+def to_rows(packed: Packed, start: int, stop: int) -> list[Packed]:
+    """The rows from `start` up to `stop`, with no spare capacity."""
+    outer, *inner = _concrete_levels(packed)
+    values = _readable(packed.values)
+    bounds = itertools.pairwise(outer[start : stop + 1].tolist())
+    return [_cut(inner, values, *bound) for bound in bounds]
+
+
+def _row_range(packed: Packed, start: int, stop: int) -> Packed:
+    """The rows from `start` up to `stop` as one array, with its capacity in a bucket."""
+    part = _cut(_concrete_levels(packed), _readable(packed.values), start, stop)
+    levels, size = [], stop - start
+    for offsets in part.levels:
+        levels.append(_offsets.with_rows(offsets, size))
+        size = _offsets.bucket(int(offsets[-1]))
+    return Packed(tuple(levels), concatenate([part.values], size))
+
+
+def _cut(levels: Sequence[Any], values: Any, start: int, stop: int) -> Packed:
+    rebased = []
+    for offsets in levels:
+        rebased.append(offsets[start : stop + 1] - offsets[start])
+        start, stop = int(offsets[start]), int(offsets[stop])
+    return Packed(tuple(rebased), adopt(values[start:stop]))
+
+
+def _readable(values: jax.Array) -> Any:
+    return values if is_traced(values) or is_key(values) else np.asarray(values)
+
+
+def _concrete_levels(packed: Packed) -> list[Any]:
+    if is_traced(*packed.levels):
+        raise tree_error(
+            None,
+            "the offsets are traced, so a row has no static shape.",
+            "Take rows apart outside jit and vmap, or use to_padded(length) and index that.",
+        )
+    return [np.asarray(offsets) for offsets in packed.levels]
+
+
+def index(packed: Packed, key: Any) -> Packed:
+    """`packed[key]`, for the keys that `Ragged.__getitem__` takes."""
+    rows = packed.shape[0]
+    if isinstance(key, slice) and key.step in (None, 1):
+        start, stop, _ = key.indices(rows)
+        return _row_range(packed, start, max(start, stop))
+    if isinstance(key, tuple) and key and key[0] is ...:
+        basic = all(part is None or isinstance(part, int | np.integer | slice) for part in key[1:])
+        if basic and sum(part is not None for part in key[1:]) < packed.values.ndim:
+            np.broadcast_to(0, packed.values.shape)[key]  # JAX would clamp an index out of range.
+            return packed._replace(values=packed.values[key])
+    try:
+        row = operator.index(key)
+    except TypeError:
+        raise tree_error(
+            None,
+            f"the shape {packed.shape} can't be indexed by {show_value(key)}.",
+            "Use r[i] with a concrete int, r[start:stop], or r[..., key] for an element's axes. "
+            "For anything else, index r.to_rows() or r.to_padded().",
+        ) from None
+    if not -rows <= row < rows:
+        raise IndexError(f"row {row} is out of range for {rows} rows")
+    return to_rows(packed, row % rows, row % rows + 1)[0]

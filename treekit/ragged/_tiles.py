@@ -1,0 +1,250 @@
+"""A loop over the tiles of each row, as a JAX primitive.
+
+Matmul and attention both pair every tile of a row on the left with every tile of the same row on
+the right, and add up a function of each pair. The number of pairs is data, so the loop is a
+`while_loop`, which JAX can't transpose. But the derivative and the transpose of such a sum are
+such sums too, of the function's own derivative and transpose. So the primitive differentiates to
+any order in either mode, and never stores anything for a pair.
+
+No tile straddles two rows, and what lies past a row's end reads as zero.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from treekit.ragged._segments import segment_ids
+from treekit.ragged._values import where
+
+LEFT, RIGHT = 0, 1
+# How many tiles an accelerator works on in one step. A CPU is fastest with one, in its cache.
+ACCELERATOR_LANES = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class TileSum:
+    """`function(mask, *input_tiles)` gives one tile for each output.
+
+    `mask[i, j]` says whether left element `i` meets right element `j`. `inputs` and `outputs` say
+    which side each array is on. An output is the sum of its tiles, or what `merge` makes of them,
+    starting from zeros; it must then be on the left, and can't be differentiated.
+    """
+
+    function: Callable[..., Sequence[jax.Array]]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    tile: tuple[int, int]
+    lanes: int
+    causal: bool = False
+    one_right_tile: bool = False
+    merge: Callable[..., Sequence[jax.Array]] | None = None
+
+    def __call__(self, left: Any, right: Any, *arrays: Any) -> list[jax.Array]:
+        """The outputs, given the offsets of each side and the inputs."""
+        return list(_primitive.bind(left, right, *arrays, plan=self))
+
+
+def tile_size(capacity: int, rows: int, smallest: int, largest: int) -> int:
+    """A power of two near the mean length, so that part-filled tiles waste a bounded share."""
+    mean = max(capacity // max(rows, 1), 1)
+    return max(1, min(max(1 << (mean.bit_length() - 1), smallest), largest, capacity))
+
+
+class _Window:
+    """One tile for each lane: the elements from `start`, and before `end`, of `capacity`."""
+
+    def __init__(self, start: jax.Array, end: jax.Array, size: int, capacity: int) -> None:
+        # A tile that would overrun the array is moved back, as dynamic_slice would move it.
+        self.first = jnp.minimum(start, capacity - size)
+        self.size = size
+        self.index = self.first[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+        self.real = (self.index >= start[:, None]) & (self.index < end[:, None])
+
+    def _slice(self, array: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(array, self.first[0], self.size)[None]
+
+    def read(self, array: jax.Array) -> jax.Array:
+        return where(self.real, self._slice(array) if len(self.first) == 1 else array[self.index])
+
+    def add(self, array: jax.Array, tiles: jax.Array) -> jax.Array:
+        tiles = where(self.real, tiles)
+        if len(self.first) > 1:
+            return array.at[self.index].add(tiles)
+        total = (self._slice(array) + tiles)[0]
+        return jax.lax.dynamic_update_slice_in_dim(array, total, self.first[0], 0)
+
+
+def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -> tuple[Any, Any]:
+    """For each step and lane, the start and end on each side; and the number of steps."""
+    size, lanes = plan.tile[LEFT], plan.lanes
+    counts = (jnp.diff(left) + size - 1) // size
+    first_tile = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
+    most = -(-(min(capacity // size + len(counts), capacity)) // lanes) * lanes
+    row = segment_ids(first_tile, most)
+    following = jnp.minimum(row + 1, len(counts))
+    position = (jnp.arange(most, dtype=jnp.int32) - first_tile[row]) * size
+    position = where(row < len(counts), position)
+    right_end = right[following]
+    if plan.causal:
+        right_end = jnp.minimum(right_end, right[row] + position + size)
+    table = jnp.stack([left[row] + position, left[following], right[row], right_end], axis=1)
+    if lanes > 1 and not plan.one_right_tile:
+        # A step lasts as long as its longest lane, so like lengths go together.
+        table = table[jnp.argsort(right[row] - right_end, stable=True)]
+    return table.reshape(-1, lanes, 4), (first_tile[-1] + lanes - 1) // lanes
+
+
+def _output_shapes(plan: TileSum, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    capacity = {side: array.shape[0] for side, array in zip(plan.inputs, arrays)}
+    tiles = [
+        jax.ShapeDtypeStruct((plan.tile[side], *array.shape[1:]), array.dtype)
+        for side, array in zip(plan.inputs, arrays)
+    ]
+    outputs = jax.eval_shape(plan.function, jax.ShapeDtypeStruct(plan.tile, bool), *tiles)
+    return [
+        jax.ShapeDtypeStruct((capacity[side], *tile.shape[1:]), tile.dtype)
+        for side, tile in zip(plan.outputs, outputs)
+    ]
+
+
+def _each_lane(function: Callable[..., Any], lanes: int, *arguments: Any) -> Any:
+    if lanes > 1:
+        return jax.vmap(function)(*arguments)
+    result = function(*jax.tree.map(lambda tiles: tiles[0], arguments))
+    return jax.tree.map(lambda tile: tile[None], result)
+
+
+def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -> list[jax.Array]:
+    outputs = [jnp.zeros(shape.shape, shape.dtype) for shape in _output_shapes(plan, arrays)]
+    capacity = {side: len(array) for side, array in zip(plan.inputs, arrays)}
+    if not all(capacity.values()) or len(left) == 1:
+        return outputs
+    table, steps = _schedule(plan, left, right, capacity[LEFT])
+
+    def left_tile(step: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
+        start, end, right_start, right_end = table[step].T
+        ours = _Window(start, end, plan.tile[LEFT], capacity[LEFT])
+        left_tiles = {i: ours.read(arrays[i]) for i, side in enumerate(plan.inputs) if side == LEFT}
+
+        def pair(number: Any) -> tuple[_Window, list[jax.Array]]:
+            size = plan.tile[RIGHT]
+            theirs = _Window(right_start + number * size, right_end, size, capacity[RIGHT])
+            mask = ours.real[:, :, None] & theirs.real[:, None, :]
+            if plan.causal:
+                mask &= ours.index[:, :, None] >= theirs.index[:, None, :]
+            tiles = [
+                left_tiles[i] if side == LEFT else theirs.read(arrays[i])
+                for i, side in enumerate(plan.inputs)
+            ]
+            return theirs, list(_each_lane(plan.function, plan.lanes, mask, *tiles))
+
+        # The totals are this tile of each left output, and the whole of each right output.
+        def add_pair(number: Any, totals: list[jax.Array]) -> list[jax.Array]:
+            theirs, tiles = pair(number)
+            if plan.merge:
+                return list(_each_lane(plan.merge, plan.lanes, totals, tiles))
+            return [
+                total + tile if side == LEFT else theirs.add(total, tile)
+                for side, total, tile in zip(plan.outputs, totals, tiles)
+            ]
+
+        totals = [
+            jnp.zeros_like(output, shape=ours.index.shape + output.shape[1:])
+            if side == LEFT
+            else output
+            for side, output in zip(plan.outputs, outputs)
+        ]
+        if plan.one_right_tile:
+            totals = add_pair(0, totals)
+        else:
+            pairs = ((right_end - right_start).max() + plan.tile[RIGHT] - 1) // plan.tile[RIGHT]
+            totals = jax.lax.fori_loop(jnp.int32(0), pairs, add_pair, totals)
+        return [
+            ours.add(output, total) if side == LEFT else total
+            for side, output, total in zip(plan.outputs, outputs, totals)
+        ]
+
+    return list(jax.lax.fori_loop(jnp.int32(0), steps, left_tile, outputs))
+
+
+def _abstract(left: Any, right: Any, *arrays: Any, plan: TileSum) -> list[Any]:
+    return [jax.core.ShapedArray(out.shape, out.dtype) for out in _output_shapes(plan, arrays)]
+
+
+def _restricted(
+    plan: TileSum, mask: jax.Array, tiles: Sequence[Any], free: Sequence[int]
+) -> Callable[..., list[jax.Array]]:
+    """`plan.function` as a function of the inputs numbered `free`, with the others as `tiles`."""
+
+    def function(*given: jax.Array) -> list[jax.Array]:
+        chosen = dict(zip(free, given))
+        return list(plan.function(mask, *(chosen.get(i, tile) for i, tile in enumerate(tiles))))
+
+    return function
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: TileSum) -> tuple[Any, Any]:
+    assert plan.merge is None
+    tangents, count = tangents[2:], len(plan.inputs)
+    free = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def derivative(mask: jax.Array, *tiles: jax.Array) -> Any:
+        function = _restricted(plan, mask, tiles[:count], free)
+        return jax.jvp(function, tuple(tiles[i] for i in free), tiles[count:])[1]
+
+    inputs = plan.inputs + tuple(plan.inputs[i] for i in free)
+    linear = dataclasses.replace(plan, function=derivative, inputs=inputs)
+    return plan(*primals), linear(*primals, *(tangents[i] for i in free))
+
+
+def _transpose(
+    cotangents: Sequence[Any], left: Any, right: Any, *arrays: Any, plan: TileSum
+) -> list[Any]:
+    free = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+    known = [i for i in range(len(arrays)) if i not in free]
+    avals = [arrays[i].aval for i in free]
+
+    def transposed(mask: jax.Array, *tiles: jax.Array) -> Any:
+        given = dict(zip(known, tiles))
+        function = _restricted(plan, mask, [given.get(i) for i in range(len(plan.inputs))], free)
+        zeros = [
+            jnp.zeros_like(mask, aval.dtype, (plan.tile[plan.inputs[i]], *aval.shape[1:]))
+            for i, aval in zip(free, avals)
+        ]
+        return jax.vjp(function, *zeros)[1](list(tiles[len(known) :]))
+
+    results = dataclasses.replace(
+        plan,
+        function=transposed,
+        inputs=tuple(plan.inputs[i] for i in known) + plan.outputs,
+        outputs=tuple(plan.inputs[i] for i in free),
+    )(left, right, *(arrays[i] for i in known), *map(ad.instantiate_zeros, cotangents))
+    return [None, None, *map(dict(zip(free, results)).get, range(len(arrays)))]
+
+
+def _batch(arguments: Sequence[Any], axes: Sequence[Any], *, plan: TileSum) -> tuple[Any, Any]:
+    """One member at a time: a batched `while_loop` would copy its outputs at every step."""
+    mapped = {
+        i: jnp.moveaxis(arguments[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+    }
+    results = jax.lax.map(
+        lambda member: plan(*(member.get(i, shared) for i, shared in enumerate(arguments))), mapped
+    )
+    return results, [0] * len(results)
+
+
+_primitive = jax.extend.core.Primitive("treekit_tile_sum")
+_primitive.multiple_results = True
+_primitive.def_impl(_run)
+_primitive.def_abstract_eval(_abstract)
+mlir.register_lowering(_primitive, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
