@@ -1,5 +1,8 @@
 """Arrays whose rows differ in length, for `jit`, `grad` and `vmap`."""
 
 from treekit.ragged._array import Ragged
+from treekit.ragged._attention import attention
+from treekit.ragged._repack import repack
+from treekit.ragged._trees import pack, unpack
 
-__all__ = ["Ragged"]
+__all__ = ["Ragged", "attention", "pack", "repack", "unpack"]

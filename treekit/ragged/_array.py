@@ -114,7 +114,7 @@ class Ragged:
         [0, 1, 3]
         """
         values = _storable(values)
-        return _assemble((values, adopt(_offsets.from_lengths(lengths, len(values)))))
+        return assemble((values, adopt(_offsets.from_lengths(lengths, len(values)))))
 
     @classmethod
     def from_padded(cls, x: Any, lengths: Any) -> Ragged:
@@ -335,7 +335,7 @@ def _storable(values: Any) -> Any:
     return array
 
 
-def _assemble(children: Iterable[Any]) -> Ragged:
+def assemble(children: Iterable[Any]) -> Ragged:
     ragged = object.__new__(Ragged)
     ragged._values, ragged._offsets = children
     return ragged
@@ -366,7 +366,7 @@ def close_array(packed: Packed) -> Any:
     """A `Ragged`, or an array if `packed` has no levels."""
     result: Any = packed.values
     for offsets in reversed(packed.levels):
-        result = _assemble((result, adopt(offsets)))
+        result = assemble((result, adopt(offsets)))
     return result
 
 
@@ -375,6 +375,6 @@ _children = operator.attrgetter("_values", "_offsets")
 jax.tree_util.register_pytree_with_keys(
     Ragged,
     lambda ragged: (tuple(zip(_KEYS, _children(ragged))), None),
-    lambda _, children: _assemble(children),
+    lambda _, children: assemble(children),
     lambda ragged: (_children(ragged), None),
 )

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.compat import is_tracer
 from treekit._core.errors import TreeError
 
 
 def is_traced(*arrays: object) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+    return any(map(is_tracer, arrays))
 
 
 def namespace(*arrays: object) -> Any:

@@ -151,13 +151,11 @@ def with_rows(offsets: Any, rows: int) -> Any:
     return xp.pad(kept, (0, rows + 1 - len(kept)), mode="edge")
 
 
-def same_lengths(offsets: Any, other: Any, axis: int) -> Any:
-    """`offsets`, checked to equal `other`. `axis` names the ragged axis in the error."""
-    if offsets is other:
-        return offsets
-    xp = namespace(offsets, other)
-    bad = (xp.asarray(offsets) != xp.asarray(other)).any()
-    return checked(offsets, bad, _explain_unequal, offsets, other, axis)
+def if_equal(offsets: Any, left: Any, right: Any, axis: int) -> Any:
+    """`offsets`, once `left` and `right`, two arrays' offsets along `axis`, are seen to agree."""
+    xp = namespace(left, right)
+    bad = (xp.asarray(left) != xp.asarray(right)).any()
+    return checked(offsets, bad, _explain_unequal, left, right, axis)
 
 
 def _explain_unequal(offsets: Any, other: Any, axis: Any) -> TreeError:

@@ -75,23 +75,23 @@ class Packed(NamedTuple):
         return result._replace(values=result.zeroed())
 
 
-def matched(reference: Packed, other: Packed) -> tuple[Packed, jax.Array]:
-    """Check that `other`'s levels, which may be fewer, have the lengths of `reference`'s.
-
-    Returns `reference` with the checked offsets, and `other`'s values at its capacity.
-    """
+def with_lengths_of(reference: Packed, other: Packed, depth: int) -> Packed:
+    """`reference`, checked to have the lengths of `other` in its first `depth` levels."""
     if reference.shape[0] != other.shape[0]:
         raise tree_error(
             None,
             f"the shapes {reference.shape} and {other.shape} have different numbers of rows.",
             "Ragged arrays combine only where every row has the same length in both.",
         )
-    if any(ours is not theirs for ours, theirs in zip(reference.levels, other.levels)):
-        levels = list(reference.levels)
-        for axis, (ours, theirs) in enumerate(zip(reference.tight(), other.tight()), 1):
+    levels = list(reference.levels)
+    if any(ours is not theirs for ours, theirs in zip(levels[:depth], other.levels)):
+        for index, ours, theirs in zip(range(depth), reference.tight(), other.tight()):
             theirs = _offsets.with_rows(theirs, len(ours) - 1)
-            # Offsets that pass at once are kept, so that later checks can go by identity.
-            if (passed := _offsets.same_lengths(ours, theirs, axis)) is not ours:
-                levels[axis - 1] = passed
-        reference = reference._replace(levels=tuple(levels))
+            levels[index] = _offsets.if_equal(levels[index], ours, theirs, index + 1)
+    return reference._replace(levels=tuple(levels))
+
+
+def matched(reference: Packed, other: Packed) -> tuple[Packed, jax.Array]:
+    """`reference` checked against `other`'s levels, and `other`'s values at its capacity."""
+    reference = with_lengths_of(reference, other, other.depth)
     return reference, resized(other.values, reference.capacities[other.depth])

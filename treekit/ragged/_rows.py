@@ -41,7 +41,7 @@ def from_rows(rows: Sequence[Any], capacity: Any) -> Packed:
             for inner_level, offsets in enumerate(_concrete_levels(row), level + 1):
                 lengths[inner_level] += np.diff(offsets[: count + 1]).tolist()
                 count = int(offsets[count])
-            pieces.append(_readable(row.values)[:count])
+            pieces.append(readable(row.values)[:count])
             depths.add(level + row.depth + 1)
             return
         if not _is_row(row):
@@ -127,14 +127,14 @@ def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
 def to_rows(packed: Packed, start: int, stop: int) -> list[Packed]:
     """The rows from `start` up to `stop`, with no spare capacity."""
     outer, *inner = _concrete_levels(packed)
-    values = _readable(packed.values)
+    values = readable(packed.values)
     bounds = itertools.pairwise(outer[start : stop + 1].tolist())
     return [_cut(inner, values, *bound) for bound in bounds]
 
 
 def _row_range(packed: Packed, start: int, stop: int) -> Packed:
     """The rows from `start` up to `stop` as one array, with its capacity in a bucket."""
-    part = _cut(_concrete_levels(packed), _readable(packed.values), start, stop)
+    part = _cut(_concrete_levels(packed), readable(packed.values), start, stop)
     levels, size = [], stop - start
     for offsets in part.levels:
         levels.append(_offsets.with_rows(offsets, size))
@@ -150,7 +150,7 @@ def _cut(levels: Sequence[Any], values: Any, start: int, stop: int) -> Packed:
     return Packed(tuple(rebased), adopt(values[start:stop]))
 
 
-def _readable(values: jax.Array) -> Any:
+def readable(values: jax.Array) -> Any:
     return values if is_traced(values) or is_key(values) else np.asarray(values)
 
 

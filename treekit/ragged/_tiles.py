@@ -34,7 +34,8 @@ class TileSum:
 
     `mask[i, j]` says whether left element `i` meets right element `j`. `inputs` and `outputs` say
     which side each array is on. An output is the sum of its tiles, or what `merge` makes of them,
-    starting from zeros; it must then be on the left, and can't be differentiated.
+    starting from zeros; it must then be on the left, and can't be differentiated. With `causal`
+    both sides have the same offsets, and no element meets a later one.
     """
 
     function: Callable[..., Sequence[jax.Array]]
@@ -93,7 +94,7 @@ def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -
     position = where(row < len(counts), position)
     right_end = right[following]
     if plan.causal:
-        right_end = jnp.minimum(right_end, right[row] + position + size)
+        right_end = right[row] + jnp.minimum(right_end - right[row], position + size)
     table = jnp.stack([left[row] + position, left[following], right[row], right_end], axis=1)
     if lanes > 1 and not plan.one_right_tile:
         # A step lasts as long as its longest lane, so like lengths go together.

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.compat import is_tracer
 from treekit._core.errors import tree_error
+from treekit._core.leaves import dtype_kind, native_dtype
 from treekit._core.paths import show_value
 
 # On a CPU, JAX adopts memory that starts on this boundary, and copies any other.
@@ -16,7 +18,7 @@ _ALIGNMENT = 64
 
 
 def is_key(array: Any) -> bool:
-    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return isinstance(array, jax.Array) and dtype_kind(array.dtype) == "key"
 
 
 def numeric(data: Any) -> Any:
@@ -26,15 +28,13 @@ def numeric(data: Any) -> Any:
             None, "a Ragged can't hold masked values.", "Fill them in with array.filled(value)."
         )
     array = np.asarray(data)
-    if array.dtype.kind in "mM" or not (
-        array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)
-    ):
+    if dtype_kind(array.dtype) == "other":
         raise tree_error(
             None,
             f"{show_value(data)} is not made of numbers that JAX can hold.",
             "Pass bools, integers of up to 64 bits, floats or complex numbers.",
         )
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array.astype(native_dtype(array.dtype), copy=False)
 
 
 def cast(array: Any, dtype: Any) -> Any:
@@ -91,7 +91,7 @@ def scalar(value: Any, dtype: Any, name: str) -> jax.Array:
     """The argument `name` as a scalar of `dtype`, which must hold it."""
     if np.ndim(value):
         raise tree_error(None, f"{name} has the shape {np.shape(value)}.", "Pass one number.")
-    if isinstance(value, jax.core.Tracer):
+    if is_tracer(value):
         return jnp.asarray(value, dtype)
     return adopt(cast(numeric(value), dtype).copy())
 

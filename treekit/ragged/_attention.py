@@ -1,0 +1,122 @@
+"""Attention within rows, a tile of scores at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treekit._core.errors import tree_error
+from treekit.ragged import _offsets, _segments
+from treekit.ragged._array import Ragged, close_array, open_array
+from treekit.ragged._packed import Packed, matched, with_lengths_of
+from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size
+from treekit.ragged._values import where
+
+
+def attention(q: Ragged, k: Ragged, v: Ragged, causal: bool = False) -> Ragged:
+    """Scaled dot-product attention in which each row sees only itself.
+
+    >>> x = tk.ragged.Ragged.from_rows([np.ones((3, 2, 4)), np.ones((1, 2, 4))])
+    >>> tk.ragged.attention(x, x, x, causal=True).shape
+    (2, None, 2, 4)
+
+    The shapes are `(rows, None, heads, d)`; with more ragged levels, the rows are the innermost
+    ones. `k` and `v` have the same lengths, and their number of heads divides `q`'s. Unless
+    `causal`, `q` may have other lengths, and a query in a row with no keys gives 0.
+    """
+    query, key, value = map(open_array, (q, k, v))
+    _check_shapes(query, key, value)
+    key, values = matched(key, value)
+    query = with_lengths_of(query, key, query.depth if causal else query.depth - 1)
+    left = query.tight()[-1]
+    right = _offsets.with_rows(key.tight()[-1], len(left) - 1)
+    lanes = 1 if _segments.on_cpu() else ACCELERATOR_LANES
+    result = _attend(query.values, key.values, values, left, right, bool(causal), lanes)
+    return close_array(query._replace(values=result))  # type: ignore[no-any-return]
+
+
+def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
+    if not (
+        q.depth == k.depth == v.depth > 0
+        and q.values.ndim == k.values.ndim == v.values.ndim == 3
+        and q.shape[0] == k.shape[0] == v.shape[0]
+        and q.shape[-1] == k.shape[-1] > 0
+        and k.shape[-2] == v.shape[-2] > 0
+        and q.shape[-2] % k.shape[-2] == 0
+    ):
+        raise tree_error(
+            None,
+            f"attention can't take q, k and v of shapes {q.shape}, {k.shape} and {v.shape}.",
+            "Pass Ragged arrays of shape (rows, None, heads, d), where k and v have q's heads or a "
+            'divisor of them. repack(x, "b t (h d) -> b t h d", h=1) makes an axis of heads.',
+        )
+    if any(jnp.iscomplexobj(array.values) for array in (q, k, v)):
+        raise tree_error(None, "attention can't take complex numbers.", "Pass real ones.")
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, left: Any, right: Any, causal: bool, lanes: int
+) -> jax.Array:
+    dtype = jnp.result_type(q, k, v)
+    dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
+    q, k, v = (array.astype(_segments.accumulator(dtype)) for array in (q, k, v))
+    capacity, heads, size = q.shape
+    grouped = (q * size**-0.5).reshape(capacity, k.shape[1], heads // k.shape[1], size)
+    tile = [tile_size(len(array), len(left) - 1, smallest=16, largest=64) for array in (q, k)]
+    plan = functools.partial(TileSum, tile=(tile[0], tile[1]), lanes=lanes, causal=causal)
+    weighted, total, _ = _softmax_sums(plan, left, right, grouped, k, v)
+    result = weighted / where(total != 0, total, 1)[..., None]
+    return result.reshape(capacity, heads, v.shape[-1]).astype(dtype)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _softmax_sums(plan: Any, left: Any, right: Any, q: Any, k: Any, v: Any) -> Any:
+    """For each query, the sums of `exp(score - peak) * v` and of `exp(score - peak)`, and `peak`."""
+    online = plan(_sums_and_peak, (LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
+    return tuple(online(left, right, q, k, v))
+
+
+@_softmax_sums.defjvp
+def _softmax_sums_jvp(plan: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # The peak cancels from the result, so it counts as a constant. Given it, the sums are plain.
+    left, right, *qkv = primals
+    weighted, total, peak = _softmax_sums(plan, *primals)
+    plain = plan(_sums, (LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT))
+    _, changes = jax.jvp(functools.partial(plain, left, right, peak), qkv, list(tangents[2:]))
+    return (weighted, total, peak), (*changes, jnp.zeros_like(peak))
+
+
+def _scores(mask: jax.Array, q: jax.Array, k: jax.Array) -> jax.Array:
+    """Axes are: key head, query, query head within the key head's group, key."""
+    scores = jnp.einsum("qhgd,khd->hqgk", q, k)
+    return jnp.where(mask[None, :, None, :], scores, -jnp.inf)
+
+
+def _weigh(scores: jax.Array, peak: jax.Array, v: jax.Array) -> list[jax.Array]:
+    weights = jnp.exp(scores - peak[..., None])
+    return [jnp.einsum("hqgk,khd->qhgd", weights, v), weights.sum(-1).swapaxes(0, 1)]
+
+
+def _sums(mask: jax.Array, peak: jax.Array, q: Any, k: Any, v: Any) -> list[jax.Array]:
+    return _weigh(_scores(mask, q, k), peak.swapaxes(0, 1), v)
+
+
+def _sums_and_peak(mask: jax.Array, q: Any, k: Any, v: Any) -> list[jax.Array]:
+    scores = _scores(mask, q, k)
+    peak = scores.max(-1)
+    peak = where(peak != -jnp.inf, peak)
+    return [*_weigh(scores, peak, v), peak.swapaxes(0, 1)]
+
+
+def _merge(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> list[jax.Array]:
+    # A total of zero means that no key has been seen, and then the peak means nothing.
+    peaks = [where(total != 0, peak, -jnp.inf) for _, total, peak in (first, second)]
+    peak = jnp.maximum(*peaks)
+    peak = where(peak != -jnp.inf, peak)
+    a, b = (jnp.exp(each - peak) for each in peaks)
+    return [a[..., None] * first[0] + b[..., None] * second[0], a * first[1] + b * second[1], peak]

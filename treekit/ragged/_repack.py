@@ -1,0 +1,233 @@
+"""Regroups the axes of a ragged array, by arithmetic on its offsets.
+
+Every axis, dense or ragged, says how the entries of the axis before it divide. A recipe splits the
+input's axes into one for each name, then merges those into the output's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from treekit._core.errors import TreeError, tree_error
+from treekit._core.paths import show_value
+from treekit.ragged import _offsets, _recipe
+from treekit.ragged._array import close_array, open_array
+from treekit.ragged._checks import checked, namespace
+from treekit.ragged._packed import Packed
+from treekit.ragged._values import resized
+
+
+class _Axis(NamedTuple):
+    """A dense axis has a `size`. A ragged one has `offsets`, and its `size` is its capacity."""
+
+    size: int
+    offsets: Any = None
+
+    @property
+    def dense(self) -> bool:
+        return self.offsets is None
+
+    def entries(self, parents: int) -> int:
+        return parents * self.size if self.dense else self.size
+
+    def spelled_out(self, parents: int) -> Any:
+        if self.dense:
+            return _offsets.uniform(parents, self.size)
+        return _offsets.with_rows(self.offsets, parents)
+
+
+def repack(x: Any, recipe: str, /, like: Any = None, **sizes: int) -> Any:
+    """Merge and split axes by an einops recipe, with new offsets over the same values.
+
+    >>> x = tk.ragged.Ragged.from_rows([[[1, 2], [3]], [[4]]])
+    >>> tk.ragged.repack(x, "b o i -> b (o i)").lengths.tolist()
+    [3, 1]
+    >>> totals = tk.ragged.repack(x, "b o i -> (b o) i").sum(axis=1)
+    >>> tk.ragged.repack(totals, "(b o) -> b o", like=x).to_padded().tolist()
+    [[3, 3], [4, 0]]
+
+    To split an axis, the recipe's nth name takes the lengths of `like`'s nth axis, or a size given
+    by keyword. Merging a ragged axis into the first makes rows of its spare capacity: they are
+    empty, or zero if no ragged axis is left and the result is a dense array.
+    """
+    packed = open_array(x)
+    parsed = _recipe.parse(recipe, packed.ndim)
+    names = parsed.names
+    for name, size in sizes.items():
+        if name not in names or not isinstance(size, int | np.integer) or size < 1:
+            raise tree_error(
+                None,
+                f"{name}={show_value(size)} is not a size for the recipe {show_value(recipe)}.",
+                "Give a positive int for one of the recipe's names.",
+            )
+    model = {} if like is None else dict(zip(names, _axes(open_array(like))))
+    named: dict[str, _Axis] = {}
+    parents = 1
+    for index, (group, axis) in enumerate(zip(parsed.left, _axes(packed))):
+        if not axis.dense:  # An earlier split may have dropped some spare rows.
+            axis = axis._replace(offsets=axis.spelled_out(parents))
+        for name, part in zip(group, _split(axis, parents, index, group, sizes, model)):
+            named[name] = part
+            parents = part.entries(parents)
+    named = dict(zip(names, _with_spare_rows_empty(list(named.values()))))
+    merged = []
+    parents = 1
+    for group in parsed.right:
+        merged.append(_merge([named[name] for name in group], parents))
+        parents = merged[-1].entries(parents)
+    return close_array(_assemble(merged, packed.values))
+
+
+def _axes(packed: Packed) -> list[_Axis]:
+    if not packed.depth:
+        return [_Axis(size) for size in packed.shape]
+    ragged = map(_Axis, packed.capacities[1:], packed.tight())
+    return [_Axis(packed.shape[0]), *ragged, *map(_Axis, packed.values.shape[1:])]
+
+
+def _merge(axes: Sequence[_Axis], parents: int) -> _Axis:
+    """One axis in place of `axes`, the first of which divides `parents` entries."""
+    whole = axes[0] if axes else _Axis(1)
+    for axis in axes[1:]:
+        if not axis.dense:
+            whole = _Axis(axis.size, _offsets.take(axis.offsets, whole.spelled_out(parents)))
+        elif whole.dense:
+            whole = _Axis(whole.size * axis.size)
+        else:
+            capacity = _offsets.check_count(whole.size * axis.size)
+            whole = _Axis(capacity, namespace(whole.offsets).asarray(whole.offsets) * axis.size)
+    return whole
+
+
+def _split(
+    axis: _Axis,
+    parents: int,
+    index: int,
+    group: Sequence[str],
+    sizes: Mapping[str, int],
+    model: Mapping[str, _Axis],
+) -> list[_Axis]:
+    """The input's axis number `index` as one axis for each name in `group`."""
+    shown = f"({' '.join(group)})"
+    unknown = [name for name in group if name not in sizes]
+    may_be_ragged = len(group) > 1 and (index == 0 or not axis.dense)
+    like_is_ragged = any(name in model and not model[name].dense for name in unknown)
+    if len(unknown) > 1 or (may_be_ragged and like_is_ragged):
+        if any(name not in model for name in unknown):
+            raise tree_error(
+                None,
+                f"nothing says how to split {shown}.",
+                f"Pass like=, an array whose first axes are the recipe's names up to {group[-1]}, "
+                "or give the sizes of all the names but one by keyword.",
+            )
+        parts = [_Axis(sizes[name]) if name in sizes else model[name] for name in group]
+    elif unknown:
+        return _split_evenly(axis, [sizes.get(name) for name in group])
+    else:
+        parts = [_Axis(sizes[name]) for name in group]
+    if all(part.dense for part in parts):
+        size = math.prod(part.size for part in parts)
+        if not axis.dense or axis.size != size:
+            found = axis.size if axis.dense else "ragged"
+            raise tree_error(
+                None,
+                f"{shown} has the size {size}, but axis {index} is {found}.",
+                "Correct the recipe, the sizes or like=.",
+            )
+        return parts
+    return _split_like(axis, parents, index, parts)
+
+
+def _split_evenly(axis: _Axis, sizes: list[int | None]) -> list[_Axis]:
+    """Split `axis` where all `sizes` but one are known."""
+    if len(sizes) == 1:
+        return [axis]
+    at = sizes.index(None)
+    before, after = (math.prod(filter(None, part)) for part in (sizes[:at], sizes[at:]))
+    lengths = np.array([axis.size]) if axis.dense else _offsets.lengths_of(axis.offsets)
+    rest = lengths % (before * after)
+    lengths = checked(lengths, rest.any(), _explain_uneven, lengths, before * after)
+    lengths = lengths // (before * after)
+    if axis.dense:
+        found = _Axis(int(lengths[0]))
+    else:
+        xp = namespace(lengths)
+        ends = xp.cumsum(xp.repeat(lengths, before), dtype=xp.int32)
+        found = _Axis(axis.size // after, xp.concatenate([xp.zeros(1, xp.int32), ends]))
+    return [found if size is None else _Axis(size) for size in sizes]
+
+
+def _explain_uneven(lengths: Any, size: Any) -> TreeError:
+    length = lengths[np.flatnonzero(lengths % size)[0]]
+    return tree_error(
+        None,
+        f"a length of {length} does not split into parts of {size}.",
+        "Give sizes whose product divides the axis, in every row.",
+    )
+
+
+def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> list[_Axis]:
+    """`parts`, some of them ragged, checked to merge into `axis` and fitted to its capacity."""
+    count = parents
+    for number, part in enumerate(parts):
+        if not part.dense:
+            last = number
+            # Only spare rows, which are empty, may be cut off or added.
+            offsets = _offsets.with_rows(part.offsets, count)
+            ends = _offsets.end_of(part.offsets), _offsets.end_of(offsets)
+            offsets = checked(offsets, ends[0] != ends[1], _explain_count, ends[0], ends[1])
+            parts[number] = part = part._replace(offsets=offsets)
+        count = part.entries(count)
+    whole = _merge(parts, parents)
+    offsets = parts[last].offsets
+    if index:
+        offsets = _offsets.if_equal(offsets, axis.spelled_out(parents), whole.offsets, index)
+    elif axis.size != whole.size:
+        end = _offsets.end_of(whole.offsets)
+        offsets = checked(offsets, end != axis.size, _explain_count, end, axis.size)
+    trailing = math.prod(part.size for part in parts[last + 1 :])
+    parts[last] = _Axis(axis.entries(parents) // max(trailing, 1), offsets)
+    return parts
+
+
+def _explain_count(expected: Any, found: Any) -> TreeError:
+    return tree_error(
+        None,
+        f"like= has {expected} entries in the axes to split, but the array has {found}.",
+        "Pass as like= the array that these axes were merged from.",
+    )
+
+
+def _with_spare_rows_empty(axes: list[_Axis]) -> list[_Axis]:
+    """`axes`, checked to have no values in rows that a split has turned into spare capacity."""
+    used: Any = 1
+    for number, axis in enumerate(axes):
+        if axis.dense:
+            used = used * axis.size
+        else:
+            used, end = _offsets.take(axis.offsets, used), _offsets.end_of(axis.offsets)
+            axes[number] = axis._replace(
+                offsets=checked(axis.offsets, used != end, _explain_count, used, end)
+            )
+    return axes
+
+
+def _assemble(axes: list[_Axis], values: jax.Array) -> Packed:
+    depth = max((number for number, axis in enumerate(axes) if not axis.dense), default=0)
+    levels, count = [], axes[0].size if axes else 1
+    for axis in axes[1 : depth + 1]:
+        levels.append(axis.spelled_out(count))
+        count = axis.entries(count)
+    shape = (count, *(axis.size for axis in axes[depth + 1 :])) if axes else ()
+    if values.size != math.prod(shape):  # A split has left over some of the spare capacity.
+        values = resized(values.reshape(-1), math.prod(shape))
+    if values.shape != shape:
+        values = values.reshape(shape)
+    if axes and not depth and not axes[0].dense:
+        values = Packed((axes[0].offsets,), values).zeroed()
+    return Packed(tuple(levels), values)
