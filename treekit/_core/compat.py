@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,3 +42,63 @@ def one_level_treedef(node_type: type, data: Any, arity: int) -> Any:
 
 def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+is_committed: Callable[[Any], bool] = operator.attrgetter(
+    "committed" if hasattr(jax.Array, "committed") else "_committed"
+)
+"""Whether a concrete array was placed on purpose, so that JAX won't move it."""
+
+
+def split_last_axis(array: Any, sizes: Sequence[int]) -> Sequence[Any]:
+    if hasattr(jax.lax, "split"):
+        return jax.lax.split(array, sizes, axis=array.ndim - 1)
+    stops = list(itertools.accumulate(sizes))
+    return [jax.lax.slice_in_dim(array, a, b, axis=-1) for a, b in zip([0, *stops], stops)]
+
+
+def as_weak(array: Any) -> Any:
+    """`array` with a weak type, as a Python number has."""
+    return jax.lax.convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=True, sharding=explicit_sharding(array)
+    )
+
+
+def explicit_sharding(array: Any) -> Any:
+    """The sharding in an array's type, if it is on a mesh with explicit axes; else None."""
+    sharding = getattr(array.aval, "sharding", None)
+    return sharding if sharding is not None and has_axes(sharding.mesh, "Explicit") else None
+
+
+def has_axes(mesh: Any, axis_type: str) -> bool:
+    return any(kind.name == axis_type for kind in getattr(mesh, "axis_types", None) or ())
+
+
+def constrain(array: Any, sharding: Any) -> Any:
+    """Give a traced array a `NamedSharding`, whatever the types of its mesh's axes."""
+    current = getattr(jax.sharding, "get_abstract_mesh", None)
+    if current is not None and has_axes(current(), "Manual"):
+        return array  # inside shard_map, each device has its own block
+    mesh = sharding.mesh
+    if not has_axes(mesh, "Explicit"):
+        return jax.lax.with_sharding_constraint(array, sharding)
+    typed = {
+        name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind.name == "Explicit"
+    }
+    spec = [
+        tuple(name for name in spec_axes(entry) if name in typed) or None for entry in sharding.spec
+    ]
+    return jax.sharding.reshard(
+        array,
+        jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)),  # type: ignore[no-untyped-call]
+    )
+
+
+def spec_axes(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def is_committed(array: Any) -> bool:
+    """Whether someone chose the array's devices. JAX moves any other to where it is needed."""
+    return bool(array.committed if hasattr(array, "committed") else array._committed)
