@@ -12,16 +12,34 @@ from treekit._core.paths import Path
 from treekit._core.patterns import is_inexact_array
 from treekit._core.stacking import stack, unstack
 from treekit._core.walker import Node, walk
+from treekit._debug.check import check
+from treekit._debug.describe import describe
+from treekit._debug.diff import assert_same, diff
+from treekit._debug.differences import Difference
+from treekit._debug.problems import Problem
+from treekit._debug.recompiles import RecompileWarning, explain_recompiles
+from treekit._ravel.layout import Layout, ravel, ravel_bytes
 
 __all__ = [
     "Codec",
+    "Difference",
+    "Layout",
     "Node",
     "Path",
+    "Problem",
+    "RecompileWarning",
     "TreeError",
+    "assert_same",
+    "check",
+    "describe",
+    "diff",
+    "explain_recompiles",
     "from_builtins",
     "from_flat",
     "get",
     "is_inexact_array",
+    "ravel",
+    "ravel_bytes",
     "replace",
     "select",
     "stack",

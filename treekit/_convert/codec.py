@@ -23,7 +23,7 @@ from treekit._core.leaves import (
     show_array,
     show_leaf,
 )
-from treekit._core.matching import ABSENT, changed, match, missing
+from treekit._core.matching import ABSENT, changed, match, missing, shape_fault, shared_leading_axes
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Selector, mark_leaves, selectors
 from treekit._core.statics import is_constant, same_static, snapshot
@@ -261,19 +261,9 @@ def _shared_axes(
     columns: Sequence[Column], arrays: Sequence[Any], faults: list[Fault]
 ) -> tuple[int, ...]:
     """The leading axes of all `arrays`, and a fault for each array whose shape doesn't fit."""
-    users: dict[tuple[int, ...] | None, list[tuple[Column, Any]]] = {}
-    for column, array in zip(columns, arrays):
-        if array is not None:
-            extra = array.ndim - len(column.wire_shape)
-            fits = extra >= 0 and array.shape[extra:] == column.wire_shape
-            users.setdefault(array.shape[:extra] if fits else None, []).append((column, array))
-    candidates = [axes for axes in users if axes is not None]
-    leading = max(candidates, key=lambda axes: (len(users[axes]), -len(axes)), default=())
-    users.pop(leading, None)
-    for column, array in (pair for pairs in users.values() for pair in pairs):
+    leading, misfits = shared_leading_axes(arrays, [column.wire_shape for column in columns])
+    for index in misfits:
+        column, array = columns[index], arrays[index]
         shape = array.shape[: array.ndim - len(column.wire_shape) + len(column.shape)]
-        cause = f"the shape is {shape}, but {_LIKE} has {column.shape}"
-        cause += f", and the other leaves lead with {leading}." if leading else "."
-        remedy = "Give it that shape. Only leading axes that all leaves share may be added."
-        faults.append(Fault(column.path, cause, remedy))
+        faults.append(shape_fault(column.path, shape, column.shape, leading, _LIKE))
     return leading

@@ -102,3 +102,35 @@ def spec_axes(entry: Any) -> tuple[Any, ...]:
 def is_committed(array: Any) -> bool:
     """Whether someone chose the array's devices. JAX moves any other to where it is needed."""
     return bool(array.committed if hasattr(array, "committed") else array._committed)
+
+
+JIT_CALLS_JAX_ARRAY = jax.__version_info__ < (0, 7, 1)
+"""Whether `jit` takes an object for its `__jax_array__`."""
+
+_TRACE_SETTINGS = (
+    "jax_debug_key_reuse",
+    "jax_default_device",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_enable_x64",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
+    "jax_threefry_partitionable",
+)
+
+
+def trace_settings() -> dict[str, str]:
+    """The settings in force that are part of `jit`'s cache key, as text."""
+    values = jax.config.values
+    settings = {name: str(values[name]) for name in _TRACE_SETTINGS if name in values}
+    if hasattr(jax.sharding, "get_abstract_mesh"):
+        settings["mesh"] = str(jax.sharding.get_abstract_mesh())
+    return settings
+
+
+def static_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:
+    """The positions and names of a `jax.jit` function's static arguments. Others have none."""
+    if type(jitted).__name__ != "PjitFunction":
+        return (), ()
+    state = jitted.__getstate__()  # the one place that has them in every version
+    return state["static_argnums"], state["static_argnames"]

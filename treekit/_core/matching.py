@@ -158,3 +158,34 @@ class _Matcher:
 
     def _path(self, slot: int) -> Path:
         return self.structure.slot_paths[slot]
+
+
+def shared_leading_axes(
+    arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]
+) -> tuple[tuple[int, ...], list[int]]:
+    """The axes that most `arrays` have before their `shapes`, and the indices of those that differ.
+
+    A None among the arrays is passed over.
+    """
+    users: dict[tuple[int, ...] | None, list[int]] = {}
+    for index, (array, shape) in enumerate(zip(arrays, shapes)):
+        if array is not None:
+            found = array.shape
+            extra = len(found) - len(shape)
+            fits = extra >= 0 and found[extra:] == shape
+            users.setdefault(found[:extra] if fits else None, []).append(index)
+    candidates = [axes for axes in users if axes is not None]
+    leading = max(candidates, key=lambda axes: (len(users[axes]), -len(axes)), default=())
+    users.pop(leading, None)
+    return leading, sorted(index for indices in users.values() for index in indices)
+
+
+def shape_fault(
+    path: Iterable[Any], shape: Any, known: Any, leading: tuple[int, ...], reference: str
+) -> Fault:
+    others = f", and the other leaves lead with {leading}" if leading else ""
+    return Fault(
+        path,
+        f"the shape is {shape}, but {reference} has {known}{others}.",
+        "Give it that shape. Only leading axes that all leaves share may be added.",
+    )

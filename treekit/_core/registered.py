@@ -10,6 +10,7 @@ from typing import Any
 from jax import tree_util
 
 from treekit._core import compat
+from treekit._core.pickling import ByName
 from treekit._core.shells import Kind, Opened, Opener, Shell, is_namedtuple
 from treekit._core.statics import same_static, static_fields
 
@@ -95,7 +96,7 @@ class JaxShell(_RegisteredShell):
 
     def __getstate__(self) -> Any:
         state = {name: getattr(self, name) for name in _RegisteredShell.__slots__}
-        return None, {**state, "entries": None, "_unflatten": None}
+        return None, {**state, "data": ByName.wrap(self.data), "entries": None, "_unflatten": None}
 
 
 def open_jax_node(node: Any) -> Opened:

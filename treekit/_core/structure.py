@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from treekit._core.errors import name_clash, raise_faults
 from treekit._core.paths import Path
+from treekit._core.pickling import ByName
 from treekit._core.registries import Openers, UnsortableKeysError
 from treekit._core.shells import Shell
 from treekit._core.statics import snapshot
@@ -115,7 +116,12 @@ class Structure:
 
     def __getstate__(self) -> dict[str, Any]:
         cached = ("pick_leaves", "slot_paths", "paths", "short_paths")
-        return {name: value for name, value in vars(self).items() if name not in cached}
+        state = {name: value for name, value in vars(self).items() if name not in cached}
+        state["statics"] = {
+            slot: {name: ByName.wrap(value) for name, value in fields.items()}
+            for slot, fields in self.statics.items()
+        }
+        return state
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
