@@ -1,0 +1,142 @@
+"""Two actor processes and a learner process move numbered steps through a queue table.
+
+Each builds its own codec. This process holds the server.
+"""
+
+import contextlib
+import dataclasses
+import json
+import pathlib
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax.numpy as jnp
+import numpy as np
+
+import treekit as tk
+from tests.support import ROOT, python_environment
+
+ACTORS, BATCH_SIZE, QUEUE_SIZE, EPISODE_STEPS, TIMEOUT = 2, 250, 500, 1000, 120
+NOISE = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
+
+
+@dataclasses.dataclass
+class Step:
+    number: np.ndarray
+    pixels: np.ndarray
+    memory: np.ndarray
+    task: str = "count"
+
+
+@dataclasses.dataclass
+class Result:
+    received: int
+    lost: int
+    doubled: int
+    altered: int
+    seconds: float
+    growth_mb: dict
+
+
+def step(number):
+    """Works on a vector of numbers too, which lets the learner check a batch at once."""
+    number = np.asarray(number, np.int64)
+    column = number[..., None]
+    memory = (column + np.arange(8)).astype(np.uint16).view(jnp.bfloat16)
+    return Step(number, NOISE + column.astype(np.uint8), memory)
+
+
+def resident_mb():
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() / 2**20
+
+
+def growth(readings):
+    """From the end of the first quarter, when buffers have filled, to the highest reading after."""
+    settled = readings[len(readings) // 4 :]
+    return max(settled) - settled[0]
+
+
+def act(client, steps, actor):
+    readings = []
+    with tk.reverb.Writer(client, "queue", tk.Codec(step(0)), timeout=TIMEOUT) as writer:
+        for index, number in enumerate(range(actor, steps, ACTORS), start=1):
+            writer.append(step(number))
+            if index % BATCH_SIZE == 0:
+                readings.append(resident_mb())
+            if index % EPISODE_STEPS == 0:
+                writer.end_episode()
+    return {"growth": growth(readings)}
+
+
+def learn(client, steps):
+    seen, altered, readings = np.zeros(steps, int), 0, []
+    samples = tk.reverb.batches(client, "queue", tk.Codec(step(0)), BATCH_SIZE, TIMEOUT)
+    for _ in range(steps // BATCH_SIZE):
+        got = next(samples).data
+        expected = step(got.number)
+        np.add.at(seen, got.number, 1)
+        wrong = (got.pixels != expected.pixels).any(1)
+        wrong |= (got.memory.view(np.uint16) != expected.memory.view(np.uint16)).any(1)
+        altered += int(wrong.sum())
+        readings.append(resident_mb())
+    counts = {"received": seen.sum(), "lost": (seen == 0).sum(), "doubled": (seen > 1).sum()}
+    return {"growth": growth(readings), "altered": altered} | {k: int(n) for k, n in counts.items()}
+
+
+def run(steps):
+    import reverb
+
+    table = reverb.Table.queue(
+        "queue", QUEUE_SIZE, signature=tk.reverb.signature(tk.Codec(step(0)))
+    )
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = reverb.Server([table], None, reverb.checkpointers.DefaultCheckpointer(folder))
+        stack.callback(server.stop)
+        workers = {}
+        for role in ["learner", *(f"actor {actor}" for actor in range(ACTORS))]:
+            workers[role] = stack.enter_context(start(role, server.port, steps))
+            stack.callback(workers[role].kill)
+        for worker in workers.values():
+            worker.stdout.readline()
+        began, readings = time.perf_counter(), []
+        for worker in workers.values():
+            worker.stdin.close()
+        while workers["learner"].poll() is None:
+            if table.info.num_unique_samples < steps:
+                readings.append(resident_mb())
+                seconds = time.perf_counter() - began
+            time.sleep(0.05)
+        reports = {role: json.loads(worker.stdout.read()) for role, worker in workers.items()}
+        growth_mb = {role: report.pop("growth") for role, report in reports.items()}
+        reports["learner"]["doubled"] += table.info.current_size
+    growth_mb["server"] = growth(readings)
+    return Result(**reports["learner"], seconds=seconds, growth_mb=growth_mb)
+
+
+def start(role, port, steps):
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, role, str(port), str(steps)],
+        env=python_environment(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2"),
+        cwd=ROOT,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+
+
+def work(role, port, steps):
+    import reverb
+
+    client = reverb.Client(f"localhost:{port}")
+    print("ready", flush=True)
+    sys.stdin.read()
+    report = learn(client, steps) if role == "learner" else act(client, steps, int(role[-1]))
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    work(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,183 @@
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import treekit as tk
+from tests.replay.common import (
+    CODEC,
+    TIMEOUT,
+    Step,
+    queue,
+    read,
+    replay,
+    reverb,
+    size,
+    step,
+    times_out,
+    write,
+)
+from tests.support import python_environment, run_code
+
+SIGNATURE = tk.reverb.signature(CODEC)
+both_tables = pytest.mark.parametrize("table", [queue, replay])
+
+
+def test_a_sample_is_reverbs_with_the_users_classes_in_it(serve):
+    client = serve(replay(SIGNATURE))
+    write(client, map(step, range(5)))
+    sample = next(tk.reverb.batches(client, "table", CODEC))
+    assert (type(sample), type(sample.info)) == (reverb.ReplaySample, reverb.SampleInfo)
+    assert type(sample.data) is Step
+    assert sample.data.z.shape == (256, 3)
+    assert sample.data.z[:, 0].tolist() == sample.data.number.tolist()
+    assert len(set(zip(sample.info.key, sample.data.number))) == 5
+
+
+def test_a_batch_goes_into_jit_and_keeps_its_values_as_more_are_read(serve):
+    codec = tk.Codec({"half": jnp.zeros(2, jnp.bfloat16), "key": jax.random.key(0)})
+    client = serve(queue(tk.reverb.signature(codec)))
+    steps = [{"half": jnp.full(2, n, jnp.bfloat16), "key": jax.random.key(n)} for n in range(8)]
+    write(client, steps, codec)
+    samples = tk.reverb.batches(client, "table", codec, 2, TIMEOUT)
+    first, *_ = [next(samples).data for _ in range(4)]
+    draw = jax.jit(lambda step: jax.random.uniform(step["key"], dtype=jnp.bfloat16) + step["half"])
+    assert jax.vmap(draw)(first).tolist() == [draw(step).tolist() for step in steps[:2]]
+
+
+def test_a_queue_gives_up_only_the_items_that_the_caller_gets(serve):
+    client = serve(queue(SIGNATURE))
+    write(client, map(step, range(100)))
+    samples = tk.reverb.batches(client, "table", CODEC, 8, TIMEOUT)
+    assert next(samples).data.number.tolist() == list(range(8))
+    time.sleep(0.2)
+    assert size(client) == 92
+    assert read(client, 8).number.tolist() == list(range(8, 16))
+
+
+def drain_then_refill(client):
+    write(client, map(step, range(11)))
+    samples = tk.reverb.batches(client, "table", CODEC, 4, timeout=0.3)
+    got = []
+    with times_out("it is empty"):
+        for sample in samples:
+            got.append(sample.data.number.tolist())
+    assert got == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
+    with times_out("it is empty"):
+        next(samples)
+    write(client, map(step, range(11, 15)))
+    assert next(samples).data.number.tolist() == [11, 12, 13, 14]
+    return samples
+
+
+def test_a_queue_that_runs_dry_gives_a_short_batch_and_then_the_error(serve):
+    drain_then_refill(serve(queue(SIGNATURE)))
+
+
+@both_tables
+def test_an_empty_table_times_out_and_reading_can_go_on(serve, table):
+    client = serve(table(SIGNATURE))
+    samples = tk.reverb.batches(client, "table", CODEC, 1, timeout=0.5)
+    for _ in range(2):
+        with times_out("'table' didn't give items within 0.5 s: it is empty"):
+            next(samples)
+    write(client, [step(7)])
+    assert next(samples).data.number.tolist() == [7]
+
+
+def test_a_table_below_its_minimum_says_so(serve):
+    client = serve(replay(SIGNATURE, min_size=10))
+    write(client, map(step, range(3)))
+    with times_out("it has 3 of the 10 items"):
+        next(tk.reverb.batches(client, "table", CODEC, timeout=0.2))
+
+
+def test_a_blocked_rate_limiter_times_out(serve):
+    limiter = reverb.rate_limiters.SampleToInsertRatio(1, min_size_to_sample=1, error_buffer=4)
+    client = serve(replay(SIGNATURE).replace(rate_limiter=limiter))
+    write(client, map(step, range(3)))
+    with times_out("rate limiter is holding back"):
+        next(tk.reverb.batches(client, "table", CODEC, timeout=0.2))
+
+
+@both_tables
+def test_a_server_that_dies_stops_the_reader(serve, table):
+    client = serve(table(SIGNATURE))
+    write(client, map(step, range(2)))
+    samples = tk.reverb.batches(client, "table", CODEC, 2, timeout=1)
+    next(samples)
+    serve.stop()
+    with times_out("doesn't answer"):
+        for _ in zip(range(1000), samples):
+            pass
+    with times_out("doesn't answer"):
+        tk.reverb.batches(client, "table", CODEC, timeout=0.2)
+
+
+SERVER = """
+import sys
+from tests.replay.common import CODEC, queue, replay, reverb, tk
+
+signature = tk.reverb.signature(CODEC)
+checkpointer = reverb.checkpointers.DefaultCheckpointer(sys.argv[1])
+server = reverb.Server([queue(signature), replay(signature, name="replay")], None, checkpointer)
+print(server.port, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_server_in_another_process_that_runs_dry_and_is_then_killed(tmp_path):
+    """In its own process, reverb reads a table directly. This goes through gRPC."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", SERVER, str(tmp_path)]
+    with subprocess.Popen(command, env=python_environment(), **pipes) as server:
+        client = reverb.Client(f"localhost:{int(server.stdout.readline())}")
+        queued = drain_then_refill(client)
+        with tk.reverb.Writer(client, "replay", CODEC, timeout=TIMEOUT) as writer:
+            writer.append(step(1))
+        replayed = tk.reverb.batches(client, "replay", CODEC, 2, timeout=1)
+        assert next(replayed).data.number.tolist() == [1, 1]
+        server.kill()
+    for samples in (queued, replayed):
+        with times_out("doesn't answer"):
+            for _ in zip(range(1000), samples):
+                pass
+
+
+def test_dropping_the_iterator_ends_its_thread(serve):
+    client = serve(replay(SIGNATURE))
+    before = set(threading.enumerate())
+    samples = tk.reverb.batches(client, "table", CODEC, timeout=0.1)
+    (thread,) = set(threading.enumerate()) - before
+    with times_out("it is empty"):
+        next(samples)
+    del samples
+    thread.join(TIMEOUT)
+    assert not thread.is_alive()
+
+
+def test_ctrl_c_ends_a_wait_and_python_exits_cleanly_with_a_reader_open(tmp_path):
+    printed = run_code(
+        """
+        import signal, sys, threading
+        from tests.replay.common import CODEC, replay, reverb, tk
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        checkpointer = reverb.checkpointers.DefaultCheckpointer(sys.argv[1])
+        server = reverb.Server([replay(tk.reverb.signature(CODEC))], None, checkpointer)
+        samples = tk.reverb.batches(server.localhost_client(), "table", CODEC)
+        main = threading.get_ident()
+        try:
+            threading.Timer(0.5, signal.pthread_kill, (main, signal.SIGINT)).start()
+            next(samples)
+        except KeyboardInterrupt:
+            print("interrupted")
+        """,
+        tmp_path,
+        timeout=4 * TIMEOUT,
+    )
+    assert printed == "interrupted\n"

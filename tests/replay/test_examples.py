@@ -1,0 +1,28 @@
+import re
+
+from tests.benchmarks import reverb_load
+from tests.support import EXAMPLES, require, run_python
+
+require("reverb")
+
+
+def test_the_dqn_learns(tmp_path):
+    printed = run_python(EXAMPLES / "reverb_dqn.py", TMPDIR=str(tmp_path))
+    before, after = map(float, re.findall(r"mean return \w+: (\S+)", printed))
+    assert before < 0
+    assert after > 0.5
+
+
+def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):
+    assert run_python(EXAMPLES / "acme_recurrent.py", TMPDIR=str(tmp_path)).splitlines() == [
+        "extras: Memory, hidden (32, 4, 8)",
+        "actions made again from the stored memory: 100%",
+    ]
+
+
+def test_two_actors_and_a_learner_move_every_step_through_a_queue():
+    result = reverb_load.run(steps=10_000)
+    assert (result.received, result.lost, result.doubled, result.altered) == (10_000, 0, 0, 0)
+    # Keeping the steps that memory is watched over would take 15 MB in an actor, and twice that
+    # in the others.
+    assert max(result.growth_mb.values()) < 10, result.growth_mb

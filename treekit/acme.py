@@ -1,0 +1,92 @@
+"""Your own classes through Acme's environments, adders and datasets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tree
+
+from treekit._convert.codec import Codec
+from treekit._core.errors import raise_faults, tree_error
+from treekit._core.leaves import is_array, show_leaf
+from treekit._reverb.acme.adder import Adder, Step, Transition
+from treekit._reverb.acme.environment import Environment
+from treekit._reverb.acme.fields import Field
+
+__all__ = ["Adapter"]
+
+
+class Adapter:
+    """Stands between your observations, actions and extras, and Acme, which takes builtins.
+
+    >>> import dataclasses
+    >>> Memory = dataclasses.make_dataclass("Memory", ["hidden"])
+    >>> adapter = tk.acme.Adapter(observation=np.zeros(3), action=0, extras=Memory(jnp.zeros(8)))
+    >>> adapter.extras_spec
+    {'hidden': Array(shape=(8,), dtype=dtype('float32'), name=None)}
+
+    Each argument is what `Codec` takes (an example, or dm_env specs), or a `Codec`.
+    """
+
+    def __init__(
+        self, observation: Any, action: Any, extras: Any = (), *, registry: str = "auto"
+    ) -> None:
+        self._observation = Field("observation", observation, registry)
+        self._action = Field("action", action, registry)
+        self._extras = Field("extras", extras, registry)
+        raise_faults(
+            self._observation.unstorable() + self._action.unstorable() + self._extras.unstorable()
+        )
+
+    @property
+    def observation(self) -> Codec[Any]:
+        return self._observation.codec
+
+    @property
+    def action(self) -> Codec[Any]:
+        return self._action.codec
+
+    @property
+    def extras(self) -> Codec[Any]:
+        return self._extras.codec
+
+    @property
+    def extras_spec(self) -> Any:
+        """For an adder's `signature`, beside the spec of the wrapped environment."""
+        return self._extras.spec()
+
+    def environment(self, env: Any) -> Any:
+        """`env` as a dm_env whose observations, actions and specs are builtins.
+
+        Rewards and discounts get the dtypes of their specs. `step` takes your classes too.
+        """
+        return Environment(env, self._observation, self._action)
+
+    def adder(self, adder: Any) -> Any:
+        """`adder`, taking your classes or their builtins. A refused step leaves nothing in it."""
+        return Adder(adder, self._observation, self._action, self._extras)
+
+    def decode(self, data: Any) -> Any:
+        """A sample's `data` as Acme's `Transition` or `Step`, holding your classes.
+
+        It takes NumPy, JAX and TensorFlow arrays with any leading axes, and works under `jit`.
+        """
+        fields = getattr(data, "_fields", None)
+        cls = next((cls for cls in (Transition, Step) if cls._fields == fields), None)
+        if cls is None:
+            raise tree_error(
+                None,
+                f"This is {show_leaf(data)}, not a Transition or a Step of Acme's.",
+                "Pass sample.data, from a table whose signature an adder made.",
+            )
+        own = {field.name: field for field in (self._observation, self._action, self._extras)}
+        own["next_observation"] = self._observation
+        return cls._make(
+            own[name].decode(value, name) if name in own else tree.map_structure(_array, value)
+            for name, value in zip(cls._fields, data)
+        )
+
+
+def _array(value: Any) -> Any:
+    return value if is_array(value) else np.asarray(value)
