@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
@@ -40,11 +41,11 @@ class _Groups(NamedTuple):
         values = values.sum(self.dense, keepdims=True)
         return values if self.segments is None else self.segments.sum(values)
 
-    def extreme(self, name: str, values: jax.Array, initial: Any) -> jax.Array:
-        values = getattr(jnp, name)(values, self.dense, keepdims=True, initial=initial)
-        if self.segments is not None:
-            values = self.segments.extreme(name, values, initial)
-        return jax.lax.stop_gradient(values)
+    def extreme(self, name: str, values: jax.Array, identity: Any) -> jax.Array:
+        values = jax.lax.stop_gradient(values)
+        if self.dense:
+            values = getattr(jnp, name)(values, self.dense, keepdims=True, initial=identity)
+        return values if self.segments is None else self.segments.extreme(name, values, identity)
 
     def spread(self, results: jax.Array) -> jax.Array:
         return results if self.segments is None else self.segments.spread(results)
@@ -70,12 +71,6 @@ class _Groups(NamedTuple):
         peak = where(jnp.isfinite(peak), peak)
         total = self.sum(jnp.exp(values - self.spread(peak)))
         return where(total != 0, jnp.log(where(total != 0, total, 1)) + peak, -jnp.inf)
-
-    def softmax(self, values: jax.Array) -> jax.Array:
-        peak = self.extreme("max", values, -jnp.inf)
-        weights = jnp.exp(values - self.spread(peak))
-        total = self.sum(weights)
-        return weights * self.spread(1 / where(total != 0, total, 1))
 
 
 def reduce(name: str, packed: Packed, axis: Axis, keepdims: bool, initial: Any = None) -> Packed:
@@ -154,8 +149,8 @@ def _reduce(
     name: str, dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any, initial: Any
 ) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
-    # Masking costs a pass over the values, which a sum along rows does not need.
-    if offsets is None or name not in ("sum", "mean"):
+    # Masking costs a pass over the values, and these along rows are safe without it.
+    if offsets is None or name not in ("sum", "mean", "max", "min"):
         values = where(in_use, values)
     if name in ("max", "min"):
         return _extreme(name, groups, values, initial)
@@ -175,7 +170,7 @@ def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax
     else:
         limits = -jnp.inf, jnp.inf
         values = values.astype(accumulator(dtype))
-    identity = jnp.array(limits[name == "min"], values.dtype)
+    identity = np.array(limits[name == "min"], values.dtype)
 
     @jax.custom_jvp
     def extreme(values: jax.Array, segments: Segments | None) -> jax.Array:
@@ -203,8 +198,25 @@ def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax
 def _softmax(dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
     dtype = _inexact(values.dtype)
-    result = groups.softmax(where(in_use, values).astype(accumulator(dtype)))
-    return where(in_use, result).astype(dtype)
+    values = values.astype(accumulator(dtype))
+    return _normalised_exp(dense, values, groups.segments, in_use).astype(dtype)  # type: ignore[no-any-return]
+
+
+# With a rule of its own it needs no masked copy of the values, and stores only its result.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalised_exp(dense: tuple[int, ...], values: jax.Array, segments: Any, in_use: Any) -> Any:
+    groups = _Groups(segments, dense)
+    weights = jnp.exp(values - groups.spread(groups.extreme("max", values, -jnp.inf)))
+    total = groups.sum(weights)
+    return where(in_use, weights * groups.spread(1 / where(total != 0, total, 1)))
+
+
+@_normalised_exp.defjvp
+def _normalised_exp_jvp(dense: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    _, segments, in_use = primals
+    groups, result = _Groups(segments, dense), _normalised_exp(dense, *primals)
+    change = where(in_use, tangents[0])
+    return result, where(in_use, result * (change - groups.spread(groups.sum(result * change))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

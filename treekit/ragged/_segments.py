@@ -14,8 +14,9 @@ import jax.numpy as jnp
 
 from treekit.ragged._values import where
 
-# Up to this capacity, adding a row's elements one by one is accurate enough.
-_ONE_PASS_CAPACITY = 4096
+# Up to this capacity, taking a row's elements one by one is fast and accurate enough.
+_SMALL_CAPACITY = 4096
+_BLOCK = 8
 
 
 def on_cpu() -> bool:
@@ -30,10 +31,17 @@ def accumulator(dtype: Any) -> Any:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def segment_ids(offsets: Any, capacity: int) -> jax.Array:
+    return _segment_ids(offsets, capacity, on_cpu())  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _segment_ids(offsets: Any, capacity: int, stepwise: bool) -> jax.Array:
     ends = jnp.zeros(capacity, jnp.int32).at[offsets[1:]].add(1, mode="drop")
-    return jnp.cumsum(ends, dtype=jnp.int32)
+    if not stepwise:
+        return jnp.cumsum(ends, dtype=jnp.int32)
+    zero = jnp.zeros_like(ends, shape=())
+    return jax.lax.scan(lambda count, more: (count + more,) * 2, zero, ends, unroll=8)[1]
 
 
 class Segments(NamedTuple):
@@ -59,11 +67,52 @@ class Segments(NamedTuple):
         return table.at[self.ids].get(mode="promise_in_bounds", indices_are_sorted=True)
 
     def sum(self, values: jax.Array) -> jax.Array:
+        return (
+            _sum_by_blocks(self, values)
+            if self._suits_blocks(values)
+            else self._sum_in_parts(values)
+        )
+
+    def extreme(self, name: str, values: jax.Array, identity: Any) -> jax.Array:
+        """Each row's "max" or "min". Nothing is differentiated through it."""
+        values = jax.lax.stop_gradient(values)
+        if not self._suits_blocks(values):
+            return self._scatter(name, values, identity)
+        combine = jnp.maximum if name == "max" else jnp.minimum
+        heads, blocks, segments = self._blocks(combine, values, identity)
+        return combine(heads, segments._scatter(name, blocks, identity))
+
+    def _suits_blocks(self, values: jax.Array) -> bool:
+        large = len(values) > max(_SMALL_CAPACITY, 2 * _BLOCK * self.rows)
+        return large and jnp.issubdtype(values.dtype, jnp.floating)
+
+    def _blocks(self, combine: Any, values: jax.Array, identity: Any) -> tuple[Any, Any, Segments]:
+        """Reduce aligned blocks densely, which is faster than scattering every element.
+
+        A block counts for the row that it starts in, up to that row's end. That leaves each row's
+        head, the elements before its first block. Returns the heads, the blocks, and their rows.
+        """
+        count = -(-len(values) // _BLOCK)
+        segments = Segments.of(-(-self.offsets // _BLOCK), count)
+        starts, ends = self.offsets[:-1], self.offsets[1:]
+        head_length = jnp.minimum(-starts % _BLOCK, ends - starts)
+        block_length = segments.spread(ends) - jnp.arange(count, dtype=jnp.int32) * _BLOCK
+        padding = [(0, count * _BLOCK - len(values))] + [(0, 0)] * (values.ndim - 1)
+        grid = jnp.pad(values, padding).reshape(count, _BLOCK, *values.shape[1:])
+        # Spelled out, these fuse into one pass. XLA's own reduction would first store the masks.
+        heads = (
+            where(head_length > i, values.at[starts + i].get(mode="clip"), identity)
+            for i in range(_BLOCK - 1)
+        )
+        blocks = (where(block_length > i, grid[:, i], identity) for i in range(_BLOCK))
+        return functools.reduce(combine, heads), functools.reduce(combine, blocks), segments
+
+    def _sum_in_parts(self, values: jax.Array) -> jax.Array:
+        """Rounding error grows with the number of terms, so a long row is added up in parts."""
         capacity = len(values)
-        if capacity <= _ONE_PASS_CAPACITY or not jnp.issubdtype(values.dtype, jnp.inexact):
+        if capacity <= _SMALL_CAPACITY or not jnp.issubdtype(values.dtype, jnp.inexact):
             return self._scatter("add", values, 0)
-        # Rounding error grows with the number of terms, so add up blocks first, then the blocks.
-        # A part is where a row meets a block, and the parts of each row are themselves a row.
+        # A new part starts at each row, and at each multiple of 2 ** shift.
         shift = max(10, capacity.bit_length() // 2)
         part_ids = self.ids + (jnp.arange(capacity, dtype=jnp.int32) >> shift)
         part_count = self.rows + (capacity >> shift) + 1
@@ -73,14 +122,11 @@ class Segments(NamedTuple):
         part_offsets = jnp.arange(self.rows + 1, dtype=jnp.int32) + (self.offsets >> shift)
         return Segments.of(part_offsets, part_count)._scatter("add", parts, 0)
 
-    def extreme(self, name: str, values: jax.Array, initial: Any) -> jax.Array:
-        """Each row's "max" or "min". Nothing is differentiated through it."""
-        return self._scatter(name, jax.lax.stop_gradient(values), jax.lax.stop_gradient(initial))
-
-    def _scatter(self, name: str, values: jax.Array, initial: Any) -> jax.Array:
-        result = jnp.full_like(values, initial, shape=(self.rows + 1, *values.shape[1:]))
+    def _scatter(self, name: str, values: jax.Array, identity: Any) -> jax.Array:
+        result = jnp.full_like(values, identity, shape=(self.rows + 1, *values.shape[1:]))
         update = getattr(result.at[self.ids], name)
-        return update(values, mode="promise_in_bounds", indices_are_sorted=True)[:-1]  # type: ignore[no-any-return]
+        result = update(values, mode="promise_in_bounds", indices_are_sorted=True)
+        return result[:-1]
 
     def cumsum(self, values: jax.Array, stepwise: bool) -> jax.Array:
         """Restarts in each row: subtracting from one long sum would cost digits and spread NaNs."""
@@ -97,3 +143,15 @@ class Segments(NamedTuple):
             zero = jnp.zeros_like(values, shape=values.shape[1:])
             return jax.lax.scan(step, zero, (continues, values))[1]
         return jax.lax.associative_scan(join, (continues, values))[1]  # type: ignore[no-any-return]
+
+
+@jax.custom_jvp
+def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
+    heads, blocks, block_segments = segments._blocks(jnp.add, values, 0)
+    return heads + block_segments._sum_in_parts(blocks)  # type: ignore[no-any-return]
+
+
+# A scatter transposes to one gather, where the blocks would take many scatters.
+@_sum_by_blocks.defjvp
+def _sum_by_blocks_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _sum_by_blocks(*primals), primals[0]._sum_in_parts(tangents[1])

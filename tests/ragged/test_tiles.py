@@ -1,0 +1,262 @@
+"""Matmul and attention, and the loop over tiles that they share."""
+
+import functools
+import operator
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+
+import treekit as tk
+from tests.ragged import cases
+from tests.ragged.cases import ROWS, WIDTH, Differentiated, assert_close, nested, normal, ragged
+from treekit.ragged import Ragged, _segments, attention
+
+LONG = 100  # A capacity at which a row can span several tiles.
+platforms = pytest.mark.parametrize("platform", ["cpu", "accelerator"])
+
+
+def on(platform, function):
+    """`function`, with the kernels that `platform` gets."""
+
+    def run(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_segments, "on_cpu", lambda: platform == "cpu")
+            # Few enough for the loop to take several steps.
+            patch.setattr("treekit.ragged._matmul.ACCELERATOR_LANES", 3)
+            patch.setattr("treekit.ragged._attention.ACCELERATOR_LANES", 3)
+            return function(*arguments)
+
+    return run
+
+
+def attend(q, k, v, causal=False):
+    if not len(k):
+        return np.zeros((*q.shape[:2], v.shape[-1]))
+    k, v = (np.repeat(array, q.shape[1] // k.shape[1], axis=1) for array in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])
+    if causal:
+        scores = np.where(np.tri(len(q), dtype=bool), scores, -np.inf)
+    return np.einsum("hqk,khd->qhd", cases.softmax(scores, -1), v)
+
+
+@functools.cache
+def own_matrices(platform):
+    return Differentiated(
+        on(platform, operator.matmul), lambda rows, w: list(map(np.matmul, rows, w))
+    )
+
+
+@functools.cache
+def attending(platform, causal):
+    return Differentiated(
+        on(platform, functools.partial(attention, causal=causal)),
+        lambda *qkv: [attend(*row, causal) for row in zip(*qkv)],
+    )
+
+
+def qkv(lengths, key_lengths=None, seed=0, spare=np.nan):
+    key_lengths = lengths if key_lengths is None else key_lengths
+    return (
+        ragged(lengths, seed, (4, 3), spare, LONG),
+        ragged(key_lengths, seed + 1, (2, 3), spare, LONG + 1),
+        ragged(key_lengths, seed + 2, (2, 5), spare, LONG + 2),
+    )
+
+
+@platforms
+@given(lengths=cases.lengths(capacity=LONG), seed=cases.seeds, spare=cases.junk)
+@example(lengths=[0, 0, 0, 0], seed=0, spare=np.nan)
+@example(lengths=[1, 0, 98, 1], seed=0, spare=np.nan)
+@settings(max_examples=25)
+def test_each_row_times_its_own_matrix(platform, lengths, seed, spare):
+    x = ragged(lengths, seed, spare=spare, capacity=LONG)
+    own_matrices(platform).check(x, normal(seed, ROWS, WIDTH, 2))
+
+
+shared = Differentiated(operator.matmul, lambda rows, w: [row @ w for row in rows])
+
+
+@given(x=cases.one_level())
+@settings(max_examples=15)
+def test_a_shared_matrix_or_vector(x):
+    shared.check(x, normal(0, WIDTH, 2))
+    assert_close(x @ normal(0, WIDTH), [row @ normal(0, WIDTH) for row in nested(x)])
+
+
+def test_a_ragged_of_matrices():
+    rows, matrices = [normal(0, 10, 3), normal(1, 20, 3)], [normal(2, 3, 3), normal(3, 3, 3)]
+    x, w = Ragged.from_rows(rows), Ragged.from_rows(matrices)
+    assert_close(x @ w, list(map(np.matmul, rows, matrices)))
+    Differentiated(operator.matmul, lambda *pair: list(map(np.matmul, *pair))).check(x, w)
+    uneven = Ragged.from_rows([normal(2, 2, 3), normal(3, 4, 3)])
+    with pytest.raises(tk.TreeError, match="matrix 0 has 2 rows"):
+        x @ uneven
+    cases.fails_under_jit(lambda x, w: (x @ w).values, x, uneven, match="matrix 0 has 2 rows")
+
+
+@given(x=cases.two_levels())
+@settings(max_examples=10)
+def test_matmul_of_two_levels(x):
+    documents, w = nested(x), normal(0, ROWS, WIDTH, 2)
+    assert_close(x @ w, [[row @ own for row in rows] for rows, own in zip(documents, w)])
+    per_row = Ragged(normal(0, cases.OUTER_CAPACITY, WIDTH, 2), x.offsets)
+    expected = [list(map(np.matmul, *pair)) for pair in zip(documents, nested(per_row))]
+    assert_close(x @ per_row, expected)
+    assert_close(x @ Ragged(Ragged.from_rows(np.asarray(per_row.values)), x.offsets), expected)
+
+
+def test_matmul_of_elements_that_are_matrices():
+    x, w = ragged([2, 0, 1, 3], shape=(2, 3)), ragged([2, 0, 1, 3], shape=(3, 5))
+    assert_close(x @ w, list(map(np.matmul, nested(x), nested(w))))
+    assert_close(x @ normal(0, 4, 3, 5), list(map(np.matmul, nested(x), normal(0, 4, 3, 5))))
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3), (5, 3, 3), (4, 2, 3), (4, 4, 3, 3)])
+def test_matrices_that_do_not_fit(shape):
+    with pytest.raises(tk.TreeError, match="can't be multiplied"):
+        ragged([2, 0, 1, 3]) @ np.ones(shape)
+
+
+@platforms
+@given(lengths=cases.lengths(capacity=LONG), seed=cases.seeds, spare=cases.junk)
+@example(lengths=[0, 0, 0, 0], seed=0, spare=np.nan)
+@example(lengths=[1, 0, 98, 1], seed=0, spare=np.nan)
+@settings(max_examples=15)
+def test_causal_attention_matches_a_loop(platform, lengths, seed, spare):
+    attending(platform, True).check(*qkv(lengths, seed=seed, spare=spare))
+
+
+@platforms
+@given(lengths=cases.lengths(capacity=LONG), key_lengths=cases.lengths(capacity=LONG))
+@example(lengths=[5, 0, 40, 33], key_lengths=[5, 0, 40, 33])
+@example(lengths=[5, 0, 40, 33], key_lengths=[0, 9, 1, 90])
+@settings(max_examples=15)
+def test_attention_matches_a_loop(platform, lengths, key_lengths):
+    attending(platform, False).check(*qkv(lengths, key_lengths))
+
+
+def test_attention_with_large_scores():
+    q, k, v = qkv([5, 0, 40, 33])
+    # Whole numbers, so that float32 and the oracle agree on which score is the largest.
+    q, k = (x.map(lambda element: jnp.round(element * 300)) for x in (q, k))
+    result, gradients, _ = attending("cpu", False).run((q, k, v), [x.values for x in qkv([0] * 4)])
+    assert_close(result, list(map(attend, *cases.widened([nested(x) for x in (q, k, v)]))), 1e-2)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+@platforms
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_row_never_affects_its_neighbours(platform, poison):
+    lengths = [21, 7, 70, 2]
+    matmul = ragged(lengths, capacity=LONG), jnp.asarray(normal(0, ROWS, WIDTH, 2))
+    for operation, clean in (
+        (own_matrices(platform), matmul),
+        (attending(platform, True), qkv(lengths)),
+    ):
+        dirty = [
+            Ragged(x.values.at[21:28].set(poison), x.offsets)
+            if isinstance(x, Ragged)
+            else x.at[1].set(poison)
+            for x in clean
+        ]
+        outcomes = []
+        for arguments in clean, tuple(dirty):
+            directions = [np.asarray(cases.innermost(x)) for x in clean]
+            result, gradients, _ = operation.run(arguments, directions)
+            arrays = [result, *map(cases.with_values, arguments, gradients)]
+            outcomes.append([nested(array)[i] for array in arrays for i in (0, 2, 3)])
+        assert_close(*outcomes, tolerance=0)
+
+
+@given(x=cases.two_levels(shape=(1, 2)))
+@settings(max_examples=10)
+def test_attention_of_two_levels(x):
+    keys = x.with_capacity((11, 30))
+    expected = [[attend(row, row, row) for row in rows] for rows in nested(x)]
+    assert_close(attention(x, keys, keys), expected)
+
+
+def test_bfloat16():
+    rows = [normal(0, 600, 1, 4).astype(jnp.bfloat16), normal(1, 3, 1, 4).astype(jnp.bfloat16)]
+    x, w = Ragged.from_rows(rows), jnp.ones((2, 4, 4), jnp.bfloat16)
+    result = attention(x, x, x)
+    assert result.dtype == (x @ w).dtype == jnp.bfloat16
+    assert_close(result, [attend(row, row, row) for row in cases.widened(rows)], 2e-2)
+    gradient = jax.grad(lambda w: ((x * 0 + 1) @ w).sum(axis=None))(w)
+    assert_close(gradient[:, 0, 0], np.array([600, 3]), 1e-2)
+
+
+@pytest.mark.parametrize(("capacity", "offsets"), [(0, [0]), (0, [0, 0, 0]), (2, [0])])
+def test_nothing_to_work_on(capacity, offsets):
+    def loss(values):
+        x = Ragged(values, offsets)
+        return attention(x, x @ jnp.ones((len(x), 3, 3)), x).sum(axis=None)
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(jnp.full((capacity, 1, 3), jnp.nan))
+    assert value == 0
+    assert not gradient.any()
+
+
+def test_second_derivatives_and_vmap():
+    def loss(values, w, offsets):
+        x = Ragged(values, offsets) @ w
+        return cases.total(attention(x, x, x).softmax(axis=1))
+
+    def loop(values, w, offsets):
+        rows = [row @ own for row, own in zip(np.split(values, offsets[1:]), w)]
+        return cases.loop_total([cases.softmax(attend(row, row, row)) for row in rows])
+
+    def curvature(values, w, offsets):
+        gradient = functools.partial(jax.grad(loss), w=w, offsets=offsets)
+        return jax.grad(lambda values: jnp.vdot(gradient(values), direction))(values)
+
+    values, w, direction = normal(0, 2, 20, 1, 2), normal(1, 2, 2, 2), normal(2, 20, 1, 2)
+    offsets = np.array([[0, 17, 19], [0, 0, 6]], np.int32)
+    products = jax.jit(jax.vmap(curvature, (0, None, 0)))(values, w, offsets)
+    for product, point, own in zip(products, cases.widened(values), offsets):
+        ahead, here, behind = (
+            loop(point + t * direction.astype(float), w, own) for t in (1e-4, 0, -1e-4)
+        )
+        assert_close(np.vdot(product, direction), (ahead - 2 * here + behind) / 1e-8, 1e-2)
+
+
+@platforms
+def test_memory_does_not_grow_with_a_length_squared(platform):
+    def loss(values, w, offsets):
+        x = Ragged(values, offsets) @ w
+        return attention(x, x, x).sum(axis=None)
+
+    capacity, rows = 2**17, 64
+    shapes = [((capacity, 1, 8), np.float32), ((rows, 8, 8), np.float32), ((rows + 1,), np.int32)]
+    lowered = jax.jit(on(platform, jax.grad(loss, (0, 1)))).lower(
+        *(jax.ShapeDtypeStruct(*shape) for shape in shapes)
+    )
+    # The program must serve for one row of the whole capacity, whose scores take 64 GiB.
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 16 * capacity * 8 * 4
+
+
+def test_the_kernels_lower_for_accelerators():
+    x = ragged([2, 0, 1, 3], shape=(1, 3))
+
+    def loss(values):
+        y = Ragged(values, x.offsets) @ jnp.ones((4, 3, 3))
+        return attention(y, y, y).cumsum(axis=1).sum(axis=None)
+
+    gradient = jax.jit(on("accelerator", jax.grad(loss)))
+    exported = jax.export.export(gradient, platforms=["cuda", "tpu"])(x.values)
+    assert exported.out_avals[0].shape == x.values.shape
+
+
+def test_attention_refuses_what_does_not_fit():
+    q, k, v = qkv([1, 2, 3, 4], [4, 3, 2, 1])
+    with pytest.raises(tk.TreeError, match="lengths along axis 1 differ"):
+        attention(q, k, v, causal=True)
+    with pytest.raises(tk.TreeError, match="lengths along axis 1 differ"):
+        attention(k, k, qkv([1, 2, 3, 4])[2])
+    for arguments in (k, q, q), (q, v, v), (q.values, k, v), [q[..., 0]] * 3:
+        with pytest.raises(tk.TreeError, match=r"\(rows, None, heads, d\)"):
+            attention(*arguments)
