@@ -104,8 +104,16 @@ def is_committed(array: Any) -> bool:
     return bool(array.committed if hasattr(array, "committed") else array._committed)
 
 
-JIT_CALLS_JAX_ARRAY = jax.__version_info__ < (0, 7, 1)
-"""Whether `jit` takes an object for its `__jax_array__`."""
+def jit_converts(value: object) -> bool:
+    """Whether `jit` takes an object for its `__jax_array__`, as only older versions do."""
+    if not hasattr(type(value), "__jax_array__"):
+        return False
+    try:
+        jax.make_jaxpr(lambda leaf: leaf)(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
 
 _TRACE_SETTINGS = (
     "jax_debug_key_reuse",

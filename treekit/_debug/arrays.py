@@ -1,0 +1,135 @@
+"""What can be known of an array without reading it, and how to read one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from treekit._core.bits import key_format
+from treekit._core.compat import is_tracer
+from treekit._core.leaves import dtype_kind, is_numpy, is_shaped, native_dtype, number_dtype
+from treekit._debug.parts import is_ragged
+
+Array = np.ndarray[Any, Any]
+
+
+class Facts(NamedTuple):
+    """`weak_type` and `sharding` are None for a leaf that doesn't have them."""
+
+    shape: tuple[Any, ...]
+    dtype: Any
+    weak_type: bool | None = None
+    sharding: Any = None
+
+    @property
+    def size(self) -> int:
+        """The number of elements, or 0 if an axis has no fixed length."""
+        fixed = all(isinstance(length, (int, np.integer)) for length in self.shape)
+        return max(0, math.prod(map(int, self.shape))) if fixed else 0
+
+    @property
+    def nbytes(self) -> int:
+        if dtype_kind(self.dtype) == "key":
+            return self.size * 4 * math.prod(key_format(self.dtype).shape)
+        return self.size * int(getattr(self.dtype, "itemsize", 0))
+
+
+def facts_of(value: Any) -> Facts | None:
+    """The facts of an array or of what stands for one. None for any other leaf."""
+    if type(value) is Facts:
+        return value
+    try:
+        if isinstance(value, jax.Array):
+            aval: Any = value.aval  # type: ignore[attr-defined]
+            sharding = None if is_tracer(value) else value.sharding
+            return Facts(aval.shape, aval.dtype, aval.weak_type, sharding)
+        if is_numpy(value):
+            dtype = value.dtype
+            return Facts(value.shape, dtype if dtype.isnative else dtype.newbyteorder("="), False)
+        if not is_shaped(value):
+            return None
+        weak_type, sharding = (getattr(value, name, None) for name in ("weak_type", "sharding"))
+        return Facts(
+            tuple(value.shape),
+            native_dtype(value.dtype),
+            weak_type if isinstance(weak_type, bool) else None,
+            sharding if isinstance(sharding, jax.sharding.Sharding) else None,
+        )
+    except Exception:  # a leaf's own attribute failed, which must not stop a report
+        return None
+
+
+def number_facts(number: complex) -> Facts:
+    """A Python number, as JAX takes it."""
+    return Facts((), number_dtype(number), not isinstance(number, bool))
+
+
+def is_deleted(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not is_tracer(value) and value.is_deleted()
+
+
+def is_abstract(shaped: Any) -> bool:
+    """Whether it has only a shape and a dtype, as a tracer or a `ShapeDtypeStruct` does."""
+    return (
+        is_tracer(shaped)
+        or type(shaped) is Facts
+        or not (hasattr(type(shaped), "__array__") or hasattr(type(shaped), "__getitem__"))
+    )
+
+
+def read(shaped: Any) -> Array:
+    """The elements, on the host. A PRNG key gives its data, which has one more axis."""
+    if isinstance(shaped, jax.Array):
+        if dtype_kind(shaped.dtype) == "key":
+            with jax.ensure_compile_time_eval():
+                shaped = jax.random.key_data(shaped)
+    elif type(shaped).__module__.startswith("torch"):
+        shaped = shaped.detach().cpu()
+        if shaped.is_floating_point() and shaped.element_size() < 4:  # NumPy lacks most of these
+            shaped = shaped.float()
+    return shaped if isinstance(shaped, np.ma.MaskedArray) else np.asarray(shaped)
+
+
+class Rows(NamedTuple):
+    """A `Ragged`'s arrays. Stacked ones have `batch` leading axes before their own."""
+
+    offsets: list[Any]
+    values: Any
+    batch: int
+
+    @property
+    def is_concrete(self) -> bool:
+        return not any(is_abstract(x) or is_deleted(x) for x in (*self.offsets, self.values))
+
+    def used_offsets(self) -> list[Array]:
+        """Each level's offsets, less those of the rows that lie in spare capacity."""
+        levels = [read(self.offsets[0])]
+        for offsets in map(read, self.offsets[1:]):
+            rows = levels[-1][..., -1:]
+            index = np.minimum(np.arange(rows.max(initial=0) + 1), rows)
+            levels.append(np.take_along_axis(offsets, index.clip(0, offsets.shape[-1] - 1), -1))
+        return levels
+
+    def used_mask(self) -> Array:
+        """Which of the values belong to a row. It has the values' axes, up to the packed one."""
+        capacity = self.values.shape[self.batch]
+        return np.asarray(np.arange(capacity) < self.used_offsets()[-1][..., -1:])
+
+
+def rows_of(value: Any) -> Rows | None:
+    """None unless `value` is a `Ragged` of arrays: `jax.tree.map` can put anything in one."""
+    offsets = []
+    while is_ragged(value):
+        offsets.append(value.offsets)
+        value = value.values
+    if not offsets:
+        return None
+    ranks = [len(facts.shape) if (facts := facts_of(x)) else 0 for x in (*offsets, value)]
+    if min(ranks) == 0 or len(set(ranks[:-1])) > 1 or ranks[-1] < ranks[0]:
+        return None
+    if any(dtype_kind(level.dtype) != "integer" or not level.shape[-1] for level in offsets):
+        return None
+    return Rows(offsets, value, ranks[0] - 1)

@@ -1,0 +1,37 @@
+"""`check`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from treekit._core.errors import nearest, tree_error
+from treekit._core.paths import show_value
+from treekit._debug.check_jit import JitSurvey
+from treekit._debug.check_nests import DmTreeSurvey, ReverbSurvey
+from treekit._debug.problems import Problem, Survey
+
+_SURVEYS: dict[str, type[Survey]] = {
+    "jit": JitSurvey,
+    "reverb": ReverbSurvey,
+    "dm-tree": DmTreeSurvey,
+}
+
+
+def check(
+    tree: Any, target: Literal["jit", "reverb", "dm-tree"] = "jit", *, registry: str = "auto"
+) -> list[Problem]:
+    """All that `target` would refuse in `tree`, or get wrong without a word. Empty if it is fit.
+
+    >>> for problem in tk.check({"id": np.array([2**40 + 1]), "task": "reach"}):
+    ...     print(problem)
+    id: jit silently narrows int64 to int32, so 1099511627777 becomes 1.
+      Accept that with .astype(np.int32), or turn on jax_enable_x64.
+    task: jit takes only arrays and numbers, and this is 'reach'.
+      Make it a static field or a static argument, or use eqx.filter_jit.
+
+    It compiles nothing, and needs no reverb.
+    """
+    if not isinstance(target, str) or target not in _SURVEYS:
+        cause = f"there is no target {show_value(target)}.{nearest(str(target), _SURVEYS)}"
+        raise tree_error(None, cause, 'Use "jit", "reverb" or "dm-tree".')
+    return list(_SURVEYS[target](tree, registry).problems())

@@ -1,0 +1,274 @@
+"""What `jax.jit` refuses, or gets wrong without a word."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core import compat
+from treekit._core.leaves import dtype_kind, fit_number, is_array, is_numpy, number_dtype
+from treekit._core.paths import Path, printable, show_value
+from treekit._core.registries import Openers
+from treekit._core.shells import Shell, builtin_openers
+from treekit._core.statics import same_static
+from treekit._debug.arrays import facts_of, is_abstract, is_deleted
+from treekit._debug.comparer import Comparer
+from treekit._debug.held import hash_of
+from treekit._debug.parts import (
+    Part,
+    attributes,
+    has_unsortable_keys,
+    is_mutable,
+    shared_records,
+    take_apart,
+)
+from treekit._debug.problems import Problem, Survey, Verdict, deleted, unsortable
+from treekit._debug.values import Tolerance, find_gap
+from treekit._debug.wording import show_brief, show_error, show_name, show_sharding, show_type
+
+_MAKE_STATIC = "Make it a static field or a static argument, or use eqx.filter_jit."
+
+
+class JitSurvey(Survey):
+    def __init__(self, tree: Any, registry: str) -> None:
+        super().__init__(tree, registry)
+        self._jax = Openers("jax")
+        self._shared = shared_records(self.root)
+        self._first_placed: tuple[Path, Any] | None = None
+
+    def node(self, path: Path, part: Part) -> Iterator[Problem]:
+        shell: Any = part.shell
+        name = show_type(part.type)
+        if part in self._shared:
+            yield Problem(
+                path,
+                f"this is the same {name} as {show_name(self._shared[part])}, and jit makes two of "
+                "it, so a change to one no longer reaches the other.",
+                "Keep it in one place, and read it from there. With NNX, use nnx.jit.",
+            )
+        if part.value is None:  # None itself, or a treedef's node
+            yield from _static_problems(path, part.static)
+        elif self._jax.opener(part.value) is None:
+            yield Problem(path, f"JAX won't open this {name}, so jit refuses it.", _register(shell))
+        elif part.type in builtin_openers():
+            if has_unsortable_keys(part):
+                yield Problem(path, *unsortable("JAX", shell))
+        else:
+            yield from _static_problems(path, part.static)
+            yield from _round_trip_problems(path, part, self._jax)
+
+    def leaf(self, path: Path, value: Any) -> Verdict | None:
+        name = show_type(type(value))
+        if isinstance(value, jax.Array):
+            return self._jax_array(path, value)
+        if is_numpy(value):
+            return _numpy_array(value)
+        if isinstance(value, (int, float, complex)):
+            return _number(value)
+        if compat.jit_converts(value):
+            return None
+        if facts_of(value) and is_abstract(value):
+            message = f"this {name} has a shape and no data, so jit can't be called with it."
+            return message, "Put an array in its place. To compile without data, use .lower()."
+        if facts_of(value) or hasattr(type(value), "__array__"):
+            return f"jit refuses this {name}.", "Convert it with jnp.asarray."
+        if callable(value) or isinstance(value, (str, bytes, enum.Enum)) or not attributes(value):
+            return f"jit takes only arrays and numbers, and this is {_a(value)}.", _MAKE_STATIC
+        remedy = "Register the class with JAX if it holds arrays. If not, make it a static field."
+        return f"JAX won't open this {name}, so jit refuses it.", remedy
+
+    def _jax_array(self, path: Path, array: jax.Array) -> Verdict | None:
+        if is_deleted(array):
+            return deleted()
+        if compat.is_tracer(array) or not compat.is_committed(array):
+            return None
+        self._first_placed = self._first_placed or (path, array.sharding)
+        first_path, first = self._first_placed
+        if array.sharding == first or _devices(array.sharding) == _devices(first):
+            return None
+        return (
+            f"jit refuses arrays that are committed to different devices: this has "
+            f"{show_sharding(array.sharding)}, and {show_name(first_path)} {show_sharding(first)}.",
+            "Put them on one device or one mesh with jax.device_put.",
+        )
+
+
+def _a(value: Any) -> str:
+    return f"the function {show_brief(value)}" if callable(value) else show_brief(value)
+
+
+def _devices(sharding: Any) -> list[Any]:
+    mesh = getattr(sharding, "mesh", None)
+    return sorted(sharding.device_set, key=str) if mesh is None else list(mesh.devices.flat)
+
+
+def _register(shell: Shell) -> str:
+    if dataclasses.is_dataclass(shell.type):
+        return "Register the class with jax.tree_util.register_dataclass."
+    return "Register the class with JAX, or convert the tree with to_builtins."
+
+
+def _number(number: Any) -> Verdict | None:
+    dtype = number_dtype(number)
+    if fit_number(number, dtype) is not None:
+        return None
+    if isinstance(number, int):
+        remedy = (
+            "Keep it out of the tree, split it into smaller numbers, or turn on jax_enable_x64."
+        )
+        return f"jit refuses {show_value(number)}, which {dtype} can't hold.", remedy
+    message = f"jit silently makes {show_value(number)} infinite, since {dtype} can't hold it."
+    return message, "Rescale it, or turn on jax_enable_x64."
+
+
+def _numpy_array(array: Any) -> Verdict | None:
+    dtype = array.dtype
+    if isinstance(array, np.ma.MaskedArray):
+        return "jit refuses masked arrays.", "Make the mask a leaf of its own."
+    if dtype == jax.dtypes.float0:
+        return None
+    if dtype_kind(dtype) == "other":
+        remedy = "Convert it to numbers, or keep it out of the tree."
+        return f"jit refuses the dtype {printable(str(dtype), 60)}.", remedy
+    if not dtype.isnative:
+        remedy = f"Convert it with .astype(np.{dtype.name})."
+        return "jit refuses arrays in another machine's byte order.", remedy
+    narrow = jax.dtypes.canonicalize_dtype(dtype)
+    if narrow == dtype:
+        return None
+    array = np.asarray(array)
+    with np.errstate(all="ignore"):
+        gap = find_gap(array, array.astype(narrow), Tolerance())
+    if gap is None:
+        return None
+    before, after = gap.left.item(), gap.right.item()
+    return (
+        f"jit silently narrows {dtype} to {narrow}, so {before} becomes {after}.",
+        f"Accept that with .astype(np.{narrow}), or turn on jax_enable_x64.",
+    )
+
+
+def _static_problems(path: Path, static: dict[str, Any]) -> Iterator[Problem]:
+    for name, value in static.items():
+        if verdict := _static_verdict(value):
+            yield Problem(Path((*path, name)), f"this static field {verdict[0]}", verdict[1])
+
+
+def _static_verdict(value: Any) -> Verdict | None:
+    """The rest of a sentence about a static value, if jit can't rely on it."""
+    if type(value) in (int, float, bool, str, type(None)):
+        return None
+    items = _contents(value)
+    for item in items:
+        if is_array(item) and not isinstance(item, np.generic):
+            return (
+                f"holds an array, {show_brief(item)}, which jit can't compare between calls.",
+                "Make it an ordinary field, or a tuple of Python numbers.",
+            )
+    for item in items:
+        if _can_change(item):
+            return (
+                f"holds a mutable {show_type(type(item))}. If that changes, jit doesn't notice, "
+                "and runs the old code.",
+                "Use a tuple, a frozenset or a frozen dataclass.",
+            )
+    for item in items:
+        try:
+            bool(item == item)
+        except Exception as error:
+            message = f"can't be compared between calls: == raises {show_error(error)}."
+            return message, "Give its class an __eq__ that returns a bool."
+    return None
+
+
+def _contents(value: Any) -> list[Any]:
+    """`value`, and what takes part in its `==`. A class with a hash of its own is trusted."""
+    found = {id(value): value}
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        inside: Any = ()
+        if isinstance(item, (tuple, list, set, frozenset)):
+            inside = item
+        elif isinstance(item, dict):
+            inside = item.values()
+        elif hash_of(item) is None:
+            inside = attributes(item).values()
+        for part in inside:
+            if id(part) not in found:
+                pending.append(found.setdefault(id(part), part))
+    return list(found.values())
+
+
+def _can_change(value: Any) -> bool:
+    cls: Any = type(value)
+    if isinstance(value, (list, dict, set, bytearray)):
+        return hash_of(value) is None
+    if not attributes(value) or isinstance(value, enum.Enum) or not is_mutable(value):
+        return False
+    if dataclasses.is_dataclass(cls) or cls.__hash__ is None:
+        return True
+    is_jax = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
+    return cls.__eq__ is object.__eq__ and not (callable(value) or is_jax)
+
+
+def _round_trip_problems(path: Path, part: Part, openers: Openers) -> Iterator[Problem]:
+    """Flatten a registered node and unflatten it around its own children, as jit will."""
+    node, name = part.value, show_type(part.type)
+    try:
+        shell, children = openers.open(node)  # type: ignore[misc]
+        twin = part.type(*children) if shell.kind == "namedtuple" else shell.close(children)
+        reopened = openers.open(twin)
+    except Exception as error:
+        message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."
+        yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
+        return
+    if shell.kind != "namedtuple" and not part.static:
+        yield from _unnamed_problems(path, name, shell.data, shell.reopen(node)[0].data)
+    if reopened is None or type(twin) is not part.type:
+        return  # a class may rebuild as another on purpose
+    remedy = "Move that work from __init__ or __post_init__ to a function that builds the node."
+    for key, before, after in zip(shell.keys, children, reopened[1]):
+        if before is not after and _differ(before, after):
+            message = f"rebuilding the {name} changes this, and jit rebuilds it on every call."
+            yield Problem(Path((*path, key)), message, remedy)
+    kept, children_by_name = attributes(twin), set(map(str, shell.keys))
+    for field, value in attributes(node).items():
+        is_cache = isinstance(getattr(part.type, field, None), functools.cached_property)
+        if field.startswith("_") or field in children_by_name or is_cache:
+            continue
+        if any(value is child for child in children):
+            continue
+        if field not in kept or (kept[field] is not value and _differ(value, kept[field])):
+            message = f"jit silently loses this attribute, which the {name} doesn't flatten."
+            yield Problem(Path((*path, field)), message, "Make it a child or a static field.")
+
+
+def _differ(before: Any, after: Any) -> bool:
+    """In what jit keeps: a constructor may well turn a number into an array."""
+    comparer = Comparer(ignore=("type", "dtype", "weak_type", "sharding"))
+    return bool(comparer.run(take_apart(before, "auto"), take_apart(after, "auto")))
+
+
+def _unnamed_problems(path: Path, name: str, data: Any, again: Any) -> Iterator[Problem]:
+    """`again` is the data from a second flattening. What is new each time, no one can mutate."""
+    held = {id(item) for item in _contents(again)}
+    lasting = [item for item in _contents(data) if id(item) in held or is_array(item)]
+    if verdict := _static_verdict(tuple(lasting)):
+        yield Problem(path, f"the static data of this {name} {verdict[0]}", verdict[1])
+    elif same_static(data, again) and not _equal(data, again):
+        message = f"the static data of this {name} is new each time, so jit compiles on every call."
+        yield Problem(path, message, "Flatten to values that compare equal, such as tuples.")
+
+
+def _equal(left: Any, right: Any) -> bool:
+    try:
+        return left is right or bool(left == right)
+    except Exception:
+        return False

@@ -1,0 +1,209 @@
+"""What dm-tree, and reverb on top of it, refuse or get wrong. Reverb itself is never imported."""
+
+from __future__ import annotations
+
+import collections
+import keyword
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from treekit._core.compat import is_tracer
+from treekit._core.leaves import dtype_kind, is_numpy, number_dtype
+from treekit._core.paths import Path, printable, show_value
+from treekit._core.registries import Openers, UnsortableKeysError
+from treekit._core.statics import same_static
+from treekit._debug.arrays import facts_of, is_abstract, is_deleted
+from treekit._debug.parts import Part, hides_arrays
+from treekit._debug.problems import Problem, Survey, Verdict, deleted, unsortable
+from treekit._debug.wording import show_brief, show_dtype, show_error, show_type
+
+_TO_BUILTINS = "Convert the tree with to_builtins, and get it back with from_builtins."
+_CODEC = "Send the tree through a Codec."
+# Protobuf stops at 100 nested messages. Reverb uses some, a dict takes 3 and a tuple 2.
+_DEEPEST_SIGNATURE = 96
+
+
+class DmTreeSurvey(Survey):
+    """The measure is JAX's view of the tree: the same leaves, in the same order."""
+
+    def __init__(self, tree: Any, registry: str) -> None:
+        super().__init__(tree, registry)
+        self._dm_tree = Openers("dm-tree")
+
+    def node(self, path: Path, part: Part) -> Iterator[Problem]:
+        if verdict := self._node(part):
+            yield Problem(path, *verdict)
+
+    def _node(self, part: Part) -> Verdict | None:
+        shell: Any = part.shell
+        name = show_type(part.type)
+        if shell.kind == "none":
+            message = "None is a leaf to dm-tree but not to JAX, so their lists of leaves differ."
+            return message, "Leave it out, or send the tree through a Codec."
+        if part.value is None:  # a treedef's node
+            return None
+        try:
+            opened = self._dm_tree.open(part.value)
+        except UnsortableKeysError:
+            return unsortable("dm-tree", shell)
+        if opened is None:
+            return f"dm-tree won't open this {name}, and takes it for one leaf.", _TO_BUILTINS
+        ours = [id(child.value) for child in part.children]
+        if shell.registry == "jax" and not same_static(shell.keys, opened[0].keys):
+            theirs = [id(child) for child in opened[1]]
+            if shell.kind == opened[0].kind or ours != theirs:
+                message = f"dm-tree and JAX list the children of this {name} in different orders."
+                return message, _TO_BUILTINS
+        return None if part.type in (dict, list, tuple) else self._rebuilding(part, opened[0])
+
+    def _rebuilding(self, part: Part, shell: Any) -> Verdict | None:
+        import tree
+
+        node, name = part.value, show_type(part.type)
+        try:
+            twin = tree.traverse(lambda child: None if child is node else _kept(child), node)
+            twin_shell, _ = self._dm_tree.open(twin)  # type: ignore[misc]
+        except Exception as error:
+            return f"dm-tree can't rebuild this {name}: {show_error(error)}.", _TO_BUILTINS
+        if type(twin) is not part.type or not same_static(shell.keys, twin_shell.keys):
+            return f"dm-tree silently rebuilds this {name} as something else.", _TO_BUILTINS
+        before, after = shell.static(node), twin_shell.static(twin)
+        lost = [key for key in before if not (key.startswith("_") or key in after)]
+        lost += [
+            key
+            for key in before.keys() & after.keys()
+            if type(before[key]) in (int, float, bool, str) and before[key] != after[key]
+        ]
+        if lost or getattr(node, "maxlen", None) != getattr(twin, "maxlen", None):
+            what = printable(", ".join(sorted(lost)) or "maxlen", 80)
+            return f"dm-tree silently rebuilds this {name} without its {what}.", _TO_BUILTINS
+        return None
+
+    def leaf(self, path: Path, value: Any) -> Verdict | None:
+        name = show_type(type(value))
+        if self._dm_tree.opener(value) is not None:
+            message = f"dm-tree opens this {name}, which is one leaf to JAX."
+            return message, "Make it an array or a tuple, or keep it out of the tree."
+        if not facts_of(value) and not callable(value) and hides_arrays(value):
+            message = f"dm-tree won't open this {name}, so it doesn't see the arrays in it."
+            return message, "Make the class a dataclass, and convert the tree with to_builtins."
+        return None
+
+
+class ReverbSurvey(Survey):
+    """The measure is a step written to a table that has its signature, and sampled again."""
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        if not self.root.leaf_count() and self.root.type is not type(None):
+            yield Problem(Path(), "reverb can't write a step with no leaves.", "Add an array.")
+        pending: list[tuple[tuple[Any, ...], Part, int]] = [((), self.root, 0)]
+        while pending:
+            path, part, depth = pending.pop()
+            facts = facts_of(part.value) if part.shell is None else None
+            if depth + bool(facts and facts.shape) > _DEEPEST_SIGNATURE:
+                message = "this is nested too deep for reverb to decode the table's signature."
+                yield Problem(Path(path), message, "Flatten the tree with to_flat.")
+            elif part.shell is not None:
+                depth += 2 if part.shell.kind in ("sequence", "custom") else 3
+                below = zip(part.shell.keys, part.children)
+                pending += [((*path, key), child, depth) for key, child in below]
+
+    def node(self, path: Path, part: Part) -> Iterator[Problem]:
+        shell: Any = part.shell
+        cls, name = part.type, show_type(part.type)
+        if shell.kind == "none":
+            yield Problem(path, "reverb refuses None.", _CODEC)
+        elif issubclass(cls, dict):
+            if odd := [key for key in shell.keys if not isinstance(key, str)]:
+                message = f"a signature's keys must be strings, and {show_value(odd[0])} is not."
+                yield Problem(path, message, _CODEC)
+        elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
+            yield from _namedtuple_problems(path, cls)
+        elif not issubclass(cls, (list, tuple)):
+            if issubclass(cls, (collections.abc.Mapping, collections.abc.Sequence)) or hasattr(
+                cls, "__attrs_attrs__"
+            ):
+                message = f"a table's signature can't hold this {name}."
+            elif hasattr(cls, "__array__") or hasattr(cls, "__len__"):
+                message = f"reverb won't open this {name}, and may silently make one array of it."
+            else:
+                message = f"reverb won't open this {name}, and refuses it."
+            yield Problem(path, message, _CODEC)
+        if issubclass(cls, (dict, list, tuple)):
+            for field in part.static.keys() - {"default_factory"}:
+                message = f"reverb silently loses this attribute of the {name}."
+                yield Problem(Path((*path, field)), message, _CODEC)
+
+    def leaf(self, path: Path, value: Any) -> Verdict | None:
+        if isinstance(value, (str, bytes)):
+            return _text(value)
+        if facts := facts_of(value):
+            return _array(value, facts.dtype)
+        if isinstance(value, bool):
+            return None
+        if isinstance(value, (int, float, complex)):
+            wide, ours = number_dtype(value, wide=True), number_dtype(value)
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                return f"int64 can't hold {show_value(value)}.", "Split it into smaller numbers."
+            if wide == ours:
+                return None
+            return (
+                f"reverb writes a Python number as {wide}, which a signature of {ours} refuses.",
+                f"Write np.{ours}({show_value(value)}), or send the tree through a Codec.",
+            )
+        if callable(value):
+            return f"reverb refuses the function {show_brief(value)}.", _CODEC
+        name = show_type(type(value))
+        return f"reverb can't store this {name} as it is.", "Make it an array, or a dict of them."
+
+
+def _kept(child: Any) -> Any:
+    """What a callback of `tree.traverse` returns to leave a child as it is, and unopened."""
+    import tree
+
+    return tree.MAP_TO_NONE if child is None else child
+
+
+def _namedtuple_problems(path: Path, cls: Any) -> Iterator[Problem]:
+    """Whoever reads the signature makes the class again, so its names must pass Python's rules."""
+    outcome = "breaks reading for every table on the server."
+    if not cls.__name__.isidentifier() or keyword.iskeyword(cls.__name__):
+        yield Problem(path, f"a namedtuple named {show_value(cls.__name__)} {outcome}", _CODEC)
+    for field in cls._fields:
+        if field.startswith("_") or not field.isidentifier() or keyword.iskeyword(field):
+            message = f"a namedtuple field named {show_value(field)} {outcome}"
+            yield Problem(Path((*path, field)), message, "Rename the field, or use a Codec.")
+
+
+def _text(value: str | bytes) -> Verdict | None:
+    if isinstance(value, str):
+        return "a string comes back from reverb as bytes, and Acme can't pad it.", _CODEC
+    if value.endswith(b"\0"):
+        return "reverb silently drops trailing NUL bytes.", "Make it an array of uint8."
+    return None
+
+
+def _array(array: Any, dtype: Any) -> Verdict | None:
+    if is_deleted(array):
+        return deleted()
+    if is_tracer(array):
+        return "a traced value has no data to write.", "Write to reverb outside jit."
+    if isinstance(array, np.ma.MaskedArray):
+        return "reverb silently drops this array's mask.", "Make the mask a leaf of its own."
+    kind = dtype_kind(dtype)
+    if kind == "key":
+        return "reverb refuses typed PRNG keys.", _CODEC
+    if kind == "other" and not isinstance(dtype, np.dtype) and not is_abstract(array):
+        return f"reverb can't rely on a {show_type(type(array))}.", "Convert it with np.asarray."
+    if kind == "other":
+        is_text = getattr(dtype, "kind", "") in ("S", "U", "O")
+        outcome = "gives back bytes objects for, or refuses," if is_text else "refuses"
+        return f"reverb {outcome} the dtype {show_dtype(dtype)}.", "Convert it to numbers."
+    if dtype.type.__module__ != "numpy":
+        return f"reverb refuses {show_dtype(dtype)}.", _CODEC
+    if is_numpy(array) and not array.dtype.isnative:
+        return "reverb silently garbles an array in another machine's byte order.", _CODEC
+    return None

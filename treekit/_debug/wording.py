@@ -1,0 +1,161 @@
+"""Short, safe text for whatever a tree can hold. Nothing here raises on a user's object."""
+
+from __future__ import annotations
+
+import functools
+import os
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from treekit._core.paths import printable, show_value
+from treekit._debug.arrays import Facts, facts_of
+from treekit._debug.parts import UNKNOWN, Cycle, Part
+
+LONGEST_REPR = 10_000
+
+
+def key_text(key: Any) -> str:
+    try:
+        return str(key)
+    except Exception:
+        return f"<{type(key).__name__}>"
+
+
+def show_name(path: Iterable[Any]) -> str:
+    keys = [printable(key_text(key), 100) for key in path]
+    return printable(".".join(keys), 300) if keys else "<root>"
+
+
+def show_type(cls: type) -> str:
+    return "None" if cls is type(None) else printable(cls.__name__, 40)
+
+
+def show_error(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {key_text(error)}", 200)
+
+
+def show_count(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def show_shape(shape: Iterable[Any]) -> str:
+    return printable(f"[{','.join(map(str, shape))}]", 60)
+
+
+@functools.lru_cache(maxsize=256)
+def show_dtype(dtype: Any) -> str:
+    return printable(key_text(dtype), 40)
+
+
+def show_facts(facts: Facts) -> str:
+    return show_dtype(facts.dtype) + show_shape(facts.shape)
+
+
+def show_brief(value: Any, limit: int = 40) -> str:
+    """`show_value`, except that arrays go by their type, and functions and classes by name."""
+    if type(value) not in (int, float, bool, str, type(None)):
+        if facts := facts_of(value):
+            return show_facts(facts)
+        if issubclass(type(value), type) or callable(value):
+            name = name_of(value)
+            if name is not None:
+                return printable(name, limit)
+    return show_value(value, limit)
+
+
+def name_of(function: Any) -> str | None:
+    try:
+        if isinstance(function, functools.partial):
+            return f"partial({name_of(function.func) or '…'})"
+        name = function.__name__
+    except Exception:
+        return None
+    return name if isinstance(name, str) else None
+
+
+def show_part(part: Part) -> str:
+    """What stands at one place, in a few words."""
+    if part.shell is None:
+        if type(part.value) is Cycle:
+            return f"a cycle back to {show_name(part.value.ancestor)}"
+        return "a leaf" if part.value is UNKNOWN else show_brief(part.value)
+    if part.shell.kind == "none":
+        return "None"
+    return f"{show_type(part.type)} of {show_count(part.leaf_count(), 'leaf', 'leaves')}"
+
+
+def show_sharding(sharding: Any) -> str:
+    try:
+        devices = sorted(sharding.device_set, key=lambda device: device.id)
+    except (ValueError, NotImplementedError):  # an abstract mesh has no devices
+        devices = []
+    memory = "" if not devices or _in_default_memory(sharding, devices[0]) else sharding.memory_kind
+    if len(devices) == 1:
+        text = f"{devices[0].platform}:{devices[0].id}"
+    elif isinstance(sharding, jax.sharding.NamedSharding):
+        mesh = ",".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+        spec = ",".join(map(_show_axes, sharding.spec))
+        text = f"P({spec}) over {mesh}" if any(sharding.spec) else f"replicated over {mesh}"
+    else:
+        how = "replicated" if sharding.is_fully_replicated else "sharded"
+        text = f"{how} over {len(devices)} devices"
+    return printable(f"{text} in {memory}" if memory else text, 100)
+
+
+def _in_default_memory(sharding: Any, device: Any) -> bool:
+    return sharding.memory_kind in (None, device.default_memory().kind)
+
+
+def _show_axes(axes: Any) -> str:
+    return f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else str(axes)
+
+
+def full_text(value: Any) -> str:
+    """A repr with enough in it to tell the value from one that differs."""
+    if type(value) is types.FunctionType:
+        code = value.__code__
+        where = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+        return printable(f"{value.__name__} ({where})")
+    if callable(value) and not isinstance(value, (type, functools.partial, types.MethodType)):
+        return printable(name_of(value) or "") or show_value(value, LONGEST_REPR)
+    return show_value(value, LONGEST_REPR)
+
+
+def contrast(left: str, right: str, width: int = 60) -> tuple[str, str]:
+    """Two texts, cut down to the stretch where they start to differ."""
+    if max(len(left), len(right)) <= width:
+        return left, right
+    first = next((i for i, (a, b) in enumerate(zip(f"{left}\n", f"{right}\n")) if a != b), 0)
+    start = max(0, first - width // 2)
+
+    def window(text: str) -> str:
+        stop = start + width
+        return ("…" if start else "") + text[start:stop] + ("…" if len(text) > stop else "")
+
+    return window(left), window(right)
+
+
+def contrast_types(left: type, right: type) -> tuple[str, str]:
+    names = show_type(left), show_type(right)
+    if names[0] != names[1]:
+        return names
+    first, second = (printable(f"{c.__module__}.{c.__qualname__}", 100) for c in (left, right))
+    return (first, second) if first != second else (names[0], f"another class named {names[1]}")
+
+
+def contrast_shardings(left: Any, right: Any) -> tuple[str, str]:
+    texts = show_sharding(left), show_sharding(right)
+    if texts[0] != texts[1]:
+        return texts
+    first, second = (f"{texts[0]} on devices {_device_ids(side)}" for side in (left, right))
+    return (first, second) if first != second else contrast(full_text(left), full_text(right))
+
+
+def _device_ids(sharding: Any) -> str:
+    try:
+        return show_value(sharding.mesh.device_ids.tolist(), 60)
+    except (AttributeError, ValueError):
+        return "…"
