@@ -1,0 +1,165 @@
+"""What every reader shares: the limits on a file, and the errors that name it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import math
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from treekit._core.errors import TreeError, tree_error
+from treekit._core.paths import printable, show_value
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_ENTRIES = 250_000
+MAX_DEPTH = 100
+MAX_NAME_LENGTH = 2_000
+MAX_AXES = 32  # NumPy 1's own limit.
+_MAX_JSON_VALUES = 24 * MAX_ENTRIES
+
+StrPath = str | os.PathLike[str]
+
+
+# Callers resume with `except FileNotFoundError`, so these are of both kinds.
+class MissingFileError(TreeError, FileNotFoundError):
+    pass
+
+
+class ExistingFileError(TreeError, FileExistsError):
+    pass
+
+
+class DiskError(TreeError, OSError):
+    pass
+
+
+class PastLimit(Exception):
+    def __init__(self, what: str, limit: int) -> None:
+        super().__init__(f"{what} is past treekit's limit of {limit:,}")
+
+
+def file_error(
+    path: StrPath, cause: str, remedy: str, kind: type[TreeError] = TreeError
+) -> TreeError:
+    return kind(str(tree_error(None, f"{os.fspath(path)}: {cause}", remedy)))
+
+
+def disk_error(path: StrPath, error: OSError, remedy: str) -> TreeError:
+    kind = MissingFileError if isinstance(error, FileNotFoundError) else DiskError
+    wrapped: Any = file_error(path, f"{error.strerror or error}.", remedy, kind)
+    wrapped.errno = error.errno
+    return wrapped  # type: ignore[no-any-return]
+
+
+def user_path(path: StrPath) -> pathlib.Path:
+    text = os.fspath(path)
+    if "://" in text:
+        raise file_error(text, "only local paths are supported.", "Copy it to a local disk.")
+    if not text or "\0" in text:
+        raise tree_error(None, f"{text!r} is not a path.", "Name a file or a folder.")
+    return pathlib.Path(os.path.expanduser(text))
+
+
+def first_line(error: BaseException) -> str:
+    return printable(str(error).strip().split("\n")[0].rstrip(". "), 400) or type(error).__name__
+
+
+@contextlib.contextmanager
+def reading(path: StrPath) -> Iterator[None]:
+    """Name the file in whatever goes wrong. Parsers raise nearly any class on damaged input."""
+    try:
+        yield
+    except (TreeError, ImportError, MemoryError):
+        raise
+    except PastLimit as error:
+        remedy = "No real model needs more. Check where the file came from, or split it."
+        raise file_error(path, f"{error}.", remedy) from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise disk_error(path, error, "Check the path and its permissions.") from error
+        cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+        state = "cut short" if isinstance(error, EOFError) else "damaged"
+        remedy = "Download or copy it again, or save it again from its source."
+        raise file_error(path, f"the checkpoint is {state}: {cause}.", remedy) from error
+
+
+class Source:
+    """A file that is opened anew for each read, so that nothing needs closing."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        self._absolute = path.resolve()
+        status = self._absolute.stat()
+        self.size = status.st_size
+        self._stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+
+    @contextlib.contextmanager
+    def open(self, offset: int = 0) -> Iterator[BinaryIO]:
+        with reading(self.path), self._absolute.open("rb") as file:
+            self._check(os.fstat(file.fileno()))
+            file.seek(offset)
+            yield file
+            self._check(os.fstat(file.fileno()))
+
+    def check(self) -> None:
+        with reading(self.path):
+            self._check(self._absolute.stat())
+
+    def _check(self, status: os.stat_result) -> None:
+        if (status.st_ino, status.st_size, status.st_mtime_ns) != self._stamp:
+            raise file_error(self.path, "the file changed after it was opened.", "Open it again.")
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise EOFError(f"{what} ends at byte {end:,}, but the file has {self.size:,} bytes")
+
+
+def check_limit(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise PastLimit(what, limit)
+
+
+def check_shape(shape: Any, dtype: np.dtype[Any], name: str) -> tuple[int, ...]:
+    if not isinstance(shape, list | tuple) or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError(f"{name!r} has the impossible shape {show_value(shape)}")
+    check_limit(len(shape), MAX_AXES, "an array's number of axes")
+    if math.prod(filter(None, shape)) * max(dtype.itemsize, 16) >= 2**63:
+        raise ValueError(f"{name!r} has the impossible shape {show_value(shape)}")
+    return tuple(shape)
+
+
+def unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        [(name, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the duplicate name {show_value(name, 300)}")
+    return result
+
+
+def parse_json(text: bytes) -> Any:
+    check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
+    # Counting is far quicker than parsing, and allocates nothing.
+    check_limit(text.count(b",") + text.count(b"["), _MAX_JSON_VALUES, "its number of JSON values")
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except RecursionError:
+        raise PastLimit("its nesting", MAX_DEPTH) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"its JSON does not parse ({error})") from None
+
+
+def read_header(file: BinaryIO, size: int) -> bytes:
+    check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
+    return file.read(size)
+
+
+def read_json(path: pathlib.Path) -> Any:
+    source = Source(path)
+    with source.open() as file:
+        return parse_json(read_header(file, source.size))

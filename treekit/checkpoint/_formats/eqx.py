@@ -1,0 +1,72 @@
+"""Equinox's format: npy records in leaf order, with no names. treekit's metadata follows them."""
+
+from __future__ import annotations
+
+import functools
+import pathlib
+from collections.abc import Callable
+
+from treekit.checkpoint import _atomic, _lazy, _metadata
+from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint._files import (
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    Source,
+    check_limit,
+    file_error,
+    read_header,
+    unique,
+)
+from treekit.checkpoint._formats import npy
+
+# A comment in the first header. Without it, a file cut between two records would look whole.
+_PROMISE = b" # treekit"
+
+
+def read(path: pathlib.Path) -> Checkpoint:
+    source = Source(path)
+    records: list[Entry] = []
+    extra, trailer, promised = {}, b"", False
+    with source.open() as file:
+        if file.read(1) == b"{":  # Equinox's docs put a line of hyperparameters first.
+            extra["hyperparameters"] = "{" + file.readline(MAX_HEADER_BYTES).decode().strip()
+        else:
+            file.seek(0)
+        while (position := file.tell()) < source.size:
+            is_trailer = file.read(len(_metadata.MAGIC)) == _metadata.MAGIC
+            if is_trailer:
+                trailer = read_header(file, source.size - file.tell())
+                break
+            check_limit(len(records) + 1, MAX_ENTRIES, "its number of entries")
+            file.seek(position)
+            name = f"record {len(records)}"
+            header = npy.read_header(file, name)
+            if header.dtype.hasobject:
+                cause = f"{name} is a pickled object, and unpickling runs code."
+                raise file_error(path, cause, "Save plain arrays only.")
+            promised |= _PROMISE in header.text
+            start = file.tell()
+            source.require(start + header.data_bytes, name)
+            records.append(npy.entry(header, functools.partial(source.open, start)))
+            file.seek(start + header.data_bytes)
+    if trailer:
+        record = _metadata.loads(trailer, path)
+        names = map(str, record["records"])
+        return _metadata.decode(unique(list(zip(names, records, strict=True))), record)
+    if promised:
+        raise EOFError("treekit wrote it, and the names at its end are missing")
+    entries = {str(position): entry for position, entry in enumerate(records)}
+    return Checkpoint(entries, extra=extra, nameless=True)
+
+
+def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+    stored, record = _metadata.encode(checkpoint, npy.store)
+
+    def write(path: pathlib.Path) -> None:
+        with _atomic.create(path) as file:
+            for position, data in enumerate(stored.values()):
+                file.write(npy.header_bytes(data, b"" if position else _PROMISE))
+                _lazy.pour(data, file)
+            file.write(_metadata.MAGIC + _metadata.dumps({**record, "records": list(stored)}))
+
+    return write

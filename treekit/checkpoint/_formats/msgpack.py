@@ -1,0 +1,267 @@
+"""Flax's msgpack: nested maps, whose arrays are extensions holding (shape, dtype, bytes).
+
+The msgpack library decodes and encodes the small values. It can't step over an array or stream
+one, so the framing is done here. treekit's metadata is the value of the root's first key, which
+comes again with its real value: Flax keeps only the later one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from treekit._core.errors import import_extra, tree_error
+from treekit.checkpoint import _atomic, _lazy, _metadata, _nesting
+from treekit.checkpoint._entry import (
+    Checkpoint,
+    Entry,
+    name_path,
+    named_dtype,
+    python_entry,
+    unreadable,
+)
+from treekit.checkpoint._files import (
+    MAX_DEPTH,
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    PastLimit,
+    Source,
+    check_shape,
+    unique,
+)
+from treekit.checkpoint._lazy import Lazy
+
+_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension codes.
+_CHUNKED = "__msgpack_chunked_array__"
+CHUNK_BYTES = 1 << 30  # Flax stores a larger array in pieces.
+
+# A first byte -> what follows, the width of its length field, and its length if that is 0.
+_TAGS: dict[int, tuple[str, int, int]] = {
+    **dict.fromkeys((*range(128), *range(224, 256), 192, 194, 195), ("plain", 0, 0)),
+    **{0x80 + n: ("map", 0, n) for n in range(16)},
+    **{0x90 + n: ("list", 0, n) for n in range(16)},
+    **{0xA0 + n: ("plain", 0, n) for n in range(32)},
+    **{base + n: ("plain", 1 << n, 0) for base in (0xC4, 0xD9) for n in range(3)},
+    **{0xC7 + n: ("extension", 1 << n, 0) for n in range(3)},
+    **{0xCA + n: ("plain", 0, 4 << n) for n in range(2)},
+    **{base + n: ("plain", 0, 1 << n) for base in (0xCC, 0xD0) for n in range(4)},
+    **{0xD4 + n: ("extension", 0, 1 << n) for n in range(5)},
+    **{0xDC + n: ("list", 2 << n, 0) for n in range(2)},
+    **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
+}
+
+
+def _library() -> Any:
+    return import_extra("msgpack", "msgpack", "Flax's msgpack format")
+
+
+@dataclasses.dataclass(slots=True)
+class _Extension:
+    start: int  # Of its code, which the payload follows.
+    size: int
+
+
+class _Scanner:
+    """Reads the containers, and notes where the arrays are."""
+
+    def __init__(self, source: Source, file: BinaryIO) -> None:
+        self.source, self.file, self.library = source, file, _library()
+        self.entries_left, self.bytes_left = MAX_ENTRIES + 1, MAX_HEADER_BYTES
+        self.metadata = b""
+
+    def take(self, size: int) -> bytes:
+        data = self.file.read(size)
+        if len(data) < size:
+            raise EOFError(f"it ends inside a value, at byte {self.source.size:,}")
+        return data
+
+    def value(self, depth: int) -> Any:
+        head = self.take(1)
+        if head[0] not in _TAGS:
+            raise ValueError(f"byte {self.file.tell() - 1:,} is not msgpack")
+        kind, width, size = _TAGS[head[0]]
+        if width:
+            head += self.take(width)
+            size = int.from_bytes(head[1:], "big")
+        if kind == "plain":
+            self.bytes_left -= size
+            if self.bytes_left < 0:
+                raise PastLimit("the size in bytes of its names and strings", MAX_HEADER_BYTES)
+            return self.library.unpackb(head + self.take(size))
+        if kind == "extension":
+            end = self.file.seek(size + 1, 1)
+            self.source.require(end, "an array")
+            return _Extension(end - size - 1, size)
+        self.entries_left -= size
+        if self.entries_left < 0:
+            raise PastLimit("its number of entries", MAX_ENTRIES)
+        if depth > MAX_DEPTH + 2:  # A chunked array adds two levels.
+            raise PastLimit("its nesting", MAX_DEPTH)
+        if kind == "list":
+            return [self.value(depth + 1) for _ in range(size)]
+        pairs = [(self.value(depth + 1), self.value(depth + 1)) for _ in range(size)]
+        if not depth and size > 1 and pairs[0][0] == pairs[1][0]:
+            shadowed = pairs[0][1]
+            if isinstance(shadowed, bytes) and shadowed.startswith(_metadata.MAGIC):
+                self.metadata, pairs = shadowed[len(_metadata.MAGIC) :], pairs[1:]
+        return unique(pairs)
+
+    def resolve(self, node: Any) -> Any:
+        """Turn extensions into entries. It comes second so that a refusal comes quickly."""
+        if isinstance(node, _Extension):
+            return self.extension(node)
+        if isinstance(node, list):
+            return [self.resolve(child) for child in node]
+        if not isinstance(node, dict):
+            return node
+        node = {key: self.resolve(child) for key, child in node.items()}
+        return _unchunk(node) if _CHUNKED in node else node
+
+    def extension(self, extension: _Extension) -> Any:
+        self.file.seek(extension.start)
+        code, head = self.take(1)[0], self.take(min(extension.size, 512))
+        if code == _COMPLEX:
+            return complex(*self.library.unpackb(head))
+        if code not in (_ARRAY, _SCALAR):
+            return unreadable(f"{self.source.path} has a msgpack extension that is not Flax's.")
+        where = f"the array at byte {extension.start:,}"
+        unpacker = self.library.Unpacker(max_buffer_size=512)
+        unpacker.feed(head)
+        length, shape, name = unpacker.read_array_header(), unpacker.unpack(), unpacker.unpack()
+        tag = unpacker.tell()
+        if length != 3 or head[tag] not in (0xC4, 0xC5, 0xC6):
+            raise ValueError(f"{where} is not laid out as Flax's are")
+        if not isinstance(name, str) or name not in np.sctypeDict:
+            return unreadable(f"{self.source.path} stores it as {name}, an unknown dtype.")
+        dtype, offset = named_dtype(name), tag + 1 + _TAGS[head[tag]][1]
+        shape = check_shape(shape, dtype, where)
+        data = _lazy.span(self.source, extension.start + 1 + offset, shape, dtype)
+        claimed = int.from_bytes(head[tag + 1 : offset], "big")
+        if not data.nbytes == claimed == extension.size - offset:
+            raise ValueError(f"the shape of {where} does not fit its bytes")
+        return Entry(data)
+
+
+def _unchunk(node: dict[str, Any]) -> Entry:
+    def values(indexed: dict[str, Any]) -> list[Any]:
+        return [indexed[str(index)] for index in range(len(indexed))]
+
+    parts = [chunk.data for chunk in values(node["chunks"])]
+    dtype = parts[0].dtype
+    data = _lazy.join(parts, check_shape(values(node["shape"]), dtype, "a chunked array"))
+    if sum(part.size for part in parts) != data.size or any(p.dtype != dtype for p in parts):
+        raise ValueError("the chunks of an array do not add up to its shape")
+    return Entry(data)
+
+
+def read(path: pathlib.Path) -> Checkpoint:
+    source = Source(path)
+    with source.open() as file:
+        scanner = _Scanner(source, file)
+        root = scanner.value(0)
+        if file.tell() < source.size:
+            raise ValueError(f"{source.size - file.tell():,} bytes trail its msgpack data")
+        nesting, leaves = _nesting.separate(scanner.resolve(root))
+    entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
+    if not scanner.metadata:
+        return Checkpoint(entries, nesting)
+    return _metadata.decode(entries, _metadata.loads(scanner.metadata, path))
+
+
+def _store(name: str, entry: Entry) -> Lazy:
+    if _CHUNKED in name.split("."):
+        raise tree_error(name_path(name), "Flax reserves this name.", "Rename it.")
+    # Flax stores a dtype by a name, which must lead back to it.
+    is_named = entry.data.dtype.name in np.sctypeDict and entry.data.dtype.isbuiltin
+    return entry.data if is_named else _metadata.as_unsigned(entry.data)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Room:
+    """Space for some of an array's bytes."""
+
+    name: str
+    nbytes: int
+
+
+def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+    library = _library()
+    stored, record = _metadata.encode(checkpoint, _store)
+    packer = library.Packer()
+
+    def array(name: str, shape: tuple[int, ...], nbytes: int) -> list[bytes | _Room]:
+        inner = b"\x93" + packer.pack(shape) + packer.pack(stored[name].dtype.name)
+        inner += b"\xc6" + nbytes.to_bytes(4, "big")
+        outer = b"\xc9" + (len(inner) + nbytes).to_bytes(4, "big") + bytes([_ARRAY])
+        return [outer + inner, _Room(name, nbytes)]
+
+    def leaf(name: str, entry: Entry) -> Any:
+        if entry.form == "constant":
+            is_wide = isinstance(entry.detail, int) and not 0 <= entry.detail < 2**64
+            return None if is_wide else entry.detail
+        if entry.form == "number":
+            number = entry.read()
+            if isinstance(number, complex):
+                return [
+                    packer.pack(library.ExtType(_COMPLEX, packer.pack([number.real, number.imag])))
+                ]
+            return number
+        data = stored[name]
+        if data.nbytes <= CHUNK_BYTES:
+            return array(name, data.shape, data.nbytes)
+        width = data.dtype.itemsize
+        step = CHUNK_BYTES // width
+        sizes = [min(step, data.size - start) for start in range(0, data.size, step)]
+        return {
+            _CHUNKED: True,
+            "shape": {str(axis): size for axis, size in enumerate(data.shape)},
+            "chunks": {str(n): array(name, (size,), size * width) for n, size in enumerate(sizes)},
+        }
+
+    def pieces(node: Any) -> Iterator[bytes | _Room]:
+        if isinstance(node, dict):
+            yield packer.pack_map_header(len(node))
+            yield from items(node)
+        else:
+            yield from node if isinstance(node, list) else [packer.pack(node)]
+
+    def items(node: dict[str, Any]) -> Iterator[bytes | _Room]:
+        for key, child in node.items():
+            yield packer.pack(key)
+            yield from pieces(child)
+
+    def write(path: pathlib.Path) -> None:
+        leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
+        root = _nesting.for_library(checkpoint.nesting, leaves, lists=False)
+        rooms: dict[str, list[tuple[int, int]]] = {}
+        with _atomic.create(path) as file:
+            file.write(packer.pack_map_header(len(root) + 1) + packer.pack(next(iter(root))))
+            file.write(packer.pack(_metadata.MAGIC + _metadata.dumps(record)))
+            # The framing goes first, so that the arrays can come in the order that is cheapest.
+            for piece in items(root):
+                if isinstance(piece, _Room):
+                    rooms.setdefault(piece.name, []).append((file.tell(), piece.nbytes))
+                    file.seek(piece.nbytes, 1)
+                else:
+                    file.write(piece)
+            for name, data in stored.items():
+                if name in rooms:
+                    _fill(file, data, iter(rooms[name]))
+
+    return write
+
+
+def _fill(file: BinaryIO, data: Lazy, rooms: Iterator[tuple[int, int]]) -> None:
+    free = 0
+    for block in data.blocks():
+        rest = _lazy.as_bytes(block)
+        while rest:
+            if not free:
+                offset, free = next(rooms)
+                file.seek(offset)
+            count = file.write(rest[:free])
+            rest, free = rest[count:], free - count

@@ -1,0 +1,68 @@
+"""What an Orbax folder is, judged from its file names, without importing Orbax.
+
+A run holds steps, a step holds items, and an item holds a pytree, JSON or a single array.
+"""
+
+from __future__ import annotations
+
+import pathlib
+import re
+
+TREE_FILE = "_METADATA"
+STEP_FILE = "_CHECKPOINT_METADATA"
+UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP_NAME = re.compile(r"(|.*[_-])([0-9]+)")
+_OWN_NAMES = re.compile(
+    r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
+    r"|d|manifest\.ocdbt|ocdbt\.process_\w+|orbax\.checkpoint|checkpoint|metadata|metrics"
+    r"|descriptor|\.DS_Store"
+)
+
+
+def step_number(path: pathlib.Path) -> tuple[str, int] | None:
+    """The prefix and the number of a name such as `10` or `checkpoint_10`."""
+    match = _STEP_NAME.fullmatch(path.name)
+    return (match[1], int(match[2])) if match and UNFINISHED not in path.name else None
+
+
+def is_array(folder: pathlib.Path) -> bool:
+    return (folder / ".zarray").is_file() or (folder / "zarr.json").is_file()
+
+
+def is_tree(folder: pathlib.Path) -> bool:
+    if (folder / TREE_FILE).is_file() or (folder / "manifest.ocdbt").is_file():
+        return True
+    # Before _METADATA, the structure was in a msgpack file, or there was one array.
+    old = folder / "checkpoint"
+    return is_array(old) or (old.is_file() and any(map(is_array, items(folder))))
+
+
+def items(step: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(c for c in step.iterdir() if c.is_dir() and not c.name.startswith("."))
+
+
+def is_checkpoint(folder: pathlib.Path) -> bool:
+    """Whether this is a pytree or a step, as opposed to a run or anything else."""
+    if is_tree(folder) or (folder / STEP_FILE).is_file():
+        return True
+    if (folder.absolute().parent / STEP_FILE).is_file() and (folder / "metadata").is_file():
+        return True  # A JSON item.
+    # Steps had no file of their own at first.
+    return step_number(folder.resolve()) is not None and any(
+        is_tree(item) and not (item / STEP_FILE).exists() for item in items(folder)
+    )
+
+
+def foreign_content(folder: pathlib.Path, is_item: bool = False) -> str | None:
+    """Why deleting `folder` would delete more than one checkpoint; None if it would not."""
+    if not is_item and not is_checkpoint(folder):
+        return "Orbax's metadata is not in it"
+    holds_tree = is_tree(folder)
+    for child in sorted(folder.iterdir()):
+        if _OWN_NAMES.fullmatch(child.name) or is_array(child):
+            continue
+        if holds_tree or not child.is_dir() or (child / STEP_FILE).exists():
+            return f"it also holds {child.name}"
+        if reason := foreign_content(child, is_item=True):
+            return reason
+    return None

@@ -1,0 +1,126 @@
+"""safetensors: the length of a JSON header, the header, then raw arrays.
+
+The library can neither stream a write nor give NumPy a float8, and it overlooks duplicate names.
+"""
+
+from __future__ import annotations
+
+import json
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treekit._core.errors import tree_error
+from treekit.checkpoint import _atomic, _lazy, _metadata
+from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
+from treekit.checkpoint._files import (
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    Source,
+    check_limit,
+    check_shape,
+    parse_json,
+)
+from treekit.checkpoint._lazy import Lazy
+
+_RESERVED = "__metadata__"
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+
+
+def read(path: pathlib.Path) -> Checkpoint:
+    source = Source(path)
+    with source.open() as file:
+        source.require(8, "its header's length")
+        start = 8 + int.from_bytes(file.read(8), "little")
+        check_limit(start - 8, MAX_HEADER_BYTES, "its header's size in bytes")
+        source.require(start, "its header")
+        text = file.read(start - 8)
+    check_limit(text.count(b'"data_offsets"'), MAX_ENTRIES, "its number of entries")
+    header = parse_json(text)
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    extra = {key: str(value) for key, value in (header.pop(_RESERVED, None) or {}).items()}
+    entries = {name: _entry(source, start, name, fields) for name, fields in header.items()}
+    _check_coverage(source, start, header)
+    if _metadata.KEY not in extra:
+        return Checkpoint(entries, extra=extra)
+    record = _metadata.loads(extra.pop(_metadata.KEY).encode(), path)
+    # Scripts often edit the tensors and pass the metadata on.
+    return _metadata.decode(entries, {**record, "extra": extra}, edited=True)
+
+
+def _entry(source: Source, start: int, name: str, fields: dict[str, Any]) -> Entry:
+    begin, end = fields["data_offsets"]
+    if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
+        raise ValueError(f"{name!r} has impossible offsets")
+    code = fields["dtype"]
+    if _DTYPES.get(code) not in np.sctypeDict:
+        return unreadable(f"{source.path} stores it as {code}, for which NumPy has no dtype.")
+    dtype = np.dtype(_DTYPES[code])
+    data = _lazy.span(source, start + begin, check_shape(fields["shape"], dtype, name), dtype)
+    if data.nbytes != end - begin:
+        raise ValueError(
+            f"the shape of {name!r} needs {data.nbytes:,} bytes, but its offsets span {end - begin:,}"
+        )
+    return Entry(data)
+
+
+def _check_coverage(source: Source, start: int, header: dict[str, Any]) -> None:
+    reached, previous = 0, ""
+    for (begin, end), name in sorted((f["data_offsets"], name) for name, f in header.items()):
+        if begin < reached:
+            raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
+        if begin > reached:
+            raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
+        source.require(start + end, repr(name))
+        reached, previous = end, name
+    if start + reached < source.size:
+        raise ValueError(f"{source.size - start - reached:,} trailing bytes belong to no tensor")
+
+
+def _store(name: str, entry: Entry) -> Lazy:
+    if name == _RESERVED:
+        raise tree_error(name_path(name), "safetensors reserves this name.", "Rename it.")
+    return entry.data if entry.data.dtype.name in _CODES else _metadata.as_unsigned(entry.data)
+
+
+def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+    stored, record = _metadata.encode(checkpoint, _store)
+    offsets, end = {}, 0
+    # Widest first, as the library does, so that every array is aligned.
+    for name in sorted(stored, key=lambda name: -stored[name].dtype.itemsize):
+        offsets[name], end = end, end + stored[name].nbytes
+    own = _metadata.dumps({**record, "extra": {}}).decode()
+    header: dict[str, Any] = {_RESERVED: {**checkpoint.extra, _metadata.KEY: own}}
+    for name, data in stored.items():
+        header[name] = {
+            "dtype": _CODES[data.dtype.name],
+            "shape": data.shape,
+            "data_offsets": (offsets[name], offsets[name] + data.nbytes),
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    def write(path: pathlib.Path) -> None:
+        with _atomic.create(path) as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name, data in stored.items():
+                file.seek(8 + len(text) + offsets[name])
+                _lazy.pour(data, file)
+
+    return write

@@ -1,0 +1,210 @@
+"""Arrays that are not read yet. Readers make them, rules combine them, writers drain them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from treekit.checkpoint._files import Source
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Shape = tuple[int, ...]
+
+BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the read and the write.
+_ALIGNMENT = 64  # On a CPU, JAX adopts a buffer aligned so, and copies any other.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Lazy:
+    """`read` gives a new array, which the caller owns. `blocks` gives its elements in C order,
+    as short contiguous vectors that must not be written to."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    read: Callable[[], Array]
+    blocks: Callable[[], Iterator[Array]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < 4096:
+        return np.empty(shape, dtype)
+    buffer = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
+
+
+def as_bytes(contiguous: Array) -> Any:
+    return contiguous.reshape(-1).view(np.uint8).data if contiguous.nbytes else memoryview(b"")
+
+
+def slabs(array: Array) -> Iterator[Array]:
+    """The blocks of an array of any strides, without a copy of the whole."""
+    if array.nbytes <= BLOCK_BYTES or array.size == 1:
+        if array.size:
+            yield np.ascontiguousarray(array).reshape(-1)
+        return
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    rows = BLOCK_BYTES // (array.nbytes // len(array))
+    for start in range(0, len(array), rows or 1):
+        yield from slabs(array[start : start + rows] if rows else array[start, ...])
+
+
+def borrowed(shape: Shape, dtype: np.dtype[Any], get: Callable[[], Array]) -> Lazy:
+    """From a function whose result may be strided, or somebody else's."""
+
+    def read() -> Array:
+        result = allocate(shape, dtype)
+        result[...] = get()
+        return result
+
+    return Lazy(shape, dtype, read, lambda: (np.asarray(b, dtype) for b in slabs(get())))
+
+
+def in_memory(array: Array) -> Lazy:
+    return borrowed(array.shape, native(array.dtype), lambda: array)
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def from_blocks(shape: Shape, dtype: np.dtype[Any], blocks: Callable[[], Iterator[Array]]) -> Lazy:
+    def read() -> Array:
+        result = allocate(shape, dtype)
+        flat, start = result.reshape(-1), 0
+        for block in blocks():
+            flat[start : start + block.size] = block
+            start += block.size
+        return result
+
+    return Lazy(shape, dtype, read, blocks)
+
+
+def from_stream(
+    shape: Shape,
+    dtype: np.dtype[Any],
+    open_stream: Callable[[], contextlib.AbstractContextManager[Any]],
+) -> Lazy:
+    """From the raw bytes that `open_stream` is positioned at."""
+
+    def fill(stream: Any, array: Array) -> Array:
+        if array.nbytes and stream.readinto(as_bytes(array)) != array.nbytes:
+            raise EOFError("the data ends inside an array")
+        return array
+
+    def read() -> Array:
+        with open_stream() as stream:
+            return fill(stream, allocate(shape, dtype))
+
+    def blocks() -> Iterator[Array]:
+        size, step = math.prod(shape), BLOCK_BYTES // max(dtype.itemsize, 1) or 1
+        with open_stream() as stream:
+            for start in range(0, size, step):
+                yield fill(stream, np.empty(min(step, size - start), dtype))
+
+    return Lazy(shape, dtype, read, blocks)
+
+
+def span(source: Source, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Lazy:
+    return from_stream(shape, dtype, functools.partial(source.open, offset))
+
+
+def reinterpret(lazy: Lazy, shape: Shape, dtype: np.dtype[Any]) -> Lazy:
+    """The same bytes under another shape and dtype."""
+    if math.prod(shape) * dtype.itemsize != lazy.nbytes:
+        raise ValueError(f"{lazy.nbytes} bytes can't hold {dtype}{list(shape)}")
+    if not lazy.nbytes:
+        return in_memory(np.zeros(shape, dtype))
+
+    def read() -> Array:
+        return lazy.read().reshape(-1).view(dtype).reshape(shape)
+
+    if lazy.dtype.itemsize % dtype.itemsize:  # An element could straddle two blocks.
+        return Lazy(shape, dtype, read, lambda: slabs(read()))
+    return Lazy(shape, dtype, read, lambda: (block.view(dtype) for block in lazy.blocks()))
+
+
+def join(parts: Sequence[Lazy], shape: Shape) -> Lazy:
+    """Along the leading axis, which in C order is one part after another."""
+    return from_blocks(shape, parts[0].dtype, lambda: (b for part in parts for b in part.blocks()))
+
+
+def cut(lazy: Lazy, indices: Sequence[int | slice]) -> list[Lazy]:
+    """Parts of the leading axis. The whole is read once, and held until each part has been."""
+    held: list[Array] = []
+    waiting: set[int] = set()
+    lock = threading.Lock()
+
+    def take(position: int) -> Array:
+        with lock:
+            if not held:
+                held.append(lazy.read())
+                waiting.update(range(len(indices)))
+            waiting.discard(position)
+            whole = held[0] if waiting else held.pop()
+        return whole[indices[position], ...]
+
+    def shape(index: int | slice) -> Shape:
+        rows = (index.stop - index.start,) if isinstance(index, slice) else ()
+        return (*rows, *lazy.shape[1:])
+
+    return [
+        borrowed(shape(index), lazy.dtype, functools.partial(take, position))
+        for position, index in enumerate(indices)
+    ]
+
+
+def watched(lazy: Lazy, advance: Callable[[int], None]) -> Lazy:
+    """Tells `advance` how many bytes go by."""
+
+    def read() -> Array:
+        result = lazy.read()
+        advance(result.nbytes)
+        return result
+
+    def blocks() -> Iterator[Array]:
+        for block in lazy.blocks():
+            yield block
+            advance(block.nbytes)
+
+    return Lazy(lazy.shape, lazy.dtype, read, blocks)
+
+
+def paired_blocks(left: Lazy, right: Lazy) -> Iterator[tuple[Array, Array]]:
+    """The blocks of two arrays of one size, cut to equal lengths."""
+    others = right.blocks()
+    other: Array = np.empty(0)
+    for block in left.blocks():
+        while block.size:
+            other = other if other.size else next(others)
+            size = min(block.size, other.size)
+            yield block[:size], other[:size]
+            block, other = block[size:], other[size:]
+    next(others, None)  # A reader checks its checksum at the end.
+
+
+def same_bits(left: Array, right: Array) -> bool:
+    if left.dtype.name in ("int2", "uint2", "int4", "uint4"):  # Their spare bits are arbitrary.
+        left, right = left.astype(np.int8), right.astype(np.int8)
+    return np.array_equal(left.view(np.uint8), right.view(np.uint8))
+
+
+def pour(lazy: Lazy, file: Any) -> None:
+    for block in lazy.blocks():
+        file.write(as_bytes(block))

@@ -1,0 +1,154 @@
+"""treekit's own record in a checkpoint, of all that the format can't hold.
+
+Version 1 is a JSON object:
+
+    version   1
+    nesting   the containers (`_nesting.to_json`)
+    notes     by name, how a stored array differs from the value: its `dtype` and `shape`, a PRNG
+              implementation under `key`, or `number` for a Python number
+    inline    by name, the values that are not stored as arrays: a `str`, `bytes` or `int`, the
+              last two in hexadecimal, or a note for an array of no elements
+    extra     other tools' metadata
+    records   in an .eqx file, the name of each record
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treekit._core.errors import Fault, raise_faults
+from treekit.checkpoint import _lazy, _nesting
+from treekit.checkpoint._entry import (
+    NUMBER_DTYPES,
+    Checkpoint,
+    Entry,
+    dtype_name,
+    key_entry,
+    name_path,
+    named_dtype,
+    python_entry,
+)
+from treekit.checkpoint._files import check_shape, file_error, parse_json
+from treekit.checkpoint._lazy import Lazy
+
+VERSION = 1
+KEY = "treekit"
+MAGIC = b"treekit metadata\n"  # Where the record sits among raw bytes.
+
+
+def as_unsigned(data: Lazy) -> Lazy:
+    """An array's bytes, for a format that lacks its dtype."""
+    width = data.dtype.itemsize
+    return _lazy.reinterpret(data, (*data.shape, width)[: len(data.shape) + (width != 1)], _BYTE)
+
+
+_BYTE = np.dtype(np.uint8)
+
+
+def encode(
+    checkpoint: Checkpoint, store: Callable[[str, Entry], Lazy | None]
+) -> tuple[dict[str, Lazy], dict[str, Any]]:
+    """The arrays to write, and the record. `store` gives what the format holds of an entry."""
+    stored, notes, inline, faults = {}, {}, {}, []
+    for name, entry in checkpoint.entries.items():
+        if entry.form == "constant":
+            inline[name] = _constant_to_json(entry.detail)
+            continue
+        if entry.data.dtype.names is not None:
+            remedy = "Store its fields as separate arrays, or leave it out."
+            faults.append(Fault(name_path(name), "a structured dtype can't be stored.", remedy))
+            continue
+        data, note = store(name, entry), dict[str, Any]()
+        if data is None or (data.dtype, data.shape) != (entry.data.dtype, entry.data.shape):
+            note.update(dtype=dtype_name(entry.data.dtype), shape=list(entry.data.shape))
+        elif data.dtype == _VOID2:  # Would be taken for bfloat16.
+            note.update(dtype=_VOID2.str, shape=list(data.shape))
+        if entry.form != "array":
+            note[entry.form] = entry.detail or True
+        if data is None:
+            inline[name] = note
+            continue
+        stored[name] = data
+        if note:
+            notes[name] = note
+    raise_faults(faults)
+    record = {
+        "version": VERSION,
+        "nesting": _nesting.to_json(checkpoint.nesting),
+        "notes": notes,
+        "inline": inline,
+        "extra": checkpoint.extra,
+    }
+    return stored, record
+
+
+_VOID2 = np.dtype("V2")
+
+
+def dumps(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, separators=(",", ":")).encode()
+
+
+def loads(text: bytes, path: pathlib.Path) -> dict[str, Any]:
+    record: dict[str, Any] = parse_json(text)
+    version = record["version"]
+    if type(version) is not int or version < 1:
+        raise ValueError("treekit's metadata has no valid version")
+    if version > VERSION:
+        cause = f"its metadata is of version {version}, newer than this treekit reads ({VERSION})."
+        raise file_error(path, cause, "Upgrade treekit.")
+    return record
+
+
+def decode(
+    entries: dict[str, Entry], record: dict[str, Any], *, edited: bool = False
+) -> Checkpoint:
+    """Undo `encode`. `edited` allows that another tool has since added or removed arrays."""
+    entries = dict(entries)
+    for name, note in record["notes"].items():
+        if name in entries or not edited:
+            entries[name] = _annotate(name, entries[name].data, note)
+    for name, note in record["inline"].items():
+        if "shape" in note:
+            entries[name] = _annotate(name, _lazy.in_memory(np.empty(0, _BYTE)), note)
+        else:
+            entries[name] = python_entry(_constant_from_json(note), "the metadata")
+    extra = {str(key): str(value) for key, value in record["extra"].items()}
+    checkpoint = Checkpoint(entries, _nesting.from_json(record["nesting"]), extra)
+    if checkpoint.nesting is _nesting.FLAT:
+        return checkpoint
+    names = _nesting.separate(checkpoint.nesting)[1]
+    if names.keys() == entries.keys():
+        return dataclasses.replace(checkpoint, entries={name: entries[name] for name in names})
+    if not edited:
+        odd = min(names.keys() ^ entries.keys())
+        raise ValueError(f"its arrays and treekit's metadata disagree about {odd!r}")
+    return dataclasses.replace(checkpoint, nesting=_nesting.nest(entries, checkpoint.nesting))
+
+
+def _annotate(name: str, data: Lazy, note: dict[str, Any]) -> Entry:
+    if "dtype" in note:
+        dtype = named_dtype(note["dtype"])
+        data = _lazy.reinterpret(data, check_shape(note["shape"], dtype, name), dtype)
+    if "key" in note:
+        return key_entry(data, str(note["key"]))
+    is_number = "number" in note and not data.shape and data.dtype in NUMBER_DTYPES.values()
+    return Entry(data, "number" if is_number else "array")
+
+
+def _constant_to_json(value: str | bytes | int) -> dict[str, str]:
+    if isinstance(value, str):
+        return {"str": value}
+    return {"bytes": value.hex()} if isinstance(value, bytes) else {"int": hex(value)}
+
+
+def _constant_from_json(note: dict[str, str]) -> str | bytes | int:
+    if "str" in note:
+        return str(note["str"])
+    return bytes.fromhex(note["bytes"]) if "bytes" in note else int(note["int"], 16)
