@@ -72,7 +72,25 @@ def test_map_takes_several_arrays_and_returns_trees():
 
 
 @pytest.mark.parametrize(
-    "name", "add sub mul truediv floordiv mod pow and_ or_ xor lt le gt ge eq ne".split()
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and_",
+        "or_",
+        "xor",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+    ],
 )
 def test_every_operator_on_both_sides(name):
     function, x = getattr(operator, name), Ragged.from_rows([[1, 2, 3], [], [4]])

@@ -99,12 +99,7 @@ class Ragged:
         A row may also be a list or a `Ragged`; each level of lists is a ragged level. Unless it is
         given, each level's capacity is the first of 8, 12, 16, 24, 32, 48, ... that is enough.
         """
-        opened = jax.tree.map(
-            lambda row: open_array(row) if isinstance(row, Ragged) else row,
-            list(rows),
-            is_leaf=lambda row: not isinstance(row, list | tuple) or _holds_numbers(row),
-        )
-        return close_array(_rows.from_rows(opened, capacity))  # type: ignore[no-any-return]
+        return close_array(_rows.from_rows(list(rows), capacity, _open_row))
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Any) -> Ragged:
@@ -320,8 +315,8 @@ class Ragged:
         return f"Ragged({self.dtype}{list(self.shape)}, lengths={lengths}, capacity={capacity})"
 
 
-def _holds_numbers(row: Any) -> bool:
-    return len(row) > 0 and isinstance(row[0], _elementwise.Number)
+def _open_row(row: Any) -> Any:
+    return open_array(row) if isinstance(row, Ragged) else row
 
 
 def _storable(values: Any) -> Any:

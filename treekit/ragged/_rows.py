@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,8 +24,8 @@ from treekit.ragged._values import adopt, aligned_zeros, cast, is_key, numeric, 
 _MAX_DEPTH = 32
 
 
-def from_rows(rows: Sequence[Any], capacity: Any) -> Packed:
-    """Pack `rows`, each of which is an array, a `Packed`, or a list of numbers or of rows."""
+def from_rows(rows: Sequence[Any], capacity: Any, open_row: Callable[[Any], Any]) -> Packed:
+    """Pack arrays, lists of numbers or of rows, and what `open_row` turns into a `Packed`."""
     lengths: list[list[int]] = [[] for _ in range(_MAX_DEPTH)]
     pieces: list[Any] = []
     depths: set[int] = set()
@@ -35,7 +35,7 @@ def from_rows(rows: Sequence[Any], capacity: Any) -> Packed:
             raise tree_error(
                 None, f"the rows nest over {_MAX_DEPTH} levels deep.", "Does a list hold itself?"
             )
-        if isinstance(row, Packed):
+        if isinstance(row := open_row(row), Packed):
             count = row.shape[0]
             lengths[level].append(count)
             for inner_level, offsets in enumerate(_concrete_levels(row), level + 1):
@@ -84,9 +84,17 @@ def _is_row(item: Any) -> bool:
 
 
 def _piece(row: Any) -> Any:
-    if isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0])):
+    if isinstance(row, jax.Array):
+        return row
+    if not isinstance(row, list | tuple):
+        return numeric(row)
+    if is_traced(*row) or is_key(row[0]):
         return jnp.asarray(row)
-    return row if isinstance(row, jax.Array) else numeric(row)
+    array = numeric(row)
+    if array.dtype.kind in "fc":  # Integers beside floats must survive as well.
+        integers = numeric([number for number in row if isinstance(number, int)])
+        cast(integers, jax.dtypes.canonicalize_dtype(array.dtype))
+    return array
 
 
 def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:

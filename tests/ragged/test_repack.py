@@ -1,0 +1,165 @@
+import itertools
+
+import einops
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import treekit as tk
+from tests.ragged import cases
+from tests.ragged.cases import assert_close, fails_under_jit, innermost, nested, ragged
+from treekit.ragged import Ragged, repack
+
+jitted = jax.jit(repack, static_argnums=1)
+both_ways = pytest.mark.parametrize("run", [repack, jitted], ids=["eager", "jit"])
+
+
+def joined(rows):
+    return np.concatenate([np.zeros((0, 3)), *rows])
+
+
+def there_and_back(run, x, recipe, like=None):
+    merged = run(x, recipe)
+    inverse = " -> ".join(reversed(recipe.split(" -> ")))
+    assert_close(run(merged, inverse, x if like is None else like), nested(x))
+    return merged
+
+
+@both_ways
+@given(x=cases.two_levels())
+def test_merging_two_levels_and_splitting_them_again(run, x):
+    documents = nested(x)
+    sentences = [row for rows in documents for row in rows]
+    spare = [joined([])] * (cases.OUTER_CAPACITY - len(sentences))
+    assert_close(there_and_back(run, x, "b o i d -> (b o) i d"), sentences + spare)
+    assert_close(there_and_back(run, x, "b o i d -> b (o i) d"), list(map(joined, documents)))
+    words = np.zeros((cases.INNER_CAPACITY, 3))
+    words[: len(joined(sentences))] = joined(sentences)
+    assert_close(there_and_back(run, x, "b o i d -> (b o i) d"), words)
+    flat = [[row.ravel() for row in rows] for rows in documents]
+    assert_close(there_and_back(run, x, "b o i d -> b o (i d)"), flat)
+
+
+@both_ways
+@given(x=cases.two_levels())
+@settings(max_examples=25)
+def test_between_the_inner_and_the_outer_level(run, x):
+    pooled = run(run(x, "b o i d -> (b o) i d").sum(axis=1), "(b o) d -> b o d", x)
+    assert_close(pooled, [np.reshape([row.sum(0) for row in rows], (-1, 3)) for rows in nested(x)])
+    assert there_and_back(run, pooled, "b o d -> (b o) d", x).shape == (cases.OUTER_CAPACITY, 3)
+
+
+def test_no_values_move():
+    x = Ragged.from_rows([[np.ones((2, 3))], [np.ones((1, 3))] * 2])
+    for recipe in "b o i d -> (b o) i d", "b o i ... -> b (o i) ...":
+        merged = repack(x, recipe)
+        assert innermost(merged) is innermost(x)
+        assert innermost(repack(merged, "->".join(recipe.split("->")[::-1]), like=x)) is innermost(
+            x
+        )
+
+
+def test_the_spare_capacity_has_no_gradient():
+    x = ragged([2, 0, 1, 3])
+    dense = jax.grad(lambda v: (repack(Ragged(v, x.offsets), "b o d -> (b o) d") ** 2).sum())
+    assert_close(dense(x.values), np.nan_to_num(2 * x.values))
+
+
+def groupings(names):
+    for cuts in itertools.product([" ", ") ("], repeat=len(names) - 1):
+        yield "(" + "".join(a + b for a, b in zip(names, [*cuts, ")"]))
+
+
+@pytest.mark.parametrize("left", list(groupings("boid")))
+def test_every_regrouping_agrees_with_einops(left):
+    dense = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)
+    x = Ragged.from_rows([list(rows) for rows in dense], capacity=(6, 24))
+    source = repack(x, f"b o i d -> {left}")
+    for right in groupings("boid"):
+        result = repack(source, f"{left} -> {right}", like=x)
+        result = result.to_padded() if isinstance(result, Ragged) else result
+        assert_close(result, einops.rearrange(dense, f"b o i d -> {right}"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes"),
+    [
+        ("b t (h d) -> b t h d", {"h": 2}),
+        ("b (t p) d -> b t (p d)", {"p": 3}),
+        ("b (p t) d -> b p t d", {"p": 2}),
+        ("b (p t q) d -> (b p) t q d", {"p": 2, "q": 3}),
+        ("(a b) t d -> a b t d", {"a": 2}),
+        ("b t d -> b t 1 d", {}),
+        ("b t d -> () b 1 t d", {}),
+        ("b ... -> b (...)", {}),
+    ],
+)
+def test_sizes_by_keyword_agree_with_einops(recipe, sizes):
+    dense = np.arange(4 * 6 * 8, dtype=np.float32).reshape(4, 6, 8)
+    x = Ragged.from_rows(dense, capacity=25)
+
+    def function(x):
+        return repack(x, recipe, **sizes)
+
+    for result in function(x), jax.jit(function)(x):
+        assert_close(result.to_padded(), einops.rearrange(dense, recipe, **sizes))
+
+
+def test_like_may_have_another_capacity_where_lengths_can_be_compared():
+    x = Ragged.from_rows([[[1], [2, 3]], [[4]]])
+    merged = repack(x, "b o i -> b (o i)").with_capacity(5)
+    assert_close(repack(merged, "b (o i) -> b o i", like=x), nested(x))
+    assert repack(np.arange(3), "(b o) -> b o", like=x).to_padded().tolist() == [[0, 1], [2, 0]]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("b o i d -> b i o d", "puts i before o, so it would have to move values"),
+        ("b o i d -> (o b) i d", "puts o before b"),
+        ("b o i d -> b o d", "i on one side only"),
+        ("b o i d -> b o i d n", "n on one side only"),
+        ("b o o d -> b o o d", "twice"),
+        ("b o d -> (b o) d", "takes 3 axes, but the array has 4"),
+        ("b o i d", "exactly one '->'"),
+        ("b o i d -> (b o i d", "'\\(' where an axis's name should be"),
+        ("b o i d -> ((b o) i) d", "where an axis's name should be"),
+        ("b o i d -> b o i d 2", "'2' where"),
+        ("(b ...) i -> b ... i", "inside parentheses"),
+        ("b 1 i d -> b i d", "size 1, but axis 1 is ragged"),
+        ("b o (i j) d -> b o i j d", "nothing says how to split"),
+    ],
+)
+def test_refused_recipes(recipe, message):
+    with pytest.raises(tk.TreeError, match=message):
+        repack(Ragged.from_rows([[np.ones((2, 3))]]), recipe)
+
+
+def test_refused_sizes():
+    x = ragged([2, 0, 1, 3])
+    with pytest.raises(tk.TreeError, match="length of 1 does not split into parts of 2"):
+        repack(x, "b (t p) d -> b t p d", p=2)
+    fails_under_jit(lambda x: repack(x, "b (t p) d -> b t p d", p=2), x, match="does not split")
+    for sizes in {"e": 3}, {"d": 0}, {"d": 1.5}:
+        with pytest.raises(tk.TreeError, match="is not a size"):
+            repack(x, "b t d -> b t d", **sizes)
+    with pytest.raises(tk.TreeError, match="size 4, but axis 2 is 3"):
+        repack(x, "b t d -> b t d", d=4)
+
+
+@pytest.mark.parametrize(
+    ("source", "recipe", "message"),
+    [
+        (np.ones(2), "(b o) -> b o", "3 entries in the axes to split, but the array has 2"),
+        (np.ones(5), "(b o) -> b o", "3 entries in the axes to split, but the array has 5"),
+        (Ragged.from_rows([[1]] * 8), "(b o) i -> b o i", "has 3 entries.* has 8"),
+        (Ragged.from_rows([[1, 2], [3, 4]]), "b (o i) -> b o i", "lengths along axis 1 differ"),
+        (Ragged.from_rows([[1, 2, 3]]), "b (o i) -> b o i", "has 3 entries.* has 2"),
+    ],
+)
+def test_a_like_that_does_not_fit(source, recipe, message):
+    like = Ragged.from_rows([[[1], [2, 3]], [[4]]])
+    with pytest.raises(tk.TreeError, match=message):
+        repack(source, recipe, like=like)
+    fails_under_jit(lambda x, like: repack(x, recipe, like).sum(None), source, like, match=message)
