@@ -14,6 +14,8 @@ from treekit._core.leaves import dtype_kind, is_numpy, is_shaped, native_dtype, 
 from treekit._debug.parts import is_ragged
 
 Array = np.ndarray[Any, Any]
+_NEVER_SHAPED = frozenset({bool, int, float, str, type(None)})
+_AT_ONCE = 2**20  # elements; larger arrays are compared a piece at a time
 
 
 class Facts(NamedTuple):
@@ -39,11 +41,14 @@ class Facts(NamedTuple):
 
 def facts_of(value: Any) -> Facts | None:
     """The facts of an array or of what stands for one. None for any other leaf."""
-    if type(value) is Facts:
-        return value
+    cls = type(value)
+    if cls in _NEVER_SHAPED:
+        return None
+    if cls is Facts:
+        return value  # type: ignore[no-any-return]
     try:
         if isinstance(value, jax.Array):
-            aval: Any = value.aval  # type: ignore[attr-defined]
+            aval: Any = value.aval
             sharding = None if is_tracer(value) else value.sharding
             return Facts(aval.shape, aval.dtype, aval.weak_type, sharding)
         if is_numpy(value):
@@ -91,6 +96,26 @@ def read(shaped: Any) -> Array:
         if shaped.is_floating_point() and shaped.element_size() < 4:  # NumPy lacks most of these
             shaped = shaped.float()
     return shaped if isinstance(shaped, np.ma.MaskedArray) else np.asarray(shaped)
+
+
+def are_plainly_equal(left: Any, right: Any) -> bool:
+    """A quick test that passes most pairs of equal arrays. If it fails, look closer."""
+    cls = type(left)
+    if cls is not type(right):
+        return False
+    if cls is np.ndarray:
+        if left.shape != right.shape or left.dtype != right.dtype:
+            return False
+    elif cls.__name__ == "ArrayImpl":  # `isinstance` alone would cost as much as all the rest
+        if left.aval != right.aval or left.sharding != right.sharding:
+            return False
+        if left.is_deleted() or right.is_deleted():
+            return False
+        left, right = np.asarray(left), np.asarray(right)
+    else:
+        return False
+    is_simple = left.dtype.kind in "fiub" and left.size <= _AT_ONCE
+    return is_simple and not np.count_nonzero(left != right)
 
 
 class Rows(NamedTuple):

@@ -252,6 +252,8 @@ def _round_trip_problems(path: Path, part: Part, openers: Openers) -> Iterator[P
 
 def _differ(before: Any, after: Any) -> bool:
     """In what jit keeps: a constructor may well turn a number into an array."""
+    if (before is None) != (after is None):
+        return True
     comparer = Comparer(ignore=("type", "dtype", "weak_type", "sharding"))
     return bool(comparer.run(take_apart(before, "auto"), take_apart(after, "auto")))
 

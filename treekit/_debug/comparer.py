@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from treekit._core.leaves import dtype_kind, is_python_number
+from treekit._core.leaves import dtype_kind, is_array, is_python_number
 from treekit._core.paths import Path, show_value
 from treekit._core.shells import Shell
 from treekit._core.statics import same_static
@@ -19,6 +19,7 @@ from treekit._debug.arrays import (
     Array,
     Facts,
     Rows,
+    are_plainly_equal,
     facts_of,
     is_abstract,
     is_deleted,
@@ -71,8 +72,7 @@ class Comparer:
 
     def contrast(self, left: Any, right: Any) -> str:
         """Two pieces of static data, or two leaves that aren't arrays, in words."""
-        facts = facts_of(left), facts_of(right)
-        if facts[0] and facts[1]:
+        if is_array(left) and is_array(right):
             inner = Comparer()
             inner.compare_leaves((), left, right)
             if inner.found:
@@ -110,7 +110,7 @@ class Comparer:
             if not shared and "type" not in self.ignore:
                 return []  # unrelated things: a list of their children would say no more
         elif shared != sorted(shared) and _order_matters(a):
-            texts = wording.contrast(*(wording.full_text(list(k)) for k in (keys, right_keys)))
+            texts = wording.contrast(wording.full_text([*keys]), wording.full_text([*right_keys]))
             self.note(path, "static", keys, right_keys, f"key order {self.joint.join(texts)}")
         if a.type not in _NO_DATA or b.type not in _NO_DATA:
             self._compare_statics(path, left, right, a, b, same_keys)
@@ -175,6 +175,8 @@ class Comparer:
     def compare_leaves(self, path: Keys, left: Any, right: Any) -> None:
         if left is right or left is UNKNOWN or right is UNKNOWN:
             return
+        if "value" not in self.ignore and are_plainly_equal(left, right):
+            return
         a, b = facts_of(left), facts_of(right)
         if a and b:
             if a == b or self.compare_facts(path, a, b):
@@ -216,16 +218,15 @@ class Comparer:
             return
         if is_deleted(left) or is_deleted(right):
             side = "left" if is_deleted(left) else "right"
-            words = f"value unknown: the {side} array was deleted, as by donation"
-            self.note(path, "value", left, right, words)
+            self.note(path, "value", left, right, f"value unknown: the {side} array was deleted")
             return
         keys = [isinstance(x, jax.Array) and dtype_kind(x.dtype) == "key" for x in (left, right)]
         a, b = read(left), read(right)
-        if any(keys) or a.shape != np.shape(left) or b.shape != np.shape(right):
-            if any(keys):
-                words = self._key_words(a, b, converted)
-            else:  # NumPy can't read it, as with a sparse matrix
-                words = None if same_static(left, right) else f"value {self.contrast(left, right)}"
+        if any(keys):
+            words = self._key_words(a, b, converted)
+        elif a.shape != np.shape(left) or b.shape != np.shape(right):
+            # NumPy can't read it, as with a sparse matrix.
+            words = None if same_static(left, right) else f"value {self.contrast(left, right)}"
         else:
             words = self._gap_words(a, b, converted)
         if words is not None:

@@ -84,7 +84,7 @@ def report_lines(differences: Sequence[Difference]) -> list[str]:
             runs[-1].append(difference)
         else:
             runs.append([difference])
-    lines = []
+    lines: list[str] = []
     for run in runs:
         if len(run) < 3:
             lines += map(str, run)

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 from treekit._core.paths import Path
 from treekit._core.shells import Shell
 from treekit._core.treedefs import is_treedef
-from treekit._core.walker import Repeat, traverse
+from treekit._core.walker import Node, Repeat, traverse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +80,14 @@ class Part:
         return sum(part.shell is None for part in self.descend())
 
 
-def take_apart(tree: Any, registry: str, is_leaf: Callable[[Any], bool] | None = None) -> Part:
-    has_values = not is_treedef(tree)
+def take_apart(tree: Any, registry: str) -> Part:
+    return assemble(traverse(tree, registry, allow_cycles=True), not is_treedef(tree))
+
+
+def assemble(nodes: Iterable[Node], has_values: bool = True) -> Part:
     root: list[Part] = []
     children_of: dict[Any, list[Part]] = {None: root}
-    for node in traverse(tree, registry, is_leaf, allow_cycles=True):
+    for node in nodes:
         if node._shell is not None:
             children = children_of[node] = []
             part = Part(node.value, node._shell, children)

@@ -8,8 +8,10 @@ from typing import Any
 
 from treekit._core.paths import Path
 from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.shells import Shell
-from treekit._debug.parts import UNKNOWN, Cycle, Part, take_apart
+from treekit._core.shells import Opener, Shell, open_none
+from treekit._core.treedefs import is_treedef
+from treekit._core.walker import walk_values
+from treekit._debug.parts import UNKNOWN, Cycle, Part, assemble, take_apart
 from treekit._debug.wording import show_error, show_name, show_type
 
 Verdict = tuple[str, str]
@@ -38,13 +40,27 @@ class Problem:
         return f"Problem({show_name(self.path)}: {self.message} {self.remedy})"
 
 
+class _Undaunted(Openers):
+    """Learning how a class opens runs its flatten function, which may raise."""
+
+    def learn(self, node: Any) -> Opener | None:
+        try:
+            return super().learn(node)
+        except Exception:
+            return open_none  # never called: the survey meets the same error, and stops there
+
+
 class Survey:
     """Walks a tree, and asks a target's subclass about each node and leaf."""
 
     def __init__(self, tree: Any, registry: str) -> None:
         self._openers = Openers(registry)
         self._unopenable: dict[int, str] = {}
-        self.root = take_apart(tree, registry, self._fails_to_open)
+        if is_treedef(tree):
+            self.root = take_apart(tree, registry)
+        else:
+            nodes = walk_values(tree, _Undaunted(registry), self._fails_to_open, allow_cycles=True)
+            self.root = assemble(nodes)
 
     def node(self, path: Path, part: Part) -> Iterator[Problem]:
         raise NotImplementedError

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import cmath
+import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from treekit._core.leaves import is_numpy
 from treekit._core.paths import Path, printable
 from treekit._core.registries import Openers
 from treekit._core.shells import Shell
+from treekit._core.statics import same_static
 from treekit._debug import wording
 from treekit._debug.arrays import Facts, Rows, facts_of, is_deleted, rows_of
 from treekit._debug.parts import (
@@ -45,6 +48,8 @@ class Profile:
     size: int = 0
     nbytes: int = 0
     stats: Stats | None = None
+    noted: Any = None
+    """The values that `notes` put into words."""
     likeness: int = 0
 
 
@@ -56,7 +61,8 @@ class Profiler:
         self._shared: dict[Part, Path] = shared_records(root)
         self._jax = Openers("jax")
         self._titles: dict[Any, tuple[str, str | None, int, int]] = {}
-        self._likenesses: dict[Any, int] = {}
+        self._likenesses: dict[Any, collections.deque[tuple[Any, int]]] = {}
+        self._new_likeness = itertools.count()
 
     def run(self) -> Profile:
         order: list[tuple[Part, Rows | None]] = []
@@ -93,7 +99,14 @@ class Profiler:
         below = tuple(profile.keys), tuple(child.likeness for child in profile.children)
         cls = part.shell and part.shell.type
         key = cls, profile.title, profile.notes, profile.marks, profile.place, health, below
-        profile.likeness = self._likenesses.setdefault(key, len(self._likenesses))
+        # Notes are cut short, so two that read alike may still differ.
+        known = self._likenesses.setdefault(key, collections.deque(maxlen=8))
+        for noted, likeness in known:
+            if same_static(noted, profile.noted):
+                profile.likeness = likeness
+                return profile
+        profile.likeness = next(self._new_likeness)
+        known.append((profile.noted, profile.likeness))
         return profile
 
     def _leaf(self, value: Any) -> Profile:
@@ -114,8 +127,8 @@ class Profiler:
         text = wording.show_brief(value)
         if callable(value) and not isinstance(value, type) and text.isidentifier():
             title = "function"
-        is_default = type(value).__repr__ is object.__repr__ and title != "function"
-        return Profile(title, () if is_default else (text,))
+        is_default = wording.has_default_repr(value) and title != "function"
+        return Profile(title, () if is_default else (text,), noted=value)
 
     def _array(self, value: Any, facts: Facts) -> Profile:
         key = facts.shape, facts.dtype, facts.sharding
@@ -146,12 +159,14 @@ class Profiler:
 
     def _node(self, part: Part, shell: Shell, children: list[Profile]) -> Profile:
         title, marks = wording.show_type(shell.type), self._marks(part, shell)
-        notes = _static_notes(part, shell)
+        static = _static_to_show(part, shell)
+        notes = tuple(f"{printable(k, 30)}={wording.show_brief(v)}" for k, v in static.items())
         if shell.wraps_value and children[0].arrays == 1 and not children[0].is_node:
             profile = children[0]
             profile.title = f"{title} {profile.title}"
             profile.notes += notes
             profile.marks += marks
+            profile.noted = static or None
             return profile
         shown = [
             (wording.key_text(key), child)
@@ -165,6 +180,7 @@ class Profiler:
             [key for key, _ in shown],
             [child for _, child in shown],
             is_node=True,
+            noted=static or None,
             arrays=sum(child.arrays for child in children),
             size=sum(child.size for child in children),
             nbytes=sum(child.nbytes for child in children),
@@ -183,13 +199,13 @@ class Profiler:
         return marks
 
 
-def _static_notes(part: Part, shell: Shell) -> tuple[str, ...]:
+def _static_to_show(part: Part, shell: Shell) -> dict[str, Any]:
     static = part.static
     if shell.wraps_value:
-        static = {k: v for k, v in static.items() if _FLAX_DEFAULTS.get(k, UNKNOWN) is not v}
-    if static:
-        return tuple(f"{printable(k, 30)}={wording.show_brief(v)}" for k, v in static.items())
+        return {k: v for k, v in static.items() if _FLAX_DEFAULTS.get(k, UNKNOWN) is not v}
+    if shell.type.__name__ == "StateIndex":  # Equinox gives each its own, so none would fold
+        static.pop("marker", None)
     data = shell.data
-    if shell.kind == "custom" and data is not None and not (type(data) is tuple and not data):
-        return (f"static={wording.show_brief(data)}",)
-    return ()
+    is_unnamed = not static and shell.kind == "custom"
+    has_data = data is not None and not (type(data) is tuple and not data)
+    return {"static": data} if is_unnamed and has_data else static

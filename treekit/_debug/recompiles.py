@@ -20,9 +20,12 @@ from treekit._debug.wording import name_of, show_brief
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# JAX lowers a function each time that it compiles it, and never on a cached call. Its event for
-# tracing won't do: a change of placement compiles without it, and it can fire on a cache hit.
-_LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+# JAX sends these as it compiles, and never on a cached call. Its event for tracing won't do: a
+# change of placement compiles without it, and it can fire on a cache hit.
+_COMPILE_EVENTS = (
+    "/jax/core/compile/jaxpr_to_mlir_module_duration",
+    "/jax/core/compile/backend_compile_duration",
+)
 _REMEMBERED = 16
 _MOST_LINES = 20
 
@@ -44,7 +47,7 @@ _compiles = _Compiles()
 
 
 def _hear(event: str, duration_secs: float, **details: Any) -> None:
-    if event == _LOWERED:
+    if event in _COMPILE_EVENTS:
         _compiles.count += 1
 
 
@@ -104,7 +107,7 @@ class _Explained:
 
     def _review(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> str | None:
         """Take down a call that compiled, or the first one, and say why if it was a recompile."""
-        if jax.config.jax_disable_jit:  # what compiled was each operation
+        if jax.config.values["jax_disable_jit"]:  # what compiled was each operation
             return None
         try:
             # Donated arrays are deleted by now, but still know their types and shardings.

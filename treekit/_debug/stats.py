@@ -66,8 +66,8 @@ def _nothing() -> None:
 
 
 def _is_small_cpu_array(array: jax.Array) -> bool:
-    device, *others = array.sharding.device_set
-    return array.size < _COMPILE_FROM and not others and device.platform == "cpu"
+    devices: list[Any] = list(array.sharding.device_set)
+    return array.size < _COMPILE_FROM and len(devices) == 1 and devices[0].platform == "cpu"
 
 
 def _on_host(array: Array) -> Stats | None:

@@ -63,7 +63,14 @@ def show_brief(value: Any, limit: int = 40) -> str:
             name = name_of(value)
             if name is not None:
                 return printable(name, limit)
+        if has_default_repr(value):  # an address tells a reader nothing
+            return f"<{show_type(type(value))}>"
     return show_value(value, limit)
+
+
+def has_default_repr(value: Any) -> bool:
+    cls: Any = type(value)
+    return cls.__repr__ is object.__repr__
 
 
 def name_of(function: Any) -> str | None:

@@ -1,0 +1,261 @@
+import collections
+import gc
+import os
+import pty
+import re
+import subprocess
+import sys
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optree
+import pytest
+from flax import nnx
+from rich.cells import cell_len
+
+import treekit as tk
+from tests.debug.trees import (
+    Custom,
+    Elementwise,
+    Hostile,
+    Layer,
+    Mutable,
+    Opaque,
+    Picky,
+    Plain,
+    Scaled,
+    cyclic,
+    nested,
+    sharded,
+)
+from tests.support import python_environment
+from treekit._debug import stats
+from treekit.ragged import Ragged
+
+
+def picture(tree, **options):
+    text = str(tk.describe(tree, **options))
+    assert max(map(cell_len, text.splitlines())) <= 80
+    assert all(line.isprintable() for line in text.splitlines())
+    return text
+
+
+def words(tree, **options):
+    """The picture on one line, without its guides and its totals."""
+    text = re.sub(r" +[\d.]+[KMGT]? +[\d.]+ [kMGT]?B$", "", picture(tree, **options), flags=re.M)
+    return " ".join(re.sub("[│├└─]", " ", text).split())
+
+
+def test_the_picture():
+    layers = [Layer(jnp.zeros((100, 30), jnp.bfloat16)) for _ in range(48)]
+    assert picture({"layers": layers, "step": np.int32(0), "none": None}).splitlines() == [
+        "dict                                           144K   288 kB",
+        "├─ layers.0 … 47: list of 48 × Layer heads=4   144K   288 kB",
+        "│  ├─ w: bfloat16[100,30]                        3K     6 kB",
+        "│  └─ activation: function relu",
+        "├─ none: None",
+        "└─ step: int32[] numpy                            1      4 B",
+        "49 arrays, 144,001 elements, 288 kB, on cpu:0",
+    ]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        Layer(np.ones(3)),
+        Layer(np.ones(2, np.float32)),
+        Layer(np.ones(2), heads=8),
+        Layer(np.ones(2), heads=4.0),
+        Layer(np.ones(2), jnp.tanh),
+        Scaled(np.ones(2)),
+    ],
+)
+def test_an_odd_child_breaks_a_run(odd):
+    layers = [Layer(np.ones(2))] * 5 + [odd] + [Layer(np.ones(2))] * 6
+    assert re.findall(r"^[├└]─ (.*?):", picture(layers), re.M) == ["0 … 4", "5", "6 … 11"]
+
+
+def test_a_static_field_that_differs_past_what_is_shown_breaks_a_run():
+    a, b = (Scaled(np.ones(2), ("x" * 50, n, "x" * 50)) for n in (1, 2))
+    assert "…" not in re.findall(r"^[├└]─ (.*?):", picture([a, b]), re.M)[0]
+
+
+def test_numbered_names_and_alternating_layers_fold():
+    flax_style = {f"Dense_{i}": {"kernel": np.ones(2)} for i in range(12)}
+    assert "Dense_0 … Dense_11: 12 × dict" in picture(flax_style)
+    text = picture([Layer(np.ones(2)), Scaled(np.ones(2))] * 24)
+    assert "0, 2 … 46: 24 × Layer" in text
+    assert "1, 3 … 47: 24 × Scaled" in text
+    assert "0 … 9999: 10,000 × int 0 to 9999" in picture(list(range(10_000)))
+
+
+def test_depth():
+    tree = {"a": {"b": {"c": np.float32([1, np.nan, 3])}}}
+    assert words(tree, depth=1, stats=True).startswith(
+        "dict 1 NaN a: dict … 1 child [1, 3] mean 2 1 NaN 1 array"
+    )
+    assert len(picture(tree, depth=0).splitlines()) == 2
+    for depth in (-1, 1.5, "2"):
+        with pytest.raises(tk.TreeError, match="depth is"):
+            tk.describe(tree, depth=depth)
+
+
+def test_shardings():
+    x = jnp.ones((4, 4))
+    text = words({"a": sharded(x, "data", "model"), "b": sharded(x), "c": x})
+    assert "a: float32[4,4] P(data,model) over data=2,model=2" in text
+    assert "b: float32[4,4] replicated over data=2,model=2" in text
+    assert "c: float32[4,4] on cpu:0" in text
+
+
+def test_no_array_is_read_without_stats():
+    tree = {"w": Picky(jnp.ones((2, 3))), "key": jax.random.key(0)}
+    assert "x: float32[2,3]" in words(jax.eval_shape(lambda: tree), stats=True)
+    assert "key: *" in words(jax.tree.structure(tree), stats=True)
+    assert "key: *" in words(optree.tree_structure(tree))
+    seen = []
+    closed_over = sharded(jnp.ones(4), "data")
+    jax.jit(lambda tree: seen.append(words([tree, closed_over], stats=True)))(tree)
+    assert "x: float32[2,3] traced" in seen[0]
+    assert "all 1" in seen[0]
+    jax.jit(lambda tree: tree, donate_argnums=0)(tree)
+    assert "x: float32[2,3] (deleted)" in words(tree, stats=True)
+
+    class Unreadable:
+        shape, dtype = (10**6, 10**6), np.dtype(np.float32)
+
+        def __array__(self, *args, **kwargs):
+            raise AssertionError
+
+    assert "1,000,000,000,000 elements, 4 TB" in picture([Unreadable()])
+
+
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray, lambda x: sharded(x, "data")])
+@pytest.mark.parametrize(
+    ("values", "dtype", "expected"),
+    [
+        ([1, 2, np.nan, np.inf, -np.inf, 6], np.float32, "[1, 6] mean 3 1 NaN 2 inf"),
+        ([1, 2, np.nan, 6], jnp.bfloat16, "[1, 6] mean 3 1 NaN"),
+        ([1, 2, np.nan, 6], jnp.float8_e4m3fn, "[1, 6] mean 3 1 NaN"),
+        ([1] * 1000, jnp.bfloat16, "all 1"),
+        ([3e38, 3e38, 3e38, 1e38], np.float32, "[1e+38, 3e+38] mean 2.5e+38"),
+        ([np.nan, np.nan], np.float32, "2 NaN"),
+        ([2**31 - 1, 2**31 - 3], np.int32, "[2147483645, 2147483647] mean 2.15e+09"),
+        ([2**32 - 1, 1], np.uint32, "[1, 4294967295] mean 2.15e+09"),
+        ([True, False, False, False], bool, "[0, 1] mean 0.25"),
+        ([3 + 4j, 1], np.complex64, "[1, 5] mean 3"),
+    ],
+)
+def test_stats(place, values, dtype, expected):
+    assert f" {expected} 1 array" in words(place(np.array(values, dtype)), stats=True)
+
+
+def test_stats_of_what_has_none():
+    tree = [np.ones((0, 2)), jax.random.key(0), np.array(["a"]), np.zeros(1, jax.dtypes.float0)]
+    assert picture(tree, stats=True) == picture(tree)
+
+
+def test_sharded_and_large_arrays_are_reduced_where_they_are(monkeypatch):
+    monkeypatch.delattr(stats, "read")
+    tree = [sharded(jnp.arange(8.0), "data"), jnp.ones(2**20)]
+    assert re.search(r"\[0, 7\] mean 3.5 .* all 1", words(tree, stats=True))
+
+
+def test_a_run_pools_its_stats_but_a_layer_with_a_nan_stands_out():
+    layers = [{"w": np.full(2, float(i))} for i in range(9)]
+    layers[4]["w"][0] = np.nan
+    text = words(layers, stats=True)
+    assert "0 … 3: 4 × dict w: float64[2] numpy [0, 3] mean 1.5 4: dict 1 NaN" in text
+
+
+def test_ragged_has_its_ragged_shape_and_no_spare_capacity_in_its_stats():
+    values = jnp.array([[1.0], [2.0], [6.0], [np.nan]])
+    for array in (values, sharded(values, "data")):
+        text = words({"r": Ragged.from_lengths(array, [2, 1])}, stats=True)
+        assert "r: Ragged float32[2,None,1] capacity=4" in text
+        assert "[1, 6] mean 3 1 array" in text
+    deep = Ragged.from_lengths(Ragged.from_lengths(values, [2, 1]), [1])
+    assert "Ragged float32[1,None,None,1] capacity=4 [1, 2]" in words(deep, stats=True)
+    assert "Ragged float32[1,None,None,1]" in words(jax.eval_shape(lambda: deep), stats=True)
+    assert "offsets: bool True" in words(jax.tree.map(lambda _: True, deep))
+
+
+def test_marks():
+    record, frozen = Mutable(np.ones(1)), Scaled(np.ones(1))
+    tree = {"a": record, "b": record, "c": frozen, "d": frozen, "e": Plain(1), "f": {5: 2, "x": 3}}
+    text = words({**tree, "g": Opaque([np.ones(1)]), "h": cyclic()})
+    assert re.findall(r"(\w+): \w+ \((.*?)\)", text) == [
+        ("b", "same object as a"),
+        ("e", "JAX won't open this"),
+        ("f", "JAX can't sort these keys"),
+        ("g", "holds arrays, but JAX won't open it"),
+        ("1", "back to h"),
+    ]
+
+
+def test_real_models():
+    text = words(eqx.nn.MLP(4, 2, 8, 20, key=jax.random.key(0)))
+    assert "1 … 19: 19 × Linear in_features=8 out_features=8 use_bias=True" in text
+    text = words(nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0))))
+    assert re.search(r"kernel: \w+ float32\[2,3\] 2 arrays", text)
+    assert "Custom static='tag'" in words(Custom(1, "tag"))
+
+
+def test_users_text_stays_text_and_never_stops_the_picture():
+    evil = type("\x1b[2J<script>", (collections.OrderedDict,), {})
+    tree = {
+        "[bold]a[/bold]": evil(),
+        "\x1b]0;title\x07\n\u202e": "\x1b[31m",
+        "k" * 10**6: Scaled(Hostile(), Elementwise(1)),
+        "宽" * 100: np.ones((1,) * 30),
+        "": {Hostile(): 10**5000},
+    }
+    text = picture(tree, stats=True)
+    assert "[bold]a[/bold]: \\x1b[2J<script>" in text
+    assert "\\x1b]0;title\\x07\\n\\u202e" in text
+    assert len(text) < 2000
+
+
+def test_a_deep_tree_keeps_to_80_columns():
+    assert len(picture(nested(500, leaf=np.ones(1))).splitlines()) == 502
+
+
+def test_the_picture_keeps_no_array():
+    tree = [np.ones(2)]
+    array = weakref.ref(tree[0])
+    gc.disable()
+    try:
+        description = tk.describe(tree, stats=True)
+        del tree
+        assert array() is None
+    finally:
+        gc.enable()
+    assert "float64[2]" in repr(description)
+
+
+def test_colour_on_a_terminal_only():
+    code = """
+import os, sys, treekit as tk
+picture = tk.describe({"a": 1})
+print(picture, flush=True)
+os.environ["NO_COLOR"] = "1"
+print(picture, flush=True)
+del os.environ["NO_COLOR"]
+sys.stdout = sys.stderr
+print(picture)
+"""
+    reader, writer = pty.openpty()
+    environment = python_environment(TERM="xterm", NO_COLOR="", FORCE_COLOR="1")
+    done = subprocess.run(
+        [sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    shown = os.read(reader, 4096).decode().splitlines()
+    os.close(writer)
+    os.close(reader)
+    assert "\x1b[" in shown[1]
+    assert [re.sub(r"\x1b\[[\d;]*m", "", line) for line in shown[:2]] == shown[2:]
+    assert done.stderr.decode().splitlines()[-2:] == shown[2:] == ["dict", "└─ a: int 1"]
