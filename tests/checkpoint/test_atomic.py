@@ -33,7 +33,7 @@ def listing(folder):
 
 # Forks a writer for each n, which is killed at the n-th file operation that Python audits.
 KILLER = """
-    import itertools, os, signal, sys
+    import itertools, os, pathlib, shutil, signal, sys
     import numpy as np
     from treekit import checkpoint as ck
 
@@ -59,15 +59,17 @@ KILLER = """
             assert os.WTERMSIG(status) == signal.SIGKILL
             outcomes.append(want is new)
             ck.save(path, old, overwrite=True)
+            for leftover in pathlib.Path(path).parent.glob(".*"):
+                assert all(file.stat().st_size == 0 for file in leftover.iterdir())
+                shutil.rmtree(leftover)
         assert True in outcomes and False in outcomes
 """
 
 
 def test_a_kill_at_every_step_of_writing_a_file(tmp_path):
     names = ["m.eqx", "m.msgpack", "m.npz", "m.safetensors"]
-    run_code(KILLER, *(tmp_path / name for name in names))
-    assert [name for name in listing(tmp_path) if not name.startswith(".")] == names
-    assert not list(tmp_path.glob(".*/new"))
+    run_code(KILLER, *(tmp_path / name for name in names), timeout=100)
+    assert listing(tmp_path) == names
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_an_overflow_beside_nan_and_infinity(through):
     assert "overflow" in refusal(through, saved, np.zeros(4, "f2"), cast=True)
 
 
-DTYPES = [np.dtype(name) for name in ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "bfloat16", "float8_e5m2"]]
+DTYPES = [*map(np.dtype, "?bBilLefd"), np.dtype(jnp.bfloat16), np.dtype(jnp.float8_e5m2)]
 
 
 def test_a_cast_needs_no_asking_exactly_when_it_changes_no_value(through):

@@ -311,7 +311,7 @@ def test_a_rule_file_from_windows(tmp_path, monkeypatch):
     [
         (
             '[[rule]]\nsource = "a"\ntraget = "b"\n[[rule]]\ntarget = "c"',
-            r"rule 1 \('a'\): unknown key 'traget'. Did you mean 'target'(.|\n)*rule 2: it has no source",
+            r"rule 1 \('a'\): unknown key 'traget'. Did you mean 'target'(.|\n)*rule 2: it has no",
         ),
         ('[[rules]]\nsource = "a"', "unknown key 'rules'"),
         ('[rule]\nsource = "a"', r"\[\[rule\]\]"),

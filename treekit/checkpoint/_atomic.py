@@ -38,6 +38,9 @@ def check_target(path: pathlib.Path, overwrite: bool, is_folder: bool) -> pathli
         raise file_error(path, "this is neither a regular file nor a folder.", elsewhere)
     if target.exists() and not overwrite:
         raise _exists(path)
+    parent = next(folder for folder in target.parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise file_error(path, f"{parent} is not a folder that can be written to.", elsewhere)
     return target
 
 
@@ -70,19 +73,29 @@ def _staging(target: pathlib.Path) -> Iterator[pathlib.Path]:
     """A hidden folder beside the target. Its lock tells a live writer's from a killed one's."""
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:40]}."
-    for other in target.parent.glob(f".*{_STAGING_SUFFIX}"):
-        # A writer locks before it writes, so one that is just starting has no "new" yet.
-        if other.name.startswith(prefix) and any(other.glob("new*")):
-            with contextlib.suppress(OSError), (other / "lock").open("r+b") as lock:
-                if _try_lock(lock):
-                    shutil.rmtree(other)
+    for name in os.listdir(target.parent):
+        if name.startswith(prefix) and name.endswith(_STAGING_SUFFIX):
+            with contextlib.suppress(OSError):
+                _remove_if_abandoned(target.parent / name)
     folder = pathlib.Path(tempfile.mkdtemp(_STAGING_SUFFIX, prefix, target.parent))
     try:
-        with (folder / "lock").open("wb") as lock:
-            _try_lock(lock)
-            yield folder
+        with (folder / "unlocked").open("wb") as lock:
+            if _try_lock(lock):
+                os.rename(folder / "unlocked", folder / "locked")
+            try:
+                yield folder
+            finally:  # While it is locked, so that a kill leaves nothing large unaccounted for.
+                shutil.rmtree(folder / "new", ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    (folder / "new").unlink()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_if_abandoned(folder: pathlib.Path) -> None:
+    with (folder / "locked").open("r+b") as lock:
+        if _try_lock(lock):
+            shutil.rmtree(folder)
 
 
 def _try_lock(file: BinaryIO) -> bool:

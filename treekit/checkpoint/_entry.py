@@ -51,7 +51,7 @@ class Entry:
         """A new NumPy array; or the Python number, string or typed PRNG key that was saved."""
         array = self.data.read()
         if self.form == "key":
-            return jax.random.wrap_key_data(array, impl=self.detail)
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=self.detail)
         return array if self.form == "array" else array.item()
 
     @property

@@ -215,6 +215,10 @@ def _warn_if_tied(like: Any, registry: str) -> None:
 
 
 def _is_frozen(cls: Any) -> bool:
-    if dataclasses.is_dataclass(cls):
-        return bool(cls.__dataclass_params__.frozen)  # type: ignore[union-attr]
-    return "frozen" in getattr(cls.__setattr__, "__name__", "")  # attrs
+    """Nobody can update such an object in place, so two of it behave as one does."""
+    is_dataclass = dataclasses.is_dataclass(cls)
+    return (
+        (is_dataclass and cls.__dataclass_params__.frozen)
+        or "frozen" in getattr(cls.__setattr__, "__name__", "")  # attrs
+        or any(base.__module__.startswith(("equinox.", "treekit.")) for base in cls.__mro__)
+    )

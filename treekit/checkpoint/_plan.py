@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from treekit._core.errors import Fault
+from treekit._core.errors import Fault, tree_error
 from treekit.checkpoint import _nesting, _steps
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, short_names
+from treekit.checkpoint._files import PastLimit
 from treekit.checkpoint._rule import Rule, known_axes, parts, settings, templates
 from treekit.checkpoint._rules import Rules, label
 from treekit.checkpoint._steps import StepError
@@ -191,7 +192,9 @@ def plan(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) ->
                 cause = f"both {origins[name]} and {origin} would get this name."
                 faults.append(Fault(name_path(name), cause, "Rename or drop one of them."))
             entries[name], origins[name] = entry, origin
-        moves.append(Move([*group], [name for name, _ in outputs], applier and applier.number))
+        moves.append(
+            Move([*group], [name for name, _ in outputs], applier.number if applier else None)
+        )
 
     def rename(name: str) -> str | None:
         applier, match = _first_match(appliers, (name,))
@@ -201,7 +204,10 @@ def plan(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) ->
         return applier.targets[0].fill(match.values) if is_renamed else None
 
     for name in entries:
-        _nesting.check_name(name)
+        try:
+            _nesting.check_name(name)
+        except PastLimit as error:
+            raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
     nesting = _nesting.renest(checkpoint.nesting, entries, rename)
     result = dataclasses.replace(checkpoint, entries=entries, nesting=nesting)
     unmade = [t for a in dict.fromkeys(broken) if not a.rule.drop for t in a.targets]
@@ -220,7 +226,7 @@ def _first_match(
 def _no_match(
     applier: _Applier,
     appliers: list[_Applier],
-    spellings: dict[str, tuple[str, ...]],
+    spellings: Mapping[str, tuple[str, ...]],
     unmatched: list[str],
     suggest: Suggester,
 ) -> Fault:

@@ -248,7 +248,7 @@ def _refusal(leaf: Any) -> tuple[str, str] | None:
         return f"this {type(leaf).__name__} has no values.", "Save real arrays."
     return (
         f"{show_leaf(leaf)} can't be stored.",
-        "Make it an array, a number, a string or a static field, or register its class as a pytree.",
+        "Make it an array, a number, a string or a static field, or register it as a pytree.",
     )
 
 

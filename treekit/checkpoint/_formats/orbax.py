@@ -77,7 +77,7 @@ class _Deferring(_handlers.NumpyHandler):  # type: ignore[misc]
                 [array] = _in_thread(lambda: asyncio.run(reader.deserialize([info])))
                 if array.shape != shape or array.dtype != dtype:
                     raise ValueError(f"{info.name!r} changed after it was opened")
-            return np.asarray(array, order="C").view(dtype)
+            return np.asarray(array.view(dtype), order="C")
 
         is_number = self._stored_type == "scalar" and not shape
         data = Lazy(shape, dtype, read, lambda: _lazy.slabs(read()))
@@ -109,11 +109,11 @@ def _read_item(path: pathlib.Path, depth: int) -> Checkpoint:
         return _from_builtins(_read_array(path), path)
     if layout.is_tree(path):
         return _read_tree(path)
-    for name in ("metadata", "data.json"):
+    for name in layout.JSON_FILES:
         if (path / name).is_file():
             return _from_builtins(read_json(path / name), path)
-    if (path / "jax_random_key").is_dir():
-        data = _read_array(path / "jax_random_key").data
+    if (path / layout.KEY_FOLDER).is_dir():
+        data = _read_array(path / layout.KEY_FOLDER).data
         is_typed = read_json(path / "jax_random_key_metadata" / "metadata")["typed"]
         # Orbax records no implementation here, and restores the default one.
         impl = jax.config.values["jax_default_prng_impl"]
@@ -172,7 +172,7 @@ def _from_builtins(tree: Any, path: pathlib.Path) -> Checkpoint:
 
 
 def _read_tree(path: pathlib.Path) -> Checkpoint:
-    custom = {}
+    custom: Any = {}
     if (path / layout.TREE_FILE).is_file():
         metadata = read_json(path / layout.TREE_FILE)
         leaves = metadata["tree_metadata"].values()

@@ -10,12 +10,14 @@ import re
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
+JSON_FILES = ("metadata", "data.json")
+KEY_FOLDER = "jax_random_key"
 UNFINISHED = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(r"(|.*[_-])([0-9]+)")
 _OWN_NAMES = re.compile(
     r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
     r"|d|manifest\.ocdbt|ocdbt\.process_\w+|orbax\.checkpoint|checkpoint|metadata|metrics"
-    r"|descriptor|\.DS_Store"
+    r"|data\.json|descriptor|\.DS_Store"
 )
 
 
@@ -45,8 +47,9 @@ def is_checkpoint(folder: pathlib.Path) -> bool:
     """Whether this is a pytree or a step, as opposed to a run or anything else."""
     if is_tree(folder) or (folder / STEP_FILE).is_file():
         return True
-    if (folder.absolute().parent / STEP_FILE).is_file() and (folder / "metadata").is_file():
-        return True  # A JSON item.
+    is_in_a_step = (folder.resolve().parent / STEP_FILE).is_file()
+    if is_in_a_step and any((folder / name).exists() for name in (*JSON_FILES, KEY_FOLDER)):
+        return True
     # Steps had no file of their own at first.
     return step_number(folder.resolve()) is not None and any(
         is_tree(item) and not (item / STEP_FILE).exists() for item in items(folder)

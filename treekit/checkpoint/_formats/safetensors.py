@@ -74,9 +74,8 @@ def _entry(source: Source, start: int, name: str, fields: dict[str, Any]) -> Ent
     dtype = np.dtype(_DTYPES[code])
     data = _lazy.span(source, start + begin, check_shape(fields["shape"], dtype, name), dtype)
     if data.nbytes != end - begin:
-        raise ValueError(
-            f"the shape of {name!r} needs {data.nbytes:,} bytes, but its offsets span {end - begin:,}"
-        )
+        spanned = f"its offsets span {end - begin:,}"
+        raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
     return Entry(data)
 
 

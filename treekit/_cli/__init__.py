@@ -1,0 +1,5 @@
+"""The `treekit` command."""
+
+from treekit._cli.entry import main
+
+__all__ = ["main"]

@@ -1,0 +1,74 @@
+"""What the commands share: entries as leaves and as JSON, and the progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from treekit._debug.outline import show_bytes
+from treekit._debug.wording import show_count
+from treekit.checkpoint import _lazy
+from treekit.checkpoint._entry import Entry
+
+Advance = Callable[[int], None]
+
+
+class Unread:
+    """An array that `describe` and `diff` read only if they need its values, and then let go."""
+
+    def __init__(self, data: _lazy.Lazy) -> None:
+        self.shape, self.dtype, self._read = data.shape, data.dtype, data.read
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> _lazy.Array:
+        return self._read()
+
+
+def entry_json(entry: Entry) -> dict[str, Any]:
+    return {"shape": list(entry.shape), "dtype": entry.type_name, "bytes": entry.nbytes}
+
+
+def scalar_json(value: Any) -> Any:
+    """Strict JSON has no NaN, infinity, complex numbers or bytes: they become text."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, int):
+        return value if value.bit_length() <= 1024 else hex(value)
+    return value if isinstance(value, str | None) else str(value)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def total_bytes(entries: Mapping[str, Entry]) -> int:
+    return sum(entry.nbytes for entry in entries.values())
+
+
+def summary(entries: Mapping[str, Entry]) -> str:
+    return f"{show_count(len(entries), 'tensor')}, {show_bytes(total_bytes(entries))}"
+
+
+@contextlib.contextmanager
+def progress(verb: str, total: int) -> Iterator[Advance]:
+    """A bar of bytes on standard error, if that is a terminal."""
+    if not total or sys.stderr is None or not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        verb,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda count: bar.advance(task, count)

@@ -1,0 +1,108 @@
+"""`treekit show`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from treekit._cli.common import (
+    Advance,
+    Unread,
+    entry_json,
+    print_json,
+    progress,
+    scalar_json,
+    total_bytes,
+)
+from treekit._core.leaves import dtype_kind
+from treekit._core.paths import printable
+from treekit._debug.describe import describe
+from treekit._debug.stats import Stats, measure, merge
+from treekit.checkpoint import _lazy, _nesting, _open
+from treekit.checkpoint._entry import Checkpoint, Entry
+
+
+def show(path: str, depth: int | None, stats: bool, as_json: bool) -> int:
+    """List a checkpoint's tensors. Without --stats, none of them is read."""
+    checkpoint = _open.open(path)
+    with progress("Reading", total_bytes(checkpoint) if stats else 0) as advance:
+        if as_json:
+            document = _document(checkpoint, depth, advance if stats else None)
+        else:
+            picture = describe(_tree(checkpoint, advance), depth, stats)
+    if as_json:
+        print_json(document)
+        return 0
+    first, *shards = checkpoint.paths
+    details = [checkpoint.format]
+    details += [f"{len(shards)} shards"] if len(shards) > 1 else []
+    details += ["no names: these are positions"] if checkpoint.nameless else []
+    print(f"{printable(str(first))} ({', '.join(details)})")
+    print(picture)
+    for name, entry in checkpoint.items():
+        if entry.form == "unreadable":
+            print(printable(f"{name}: {entry.detail}"))
+    return 0
+
+
+class Unreadable:
+    """Its class's name is what the picture shows."""
+
+
+def _tree(checkpoint: Checkpoint, advance: Advance) -> Any:
+    def leaf(name: str, _: Any) -> Any:
+        entry = checkpoint[name]
+        if entry.form == "array":
+            return Unread(_lazy.watched(entry.data, advance))
+        if entry.form == "key":
+            return jax.ShapeDtypeStruct(entry.shape, entry.dtype)
+        return Unreadable() if entry.form == "unreadable" else entry.read()
+
+    # Dotted names nest, so that like layers fold into one row.
+    is_one_leaf = checkpoint.nesting is _nesting.LEAF
+    nesting = _nesting.LEAF if is_one_leaf else _nesting.nest(checkpoint, checkpoint.nesting)
+    return _with_text_keys(_nesting.fill(nesting, leaf))
+
+
+def _with_text_keys(node: Any) -> Any:
+    """A file may mix kinds of key, which the picture would flag as a problem for JAX."""
+    if isinstance(node, dict):
+        return {str(key): _with_text_keys(child) for key, child in node.items()}
+    return type(node)(map(_with_text_keys, node)) if isinstance(node, list | tuple) else node
+
+
+def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None) -> Any:
+    """Each name, cut at `depth`, with its entry or with the totals of what lies beneath it."""
+    groups: dict[str, dict[str, Entry]] = {}
+    for name, entry in checkpoint.items():
+        groups.setdefault(".".join(name.split(".")[:depth]), {})[name] = entry
+    tensors = {}
+    for name, group in groups.items():
+        if list(group) != [name]:
+            fields: dict[str, Any] = {"count": len(group), "bytes": total_bytes(group)}
+        elif group[name].form in ("number", "constant"):
+            fields = {**entry_json(group[name]), "value": scalar_json(group[name].read())}
+        else:
+            fields = entry_json(group[name])
+        if advance and (stats := merge(_stats(entry, advance) for entry in group.values())):
+            ends = {"min": stats.low, "max": stats.high, "mean": stats.mean}
+            fields["stats"] = {
+                key: scalar_json(v) if stats.finite else None for key, v in ends.items()
+            }
+            fields["stats"].update(nan=stats.nans, inf=stats.infinities)
+        tensors[name] = fields
+    return {
+        "path": str(checkpoint.paths[0]),
+        "format": checkpoint.format,
+        "count": len(checkpoint),
+        "bytes": total_bytes(checkpoint),
+        "metadata": checkpoint.extra,
+        "tensors": tensors,
+    }
+
+
+def _stats(entry: Entry, advance: Advance) -> Stats | None:
+    if dtype_kind(entry.dtype) in ("key", "other"):
+        return None
+    return merge(measure(block)() for block in _lazy.watched(entry.data, advance).blocks())
