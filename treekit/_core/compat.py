@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +46,15 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def _concrete_array_types() -> list[type]:
+    """JAX exports no name for the class of its arrays, and making one would start a backend."""
+    extensions = [module for name, module in sys.modules.copy().items() if name.startswith("jaxlib")]
+    found = {vars(module).get("ArrayImpl") for module in extensions}
+    return [cls for cls in found if isinstance(cls, type)]
+
+
+CONCRETE_ARRAY_TYPES = _concrete_array_types()
+
 is_committed: Callable[[Any], bool] = operator.attrgetter(
     "committed" if hasattr(jax.Array, "committed") else "_committed"
 )
@@ -82,16 +93,15 @@ def constrain(array: Any, sharding: Any) -> Any:
     mesh = sharding.mesh
     if not has_axes(mesh, "Explicit"):
         return jax.lax.with_sharding_constraint(array, sharding)
-    typed = {
-        name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind.name == "Explicit"
-    }
-    spec = [
-        tuple(name for name in spec_axes(entry) if name in typed) or None for entry in sharding.spec
-    ]
-    return jax.sharding.reshard(
-        array,
-        jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)),  # type: ignore[no-untyped-call]
-    )
+    typed = {n for n, kind in zip(mesh.axis_names, mesh.axis_types) if kind.name == "Explicit"}
+    # A mesh that has both kinds of axis leaves its automatic ones to the compiler.
+    return jax.sharding.reshard(array, _only_axes(sharding, typed))
+
+
+def _only_axes(sharding: Any, names: set[Any]) -> Any:
+    partition: Any = jax.sharding.PartitionSpec
+    spec = [tuple(n for n in spec_axes(entry) if n in names) or None for entry in sharding.spec]
+    return jax.sharding.NamedSharding(sharding.mesh, partition(*spec))
 
 
 def spec_axes(entry: Any) -> tuple[Any, ...]:
@@ -104,9 +114,20 @@ def is_committed(array: Any) -> bool:
     return bool(array.committed if hasattr(array, "committed") else array._committed)
 
 
+def is_ref(value: object) -> bool:
+    """A mutable array, whose values are `value[...]`."""
+    return hasattr(jax, "Ref") and isinstance(value, jax.Ref)
+
+
+def outside_any_mesh() -> Any:
+    """A context in which `jit` takes arrays on any devices, whatever mesh the user has set."""
+    is_set = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
+
+
 def jit_converts(value: object) -> bool:
-    """Whether `jit` takes an object for its `__jax_array__`, as only older versions do."""
-    if not hasattr(type(value), "__jax_array__"):
+    """Whether `jit` takes a non-array: older versions call `__jax_array__`, newer take a `Ref`."""
+    if not (hasattr(type(value), "__jax_array__") or is_ref(value)):
         return False
     try:
         jax.make_jaxpr(lambda leaf: leaf)(value)
