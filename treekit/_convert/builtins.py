@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 from treekit._convert.namedtuples import record_class
@@ -10,14 +11,18 @@ from treekit._core.errors import Fault, name_clash, raise_faults, tree_error
 from treekit._core.leaves import is_function_or_string
 from treekit._core.matching import ABSENT, match, missing
 from treekit._core.paths import show_value
-from treekit._core.shells import DictShell, Shell
-from treekit._core.structure import Structure, flatten, fold
+from treekit._core.registries import Openers, UnsortableKeysError
+from treekit._core.shells import Shell
+from treekit._core.structure import Structure, flatten
 
 T = TypeVar("T")
 
 
-class _NameClashError(Exception):
-    pass
+_SHALLOW = 24
+
+
+class _NeedsCareError(Exception):
+    """The quick way keeps no paths, so it leaves cycles, great depth and odd keys to the other."""
 
 
 def to_builtins(
@@ -34,23 +39,49 @@ def to_builtins(
     """
     if records not in ("dict", "namedtuple"):
         raise tree_error(None, f"records is {show_value(records)}.", 'Use "dict" or "namedtuple".')
-    try:
-        return fold(tree, _as_builtin if records == "dict" else _as_namedtuple, registry)
-    except _NameClashError:
-        pass
-    structure = flatten(tree, registry)[1]
+    build = _as_builtin if records == "dict" else _as_namedtuple
+    with contextlib.suppress(_NeedsCareError, UnsortableKeysError):
+        return _convert_shallow(tree, build, Openers(registry))
+    leaves, structure = flatten(tree, registry)
     raise_faults(key_clashes(structure, only_unsortable=True))
+    values = structure.by_slot(leaves)
+    for shell, slot, start, stop in reversed(structure.branches):
+        values[slot] = build(shell, values[start:stop])
+    return values[0]
+
+
+def _convert_shallow(tree: Any, build: Callable[[Shell, list[Any]], Any], openers: Openers) -> Any:
+    known, records_are_dicts = openers.known, build is _as_builtin
+
+    def convert(node: Any, open_node: Any, depth: int) -> Any:
+        if depth > _SHALLOW:
+            raise _NeedsCareError
+        shell, children = open_node(node)
+        is_dict = records_are_dicts and shell.is_dict_like
+        keys, index = shell.keys, 0
+        built: Any = {} if is_dict else list(children)
+        for child in children:
+            try:
+                opener = known[type(child)]
+            except KeyError:
+                opener = openers.learn(child)
+            if opener is not None:
+                child = convert(child, opener, depth + 1)
+            built[keys[index] if is_dict else index] = child
+            index += 1  # noqa: SIM113  (enumerate costs a tenth of the whole)
+        return built if is_dict else build(shell, built)
+
+    opener = openers.opener(tree)
+    return tree if opener is None else convert(tree, opener, 0)
 
 
 def _as_builtin(shell: Shell, children: list[Any]) -> Any:
     kind = shell.kind
     if kind == "record" or kind == "mapping":
-        keys = shell.keys
-        if type(shell) is not DictShell and not _sortable(keys):
-            keys = tuple(map(str, keys))
-            if len(set(keys)) < len(keys):
-                raise _NameClashError
-        return dict(zip(keys, children))
+        named = dict(zip(shell.keys if shell.is_dict_like else map(str, shell.keys), children))
+        if len(named) < len(children):
+            raise _NeedsCareError
+        return named
     if kind == "namedtuple":
         return tuple.__new__(shell.type, children)
     return None if kind == "none" else tuple(children)
@@ -61,19 +92,11 @@ def _as_namedtuple(shell: Shell, children: list[Any]) -> Any:
     return _as_builtin(shell, children) if cls is None else tuple.__new__(cls, children)
 
 
-def _sortable(keys: Sequence[Any]) -> bool:
-    try:
-        sorted(keys)
-    except TypeError:
-        return False
-    return True
-
-
 def key_clashes(structure: Structure, *, only_unsortable: bool = False) -> list[Fault]:
     """A fault for each two keys of one node that are the same as strings."""
     faults = []
     for shell, slot, _, _ in structure.branches:
-        if shell.kind in ("mapping", "record") and not (only_unsortable and _sortable(shell.keys)):
+        if shell.kind in ("mapping", "record") and not (only_unsortable and shell.is_dict_like):
             first: dict[str, Any] = {}
             for key in shell.keys:
                 if first.setdefault(str(key), key) is not key:

@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 
 from treekit._convert.builtins import key_clashes
 from treekit._core.bits import from_plain, plain_dtype, plain_shape, to_plain
-from treekit._core.compat import is_tracer
+from treekit._core.compat import CONCRETE_ARRAY_TYPES, is_tracer
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.leaves import (
     dtype_kind,
@@ -31,6 +31,8 @@ from treekit._core.structure import Structure, flatten, picker, plan
 
 T = TypeVar("T", default=Any)
 _LIKE = "the codec's `like`"
+_ndarray, _asarray = np.ndarray, np.asarray
+_ARRAY_TYPES = frozenset({*CONCRETE_ARRAY_TYPES, *(np.dtype(c).type for c in "?bhilqBHILQefdFD")})
 
 
 class Column(NamedTuple):
@@ -72,7 +74,9 @@ class Codec(Generic[T]):
                 columns[index] = column
         raise_faults(faults)
 
-        order, self._wire = flatten(_wire_layout(self._structure, columns))
+        layout = _wire_layout(self._structure, columns)
+        order, self._wire = flatten(layout)
+        self._wire_treedef = jax.tree.structure(layout)  # rebuilds builtins at C++'s speed
         self._columns = [columns[index] for index in order]
         """In the wire's order, which is dm-tree's."""
         self._pick_columns = picker(order)
@@ -93,7 +97,7 @@ class Codec(Generic[T]):
 
     def encode(self, tree: T) -> Any:
         """The wire form of `tree`. An array that needs no change is not copied."""
-        return self._wire.unflatten(self._encode_columns(tree)[0])
+        return self._wire_treedef.unflatten(self._encode_columns(tree)[0])
 
     def decode(self, wire: Any) -> T:
         """The tree that `wire` holds, with any leading axes that its arrays share."""
@@ -120,11 +124,14 @@ class Codec(Generic[T]):
         arrays = []
         unbatched = True
         for leaf, (shape, dtype) in zip(self._pick_columns(leaves), self._ready):
-            if type(leaf) is not np.ndarray or leaf.dtype is not dtype or leaf.shape != shape:
+            array = leaf
+            if type(leaf) is not _ndarray:
+                array = _asarray(leaf) if type(leaf) in _ARRAY_TYPES else None
+            if array is None or array.dtype is not dtype or array.shape != shape:
                 column = self._columns[len(arrays)]
-                leaf = _encode_leaf(column, leaf, faults)
-                unbatched = unbatched and leaf is not None and leaf.shape == column.wire_shape
-            arrays.append(leaf)
+                array = _encode_leaf(column, leaf, faults)
+                unbatched = unbatched and array is not None and array.shape == column.wire_shape
+            arrays.append(array)
         leading = () if unbatched else _shared_axes(self._columns, arrays, faults)
         if faults:
             raise_faults(faults)

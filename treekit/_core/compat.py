@@ -48,7 +48,9 @@ def is_tracer(value: object) -> bool:
 
 def _concrete_array_types() -> list[type]:
     """JAX exports no name for the class of its arrays, and making one would start a backend."""
-    extensions = [module for name, module in sys.modules.copy().items() if name.startswith("jaxlib")]
+    extensions = [
+        module for name, module in sys.modules.copy().items() if name.startswith("jaxlib")
+    ]
     found = {vars(module).get("ArrayImpl") for module in extensions}
     return [cls for cls in found if isinstance(cls, type)]
 

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -65,6 +69,14 @@ def nearest(name: str, names: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the closest of `names`; or nothing."""
     close = difflib.get_close_matches(name, list(names), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called treekit, however deep inside it this is."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    inside = len(list(itertools.takewhile("treekit".__eq__, packages)))
+    warnings.warn(message, stacklevel=inside + 1)
 
 
 def import_extra(module: str, package: str, purpose: str) -> ModuleType:

@@ -58,13 +58,15 @@ class _RegisteredShell(Shell):
 
 
 class JaxShell(_RegisteredShell):
-    __slots__ = ("_unflatten", "entries")
+    __slots__ = ("_unflatten", "entries", "is_dict_like")
     registry = "jax"
+    is_dict_like: bool
 
     def __init__(self, node: Any, entries: Sequence[Any], data: Any) -> None:
         self.type, self.data = type(node), data
         self.entries: Sequence[Any] | None = entries
         self.kind, self.keys = _classify(node, entries)
+        self.is_dict_like = super().is_dict_like
         self._unflatten: Any = None
 
     def close(self, children: Sequence[Any]) -> Any:
@@ -91,11 +93,11 @@ class JaxShell(_RegisteredShell):
     def __copy__(self) -> JaxShell:
         twin = object.__new__(JaxShell)
         twin.type, twin.kind, twin.keys, twin.data = self.type, self.kind, self.keys, self.data
-        twin.entries, twin._unflatten = self.entries, None
+        twin.entries, twin.is_dict_like, twin._unflatten = self.entries, self.is_dict_like, None
         return twin
 
     def __getstate__(self) -> Any:
-        state = {name: getattr(self, name) for name in _RegisteredShell.__slots__}
+        state = {name: getattr(self, name) for name in ("type", "kind", "keys", "is_dict_like")}
         return None, {**state, "data": ByName.wrap(self.data), "entries": None, "_unflatten": None}
 
 
@@ -111,26 +113,29 @@ def jax_dataclass_opener(cls: type) -> Opener:
     """
     fields = {field.name for field in dataclasses.fields(cls)}
     flatten, is_ = compat.flatten_one_level, operator.is_
-    last: Shell | None = None
+    last: Any = None
+    known: Any = object()
+    arity, size = 0, -1
 
     def open_dataclass(node: Any) -> Opened:
-        nonlocal last
+        nonlocal last, known, arity, size
         if last is not None:
             children, data = flatten(node)
-            known = last.data
             if type(children) is not list:
                 children = list(children)
-            if len(children) == len(last.keys) and (
+            if len(children) == arity and (
                 data is known
                 or (
-                    type(data) is type(known) is tuple
-                    and len(data) == len(known)
-                    and all(map(is_, data, known))
+                    type(data) is tuple
+                    and len(data) == size
+                    and (data[0] is known[0] if size == 1 else all(map(is_, data, known)))
                 )
             ):
                 return last, children
         shell, children = open_jax_node(node)
-        last = shell if fields.issuperset(shell.keys) else None
+        if fields.issuperset(shell.keys):
+            last, known, arity = shell, shell.data, len(shell.keys)
+            size = len(known) if type(known) is tuple else -1
         return shell, children
 
     return open_dataclass

@@ -75,6 +75,11 @@ class Shell:
         return twin
 
     @property
+    def is_dict_like(self) -> bool:
+        """Whether its children have names, which sort together."""
+        return self.kind in ("mapping", "record") and are_sortable(self.keys)
+
+    @property
     def wraps_value(self) -> bool:
         """Whether the node lends its name to its only child, as an NNX variable does."""
         return self.kind == "record" and self.keys == ("value",)
@@ -102,7 +107,7 @@ class SequenceShell(Shell):
     """A list or a tuple, and no subclass."""
 
     __slots__ = ("keys", "type")
-    kind, registry, data = "sequence", "jax", None
+    kind, registry, data, is_dict_like = "sequence", "jax", None, False
 
     def __init__(self, cls: Any, length: int) -> None:
         self.type = cls
@@ -152,7 +157,7 @@ class DictShell(Shell):
     """A dict, whose children are in sorted order. It closes in the order that it had."""
 
     __slots__ = ("keys", "order")
-    type, kind, registry = dict, "mapping", "jax"
+    type, kind, registry, is_dict_like = dict, "mapping", "jax", True
 
     def __init__(self, keys: tuple[Any, ...], order: tuple[Any, ...]) -> None:
         self.keys = keys
@@ -189,7 +194,7 @@ class MixedDictShell(DictShell):
     """A dict whose keys can't be sorted together, in optree's order."""
 
     __slots__ = ()
-    registry = "optree"
+    registry, is_dict_like = "optree", False
 
 
 def _total_order(node: Any) -> tuple[Any, ...]:
@@ -261,6 +266,14 @@ def builtin_openers() -> dict[type, Opener]:
         collections.OrderedDict: open_ordered_dict,
         collections.defaultdict: open_default_dict,
     }
+
+
+def are_sortable(keys: Sequence[Any]) -> bool:
+    try:
+        sorted(keys)
+    except TypeError:
+        return False
+    return True
 
 
 def is_namedtuple(node: object) -> bool:

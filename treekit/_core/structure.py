@@ -37,15 +37,22 @@ class Structure:
         """Slots whose static data is copied for each new tree, so that none can change ours."""
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        values: list[Any] = [None] * self.slot_count
-        for slot, leaf in zip(self.leaf_slots, leaves, strict=True):
-            values[slot] = leaf
+        if len(leaves) != len(self.leaf_slots):
+            raise ValueError(f"Expected {len(self.leaf_slots)} leaves, got {len(leaves)}.")
+        values = self.by_slot(leaves)
         mutable = self.mutable_slots
         for shell, slot, start, stop in reversed(self.branches):
             if slot in mutable:
                 shell = shell.with_data(snapshot(shell.data))
             values[slot] = shell.close(values[start:stop])
         return values[0]
+
+    def by_slot(self, leaves: Sequence[Any]) -> list[Any]:
+        """A value for each slot: the leaves in theirs, and None in the others."""
+        values: list[Any] = [None] * self.slot_count
+        for slot, leaf in zip(self.leaf_slots, leaves):
+            values[slot] = leaf
+        return values
 
     def split(self, tree: Any) -> Sequence[Any] | None:
         """What `tree` has in the leaves' places, if all its inner nodes are exactly these."""
@@ -192,44 +199,6 @@ def _take_apart(tree: Any, registry: str) -> tuple[list[Any], Structure]:
             if not ancestors:
                 return values, Structure(branches, leaf_slots, registry)
             _, slots = ancestors.popitem()
-
-
-def fold(tree: Any, build: Callable[[Shell, list[Any]], Any], registry: str = "auto") -> Any:
-    """Rebuild `tree` from the leaves up, with `build(shell, children)` for each inner node."""
-    openers = Openers(registry)
-    known = openers.known
-    ancestors: dict[int, Any] = {}  # id -> where the work stood when that ancestor was met
-    shell: Any = None
-    siblings = iter((tree,))
-    built: list[Any] = []
-    while True:
-        for value in siblings:
-            try:
-                opener = known[type(value)]
-            except KeyError:
-                opener = openers.learn(value)
-            if opener is None:
-                built.append(value)
-                continue
-            identity = id(value)
-            if identity in ancestors:
-                _explain(tree, openers)
-            ancestors[identity] = shell, siblings, built, value
-            try:
-                shell, children = opener(value)
-            except UnsortableKeysError:
-                _explain(tree, openers)
-            if len(ancestors) > MAX_DEPTH and children:
-                _explain(tree, openers)
-            siblings = iter(children)
-            built = []
-            break
-        else:
-            if shell is None:
-                return built[0]
-            value = build(shell, built)
-            shell, siblings, built, _ = ancestors.popitem()[1]
-            built.append(value)
 
 
 def _explain(tree: Any, openers: Openers) -> NoReturn:

@@ -95,7 +95,7 @@ def _join_program(
     leading: tuple[int, ...], dtype: Any, as_bytes: bool, padding: int, sharding: Any
 ) -> Any:
     def ravel_chunk(*leaves: Any) -> Any:
-        return traced.concatenate(leaves, leading, dtype, as_bytes, padding)
+        return traced.concatenate(leaves, leading, dtype, as_bytes, padding, differentiable=False)
 
     return jax.jit(ravel_chunk, **({} if sharding is None else {"out_shardings": sharding}))
 
@@ -191,7 +191,8 @@ def _cut_program(
     specs: tuple[LeafSpec, ...], as_bytes: bool, restore: bool, static: tuple[int, ...] | None
 ) -> Any:
     def unravel_chunk(vector: Any, offsets: Any) -> list[Any]:
-        vector = traced.gathered(vector, vector.ndim - 1)
+        dtype = vector.dtype
+        vector = to_plain(traced.gathered(vector, vector.ndim - 1))  # see `traced.concatenate`
         leaves = []
         for position, spec in enumerate(specs):
             count = element_count(spec, as_bytes)
@@ -201,7 +202,7 @@ def _cut_program(
                 # Unsigned, so that JAX adds no test for a negative index.
                 start = lax.index_in_dim(offsets, position, keepdims=False).astype(np.uint32)
                 part = lax.dynamic_slice_in_dim(vector, start, count, axis=vector.ndim - 1)
-            leaves.append(traced.decode(part, spec, as_bytes, restore))
+            leaves.append(traced.decode(part, spec, as_bytes, restore, dtype))
         return leaves
 
     shardings = [spec.sharding for spec in specs]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +18,7 @@ from treekit._ravel.specs import LeafSpec
 
 _ALIGNMENT = 64  # On a CPU, JAX adopts memory that is aligned so, and copies any other.
 SMALL_BYTES = 1 << 20
+_THREADED_BYTES = 1 << 25
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -24,13 +28,28 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def private_copy(array: Any) -> Any:
-    """A copy that JAX may adopt, since no one else can write to it."""
-    if array.nbytes < 1 << 14:
-        return array.copy()
-    twin = aligned_empty(array.shape, array.dtype)
-    np.copyto(twin, array)
-    return twin
+def private_copies(arrays: Sequence[Any]) -> list[Any]:
+    """Copies that JAX may adopt, since no one else can write to them.
+
+    They share one allocation, which the system maps three times as quickly as many small ones.
+    """
+    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+    arena = aligned_empty((sum(sizes),), np.dtype(np.uint8))
+    twins = [
+        arena[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        for start, array in zip(itertools.accumulate(sizes, initial=0), arrays)
+    ]
+    _copy_each(twins, arrays, arena.nbytes)
+    return twins
+
+
+def _copy_each(targets: Sequence[Any], sources: Sequence[Any], nbytes: int) -> None:
+    if len(targets) < 2 or nbytes < max(_THREADED_BYTES, len(targets) * SMALL_BYTES // 4):
+        for target, source in zip(targets, sources):
+            np.copyto(target, source)
+        return
+    with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        list(pool.map(np.copyto, targets, map(np.asarray, sources)))
 
 
 def cast(array: Any, dtype: Any) -> Any:
@@ -80,8 +99,7 @@ def ravel(packing: Packing, leaves: Sequence[Any], leading: tuple[int, ...], pla
             return np.frombuffer(joined, packing.dtype)
     vector = aligned_empty((*leading, packing.size), packing.dtype)
     if planned and packing.is_uniform:
-        for leaf, (cut, shape) in zip(leaves, packing.cuts):
-            vector[cut].reshape(shape)[...] = leaf
+        _copy_each(views(packing, vector, range(len(leaves))), leaves, vector.nbytes)
     else:
         for leaf, (cut, _) in zip(leaves, packing.cuts):
             vector[..., cut] = encode(leaf, leading, packing)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, Generic, Self
 
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 from typing_extensions import TypeVar
 
-from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.errors import Fault, raise_faults, tree_error, warn
 from treekit._core.leaves import is_array, is_python_number
 from treekit._core.matching import ABSENT, match, missing
 from treekit._core.paths import Path, show_value
@@ -181,7 +180,7 @@ class Layout(Generic[T]):
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(message, stacklevel=6)
+            warn(message)
 
     def _left_out_arrays(self, rest: Any) -> list[Any]:
         if not self._left_out:

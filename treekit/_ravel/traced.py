@@ -20,19 +20,28 @@ from treekit._ravel.specs import LeafSpec, canonical
 
 
 def concatenate(
-    leaves: Sequence[Any], leading: tuple[int, ...], dtype: Any, as_bytes: bool, padding: int = 0
+    leaves: Sequence[Any],
+    leading: tuple[int, ...],
+    dtype: Any,
+    as_bytes: bool,
+    padding: int,
+    differentiable: bool,
 ) -> Any:
+    # XLA's CPU backend alters the NaNs of bfloat16 and float8 as it moves them, and in some
+    # versions can't join int4. Their bits are safe, but have no derivative.
+    as_bits = not differentiable or dtype_kind(dtype) == "integer"
     parts = []
     for leaf in leaves:
-        leaf = gathered(leaf)
-        leaf = _to_bytes(leaf) if as_bytes else cast(leaf, dtype)
-        parts.append(lax.reshape(leaf, (*leading, math.prod(leaf.shape[len(leading) :]))))
+        if math.prod(leaf.shape[len(leading) :]):  # empty complex parts can crash XLA
+            leaf = _to_bytes(gathered(leaf)) if as_bytes else cast(gathered(leaf), dtype)
+            shape = (*leading, math.prod(leaf.shape[len(leading) :]))
+            parts.append(lax.reshape(to_plain(leaf) if as_bits else leaf, shape))
     if padding or not parts:
-        parts.append(lax.full((*leading, padding), 0, dtype))
+        parts.append(lax.full((*leading, padding), 0, plain_dtype(dtype) if as_bits else dtype))
     # XLA's compile time grows faster than a concatenate's operands, so join them in a tree.
     while len(parts) > 1:
         parts = [lax.concatenate(parts[i : i + 32], len(leading)) for i in range(0, len(parts), 32)]
-    return parts[0]
+    return from_plain(parts[0], dtype) if as_bits else parts[0]
 
 
 def gathered(array: Any, keep: int = 0) -> Any:
@@ -46,8 +55,13 @@ def gathered(array: Any, keep: int = 0) -> Any:
 def cast(array: Any, dtype: Any) -> Any:
     if array.dtype == dtype and not array.aval.weak_type:
         return array
-    if dtype_kind(array.dtype) == "complex" and dtype_kind(dtype) in ("integer", "float"):
+    source, target = dtype_kind(array.dtype), dtype_kind(dtype)
+    if source == "complex" and target == "bool":
+        return array != array.dtype.type(0)
+    if source == "complex" and target != "complex":
         array = lax.real(array)
+    elif source == "integer" and target == "float" and dtype.itemsize < 4:
+        array = lax.convert_element_type(array, np.float32)  # round in the host's two steps
     return lax.convert_element_type(array, dtype)
 
 
@@ -73,13 +87,17 @@ def _from_bytes(part: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return from_plain(lax.bitcast_convert_type(part, plain), dtype)
 
 
-def decode(part: Any, spec: LeafSpec, as_bytes: bool, restore: bool) -> Any:
-    """A leaf from its part of the vector. `restore` gives it back its dtype and weak type."""
+def decode(part: Any, spec: LeafSpec, as_bytes: bool, restore: bool, bits_of: Any = None) -> Any:
+    """A leaf from its part of the vector. `restore` gives it back its dtype and weak type.
+
+    `bits_of` is the vector's dtype, if `part` has only its bits.
+    """
     shape = part.shape[:-1] + spec.shape
     if as_bytes:
         leaf = _from_bytes(part, shape, spec.dtype)
     else:
         leaf = lax.reshape(part, shape)
+        leaf = leaf if bits_of is None else from_plain(leaf, bits_of)
         leaf = cast(leaf, canonical(spec.dtype)) if restore else leaf
     return compat.as_weak(leaf) if restore and spec.weak else leaf
 
@@ -94,7 +112,7 @@ def _constrained(array: Any, sharding: Any) -> Any:
 def ravel_function(packing: Packing, leading: tuple[int, ...]) -> Any:
     def ravel(*leaves: Any) -> Any:
         dtype = canonical(packing.dtype)
-        vector = concatenate(leaves, leading, dtype, packing.as_bytes, packing.padding)
+        vector = concatenate(leaves, leading, dtype, packing.as_bytes, packing.padding, True)
         return _constrained(vector, packing.vector_sharding(leading))
 
     return jax.jit(ravel, inline=True)

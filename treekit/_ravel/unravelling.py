@@ -168,7 +168,7 @@ def _jax_leaves(packing: Packing, vector: Any, restore: bool) -> list[Any]:
     if not packing.is_spread and strategy.host_serves(home) and not usage.should_compile():
         return _put_each(packing, np.asarray(vector), restore, home)
     if isinstance(vector, np.ndarray):
-        vector = device.put(host.private_copy(vector), usage.home)
+        vector = device.put(host.private_copies([vector])[0], usage.home)
     elif usage.home is not home:
         vector = device.put(vector, usage.home)
     return usage.unraveller(vector)
@@ -218,10 +218,10 @@ def _put_each(packing: Packing, vector: Any, restore: bool, home: Any) -> list[A
     if vector.nbytes < host.SMALL_BYTES:
         leaves = _on_host(packing, vector.copy(), indices, restore)
     else:
-        leaves = [
-            host.private_copy(leaf) if np.may_share_memory(leaf, vector) else leaf
-            for leaf in _on_host(packing, vector, indices, restore)
-        ]
+        leaves = _on_host(packing, vector, indices, restore)
+        shared = [i for i, leaf in enumerate(leaves) if np.may_share_memory(leaf, vector)]
+        for position, twin in zip(shared, host.private_copies([leaves[i] for i in shared])):
+            leaves[position] = twin
     if packing.shardings:
         targets = packing.leaf_shardings(vector.shape[:-1])
         home = [None if placement.is_abstract(targets[i]) else targets[i] for i in indices]

@@ -1,0 +1,140 @@
+import collections
+import dataclasses
+import json
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import tree as dm_tree
+from flax import serialization
+from hypothesis import given
+from hypothesis import strategies as st
+
+import treekit as tk
+from tests.support import run_code
+from tests.trees import (
+    REAL,
+    Keyed,
+    Keyless,
+    Scaled,
+    assert_same_leaves,
+    contents,
+    mlp,
+    real_trees,
+    trees,
+)
+
+distinct_leaves = st.builds(object)
+
+
+def blank(tree):
+    return tk.from_flat(dict.fromkeys(tk.to_flat(tree), 0), tree)
+
+
+@given(trees(distinct_leaves), st.sampled_from(["dict", "namedtuple"]))
+def test_builtins_round_trip_through_dm_tree(tree, records):
+    data = tk.to_builtins(tree, records)
+    seen = {id(leaf) for leaf in dm_tree.flatten(data) if leaf is not None}
+    assert seen == set(map(id, tk.to_flat(tree).values()))
+    data = dm_tree.map_structure(lambda leaf: leaf, data)
+    assert contents(tk.from_builtins(data, like=blank(tree))) == contents(tree)
+
+
+@given(trees(st.integers()))
+def test_builtins_round_trip_as_other_tools_hand_them_back(tree):
+    def mangle(data):
+        if hasattr(data, "_asdict"):
+            data = data._asdict()
+        if isinstance(data, dict):
+            return {key: mangle(data[key]) for key in reversed(data)}
+        return list(map(mangle, data)) if isinstance(data, tuple) else data
+
+    data = json.loads(json.dumps(mangle(tk.to_builtins(tree))))
+    assert contents(tk.from_builtins(data, like=blank(tree))) == contents(tree)
+
+
+@given(trees(distinct_leaves), st.sampled_from([".", "/"]))
+def test_flat_round_trip(tree, sep):
+    flat = dict(reversed(tk.to_flat(tree, sep).items()))
+    assert contents(tk.from_flat(flat, blank(tree), sep)) == contents(tree)
+    assert contents(tk.from_flat(tk.select(tree, "**"), blank(tree), sep)) == contents(tree)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_trees_round_trip(name):
+    tree = real_trees()[name]
+    for records in ("dict", "namedtuple"):
+        data = tk.to_builtins(tree, records)
+        assert sum(x is not None for x in dm_tree.flatten(data)) == len(jax.tree.leaves(tree))
+        assert_same_leaves(tk.from_builtins(data, tree), tree)
+    assert_same_leaves(tk.from_flat(tk.to_flat(tree), tree), tree)
+
+
+def test_what_flax_exports_is_accepted():
+    state = real_trees()["train_state"]
+    assert_same_leaves(tk.from_builtins(serialization.to_state_dict(state), state), state)
+    state = real_trees()["nnx_state"]
+    assert_same_leaves(tk.from_builtins(state.to_pure_dict(), state), state)
+    assert_same_leaves(tk.from_flat(tk.to_flat(state.to_pure_dict()), state), state)
+
+
+def test_what_each_kind_becomes():
+    Pair = collections.namedtuple("Pair", "b a")
+    tree = [{2: 0, 1: 0}, {1: 0, "a": 0}, Keyless([1], 0), Pair([1], None), Keyed(1, 2)]
+    expected = ({1: 0, 2: 0}, {"1": 0, "a": 0}, (1,), Pair((1,), None), {"second": 2, "first": 1})
+    assert contents(tk.to_builtins(tree)) == contents(expected)
+
+
+def test_a_namedtuple_is_matched_by_field_and_a_tuple_is_refused():
+    like = collections.namedtuple("Step", "obs reward")(0, 0)
+    recreated = collections.namedtuple("Step", "reward obs")(1, 2)
+    assert tk.from_builtins(recreated, like) == (2, 1)
+    with pytest.raises(tk.TreeError, match="obs: missing"):
+        tk.from_builtins((1, 2), like)
+
+
+def test_record_namedtuples_have_one_class_and_pickle_across_processes():
+    first, second = tk.to_builtins([Scaled(1), Scaled(Scaled(2))], "namedtuple")
+    assert type(first) is type(second) is type(pickle.loads(pickle.dumps(first)))
+    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])))"
+    assert run_code(code, pickle.dumps(second).hex()).strip() == "Scaled(x=Scaled(x=2))"
+    private = dataclasses.make_dataclass("Private", ["_x"])(1)
+    assert tk.to_builtins(private, "namedtuple") == {"_x": 1}
+
+
+def test_missing_and_unexpected_leaves_are_one_error():
+    like = {"a": 0, "b": {"c": 0, "d": 0}, "e": None, "f": 0, "g": 0}
+    data = {"a": 1, "x": [1, 2], "e": 5, "f": None, "g": {"h": 1}, "empty": {}}
+    for convert, given_data in ((tk.from_builtins, data), (tk.from_flat, tk.to_flat(data))):
+        with pytest.raises(tk.TreeError) as caught:
+            convert(given_data, like)
+        lines = [line.split(": ")[:2] for line in str(caught.value).splitlines() if line[0] != " "]
+        assert sorted(line[0] for line in lines if line[-1] == "missing.") == [
+            "b.c",
+            "b.d",
+            "f",
+            "g",
+        ]
+        assert {line[0] for line in lines if line[-1] == "unexpected"} == {"x.0", "x.1", "e", "g.h"}
+        assert caught.value.path == ("b", "c")
+
+
+def test_functions_strings_and_leafless_nodes_come_from_like():
+    like = {"model": mlp(), "name": "run", "empty": ({}, None)}
+    arrays = {path: np.zeros(7) for path in tk.select(like, tk.is_inexact_array)}
+    tree = tk.from_flat(arrays, like)
+    assert (tree["name"], tree["empty"]) == ("run", ({}, None))
+    assert tree["model"].activation is like["model"].activation
+    assert tree["model"].layers[0].weight.shape == (7,)
+
+
+def test_two_keys_with_one_name_are_an_error():
+    clashing = {"a/b": 1, "a": {"b": 2}}
+    for convert in (tk.to_flat, lambda tree, sep: tk.from_flat({"a/b": 1}, tree, sep)):
+        with pytest.raises(tk.TreeError, match=r"\('a', 'b'\) and \('a/b',\)"):
+            convert(clashing, "/")
+    assert tk.to_flat(clashing) == {"a.b": 2, "a/b": 1}
+    for convert in (tk.to_builtins, tk.Codec, lambda tree: tk.from_builtins(tree, {"k": [0]})):
+        with pytest.raises(tk.TreeError, match=r"k.*0 and '0' would both be named"):
+            convert({"k": {0: 1, "0": 2}})

@@ -1,0 +1,152 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import treekit as tk
+from tests.trees import PLAIN_DTYPES, Scaled, any_bits, contents, mlp, real_trees, trees
+
+
+def names(tree, where):
+    return [str(path) for path in tk.select(tree, where)]
+
+
+@given(trees(st.builds(object)))
+def test_get_finds_each_leaf_by_path_and_by_name(tree):
+    for node in tk.walk(tree):
+        if node.is_leaf:
+            assert tk.get(tree, node.path) is tk.get(tree, str(node.path)) is node.value
+
+
+@given(trees(st.integers()), st.data())
+def test_replace_changes_one_place_and_not_the_original(tree, data):
+    before = contents(tree)
+    node = data.draw(st.sampled_from(list(tk.walk(tree))))
+    changed = tk.replace(tree, {node.path: "new"})
+    assert tk.get(changed, node.path) == "new"
+    assert contents(tree) == before == contents(tk.replace(changed, {node.path: node.value}))
+
+
+def test_a_name_that_fits_two_nodes_is_an_error():
+    tree = {"a.b": 1, "a": {"b": 2}, "n": {0: 3, "0": 4}}
+    with pytest.raises(tk.TreeError, match=r"\('a', 'b'\) and \('a.b',\)"):
+        tk.get(tree, "a.b")
+    with pytest.raises(tk.TreeError, match="fits"):
+        tk.replace(tree, {"n.0": 0})
+    assert [tk.get(tree, p) for p in [("a.b",), ("a", "b"), ("n", 0), ("n", "0")]] == [1, 2, 3, 4]
+
+
+def test_bad_paths_are_reported_together():
+    with pytest.raises(tk.TreeError) as caught:
+        tk.replace({"kernel": 1, "s": Scaled(1)}, {"kernal": 0, "kernel.x": 0, "s.scale": 2})
+    assert caught.match("Did you mean 'kernel'")
+    assert caught.match("kernel is a leaf")
+    assert caught.match("'scale' is a static field")
+    with pytest.raises(tk.TreeError, match=r"a\.0: lies inside"):
+        tk.replace({"a": [1]}, {"a": 0, "a.0": 1})
+    with pytest.raises(tk.TreeError, match="given twice"):
+        tk.replace({"a": [1]}, {("a", 0): 0, "a.0": 1})
+
+
+def test_an_nnx_variable_answers_to_its_own_name():
+    state = real_trees()["nnx_state"]
+    variable = state["layers"][0]["kernel"]
+    leaf = jax.tree.leaves(variable)[0]
+    assert tk.get(state, "layers.0.kernel") is tk.get(state, "layers.0.kernel.value") is leaf
+    assert tk.get(state, tk.Path(("layers", 0, "kernel"))) is variable
+    assert names(state, "**.kernel") == ["layers.0.kernel.value"]
+    for new in (leaf * 0, jax.tree.map(jnp.zeros_like, variable)):
+        changed = tk.replace(state, {"layers.0.kernel": new})
+        assert jax.tree.structure(changed) == jax.tree.structure(state)
+        assert not tk.get(changed, "layers.0.kernel").any()
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ("h.*.attn.bias", ["h.0.attn.bias"]),
+        ("**.attn.bias", ["h.0.attn.bias"]),
+        ("**.*attn.bias", ["h.0.attn.bias", "h.0.c_attn.bias"]),
+        ("**.bias", ["bias", "h.0.attn.bias", "h.0.c_attn.bias"]),
+        ("*.bias", []),
+        ("h", ["h.0.attn.bias", "h.0.c_attn.bias"]),
+        ("w[0]", ["w[0]"]),
+        (["bias", "w*"], ["bias", "w[0]"]),
+        ([], []),
+    ],
+)
+def test_patterns_fit_nested_and_flat_trees_alike(where, expected):
+    tree = {"bias": 0, "h": [{"attn": {"bias": 1}, "c_attn": {"bias": 2}}], "w[0]": 3}
+    assert names(tree, where) == names(tk.to_flat(tree), where) == expected
+
+
+@given(
+    st.lists(st.sampled_from(["a", "b", "ab", "*", "**", "a*", "*a*b"]), min_size=1, max_size=4),
+    st.lists(st.sampled_from(["a", "b", "ab", "aab", "ba"]), min_size=1, max_size=4),
+)
+def test_patterns_agree_with_a_regular_expression(pattern, name):
+    parts = ["(?:[^/]+/)*" if s == "**" else s.replace("*", "[^/]*") + "/" for s in pattern]
+    expected = re.match("".join(parts), "/".join(name) + "/") is not None
+    assert bool(tk.select({".".join(name): 0}, ".".join(pattern))) == expected
+
+
+def test_predicates_and_paths_select():
+    model = mlp()
+    assert len(tk.select(model, tk.is_inexact_array)) == 4
+    assert names(model, lambda node: node.static.get("out_features") == 1) == [
+        "layers.1.weight",
+        "layers.1.bias",
+    ]
+    assert names(model, ("layers", 0, "bias")) == ["layers.0.bias"]
+    assert names({"a": {"b": 1, "c": 2}}, tk.Path(("a", "b"))) == ["a.b"]
+    with pytest.raises(tk.TreeError, match="not a pattern"):
+        tk.select(model, {"layers": True})
+
+
+@given(
+    trees(any_bits(PLAIN_DTYPES)).map(lambda tree: [tree, np.zeros(2)]), st.sampled_from([0, -1])
+)
+def test_unstack_undoes_stack(tree, axis):
+    other = tk.from_flat({name: np.zeros_like(x) for name, x in tk.to_flat(tree).items()}, tree)
+    assert contents(tk.unstack(tk.stack([tree, other], axis), axis)) == contents([tree, other])
+
+
+def test_stack_keeps_functions_keys_and_each_kind_of_array():
+    tree = {"model": mlp(), "key": jax.random.key(1), "big": np.array(2**40), "n": 2}
+    stacked = tk.stack([tree, tree | {"n": 0.5}, tree])
+    assert stacked["model"].layers[0].weight.shape == (3, 4, 2)
+    assert stacked["model"].activation is tree["model"].activation
+    assert stacked["big"].tolist() == [2**40] * 3
+    assert stacked["n"].tolist() == [2, 0.5, 2]
+    assert contents(tk.unstack(stacked)[1]["key"]) == contents(tree["key"])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (Scaled(1, 1), Scaled(1, 1.0), "scale: in tree 1, this static field is 1.0"),
+        ({"a": 1}, {"b": 1}, "(?s)b: in tree 1, unexpected.*a: in tree 1, missing"),
+        ([np.ones(2)], [np.ones(3)], r"0: in tree 1, float64\[3\]"),
+        ([jnp.ones(2)], [jnp.ones(2, int)], r"int32\[2\] can't be stacked as float32"),
+        ([np.int32(1)], [0.5], "0.5 can't be stacked as int32"),
+        ([1], [2**40], "can't be stacked as int32"),
+        (["a"], ["b"], "this is 'b'"),
+        ([1], (1,), "this is a tuple"),
+    ],
+)
+def test_stack_refuses_trees_that_differ(first, second, message):
+    with pytest.raises(tk.TreeError, match=message):
+        tk.stack([first, second])
+
+
+def test_unstack_refuses_unequal_lengths():
+    with pytest.raises(tk.TreeError, match="b: axis 0 has length 3"):
+        tk.unstack({"a": np.ones(2), "b": np.ones(3)})
+    with pytest.raises(tk.TreeError, match="no axis 0"):
+        tk.unstack({"a": np.ones(2), "b": np.float32(1)})
+    with pytest.raises(tk.TreeError, match="no trees"):
+        tk.stack([])
