@@ -103,10 +103,10 @@ def main():
     )
     print("The loss and gradients match the padded model's.")
 
-    for step in range(101):
+    for step in range(61):
         value, gradients = loss_and_gradients(parameters, *make_batch(rng))
         parameters = jax.tree.map(lambda p, g: p - 0.5 * g, parameters, gradients)
-        if step % 25 == 0:
+        if step % 20 == 0:
             print(f"step {step}: loss {value:.3f}")
 
 

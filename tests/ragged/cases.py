@@ -1,5 +1,7 @@
 """Ragged inputs of a few fixed shapes, so that the tests share what XLA compiles."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +52,7 @@ def nested(x):
     if not isinstance(x, Ragged):
         return np.asarray(x)
     values, offsets = nested(x.values), np.asarray(x.offsets)
-    return [values[start:stop] for start, stop in zip(offsets[:-1], offsets[1:])]
+    return [values[start:stop] for start, stop in itertools.pairwise(offsets)]
 
 
 def innermost(x):

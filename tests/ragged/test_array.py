@@ -307,5 +307,6 @@ def test_64_bits():
             raise AssertionError("the offsets wrapped")
         """,
         JAX_ENABLE_X64="1",
+        JAX_DISABLE_MOST_OPTIMIZATIONS="1",
         JAX_NUMPY_DTYPE_PROMOTION="strict",
     )

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +29,7 @@ def as_lists(x):
 def test_slices_and_chunks_of_nested_lists(outer, data, cuts):
     array = pa.array(data, outer(pa.list_(pa.int32())))
     expected = data[cuts[0] : cuts[-1]]
-    chunked = pa.chunked_array([array[start:stop] for start, stop in zip(cuts, cuts[1:])])
+    chunked = pa.chunked_array([array[start:stop] for start, stop in itertools.pairwise(cuts)])
     for source in array[cuts[0] : cuts[-1]], chunked:
         x = Ragged.from_arrow(source)
         assert x.shape == (len(expected), None, None)

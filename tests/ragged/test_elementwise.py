@@ -74,22 +74,8 @@ def test_map_takes_several_arrays_and_returns_trees():
 @pytest.mark.parametrize(
     "name",
     [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and_",
-        "or_",
-        "xor",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
+        *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
+        *("and_", "or_", "xor", "lt", "le", "gt", "ge", "eq", "ne"),
     ],
 )
 def test_every_operator_on_both_sides(name):

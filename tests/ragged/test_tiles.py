@@ -1,6 +1,7 @@
 """Matmul and attention, and the loop over tiles that they share."""
 
 import functools
+import importlib
 import operator
 
 import jax
@@ -13,21 +14,21 @@ from hypothesis import example, given, settings
 import treekit as tk
 from tests.ragged import cases
 from tests.ragged.cases import ROWS, WIDTH, Differentiated, assert_close, nested, normal, ragged
-from treekit.ragged import Ragged, _segments, attention
+from treekit.ragged import Ragged, _attention, _matmul, _segments, attention
 
 LONG = 100  # A capacity at which a row can span several tiles.
-platforms = pytest.mark.parametrize("platform", ["cpu", "accelerator"])
+# On a CPU too, the loop takes one tile at a time or several, by their size.
+lane_counts = pytest.mark.parametrize("lanes", [1, 3])
 
 
-def on(platform, function):
-    """`function`, with the kernels that `platform` gets."""
+def with_lanes(lanes, function):
+    """`function` with an accelerator's kernels, and so few lanes that they take several steps."""
 
     def run(*arguments):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_segments, "on_cpu", lambda: platform == "cpu")
-            # Few enough for the loop to take several steps.
-            patch.setattr("treekit.ragged._matmul.ACCELERATOR_LANES", 3)
-            patch.setattr("treekit.ragged._attention.ACCELERATOR_LANES", 3)
+            patch.setattr(_segments, "on_cpu", lambda: False)
+            for module in _attention, _matmul:
+                patch.setattr(module, "ACCELERATOR_LANES", lanes)
             return function(*arguments)
 
     return run
@@ -44,16 +45,16 @@ def attend(q, k, v, causal=False):
 
 
 @functools.cache
-def own_matrices(platform):
+def own_matrices(lanes):
     return Differentiated(
-        on(platform, operator.matmul), lambda rows, w: list(map(np.matmul, rows, w))
+        with_lanes(lanes, operator.matmul), lambda rows, w: list(map(np.matmul, rows, w))
     )
 
 
 @functools.cache
-def attending(platform, causal):
+def attending(lanes, causal):
     return Differentiated(
-        on(platform, functools.partial(attention, causal=causal)),
+        with_lanes(lanes, functools.partial(attention, causal=causal)),
         lambda *qkv: [attend(*row, causal) for row in zip(*qkv)],
     )
 
@@ -67,14 +68,14 @@ def qkv(lengths, key_lengths=None, seed=0, spare=np.nan):
     )
 
 
-@platforms
+@lane_counts
 @given(lengths=cases.lengths(capacity=LONG), seed=cases.seeds, spare=cases.junk)
 @example(lengths=[0, 0, 0, 0], seed=0, spare=np.nan)
 @example(lengths=[1, 0, 98, 1], seed=0, spare=np.nan)
 @settings(max_examples=25)
-def test_each_row_times_its_own_matrix(platform, lengths, seed, spare):
+def test_each_row_times_its_own_matrix(lanes, lengths, seed, spare):
     x = ragged(lengths, seed, spare=spare, capacity=LONG)
-    own_matrices(platform).check(x, normal(seed, ROWS, WIDTH, 2))
+    own_matrices(lanes).check(x, normal(seed, ROWS, WIDTH, 2))
 
 
 shared = Differentiated(operator.matmul, lambda rows, w: [row @ w for row in rows])
@@ -121,41 +122,41 @@ def test_matrices_that_do_not_fit(shape):
         ragged([2, 0, 1, 3]) @ np.ones(shape)
 
 
-@platforms
+@lane_counts
 @given(lengths=cases.lengths(capacity=LONG), seed=cases.seeds, spare=cases.junk)
 @example(lengths=[0, 0, 0, 0], seed=0, spare=np.nan)
 @example(lengths=[1, 0, 98, 1], seed=0, spare=np.nan)
 @settings(max_examples=15)
-def test_causal_attention_matches_a_loop(platform, lengths, seed, spare):
-    attending(platform, True).check(*qkv(lengths, seed=seed, spare=spare))
+def test_causal_attention_matches_a_loop(lanes, lengths, seed, spare):
+    attending(lanes, True).check(*qkv(lengths, seed=seed, spare=spare))
 
 
-@platforms
+@lane_counts
 @given(lengths=cases.lengths(capacity=LONG), key_lengths=cases.lengths(capacity=LONG))
 @example(lengths=[5, 0, 40, 33], key_lengths=[5, 0, 40, 33])
 @example(lengths=[5, 0, 40, 33], key_lengths=[0, 9, 1, 90])
 @settings(max_examples=15)
-def test_attention_matches_a_loop(platform, lengths, key_lengths):
-    attending(platform, False).check(*qkv(lengths, key_lengths))
+def test_attention_matches_a_loop(lanes, lengths, key_lengths):
+    attending(lanes, False).check(*qkv(lengths, key_lengths))
 
 
 def test_attention_with_large_scores():
     q, k, v = qkv([5, 0, 40, 33])
     # Whole numbers, so that float32 and the oracle agree on which score is the largest.
     q, k = (x.map(lambda element: jnp.round(element * 300)) for x in (q, k))
-    result, gradients, _ = attending("cpu", False).run((q, k, v), [x.values for x in qkv([0] * 4)])
+    result, gradients, _ = attending(1, False).run((q, k, v), [x.values for x in qkv([0] * 4)])
     assert_close(result, list(map(attend, *cases.widened([nested(x) for x in (q, k, v)]))), 1e-2)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-@platforms
+@lane_counts
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_row_never_affects_its_neighbours(platform, poison):
+def test_a_row_never_affects_its_neighbours(lanes, poison):
     lengths = [21, 7, 70, 2]
     matmul = ragged(lengths, capacity=LONG), jnp.asarray(normal(0, ROWS, WIDTH, 2))
     for operation, clean in (
-        (own_matrices(platform), matmul),
-        (attending(platform, True), qkv(lengths)),
+        (own_matrices(lanes), matmul),
+        (attending(lanes, True), qkv(lengths)),
     ):
         dirty = [
             Ragged(x.values.at[21:28].set(poison), x.offsets)
@@ -224,15 +225,15 @@ def test_second_derivatives_and_vmap():
         assert_close(np.vdot(product, direction), (ahead - 2 * here + behind) / 1e-8, 1e-2)
 
 
-@platforms
-def test_memory_does_not_grow_with_a_length_squared(platform):
+@lane_counts
+def test_memory_does_not_grow_with_a_length_squared(lanes):
     def loss(values, w, offsets):
         x = Ragged(values, offsets) @ w
         return attention(x, x, x).sum(axis=None)
 
     capacity, rows = 2**17, 64
     shapes = [((capacity, 1, 8), np.float32), ((rows, 8, 8), np.float32), ((rows + 1,), np.int32)]
-    lowered = jax.jit(on(platform, jax.grad(loss, (0, 1)))).lower(
+    lowered = jax.jit(with_lanes(lanes, jax.grad(loss, (0, 1)))).lower(
         *(jax.ShapeDtypeStruct(*shape) for shape in shapes)
     )
     # The program must serve for one row of the whole capacity, whose scores take 64 GiB.
@@ -246,7 +247,7 @@ def test_the_kernels_lower_for_accelerators():
         y = Ragged(values, x.offsets) @ jnp.ones((4, 3, 3))
         return attention(y, y, y).cumsum(axis=1).sum(axis=None)
 
-    gradient = jax.jit(on("accelerator", jax.grad(loss)))
+    gradient = jax.jit(with_lanes(3, jax.grad(loss)))
     exported = jax.export.export(gradient, platforms=["cuda", "tpu"])(x.values)
     assert exported.out_avals[0].shape == x.values.shape
 
@@ -260,3 +261,27 @@ def test_attention_refuses_what_does_not_fit():
     for arguments in (k, q, q), (q, v, v), (q.values, k, v), [q[..., 0]] * 3:
         with pytest.raises(tk.TreeError, match=r"\(rows, None, heads, d\)"):
             attention(*arguments)
+
+
+def test_gradients_under_shard_map():
+    def loss(w, values, offsets):
+        x = Ragged(values[0], offsets[0]) @ w
+        return cases.total(attention(x, x, x).softmax(axis=1))[None]
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["data"])
+    split, whole = jax.sharding.PartitionSpec("data"), jax.sharding.PartitionSpec()
+    if hasattr(jax, "shard_map"):
+        shard_map = jax.shard_map
+    else:
+        experimental = importlib.import_module("jax.experimental.shard_map")
+        shard_map = functools.partial(experimental.shard_map, check_rep=False)
+    sharded = shard_map(loss, mesh=mesh, in_specs=(whole, split, split), out_specs=split)
+    members = [ragged([9, 2], 0, (1, 3)), ragged([0, 20], 1, (1, 3))]
+    batch, w, direction = tk.stack(members), normal(2, 2, 3, 3) / 2, normal(3, 2, 3, 3)
+    gradient = jax.jit(jax.grad(lambda w: sharded(w, batch.values, batch.offsets).sum()))(w)
+
+    def loop(w):
+        rows = [row @ own for member in members for row, own in zip(nested(member), w)]
+        return cases.loop_total([cases.softmax(attend(row, row, row)) for row in rows])
+
+    assert_close(np.vdot(gradient, direction), cases.slope(loop, w, direction), 1e-3)

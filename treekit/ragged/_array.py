@@ -17,7 +17,7 @@ from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, scalar, to_jax
+from treekit.ragged._values import adopt, cast, numeric, to_jax
 
 Sizes = int | tuple[int | None, ...] | None
 _DENSE_REMEDY = "Use r.map(function) on its elements, its methods along its rows, or r.to_padded()."
@@ -30,7 +30,7 @@ def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[.
         elif not isinstance(other, _elementwise.Number):
             return NotImplemented
         elif type(other) is int and self.dtype.kind in "iu" and function is not jnp.true_divide:
-            scalar(other, self.dtype, "the operand")  # JAX would wrap one that doesn't fit.
+            cast(numeric(other), self.dtype)  # JAX would wrap one that doesn't fit.
         operands = (other, open_array(self)) if reflected else (open_array(self), other)
         return close_array(_elementwise.apply(function, operands))
 
@@ -42,7 +42,7 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Ragged], Cal
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Ragged]:
-    return lambda self: close_array(_elementwise.apply(function, [open_array(self)]))
+    return lambda self: close_ragged(_elementwise.apply(function, [open_array(self)]))
 
 
 def _refuse_as_dense(*_: Any, **__: Any) -> NoReturn:
@@ -99,7 +99,7 @@ class Ragged:
         A row may also be a list or a `Ragged`; each level of lists is a ragged level. Unless it is
         given, each level's capacity is the first of 8, 12, 16, 24, 32, 48, ... that is enough.
         """
-        return close_array(_rows.from_rows(list(rows), capacity, _open_row))
+        return close_ragged(_rows.from_rows(list(rows), capacity, _open_row))
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Any) -> Ragged:
@@ -120,7 +120,7 @@ class Ragged:
 
         For two levels, `lengths` is a tuple of arrays, of shapes `x.shape[:1]` and `x.shape[:2]`.
         """
-        return close_array(_padded.from_padded(x, lengths))  # type: ignore[no-any-return]
+        return close_ragged(_padded.from_padded(x, lengths))
 
     @classmethod
     def from_arrow(cls, a: Any, dtype: Any = None) -> Ragged:
@@ -132,7 +132,7 @@ class Ragged:
 
         Nulls are refused, and so is 64-bit data that JAX would narrow, unless `dtype` asks for it.
         """
-        return close_array(_arrow.from_arrow(a, dtype))  # type: ignore[no-any-return]
+        return close_ragged(_arrow.from_arrow(a, dtype))
 
     def to_rows(self) -> list[Any]:
         """Each row as an array, or as a `Ragged` if there are more levels."""
@@ -154,7 +154,7 @@ class Ragged:
 
     def with_capacity(self, n: Sizes) -> Ragged:
         """The same rows with room for `n` elements. A tuple sets each level, outermost first."""
-        return close_array(open_array(self).with_capacity(n))  # type: ignore[no-any-return]
+        return close_ragged(open_array(self).with_capacity(n))
 
     @property
     def values(self) -> Any:
@@ -173,7 +173,7 @@ class Ragged:
     @property
     def segment_ids(self) -> jax.Array:
         """The row that each of `values` is in: `len(self)` in the spare capacity."""
-        return segment_ids(open_array(self).levels[0], len(self._values))  # type: ignore[no-any-return]
+        return segment_ids(open_array(self).levels[0], len(self._values))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -249,11 +249,11 @@ class Ragged:
 
     def softmax(self, axis: Axis = 1) -> Ragged:
         """Weights that add up to 1 within each row, or along other axes as in `sum`."""
-        return close_array(_reduce.softmax(open_array(self), axis))  # type: ignore[no-any-return]
+        return close_ragged(_reduce.softmax(open_array(self), axis))
 
     def cumsum(self, axis: int = 1) -> Ragged:
         """Running totals along the last ragged axis, or along a dense one."""
-        return close_array(_reduce.cumsum(open_array(self), axis))  # type: ignore[no-any-return]
+        return close_ragged(_reduce.cumsum(open_array(self), axis))
 
     def _reduced(self, name: str, axis: Axis, keepdims: bool, initial: Any = None) -> Any:
         return close_array(_reduce.reduce(name, open_array(self), axis, keepdims, initial))
@@ -263,7 +263,7 @@ class Ragged:
 
         Those are `[rows, d, e]`, or a `Ragged` whose rows are all `[d, e]`.
         """
-        return close_array(_matmul.matmul(open_array(self), open_array(w)))  # type: ignore[no-any-return]
+        return close_ragged(_matmul.matmul(open_array(self), open_array(w)))
 
     def __rmatmul__(self, w: Any) -> NoReturn:
         raise tree_error(
@@ -357,12 +357,14 @@ def open_array(array: Any) -> Packed:
     return Packed((offsets, *inner.levels), inner.values)
 
 
+def close_ragged(packed: Packed) -> Ragged:
+    outer, *inner = packed.levels
+    return assemble((close_array(Packed(tuple(inner), packed.values)), adopt(outer)))
+
+
 def close_array(packed: Packed) -> Any:
     """A `Ragged`, or an array if `packed` has no levels."""
-    result: Any = packed.values
-    for offsets in reversed(packed.levels):
-        result = assemble((result, adopt(offsets)))
-    return result
+    return close_ragged(packed) if packed.levels else packed.values
 
 
 _KEYS = jax.tree_util.GetAttrKey("values"), jax.tree_util.GetAttrKey("offsets")

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets, _segments
-from treekit.ragged._array import Ragged, close_array, open_array
+from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._packed import Packed, matched, with_lengths_of
-from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size
+from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
 from treekit.ragged._values import where
 
 
@@ -34,9 +34,13 @@ def attention(q: Ragged, k: Ragged, v: Ragged, causal: bool = False) -> Ragged:
     query = with_lengths_of(query, key, query.depth if causal else query.depth - 1)
     left = query.tight()[-1]
     right = _offsets.with_rows(key.tight()[-1], len(left) - 1)
-    lanes = 1 if _segments.on_cpu() else ACCELERATOR_LANES
-    result = _attend(query.values, key.values, values, left, right, bool(causal), lanes)
-    return close_array(query._replace(values=result))  # type: ignore[no-any-return]
+    tile = tuple(tile_size(len(x.values), len(left) - 1, 16, largest=64) for x in (query, key))
+    lanes = ACCELERATOR_LANES
+    if _segments.on_cpu():
+        # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
+        lanes = 1 if min(tile) == 64 else 32
+    result = _attend(query.values, key.values, values, left, right, bool(causal), tile, lanes)
+    return close_ragged(query._replace(values=result))
 
 
 def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
@@ -58,25 +62,31 @@ def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
         raise tree_error(None, "attention can't take complex numbers.", "Pass real ones.")
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, left: Any, right: Any, causal: bool, lanes: int
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    left: Any,
+    right: Any,
+    causal: bool,
+    tile: Any,
+    lanes: int,
 ) -> jax.Array:
     dtype = jnp.result_type(q, k, v)
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
     q, k, v = (array.astype(_segments.accumulator(dtype)) for array in (q, k, v))
     capacity, heads, size = q.shape
     grouped = (q * size**-0.5).reshape(capacity, k.shape[1], heads // k.shape[1], size)
-    tile = [tile_size(len(array), len(left) - 1, smallest=16, largest=64) for array in (q, k)]
-    plan = functools.partial(TileSum, tile=(tile[0], tile[1]), lanes=lanes, causal=causal)
-    weighted, total, _ = _softmax_sums(plan, left, right, grouped, k, v)
+    plan = functools.partial(TileSum, tile=tile, lanes=lanes, causal=causal)
+    weighted, total, _ = _softmax_sums(plan, *varying_alike(left, right, grouped, k, v))
     result = weighted / where(total != 0, total, 1)[..., None]
     return result.reshape(capacity, heads, v.shape[-1]).astype(dtype)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _softmax_sums(plan: Any, left: Any, right: Any, q: Any, k: Any, v: Any) -> Any:
-    """For each query, the sums of `exp(score - peak) * v` and of `exp(score - peak)`, and `peak`."""
+    """Each query's sums of `exp(score - peak) * v` and of `exp(score - peak)`, and its `peak`."""
     online = plan(_sums_and_peak, (LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
     return tuple(online(left, right, q, k, v))
 

@@ -29,7 +29,9 @@ def apply(operator: Callable[..., Any], operands: Sequence[Packed | Number]) -> 
     result = max(arrays, key=lambda array: array.depth)
     for array in arrays:
         _check_broadcast(result, array)
-    axes, values = [], []
+    axes: list[int | None] = []
+    values: list[Any] = []
+    entries: Any
     for operand in operands:
         if isinstance(operand, Packed):
             result, axis, entries = _aligned(result, operand)
@@ -67,7 +69,7 @@ def _check_broadcast(result: Packed, operand: Packed) -> None:
 
 
 def _aligned(result: Packed, operand: Packed) -> tuple[Packed, int | None, jax.Array]:
-    """The checked `result`, the axis that `operand` has to be spread from if any, and its values."""
+    """The checked `result`, the axis to spread `operand` from if any, and its values."""
     values = operand.values
     if operand.depth:
         result, values = matched(result, operand)

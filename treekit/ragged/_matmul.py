@@ -13,7 +13,7 @@ from treekit._core.errors import TreeError, tree_error
 from treekit.ragged import _elementwise, _offsets, _segments
 from treekit.ragged._checks import checked, namespace
 from treekit.ragged._packed import Packed, matched
-from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size
+from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
 from treekit.ragged._values import resized, where
 
 
@@ -46,7 +46,10 @@ def matmul(x: Packed, w: Packed) -> Packed:
     if w.depth == x.depth:
         product = _elementwise.map_elements(jnp.matmul, [x, x._replace(values=matrices)])[1]
         return x._replace(values=product)
-    lanes = 1 if _segments.on_cpu() else ACCELERATOR_LANES
+    lanes = ACCELERATOR_LANES
+    if _segments.on_cpu():
+        # Each lane has a copy of its matrix, and together they should fit the cache.
+        lanes = max(1, min(64, 2**18 // max(math.prod(matrices.shape[1:]), 1)))
     return x._replace(values=_times_own(x.values, matrices, x.spans(w.depth), lanes))
 
 
@@ -84,7 +87,8 @@ def _times_own(values: jax.Array, matrices: jax.Array, offsets: Any, lanes: int)
     tile = tile_size(len(values), len(matrices), smallest=4, largest=64)
     plan = TileSum(_tile_product, (LEFT, RIGHT), (LEFT,), (tile, 1), lanes, one_right_tile=True)
     one_each = jnp.arange(len(matrices) + 1, dtype=jnp.int32)
-    return plan(offsets, one_each, values.astype(wide), matrices.astype(wide))[0].astype(dtype)
+    inputs = varying_alike(offsets, one_each, values.astype(wide), matrices.astype(wide))
+    return plan(*inputs)[0].astype(dtype)
 
 
 def _tile_product(mask: jax.Array, values: jax.Array, matrix: jax.Array) -> list[jax.Array]:

@@ -38,7 +38,7 @@ class Packed(NamedTuple):
 
     @property
     def capacities(self) -> list[int]:
-        """The static number of entries along axis 0 and along each ragged axis, all rows' together."""
+        """The number of rows, then each level's capacity."""
         return [*(len(offsets) - 1 for offsets in self.levels), len(self.values)]
 
     def tight(self) -> list[Any]:
@@ -57,7 +57,8 @@ class Packed(NamedTuple):
 
     def in_use(self) -> jax.Array:
         """A mask over `values` that is false in the spare capacity."""
-        return jnp.arange(len(self.values), dtype=jnp.int32) < _offsets.end_of(self.tight()[-1])
+        end: jax.Array = _offsets.end_of(self.tight()[-1])
+        return jnp.arange(len(self.values), dtype=jnp.int32) < end
 
     def zeroed(self) -> jax.Array:
         """`values` with zeros in the spare capacity."""

@@ -61,7 +61,7 @@ def to_padded(packed: Packed, length: Any, fill: Any) -> jax.Array:
     values = packed.values
     if is_key(values):
         data = to_padded(packed._replace(values=jax.random.key_data(values)), length, fill)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(values))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(values))  # type: ignore[no-any-return]
     levels, lengths = [], []
     for offsets, wanted in zip(packed.tight(), _offsets.per_level(length, packed.depth, "length")):
         if wanted is None and is_traced(offsets):

@@ -64,14 +64,14 @@ def parse(recipe: str, ndim: int) -> Recipe:
         raise refuse("names an axis twice on one side")
     if unpaired := sorted(set(before) ^ set(after)):
         raise refuse(
-            f"has {', '.join(unpaired)} on one side only, so it would have to reduce or repeat values",
-            "repack only regroups axes. Reduce with methods such as sum, and repeat by broadcasting.",
+            f"has {', '.join(unpaired)} on one side only, so it would reduce or repeat values",
+            "repack only regroups axes. Reduce with a method, and repeat by broadcasting.",
         )
     if before != after:
         first, second = next(pair for pair in zip(before, after) if pair[0] != pair[1])
         raise refuse(
             f"puts {second} before {first}, so it would have to move values",
-            "Keep the axes in order. Transpose an element's axes with r.map, others after to_padded.",
+            "Keep the order. Transpose an element's axes with r.map, others after to_padded.",
         )
     named = len(left) - left.count("...")
     if named > ndim or (named < ndim and "..." not in left):

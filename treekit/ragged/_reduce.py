@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.errors import tree_error
+from treekit._core.leaves import float_info, value_range
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._packed import Packed
@@ -156,18 +157,15 @@ def _reduce(
         return _extreme(name, groups, values, initial)
     dtype = values[:0].sum().dtype if name == "sum" else _inexact(values.dtype)
     result: jax.Array = getattr(groups, name)(values.astype(accumulator(dtype)))
-    return result.astype(jnp.finfo(dtype).dtype if name in ("var", "std") else dtype)
+    return result.astype(float_info(dtype).dtype if name in ("var", "std") else dtype)
 
 
 def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax.Array:
     dtype = values.dtype
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise tree_error(None, f"complex numbers have no {name}.", "Take abs(r) first.")
-    if dtype == bool:
-        limits: Any = False, True
-    elif jnp.issubdtype(dtype, jnp.integer):
-        limits = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    else:
+    limits = value_range(dtype)
+    if jnp.issubdtype(dtype, jnp.floating):
         limits = -jnp.inf, jnp.inf
         values = values.astype(accumulator(dtype))
     identity = np.array(limits[name == "min"], values.dtype)

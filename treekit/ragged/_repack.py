@@ -74,7 +74,8 @@ def repack(x: Any, recipe: str, /, like: Any = None, **sizes: int) -> Any:
         for name, part in zip(group, _split(axis, parents, index, group, sizes, model)):
             named[name] = part
             parents = part.entries(parents)
-    named = dict(zip(names, _with_spare_rows_empty(list(named.values()))))
+    if parsed.left and not all(named[name].dense for name in parsed.left[0]):
+        named = dict(zip(names, _with_spare_rows_empty(list(named.values()), len(parsed.left[0]))))
     merged = []
     parents = 1
     for group in parsed.right:
@@ -177,11 +178,12 @@ def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> li
     for number, part in enumerate(parts):
         if not part.dense:
             last = number
-            # Only spare rows, which are empty, may be cut off or added.
-            offsets = _offsets.with_rows(part.offsets, count)
-            ends = _offsets.end_of(part.offsets), _offsets.end_of(offsets)
-            offsets = checked(offsets, ends[0] != ends[1], _explain_count, ends[0], ends[1])
-            parts[number] = part = part._replace(offsets=offsets)
+            if len(part.offsets) != count + 1:
+                # Only spare rows, which are empty, may be cut off or added.
+                offsets = _offsets.with_rows(part.offsets, count)
+                before, after = _offsets.end_of(part.offsets), _offsets.end_of(offsets)
+                offsets = checked(offsets, before != after, _explain_count, before, after)
+                parts[number] = part._replace(offsets=offsets)
         count = part.entries(count)
     whole = _merge(parts, parents)
     offsets = parts[last].offsets
@@ -203,17 +205,16 @@ def _explain_count(expected: Any, found: Any) -> TreeError:
     )
 
 
-def _with_spare_rows_empty(axes: list[_Axis]) -> list[_Axis]:
-    """`axes`, checked to have no values in rows that a split has turned into spare capacity."""
+def _with_spare_rows_empty(axes: list[_Axis], split: int) -> list[_Axis]:
+    """`axes`, checked to have no values in the rows that their first `split` leave as spare."""
     used: Any = 1
     for number, axis in enumerate(axes):
-        if axis.dense:
-            used = used * axis.size
-        else:
-            used, end = _offsets.take(axis.offsets, used), _offsets.end_of(axis.offsets)
-            axes[number] = axis._replace(
-                offsets=checked(axis.offsets, used != end, _explain_count, used, end)
-            )
+        used = used * axis.size if axis.dense else _offsets.take(axis.offsets, used)
+        if number >= split and not axis.dense:
+            end = _offsets.end_of(axis.offsets)
+            offsets = checked(axis.offsets, used != end, _explain_count, used, end)
+            axes[number] = axis._replace(offsets=offsets)
+            break
     return axes
 
 

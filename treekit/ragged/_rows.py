@@ -116,7 +116,7 @@ def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
                 None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
             )
         data = concatenate([jax.random.key_data(piece) for piece in keys], size)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys[0]))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys[0]))  # type: ignore[no-any-return]
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
     if is_traced(*typical):

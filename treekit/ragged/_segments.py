@@ -26,7 +26,7 @@ def on_cpu() -> bool:
 
 def accumulator(dtype: Any) -> Any:
     """The dtype in which to add up values of `dtype`: in bfloat16, 256 + 1 is 256."""
-    if dtype == bool:
+    if dtype == jnp.bool_:
         return jnp.int32
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
@@ -126,7 +126,7 @@ class Segments(NamedTuple):
         result = jnp.full_like(values, identity, shape=(self.rows + 1, *values.shape[1:]))
         update = getattr(result.at[self.ids], name)
         result = update(values, mode="promise_in_bounds", indices_are_sorted=True)
-        return result[:-1]
+        return result[:-1]  # type: ignore[no-any-return]
 
     def cumsum(self, values: jax.Array, stepwise: bool) -> jax.Array:
         """Restarts in each row: subtracting from one long sum would cost digits and spread NaNs."""

@@ -12,6 +12,8 @@ No tile straddles two rows, and what lies past a row's end reads as zero.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +26,7 @@ from treekit.ragged._segments import segment_ids
 from treekit.ragged._values import where
 
 LEFT, RIGHT = 0, 1
-# How many tiles an accelerator works on in one step. A CPU is fastest with one, in its cache.
+# How many tiles an accelerator works on in one step.
 ACCELERATOR_LANES = 256
 
 
@@ -33,9 +35,11 @@ class TileSum:
     """`function(mask, *input_tiles)` gives one tile for each output.
 
     `mask[i, j]` says whether left element `i` meets right element `j`. `inputs` and `outputs` say
-    which side each array is on. An output is the sum of its tiles, or what `merge` makes of them,
-    starting from zeros; it must then be on the left, and can't be differentiated. With `causal`
-    both sides have the same offsets, and no element meets a later one.
+    which side each array is on, and `tile` has each side's tile size. One step works on `lanes`
+    left tiles. With `causal` both sides have the same offsets, and no element meets a later one.
+
+    An output is the sum of its tiles, or what `merge` makes of them, starting from zeros. It must
+    then be on the left, and can't be differentiated.
     """
 
     function: Callable[..., Sequence[jax.Array]]
@@ -56,6 +60,12 @@ def tile_size(capacity: int, rows: int, smallest: int, largest: int) -> int:
     """A power of two near the mean length, so that part-filled tiles waste a bounded share."""
     mean = max(capacity // max(rows, 1), 1)
     return max(1, min(max(1 << (mean.bit_length() - 1), smallest), largest, capacity))
+
+
+def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """The same arrays. Under `shard_map` they now vary over the same mesh axes, as inputs must."""
+    one = math.prod(jnp.ones_like(array, jnp.int32, ()) for array in arrays)
+    return [array * jnp.asarray(one).astype(array.dtype) for array in arrays]
 
 
 class _Window:
@@ -84,10 +94,12 @@ class _Window:
 
 def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -> tuple[Any, Any]:
     """For each step and lane, the start and end on each side; and the number of steps."""
-    size, lanes = plan.tile[LEFT], plan.lanes
+    size = plan.tile[LEFT]
     counts = (jnp.diff(left) + size - 1) // size
     first_tile = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
-    most = -(-(min(capacity // size + len(counts), capacity)) // lanes) * lanes
+    most = min(capacity // size + len(counts), capacity)
+    lanes = min(plan.lanes, most)
+    most += -most % lanes
     row = segment_ids(first_tile, most)
     following = jnp.minimum(row + 1, len(counts))
     position = (jnp.arange(most, dtype=jnp.int32) - first_tile[row]) * size
@@ -102,15 +114,15 @@ def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -
     return table.reshape(-1, lanes, 4), (first_tile[-1] + lanes - 1) // lanes
 
 
-def _output_shapes(plan: TileSum, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-    capacity = {side: array.shape[0] for side, array in zip(plan.inputs, arrays)}
+def _zero_outputs(plan: TileSum, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    capacity = {side: len(array) for side, array in zip(plan.inputs, arrays)}
     tiles = [
         jax.ShapeDtypeStruct((plan.tile[side], *array.shape[1:]), array.dtype)
         for side, array in zip(plan.inputs, arrays)
     ]
     outputs = jax.eval_shape(plan.function, jax.ShapeDtypeStruct(plan.tile, bool), *tiles)
     return [
-        jax.ShapeDtypeStruct((capacity[side], *tile.shape[1:]), tile.dtype)
+        jnp.zeros_like(arrays[0], tile.dtype, (capacity[side], *tile.shape[1:]))
         for side, tile in zip(plan.outputs, outputs)
     ]
 
@@ -123,7 +135,7 @@ def _each_lane(function: Callable[..., Any], lanes: int, *arguments: Any) -> Any
 
 
 def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -> list[jax.Array]:
-    outputs = [jnp.zeros(shape.shape, shape.dtype) for shape in _output_shapes(plan, arrays)]
+    outputs = _zero_outputs(plan, arrays)
     capacity = {side: len(array) for side, array in zip(plan.inputs, arrays)}
     if not all(capacity.values()) or len(left) == 1:
         return outputs
@@ -144,13 +156,13 @@ def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -
                 left_tiles[i] if side == LEFT else theirs.read(arrays[i])
                 for i, side in enumerate(plan.inputs)
             ]
-            return theirs, list(_each_lane(plan.function, plan.lanes, mask, *tiles))
+            return theirs, list(_each_lane(plan.function, len(start), mask, *tiles))
 
         # The totals are this tile of each left output, and the whole of each right output.
         def add_pair(number: Any, totals: list[jax.Array]) -> list[jax.Array]:
             theirs, tiles = pair(number)
             if plan.merge:
-                return list(_each_lane(plan.merge, plan.lanes, totals, tiles))
+                return list(_each_lane(plan.merge, len(start), totals, tiles))
             return [
                 total + tile if side == LEFT else theirs.add(total, tile)
                 for side, total, tile in zip(plan.outputs, totals, tiles)
@@ -176,7 +188,7 @@ def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -
 
 
 def _abstract(left: Any, right: Any, *arrays: Any, plan: TileSum) -> list[Any]:
-    return [jax.core.ShapedArray(out.shape, out.dtype) for out in _output_shapes(plan, arrays)]
+    return list(jax.make_jaxpr(functools.partial(_zero_outputs, plan))(arrays).out_avals)
 
 
 def _restricted(

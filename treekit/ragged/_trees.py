@@ -16,7 +16,7 @@ from treekit._core.statics import same_static
 from treekit._core.structure import Structure, plan
 from treekit.ragged import _rows
 from treekit.ragged._array import Ragged, Sizes, assemble
-from treekit.ragged._values import numeric
+from treekit.ragged._values import adopt, numeric
 
 T = TypeVar("T")
 
@@ -93,15 +93,21 @@ def unpack(tree: T, *, registry: str = "auto") -> list[T]:
         [
             Fault(
                 path,
-                f"{show_leaf(leaf)} does not have the {counts[0]} rows of the first Ragged or array.",
+                f"{show_leaf(leaf)} does not have the {counts[0]} rows of the first array.",
                 "Give every array one row for each tree, or take it out before unpacking.",
             )
             for path, leaf in zip(view.paths, leaves)
             if (isinstance(leaf, Ragged) or is_array(leaf)) and leaf.shape[:1] != (counts[0],)
         ]
     )
-    columns = [list(leaf) if _kind(leaf) == "row" else [leaf] * counts[0] for leaf in leaves]
+    columns = [_unpack_leaf(leaf, counts[0]) for leaf in leaves]
     return [view.unflatten(row) for row in zip(*columns)]
+
+
+def _unpack_leaf(leaf: Any, count: int) -> list[Any]:
+    if isinstance(leaf, jax.Array):
+        return [adopt(entry) for entry in _rows.readable(leaf)]
+    return list(leaf) if _kind(leaf) == "row" else [leaf] * count
 
 
 class _RaggedAsLeaves:
