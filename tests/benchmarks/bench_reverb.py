@@ -7,8 +7,10 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import statistics
 import subprocess
 import sys
+import time
 
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -19,10 +21,9 @@ import tensorflow as tf
 
 import treekit as tk
 from tests.benchmarks import reverb_load
-from tests.benchmarks.harness import compare, report
+from tests.benchmarks.harness import compare, report, report_ratio
 
-BATCH_SIZE, LENGTH, TARGET = 256, 8, 0.9
-ROUNDS = {"rounds": 9, "round_time": 0.25}
+BATCH_SIZE, LENGTH, WARM_UP, TARGET = 256, 8, 2, 0.9
 
 
 @dataclasses.dataclass
@@ -126,12 +127,30 @@ def plain_episode(client, table, steps, length):
     return episode
 
 
-def readers(client, table, steps, batch_size):
-    ours = tk.reverb.batches(client, f"treekit {table}", tk.Codec(steps[0]), batch_size)
-    dataset = reverb.TrajectoryDataset.from_table_signature(
-        client.server_address, f"plain {table}", max_in_flight_samples_per_worker=2 * batch_size
-    )
-    return ours, dataset.batch(batch_size).as_numpy_iterator()
+def compare_reading(work, client, table, steps, batch_size, count, rounds=7):
+    """Each turn has a new iterator, so that neither side fetches ahead in the other's time."""
+
+    def ours():
+        return tk.reverb.batches(client, f"treekit {table}", tk.Codec(steps[0]), batch_size)
+
+    def plain():
+        dataset = reverb.TrajectoryDataset.from_table_signature(
+            client.server_address, f"plain {table}", max_in_flight_samples_per_worker=2 * batch_size
+        )
+        return dataset.batch(batch_size).as_numpy_iterator()
+
+    def turn(open_samples):
+        samples = open_samples()
+        for _ in range(WARM_UP):
+            next(samples)
+        start = time.perf_counter()
+        for _ in range(count):
+            next(samples)
+        return (time.perf_counter() - start) / count
+
+    times = [(turn(ours), turn(plain)) for _ in range(rounds)]
+    our_time, plain_time = map(statistics.median, zip(*times))
+    report_ratio(work, our_time, "plain dicts", plain_time, TARGET)
 
 
 def cases():
@@ -140,40 +159,31 @@ def cases():
         yield name, f"{workload} {length}", steps_of(workload), length
 
 
-def take(samples, count):
-    return lambda: [next(samples) for _ in range(count)]
-
-
 def write(client):
     for name, *case in cases():
         ours, plain = our_episode(client, *case), plain_episode(client, *case)
-        compare(f"write {BATCH_SIZE} {name}", ours, "plain dicts", plain, TARGET, **ROUNDS)
+        compare(f"write {BATCH_SIZE} {name}", ours, "plain dicts", plain, TARGET, rounds=15)
 
 
 def sample(client):
     for name, table, steps, length in cases():
         our_episode(client, table, steps, length)()
         plain_episode(client, table, steps, length)()
-        ours, plain = readers(client, table, steps, BATCH_SIZE // (length or 1))
-        # Many batches a turn, so that what each fetched ahead during the other's counts for little.
-        work = f"sample 16 × {BATCH_SIZE} {name}"
-        compare(work, take(ours, 16), "plain dicts", take(plain, 16), TARGET, **ROUNDS)
+        batch_size = BATCH_SIZE // (length or 1)
+        compare_reading(f"sample {BATCH_SIZE} {name}", client, table, steps, batch_size, count=20)
 
 
 def queue(client):
-    """treekit fetches nothing ahead from a queue, and the peer does."""
+    """treekit fetches nothing ahead from a queue. The peer does, and loses it when dropped."""
     for workload in WORKLOADS:
         table, steps = f"{workload} queue", steps_of(workload)
-        rounds, per_turn = 5, 8
+        rounds, count, spare = 3, 10, 6
         for episode in (our_episode, plain_episode):
             fill = episode(client, table, steps, None)
-            for _ in range((rounds + 3) * per_turn):
+            for _ in range(rounds * (WARM_UP + count + spare)):
                 fill()
-        ours, plain = (
-            take(reader, per_turn) for reader in readers(client, table, steps, BATCH_SIZE)
-        )
-        work = f"take {per_turn} × {BATCH_SIZE} {workload} from a queue"
-        compare(work, ours, "plain dicts", plain, TARGET, rounds=rounds, round_time=0)
+        work = f"take {BATCH_SIZE} {workload} from a queue"
+        compare_reading(work, client, table, steps, BATCH_SIZE, count, rounds)
 
 
 def load(steps=100_000):
@@ -182,10 +192,11 @@ def load(steps=100_000):
     exact = result.received == steps and not (result.lost or result.doubled or result.altered)
     figure = f"{steps / result.seconds:,.0f} steps a second; {faults}"
     report(f"{steps:,} steps from two actors to a learner", figure, "none", exact)
-    figure = ", ".join(f"{role} {mb:.1f} MB" for role, mb in result.growth_mb.items())
-    report(
-        "memory gained after the first quarter", figure, "flat", max(result.growth_mb.values()) < 10
-    )
+    for index, (kind, limit) in enumerate([("allocated", 6), ("resident", 40)]):
+        gains = {role: growth[index] for role, growth in result.growth_mb.items()}
+        figure = ", ".join(f"{role} {mb:+.1f} MB" for role, mb in gains.items())
+        work = f"{kind} memory, from the second quarter to the last"
+        report(work, figure, f"under {limit} MB", max(gains.values()) < limit)
 
 
 def main(parts):

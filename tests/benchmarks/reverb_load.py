@@ -4,6 +4,7 @@ Each builds its own codec. This process holds the server.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import json
 import pathlib
@@ -39,6 +40,7 @@ class Result:
     altered: int
     seconds: float
     growth_mb: dict
+    """For each process, the growth of its allocated and of its resident memory."""
 
 
 def step(number):
@@ -49,15 +51,29 @@ def step(number):
     return Step(number, NOISE + column.astype(np.uint8), memory)
 
 
-def resident_mb():
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def memory_mb():
+    """Allocated and resident memory. The second wanders by tens of MB as threads come and go."""
+    heap = ctypes.CFUNCTYPE(MallocInfo)(("mallinfo2", ctypes.CDLL(None)))()
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-    return pages * resource.getpagesize() / 2**20
+    return (heap.mapped + heap.in_use) / 2**20, pages * resource.getpagesize() / 2**20
 
 
 def growth(readings):
-    """From the end of the first quarter, when buffers have filled, to the highest reading after."""
-    settled = readings[len(readings) // 4 :]
-    return max(settled) - settled[0]
+    """From the second quarter of the run, when buffers have filled, to the last."""
+    quarters = np.array_split(np.array(readings), 4)
+    return (np.median(quarters[3], axis=0) - np.median(quarters[1], axis=0)).tolist()
 
 
 def act(client, steps, actor):
@@ -66,7 +82,7 @@ def act(client, steps, actor):
         for index, number in enumerate(range(actor, steps, ACTORS), start=1):
             writer.append(step(number))
             if index % BATCH_SIZE == 0:
-                readings.append(resident_mb())
+                readings.append(memory_mb())
             if index % EPISODE_STEPS == 0:
                 writer.end_episode()
     return {"growth": growth(readings)}
@@ -82,7 +98,7 @@ def learn(client, steps):
         wrong = (got.pixels != expected.pixels).any(1)
         wrong |= (got.memory.view(np.uint16) != expected.memory.view(np.uint16)).any(1)
         altered += int(wrong.sum())
-        readings.append(resident_mb())
+        readings.append(memory_mb())
     counts = {"received": seen.sum(), "lost": (seen == 0).sum(), "doubled": (seen > 1).sum()}
     return {"growth": growth(readings), "altered": altered} | {k: int(n) for k, n in counts.items()}
 
@@ -108,9 +124,9 @@ def run(steps):
             worker.stdin.close()
         while workers["learner"].poll() is None:
             if table.info.num_unique_samples < steps:
-                readings.append(resident_mb())
+                readings.append(memory_mb())
                 seconds = time.perf_counter() - began
-            time.sleep(0.05)
+            time.sleep(0.02)
         reports = {role: json.loads(worker.stdout.read()) for role, worker in workers.items()}
         growth_mb = {role: report.pop("growth") for role, report in reports.items()}
         reports["learner"]["doubled"] += table.info.current_size

@@ -107,13 +107,10 @@ def test_a_blocked_rate_limiter_times_out(serve):
 @both_tables
 def test_a_server_that_dies_stops_the_reader(serve, table):
     client = serve(table(SIGNATURE))
-    write(client, map(step, range(2)))
-    samples = tk.reverb.batches(client, "table", CODEC, 2, timeout=1)
-    next(samples)
-    serve.stop()
+    samples = tk.reverb.batches(client, "table", CODEC, timeout=1)
+    threading.Timer(0.1, serve.stop).start()
     with times_out("doesn't answer"):
-        for _ in zip(range(1000), samples):
-            pass
+        next(samples)
     with times_out("doesn't answer"):
         tk.reverb.batches(client, "table", CODEC, timeout=0.2)
 

@@ -23,6 +23,5 @@ def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):
 def test_two_actors_and_a_learner_move_every_step_through_a_queue():
     result = reverb_load.run(steps=10_000)
     assert (result.received, result.lost, result.doubled, result.altered) == (10_000, 0, 0, 0)
-    # Keeping the steps that memory is watched over would take 15 MB in an actor, and twice that
-    # in the others.
-    assert max(result.growth_mb.values()) < 10, result.growth_mb
+    # Keeping the steps of half the run would take 10 MB in an actor, and 20 MB in the others.
+    assert max(allocated for allocated, _ in result.growth_mb.values()) < 6, result.growth_mb

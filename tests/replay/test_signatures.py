@@ -49,15 +49,15 @@ def test_a_stored_signature_is_still_what_is_made_and_still_serves(serve):
 
 def test_a_checkpointed_table_decodes_in_a_new_server_and_keeps_its_dtypes(serve):
     tree = stored_tree()
-    signature = tk.reverb.signature(tk.Codec(tree))
-    client = serve(replay(signature))
+    other = tk.Codec(tree | {"half": np.zeros(2, np.uint16)})
+    client = serve(replay(tk.reverb.signature(tk.Codec(tree))))
     write(client, [tree], tk.Codec(tree))
     client.checkpoint()
     serve.stop()
-    client = serve(replay(signature))
+    client = serve(replay(tk.reverb.signature(other)))
     assert_same_bits(row(read(client, 1, tk.Codec(stored_tree())), 0), tree)
     with pytest.raises(tk.TreeError, match=r"half: .*bfloat16"):
-        read(client, 1, tk.Codec(tree | {"half": np.zeros(2, np.uint16)}))
+        read(client, 1, other)
 
 
 @both_ends

@@ -39,7 +39,7 @@ def probe(client: Any, table: str) -> Any:
     return (_tables(client, 1) or {}).get(table)
 
 
-def _tables(client: Any, seconds: int) -> dict[str, Any] | None:
+def _tables(client: Any, seconds: int, *, retry: bool = True) -> dict[str, Any] | None:
     try:
         return dict(client.server_info(seconds))
     except reverb.DeadlineExceededError:
@@ -51,6 +51,11 @@ def _tables(client: Any, seconds: int) -> dict[str, Any] | None:
             "One unreadable signature does this to every table of a server: look for a namedtuple "
             "field such as _0, or deep nesting. treekit.reverb.signature makes neither.",
         ) from error
+    except RuntimeError:
+        if not retry:
+            raise
+        # The first call to find a connection broken fails at once. The next waits for a new one.
+        return _tables(client, seconds, retry=False)
 
 
 def no_answer(client: Any, consequence: str = "") -> Exception:

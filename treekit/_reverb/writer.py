@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import time
 import warnings
@@ -22,9 +23,10 @@ from treekit._reverb.tables import blocked, find_table, no_answer, probe
 
 T = TypeVar("T", default=Any)
 
-# reverb queues items without limit. These bound how far a writer runs ahead of its table.
-_ITEMS_AHEAD = 128
-_BYTES_AHEAD = 32 * 2**20
+# reverb queues items without limit. After each burst of this size, a writer waits until only that
+# burst is still on its way: asking at every step would cost a fifth of its speed.
+_BURST_ITEMS = 128
+_BURST_BYTES = 16 * 2**20
 # reverb's waits don't hear Ctrl-C, so a long one is made of short ones.
 _SHORT_WAIT = 0.25
 _ABANDONED_WAIT = 5.0
@@ -77,22 +79,26 @@ class Writer(Generic[T]):
             for options in (info.sampler_options, info.remover_options)
         )
         step_bytes = sum(math.prod(c.wire_shape) * c.wire_dtype.itemsize for c in codec._columns)
-        self._ahead = min(_ITEMS_AHEAD, _BYTES_AHEAD // (step_bytes * self._period + 1))
+        self._burst = max(1, min(_BURST_ITEMS, _BURST_BYTES // (step_bytes * self._period + 1)))
+        self._items_in_burst = 0
 
         self._writer = client.trajectory_writer(self._length, validate_items=False)
+        # reverb's Python writer spends most of a step on flattening it and on a nested history.
+        # The columns are flat already, so they go to the C++ writer inside it.
+        self._columns = self._writer._writer
         # Every item ends where a chunk does, so it is sent at once and holds no spare step.
-        chunk = math.gcd(self._length, self._period)
-        for index in range(len(positions)):
-            self._writer.configure(
-                (index,), num_keep_alive_refs=self._length, max_chunk_length=chunk
-            )
-        self._item = -1 if length is None else slice(-self._length, None)
-        self._history: tuple[Any, ...] = ()
+        chunks = reverb.pybind.ConstantChunkerOptions(
+            max_chunk_length=math.gcd(self._length, self._period), num_keep_alive_refs=self._length
+        )
+        for position in positions:
+            self._columns.ConfigureChunker(position, chunks)
+        self._squeeze = [length is None] * len(positions)
+        self._recent: collections.deque[Any] = collections.deque(maxlen=self._length)
         self._steps = 0
         self._steps_in_items = 0
         self._left_out = 0
-        self._stalled = False
-        self._open = weakref.finalize(self, _abandon, self._writer, table, self._timeout)
+        self._stalled = self._closed = False
+        self._finalizer = weakref.finalize(self, _abandon, self._writer, table, self._timeout)
 
     def append(self, step: T, priority: float = 1.0) -> None:
         """Add one step. An item gets the priority of the step that completes it.
@@ -103,14 +109,14 @@ class Writer(Generic[T]):
         if type(priority) is not float or not 0 <= priority < math.inf:
             priority = self._checked_priority(priority)
         # Waiting comes first, so that a step can be tried again after a timeout.
-        self._wait(self._ahead, " This step wasn't taken; earlier items are still on their way.")
-        self._writer.append(self._in_table_order(arrays))
+        if self._items_in_burst >= self._burst or self._closed:
+            self._wait(self._burst, " This step wasn't taken; earlier items are on their way.")
+        self._recent.append(self._columns.Append(self._in_table_order(arrays)))
         self._steps += 1
         beyond = self._steps - self._length
         if beyond >= 0 and beyond % self._period == 0:
-            self._history = self._history or self._writer.history
-            item = [column[self._item] for column in self._history]
-            self._writer.create_item(self._table, priority, item)
+            self._columns.CreateItem(self._table, priority, [*zip(*self._recent)], self._squeeze)
+            self._items_in_burst += 1
             self._steps_in_items += min(self._length, self._period) if beyond else self._length
 
     def end_episode(self) -> int:
@@ -131,11 +137,12 @@ class Writer(Generic[T]):
 
     def close(self) -> None:
         """Flush and disconnect, as leaving the `with` block does."""
-        if self._open.alive:
+        if not self._closed:
             try:
                 self._wait(0, " The writer is closed, and items that the table lacks are lost.")
             finally:
-                self._open.detach()
+                self._closed = True
+                self._finalizer.detach()
                 self._writer.close()
 
     def __enter__(self) -> Self:
@@ -156,7 +163,7 @@ class Writer(Generic[T]):
 
     def _wait(self, pending: int, consequence: str) -> None:
         """Wait until at most `pending` items are on their way."""
-        if not self._open.alive:
+        if self._closed:
             raise tree_error(None, "This writer is closed.", "Make a new one.")
         self._stalled = True
         if not _flushed(self._writer, pending, self._timeout):
@@ -165,6 +172,7 @@ class Writer(Generic[T]):
                 raise no_answer(self._client, consequence)
             raise blocked(info, "take", self._timeout, consequence, "Sample from it")
         self._stalled = False
+        self._items_in_burst = 0
 
     def _checked_priority(self, priority: Any) -> float:
         is_scalar = hasattr(priority, "__float__") and not getattr(priority, "shape", ())
