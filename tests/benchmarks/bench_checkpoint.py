@@ -1,6 +1,6 @@
 """Checkpoints, on distilgpt2 and on a generated one ten times its size. Linux only.
 
-    python -m tests.benchmarks.bench_checkpoint [--size 1|10] [--rounds N] [PART ...]
+    python -m tests.benchmarks.bench_checkpoint [--size 1|10] [--rounds N] [--folder F] [PART ...]
 
 The larger size needs 15 GB of memory, for the peers, and 11 GB of disk in the temporary folder.
 """
@@ -33,6 +33,8 @@ def distilgpt2(folder, scale):
     published = pathlib.Path(hf_hub_download("distilbert/distilgpt2", "model.safetensors"))
     if scale == 1:
         return published
+    if (folder / "large.safetensors").exists():
+        return folder / "large.safetensors"
     tensors = {}
     for name, array in safetensors.numpy.load_file(published).items():
         first, kind, rest = name.split(".", 2)
@@ -55,7 +57,6 @@ def convert(who, source, target, *rules):
     printed = run_python("-m", "tests.benchmarks.checkpoint_worker", who, source, target, *rules)
 
     shutil.rmtree(target) if target.is_dir() else target.unlink()
-    os.sync()
     return tuple(map(float, printed.split()))
 
 
@@ -108,7 +109,7 @@ def opening(label, source, folder):
 
 
 def refusals(folder):
-    """Files of 250,001 entries, which don't say so at their start."""
+    """Files of too many entries, which don't say so at their start."""
     entry = b'"%d":{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
     header = b"{%s}" % b",".join(entry % n for n in range(250_001))
     record = io.BytesIO()
@@ -133,10 +134,11 @@ def main():
     parser.add_argument("parts", nargs="*", default=[*PARTS, "limits"], help=" ".join(PARTS))
     parser.add_argument("--size", type=int, choices=(1, 10))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", help="where to write; the large checkpoint is kept there")
     options = parser.parse_args()
     rounds = options.rounds
     with tempfile.TemporaryDirectory() as temporary:
-        folder = pathlib.Path(temporary)
+        folder = pathlib.Path(options.folder or temporary)
         if "limits" in options.parts:
             refusals(folder)
         for scale in [options.size] if options.size else (1, 10):

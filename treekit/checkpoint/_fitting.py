@@ -108,13 +108,13 @@ def _sharding(like: Any) -> Any:
     """Where a leaf must go; None if it is free, as an array that nobody has placed is."""
     if is_tracer(like) or not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         return None
-    sharding = like.sharding
-    if isinstance(like, jax.Array) and not is_committed(like):
+    sharding: Any = getattr(like, "sharding", None)  # A key that wraps a NumPy array has none.
+    if sharding is None or (isinstance(like, jax.Array) and not is_committed(like)):
         return None
     mesh = getattr(sharding, "mesh", None)
     if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
         # eval_shape gives an abstract mesh, which stands for the one that is set.
-        return sharding.spec if mesh.axis_names else None  # type: ignore[union-attr]
+        return sharding.spec if mesh.axis_names else None
     return sharding
 
 

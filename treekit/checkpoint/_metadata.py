@@ -10,6 +10,7 @@ Version 1 is a JSON object:
               last two in hexadecimal, or a note for an array of no elements
     extra     other tools' metadata
     records   in an .eqx file, the name of each record
+    unnamed   in Orbax, what the entry with the empty name is stored as
 """
 
 from __future__ import annotations

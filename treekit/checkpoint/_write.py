@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import os
@@ -231,10 +232,13 @@ def _refusal(leaf: Any) -> tuple[str, str] | None:
     if is_tracer(leaf):
         return "this is a tracer.", "Save outside of jit, grad and vmap."
     if isinstance(leaf, jax.Array):
-        if leaf.is_deleted():
-            return "this array was deleted or donated.", "Save the result that replaced it."
-        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            return "parts of this array are on other hosts.", "Gather it, or use Orbax itself."
+        with contextlib.suppress(
+            AttributeError
+        ):  # A key may wrap a NumPy array, which lacks these.
+            if leaf.is_deleted():
+                return "this array was deleted or donated.", "Save the result that replaced it."
+            if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+                return "parts of this array are on other hosts.", "Gather it, or use Orbax itself."
         if dtype_kind(leaf.dtype) == "key" and _key_impl(leaf.dtype) is None:
             return "its PRNG implementation has no name.", "Save jax.random.key_data of it."
         return None

@@ -7,9 +7,8 @@ import pathlib
 from collections.abc import Callable
 
 from treekit.checkpoint import _atomic, _lazy, _metadata
-from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._files import (
-    MAX_ENTRIES,
     MAX_HEADER_BYTES,
     Source,
     check_limit,
@@ -21,11 +20,12 @@ from treekit.checkpoint._formats import npy
 
 # A comment in the first header. Without it, a file cut between two records would look whole.
 _PROMISE = b" # treekit"
+_MAX_RECORDS = 25_000  # They can be counted only by visiting each.
 
 
 def read(path: pathlib.Path) -> Checkpoint:
     source = Source(path)
-    records: list[Entry] = []
+    places: list[tuple[npy.Header, int]] = []
     extra, trailer, promised = {}, b"", False
     with source.open() as file:
         if file.read(1) == b"{":  # Equinox's docs put a line of hyperparameters first.
@@ -37,18 +37,19 @@ def read(path: pathlib.Path) -> Checkpoint:
             if is_trailer:
                 trailer = read_header(file, source.size - file.tell())
                 break
-            check_limit(len(records) + 1, MAX_ENTRIES, "its number of entries")
+            check_limit(len(places) + 1, _MAX_RECORDS, "its number of entries")
             file.seek(position)
-            name = f"record {len(records)}"
+            name = f"record {len(places)}"
             header = npy.read_header(file, name)
-            if header.dtype.hasobject:
-                cause = f"{name} is a pickled object, and unpickling runs code."
+            if header.obstacle:
+                cause = f"{name} can't be read: {header.obstacle}."
                 raise file_error(path, cause, "Save plain arrays only.")
             promised |= _PROMISE in header.text
             start = file.tell()
             source.require(start + header.data_bytes, name)
-            records.append(npy.entry(header, functools.partial(source.open, start)))
+            places.append((header, start))
             file.seek(start + header.data_bytes)
+    records = [npy.entry(header, functools.partial(source.open, at)) for header, at in places]
     if trailer:
         record = _metadata.loads(trailer, path)
         names = map(str, record["records"])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import warnings
+import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,12 +13,20 @@ import numpy as np
 from numpy.lib import format as npy
 
 from treekit.checkpoint import _lazy
-from treekit.checkpoint._entry import Entry
+from treekit.checkpoint._entry import Entry, named_dtype
 from treekit.checkpoint._files import check_limit, check_shape
 from treekit.checkpoint._lazy import Lazy, Shape
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header.
+# NumPy's parser evaluates the header as Python, which is too slow for a file of many records.
+_FIELDS = (
+    re.compile(rb"'descr': *(?:'([<>|=]?[A-Za-z]\w*(?:\[\w+\])?)'|\[)"),
+    re.compile(rb"'fortran_order': *(True|False)"),
+    re.compile(rb"'shape': *\(([^)]*)\)"),
+)
+# All that np.save keeps of these dtypes. jnp.load reads V2 so too.
+_FORGOTTEN = {b"V2": np.dtype(jnp.bfloat16), b"f1": np.dtype(jnp.float8_e5m2)}
 
 
 class Header(NamedTuple):
@@ -26,10 +34,11 @@ class Header(NamedTuple):
     fortran_order: bool
     dtype: np.dtype[Any]
     text: bytes
+    obstacle: str = ""  # Why the array can't be read.
 
     @property
     def data_bytes(self) -> int:
-        return int(np.prod(self.shape, dtype=np.int64)) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def read_header(stream: Any, name: str) -> Header:
@@ -45,22 +54,21 @@ def read_header(stream: Any, name: str) -> Header:
     text = start + stream.read(size)
     if len(text) < len(start) + size:
         raise EOFError(f"it ends inside the header of {name!r}")
-    parse: Any = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
-    # np.save gives float8_e5m2 a code that np.load refuses.
-    readable = io.BytesIO(text[8:].replace(b"'<f1'", b"'|V1'"))
-    with warnings.catch_warnings(action="ignore"):  # About a header from Python 2.
-        shape, fortran_order, dtype = parse(readable)
-    if b"'<f1'" in text:
-        dtype = np.dtype(jnp.float8_e5m2)
-    elif dtype == np.dtype("V2"):  # All that np.save keeps of bfloat16; jnp.load reads it so too.
-        dtype = np.dtype(jnp.bfloat16)
-    elif dtype.subdtype:
-        raise ValueError(f"{name!r} has an impossible dtype")
-    return Header(check_shape(shape, dtype, name), fortran_order, dtype, text)
+    descr, order, axes = (field.search(text) for field in _FIELDS)
+    if not (descr and order and axes):
+        raise ValueError(f"the header of {name!r} does not parse")
+    if descr[1] is None:
+        return Header((), False, np.dtype("u1"), text, "it has a structured dtype")
+    if descr[1].endswith(b"O"):
+        return Header((), False, np.dtype("u1"), text, "it is pickled, and unpickling runs code")
+    code = descr[1]
+    dtype = _FORGOTTEN[code[1:]] if code[1:] in _FORGOTTEN else named_dtype(code.decode())
+    shape = [int(axis.rstrip(b"L ")) for axis in axes[1].split(b",") if axis.strip()]
+    return Header(check_shape(shape, dtype, name), order[1] == b"True", dtype, text)
 
 
 def entry(header: Header, open_data: Callable[[], contextlib.AbstractContextManager[Any]]) -> Entry:
-    shape, fortran_order, dtype, _ = header
+    shape, fortran_order, dtype, *_ = header
     raw = _lazy.from_stream(shape[::-1] if fortran_order else shape, dtype, open_data)
     if fortran_order:
         return Entry(_lazy.borrowed(shape, _lazy.native(dtype), lambda: raw.read().T))

@@ -83,9 +83,8 @@ def _member(
         if not member.filename.endswith(".npy") and not stream.peek(6).startswith(npy.MAGIC):  # type: ignore[attr-defined]
             return unreadable(f"in {source.path}, this member is not an array."), end, b""
         header = npy.read_header(stream, name)
-        if header.dtype.hasobject:
-            reason = f"in {source.path} it is a pickled object, and unpickling runs code."
-            return unreadable(reason), end, b""
+        if header.obstacle:
+            return unreadable(f"in {source.path}, {header.obstacle}."), end, b""
         used = len(header.text) + header.data_bytes
         if used > member.file_size:
             raise EOFError(f"the shape of {name!r} needs more bytes than its member has")

@@ -39,8 +39,16 @@ _BATCH_BYTES = 16 << 20  # Small arrays are written together, since each call ha
 _CHUNK_BYTES = 16 << 20
 
 
-def _in_thread(function: Callable[[], Any]) -> Any:
+def _outside_loop(function: Callable[[], Any]) -> Any:
     """Orbax needs an event loop of its own, and a notebook's thread already runs one."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        has_loop = False
+    else:
+        has_loop = True
+    if not has_loop:
+        return function()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
 
@@ -74,7 +82,7 @@ class _Deferring(_handlers.NumpyHandler):  # type: ignore[misc]
         def read() -> Array:
             with reading(self._path):
                 reader = _handlers.NumpyHandler()
-                [array] = _in_thread(lambda: asyncio.run(reader.deserialize([info])))
+                [array] = _outside_loop(lambda: asyncio.run(reader.deserialize([info])))
                 if array.shape != shape or array.dtype != dtype:
                     raise ValueError(f"{info.name!r} changed after it was opened")
             return np.asarray(array.view(dtype), order="C")
@@ -135,7 +143,9 @@ def _read_array(path: pathlib.Path) -> Entry:
         ts_context=_handlers.get_ts_context(use_ocdbt=False),
         raise_array_data_missing_error=(path / layout.TREE_FILE).exists(),
     )
-    [unread] = _in_thread(lambda: asyncio.run(_Deferring("np.ndarray", path).deserialize([info])))
+    [unread] = _outside_loop(
+        lambda: asyncio.run(_Deferring("np.ndarray", path).deserialize([info]))
+    )
     entry: Entry = unread.entry
     impl = _key_implementations(path).get("checkpoint")
     return key_entry(entry.data, impl) if impl else entry
@@ -193,9 +203,10 @@ def _read_tree(path: pathlib.Path) -> Checkpoint:
     )
     is_ocdbt = (path / "manifest.ocdbt").exists()
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=is_ocdbt, type_handler_registry=registry)
-    checkpoint = _from_builtins(_in_thread(lambda: handler.restore(_orbax_path(path))), path)
+    checkpoint = _from_builtins(_outside_loop(lambda: handler.restore(_orbax_path(path))), path)
     if record:
-        return _metadata.decode(checkpoint.entries, record)
+        names = {record.get("unnamed"): ""}
+        return _metadata.decode({names.get(n, n): e for n, e in checkpoint.items()}, record)
     for name, impl in _key_implementations(path).items():
         checkpoint.entries[name] = key_entry(checkpoint.entries[name].data, impl)
     extra = {key: v if isinstance(v, str) else json.dumps(v) for key, v in custom.items()}
@@ -281,15 +292,17 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
 
     def write(path: pathlib.Path) -> None:
         leaves = {name: leaf(n, name, entry) for n, (name, entry) in enumerate(checkpoint.items())}
+        if "" in leaves:  # A tree that is one leaf. Old Orbax can't store an array with no name.
+            record["unnamed"] = "root" + "_" * max(map(len, leaves))
+            leaves[record["unnamed"]] = leaves.pop("")
         tree = _nesting.for_library(checkpoint.nesting, leaves, lists=True)
         scalars = _handlers.ScalarHandler()
         registry = _registry((_Unwritten, _Draining()), (int, scalars), (float, scalars))
         handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
         custom = {**checkpoint.extra, _metadata.KEY: _metadata.dumps(record).decode()}
         try:
-            ocp.Checkpointer(handler).save(
-                path, args=ocp.args.PyTreeSave(tree, custom_metadata=custom)
-            )
+            arguments = ocp.args.PyTreeSave(tree, custom_metadata=custom)
+            _outside_loop(lambda: ocp.Checkpointer(handler).save(path, args=arguments))
         except ValueError as error:
             if isinstance(error, TreeError):
                 raise
