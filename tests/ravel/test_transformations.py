@@ -74,8 +74,8 @@ def test_concrete_values_inside_a_trace(strategy):
         inside = jax.jit(lambda: (layout.ravel(tree), layout(flat), layout(np.asarray(flat))))()
     assert contents(inside[0]) == contents(flat)
     assert contents(inside[1]["n"]) == contents(inside[2]["n"]) == contents(layout(flat)["n"])
+    big = jnp.full(3, 2**24 + 1)
     with pytest.raises(tk.TreeError, match="n: the int32 value 16777217"):
-        big = jnp.full(3, 2**24 + 1)
         jax.jit(lambda w: layout.ravel(tree | {"w": w, "n": big}))(tree["w"])
 
 

@@ -52,8 +52,8 @@ class Codec(Generic[T]):
     >>> wire = codec.encode({"x": jnp.ones(2, jnp.bfloat16), "reward": 0.5, "task": "reach"})
     >>> wire
     {'reward': array(0.5, dtype=float32), 'x': array([16256, 16256], dtype=uint16)}
-    >>> codec.decode(wire)
-    {'x': array([1, 1], dtype=bfloat16), 'reward': array(0.5, dtype=float32), 'task': 'reach'}
+    >>> print(*codec.decode(wire).values())
+    [1 1] 0.5 reach
 
     `like` is an example, the output of `jax.eval_shape`, or dm_env specs. None, static fields,
     functions, strings and the leaves that `static` picks stay in the codec.
@@ -76,7 +76,7 @@ class Codec(Generic[T]):
 
         layout = _wire_layout(self._structure, columns)
         order, self._wire = flatten(layout)
-        self._wire_treedef = jax.tree.structure(layout)  # rebuilds builtins at C++'s speed
+        self._wire_treedef: Any = jax.tree.structure(layout)  # rebuilds builtins at C++'s speed
         self._columns = [columns[index] for index in order]
         """In the wire's order, which is dm-tree's."""
         self._pick_columns = picker(order)
@@ -121,7 +121,7 @@ class Codec(Generic[T]):
             if not same_static(leaf, constant) and leaf is not ABSENT:
                 faults.append(changed(self._structure.paths[index], "this", leaf, constant, _LIKE))
 
-        arrays = []
+        arrays: list[Any] = []
         unbatched = True
         for leaf, (shape, dtype) in zip(self._pick_columns(leaves), self._ready):
             array = leaf

@@ -22,7 +22,7 @@ def record_class(name: str, fields: tuple[Any, ...]) -> Any:
     if made._fields != fields:
         return None
     made.__name__ = made.__qualname__ = name
-    made.__reduce__ = _reduce
+    made.__reduce__ = _reduce  # type: ignore[method-assign, assignment]
     with _lock:
         return _classes.setdefault((name, fields), made)
 

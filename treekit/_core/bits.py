@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from treekit._core.compat import to_narrow_integer
 from treekit._core.leaves import dtype_kind, float_info
 
 
@@ -42,7 +43,7 @@ def bit_width(dtype: Any) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def plain_dtype(dtype: Any) -> np.dtype[Any]:
+def plain_dtype(dtype: Any) -> Any:
     """`dtype` if NumPy has it built in, and otherwise the unsigned integer that holds its bits."""
     if dtype_kind(dtype) == "key":
         return np.dtype(np.uint32)
@@ -90,4 +91,4 @@ def from_plain(bits: Any, dtype: Any) -> Any:
     if jnp.issubdtype(dtype, np.signedinteger):
         spare = np.int8(8 - width)
         bits = (lax.bitcast_convert_type(bits, np.int8) << spare) >> spare
-    return bits.astype(dtype)
+    return to_narrow_integer(bits, dtype)

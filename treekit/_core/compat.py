@@ -60,7 +60,27 @@ CONCRETE_ARRAY_TYPES = _concrete_array_types()
 is_committed: Callable[[Any], bool] = operator.attrgetter(
     "committed" if hasattr(jax.Array, "committed") else "_committed"
 )
-"""Whether a concrete array was placed on purpose, so that JAX won't move it."""
+"""Whether someone chose a concrete array's devices. JAX moves any other to where it is needed."""
+
+
+def concatenate(parts: Sequence[Any], axis: int) -> Any:
+    if jax.__version_info__ >= (0, 10) or jax.device_count() == 1:
+        return jax.lax.concatenate(parts, axis)
+    # On a mesh of several axes, older partitioners add up the copies of a concatenate's operands.
+    *starts, size = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    shape = (*parts[0].shape[:axis], size, *parts[0].shape[axis + 1 :])
+    joined = jax.lax.full(shape, 0, parts[0].dtype)
+    for start, part in zip(starts, parts):
+        joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, axis)
+    return joined
+
+
+def to_narrow_integer(array: Any, dtype: Any) -> Any:
+    if array.ndim == 0 and jax.__version_info__ < (0, 5):
+        # XLA would move an earlier reshape after the cast, and then refuse to reshape an int4.
+        barrier: Any = jax.lax.optimization_barrier
+        array = barrier(array)
+    return array.astype(dtype)
 
 
 def split_last_axis(array: Any, sizes: Sequence[int]) -> Sequence[Any]:
@@ -111,11 +131,6 @@ def spec_axes(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def is_committed(array: Any) -> bool:
-    """Whether someone chose the array's devices. JAX moves any other to where it is needed."""
-    return bool(array.committed if hasattr(array, "committed") else array._committed)
-
-
 def is_ref(value: object) -> bool:
     """A mutable array, whose values are `value[...]`."""
     return hasattr(jax, "Ref") and isinstance(value, jax.Ref)
@@ -132,7 +147,7 @@ def jit_converts(value: object) -> bool:
     if not (hasattr(type(value), "__jax_array__") or is_ref(value)):
         return False
     try:
-        jax.make_jaxpr(lambda leaf: leaf)(value)
+        jax.make_jaxpr(lambda leaf: None)(value)
     except (TypeError, ValueError):
         return False
     return True

@@ -29,6 +29,7 @@ class TreeError(ValueError):
     `path` is where the first fault is.
     """
 
+    __module__ = "treekit"  # the name that tracebacks and pickles use
     path: Path
 
     def __init__(self, message: str, path: Iterable[Any] = ()) -> None:

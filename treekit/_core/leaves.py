@@ -49,7 +49,7 @@ def is_key_dtype(dtype: Any) -> bool:
 def dtype_kind(dtype: Any) -> DtypeKind:
     """The kind of number in `dtype`. "other" is text, objects, dates and what JAX can't hold."""
     try:
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
             return "key"
         dtype = np.dtype(dtype).newbyteorder("=")
     except TypeError:

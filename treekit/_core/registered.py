@@ -84,7 +84,7 @@ class JaxShell(_RegisteredShell):
         children, data = compat.flatten_one_level(node)
         children = tuple(children)
         if len(children) == len(self.keys) and (data is self.data or same_static(data, self.data)):
-            return children  # type: ignore[no-any-return]
+            return children
         return None
 
     def key_entry(self, index: int) -> Any:

@@ -71,7 +71,7 @@ class Shell:
 
     def with_data(self, data: Any) -> Self:
         twin = copy.copy(self)
-        twin.data = data  # type: ignore[misc]
+        twin.data = data
         return twin
 
     @property
@@ -117,7 +117,8 @@ class SequenceShell(Shell):
         return self.type(children)
 
     def split(self, node: Any) -> Sequence[Any] | None:
-        return node if type(node) is self.type and len(node) == len(self.keys) else None
+        cls: Any = self.type
+        return node if type(node) is cls and len(node) == len(self.keys) else None
 
 
 def sequence_opener(cls: type) -> Opener:
@@ -164,7 +165,7 @@ class DictShell(Shell):
         self.order = order
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         return list(self.keys)
 
     def close(self, children: Sequence[Any]) -> Any:
@@ -219,7 +220,7 @@ class OrderedDictShell(Shell):
         self.keys = keys
 
     @property
-    def data(self) -> Any:  # type: ignore[override]
+    def data(self) -> Any:
         return self.keys
 
     def close(self, children: Sequence[Any]) -> Any:

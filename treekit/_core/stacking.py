@@ -17,6 +17,7 @@ from treekit._core.leaves import (
     is_python_number,
     native_dtype,
     number_dtype,
+    show_array,
     show_leaf,
 )
 from treekit._core.matching import ABSENT, changed, match, missing
@@ -90,12 +91,14 @@ def _stack_column(
     if not -len(shape) - 1 <= axis <= len(shape):
         faults.append(_no_axis(path, first, axis))
         return None
-    arrays = [fit_number(leaf, dtype) if is_python_number(leaf) else leaf for leaf in column]
+    arrays: list[Any] = [
+        fit_number(leaf, dtype) if is_python_number(leaf) else leaf for leaf in column
+    ]
     for number, array in enumerate(arrays):
         if not is_array(array) or (array.shape, native_dtype(array.dtype)) != (shape, dtype):
             leaf = column[number]
             found = show_value(leaf) if is_python_number(leaf) else show_leaf(leaf)
-            cause = f"{found} can't be stacked as {show_leaf(jax.ShapeDtypeStruct(shape, dtype))}."
+            cause = f"{found} can't be stacked as {show_array(shape, dtype)}."
             remedy = (
                 "Give it one shape and dtype in every tree. For varying lengths, see ragged.pack."
             )

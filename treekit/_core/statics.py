@@ -93,11 +93,11 @@ def _parts(value: Any) -> Any:
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
+    if _is_equinox_data(value):
+        return _equinox_parts(value)
     if dataclasses.is_dataclass(value):
         compared = [field.name for field in dataclasses.fields(value) if field.compare]
         return {name: getattr(value, name) for name in compared if hasattr(value, name)}
-    if _is_equinox_data(value):
-        return _equinox_parts(value)
     if callable(value) and hasattr(value, "__wrapped__") and not _is_plain_object(value):
         return (value.__wrapped__,)
     return None
@@ -130,9 +130,8 @@ def is_constant(leaf: Any) -> bool:
     """Whether a leaf is a function or an immutable value, so can't change behind our back."""
     if callable(leaf) and (hasattr(leaf, "__name__") or not _is_plain_object(leaf)):
         return True
-    return (
-        leaf is None or type(leaf) is object or type(leaf).__hash__ not in (None, object.__hash__)
-    )
+    hasher: Any = type(leaf).__hash__
+    return leaf is None or type(leaf) is object or hasher not in (None, object.__hash__)
 
 
 def snapshot(value: Any, _copies: dict[int, Any] | None = None) -> Any:
@@ -148,6 +147,7 @@ def snapshot(value: Any, _copies: dict[int, Any] | None = None) -> Any:
         return value if all(map(operator.is_, items, value)) else tuple.__new__(cls, items)
     if isinstance(value, (np.ndarray, set, bytearray)):
         return copy.copy(value)
+    parts: dict[Any, Any]
     if _is_equinox_data(value):
         parts = _equinox_parts(value)
         if all(snapshot(part) is part for part in parts.values()):

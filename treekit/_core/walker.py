@@ -149,7 +149,7 @@ def walk_values(
 ) -> Iterator[Node]:
     known = openers.known
     ancestors: dict[int, Node] = {}
-    suspended = []
+    suspended: list[Any] = []
     parent: Any = None
     siblings = enumerate((tree,))
     while True:

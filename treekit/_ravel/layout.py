@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self
 
 import jax
 import numpy as np
 from typing_extensions import TypeVar
 
+from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, raise_faults, tree_error, warn
 from treekit._core.leaves import is_array, is_python_number
 from treekit._core.matching import ABSENT, match, missing
@@ -166,8 +167,8 @@ class Layout(Generic[T]):
         if packing.jax_indices:
             sharding = packing.vector_sharding(leading)
             sharding = None if placement.is_abstract(sharding) else sharding
-            with jax.ensure_compile_time_eval():
-                zeros = device.put(np.zeros((*leading, self.size), self.dtype), sharding)
+            zeros = device.put(np.zeros((*leading, self.size), self.dtype), sharding)
+            if not is_tracer(zeros):  # inside a trace, the caller's jit does the compiling
                 unravelling.stop_counting(packing, zeros)
                 self._ravel_leaves(unravelling.unravel(packing, zeros, None, self._path_of))
         return self
@@ -206,7 +207,7 @@ class Layout(Generic[T]):
         return self._structure.paths[self._picked[position]]
 
     @functools.cached_property
-    def _pick(self) -> Any:
+    def _pick(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
         return picker(self._picked)
 
     @functools.cached_property

@@ -80,4 +80,4 @@ def element_count(spec: LeafSpec, as_bytes: bool) -> int:
 
 @functools.lru_cache(maxsize=256)
 def bytes_per_element(dtype: Any) -> int:
-    return math.prod(plain_shape((), dtype)) * plain_dtype(dtype).itemsize
+    return math.prod(plain_shape((), dtype)) * int(plain_dtype(dtype).itemsize)

@@ -55,7 +55,7 @@ def _count(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
-def _requested_dtype(requested: Any, is_numpy: bool) -> np.dtype[Any]:
+def _requested_dtype(requested: Any, is_numpy: bool) -> Any:
     try:
         dtype: np.dtype[Any] = native_dtype(np.dtype(requested))
     except TypeError:

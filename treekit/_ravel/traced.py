@@ -40,7 +40,9 @@ def concatenate(
         parts.append(lax.full((*leading, padding), 0, plain_dtype(dtype) if as_bits else dtype))
     # XLA's compile time grows faster than a concatenate's operands, so join them in a tree.
     while len(parts) > 1:
-        parts = [lax.concatenate(parts[i : i + 32], len(leading)) for i in range(0, len(parts), 32)]
+        parts = [
+            compat.concatenate(parts[i : i + 32], len(leading)) for i in range(0, len(parts), 32)
+        ]
     return from_plain(parts[0], dtype) if as_bits else parts[0]
 
 
@@ -71,7 +73,7 @@ def _to_bytes(array: Any) -> Any:
         return array.astype(np.uint8)
     if kind == "complex":
         parts = [_to_bytes(part) for part in (lax.real(array), lax.imag(array))]
-        return lax.concatenate(parts, array.ndim)
+        return compat.concatenate(parts, array.ndim)
     return lax.bitcast_convert_type(to_plain(array), np.uint8)
 
 

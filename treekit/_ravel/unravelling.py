@@ -225,7 +225,7 @@ def _put_each(packing: Packing, vector: Any, restore: bool, home: Any) -> list[A
     if packing.shardings:
         targets = packing.leaf_shardings(vector.shape[:-1])
         home = [None if placement.is_abstract(targets[i]) else targets[i] for i in indices]
-    leaves = jax.device_put(leaves, home)
+    leaves = list(jax.device_put(leaves, home))
     if restore:
         for position, index in enumerate(indices):
             spec = packing.specs[index]
