@@ -58,7 +58,7 @@ def describe():
         ),
     ):
         work = f"describe(stats=True) as {form}, 1,000 leaves"
-        harness.compare(work, ours, "treescope", peer, at_least=5, rounds=1)
+        harness.compare(work, ours, "treescope", peer, at_least=5, rounds=3)
 
 
 def recompiles():

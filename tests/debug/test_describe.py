@@ -196,6 +196,29 @@ def test_marks():
     ]
 
 
+def test_of_many_static_fields_those_at_their_defaults_are_counted():
+    text = words(eqx.nn.MultiheadAttention(2, 8, use_key_bias=True, key=jax.random.key(0)), depth=0)
+    assert "num_heads=2" in text
+    assert "use_key_bias=True +3 at default" in text
+
+
+@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no set_mesh and no Ref")
+def test_refs_and_stats_under_a_mesh_of_other_devices():
+    elsewhere, key = jax.device_put((np.ones(2**20), jax.random.key(0)), jax.devices()[1])
+    ref = jax.new_ref(jnp.arange(3))
+    assert "[0, 2] mean 1" in words(ref, stats=True)
+    assert [difference.kind for difference in tk.diff(ref, jax.new_ref(jnp.ones(3, "i4")))] == [
+        "value"
+    ]
+    assert tk.check(ref) == []
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        explicit = jax.device_put(np.arange(4), jax.P("data"))
+        assert re.search(r"all 1 .* \[0, 3\] mean 1.5", words([elsewhere, explicit], stats=True))
+        jax.jit(lambda x: words([x, elsewhere], stats=True) and x)(explicit)
+        assert len(tk.diff(key, jax.random.key(1), ignore="sharding")) == 1
+
+
 def test_real_models():
     text = words(eqx.nn.MLP(4, 2, 8, 20, key=jax.random.key(0)))
     assert "1 … 19: 19 × Linear in_features=8 out_features=8 use_bias=True" in text

@@ -33,6 +33,10 @@ from tests.support import require
 from treekit.ragged import Ragged
 
 
+class Quantized(Opaque):
+    shape, dtype = (2,), np.dtype(np.int8)
+
+
 def found(a, b, **options):
     return [(str(difference.path), difference.kind) for difference in tk.diff(a, b, **options)]
 
@@ -168,6 +172,7 @@ def test_static_fields_that_are_arrays_or_long():
         (np.ones(2, ">f4"), np.zeros(2, "<f4")),
         (scipy.sparse.csr_array(np.eye(2)), scipy.sparse.csr_array(2 * np.eye(2))),
         (Opaque(np.ones(2)), Opaque(np.zeros(2))),
+        (Quantized(np.ones(2)), Quantized(np.zeros(2))),
         ("a", "b"),
         (jax.nn.relu, jnp.tanh),
         (lambda x: x, lambda x: -x),
@@ -184,6 +189,7 @@ def test_torch_tensors_have_values():
         ones = torch.ones(2, dtype=dtype, requires_grad=True)
         assert found(ones, ones * 2) == [("", "value")]
         assert not found(ones, ones * 1)
+    assert not found(ones, jnp.ones(2, jnp.bfloat16))
 
 
 def test_weak_types_and_python_numbers():

@@ -87,6 +87,15 @@ def fresh():
             collections.OrderedDict(b=X, a=X),
             "state: key order ['a', 'b'] → ['b', 'a']",
         ),
+        (
+            *(Custom(X, (*range(5000), n, *range(5000))) for n in "ab"),
+            "state: static data of Custom: 'a' → 'b'",
+        ),
+        (*(jax.tree_util.Partial(abs, x) for x in (X, X[:1])), "state.0.0: shape [4] → [1]"),
+        (
+            *(jax.tree_util.Partial(fresh(), X) for _ in range(2)),
+            "state: static data of Partial: is a fresh <lambda>",
+        ),
         # What jit doesn't mind is not named beside what it does.
         (Scaled(X, 1), Scaled(np.ones(2), 1.0), "state.x: shape [4] → [2]"),
     ],

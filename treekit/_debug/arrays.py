@@ -9,8 +9,15 @@ import jax
 import numpy as np
 
 from treekit._core.bits import key_format
-from treekit._core.compat import is_tracer
-from treekit._core.leaves import dtype_kind, is_numpy, is_shaped, native_dtype, number_dtype
+from treekit._core.compat import is_ref, is_tracer, outside_any_mesh
+from treekit._core.leaves import (
+    dtype_kind,
+    is_numpy,
+    is_python_number,
+    is_shaped,
+    native_dtype,
+    number_dtype,
+)
 from treekit._debug.parts import is_ragged
 
 Array = np.ndarray[Any, Any]
@@ -59,12 +66,20 @@ def facts_of(value: Any) -> Facts | None:
         weak_type, sharding = (getattr(value, name, None) for name in ("weak_type", "sharding"))
         return Facts(
             tuple(value.shape),
-            native_dtype(value.dtype),
+            _numpy_dtype(value.dtype),
             weak_type if isinstance(weak_type, bool) else None,
             sharding if isinstance(sharding, jax.sharding.Sharding) else None,
         )
     except Exception:  # a leaf's own attribute failed, which must not stop a report
         return None
+
+
+def _is_torch(dtype: Any) -> bool:
+    return type(dtype).__module__ == "torch"
+
+
+def _numpy_dtype(dtype: Any) -> Any:
+    return np.dtype(str(dtype).removeprefix("torch.")) if _is_torch(dtype) else native_dtype(dtype)
 
 
 def number_facts(number: complex) -> Facts:
@@ -85,13 +100,22 @@ def is_abstract(shaped: Any) -> bool:
     )
 
 
+def is_dense(shaped: Any) -> bool:
+    """Whether `read` can give its values. A sparse matrix has some, but not for NumPy."""
+    is_jax = isinstance(shaped, jax.Array) or is_ref(shaped)
+    return is_jax or hasattr(type(shaped), "__array__") or is_python_number(shaped)
+
+
 def read(shaped: Any) -> Array:
     """The elements, on the host. A PRNG key gives its data, which has one more axis."""
+    if is_ref(shaped):
+        with jax.ensure_compile_time_eval():
+            shaped = shaped[...]
     if isinstance(shaped, jax.Array):
         if dtype_kind(shaped.dtype) == "key":
-            with jax.ensure_compile_time_eval():
+            with jax.ensure_compile_time_eval(), outside_any_mesh():
                 shaped = jax.random.key_data(shaped)
-    elif type(shaped).__module__.startswith("torch"):
+    elif _is_torch(getattr(shaped, "dtype", None)):
         shaped = shaped.detach().cpu()
         if shaped.is_floating_point() and shaped.element_size() < 4:  # NumPy lacks most of these
             shaped = shaped.float()

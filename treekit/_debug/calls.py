@@ -125,6 +125,7 @@ class CallComparer(Comparer):
                 "Make it once" if callable(twin.get()) else "Make it once, or give it an __eq__"
             )
             return f"is a fresh {what}: the same as before, but a new object. {advice}."
+        left, right = left.narrow(right)
         texts = wording.contrast(left.text, right.text)
         if texts[0] != texts[1]:
             return self.joint.join(texts)

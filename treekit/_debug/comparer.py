@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from treekit._core.compat import is_tracer
 from treekit._core.leaves import dtype_kind, is_array, is_python_number
 from treekit._core.paths import Path, show_value
 from treekit._core.shells import Shell
@@ -23,12 +24,13 @@ from treekit._debug.arrays import (
     facts_of,
     is_abstract,
     is_deleted,
+    is_dense,
     number_facts,
     read,
     rows_of,
 )
 from treekit._debug.differences import Difference, DifferenceKind
-from treekit._debug.parts import UNKNOWN, Cycle, Part, Word
+from treekit._debug.parts import UNKNOWN, Cycle, Part, Word, hides_arrays
 from treekit._debug.renames import find_renames, match_keys
 from treekit._debug.values import Tolerance, find_gap, is_cast, number_gap
 
@@ -77,7 +79,7 @@ class Comparer:
             inner.compare_leaves((), left, right)
             if inner.found:
                 return "; ".join(difference._words for difference in inner.found)
-        texts = wording.contrast(wording.full_text(left), wording.full_text(right))
+        texts = wording.contrast(wording.full_text(left, 10**6), wording.full_text(right, 10**6))
         if texts[0] != texts[1]:
             return self.joint.join(texts)
         if type(left) is not type(right):
@@ -214,21 +216,21 @@ class Comparer:
         """With `converted`, a change of type is on record, and its rounding is not news."""
         if "value" in self.ignore:
             return
-        if any(not is_python_number(x) and is_abstract(x) for x in (left, right)):
+        # An object of the user's may have a shape and a dtype, and its values in attributes.
+        is_opaque = type(left) is type(right) and hides_arrays(left) and not is_tracer(left)
+        if not is_opaque and any(not is_python_number(x) and is_abstract(x) for x in (left, right)):
             return
         if is_deleted(left) or is_deleted(right):
             side = "left" if is_deleted(left) else "right"
             self.note(path, "value", left, right, f"value unknown: the {side} array was deleted")
             return
         keys = [isinstance(x, jax.Array) and dtype_kind(x.dtype) == "key" for x in (left, right)]
-        a, b = read(left), read(right)
-        if any(keys):
-            words = self._key_words(a, b, converted)
-        elif a.shape != np.shape(left) or b.shape != np.shape(right):
-            # NumPy can't read it, as with a sparse matrix.
+        if not (is_dense(left) and is_dense(right)):
             words = None if same_static(left, right) else f"value {self.contrast(left, right)}"
+        elif any(keys):
+            words = self._key_words(read(left), read(right), converted)
         else:
-            words = self._gap_words(a, b, converted)
+            words = self._gap_words(read(left), read(right), converted)
         if words is not None:
             self.note(path, "value", left, right, words)
 

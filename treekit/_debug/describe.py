@@ -32,7 +32,7 @@ class Description:
         self._rows, self._footer = rows, footer
 
     def __str__(self) -> str:
-        if sys.stdout is None or not sys.stdout.isatty():
+        if not (hasattr(sys.stdout, "isatty") and sys.stdout.isatty()):
             return repr(self)
         colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         width = max(shutil.get_terminal_size().columns, 60)
@@ -52,10 +52,10 @@ def describe(
 
     >>> layer = {"w": jnp.zeros((64, 64)), "b": jnp.zeros(64)}
     >>> print(tk.describe({"layers": [layer] * 48, "step": 0}))
-    dict                                      200K   799 kB
-    ├─ layers.0 … 47: list of 48 × dict       200K   799 kB
-    │  ├─ b: float32[64]                        64    256 B
-    │  └─ w: float32[64,64]                   4.1K  16.4 kB
+    dict                                  200K   799 kB
+    ├─ layers.0 … 47: list of 48 × dict   200K   799 kB
+    │  ├─ b: float32[64]                    64    256 B
+    │  └─ w: float32[64,64]               4.1K  16.4 kB
     └─ step: int 0
     96 arrays, 199,680 elements, 799 kB, on cpu:0
 

@@ -75,6 +75,16 @@ class Held:
         except Exception:
             return False
 
+    def narrow(self, other: Held) -> tuple[Held, Held]:
+        """The two values; or, if their texts were cut short, the first parts that differ."""
+        if max(len(self.text), len(other.text)) >= wording.LONGEST_REPR:
+            if self.state is not None and other.state is not None:
+                return self.state.narrow(other.state)
+            for a, b in zip(self.items or (), other.items or ()):
+                if not a.equals(b):
+                    return a.narrow(b)
+        return self, other
+
     def fresh_twin(self, other: Held) -> Held | None:
         """If all that differs is that something was made again, the first such thing."""
         if self.items is not None and other.items is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import collections
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from treekit._debug.stats import Stats, measure, merge
 
 # Flax writes these on every variable, where they would bury what the user set.
 _FLAX_DEFAULTS = {"eager_sharding": True, "hijax": False, "ref": False}
+_FEW_FIELDS = 6  # of more static fields than this, those at their defaults are only counted
 _SCALARS = (int, float, complex, str, bytes)
 
 
@@ -62,6 +64,7 @@ class Profiler:
         self._jax = Openers("jax")
         self._titles: dict[Any, tuple[str, str | None, int, int]] = {}
         self._likenesses: dict[Any, collections.deque[tuple[Any, int]]] = {}
+        self._defaults: dict[type, dict[str, Any]] = {}
         self._new_likeness = itertools.count()
 
     def run(self) -> Profile:
@@ -160,7 +163,7 @@ class Profiler:
     def _node(self, part: Part, shell: Shell, children: list[Profile]) -> Profile:
         title, marks = wording.show_type(shell.type), self._marks(part, shell)
         static = _static_to_show(part, shell)
-        notes = tuple(f"{printable(k, 30)}={wording.show_brief(v)}" for k, v in static.items())
+        notes = self._static_notes(shell.type, static)
         if shell.wraps_value and children[0].arrays == 1 and not children[0].is_node:
             profile = children[0]
             profile.title = f"{title} {profile.title}"
@@ -187,6 +190,20 @@ class Profiler:
             stats=merge(child.stats for child in children) if self.with_stats else None,
         )
 
+    def _static_notes(self, cls: type, static: dict[str, Any]) -> tuple[str, ...]:
+        shown = static
+        if len(static) > _FEW_FIELDS:
+            if cls not in self._defaults:
+                self._defaults[cls] = _constructor_defaults(cls)
+            defaults = self._defaults[cls]
+            shown = {
+                k: v for k, v in static.items() if not same_static(v, defaults.get(k, UNKNOWN))
+            }
+        notes = [f"{printable(k, 30)}={wording.show_brief(v)}" for k, v in shown.items()]
+        if len(shown) < len(static):
+            notes.append(f"+{len(static) - len(shown)} at default")
+        return tuple(notes)
+
     def _marks(self, part: Part, shell: Shell) -> tuple[str, ...]:
         marks: tuple[str, ...] = ()
         if part in self._shared:
@@ -209,3 +226,11 @@ def _static_to_show(part: Part, shell: Shell) -> dict[str, Any]:
     is_unnamed = not static and shell.kind == "custom"
     has_data = data is not None and not (type(data) is tuple and not data)
     return {"static": data} if is_unnamed and has_data else static
+
+
+def _constructor_defaults(cls: Any) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(cls.__init__).parameters
+    except (TypeError, ValueError):
+        return {}
+    return {name: parameter.default for name, parameter in parameters.items()}

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.compat import outside_any_mesh
 from treekit._core.leaves import dtype_kind
-from treekit._debug.arrays import Array, is_abstract, is_deleted, read
+from treekit._debug.arrays import Array, is_abstract, is_deleted, is_dense, read
 
 # Below this size, NumPy has read a CPU array in place before XLA could compile anything for it.
 _COMPILE_FROM = 2**20
@@ -46,13 +47,12 @@ def measure(array: Any, mask: Array | None = None) -> Callable[[], Stats | None]
 
     `mask` picks elements along the leading axes. A complex number counts as its magnitude.
     """
-    is_torch = type(array).__module__.startswith("torch")
-    if is_abstract(array) or is_deleted(array) or 0 in array.shape:
+    if is_abstract(array) or is_deleted(array) or not is_dense(array) or 0 in array.shape:
         return _nothing
-    if not is_torch and dtype_kind(array.dtype) in ("key", "other"):
+    if dtype_kind(array.dtype) == "key":
         return _nothing
     if isinstance(array, jax.Array) and not _is_small_cpu_array(array):
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), outside_any_mesh():
             return functools.partial(_collect, _device_kernel()(array, mask))
     elements = read(array)
     if isinstance(elements, np.ma.MaskedArray):

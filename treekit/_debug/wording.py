@@ -65,6 +65,8 @@ def show_brief(value: Any, limit: int = 40) -> str:
                 return printable(name, limit)
         if has_default_repr(value):  # an address tells a reader nothing
             return f"<{show_type(type(value))}>"
+        if " at 0x" in show_value(value, LONGEST_REPR):
+            return f"{show_type(type(value))}(…)"
     return show_value(value, limit)
 
 
@@ -120,15 +122,15 @@ def _show_axes(axes: Any) -> str:
     return f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else str(axes)
 
 
-def full_text(value: Any) -> str:
+def full_text(value: Any, limit: int = LONGEST_REPR) -> str:
     """A repr with enough in it to tell the value from one that differs."""
     if type(value) is types.FunctionType:
         code = value.__code__
         where = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
         return printable(f"{value.__name__} ({where})")
     if callable(value) and not isinstance(value, (type, functools.partial, types.MethodType)):
-        return printable(name_of(value) or "") or show_value(value, LONGEST_REPR)
-    return show_value(value, LONGEST_REPR)
+        return printable(name_of(value) or "") or show_value(value, limit)
+    return show_value(value, limit)
 
 
 def contrast(left: str, right: str, width: int = 60) -> tuple[str, str]:
