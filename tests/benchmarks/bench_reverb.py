@@ -111,7 +111,7 @@ def our_episode(client, table, steps, length):
 
 
 def plain_episode(client, table, steps, length):
-    """The least that reverb's API asks for: no check, and no flush until the episode ends."""
+    """It flushes as seldom as it can without reverb logging a warning about pending items."""
     writer = client.trajectory_writer(length or 1)
     dicts = [tk.to_flat(step) for step in steps]
     item = slice(-length, None) if length else -1
@@ -122,6 +122,8 @@ def plain_episode(client, table, steps, length):
             if count % (length or 1) == 0:
                 trajectory = {name: column[item] for name, column in writer.history.items()}
                 writer.create_item(f"plain {table}", 1.0, trajectory)
+            if count % (24 * (length or 1)) == 0:
+                writer.flush(24)
         writer.end_episode()
 
     return episode

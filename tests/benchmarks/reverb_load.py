@@ -71,9 +71,9 @@ def memory_mb():
 
 
 def growth(readings):
-    """From the second quarter of the run, when buffers have filled, to the last."""
+    """From the second quarter of the run to the last. A leak lifts the floor; a backlog doesn't."""
     quarters = np.array_split(np.array(readings), 4)
-    return (np.median(quarters[3], axis=0) - np.median(quarters[1], axis=0)).tolist()
+    return (quarters[3].min(0) - quarters[1].min(0)).tolist()
 
 
 def act(client, steps, actor):

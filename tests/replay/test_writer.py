@@ -141,6 +141,14 @@ def test_leaving_the_block_flushes_after_an_exception_too(serve):
             use()
 
 
+def test_a_writer_never_runs_so_far_ahead_that_reverb_logs_warnings(serve, capfd):
+    client = serve(queue(SIGNATURE, size=1))
+    with times_out("wasn't taken"), writer_of(client, timeout=0.2) as writer:
+        for number in range(1000):
+            writer.append(step(number))
+    assert "pending items" not in capfd.readouterr().err
+
+
 def test_a_writer_that_is_never_closed_flushes_or_warns(serve):
     client = serve(queue(SIGNATURE, size=300))
 

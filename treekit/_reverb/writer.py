@@ -23,9 +23,9 @@ from treekit._reverb.tables import blocked, find_table, no_answer, probe
 
 T = TypeVar("T", default=Any)
 
-# reverb queues items without limit. After each burst of this size, a writer waits until only that
-# burst is still on its way: asking at every step would cost a fifth of its speed.
-_BURST_ITEMS = 128
+# reverb queues items without limit, and floods the log once 50 are waiting. So after each burst of
+# this size a writer waits until only that burst is on its way. Asking at every step is slower.
+_BURST_ITEMS = 24
 _BURST_BYTES = 16 * 2**20
 # reverb's waits don't hear Ctrl-C, so a long one is made of short ones.
 _SHORT_WAIT = 0.25
