@@ -78,7 +78,9 @@ def against_padding(name):
     expected = peer() if name == "sum" else Ragged.from_padded(peer(), x.lengths).values
     used = len(x) if name == "sum" else int(x.offsets[-1])
     np.testing.assert_allclose(run().reshape(-1, WIDTH)[:used], expected[:used], atol=1e-3)
-    compare(name, run, "padded", peer, target, rounds=1 if name == "attention" else 9)
+    # Long turns, or treekit's few calls would mostly time the caches that the peer has emptied.
+    rounds = 1 if name == "attention" else 7
+    compare(name, run, "padded", peer, target, rounds=rounds, round_time=0.2)
     if name == "sum":
         by_ids = jax.jit(lambda v, ids: jax.ops.segment_sum(v, ids, ROWS, indices_are_sorted=True))
         ready = blocking(by_ids, x.values[: x.offsets[-1]], x.segment_ids[: x.offsets[-1]])

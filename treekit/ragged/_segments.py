@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from treekit.ragged._values import where
+from treekit.ragged._values import resized, where
 
 # Up to this capacity, taking a row's elements one by one is fast and accurate enough.
 _SMALL_CAPACITY = 4096
@@ -62,8 +62,7 @@ class Segments(NamedTuple):
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """Each element's entry of `per_row`, and zero in the spare capacity."""
-        spare = jnp.zeros_like(per_row, shape=(1, *per_row.shape[1:]))
-        table = jnp.concatenate([per_row, spare])
+        table = resized(per_row, self.rows + 1)
         return table.at[self.ids].get(mode="promise_in_bounds", indices_are_sorted=True)
 
     def sum(self, values: jax.Array) -> jax.Array:
@@ -80,7 +79,7 @@ class Segments(NamedTuple):
             return self._scatter(name, values, identity)
         combine = jnp.maximum if name == "max" else jnp.minimum
         heads, blocks, segments = self._blocks(combine, values, identity)
-        return combine(heads, segments._scatter(name, blocks, identity))
+        return segments._scatter(name, blocks, heads)
 
     def _suits_blocks(self, values: jax.Array) -> bool:
         large = len(values) > max(_SMALL_CAPACITY, 2 * _BLOCK * self.rows)
@@ -107,11 +106,11 @@ class Segments(NamedTuple):
         blocks = (where(block_length > i, grid[:, i], identity) for i in range(_BLOCK))
         return functools.reduce(combine, heads), functools.reduce(combine, blocks), segments
 
-    def _sum_in_parts(self, values: jax.Array) -> jax.Array:
+    def _sum_in_parts(self, values: jax.Array, initial: Any = 0) -> jax.Array:
         """Rounding error grows with the number of terms, so a long row is added up in parts."""
         capacity = len(values)
         if capacity <= _SMALL_CAPACITY or not jnp.issubdtype(values.dtype, jnp.inexact):
-            return self._scatter("add", values, 0)
+            return self._scatter("add", values, initial)
         # A new part starts at each row, and at each multiple of 2 ** shift.
         shift = max(10, capacity.bit_length() // 2)
         part_ids = self.ids + (jnp.arange(capacity, dtype=jnp.int32) >> shift)
@@ -120,10 +119,12 @@ class Segments(NamedTuple):
             values, part_ids, part_count, indices_are_sorted=True, mode="promise_in_bounds"
         )
         part_offsets = jnp.arange(self.rows + 1, dtype=jnp.int32) + (self.offsets >> shift)
-        return Segments.of(part_offsets, part_count)._scatter("add", parts, 0)
+        return Segments.of(part_offsets, part_count)._scatter("add", parts, initial)
 
-    def _scatter(self, name: str, values: jax.Array, identity: Any) -> jax.Array:
-        result = jnp.full_like(values, identity, shape=(self.rows + 1, *values.shape[1:]))
+    def _scatter(self, name: str, values: jax.Array, initial: Any) -> jax.Array:
+        # The heads go in here. Combined afterwards, XLA would redo them for each use of a result.
+        result = jnp.full_like(values, initial, shape=(self.rows, *values.shape[1:]))
+        result = resized(result, self.rows + 1)
         update = getattr(result.at[self.ids], name)
         result = update(values, mode="promise_in_bounds", indices_are_sorted=True)
         return result[:-1]  # type: ignore[no-any-return]
@@ -148,7 +149,7 @@ class Segments(NamedTuple):
 @jax.custom_jvp
 def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
     heads, blocks, block_segments = segments._blocks(jnp.add, values, 0)
-    return heads + block_segments._sum_in_parts(blocks)  # type: ignore[no-any-return]
+    return block_segments._sum_in_parts(blocks, heads)
 
 
 # A scatter transposes to one gather, where the blocks would take many scatters.
