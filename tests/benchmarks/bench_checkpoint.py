@@ -8,7 +8,6 @@ The larger size needs 15 GB of memory, for the peers, and 11 GB of disk in the t
 import argparse
 import contextlib
 import io
-import os
 import pathlib
 import shutil
 import statistics

@@ -266,11 +266,15 @@ def test_orbax_storage_layouts(tmp_path, options):
 
 def test_orbax_typed_keys(tmp_path):
     key = jax.random.split(jax.random.key(3))
-    knows_keys = hasattr(ocp, "PLACEHOLDER")  # Old Orbax saves only a key's data.
+    knows_keys = not ocp.__version__.startswith("0.11.")  # Old Orbax saves only a key's data.
     orbax_save(tmp_path / "m", {"key": key if knows_keys else jax.random.key_data(key)})
     assert_identical(ck.load(tmp_path / "m", {"key": key[::-1]}), {"key": key})
     if knows_keys:
         assert_identical(ck.load(tmp_path / "m"), {"key": key})
+        ck.save(tmp_path / "ours", {"key": key})
+        with ocp.StandardCheckpointer() as checkpointer:
+            restored = checkpointer.restore(tmp_path / "ours", {"key": key[::-1]})
+        assert_identical(restored, {"key": key})
 
 
 def test_orbax_names_that_collide_are_refused(tmp_path):

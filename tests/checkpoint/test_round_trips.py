@@ -224,6 +224,7 @@ def test_what_cannot_be_saved_is_named_at_once(tmp_path):
     assert "tracer" in refusal(jax.jit(lambda x: ck.save(tmp_path / "m.npz", {"x": x})), 1.0)
     assert "structured" in refusal(ck.save, tmp_path / "m.npz", {"x": np.zeros(1, "i4,f4")})
     assert "reserves" in refusal(ck.save, tmp_path / "m.safetensors", {"__metadata__": 1})
+    assert "one place" in refusal(ck.save, tmp_path / "m", {"a": ramp(1), "a/": ramp(1)})
     assert "np.load would" in refusal(ck.save, tmp_path / "m.npz", {"a": 1, "a.npy": 2})
     assert not list(tmp_path.iterdir())
 

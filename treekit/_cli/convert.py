@@ -52,9 +52,13 @@ def convert(
         )
         return 0
     for move in conversion.moves if dry_run else ():
-        result = _listed(move.targets, after) or "dropped"
+        sources = _listed(move.sources, before)
+        targets = _listed(move.targets, after) or ["dropped"]
         cause = f"  (rule {move.rule})" if move.rule else ""
-        print(printable(f"{_listed(move.sources, before)} -> {result}{cause}"))
+        if len(sources) == len(targets) == 1:
+            print(f"{sources[0]} -> {targets[0]}{cause}")
+        else:
+            print("\n".join(sources) + cause, *targets, sep="\n  -> ")
     dropped = sum(len(move.sources) for move in conversion.moves if not move.targets)
     line = (
         f"{'Would write' if dry_run else 'Wrote and verified' if verify else 'Wrote'} "
@@ -64,8 +68,8 @@ def convert(
     return 0
 
 
-def _listed(names: list[str], entries: Mapping[str, Entry]) -> str:
-    shown = [f"{name} {entries[name]}" for name in names]
-    if len(shown) > 4:
-        return f"{shown[0]}, … {shown[-1]} ({len(shown)} in all)"
-    return ", ".join(shown)
+def _listed(names: list[str], entries: Mapping[str, Entry]) -> list[str]:
+    """A line for each name, or one for a long run of like tensors."""
+    if len(names) > 4 and len({str(entries[name]) for name in names}) == 1:
+        return [printable(f"{names[0]} … {names[-1]} {len(names)} × {entries[names[0]]}")]
+    return [printable(f"{name} {entries[name]}") for name in names]

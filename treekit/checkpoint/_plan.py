@@ -79,7 +79,7 @@ class _Applier:
                 key: _steps.join({n: layer[key] for n, layer in zip(layer_names, layers)}, "stack")
                 for key in results
             }
-        if rule.target is None:
+        if rule.target is None and len(group) == len(results) == 1:
             return [(next(iter(group)), entry) for entry in results.values()]
         scattered = (rule.unstack or "", self.split.variable if self.split else "")
         return [

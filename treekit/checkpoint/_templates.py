@@ -98,6 +98,10 @@ class Template:
 
     def overlaps(self, other: Template) -> bool:
         """Whether some name fits both."""
+        if not (
+            _agree(self.text, other.text, "{") and _agree(self.text[::-1], other.text[::-1], "}")
+        ):
+            return False
         return any(_meet(*pair) for pair in itertools.product(self._tokens(), other._tokens()))
 
     def _tokens(self) -> Iterator[list[str]]:
@@ -118,9 +122,14 @@ class Template:
             yield tokens
 
 
+def _agree(first: str, second: str, brace: str) -> bool:
+    """Whether two texts start alike, as far as their first placeholders."""
+    one, other = (text.partition(brace)[0].rstrip(".") for text in (first, second))
+    return one.startswith(other) or other.startswith(one)
+
+
 def _meet(left: list[str], right: list[str]) -> bool:
     """Whether two token lists spell a text in common, by walking both at once."""
-    alphabet = {token for token in left + right if len(token) == 1} | {"0", ".", _STAND_IN}
 
     def closure(tokens: list[str], position: int, at_segment: bool) -> Iterator[int]:
         yield position
@@ -138,7 +147,8 @@ def _meet(left: list[str], right: list[str]) -> bool:
     pending = list(seen)
     while pending:
         here, there = pending.pop()
-        for char in alphabet:
+        literals = [t for t in left[here : here + 1] + right[there : there + 1] if len(t) == 1]
+        for char in literals[:1] or ("0", "."):  # Between two classes, these two are every case.
             new = set(itertools.product(step(left, here, char), step(right, there, char))) - seen
             seen |= new
             pending += new

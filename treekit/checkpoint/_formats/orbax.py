@@ -11,15 +11,23 @@ import dataclasses
 import functools
 import json
 import pathlib
+import posixpath
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from treekit._core.errors import TreeError, import_extra
+from treekit._core.errors import TreeError, import_extra, tree_error
 from treekit.checkpoint import _lazy, _metadata, _nesting
-from treekit.checkpoint._entry import Checkpoint, Entry, key_entry, python_entry, unreadable
+from treekit.checkpoint._entry import (
+    Checkpoint,
+    Entry,
+    key_entry,
+    name_path,
+    python_entry,
+    unreadable,
+)
 from treekit.checkpoint._files import (
     MAX_DEPTH,
     MAX_ENTRIES,
@@ -37,6 +45,7 @@ _handlers: Any = ocp.type_handlers
 
 _BATCH_BYTES = 16 << 20  # Small arrays are written together, since each call has a fixed cost.
 _CHUNK_BYTES = 16 << 20
+_HOLDS_KEYS = tuple(map(int, ocp.__version__.split(".")[:2])) >= (0, 12)
 
 
 def _outside_loop(function: Callable[[], Any]) -> Any:
@@ -94,7 +103,10 @@ class _Deferring(_handlers.NumpyHandler):  # type: ignore[misc]
 
 def _registry(*own: tuple[type, Any]) -> Any:
     # Orbax warns unless it finds its own handler for jax.Array. A later one takes over its name.
-    standard = [(jax.Array, _handlers.ArrayHandler()), (str, _handlers.StringHandler())]
+    standard = [
+        (jax.Array, _handlers.get_type_handler(jax.Array)),
+        (str, _handlers.StringHandler()),
+    ]
     return _handlers.create_type_handler_registry(*standard, *own)
 
 
@@ -281,9 +293,17 @@ def _store(name: str, entry: Entry) -> Lazy | None:
 
 def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
     stored, record = _metadata.encode(checkpoint, _store)
+    places: dict[str, str] = {}
+    for name in stored:
+        # Orbax takes a name for a path, and would keep one value for both `a` and `a/`.
+        if (other := places.setdefault(name and posixpath.normpath(name), name)) != name:
+            cause = f"Orbax would store {other!r} and {name!r} in one place."
+            raise tree_error(name_path(name), cause, "Rename one of them.")
 
     def leaf(position: int, name: str, entry: Entry) -> Any:
         if entry.form == "number" and entry.data.dtype.kind != "c":
+            return entry.read()
+        if entry.form == "key" and name in stored and _HOLDS_KEYS:
             return entry.read()
         # Orbax files a string under a JSON pointer, in which these characters have meanings.
         if isinstance(entry.detail, str) and entry.form == "constant" and not {*"/~"} & {*name}:
