@@ -32,6 +32,7 @@ from tests.debug.trees import (
     sharded,
 )
 from tests.support import python_environment
+from treekit._core.compat import enable_x64
 from treekit._debug import stats
 from treekit.ragged import Ragged
 
@@ -151,6 +152,12 @@ def test_no_array_is_read_without_stats():
 )
 def test_stats(place, values, dtype, expected):
     assert f" {expected} 1 array" in words(place(np.array(values, dtype)), stats=True)
+
+
+def test_stats_keep_64_bits():
+    with enable_x64(True):
+        tree = [sharded(np.array(pair), "data") for pair in ([2**62, 2**62 + 1], [1e308, 1.5e308])]
+    assert re.search(rf"{2**62 + 1}\] mean .* mean 1.25e\+308", words(tree, stats=True))
 
 
 def test_stats_of_what_has_none():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import importlib
 import itertools
 import operator
 import sys
@@ -136,10 +136,10 @@ def is_ref(value: object) -> bool:
     return hasattr(jax, "Ref") and isinstance(value, jax.Ref)
 
 
-def outside_any_mesh() -> Any:
-    """A context in which `jit` takes arrays on any devices, whatever mesh the user has set."""
-    is_set = hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
+def enable_x64(enabled: bool) -> Any:
+    """A context that sets `jax_enable_x64` for this thread."""
+    home: Any = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
+    return home.enable_x64(enabled)
 
 
 def jit_converts(value: object) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from treekit._core.bits import key_format
-from treekit._core.compat import is_ref, is_tracer, outside_any_mesh
+from treekit._core.compat import enable_x64, is_ref, is_tracer
 from treekit._core.leaves import (
     dtype_kind,
     is_numpy,
@@ -106,15 +109,27 @@ def is_dense(shaped: Any) -> bool:
     return is_jax or hasattr(type(shaped), "__array__") or is_python_number(shaped)
 
 
+def call_apart(function: Callable[..., Any], array: Any, *more: Any) -> Any:
+    """Call JAX on a concrete array, outside whatever trace or mesh the caller is in.
+
+    Both belong to a thread, and a new thread is the one way out of them that JAX allows.
+    """
+
+    def call() -> Any:
+        with enable_x64(array.dtype in (np.int64, np.uint64, np.float64, np.complex128)):
+            return function(array, *more)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result()
+
+
 def read(shaped: Any) -> Array:
     """The elements, on the host. A PRNG key gives its data, which has one more axis."""
     if is_ref(shaped):
-        with jax.ensure_compile_time_eval():
-            shaped = shaped[...]
+        shaped = call_apart(operator.getitem, shaped, ...)
     if isinstance(shaped, jax.Array):
         if dtype_kind(shaped.dtype) == "key":
-            with jax.ensure_compile_time_eval(), outside_any_mesh():
-                shaped = jax.random.key_data(shaped)
+            shaped = call_apart(jax.random.key_data, shaped)
     elif _is_torch(getattr(shaped, "dtype", None)):
         shaped = shaped.detach().cpu()
         if shaped.is_floating_point() and shaped.element_size() < 4:  # NumPy lacks most of these

@@ -126,7 +126,7 @@ class CallComparer(Comparer):
             )
             return f"is a fresh {what}: the same as before, but a new object. {advice}."
         left, right = left.narrow(right)
-        texts = wording.contrast(left.text, right.text)
+        texts = wording.contrast(left.whole_text, right.whole_text)
         if texts[0] != texts[1]:
             return self.joint.join(texts)
         if left.cls is not right.cls:

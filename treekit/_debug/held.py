@@ -85,6 +85,11 @@ class Held:
                     return a.narrow(b)
         return self, other
 
+    @property
+    def whole_text(self) -> str:
+        is_cut = len(self.text) >= wording.LONGEST_REPR and not self.is_gone
+        return wording.full_text(self.get(), 10**7) if is_cut else self.text
+
     def fresh_twin(self, other: Held) -> Held | None:
         """If all that differs is that something was made again, the first such thing."""
         if self.items is not None and other.items is not None:

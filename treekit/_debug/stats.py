@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.compat import outside_any_mesh
 from treekit._core.leaves import dtype_kind
-from treekit._debug.arrays import Array, is_abstract, is_deleted, is_dense, read
+from treekit._debug.arrays import Array, call_apart, is_abstract, is_deleted, is_dense, read
 
 # Below this size, NumPy has read a CPU array in place before XLA could compile anything for it.
 _COMPILE_FROM = 2**20
@@ -52,8 +51,7 @@ def measure(array: Any, mask: Array | None = None) -> Callable[[], Stats | None]
     if dtype_kind(array.dtype) == "key":
         return _nothing
     if isinstance(array, jax.Array) and not _is_small_cpu_array(array):
-        with jax.ensure_compile_time_eval(), outside_any_mesh():
-            return functools.partial(_collect, _device_kernel()(array, mask))
+        return functools.partial(_collect, call_apart(_device_kernel(), array, mask))
     elements = read(array)
     if isinstance(elements, np.ma.MaskedArray):
         elements = elements.compressed()
