@@ -317,6 +317,7 @@ def test_a_rule_file_from_windows(tmp_path, monkeypatch):
         ('[rule]\nsource = "a"', r"\[\[rule\]\]"),
         ("[[rule]]\nsource = a", "line 2"),
         ("# nothing", "no rules"),
+        ('[[rule]]\nsource = "a"\ntarget = ""', "target is empty"),
     ],
 )
 def test_a_faulty_rule_file(tmp_path, text, cause):

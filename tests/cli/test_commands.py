@@ -152,7 +152,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(run):
     line = "convert m.safetensors new/out.npz --rules r.toml --dtype bfloat16 --dry-run"
     out = run(line)
     for expected in [
-        "h.0.w … h.5.w 6 × float32[2,3]  (rule 2)\n  -> layers.kernel bfloat16[6,3,2]",
+        "h.0.w … h.5.w 6 × float32[2,3] -> layers.kernel bfloat16[6,3,2]  (rule 2)",
         "mask float32[4] -> dropped  (rule 1)",
         "step int -> step int",
         "Would write new/out.npz (npz)",

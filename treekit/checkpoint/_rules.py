@@ -50,6 +50,8 @@ class Rules(Sequence[Rule]):
             for key in unknown:
                 cause = f"{where}: unknown key {key!r}.{nearest(key, KEYS)}"
                 faults.append(Fault(None, cause, f"A rule's keys are {', '.join(KEYS)}."))
+            if table.get("target") == "":
+                faults.append(Fault(None, f"{where}: its target is empty.", "Fill it in, or drop."))
             faults += [] if unknown else rule_faults(table, where)
         raise_faults(faults)
         return cls(Rule(**table) for table in tables)
