@@ -14,8 +14,10 @@ import jax.numpy as jnp
 
 from treekit.ragged._values import resized, where
 
-# Up to this capacity, taking a row's elements one by one is fast and accurate enough.
+# Up to this capacity, taking a row's elements one by one is fast enough.
 _SMALL_CAPACITY = 4096
+# This many float32 terms, added one by one, keep about four digits at worst.
+_MOST_TERMS = 2**14
 _BLOCK = 8
 
 
@@ -109,7 +111,7 @@ class Segments(NamedTuple):
     def _sum_in_parts(self, values: jax.Array, initial: Any = 0) -> jax.Array:
         """Rounding error grows with the number of terms, so a long row is added up in parts."""
         capacity = len(values)
-        if capacity <= _SMALL_CAPACITY or not jnp.issubdtype(values.dtype, jnp.inexact):
+        if capacity <= _MOST_TERMS or not jnp.issubdtype(values.dtype, jnp.inexact):
             return self._scatter("add", values, initial)
         # A new part starts at each row, and at each multiple of 2 ** shift.
         shift = max(10, capacity.bit_length() // 2)
