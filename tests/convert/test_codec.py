@@ -147,6 +147,11 @@ def test_python_numbers(like, number, expected):
 X = np.zeros(2, np.float32)
 
 
+@dataclasses.dataclass
+class Config:
+    rate: float = dataclasses.field(compare=False)
+
+
 def times(factor):
     return lambda x: x * factor
 
@@ -160,6 +165,7 @@ def times(factor):
         (Scaled(X, np.ones(2)), Scaled(X, np.zeros(2)), "scale: "),
         (Scaled(X, optax.adam(1e-3)), Scaled(X, optax.sgd(1e-3)), "scale: "),
         (Scaled(X, optax.adam(1e-3)), Scaled(X, optax.adam(1e-2)), "scale: "),
+        (Scaled(X, Config(0.1)), Scaled(X, Config(0.9)), "scale: "),
         (Keyless([X], "a"), Keyless([X], "b"), "static data of this Keyless is 'b'"),
         ([X, times(1)], [X, times(2)], "1: this is <function"),
         ([X, functools.partial(max, 1)], [X, functools.partial(max, 2)], "1: "),

@@ -103,6 +103,10 @@ def test_predicates_and_paths_select():
     ]
     assert names(model, ("layers", 0, "bias")) == ["layers.0.bias"]
     assert names({"a": {"b": 1, "c": 2}}, tk.Path(("a", "b"))) == ["a.b"]
+    assert names({"a": {"b": 1, "c": 2}}, ("a", "b")) == ["a.b"]
+    assert names({"a": 1, "b": 2, "c": 3}, ("a", "b")) == ["a", "b"]
+    with pytest.raises(tk.TreeError, match="both as one path and as 2 patterns"):
+        tk.select({"a": {"b": 1}, "b": 2}, ("a", "b"))
     with pytest.raises(tk.TreeError, match="not a pattern"):
         tk.select(model, {"layers": True})
 

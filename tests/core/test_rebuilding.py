@@ -123,7 +123,7 @@ def test_sequence_subclasses():
             return super().__new__(cls, (x, y))
 
     class Tagged(list):
-        pass
+        __slots__ = ("tag",)
 
     tagged = Tagged([Point(1, 2)])
     tagged.tag = "t"

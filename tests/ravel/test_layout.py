@@ -60,12 +60,13 @@ X = jnp.ones(2)
         ({"a": X, "s": Scaled(X, 1.0)}, r"s\.scale: this static field is 1\.0"),
         ({"a": X.reshape(2, 1), "s": Scaled(X)}, r"a: the shape is \(2, 1\)"),
         ({"a": X[None], "s": Scaled(X)}, r"a: the shape is \(1, 2\)"),
+        ({"a": X, "s": Scaled(X.astype(int))}, r"s\.x: this is int32"),
         ({"a": np.ones(2), "s": Scaled(X)}, r"a: this is float64\[2\]"),
         ({"a": [1.0, 1.0], "s": Scaled(X)}, "a: this is a list"),
         ({"a": jax.ShapeDtypeStruct((2,), "float32"), "s": Scaled(X)}, "a: this is a Shape"),
     ],
 )
-def test_ravel_refuses_another_tree(tree, message):
+def test_ravel_refuses_another_tree(tree, message, strategy):
     with pytest.raises(tk.TreeError, match=message):
         tk.Layout({"a": X, "s": Scaled(X)}).ravel(tree)
 
@@ -100,7 +101,7 @@ def test_leading_axes(ravel, strategy):
 
 
 def test_many_leaves_of_repeated_and_odd_shapes(strategy):
-    sizes = [1 + i % 3 for i in range(270)] + [7, 0, 9]
+    sizes = [1 + i % 3 for i in range(530)] + [7, 0, 9]
     values = np.arange(sum(sizes), dtype=np.float32)
     tree = jax.device_put(np.split(values, np.cumsum(sizes)[:-1]))
     flat, layout = tk.ravel(tree)
@@ -150,3 +151,30 @@ def test_a_layout_pickles_to_a_worker(tmp_path):
         cwd=tmp_path,
     )
     assert printed.splitlines() == [str(jax.nn.relu(mlp().layers[0](X)).tolist()), "8 13.0"]
+
+
+def test_rest_supplies_newer_numbers_and_is_checked():
+    flat, layout = tk.ravel({"w": X, "step": 0, "mask": jnp.ones(3, bool)}, where="w")
+    assert layout(flat, rest={"mask": np.ones(3, bool)})["step"] == 0
+    assert layout(flat, rest={"mask": np.ones(3, bool), "step": jnp.int32(5)})["step"] == 5
+    with pytest.raises(tk.TreeError, match=r"mask: rest has bool\[2\]"):
+        layout(flat, rest={"mask": np.ones(2, bool)})
+
+
+def test_a_changed_function_is_refused_unless_where_left_it_out():
+    with pytest.raises(tk.TreeError, match="1: this is <built-in function min>"):
+        tk.Layout([X, max]).ravel([X, min])
+    assert tk.Layout([X, max], where="0").ravel([X, min]).shape == (2,)
+
+
+def test_a_long_loop_keeps_dict_order_and_every_check():
+    tree = {"b": [X, None], "a": (X,)}
+    layout = tk.Layout(tree)
+    for _ in range(20):
+        assert contents(layout(layout.ravel(tree))) == contents(tree)
+    tree["b"][1] = X
+    with pytest.raises(tk.TreeError, match=r"b\.1: unexpected"):
+        layout.ravel(tree)
+    tree["b"][1] = tree
+    with pytest.raises(tk.TreeError, match="cycle"):
+        layout.ravel(tree)

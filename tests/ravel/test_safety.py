@@ -12,7 +12,7 @@ import pytest
 
 import treekit as tk
 from tests.trees import contents
-from treekit._ravel import device, host, planning, traced, unravelling
+from treekit._ravel import device, host, joining, planning, traced, unravelling
 from treekit._ravel import strategy as strategies
 
 SIZES = [16, 2**19]  # either side of the size at which the host changes its method
@@ -82,15 +82,16 @@ def test_threads_share_a_layout_while_it_starts_compiling():
         assert all(pool.map(work, range(600)))
 
 
-def test_first_calls_compile_nothing_and_a_long_loop_compiles_once():
+def test_first_calls_compile_nothing_and_a_long_loop_compiles_each_way_once():
     tree = jax.device_put([np.ones((11, 3), np.float32)] * 4)
     with compilations() as events:
         flat, layout = tk.ravel(tree)
         layout(flat)
         assert not events
         for _ in range(600):
-            tk.Layout(tree)(flat)
-    assert len(events) == 1
+            flat, layout = tk.ravel(tree)
+            layout(flat)
+    assert len(events) == 2
 
 
 @pytest.mark.parametrize("name", ["auto", "accelerator"])
@@ -114,7 +115,7 @@ def test_caches_are_bounded_and_hold_no_arrays(strategy):
     del tree, flat
     gc.collect()
     assert [reference() for reference in held] == [None] * 5
-    modules = (device, planning, traced, unravelling)
+    modules = (device, joining, planning, traced, unravelling)
     caches = [x for module in modules for x in vars(module).values() if hasattr(x, "cache_info")]
     assert len(caches) > 5
     assert all(cache.cache_info().maxsize for cache in caches)

@@ -1,5 +1,7 @@
 """What goes into the vector and what comes back, under every strategy."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -186,6 +188,8 @@ def test_leaves_with_no_place_in_a_vector():
     for tree, message in [
         ({"key": jax.random.key(0)}, r"(?s)key: a typed PRNG key.*where=.*ravel_bytes"),
         ([jnp.ones(1), jnp.ones(1, jnp.float8_e5m2)], "1: JAX has no common dtype"),
+        ([np.ones(1, np.longdouble)], "0: .* can't go in a vector"),
+        ([types.SimpleNamespace(layers=[jnp.ones(1)])], "0: this is a SimpleNamespace"),
         ([2**40], "0: int32 can't hold"),
         ([1e300], "0: float32 can't hold"),
         ([np.ma.array([1.0], mask=[True])], "mask"),
@@ -291,10 +295,13 @@ def test_importing_and_ravelling_numpy_start_no_backend():
 def test_x64():
     run_code(
         """
-        import jax.numpy as jnp, treekit as tk
+        import jax, jax.numpy as jnp, pytest, treekit as tk
         flat, layout = tk.ravel([0.1, jnp.int64(2**40 + 1), jnp.ones(1, jnp.float32)])
         assert flat.dtype == "float64" and layout(flat)[:2] == [0.1, 2**40 + 1]
         assert layout.compile()(flat)[:2] == [0.1, 2**40 + 1]
+        jax.config.update("jax_enable_x64", False)
+        with pytest.raises(tk.TreeError, match="x64 is now off"):
+            layout(jax.device_get(flat))
         """,
         JAX_ENABLE_X64="1",
     )

@@ -158,7 +158,7 @@ def _picked_static(
     like: Any, static: Selector, registry: str, count: int, faults: list[Fault]
 ) -> list[bool]:
     stays = [False] * count
-    for selector in selectors(static):
+    for selector in selectors(static, like, registry):
         marks = [picked for _, picked in mark_leaves(like, selector, registry)]
         if not any(marks) and not callable(selector):
             cause = f"static={show_value(selector)} picks no leaf."

@@ -46,13 +46,13 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _concrete_array_types() -> list[type]:
+def _concrete_array_types() -> frozenset[type]:
     """JAX exports no name for the class of its arrays, and making one would start a backend."""
     extensions = [
         module for name, module in sys.modules.copy().items() if name.startswith("jaxlib")
     ]
     found = {vars(module).get("ArrayImpl") for module in extensions}
-    return [cls for cls in found if isinstance(cls, type)]
+    return frozenset(cls for cls in found if isinstance(cls, type))
 
 
 CONCRETE_ARRAY_TYPES = _concrete_array_types()

@@ -54,7 +54,8 @@ def replace(tree: T, values: Mapping[Any, Any], *, registry: str = "auto") -> T:
         node = finder.find(path)
         if node is None:
             continue
-        if type(value) is not node.type:
+        opened = Openers(registry).open(value) if not node.is_leaf else None
+        if opened is None or not opened[0].wraps_value:
             node = finder.unwrap(node, path)
         slots = _slots_down_to(node, first_child)
         if slots[-1] in new:

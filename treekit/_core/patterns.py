@@ -84,14 +84,14 @@ def _fits(pieces: list[str], segment: str) -> bool:
     return True
 
 
-def selectors(selector: Any) -> list[Any]:
+def selectors(selector: Any, tree: Any = None, registry: str = "auto") -> list[Any]:
     """A selector's alternatives: patterns, paths and predicates."""
     if isinstance(selector, (str, Path)) or callable(selector):
         return [selector]
-    if isinstance(selector, tuple) and any(isinstance(key, int) for key in selector):
+    if isinstance(selector, tuple) and _is_path(tree, selector, registry):
         return [Path(selector)]
     if isinstance(selector, (list, tuple, set, frozenset)):
-        return [part for item in selector for part in selectors(item)]
+        return [part for item in selector for part in selectors(item, tree, registry)]
     raise tree_error(
         None,
         f"{show_value(selector)} is not a pattern, a path or a predicate.",
@@ -99,17 +99,31 @@ def selectors(selector: Any) -> list[Any]:
     )
 
 
+def _is_path(tree: Any, items: tuple[Any, ...], registry: str) -> bool:
+    """A tuple of strings may be one path's keys or several patterns. The tree tells which."""
+
+    def picks(selector: Any) -> bool:
+        return any(picked for _, picked in mark_leaves(tree, selector, registry))
+
+    if any(isinstance(item, int) for item in items):
+        return True
+    if len(items) < 2 or not all(isinstance(item, str) for item in items) or not picks(Path(items)):
+        return False
+    if all(map(picks, items)):
+        raise tree_error(
+            items,
+            f"{show_value(items)} fits both as one path and as {len(items)} patterns.",
+            "Write the path as a dotted name, or the patterns as a list.",
+        )
+    return True
+
+
 def mark_leaves(tree: Any, selector: Selector, registry: str) -> Iterator[tuple[Node, bool]]:
     """Each leaf, in order, and whether `selector` picks it."""
-    parts = selectors(selector)
+    parts = selectors(selector, tree, registry)
     patterns = [Pattern(part) for part in parts if isinstance(part, str)]
     paths = {part for part in parts if isinstance(part, Path)}
     predicates = [part for part in parts if callable(part)]
-    # Strings in a tuple may be patterns, or the keys of one path: both readings pick.
-    for item in selector if isinstance(selector, list) else [selector]:
-        if type(item) is tuple and item and all(isinstance(key, str) for key in item):
-            paths.add(Path(item))
-
     ancestors: list[tuple[Node, bool, list[frozenset[int]]]] = []
     for node in walk_values(tree, Openers(registry)):
         while ancestors and ancestors[-1][0] is not node._parent:

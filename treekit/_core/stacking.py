@@ -15,6 +15,7 @@ from treekit._core.leaves import (
     is_array,
     is_numpy,
     is_python_number,
+    is_shaped,
     native_dtype,
     number_dtype,
     show_array,
@@ -124,6 +125,13 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     """
     leaves, structure = flatten(tree, registry)
     arrays = [(path, leaf) for path, leaf in zip(structure.paths, leaves) if is_array(leaf)]
+    raise_faults(
+        [
+            Fault(path, f"{show_leaf(leaf)} can't be sliced.", "Make it a NumPy or JAX array.")
+            for path, leaf in zip(structure.paths, leaves)
+            if is_shaped(leaf) and not is_array(leaf)
+        ]
+    )
     if not arrays:
         raise tree_error((), "the tree has no array to unstack.", "Pass a tree that stack made.")
     raise_faults([_no_axis(path, x, axis) for path, x in arrays if not -x.ndim <= axis < x.ndim])

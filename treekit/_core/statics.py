@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -53,6 +54,8 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], Any]) -> bool:
     if (id(left), id(right)) in seen:
         return True
     seen[id(left), id(right)] = (left, right)  # held, so that the ids aren't reused
+    if isinstance(left, collections.OrderedDict) and list(left) != list(right):
+        return False
     if isinstance(left, Mapping):
         twins = {key: key for key in right}
         return len(left) == len(right) and all(
@@ -96,8 +99,10 @@ def _parts(value: Any) -> Any:
     if _is_equinox_data(value):
         return _equinox_parts(value)
     if dataclasses.is_dataclass(value):
-        compared = [field.name for field in dataclasses.fields(value) if field.compare]
-        return {name: getattr(value, name) for name in compared if hasattr(value, name)}
+        names = [field.name for field in dataclasses.fields(value)]
+        # Private attributes are caches and ids: each Flax module has its own `_id`.
+        names += [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if callable(value) and hasattr(value, "__wrapped__") and not _is_plain_object(value):
         return (value.__wrapped__,)
     return None

@@ -12,6 +12,7 @@ from treekit._core.paths import Path
 from treekit._core.pickling import ByName
 from treekit._core.registries import Openers, UnsortableKeysError
 from treekit._core.shells import Shell
+from treekit._core.shortcuts import Shortcut, has_shortcut
 from treekit._core.statics import snapshot
 from treekit._core.walker import MAX_DEPTH, walk_values
 
@@ -35,10 +36,24 @@ class Structure:
         """Static fields by name, for each slot that has some. Only `plan` fills it."""
         self.mutable_slots: set[int] = set()
         """Slots whose static data is copied for each new tree, so that none can change ours."""
+        self._uses = 0
+        self._shortcut: Shortcut | None = None
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         if len(leaves) != len(self.leaf_slots):
             raise ValueError(f"Expected {len(self.leaf_slots)} leaves, got {len(leaves)}.")
+        if self._shortcut is not None:
+            return self._shortcut.unflatten(leaves)
+        self._count_use()
+        return self._close_all(leaves)
+
+    def _count_use(self) -> None:
+        """A shortcut takes a few calls' time to make, so a structure used once has none."""
+        self._uses += 1
+        if self._uses == 8 and has_shortcut(shell for shell, _, _, _ in self.branches):
+            self._shortcut = Shortcut(self._close_all([0] * len(self.leaf_slots)))
+
+    def _close_all(self, leaves: Sequence[Any]) -> Any:
         values = self.by_slot(leaves)
         mutable = self.mutable_slots
         for shell, slot, start, stop in reversed(self.branches):
@@ -56,6 +71,10 @@ class Structure:
 
     def split(self, tree: Any) -> Sequence[Any] | None:
         """What `tree` has in the leaves' places, if all its inner nodes are exactly these."""
+        if self._shortcut is None:
+            self._count_use()
+        elif (leaves := self._shortcut.split(tree)) is not None:
+            return leaves
         values = [tree]
         for shell, slot, _, _ in self.branches:
             children = shell.split(values[slot])
@@ -128,7 +147,7 @@ class Structure:
             slot: {name: ByName.wrap(value) for name, value in fields.items()}
             for slot, fields in self.statics.items()
         }
-        return state
+        return state | {"_uses": 0, "_shortcut": None}
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

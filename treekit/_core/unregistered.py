@@ -28,10 +28,12 @@ def record_fields(cls: type) -> tuple[str, ...] | None:
 
 
 def _other_attributes(node: Any, leave: Iterable[Any] = ()) -> Attributes:
-    state = getattr(node, "__dict__", None)
-    if not state or state is node:
+    state: Any = object.__getstate__(node)
+    if type(state) is tuple:  # the slots of an attrs class hold only its fields and caches
+        state = (state[0] or {}) | ({} if hasattr(node, "__attrs_attrs__") else state[1])
+    if not state or getattr(node, "__dict__", None) is node:
         return ()
-    names = state.keys() - leave
+    names = state.keys() - leave - {"__orig_class__"}
     return tuple(
         (name, state[name])
         for name in sorted(names)
@@ -162,6 +164,13 @@ def _holds(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> bool:
     )
 
 
+def _may_store(held: Any, items: dict[Any, Any]) -> bool:
+    if not isinstance(held, (list, tuple)):
+        return isinstance(held, Mapping)
+    ours = set(map(id, [*items, *items.values()]))
+    return any(id(item) in ours or isinstance(item, (Mapping, tuple)) for item in held)
+
+
 def open_mapping(registry: str, node: Any) -> Opened:
     items = {key: node[key] for key in node}
     keys = tuple(sorted(items) if registry == "dm-tree" else items)
@@ -176,8 +185,8 @@ def open_mapping(registry: str, node: Any) -> Opened:
     )
     if isinstance(node, dict) or stores or mirrored:
         attributes = _other_attributes(node, [*mirrored, *dict(stores)])
-    else:  # the constructor lays out the items, so any container may be its storage
-        containers = [name for name, held in state.items() if isinstance(held, (Mapping, list))]
+    else:  # the constructor lays out the items, so its storage must not be carried over
+        containers = [name for name, held in state.items() if _may_store(held, items)]
         attributes = _other_attributes(node, containers)
     if isinstance(node, collections.defaultdict):
         attributes += (("default_factory", node.default_factory),)

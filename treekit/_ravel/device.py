@@ -22,7 +22,7 @@ from treekit._ravel import placement, traced
 from treekit._ravel.packing import Packing, element_count
 from treekit._ravel.specs import LeafSpec
 
-_CHUNK = 128
+_CHUNK = 192
 _LARGE_BYTES = 1 << 20
 
 

@@ -14,16 +14,18 @@ from typing_extensions import TypeVar
 
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, raise_faults, tree_error, warn
-from treekit._core.leaves import is_array, is_python_number
+from treekit._core.leaves import show_leaf
 from treekit._core.matching import ABSENT, match, missing
 from treekit._core.paths import Path, show_value
 from treekit._core.patterns import Selector, mark_leaves
-from treekit._core.pickling import ByName, refuse_unpicklable
-from treekit._core.statics import same_static, snapshot
+from treekit._core.pickling import refuse_unpicklable
+from treekit._core.statics import same_static
 from treekit._core.structure import picker, plan
 from treekit._ravel import device, placement, ravelling, unravelling
+from treekit._ravel.joining import joiner
 from treekit._ravel.packing import bytes_per_element
 from treekit._ravel.planning import plan_packing
+from treekit._ravel.rest import Rest, hides_numbers
 from treekit._ravel.specs import signatures
 
 T = TypeVar("T", default=Any)
@@ -69,22 +71,18 @@ class Layout(Generic[T]):
         """Returns the leaves that go into the vector."""
         leaves, self._structure = plan(like, registry)
         found: list[Any] = signatures(leaves)
-        self._picked = [index for index, signature in enumerate(found) if signature]
+        wanted: Sequence[int] = range(len(leaves))
         if where is not None:
-            marks = [picked for _, picked in mark_leaves(like, where, registry)]
-            self._picked = [index for index in self._picked if marks[index]]
-            if not self._picked:
-                cause = f"where={show_value(where)} picks no number."
-                raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
-        self._left_out: list[int] = []
-        """Arrays that come back from `rest`."""
-        self._constants: dict[int, Any] = {}
-        if len(self._picked) < len(leaves):
-            for index in sorted(set(range(len(leaves))).difference(self._picked)):
-                if found[index] and not is_python_number(leaves[index]):
-                    self._left_out.append(index)
-                else:
-                    self._constants[index] = snapshot(leaves[index])
+            wanted = [i for i, (_, mark) in enumerate(mark_leaves(like, where, registry)) if mark]
+        self._picked = [index for index in wanted if found[index]]
+        hidden = [index for index in wanted if not found[index] and hides_numbers(leaves[index])]
+        raise_faults([_unreadable(self._structure.paths[i], leaves[i]) for i in hidden])
+        if where is not None and not self._picked:
+            cause = f"where={show_value(where)} picks no number."
+            raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
+        self._is_whole = where is None
+        others = sorted(set(range(len(leaves))).difference(self._picked))
+        self._rest = Rest({index: leaves[index] for index in others})
         homes = {signature[0] for signature in found if signature} - {"python"}
         picked = self._pick(found)
         self._packing = plan_packing(
@@ -138,11 +136,14 @@ class Layout(Generic[T]):
         Only the picked leaves are needed, so a filtered gradient serves.
         """
         leaves = self._structure.split(tree)
-        if leaves is not None and not any(leaf is None for leaf in self._pick(leaves)):
-            return self._ravel_leaves(self._pick(leaves))
-        leaves, faults = match(self._structure, tree, "statics", _LAYOUT)
-        absent = [index for index in self._picked if leaves[index] is ABSENT]
-        raise_faults([missing(self._structure.paths[i], _LAYOUT) for i in absent] + faults)
+        faults: list[Fault] = []
+        if leaves is None or type(None) in set(map(type, self._pick(leaves))):
+            leaves, faults = match(self._structure, tree, "statics", _LAYOUT)
+            absent = [index for index in self._picked if leaves[index] is ABSENT]
+            faults = [missing(self._structure.paths[i], _LAYOUT) for i in absent] + faults
+        if self._is_whole:
+            faults += self._rest.changes(self._structure, leaves)
+        raise_faults(faults)
         return self._ravel_leaves(self._pick(leaves))
 
     def unravel(self, flat: Any, cast: bool | None = None, rest: Any = None) -> T:
@@ -153,10 +154,8 @@ class Layout(Generic[T]):
         one or the other. `rest`, a tree like the original, supplies the arrays left out.
         """
         leaves = unravelling.unravel(self._packing, flat, cast, self._path_of)
-        if self._left_out or self._constants:
-            leaves += self._left_out_arrays(rest)
-            leaves += map(snapshot, self._constants.values())
-            return self._structure.unflatten(self._in_tree_order(leaves))  # type: ignore[no-any-return]
+        if self._rest.indices:
+            leaves = self._in_tree_order(leaves + self._rest.leaves(self._structure, rest))
         return self._structure.unflatten(leaves)  # type: ignore[no-any-return]
 
     __call__ = unravel
@@ -170,6 +169,7 @@ class Layout(Generic[T]):
             zeros = device.put(np.zeros((*leading, self.size), self.dtype), sharding)
             if not is_tracer(zeros):  # inside a trace, the caller's jit does the compiling
                 unravelling.stop_counting(packing, zeros)
+                joiner(packing).calls_left = 0
                 self._ravel_leaves(unravelling.unravel(packing, zeros, None, self._path_of))
         return self
 
@@ -183,26 +183,6 @@ class Layout(Generic[T]):
             self._has_warned = True
             warn(message)
 
-    def _left_out_arrays(self, rest: Any) -> list[Any]:
-        if not self._left_out:
-            return []
-        leaves = [ABSENT] * len(self._structure.leaf_slots)
-        if rest is not None:
-            leaves = self._structure.split(rest) or match(self._structure, rest)[0]  # type: ignore[assignment]
-        arrays = [leaves[index] for index in self._left_out]
-        raise_faults(
-            [
-                Fault(
-                    self._structure.paths[index],
-                    "this array is not in the vector" + ("." if rest is None else ", nor in rest."),
-                    "Pass a tree that has it: layout.unravel(flat, rest=tree).",
-                )
-                for index, array in zip(self._left_out, arrays)
-                if not is_array(array) and not is_python_number(array)
-            ]
-        )
-        return arrays
-
     def _path_of(self, position: int) -> Path:
         return self._structure.paths[self._picked[position]]
 
@@ -212,7 +192,7 @@ class Layout(Generic[T]):
 
     @functools.cached_property
     def _in_tree_order(self) -> Any:
-        indices = [*self._picked, *self._left_out, *self._constants]
+        indices = [*self._picked, *self._rest.indices]
         return picker(sorted(range(len(indices)), key=indices.__getitem__))
 
     @functools.cached_property
@@ -229,22 +209,30 @@ class Layout(Generic[T]):
             and self._picked == other._picked
             and self._checks_promotion == other._checks_promotion
             and self._structure.equals(other._structure)
-            and same_static(self._constants, other._constants)
+            and same_static(self._rest.constants, other._rest.constants)
         )
 
     def __repr__(self) -> str:
         return f"Layout({len(self._picked)} leaves as {self.dtype}[{self.size}])"
 
     def __getstate__(self) -> dict[str, Any]:
-        refuse_unpicklable(self._structure, self._constants)
+        refuse_unpicklable(self._structure, self._rest.constants)
         cached = ("slices", "_pick", "_in_tree_order", "_hash")
-        state = {name: value for name, value in vars(self).items() if name not in cached}
-        return state | {"_constants": {i: ByName.wrap(c) for i, c in self._constants.items()}}
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     def __deepcopy__(self, memo: Any = None) -> Self:
         return self
 
     __copy__ = __deepcopy__
+
+
+def _unreadable(path: Path, leaf: Any) -> Fault:
+    return Fault(
+        path,
+        f"this is {show_leaf(leaf)}, whose values can't go in a vector.",
+        "Convert it to a NumPy or JAX array of numbers, register its class with JAX, or leave it "
+        "out with where=.",
+    )
 
 
 def ravel(

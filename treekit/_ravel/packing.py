@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from treekit._core.bits import plain_dtype, plain_shape
+from treekit._core.errors import tree_error
+from treekit._core.paths import Path
 from treekit._ravel import placement
-from treekit._ravel.specs import LeafSpec
+from treekit._ravel.specs import LeafSpec, canonical
 
 
 class Packing:
@@ -47,6 +50,9 @@ class Packing:
         ]
         self.is_uniform = self.dtypes <= {dtype}
         """Whether every leaf has the vector's dtype, so that nothing is cast."""
+        wide = {dtype for dtype in self.dtypes if _is_wide(dtype)}
+        held = [i for i in self.jax_indices if specs[i].dtype in wide] if wide else []
+        self._needs_x64 = held or ([0] if specs and not is_numpy and _is_wide(dtype) else [])
         self._key = (specs, dtype, self.size, as_bytes, is_numpy, self.batch_dims)
         self._hash = hash(self._key)
 
@@ -60,6 +66,12 @@ class Packing:
         specs = tuple(spec._replace(sharding=None) for spec in self.specs)
         return Packing, (specs, self.dtype, self.size or 1, self.as_bytes, self.is_numpy, 0)
 
+    def require_x64_if_wide(self, path_of: Callable[[int], Path]) -> None:
+        """A layout may be planned with x64 on and used with it off, as in another process."""
+        if self._needs_x64 and canonical(np.float64) != np.float64:
+            cause = "the layout was planned with 64-bit JAX arrays, and x64 is now off."
+            raise tree_error(path_of(self._needs_x64[0]), cause, "Turn on jax_enable_x64.")
+
     def leaf_shardings(self, leading: tuple[int, ...]) -> list[Any]:
         moved = self._moved_shardings(leading)
         return [moved.get(spec.sharding) for spec in self.specs]
@@ -71,6 +83,10 @@ class Packing:
 
     def _moved_shardings(self, leading: tuple[int, ...]) -> dict[Any, Any]:
         return {s: placement.with_leading_axes(s, self.batch_dims, leading) for s in self.shardings}
+
+
+def _is_wide(dtype: Any) -> bool:
+    return str(dtype) in ("int64", "uint64", "float64", "complex128")
 
 
 def element_count(spec: LeafSpec, as_bytes: bool) -> int:

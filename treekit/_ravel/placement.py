@@ -40,7 +40,7 @@ def _mesh(sharding: Any) -> Any:
 def same_devices(left: Any, right: Any) -> bool:
     """Whether one compiled program can have both shardings."""
     if isinstance(left, NamedSharding) and isinstance(right, NamedSharding):
-        return bool(left.mesh == right.mesh)
+        return bool(left.mesh == right.mesh and left.memory_kind == right.memory_kind)
     return not is_spread(left) and not is_spread(right) and left.device_set == right.device_set
 
 

@@ -24,6 +24,7 @@ from treekit._core.matching import shape_fault, shared_leading_axes
 from treekit._core.paths import Path, show_path, show_value
 from treekit._ravel import device, host, placement, strategy, traced
 from treekit._ravel.exactness import changed_by_ravel, is_exact_cast
+from treekit._ravel.joining import joiner
 from treekit._ravel.packing import Packing
 from treekit._ravel.specs import LeafSpec, canonical
 
@@ -43,6 +44,9 @@ def ravel(
     warn: Callable[[str], None],
 ) -> Any:
     """`checked` refuses values that promotion would change; `warn` hears of those it can't see."""
+    packing.require_x64_if_wide(path_of)
+    if (vector := joiner(packing)(leaves)) is not None:
+        return vector
     examples = dict(zip(map(type, leaves), leaves)).values()
     planned = (
         all(map(_is_plain_array, examples))
@@ -145,7 +149,7 @@ def _as_array(leaf: Any, spec: LeafSpec, packing: Packing) -> Any:
         if type(leaf) is jax.ShapeDtypeStruct or not hasattr(leaf, "__array__"):
             expected = show_array(spec.shape, spec.dtype)
             cause = f"this is a {type(leaf).__name__}, but the layout has {expected}."
-            return Fault(None, cause, "Pass an array.")
+            return Fault(None, cause, "Pass an array, or register the class with JAX.")
         return _as_array(np.asarray(leaf), spec, packing)
     dtype = leaf.dtype
     if dtype == spec.dtype:

@@ -12,7 +12,9 @@ import jax
 from treekit._ravel import placement
 
 Strategy = Literal["auto", "host", "compiled", "accelerator"]
-"""On a CPU "auto" starts as "host", and unravels as "compiled" once the calls have paid for it."""
+"""On a CPU "auto" starts as "host", and turns "compiled" once the calls have paid for it."""
+
+MOST_UNCOMPILED_CALLS = 256
 
 _forced: contextvars.ContextVar[Strategy] = contextvars.ContextVar("strategy", default="auto")
 current = _forced.get
@@ -39,4 +41,4 @@ def host_serves(sharding: Any) -> bool:
 
 def calls_that_pay_for_compiling(leaves: int, leaves_to_compile: int) -> int:
     """Compiling a leaf takes about as long as 300 uncompiled unravels of it."""
-    return min(256, 300 * leaves_to_compile // max(leaves, 1))
+    return min(MOST_UNCOMPILED_CALLS, 300 * leaves_to_compile // max(leaves, 1))

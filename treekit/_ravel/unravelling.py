@@ -24,6 +24,7 @@ PathOf = Callable[[int], Path]
 
 
 def unravel(packing: Packing, vector: Any, cast: bool | None, path_of: PathOf) -> list[Any]:
+    packing.require_x64_if_wide(path_of)
     vector = _checked_vector(packing, vector, cast)
     restore = dtype_kind(vector.dtype) == dtype_kind(packing.dtype) if cast is None else bool(cast)
     if compat.is_tracer(vector):
