@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from treekit._convert.builtins import from_builtins, to_builtins
 from treekit._convert.codec import Codec
@@ -19,6 +20,12 @@ from treekit._debug.differences import Difference
 from treekit._debug.problems import Problem
 from treekit._debug.recompiles import RecompileWarning, explain_recompiles
 from treekit._ravel.layout import Layout, ravel, ravel_bytes
+
+if TYPE_CHECKING:
+    from treekit import acme as acme
+    from treekit import checkpoint as checkpoint
+    from treekit import ragged as ragged
+    from treekit import reverb as reverb
 
 __all__ = [
     "Codec",

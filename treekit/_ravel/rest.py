@@ -33,9 +33,7 @@ class Rest:
         for index, shape in self.shapes.items():
             leaf = given[index]
             if not _is_numeric(leaf):
-                cause = "this array is not in the vector" + (
-                    "." if rest is None else " or in rest."
-                )
+                cause = "this array is not in the vector, and rest= doesn't supply it."
             elif shape and getattr(leaf, "shape", ())[-len(shape) :] != shape:
                 cause = f"rest has {show_leaf(leaf)}, but the layout has the shape {shape}."
             else:
