@@ -130,3 +130,17 @@ def test_sequence_subclasses():
     changed = tk.replace(tagged, {"0.1": 5})
     assert (type(changed), type(changed[0]), changed.tag) == (Tagged, Point, "t")
     assert changed == [(1, 5)]
+
+
+def test_a_registered_post_init_does_not_scale_twice():
+    @dataclasses.dataclass(frozen=True)
+    class Image:
+        pixels: object
+
+        def __post_init__(self):
+            object.__setattr__(self, "pixels", self.pixels / 255)
+
+    jax.tree_util.register_dataclass(Image, ["pixels"], [])
+    image = Image(np.float32([255]))
+    codec, (flat, layout) = tk.Codec(image), tk.ravel(image)
+    assert codec.decode(codec.encode(image)).pixels == layout(flat).pixels == 1

@@ -58,18 +58,31 @@ class _RegisteredShell(Shell):
 
 
 class JaxShell(_RegisteredShell):
-    __slots__ = ("_unflatten", "entries", "is_dict_like")
+    __slots__ = ("_unflatten", "entries", "is_dict_like", "restores_fields")
     registry = "jax"
     is_dict_like: bool
 
-    def __init__(self, node: Any, entries: Sequence[Any], data: Any) -> None:
+    def __init__(self, node: Any, entries: Sequence[Any], children: Any, data: Any) -> None:
         self.type, self.data = type(node), data
         self.entries: Sequence[Any] | None = entries
         self.kind, self.keys = _classify(node, entries)
         self.is_dict_like = super().is_dict_like
+        # A `__post_init__` that scales a field has done so once already.
+        self.restores_fields = hasattr(self.type, "__post_init__") and all(
+            key in getattr(self.type, "__dataclass_fields__", ())
+            and getattr(node, key, self) is child
+            for key, child in zip(self.keys, children)
+        )
         self._unflatten: Any = None
 
     def close(self, children: Sequence[Any]) -> Any:
+        node = self.construct(children)
+        if self.restores_fields:
+            for name, child in zip(self.keys, children):
+                object.__setattr__(node, name, child)
+        return node
+
+    def construct(self, children: Sequence[Any]) -> Any:
         if self._unflatten is None:
             treedef = compat.one_level_treedef(self.type, self.data, len(self.keys))
             self._unflatten = treedef.unflatten
@@ -94,16 +107,18 @@ class JaxShell(_RegisteredShell):
         twin = object.__new__(JaxShell)
         twin.type, twin.kind, twin.keys, twin.data = self.type, self.kind, self.keys, self.data
         twin.entries, twin.is_dict_like, twin._unflatten = self.entries, self.is_dict_like, None
+        twin.restores_fields = self.restores_fields
         return twin
 
     def __getstate__(self) -> Any:
-        state = {name: getattr(self, name) for name in ("type", "kind", "keys", "is_dict_like")}
+        kept = ("type", "kind", "keys", "is_dict_like", "restores_fields")
+        state = {name: getattr(self, name) for name in kept}
         return None, {**state, "data": ByName.wrap(self.data), "entries": None, "_unflatten": None}
 
 
 def open_jax_node(node: Any) -> Opened:
     entries, children, data = compat.flatten_one_level_with_keys(node)
-    return JaxShell(node, entries, data), children
+    return JaxShell(node, entries, children, data), children
 
 
 def jax_dataclass_opener(cls: type) -> Opener:

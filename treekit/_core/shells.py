@@ -43,6 +43,10 @@ class Shell:
         """A node like the one that was opened, around `children`."""
         raise NotImplementedError
 
+    def construct(self, children: Sequence[Any]) -> Any:
+        """The node as JAX would rebuild it, with whatever its constructor does to `children`."""
+        return self.type(*children) if self.kind == "namedtuple" else self.close(children)
+
     def reopen(self, node: Any) -> Opened:
         """Open another node of the same type, the same way."""
         raise NotImplementedError

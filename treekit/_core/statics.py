@@ -139,6 +139,17 @@ def is_constant(leaf: Any) -> bool:
     return leaf is None or type(leaf) is object or hasher not in (None, object.__hash__)
 
 
+def is_mutable(record: Any) -> bool:
+    """Whether it can be updated in place, so that two of it behave otherwise than one."""
+    cls: Any = type(record)
+    return not (
+        isinstance(record, tuple)
+        or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+        or getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"  # attrs
+        or any(base.__module__.startswith(("equinox.", "treekit.")) for base in cls.__mro__)
+    )
+
+
 def snapshot(value: Any, _copies: dict[int, Any] | None = None) -> Any:
     """`value` with its mutable containers copied; `value` itself if it has none."""
     cls = type(value)

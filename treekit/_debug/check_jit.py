@@ -16,7 +16,7 @@ from treekit._core.leaves import dtype_kind, fit_number, is_array, is_numpy, num
 from treekit._core.paths import Path, printable, show_value
 from treekit._core.registries import Openers
 from treekit._core.shells import Shell, builtin_openers
-from treekit._core.statics import same_static
+from treekit._core.statics import is_mutable, same_static
 from treekit._debug.arrays import facts_of, is_abstract, is_deleted
 from treekit._debug.comparer import Comparer
 from treekit._debug.held import hash_of
@@ -24,7 +24,6 @@ from treekit._debug.parts import (
     Part,
     attributes,
     has_unsortable_keys,
-    is_mutable,
     shared_records,
     take_apart,
 )
@@ -223,7 +222,7 @@ def _round_trip_problems(path: Path, part: Part, openers: Openers) -> Iterator[P
     node, name = part.value, show_type(part.type)
     try:
         shell, children = openers.open(node)  # type: ignore[misc]
-        twin = part.type(*children) if shell.kind == "namedtuple" else shell.close(children)
+        twin = shell.construct(children)
         reopened = openers.open(twin)
     except Exception as error:
         message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."

@@ -14,6 +14,7 @@ import numpy as np
 
 from treekit._core.paths import Path
 from treekit._core.shells import Shell
+from treekit._core.statics import is_mutable
 from treekit._core.treedefs import is_treedef
 from treekit._core.walker import Node, Repeat, traverse
 
@@ -121,16 +122,6 @@ def shared_records(root: Part) -> dict[Part, Path]:
         below = zip(reversed(part.shell.keys), reversed(part.children))
         pending += [((*path, key), child) for key, child in below if child.children]
     return repeats
-
-
-def is_mutable(record: Any) -> bool:
-    cls: Any = type(record)
-    is_frozen = (
-        getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-        or getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"  # attrs
-        or any(base.__module__.startswith("equinox.") for base in cls.__mro__)
-    )
-    return not (is_frozen or isinstance(record, tuple) or is_ragged(record))
 
 
 def attributes(value: Any) -> dict[str, Any]:
