@@ -1,7 +1,6 @@
 """See any JAX pytree, convert it for other tools, and get the original back."""
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from treekit._convert.builtins import from_builtins, to_builtins
@@ -13,12 +12,6 @@ from treekit._core.paths import Path
 from treekit._core.patterns import is_inexact_array
 from treekit._core.stacking import stack, unstack
 from treekit._core.walker import Node, walk
-from treekit._debug.check import check
-from treekit._debug.describe import describe
-from treekit._debug.diff import assert_same, diff
-from treekit._debug.differences import Difference
-from treekit._debug.problems import Problem
-from treekit._debug.recompiles import RecompileWarning, explain_recompiles
 from treekit._ravel.layout import Layout, ravel, ravel_bytes
 
 if TYPE_CHECKING:
@@ -26,6 +19,12 @@ if TYPE_CHECKING:
     from treekit import checkpoint as checkpoint
     from treekit import ragged as ragged
     from treekit import reverb as reverb
+    from treekit._debug.check import check
+    from treekit._debug.describe import describe
+    from treekit._debug.diff import assert_same, diff
+    from treekit._debug.differences import Difference
+    from treekit._debug.problems import Problem
+    from treekit._debug.recompiles import RecompileWarning, explain_recompiles
 
 __all__ = [
     "Codec",
@@ -57,7 +56,28 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("acme", "checkpoint", "ragged", "reverb"):
-        return importlib.import_module(f"treekit.{name}")
-    raise AttributeError(f"module 'treekit' has no attribute {name!r}")
+# These load on first use, so that `import treekit` costs little more than `import jax`.
+_MODULES = ("acme", "checkpoint", "ragged", "reverb")
+_DEBUG = {
+    "check": "check",
+    "describe": "describe",
+    "assert_same": "diff",
+    "diff": "diff",
+    "Difference": "differences",
+    "Problem": "problems",
+    "RecompileWarning": "recompiles",
+    "explain_recompiles": "recompiles",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return importlib.import_module(f"treekit.{name}")
+        if name in _DEBUG:
+            module = importlib.import_module(f"treekit._debug.{_DEBUG[name]}")
+            return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'treekit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

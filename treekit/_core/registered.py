@@ -76,7 +76,7 @@ class JaxShell(_RegisteredShell):
         self._unflatten: Any = None
 
     def close(self, children: Sequence[Any]) -> Any:
-        node = self.construct(children)
+        node = (self._unflatten or self.construct)(children)
         if self.restores_fields:
             for name, child in zip(self.keys, children):
                 object.__setattr__(node, name, child)

@@ -50,6 +50,7 @@ class Openers:
         self.known: dict[type, Opener | None] = dict(_NEVER_OPENED)
         if self.library in ("auto", "jax"):
             self.known.update(shells.builtin_openers())
+            self.known[dict] = shells.dict_opener()
         if self.library == "jax":
             for cls in (dict, collections.defaultdict):
                 self.known[cls] = functools.partial(_open_sorted, shells.builtin_openers()[cls])

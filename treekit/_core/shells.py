@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
@@ -214,6 +215,28 @@ def open_any_dict(node: dict[Any, Any]) -> Opened:
     except TypeError:
         shell = MixedDictShell(_total_order(node), tuple(node))
     return shell, [node[key] for key in shell.keys]
+
+
+def dict_opener() -> Opener:
+    """`open_any_dict`, sharing one shell among small dicts that have the very same keys.
+
+    A model's layers mostly do, and fewer objects give the garbage collector less to scan.
+    """
+    met: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+
+    def open_dict(node: dict[Any, Any]) -> Opened:
+        if not 1 < len(node) < 32:
+            return open_any_dict(node)
+        order = tuple(node)
+        known = met.get(order)
+        if known is not None and all(map(operator.is_, order, known[0].order)):
+            return known[0], known[1](node)
+        shell, children = open_any_dict(node)
+        if known is None and len(met) < 256:
+            met[order] = shell, operator.itemgetter(*shell.keys)
+        return shell, children
+
+    return open_dict
 
 
 class OrderedDictShell(Shell):

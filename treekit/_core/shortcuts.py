@@ -20,16 +20,19 @@ def has_shortcut(shells: Iterable[Shell]) -> bool:
 
 
 class Shortcut:
-    def __init__(self, example: Any) -> None:
+    def __init__(self, numbered: Any) -> None:
+        """`numbered` is such a tree, whose leaves are their own positions."""
         import optree
 
-        self._treedef: Any = jax.tree.structure(example)
+        self._treedef: Any = jax.tree.structure(numbered)
         # optree's, since JAX's would sort each dict.
-        self.unflatten = optree.tree_structure(example).unflatten
+        order, treespec = optree.tree_flatten(numbered)
+        self.unflatten = treespec.unflatten
+        self.is_in_order = order == sorted(order)  # not under `optree.dict_insertion_ordered`
 
     def split(self, tree: Any) -> Sequence[Any] | None:
         try:
             leaves, treedef = jax.tree_util.default_registry.flatten(tree)
-            return leaves if treedef == self._treedef else None  # type: ignore[no-any-return]
+            return leaves if treedef == self._treedef else None
         except Exception:  # such as a cycle; the long way names it
             return None

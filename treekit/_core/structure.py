@@ -51,7 +51,8 @@ class Structure:
         """A shortcut takes a few calls' time to make, so a structure used once has none."""
         self._uses += 1
         if self._uses == 8 and has_shortcut(shell for shell, _, _, _ in self.branches):
-            self._shortcut = Shortcut(self._close_all([0] * len(self.leaf_slots)))
+            shortcut = Shortcut(self._close_all(range(len(self.leaf_slots))))
+            self._shortcut = shortcut if shortcut.is_in_order else None
 
     def _close_all(self, leaves: Sequence[Any]) -> Any:
         values = self.by_slot(leaves)

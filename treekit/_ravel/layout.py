@@ -81,8 +81,6 @@ class Layout(Generic[T]):
             cause = f"where={show_value(where)} picks no number."
             raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
         self._is_whole = where is None
-        others = sorted(set(range(len(leaves))).difference(self._picked))
-        self._rest = Rest({index: leaves[index] for index in others})
         homes = {signature[0] for signature in found if signature} - {"python"}
         picked = self._pick(found)
         self._packing = plan_packing(
@@ -94,6 +92,8 @@ class Layout(Generic[T]):
             as_bytes=as_bytes,
             is_numpy=bool(homes) and "jax" not in homes,
         )
+        others = sorted(set(range(len(leaves))).difference(self._picked))
+        self._rest = Rest({index: leaves[index] for index in others}, batch_dims)
         self._checks_promotion = dtype is None and not as_bytes
         self._planned_leading: tuple[int, ...] = picked[0][1][:batch_dims] if picked else ()
         self._has_warned = False
@@ -209,6 +209,7 @@ class Layout(Generic[T]):
             and self._picked == other._picked
             and self._checks_promotion == other._checks_promotion
             and self._structure.equals(other._structure)
+            and self._rest.shapes == other._rest.shapes
             and same_static(self._rest.constants, other._rest.constants)
         )
 

@@ -17,9 +17,9 @@ from treekit._core.structure import Structure
 class Rest:
     """Arrays come back from the caller's `rest`. The other leaves are kept, as constants."""
 
-    def __init__(self, leaves: dict[int, Any]) -> None:
+    def __init__(self, leaves: dict[int, Any], batch_dims: int) -> None:
         """`leaves` are keyed by their index in the tree."""
-        self.shapes = {i: tuple(leaf.shape) for i, leaf in leaves.items() if _has_numbers(leaf)}
+        self.shapes = {i: tuple(x.shape[batch_dims:]) for i, x in leaves.items() if _has_numbers(x)}
         self.constants = {i: snapshot(leaf) for i, leaf in leaves.items() if i not in self.shapes}
         self.indices = [*self.shapes, *self.constants]
 
