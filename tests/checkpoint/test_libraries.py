@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 import shutil
+import warnings
 import zipfile
 
 import equinox as eqx
@@ -383,3 +384,36 @@ def test_torch_pickles_never_run(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
     monkeypatch.setattr(torch, "__version__", "2.9.1")
     assert "torch>=2.10" in refusal(ck.open, tmp_path / "m.pt")
+
+
+def test_torchscript_is_named_without_advice_to_run_it(tmp_path):
+    torch = require("torch")
+    with warnings.catch_warnings(action="ignore"):  # PyTorch has deprecated TorchScript.
+        torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), tmp_path / "m.pt")
+    message = refusal(ck.open, tmp_path / "m.pt")
+    assert "TorchScript program" in message
+    assert "weights_only" not in message
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])
+def test_npz_bytes_that_are_no_nibbles_are_refused(tmp_path, dtype):
+    every = {"w": np.arange(jnp.iinfo(dtype).min, jnp.iinfo(dtype).max + 1).astype(dtype)}
+    np.savez(tmp_path / "good.npz", **every)
+    assert_identical(ck.load(tmp_path / "good.npz", every), every)
+    np.savez(tmp_path / "bad.npz", w=np.full(16, 1.5, jnp.float8_e4m3fn))
+    assert f"0x3c is no {np.dtype(dtype)}" in refusal(ck.load, tmp_path / "bad.npz", every)
+
+
+def test_eqx_from_equinox_with_rules(tmp_path):
+    path, tree = tmp_path / "m.eqx", {"a": ramp(2, 3), "b": ramp(2)}
+    eqx.tree_serialise_leaves(path, tree)
+    turned = {**tree, "a": tree["a"].T}
+    assert_identical(ck.load(path, turned, ck.Rule("0", rearrange="o i -> i o")), turned)
+    assert_identical(ck.load(path, tree, [ck.Rule("0", "a"), ck.Rule("1", "b")]), tree)
+    for rule in (ck.Rule("0", "a"), ck.Rule("old", "a")):
+        assert refusal(ck.load, path, tree, rule).count("rules see only positions") == 1
+
+
+def test_swapped_arguments_are_named():
+    assert "save(path, tree)" in refusal(ck.save, {"w": ramp(2)}, "m.npz")
+    assert "load(path, like)" in refusal(ck.load, [ramp(2)], "m.npz")

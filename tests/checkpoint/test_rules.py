@@ -325,3 +325,27 @@ def test_a_faulty_rule_file(tmp_path, text, cause):
     message = refusal(Rules.from_file, tmp_path / "r.toml")
     assert "r.toml" in message
     assert re.search(cause, message)
+
+
+def test_stacks_from_one_list_of_layers_must_be_equally_deep(apply):
+    depths = {"encoder": 3, "decoder": 2}
+    model = {f"{e}.{n}.{p}": ramp(2) for e in depths for n in range(depths[e]) for p in "wb"}
+    rule = Rule("{e}.{n}.{**p}", "{e}.{**p}", stack="n")
+    assert {name: len(x) for name, x in apply(model, [rule]).items()} == {
+        f"{e}.{p}": depths[e] for e in depths for p in "wb"
+    }
+    del model["encoder.2.b"]
+    message = refusal(apply, model, [rule])
+    assert "missing encoder.2.b" in message
+    assert "decoder" not in message
+    own = Rule("encoder.{n}.b", "encoder.b", stack="n")
+    assert apply(model, [own, rule])["encoder.b"].shape == (2, 2)
+
+
+def test_a_rules_dtype_wins_over_converts(tmp_path):
+    values = ramp(2) + np.float32(0.001)
+    ck.save(tmp_path / "a.npz", dict.fromkeys("abc", values))
+    rules = [Rule("a", ["x", "y"], dtype="float32"), Rule("b", "z")]
+    ck.convert(tmp_path / "a.npz", tmp_path / "b.npz", rules, dtype="float16")
+    half = values.astype(np.float16)
+    assert_identical(ck.load(tmp_path / "b.npz"), {"x": values, "y": values, "z": half, "c": half})

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from treekit.checkpoint._files import ExistingFileError, disk_error, file_error
-from treekit.checkpoint._formats.orbax_layout import foreign_content
+from treekit.checkpoint._formats.orbax_layout import foreign_content, step_items
 
 _STAGING_SUFFIX = ".treekit-partial"
 _WRITEBACK_BYTES = 8 << 20
@@ -31,6 +31,10 @@ def check_target(path: pathlib.Path, overwrite: bool, is_folder: bool) -> pathli
             raise file_error(path, "this is the working folder, or holds it.", elsewhere)
         if is_folder and not any(target.iterdir()):
             return target
+        if items := step_items(target):
+            cause = "this step is made of items, and Orbax could not restore it without them."
+            remedy = f"Overwrite one item, such as {path / items[0].name}, or choose another path."
+            raise file_error(path, cause, remedy, ExistingFileError)
         if reason := foreign_content(target):
             cause = f"this folder is not one checkpoint ({reason}), so it is never overwritten."
             raise file_error(path, cause, "Name a new path inside it.", ExistingFileError)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.errors import Fault, TreeError, nearest, tree_error
@@ -27,6 +28,13 @@ class CastError(TreeError):
     """Keeps its fault, so that the faults of many leaves can be reported together."""
 
     fault: Fault
+
+
+def _refusal(name: str, cause: str, remedy: str) -> CastError:
+    fault = Fault(name_path(name), cause, remedy)
+    error = CastError(str(tree_error(*fault)), name_path(name))
+    error.fault = fault
+    return error
 
 
 def parse_dtype(value: Any) -> np.dtype[Any]:
@@ -70,6 +78,27 @@ def cast(data: Lazy, dtype: np.dtype[Any], name: str, *, rounding: bool) -> Lazy
     return _lazy.from_blocks(data.shape, dtype, blocks)
 
 
+def from_raw(data: Lazy, dtype: np.dtype[Any], name: str) -> Lazy:
+    """Untyped bytes as `dtype`. Reading raises `CastError` at a byte that is no value of it."""
+    info: Any = jnp.iinfo(dtype) if dtype_kind(dtype) == "integer" else float_info(dtype)
+    if info.bits >= 8:
+        return _lazy.reinterpret(data, data.shape, dtype)
+    # The spare bits are zero, or repeat an integer's sign.
+    lowest = info.min if dtype_kind(dtype) == "integer" else 0
+
+    def blocks() -> Iterator[Array]:
+        for block in data.blocks():
+            codes = block.view(np.int8)
+            is_wrong = (codes < lowest) | (codes >= 1 << info.bits)
+            if is_wrong.any():
+                byte = int(codes[is_wrong.argmax()]) & 0xFF
+                cause = f"the file has untyped bytes, and {byte:#04x} is no {dtype}."
+                raise _refusal(name, cause, "Give `like` the dtype that was saved.")
+            yield block.view(dtype)
+
+    return _lazy.from_blocks(data.shape, dtype, blocks)
+
+
 def _widen(block: Array) -> Array:
     """In one of NumPy's fast dtypes, exactly. Not every two of the others can be cast."""
     if dtype_kind(block.dtype) == "float" and block.itemsize < 4:
@@ -79,10 +108,7 @@ def _widen(block: Array) -> Array:
 
 def _cast_block(block: Array, dtype: np.dtype[Any], name: str, rounding: bool) -> Array:
     def refuse(value: Any, effect: str, remedy: str) -> CastError:
-        fault = Fault(name_path(name), f"the {block.dtype} value {value} {effect}.", remedy)
-        error = CastError(str(tree_error(*fault)), name_path(name))
-        error.fault = fault
-        return error
+        return _refusal(name, f"the {block.dtype} value {value} {effect}.", remedy)
 
     values, keep = _widen(block), "Choose a dtype that holds it, or leave it as it is."
     is_float = values.dtype.kind in "fc"

@@ -58,7 +58,13 @@ def disk_error(path: StrPath, error: OSError, remedy: str) -> TreeError:
 
 
 def user_path(path: StrPath) -> pathlib.Path:
-    text = os.fspath(path)
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        remedy = (
+            "Pass a str or a Path. It comes first, as in save(path, tree) and load(path, like)."
+        )
+        raise tree_error(None, f"expected a path, got {type(path).__name__}.", remedy) from None
     if "://" in text:
         raise file_error(text, "only local paths are supported.", "Copy it to a local disk.")
     if not text or "\0" in text:

@@ -23,7 +23,7 @@ from treekit._core.leaves import (
     show_leaf,
 )
 from treekit._core.paths import Path, show_value
-from treekit.checkpoint import _casts, _lazy
+from treekit.checkpoint import _casts
 from treekit.checkpoint._entry import Entry, unreadable_faults
 from treekit.checkpoint._lazy import Array, Lazy
 
@@ -67,7 +67,7 @@ def fit(entry: Entry, like: Any, path: Path, rounding: bool) -> Fit | Fault:
     if data.shape != shape or (entry.form == "key" and dtype != np.uint32):
         return mismatch
     if data.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.isbuiltin == 2:
-        data = _lazy.reinterpret(data, shape, dtype)  # np.save forgets which float8 it was.
+        data = _casts.from_raw(data, dtype, str(path))  # np.save forgets which float8 it was.
     elif _casts.is_castable(data.dtype, dtype):
         if _casts.may_round(data.dtype, dtype) and not rounding:
             cause = f"the file has {data.dtype}, and `like` the narrower {dtype}."

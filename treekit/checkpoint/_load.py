@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar, overload
@@ -11,6 +10,7 @@ from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import is_array, is_function_or_string, is_python_number, is_shaped
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Selector, mark_leaves, selectors
+from treekit._core.statics import is_mutable
 from treekit._core.structure import Structure, flatten
 from treekit._core.walker import walk
 from treekit.checkpoint import _nesting, _open
@@ -18,7 +18,7 @@ from treekit.checkpoint._casts import CastError
 from treekit.checkpoint._entry import Checkpoint, name_path, unreadable_faults
 from treekit.checkpoint._files import StrPath
 from treekit.checkpoint._fitting import Fit, fit
-from treekit.checkpoint._plan import Plan, plan
+from treekit.checkpoint._plan import Plan, nameless_fault, plan
 from treekit.checkpoint._rules import Rules, RulesLike, as_rules
 from treekit.checkpoint._suggestions import Suggester
 
@@ -73,10 +73,13 @@ def load(
     leaves, structure = flatten(like, registry)
     faults = planned.faults
     kept = _kept(like, leaves, structure, keep, faults)
-    if source.nameless and not rules:
+    if source.nameless and all(move.targets in ([], move.sources) for move in planned.moves):
         names = _match_positions(planned.result, leaves, kept, faults)
     else:
+        count = len(faults)
         names = _match_names(planned, leaves, structure, kept, faults)
+        if source.nameless and faults[count:] and nameless_fault(source) not in faults:
+            faults.insert(0, nameless_fault(source))
     fits = {
         index: fit(planned.result[name], leaves[index], structure.paths[index], cast)
         for name, index in names.items()
@@ -206,19 +209,9 @@ def _warn_if_tied(like: Any, registry: str) -> None:
             continue
         is_inside_a_tie = bool(ties) and node.path[: len(ties[-1][1])] == ties[-1][1]
         has_leaves = any(below.is_leaf for below in walk(node.value, registry))
-        if has_leaves and not is_inside_a_tie and not _is_frozen(node.type):
+        if has_leaves and not is_inside_a_tie and is_mutable(node.value):
             ties.append((first[id(node.value)].path, node.path))
     if ties:
         pairs = "; ".join(f"{show_path(one)} and {show_path(other)}" for one, other in ties[:5])
         message = f"`like` holds one object at {pairs}. They come back untied: tie them again."
         warnings.warn(message, stacklevel=3)
-
-
-def _is_frozen(cls: Any) -> bool:
-    """Nobody can update such an object in place, so two of it behave as one does."""
-    is_dataclass = dataclasses.is_dataclass(cls)
-    return (
-        (is_dataclass and cls.__dataclass_params__.frozen)
-        or "frozen" in getattr(cls.__setattr__, "__name__", "")  # attrs
-        or any(base.__module__.startswith(("equinox.", "treekit.")) for base in cls.__mro__)
-    )

@@ -88,7 +88,11 @@ def _locate(path: pathlib.Path) -> pathlib.Path:
     if orbax_layout.is_checkpoint(path):
         return path
     children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
-    found = _model_file(path, children) or _latest_step(path, children)
+    steps = _steps(children)
+    is_run = any(map(_holds_checkpoint, steps.values()))
+    found = None if is_run else _model_file(path, children)
+    if found is None and steps:
+        found = _latest_step(path, steps)
     if found is None:
         inside = [c.name for c in children if c.is_dir() and orbax_layout.is_checkpoint(c)]
         remedy = f"Name one inside it: {_some(inside)}." if inside else "Name a checkpoint's path."
@@ -130,23 +134,47 @@ def _model_file(folder: pathlib.Path, children: list[pathlib.Path]) -> pathlib.P
     return files[whole[0]] if whole else None
 
 
-def _latest_step(run: pathlib.Path, children: list[pathlib.Path]) -> pathlib.Path | None:
+def _steps(children: list[pathlib.Path]) -> dict[tuple[str, int], pathlib.Path]:
     steps = {}
     for child in children:
         step = orbax_layout.step_number(child)
         # Flax's older API saves a step as one msgpack file, with no suffix.
-        if step and (child.is_dir() or step[0].startswith("checkpoint")):
+        if step and (_has_content(child) if child.is_dir() else step[0].startswith("checkpoint")):
             steps[step] = child
-    if len({prefix for prefix, _ in steps}) > 1:
-        steps = {
-            step: child
-            for step, child in steps.items()
-            if child.is_file() or orbax_layout.is_checkpoint(child)
-        }
+    return steps
+
+
+def _has_content(folder: pathlib.Path) -> bool:
+    """A trainer makes a step's folder before it has finished anything in it."""
+    names = os.listdir(folder)
+    return any(not n.startswith(".") and orbax_layout.UNFINISHED not in n for n in names)
+
+
+def _holds_checkpoint(step: pathlib.Path) -> bool:
+    """Tells a step from another numbered folder, such as a logger's `version_0`."""
+    if not step.is_dir() or orbax_layout.is_checkpoint(step):
+        return True
+    return any(
+        orbax_layout.is_tree(child) if child.is_dir() else child.suffix.lower() in SUFFIXES
+        for child in step.iterdir()
+    )
+
+
+def _latest_step(run: pathlib.Path, steps: dict[tuple[str, int], pathlib.Path]) -> pathlib.Path:
+    # Where there are several series, those that are surely checkpoints come first.
+    for is_sure in (_holds_checkpoint, lambda s: s.is_file() or orbax_layout.is_checkpoint(s)):
+        if len({prefix for prefix, _ in steps}) > 1:
+            steps = {step: child for step, child in steps.items() if is_sure(child)} or steps
     if len({prefix for prefix, _ in steps}) > 1:
         names = _some([child.name for child in steps.values()])
         raise file_error(run, "this folder holds several series of steps.", f"Name one: {names}.")
-    return steps[max(steps)] if steps else None
+    prefix, number = latest = max(steps)
+    for file in sorted(child for child in run.iterdir() if not child.is_dir()):
+        step = file.suffix.lower() in SUFFIXES and orbax_layout.step_number(file.with_suffix(""))
+        if file.name in _HUB_NAMES or (step and step[0] == prefix and step[1] > number):
+            cause = "this folder holds both a model file and numbered steps."
+            raise file_error(run, cause, f"Name one: {file}, or the latest step, {steps[latest]}.")
+    return steps[latest]
 
 
 def _recognise(path: pathlib.Path) -> str:

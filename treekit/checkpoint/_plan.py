@@ -51,6 +51,10 @@ class _Applier:
         self.concat, self.split = parts(rule.concat), parts(rule.split)
         self.axes = known_axes(rule)
         self.gathered = (rule.stack, self.concat and self.concat.variable)
+        # The placeholders before the index say which list of layers a name is in.
+        self.owners = re.findall(
+            r"\{\**(\w+)\}", self.sources[0].text.split(f"{{{rule.stack}}}")[0]
+        )
         self.is_one_to_one = not (rule.stack or rule.unstack or rule.concat or rule.split)
 
     def match(self, *spellings: str) -> _Match | None:
@@ -173,15 +177,19 @@ def plan(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) ->
     suggest = Suggester()
     broken = [applier for applier in appliers if applier in unused]
     faults = [_no_match(a, appliers, spellings, unmatched, suggest) for a in broken]
+    if broken and checkpoint.nameless:
+        faults.insert(0, nameless_fault(checkpoint))
     entries: dict[str, Entry] = {}
     origins: dict[str, str] = {}
     moves = []
+    stacked: list[tuple[_Applier, dict[str, _Match]]] = []
     for applier, group in groups.values():
         first = next(iter(group))
         outputs = [] if applier else [(first, checkpoint.entries[first])]
         if applier and not applier.rule.drop:
             try:
                 outputs = applier.apply(group, checkpoint.entries)
+                stacked += [(applier, group)] if applier.rule.stack else []
             except StepError as error:
                 cause = f"{applier.label}: {error.cause}."
                 faults.append(Fault(name_path(first), cause, error.remedy))
@@ -195,6 +203,8 @@ def plan(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) ->
         moves.append(
             Move([*group], [name for name, _ in outputs], applier.number if applier else None)
         )
+
+    faults += _short_stacks(stacked)
 
     def rename(name: str) -> str | None:
         applier, match = _first_match(appliers, (name,))
@@ -212,6 +222,38 @@ def plan(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) ->
     result = dataclasses.replace(checkpoint, entries=entries, nesting=nesting)
     unmade = [t for a in dict.fromkeys(broken) if not a.rule.drop for t in a.targets]
     return Plan(result, moves, faults, unmade)
+
+
+def nameless_fault(checkpoint: Checkpoint) -> Fault:
+    cause = f"{checkpoint.paths[0]} has no names, so rules see only positions: 0, 1, 2 and so on."
+    remedy = (
+        "Give every position its name with a rule; or load it without rules, like the model that "
+        "it was saved from, and save that to give it names."
+    )
+    return Fault(None, cause, remedy)
+
+
+def _short_stacks(stacked: list[tuple[_Applier, dict[str, _Match]]]) -> Iterator[Fault]:
+    """Groups that end before another that one rule takes from the same list of layers."""
+    lists: dict[object, list[tuple[int, str, _Applier, _Match]]] = {}
+    for applier, group in stacked:
+        depth, name = max(
+            (1 + int(m.values[applier.rule.stack or ""]), n) for n, m in group.items()
+        )
+        free = applier.free(group[name])
+        key = (applier, *map(free.get, applier.owners))
+        lists.setdefault(key, []).append((depth, name, applier, group[name]))
+    for groups in lists.values():
+        full, deepest, *_ = max(groups, key=lambda group: group[0])
+        for depth, name, applier, match in groups:
+            if depth < full:
+                values = {**match.values, applier.rule.stack or "": str(depth)}
+                cause = (
+                    f"{applier.label}: missing {applier.sources[match.source].fill(values)}, so "
+                    f"this stacks to a depth of {depth}, and {deepest} to {full}."
+                )
+                remedy = "If only the first layers have it, give it a rule of its own before this."
+                yield Fault(name_path(name), cause, remedy)
 
 
 def _first_match(

@@ -81,6 +81,8 @@ def convert(
     >>> tk.checkpoint.convert("before.npz", "after.msgpack", [rule], dtype="bfloat16")
     >>> dict(tk.checkpoint.open("after.msgpack"))
     {'dense.kernel': <bfloat16[2,3]>}
+
+    A rule's own `dtype` wins over this one.
     """
     Conversion(source, target, rules, dtype, format, overwrite).run()
 
@@ -114,7 +116,11 @@ class Conversion:
         self.result, self.moves, faults, _ = plan(self.source, rules)
         raise_faults(faults + unreadable_faults(self.result))
         if float_dtype is not None:
-            entries = {name: _cast(name, e, float_dtype) for name, e in self.result.items()}
+            typed = {n for m in self.moves if m.rule and rules[m.rule - 1].dtype for n in m.targets}
+            entries = {
+                name: entry if name in typed else _cast(name, entry, float_dtype)
+                for name, entry in self.result.items()
+            }
             self.result = dataclasses.replace(self.result, entries=entries)
 
     def check(self) -> None:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import ctypes
 import dataclasses
 import functools
 import json
 import pathlib
 import posixpath
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +48,14 @@ _handlers: Any = ocp.type_handlers
 _BATCH_BYTES = 16 << 20  # Small arrays are written together, since each call has a fixed cost.
 _CHUNK_BYTES = 16 << 20
 _HOLDS_KEYS = tuple(map(int, ocp.__version__.split(".")[:2])) >= (0, 12)
+_TRIM_BYTES = 4 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def _release_buffers(moved_bytes: int) -> None:
+    """glibc keeps the chunks that TensorStore's threads free, so memory would grow with a file."""
+    if _malloc_trim and moved_bytes >= _TRIM_BYTES:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def _outside_loop(function: Callable[[], Any]) -> Any:
@@ -94,6 +104,7 @@ class _Deferring(_handlers.NumpyHandler):  # type: ignore[misc]
                 [array] = _outside_loop(lambda: asyncio.run(reader.deserialize([info])))
                 if array.shape != shape or array.dtype != dtype:
                     raise ValueError(f"{info.name!r} changed after it was opened")
+            _release_buffers(array.nbytes)
             return np.asarray(array.view(dtype), order="C")
 
         is_number = self._stored_type == "scalar" and not shape
@@ -164,10 +175,10 @@ def _read_array(path: pathlib.Path) -> Entry:
 
 
 def _read_step(path: pathlib.Path, depth: int) -> Checkpoint:
-    folders = {item.name: item for item in layout.items(path) if item.name != "descriptor"}
+    folders = {item.name: item for item in layout.items(path) if not layout.is_bookkeeping(item)}
     extra = {}
-    if (path / "metrics" / "metrics").is_file():  # The manager's bookkeeping, and not an item.
-        extra["metrics"] = json.dumps(read_json(folders.pop("metrics") / "metrics"))
+    if layout.is_bookkeeping(path / "metrics"):
+        extra["metrics"] = json.dumps(read_json(path / "metrics" / "metrics"))
     if not folders:
         raise ValueError(f"it has neither items nor a {layout.TREE_FILE} file")
     items = {name: _read_item(item, depth + 1) for name, item in folders.items()}
@@ -265,6 +276,7 @@ class _Draining(_handlers.NumpyHandler):  # type: ignore[misc]
             free -= value.data.nbytes
         for batch in batches:
             await self._write(batch)
+            _release_buffers(sum(value.data.nbytes for value, _ in batch))
         return []
 
     async def _write(self, batch: list[tuple[_Unwritten, Any]]) -> None:

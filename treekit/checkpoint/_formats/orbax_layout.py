@@ -56,6 +56,20 @@ def is_checkpoint(folder: pathlib.Path) -> bool:
     )
 
 
+def is_bookkeeping(item: pathlib.Path) -> bool:
+    """Whether Orbax made this folder for itself. A user's item may have either name too."""
+    own_file = {"descriptor": "descriptor.pbtxt", "metrics": "metrics"}.get(item.name)
+    return own_file is not None and (item / own_file).is_file()
+
+
+def step_items(folder: pathlib.Path) -> list[pathlib.Path]:
+    """The user's items, pytrees first, if `folder` is a step that is made of items."""
+    if not is_checkpoint(folder) or is_tree(folder) or (folder / KEY_FOLDER).is_dir():
+        return []
+    found = [item for item in items(folder) if not is_bookkeeping(item)]
+    return sorted(found, key=lambda item: not (item / TREE_FILE).is_file())
+
+
 def foreign_content(folder: pathlib.Path, is_item: bool = False) -> str | None:
     """Why deleting `folder` would delete more than one checkpoint; None if it would not."""
     if not is_item and not is_checkpoint(folder):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pathlib
 import pickle
 import re
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from treekit.checkpoint._formats import npz
 from treekit.checkpoint._lazy import Array
 
 _FIRST_SAFE_VERSION = (2, 10)
+_SAVE_TENSORS = "Save tensors only, as torch.save(model.state_dict(), path) does."
 
 
 def read(path: pathlib.Path) -> Checkpoint:
@@ -29,19 +31,24 @@ def read(path: pathlib.Path) -> Checkpoint:
         is_zip = file.read(2) == b"PK"  # The older layout can't be mapped, and is read whole.
         if is_zip:
             npz.check_directory(source)
+            with zipfile.ZipFile(file) as archive:
+                if any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist()):
+                    cause = "this is a TorchScript program, and loading that could run code."
+                    raise file_error(path, cause, _SAVE_TENSORS)
         file.seek(0)
         try:
             root = torch.load(
                 path if is_zip else file, map_location="cpu", weights_only=True, mmap=is_zip
             )
-        except pickle.UnpicklingError as error:
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "weights_only" not in str(error):
+                raise
             # PyTorch's own message advises turning the protection off.
             needed = re.search(r"GLOBAL (\S+)", str(error))
             if not needed:
-                raise ValueError("PyTorch's restricted unpickler can't read it") from error
+                raise ValueError("PyTorch's restricted unpickler can't read it") from None
             cause = f"its pickle needs {needed[1]}, and loading that could run code."
-            remedy = "Save tensors only, as torch.save(model.state_dict(), path) does."
-            raise file_error(path, cause, remedy) from None
+            raise file_error(path, cause, _SAVE_TENSORS) from None
     nesting, leaves = _nesting.separate(root)
     entries = {
         name: tensor_entry(torch, leaf, source)
