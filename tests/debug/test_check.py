@@ -119,6 +119,28 @@ class FreshData(Custom):
         return cls(*children)
 
 
+@jax.tree_util.register_pytree_node_class
+class OnHost(Custom):
+    def __init__(self, x, data=None):
+        super().__init__(np.asarray(x), data)
+
+
+@jax.tree_util.register_pytree_node_class
+class Private(Custom):
+    def __init__(self, x, data=None, scale=1.0):
+        super().__init__(x, data)
+        self._scale, self._token, self._cache = scale, object(), {}
+
+
+@jax.tree_util.register_pytree_node_class
+class Slotted(Custom):
+    __slots__ = ("scale",)
+
+    def __init__(self, x, data=None, scale=1.0):
+        super().__init__(x, data)
+        self.scale = scale
+
+
 def deleted():
     array = jnp.ones(2)
     array.delete()
@@ -196,6 +218,12 @@ JIT_CASES = {
     "static data that is new each time": lambda: FreshData(X),
     "constructor that changes a child": lambda: Doubling(X),
     "attribute that isn't flattened": lambda: Forgetful(X, "lost"),
+    "constructor that calls NumPy": lambda: OnHost(X),
+    "private attribute at its default": lambda: Private(X),
+    "NNX attention": lambda: nnx.MultiHeadAttention(1, 2, rngs=nnx.Rngs(0), decode=False),
+    "time in seconds": lambda: [1766000001.0],
+    "tiny float": lambda: [1e-50],
+    "tiny imaginary part": lambda: [1 + 1e-50j],
     "unflatten that raises": lambda: Unbuildable(X),
     "flatten that raises": lambda: Unflattenable(X),
     "Equinox layer": lambda: eqx.nn.Conv2d(1, 1, 1, key=jax.random.key(0)),
@@ -333,6 +361,18 @@ def test_a_mutable_static_field_is_named_and_does_go_stale(static, change, read)
     assert (peek(node), read(node.scale)) == (1, 2)
 
 
+@pytest.mark.parametrize(("cls", "name"), [(Private, "_scale"), (Slotted, "scale")])
+def test_a_private_attribute_or_a_slot_that_jit_resets(cls, name):
+    node = cls(X, scale=5.0)
+    node._cache = {"filled": 1}
+    assert paths(node) == [name]
+    assert jax.jit(lambda node: getattr(node, name))(node) == 1
+
+
+def test_ordinary_floats_are_not_problems():
+    assert paths([0.1, 1 / 3, np.pi, 1e-8, 1e12, -1e30, 0.0, np.inf, np.nan, 0.1j, 2.0**40]) == []
+
+
 def test_static_fields_that_are_safe():
     frozen = dataclasses.make_dataclass("Config", ["sizes"], frozen=True)((1, 2))
     sharding = sharded(X, "data").sharding
@@ -384,3 +424,15 @@ def test_it_imports_neither_reverb_nor_rich():
         print(*{"reverb", "tensorflow", "rich", "treekit.ragged"} & set(sys.modules))
     """
     assert run_code(code).split() == ["2"]
+
+
+def test_eval_shape_finds_the_constructor_that_reads_values():
+    @jax.tree_util.register_pytree_node_class
+    class Positive(Custom):
+        def __init__(self, x, data=None):
+            assert (x > 0).all()
+            super().__init__(x, data)
+
+    assert paths(Positive(X)) == []  # constructors see real values only
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        jax.eval_shape(lambda tree: None, Positive(X))

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -10,7 +11,8 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
-from flax import nnx
+from dm_env import specs
+from flax import linen, nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,6 +37,20 @@ from treekit.ragged import Ragged
 
 class Quantized(Opaque):
     shape, dtype = (2,), np.dtype(np.int8)
+
+
+class Slotted:
+    __slots__ = ("dtype", "shape", "x")
+
+    def __init__(self, x):
+        self.x, self.shape, self.dtype = x, x.shape, x.dtype
+
+
+@dataclasses.dataclass
+class Wrapped:
+    x: np.ndarray
+    shape = property(lambda self: self.x.shape)
+    dtype = property(lambda self: self.x.dtype)
 
 
 def found(a, b, **options):
@@ -173,6 +189,12 @@ def test_static_fields_that_are_arrays_or_long():
         (scipy.sparse.csr_array(np.eye(2)), scipy.sparse.csr_array(2 * np.eye(2))),
         (Opaque(np.ones(2)), Opaque(np.zeros(2))),
         (Quantized(np.ones(2)), Quantized(np.zeros(2))),
+        (Slotted(np.ones(2)), Slotted(np.zeros(2))),
+        (Wrapped(np.ones(2)), Wrapped(np.zeros(2))),
+        (Wrapped(np.ones(2)), np.zeros(2)),
+        (specs.DiscreteArray(2), specs.DiscreteArray(5)),
+        (specs.BoundedArray((2,), "f4", 0, 1), specs.BoundedArray((2,), "f4", 0, [1, 2])),
+        (specs.StringArray((), str), specs.StringArray((), bytes)),
         ("a", "b"),
         (jax.nn.relu, jnp.tanh),
         (lambda x: x, lambda x: -x),
@@ -265,6 +287,39 @@ def test_ignoring_types_compares_by_name():
     assert found(Point(1, 2), {"x": 1, "y": 3}) == [("", "type"), ("y", "value")]
     assert found(Point(1, 2), {"x": 1, "y": 3}, ignore=("type",)) == [("y", "value")]
     assert found("a", 1, ignore="type") == [("", "value")]
+
+
+@pytest.mark.parametrize("ignore", [["type"], ["type", "value"]])
+def test_ignoring_types_hides_no_missing_leaf(ignore):
+    assert found({"b": np.ones(3)}, {"b": None}, ignore=ignore) == [("b", "only_left")]
+    assert found({}, np.ones(3), ignore=ignore) == [("", "only_right")]
+    assert found({"w": [1.0]}, {"w": np.float32([7])}, ignore=ignore) == [
+        ("w", "only_right"),
+        ("w.0", "only_left"),
+    ]
+    assert found(1, [1], ignore=ignore) == [("", "only_left"), ("0", "only_right")]
+
+
+def test_ignoring_shapes_still_compares_as_many_elements():
+    key, ignore = jax.random.key(0), ["dtype", "shape"]
+    assert found(key, jax.random.PRNGKey(1), ignore=ignore) == [("", "value")]
+    assert not found(key, jax.random.PRNGKey(0), ignore=ignore)
+    assert found(key, jax.random.key(1)[None], ignore=ignore) == [("", "value")]
+    assert found(np.ones(3), np.zeros((1, 3)), ignore=ignore) == [("", "value")]
+    assert not found(np.ones(3), np.ones((1, 3)), ignore=ignore)
+    assert not found(np.ones(3), np.ones(4), ignore=ignore)
+
+
+def test_a_plain_spec_has_no_value_and_a_bounded_one_has():
+    assert not found(specs.Array((2,), "f4", name="x"), np.ones(2, "f4"))
+    assert not found(specs.DiscreteArray(2), jax.ShapeDtypeStruct((), "i4"))
+    assert found(specs.DiscreteArray(2), np.int32(1)) == [("", "value")]
+    assert "value of x: values: 2 of 2" in str(tk.diff(Slotted(np.ones(2)), Slotted(np.zeros(2))))
+
+
+def test_flax_modules_differ_by_their_fields_and_not_their_ids():
+    assert not found(*(linen.Sequential([linen.Dense(3)]) for _ in range(2)))
+    assert found(linen.Dense(3), linen.Dense(4)) == [("features", "value")]
 
 
 def test_two_classes_of_one_name():

@@ -224,6 +224,41 @@ def test_other_compiles_are_not_recompiles():
         assert causes(sine, np.ones(11)) == causes(sine, np.ones(13)) == []
 
 
+@pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit])
+@pytest.mark.parametrize("wrap", [lambda f: f, tk.explain_recompiles])
+def test_what_a_callback_compiles_is_not_a_recompile(jit, wrap):
+    def callback(x):
+        wrap(jax.jit(lambda y: y + 1))(X)
+
+    step = tk.explain_recompiles(jit(lambda x: jax.debug.callback(callback, x)))
+    assert [causes(step, X) for _ in range(3)] == [[]] * 3
+    assert causes(step, X[:1]) == ["x: shape [4] → [1]"]
+    jax.effects_barrier()
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, lambda f: lambda x: jax.jvp(f, (x,), (x,))])
+def test_a_new_batch_size_under_vmap(inner):
+    step = tk.explain_recompiles(jax.jit(lambda x: x * 2))
+    step(X)
+    lines = [causes(jax.vmap(inner(step)), np.stack([X] * n)) for n in (2, 3, 3, 2)]
+    assert lines == [[], ["vmap: batch [2] → [3]"], [], []]
+
+
+def test_a_module_that_the_function_changes():
+    def remember(module, x):
+        module.last = nnx.Intermediate(x)
+
+    jitted = nnx.jit(remember)
+    if not hasattr(jitted, "lower"):  # older Flax gives a plain function
+        with pytest.raises(tk.TreeError, match="not a jitted function"):
+            tk.explain_recompiles(jitted)
+        return
+    step, module = tk.explain_recompiles(jitted), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    first, second, third = (causes(step, module, jnp.ones(2)) for _ in range(3))
+    assert first == third == []
+    assert any(line.startswith("module.last: new") for line in second)
+
+
 def test_a_compile_in_another_thread_is_not_heard():
     def step(x):
         thread = threading.Thread(target=jax.jit(lambda y: y + 1), args=(X,))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import types
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -21,10 +22,11 @@ from treekit._core.leaves import (
     native_dtype,
     number_dtype,
 )
-from treekit._debug.parts import is_ragged
+from treekit._debug.parts import is_ragged, own_state
 
 Array = np.ndarray[Any, Any]
 _NEVER_SHAPED = frozenset({bool, int, float, str, type(None)})
+_TYPE_FIELDS = frozenset({"shape", "dtype", "ndim", "size", "weak_type", "sharding", "name"})
 _AT_ONCE = 2**20  # elements; larger arrays are compared a piece at a time
 
 
@@ -95,12 +97,29 @@ def is_deleted(value: Any) -> bool:
 
 
 def is_abstract(shaped: Any) -> bool:
-    """Whether it has only a shape and a dtype, as a tracer or a `ShapeDtypeStruct` does."""
+    """Whether it offers no elements, as a tracer, a `ShapeDtypeStruct` or a spec doesn't."""
     return (
         is_tracer(shaped)
         or type(shaped) is Facts
         or not (hasattr(type(shaped), "__array__") or hasattr(type(shaped), "__getitem__"))
     )
+
+
+def is_valueless(shaped: Any) -> bool:
+    """Whether it has nothing but a shape and a dtype. A spec with bounds has more."""
+    if not is_abstract(shaped):
+        return False
+    known = (jax.core.Tracer, jax.ShapeDtypeStruct, jax.core.ShapedArray, Facts)
+    return isinstance(shaped, known) or other_state(shaped) == {}
+
+
+def other_state(shaped: Any) -> dict[str, Any] | None:
+    """What it holds besides its type and its name. None if Python can't see all of it."""
+    cls: Any = type(shaped)
+    if cls.__new__ not in (object.__new__, types.SimpleNamespace.__new__):
+        return None
+    state = own_state(shaped)
+    return {name: item for name, item in state.items() if name.lstrip("_") not in _TYPE_FIELDS}
 
 
 def is_dense(shaped: Any) -> bool:

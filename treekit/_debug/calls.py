@@ -43,6 +43,8 @@ class Call(NamedTuple):
     keywords: frozenset[str]
     settings: dict[str, str]
     is_traced: bool
+    batch: tuple[int, ...]
+    """The size of each `vmap` around the call, the outermost first."""
 
 
 class Recorder:
@@ -75,15 +77,17 @@ class Recorder:
             for name in shell.keys
         ]
         is_traced = False
+        batch: tuple[int, ...] = ()
         for part in root.descend():
             if part.shell is not None:
                 part.shell, part.value = _HeldShell(part, part.shell), None
             elif type(part.value) is not Held:
                 is_traced = is_traced or compat.is_tracer(part.value)
+                batch = max(batch, _batch_sizes(part.value), key=len)
                 part.value = self._stand_in(part.value)
         # Equinox binds the arguments first, so it doesn't matter how they were passed.
         keywords = frozenset(() if self.is_filtered else kwargs)
-        return Call(root, keywords, compat.trace_settings(), is_traced)
+        return Call(root, keywords, compat.trace_settings(), is_traced, batch)
 
     def _stand_in(self, leaf: Any) -> Facts | Held:
         if self.is_filtered and not is_array(leaf):
@@ -158,6 +162,17 @@ class FilteredCallComparer(CallComparer):
     """Equinox puts its static leaves in a tuple, where `1 == 1.0`."""
 
     tells_classes = False
+
+
+def _batch_sizes(leaf: Any) -> tuple[int, ...]:
+    """The axes that `vmap` hides. Its tracer holds the whole batch, and `grad`'s its primal."""
+    sizes: tuple[int, ...] = ()
+    while compat.is_tracer(leaf):
+        axis = getattr(leaf, "batch_dim", None)
+        leaf = getattr(leaf, "val" if hasattr(leaf, "batch_dim") else "primal", None)
+        if isinstance(axis, int):
+            sizes = (np.shape(leaf)[axis], *sizes)
+    return sizes
 
 
 def _kind_of(cls: type) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,14 @@ import jax
 import numpy as np
 
 from treekit._core import compat
-from treekit._core.leaves import dtype_kind, fit_number, is_array, is_numpy, number_dtype
+from treekit._core.leaves import (
+    dtype_kind,
+    fit_number,
+    is_array,
+    is_numpy,
+    is_python_number,
+    number_dtype,
+)
 from treekit._core.paths import Path, printable, show_value
 from treekit._core.registries import Openers
 from treekit._core.shells import Shell, builtin_openers
@@ -24,6 +30,7 @@ from treekit._debug.parts import (
     Part,
     attributes,
     has_unsortable_keys,
+    own_state,
     shared_records,
     take_apart,
 )
@@ -115,8 +122,15 @@ def _register(shell: Shell) -> str:
 
 def _number(number: Any) -> Verdict | None:
     dtype = number_dtype(number)
-    if fit_number(number, dtype) is not None:
-        return None
+    if (held := fit_number(number, dtype)) is not None:
+        if isinstance(number, int) or not (
+            _is_spoilt(number.real, held.real[()]) or _is_spoilt(number.imag, held.imag[()])
+        ):
+            return None
+        return (
+            f"jit silently narrows this to {dtype}, so {number} becomes {held.item()}.",
+            f"Accept that with np.{dtype}(...), rescale it, or turn on jax_enable_x64.",
+        )
     if isinstance(number, int):
         remedy = (
             "Keep it out of the tree, split it into smaller numbers, or turn on jax_enable_x64."
@@ -124,6 +138,13 @@ def _number(number: Any) -> Verdict | None:
         return f"jit refuses {show_value(number)}, which {dtype} can't hold.", remedy
     message = f"jit silently makes {show_value(number)} infinite, since {dtype} can't hold it."
     return message, "Rescale it, or turn on jax_enable_x64."
+
+
+def _is_spoilt(number: float, held: Any) -> bool:
+    """Whether it underflows, or is a count or a time that loses units. All floats get rounded."""
+    if number == float(held) or number == float(str(held)):  # as 1e12, which still reads so
+        return False
+    return abs(number) < float(np.finfo(held.dtype).tiny) or 2**24 < abs(number) < 2**64
 
 
 def _numpy_array(array: Any) -> Verdict | None:
@@ -237,16 +258,47 @@ def _round_trip_problems(path: Path, part: Part, openers: Openers) -> Iterator[P
         if before is not after and _differ(before, after):
             message = f"rebuilding the {name} changes this, and jit rebuilds it on every call."
             yield Problem(Path((*path, key)), message, remedy)
-    kept, children_by_name = attributes(twin), set(map(str, shell.keys))
-    for field, value in attributes(node).items():
-        is_cache = isinstance(getattr(part.type, field, None), functools.cached_property)
-        if field.startswith("_") or field in children_by_name or is_cache:
+    for key in _made_concrete(shell, children, openers):
+        message = f"rebuilding the {name} takes this out of JAX, which fails on jit's tracers."
+        yield Problem(Path((*path, key)), message, remedy)
+    for field in _lost_attributes(node, twin, shell, children):
+        message = f"jit silently loses this attribute, which the {name} doesn't flatten."
+        yield Problem(Path((*path, field)), message, "Make it a child or a static field.")
+
+
+def _made_concrete(shell: Shell, children: Any, openers: Openers) -> list[Any]:
+    """The keys of children that go in as JAX arrays, and come out as NumPy's or as numbers."""
+    if dataclasses.is_dataclass(shell.type) and not hasattr(shell.type, "__post_init__"):
+        return []  # spare the copies
+    try:
+        with jax.ensure_compile_time_eval():  # real values, even inside a trace
+            given = [jax.device_put(x) if _is_on_host(x) else x for x in children]
+            _, kept = openers.open(shell.construct(given))  # type: ignore[misc]
+    except Exception:
+        return []  # a child that JAX refuses is reported as a leaf
+    return [
+        key
+        for key, before, after in zip(shell.keys, given, kept)
+        if isinstance(before, jax.Array) and _is_on_host(after)
+    ]
+
+
+def _is_on_host(value: Any) -> bool:
+    return is_numpy(value) or is_python_number(value)
+
+
+def _lost_attributes(node: Any, twin: Any, shell: Shell, children: Any) -> Iterator[str]:
+    kept, children_by_name = own_state(twin), set(map(str, shell.keys))
+    for field, value in own_state(node).items():
+        if field in children_by_name or any(value is child for child in children):
             continue
-        if any(value is child for child in children):
-            continue
-        if field not in kept or (kept[field] is not value and _differ(value, kept[field])):
-            message = f"jit silently loses this attribute, which the {name} doesn't flatten."
-            yield Problem(Path((*path, field)), message, "Make it a child or a static field.")
+        if field not in kept:
+            yield field
+        elif kept[field] is not value and _differ(value, kept[field]):
+            # A private attribute that is new in each instance is an id or a lock, and no setting.
+            again = own_state(shell.construct(children)) if field.startswith("_") else kept
+            if not _differ(kept[field], again.get(field)):
+                yield field
 
 
 def _differ(before: Any, after: Any) -> bool:

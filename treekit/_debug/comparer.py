@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from treekit._core.compat import is_tracer
 from treekit._core.leaves import dtype_kind, is_array, is_python_number
 from treekit._core.paths import Path, show_value
 from treekit._core.shells import Shell
@@ -22,15 +21,16 @@ from treekit._debug.arrays import (
     Rows,
     are_plainly_equal,
     facts_of,
-    is_abstract,
     is_deleted,
     is_dense,
+    is_valueless,
     number_facts,
+    other_state,
     read,
     rows_of,
 )
 from treekit._debug.differences import Difference, DifferenceKind
-from treekit._debug.parts import UNKNOWN, Cycle, Part, Word, hides_arrays
+from treekit._debug.parts import UNKNOWN, Cycle, Part, Word
 from treekit._debug.renames import find_renames, match_keys
 from treekit._debug.values import Tolerance, find_gap, is_cast, number_gap
 
@@ -59,7 +59,7 @@ class Comparer:
             if left.shell is None and right.shell is None:
                 self.compare_leaves(path, left.value, right.value)
             elif left.shell is None or right.shell is None:
-                self._note_types(path, left, right)
+                self._note_node_and_leaf(path, left, right)
             elif not self._compare_ragged(path, left.value, right.value):
                 pending += reversed(self._compare_nodes(path, left, right, left.shell, right.shell))
         return self.found
@@ -98,6 +98,17 @@ class Comparer:
         if texts[0] == texts[1] or (left.children and right.children):
             texts = wording.contrast_types(left.type, right.type)
         self.note(path, "type", left.type, right.type, f"type {self.joint.join(texts)}")
+
+    def _note_node_and_leaf(self, path: Keys, left: Part, right: Part) -> None:
+        if "type" not in self.ignore:
+            self._note_types(path, left, right)
+        elif right.shell is not None:  # whatever the classes, nothing on either side has a twin
+            self.note(path, "only_left", left.value, None, f"{self.only_left}: {self.show(left)}")
+            self._note_orphans(path, {}, dict(enumerate(zip(right.shell.keys, right.children))))
+        elif left.shell is not None:
+            words = f"{self.only_right}: {self.show(right)}"
+            self.note(path, "only_right", None, right.value, words)
+            self._note_orphans(path, dict(enumerate(zip(left.shell.keys, left.children))), {})
 
     def _compare_nodes(self, path: Keys, left: Part, right: Part, a: Shell, b: Shell) -> list[Pair]:
         """Note how two nodes differ, and give the pairs of children to go on with."""
@@ -145,10 +156,12 @@ class Comparer:
         before = len(self.found)
         for name in names:
             x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
-            if not self.same(x, y):
+            if not self.same(x, y) and not (_is_serial(x) or _is_serial(y)):
                 self.note((*path, name), "static", x, y, f"static {self.contrast(x, y)}")
         # With other keys the data differs anyway, since it often holds them.
         if len(self.found) > before or not (same_class and same_keys):
+            return
+        if any(map(_is_serial, ours.values())):
             return
         if not (one_treedef and a.kind == "namedtuple"):  # a treedef has the class as its data
             words = f"static data of {wording.show_type(a.type)}: {self.contrast(a.data, b.data)}"
@@ -181,12 +194,12 @@ class Comparer:
             return
         a, b = facts_of(left), facts_of(right)
         if a and b:
-            if a == b or self.compare_facts(path, a, b):
+            if a == b or self.compare_facts(path, a, b) or "shape" in self.ignore:
                 converted = a.dtype != b.dtype and "dtype" not in self.ignore
                 self._compare_arrays(path, left, right, converted)
-        elif a and is_abstract(left) and is_python_number(right):
+        elif a and is_python_number(right) and is_valueless(left):
             self.compare_facts(path, a, number_facts(right))
-        elif b and is_abstract(right) and is_python_number(left):
+        elif b and is_python_number(left) and is_valueless(right):
             self.compare_facts(path, number_facts(left), b)
         else:
             self._compare_objects(path, left, right, a or b)
@@ -216,9 +229,7 @@ class Comparer:
         """With `converted`, a change of type is on record, and its rounding is not news."""
         if "value" in self.ignore:
             return
-        # An object of the user's may have a shape and a dtype, and its values in attributes.
-        is_opaque = type(left) is type(right) and hides_arrays(left) and not is_tracer(left)
-        if not is_opaque and any(not is_python_number(x) and is_abstract(x) for x in (left, right)):
+        if any(not is_python_number(x) and is_valueless(x) for x in (left, right)):
             return
         if is_deleted(left) or is_deleted(right):
             side = "left" if is_deleted(left) else "right"
@@ -226,13 +237,30 @@ class Comparer:
             return
         keys = [isinstance(x, jax.Array) and dtype_kind(x.dtype) == "key" for x in (left, right)]
         if not (is_dense(left) and is_dense(right)):
-            words = None if same_static(left, right) else f"value {self.contrast(left, right)}"
-        elif any(keys):
-            words = self._key_words(read(left), read(right), converted)
+            words = self._state_words(left, right)
         else:
-            words = self._gap_words(read(left), read(right), converted)
+            a, b = read(left), read(right)
+            if a.shape != b.shape and a.size == b.size:  # the shapes are ignored
+                b = b.reshape(a.shape)
+            if a.shape != b.shape and (not any(keys) or (all(keys) and left.dtype == right.dtype)):
+                return
+            words = (self._key_words if any(keys) else self._gap_words)(a, b, converted)
         if words is not None:
             self.note(path, "value", left, right, words)
+
+    def _state_words(self, left: Any, right: Any) -> str | None:
+        """For leaves with a shape and a dtype, of which NumPy can't read at least one."""
+        if type(left) is not type(right):
+            classes = self.joint.join(wording.contrast_types(type(left), type(right)))
+            return f"value: {classes}, whose contents can't be compared"
+        ours, theirs = other_state(left), other_state(right)
+        if ours is None or theirs is None:
+            return None if same_static(left, right) else f"value {self.contrast(left, right)}"
+        for name in ours | theirs:
+            x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
+            if not same_static(x, y):
+                return f"value of {wording.show_name([name])}: {self.contrast(x, y)}"
+        return None
 
     def _gap_words(self, a: Array, b: Array, converted: bool) -> str | None:
         gap = find_gap(a, b, self.tolerance)
@@ -294,6 +322,11 @@ class Comparer:
 def _is_function(leaf: Any) -> bool:
     """That `relu` and `tanh` are of two classes is JAX's business, and no news to a user."""
     return callable(leaf) and wording.name_of(leaf) is not None
+
+
+def _is_serial(value: Any) -> bool:
+    """Flax numbers each module that it makes, so no two have the same `_id`."""
+    return type(value).__module__ == "flax.ids"
 
 
 def _comparable_keys(a: Shell, b: Shell) -> tuple[Keys, Keys]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -133,6 +134,23 @@ def attributes(value: Any) -> dict[str, Any]:
     except AttributeError:
         return {}
     return state if type(state) is dict else {}
+
+
+def own_state(value: Any) -> dict[str, Any]:
+    """An instance's attributes and slots, less those that say that they are caches."""
+    state: Any = object.__getstate__(value)
+    slots = state[1] if type(state) is tuple else {}
+    return {
+        name: item
+        for name, item in (attributes(value) | slots).items()
+        if not _is_cache(type(value), name)
+    }
+
+
+def _is_cache(cls: type, name: str) -> bool:
+    if name.startswith("_") and ("cache" in name or name == "_hash" or name.endswith("__")):
+        return True
+    return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 def hides_arrays(value: Any) -> bool:

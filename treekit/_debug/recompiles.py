@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 import threading
 import types
 import warnings
@@ -12,11 +13,12 @@ from typing import Any, TypeVar, cast
 
 import jax
 
+from treekit._core.compat import trace_settings
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import printable
 from treekit._debug.calls import Call, CallComparer, FilteredCallComparer, Recorder
 from treekit._debug.differences import report_lines
-from treekit._debug.wording import name_of, show_brief
+from treekit._debug.wording import name_of, show_brief, show_shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,16 +41,18 @@ class RecompileWarning(UserWarning):
     """
 
 
-class _Compiles(threading.local):
-    count = 0
-
-
-_compiles = _Compiles()
-
-
 def _hear(event: str, duration_secs: float, **details: Any) -> None:
-    if event in _COMPILE_EVENTS:
-        _compiles.count += 1
+    """Tell the wrapper whose call this is. The stack shows which, at no cost to a cached call."""
+    frame: types.FrameType | None = sys._getframe() if event in _COMPILE_EVENTS else None
+    while frame is not None:
+        if frame.f_code is _Explained.__call__.__code__:
+            names = frame.f_locals
+            names["self"]._note_compile(names["args"], names["kwargs"])
+            return
+        is_jax = str(frame.f_globals.get("__name__")).startswith("jax.")
+        if is_jax and "callback" in frame.f_code.co_name:
+            return  # the function is running, and its callback compiles something else
+        frame = frame.f_back
 
 
 @functools.cache
@@ -91,29 +95,48 @@ class _Explained:
         functools.update_wrapper(self, function, updated=())
         self._recorder = Recorder(function)
         self._calls: collections.deque[Call] = collections.deque(maxlen=_REMEMBERED)
+        self._compiling: dict[int, Call | str] = {}  # by thread
         self._is_new = True
         self._recompiles = 0
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        before = _compiles.count
-        result = self._function(*args, **kwargs)
-        if _compiles.count != before or self._is_new:
+        compiled = None
+        try:
+            result = self._function(*args, **kwargs)
+        finally:
+            if self._compiling:
+                compiled = self._compiling.pop(threading.get_ident(), None)
+        if compiled or self._is_new:
             with self._lock:
-                message = self._review(args, kwargs, compiled=_compiles.count != before)
+                message = self._review(compiled or self._record(args, kwargs), bool(compiled))
             if message:
                 warnings.warn(message, RecompileWarning, stacklevel=2)
         return result
 
-    def _review(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> str | None:
-        """Take down a call that compiled, or the first one, and say why if it was a recompile."""
+    def _note_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Take down the arguments now: once the function has run, NNX has updated them."""
+        thread = threading.get_ident()
+        if thread not in self._compiling:
+            self._compiling[thread] = "flattening them compiles"  # and so would come back here
+            self._compiling[thread] = self._record(args, kwargs)
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | str:
+        """The call, or why it can't be read."""
+        try:
+            # Donated arrays may be deleted by now, but still know their types and shardings.
+            return self._recorder.record(args, kwargs)
+        except TreeError as error:
+            return str(error)
+
+    def _review(self, record: Call | str, compiled: bool) -> str | None:
+        """Keep a call that compiled, or the first one, and say why if it was a recompile."""
         if jax.config.values["jax_disable_jit"]:  # what compiled was each operation
             return None
-        try:
-            # Donated arrays are deleted by now, but still know their types and shardings.
-            call = self._recorder.record(args, kwargs)
-        except TreeError as error:
-            call, causes = None, [f"treekit can't read the arguments: {error}"]
+        if isinstance(record, str):
+            call, causes = None, [f"treekit can't read the arguments: {record}"]
+        else:  # JAX changes some settings while it compiles
+            call = record._replace(settings=trace_settings())
         if call is not None and call.is_traced and not compiled:
             return None  # inside another jit, where it is not compiled on its own
         is_first, self._is_new = self._is_new, False
@@ -131,15 +154,20 @@ class _Explained:
         # Python shows a warning's text only once, so the count keeps each one visible.
         heading = f"{name} was compiled again (recompile {self._recompiles}), because:"
         unseen = "no argument or setting changed. JAX's caches were cleared, or a layout changed."
+        if not type(self._function).__module__.startswith(("jax", "equinox.")):
+            unseen = "treekit sees no change. It may be inside an object that JAX doesn't flatten."
         return "\n  ".join([heading, *(causes or [unseen])])
 
     def _causes(self, call: Call) -> list[str]:
         """How `call` differs from the most similar one that was compiled for."""
         comparer = FilteredCallComparer if self._recorder.is_filtered else CallComparer
         fewest: list[str] | None = None
-        for earlier in self._calls:
+        as_mapped = [earlier for earlier in self._calls if len(earlier.batch) == len(call.batch)]
+        for earlier in as_mapped or self._calls:
             causes = report_lines(comparer().run(earlier.arguments, call.arguments))
             causes += _passing_changes(earlier, call) + _setting_changes(earlier, call)
+            if as_mapped and earlier.batch != call.batch:
+                causes.append(f"vmap: batch {show_shape(earlier.batch)} → {show_shape(call.batch)}")
             if fewest is None or len(causes) < len(fewest):
                 fewest = causes
         return fewest or []
