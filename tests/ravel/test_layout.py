@@ -172,6 +172,7 @@ def test_a_long_loop_keeps_dict_order_and_every_check():
     layout = tk.Layout(tree)
     for _ in range(20):
         assert contents(layout(layout.ravel(tree))) == contents(tree)
+    assert layout.ravel({"a": (2 * X,), "b": [X, None]}).tolist() == [2, 2, 1, 1]
     tree["b"][1] = X
     with pytest.raises(tk.TreeError, match=r"b\.1: unexpected"):
         layout.ravel(tree)

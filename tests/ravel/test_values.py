@@ -211,6 +211,7 @@ def test_the_dtype_rule(strategy):
     assert dtypes(np.asarray(flat, np.float64)) == dtypes(flat.astype(jnp.float16)) == original
     assert dtypes(np.arange(6)) == ["int32"] * 3
     assert dtypes(flat, cast=False) == ["float32"] * 3
+    assert contents(layout.ravel(layout(flat, cast=False))) == contents(flat)
     assert dtypes(flat < 5.3, cast=True) == original
     assert layout(flat.at[0].set(2.9999), cast=True)["n"][0] == 2
     for bad in (2.9999, np.nan, 2.0**31):

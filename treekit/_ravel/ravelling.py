@@ -116,7 +116,12 @@ def _conform(
     """The leaves as arrays that fit their specs, and the leading axes that they share."""
     faults = []
     arrays = []
+    # A tree from `unravel(cast=False)` has the vector's dtype throughout.
+    is_uncast = not (packing.as_bytes or packing.is_uniform) and all(
+        is_array(leaf) and leaf.dtype == packing.dtype for leaf in leaves
+    )
     for index, (leaf, spec) in enumerate(zip(leaves, packing.specs)):
+        spec = spec._replace(dtype=packing.dtype) if is_uncast else spec
         array = _as_array(leaf, spec, packing)
         if isinstance(array, Fault):
             faults.append(array._replace(path=path_of(index)))
@@ -159,9 +164,7 @@ def _as_array(leaf: Any, spec: LeafSpec, packing: Packing) -> Any:
     if not packing.as_bytes:
         if dtype == jax.dtypes.float0:  # the gradient of an integer
             return np.zeros(leaf.shape, spec.dtype)
-        # What `unravel` gives: JAX's 32 bits for NumPy's 64, or with cast=False the vector's dtype.
-        if dtype == packing.dtype and dtype_kind(dtype) != dtype_kind(spec.dtype):
-            return leaf
+        # A traced unravel gives JAX's 32 bits for NumPy's 64.
         if isinstance(leaf, jax.Array) and dtype == canonical(spec.dtype):
             return leaf
     cause = f"this is {show_leaf(leaf)}, but the layout has {show_array(spec.shape, spec.dtype)}."
