@@ -59,7 +59,8 @@ class Adapter:
     def environment(self, env: Any) -> Any:
         """`env` as a dm_env whose observations, actions and specs are builtins.
 
-        Rewards and discounts get the dtypes of their specs. `step` takes your classes too.
+        Rewards and discounts must fit their specs by name and shape, and get their dtypes.
+        `step` takes your classes too.
         """
         return Environment(env, self._observation, self._action)
 
@@ -71,6 +72,7 @@ class Adapter:
         """A sample's `data` as Acme's `Transition` or `Step`, holding your classes.
 
         It takes NumPy, JAX and TensorFlow arrays with any leading axes, and works under `jit`.
+        Without x64, `jit` cuts 64-bit leaves to 32 bits before this sees them: decode outside it.
         """
         fields = getattr(data, "_fields", None)
         cls = next((cls for cls in (Transition, Step) if cls._fields == fields), None)

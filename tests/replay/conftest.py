@@ -9,9 +9,9 @@ def serve(tmp_path):
     reverb = require("reverb")
     servers = []
 
-    def start(*tables):
+    def start(*tables, port=None):
         checkpointer = reverb.checkpointers.DefaultCheckpointer(str(tmp_path / "checkpoints"))
-        servers.append(reverb.Server(tables, checkpointer=checkpointer))
+        servers.append(reverb.Server(tables, port, checkpointer=checkpointer))
         return servers[-1].localhost_client()
 
     def stop():

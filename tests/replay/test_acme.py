@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 
 import dm_env
@@ -280,6 +281,7 @@ def test_a_table_made_for_other_names_is_refused_though_acme_would_fill_it(serve
         ({"extras": ()}, ("extras", "hidden"), "missing"),
         ({"observation": observation(1).replace(task="x")}, ("observation", "task"), "static"),
         ({"reward": "high"}, ("reward",), "can't hold 'high'"),
+        ({"reward": np.ones(1)}, ("reward",), "the shape is"),
         ({"discount": 1e300}, ("discount",), "float32 can't hold"),
     ],
 )
@@ -338,3 +340,91 @@ def test_what_is_no_sample_or_too_deep_is_refused():
         deep = {"a": deep}
     with pytest.raises(tk.TreeError, match=r"^observation\.a.* nested deeper"):
         tk.acme.Adapter(deep, 0)
+
+
+FLOAT = specs.Array((), np.float32)
+Parts = collections.namedtuple("Parts", "task energy")
+KINDS = {
+    "n-step": (adders.NStepTransitionAdder, (1, 1.0), {}),
+    "sequence": (adders.SequenceAdder, (3, 3), {"sequence_length": 3}),
+    "episode": (adders.EpisodeAdder, (3,), {"sequence_length": 3}),
+}
+
+
+def rewarding(reward_spec, discount_spec=FLOAT, reward=None):
+    env = Counter()
+    env.reward_spec, env.discount_spec = lambda: reward_spec, lambda: discount_spec
+    env.step = lambda action: dm_env.transition(reward, observation(1))
+    return env
+
+
+def stored_rewards(serve, kind, env, good, bad=(), discount=1.0, signed=True):
+    """Adds `good` twice, and before the second every (change, path) of `bad`, which must fail."""
+    cls, arguments, options = KINDS[kind]
+    signature = signature_of(cls, env=env, **options)
+    client = serve(queue(signature if signed else None))
+    adder = ADAPTER.adder(cls(client, *arguments, **TABLE))
+    adder.add_first(dm_env.restart(observation(0)))
+    timestep = dm_env.transition(good, observation(1), discount)
+    adder.add(action(0), timestep, memory(0))
+    for change, path in bad:
+        with pytest.raises(tk.TreeError) as caught:
+            adder.add(action(9), timestep._replace(**change), memory(9))
+        assert caught.value.path == path
+    adder.add(action(1), timestep._replace(step_type=dm_env.StepType.LAST), memory(1))
+    adder.reset()
+    items = [item.data for item in client.sample("table", size(client), emit_timesteps=False)]
+    data = tree.unflatten_as(signature, [np.stack(column) for column in zip(*items)])
+    assert data.action["turn"].ravel()[:2].tolist() == [0, 1]
+    return tree.map_structure(lambda leaf: leaf.ravel()[:2].tolist(), data.reward)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("spec", "good"),
+    [
+        ({"energy": FLOAT, "task": FLOAT}, Parts(1.0, -5.0)),
+        (Parts(FLOAT, FLOAT), {"task": 1.0, "energy": -5.0}),
+    ],
+)
+def test_nested_rewards_go_by_name(serve, kind, spec, good):
+    bad = [
+        ({"reward": {"task": 1.0, "work": -5.0}}, ("reward", "work")),
+        ({"reward": {"task": 1.0}}, ("reward", "energy")),
+        ({"reward": {"task": 1.0, "energy": None}}, ("reward", "energy")),
+        ({"reward": 1.0}, ("reward",)),
+    ]
+    rewards = stored_rewards(serve, kind, rewarding(spec), good, bad)
+    assert tk.to_flat(rewards) == tk.to_flat({"task": [1, 1], "energy": [-5, -5]})
+
+
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_bad_reward_or_discount_leaves_nothing_behind(serve, kind, signed):
+    values = (np.ones(1), None, "high")
+    bad = [({name: value}, (name,)) for name in ("reward", "discount") for value in values]
+    assert stored_rewards(serve, kind, Counter(), 2.0, bad, signed=signed) == [2, 2]
+
+
+def test_the_n_step_adder_still_spreads_one_reward_over_nested_discounts(serve):
+    env = rewarding(FLOAT, {"energy": FLOAT, "task": specs.Array((2,), np.float32)})
+    rewards = stored_rewards(serve, "n-step", env, 2.0, discount=Parts(np.ones(2), 0.5))
+    assert rewards == {"energy": [2, 2], "task": [2, 2]}
+
+
+def test_the_environment_matches_rewards_by_name():
+    spec = {"energy": FLOAT, "task": FLOAT}
+    timestep = ADAPTER.environment(rewarding(spec, spec, Parts(1, -5))).step(action(0))
+    assert timestep.reward == {"energy": -5, "task": 1}
+    assert timestep.discount == {"energy": 1, "task": 1}
+    with pytest.raises(tk.TreeError, match=r"reward\.work: unexpected"):
+        ADAPTER.environment(rewarding(spec, reward={"task": 1, "work": 2})).step(action(0))
+
+
+def test_a_table_with_the_same_names_in_another_order_is_refused(serve):
+    signature = signature_of(adders.NStepTransitionAdder)
+    swapped = collections.namedtuple("Swapped", "z half a")(**signature.observation)
+    client = serve(queue(signature._replace(observation=swapped)))
+    adder = ADAPTER.adder(adders.NStepTransitionAdder(client, 1, 1.0, **TABLE))
+    with pytest.raises(tk.TreeError, match="another order"):
+        adder.add_first(Counter().reset())

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import threading
@@ -178,3 +179,43 @@ def test_ctrl_c_ends_a_wait_and_python_exits_cleanly_with_a_reader_open(tmp_path
         timeout=4 * TIMEOUT,
     )
     assert printed == "interrupted\n"
+
+
+def test_a_queue_whose_server_stops_gives_what_it_took_and_then_the_error(serve):
+    client = serve(queue(SIGNATURE))
+    write(client, map(step, range(3)))
+    samples = tk.reverb.batches(client, "table", CODEC, 8, timeout=2)
+    threading.Timer(1.2, serve.stop).start()
+    assert next(samples).data.number.tolist() == [0, 1, 2]
+    with times_out("doesn't answer"):
+        next(samples)
+
+
+def interrupted_after_three_items(client):
+    write(client, map(step, range(3)))
+    samples = tk.reverb.batches(client, "table", CODEC, 8)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 1)
+    try:
+        next(samples)
+    except KeyboardInterrupt:
+        time.sleep(1)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    return samples
+
+
+def test_after_ctrl_c_a_queue_is_left_alone_and_the_batch_can_be_resumed(serve):
+    client = serve(queue(SIGNATURE))
+    samples = interrupted_after_three_items(client)
+    write(client, map(step, range(3, 10)))
+    time.sleep(0.3)
+    assert size(client) == 7
+    assert next(samples).data.number.tolist() == list(range(8))
+    assert size(client) == 2
+
+
+def test_dropping_an_iterator_that_holds_items_warns(serve):
+    samples = interrupted_after_three_items(serve(queue(SIGNATURE)))
+    with pytest.warns(RuntimeWarning, match="losing 3 items"):
+        del samples

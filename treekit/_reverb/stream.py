@@ -7,7 +7,7 @@ import math
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -22,32 +22,44 @@ class Stream:
     session is the one public way to cancel that. A session also leaves the GPUs to JAX.
     """
 
-    def __init__(self, make_dataset: Callable[[], Any]) -> None:
+    def __init__(self, make_dataset: Callable[[int], Any], sizes: Iterable[int]) -> None:
+        """`make_dataset` makes a dataset of batches for each of `sizes`."""
         with tf.Graph().as_default() as graph:
-            iterator = tf.compat.v1.data.make_initializable_iterator(make_dataset())
-            self._restart, element = iterator.initializer, iterator.get_next()
+            make_iterator = tf.compat.v1.data.make_initializable_iterator
+            iterators = {size: make_iterator(make_dataset(size)) for size in sizes}
+            elements = {size: iterator.get_next() for size, iterator in iterators.items()}
+        self._restart = {size: iterator.initializer for size, iterator in iterators.items()}
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self._session = tf.compat.v1.Session(graph=graph, config=config)
-        self._fetch = self._session.make_callable(element)
-        self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._fetch = {size: self._session.make_callable(e) for size, e in elements.items()}
+        self._requests: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._requested = False
+        self.interrupted = False
+        """Whether Ctrl-C ended the last wait."""
         self._result: Any = None
         self._thread = threading.Thread(target=self._serve, name="treekit.reverb", daemon=True)
         self._thread.start()
         _streams.add(self)
 
-    def wait(self, timeout: float) -> bool:
-        """Whether the next element came in time. If not, it is still on its way."""
+    @property
+    def pending(self) -> bool:
+        """Whether a wait was given up, and its element is still to be taken."""
+        return self._requested
+
+    def wait(self, size: int, timeout: float) -> bool:
+        """Whether the next element came in time. If not, it is on its way, at the same `size`."""
         if not self._requested:
             self._requested = True
-            self._requests.put(True)
+            self._requests.put(size)
+        self.interrupted = True
         try:
             self._result = self._results.get(timeout=timeout if timeout < math.inf else None)
         except queue.Empty:
+            self.interrupted = False
             return False
-        self._requested = False
+        self._requested = self.interrupted = False
         return True
 
     def take(self) -> Any:
@@ -61,19 +73,19 @@ class Stream:
         return result
 
     def close(self) -> None:
-        self._requests.put(False)
+        self._requests.put(0)
         self._session.close()
 
     def _serve(self) -> None:
-        running = False
-        while self._requests.get():
+        running: set[int] = set()
+        while size := self._requests.get():
             try:
-                if not running:
-                    self._session.run(self._restart)
-                    running = True
-                self._results.put(self._fetch())
+                if size not in running:
+                    self._session.run(self._restart[size])
+                    running.add(size)
+                self._results.put(self._fetch[size]())
             except Exception as error:
-                running = False
+                running.discard(size)
                 self._results.put(error)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import Any
 
 import reverb
@@ -10,9 +11,11 @@ import reverb
 from treekit._core.errors import nearest, tree_error
 from treekit._core.leaves import show_leaf
 from treekit._core.paths import show_value
+from treekit._reverb.signatures import columns_by_name
 
 # reverb's calls don't hear Ctrl-C, so a wait without end is made of waits this long.
 _RETRY_SECONDS = 5
+_RECHECK_SECONDS = 1.0
 
 
 def find_table(client: Any, table: str, timeout: float) -> Any:
@@ -34,9 +37,47 @@ def find_table(client: Any, table: str, timeout: float) -> Any:
     return tables[table]
 
 
-def probe(client: Any, table: str) -> Any:
-    """The table's `TableInfo`, or None if its server doesn't answer promptly."""
-    return (_tables(client, 1) or {}).get(table)
+class Watch:
+    """Notices that a restarted server has another table by the same name.
+
+    reverb reconnects without a word, and goes on matching columns by position.
+    """
+
+    def __init__(self, client: Any, info: Any, consequence: str) -> None:
+        self._client, self._name, self._consequence = client, info.name, consequence
+        self._layout = _layout(info)
+        self._due = time.monotonic() + _RECHECK_SECONDS
+        self.changed = False
+
+    def check_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.check()
+            self._due = time.monotonic() + _RECHECK_SECONDS
+
+    def check(self) -> Any:
+        """The table's `TableInfo`, or None if its server doesn't answer promptly."""
+        self._due = -math.inf  # A wait has failed, so the next call asks again.
+        if not self.changed:
+            tables = _tables(self._client, 1)
+            if tables is None:
+                return None
+            info = tables.get(self._name)
+            if info is not None and _layout(info) == self._layout:
+                return info
+            self.changed = True
+        raise tree_error(
+            None,
+            f"The server at {self._client.server_address} has been replaced: its table "
+            f"{self._name!r} is gone, or has another signature or max_times_sampled. "
+            f"{self._consequence}",
+            "Make a new one, with a codec like the new table's.",
+        )
+
+
+def _layout(info: Any) -> Any:
+    specs = {} if info.signature is None else columns_by_name(info.signature)
+    columns = [(name, spec.name, spec.dtype, str(spec.shape)) for name, spec in specs.items()]
+    return columns, info.max_times_sampled > 0
 
 
 def _tables(client: Any, seconds: int, *, retry: bool = True) -> dict[str, Any] | None:
@@ -68,10 +109,27 @@ def no_answer(client: Any, consequence: str = "") -> Exception:
 def blocked(info: Any, action: str, timeout: float, consequence: str, remedy: str) -> Exception:
     """The error of a live server whose table wouldn't `action` in time."""
     size, needed = info.current_size, info.rate_limiter_info.min_size_to_sample
-    state = f"its rate limiter is holding back, with {size} of at most {info.max_size} items in it"
     if action == "give" and size < needed:
         state = f"it has {size} of the {needed} items that it needs" if size else "it is empty"
+    elif _limiter_blocks(info, action):
+        state = f"its rate limiter is holding back, with {size} of at most {info.max_size} items"
+        state += " in it"
+    else:
+        state = f"it has {size} items and would {action} more now, so the connection may be slow"
+        state += " or the server restarted"
+        remedy = "Try again, connect anew"
     return reverb.DeadlineExceededError(  # type: ignore[no-any-return]
         f"The table {info.name!r} didn't {action} items within {timeout:g} s: {state}."
         f"{consequence}\n  {remedy}, or raise timeout=."
     )
+
+
+def _limiter_blocks(info: Any, action: str) -> bool:
+    """Whether the rate limiter would refuse one more item now, by reverb's own rule."""
+    limiter = info.rate_limiter_info
+    inserted, sampled = limiter.insert_stats.completed, limiter.sample_stats.completed
+    credit = inserted * limiter.samples_per_insert - sampled
+    if action == "give":
+        return bool(credit - 1 < limiter.min_diff)
+    has_minimum = info.current_size >= limiter.min_size_to_sample
+    return bool(has_minimum and credit + limiter.samples_per_insert > limiter.max_diff)

@@ -14,12 +14,12 @@ import reverb
 from typing_extensions import TypeVar
 
 from treekit._convert.codec import Codec
-from treekit._core.errors import tree_error
+from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit._core.structure import picker
 from treekit._reverb.arguments import check_codec, check_count, check_timeout, encode_step
 from treekit._reverb.signatures import column_order
-from treekit._reverb.tables import blocked, find_table, no_answer, probe
+from treekit._reverb.tables import Watch, blocked, find_table, no_answer
 
 T = TypeVar("T", default=Any)
 
@@ -74,6 +74,8 @@ class Writer(Generic[T]):
         info = find_table(client, table, self._timeout)
         positions = column_order(codec, info, () if length is None else (self._length,))
         self._in_table_order = picker(sorted(range(len(positions)), key=positions.__getitem__))
+        misfiled = "This writer is closed. Items sent since then may be in the wrong columns."
+        self._watch = Watch(client, info, misfiled)
         self._weighted = any(
             options.HasField("prioritized")
             for options in (info.sampler_options, info.remover_options)
@@ -140,10 +142,15 @@ class Writer(Generic[T]):
         if not self._closed:
             try:
                 self._wait(0, " The writer is closed, and items that the table lacks are lost.")
+                self._watch.check()
             finally:
-                self._closed = True
-                self._finalizer.detach()
-                self._writer.close()
+                self._disconnect()
+
+    def _disconnect(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._finalizer.detach()
+            self._writer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,7 +163,7 @@ class Writer(Generic[T]):
             self._timeout = min(self._timeout, _SHORT_WAIT)
         try:
             self.close()
-        except (reverb.ReverbError, RuntimeError) as failure:
+        except (reverb.ReverbError, RuntimeError, TreeError) as failure:
             if error is None:
                 raise
             error.add_note(f"Flushing the reverb writer then failed. {failure}")
@@ -166,11 +173,20 @@ class Writer(Generic[T]):
         if self._closed:
             raise tree_error(None, "This writer is closed.", "Make a new one.")
         self._stalled = True
-        if not _flushed(self._writer, pending, self._timeout):
-            info = probe(self._client, self._table)
-            if info is None:
-                raise no_answer(self._client, consequence)
-            raise blocked(info, "take", self._timeout, consequence, "Sample from it")
+        try:
+            if not _flushed(self._writer, pending, self._timeout):
+                info = self._watch.check()
+                if info is None:
+                    raise no_answer(self._client, consequence)
+                raise blocked(info, "take", self._timeout, consequence, "Sample from it")
+            self._watch.check_if_due()
+        except RuntimeError:
+            # The server refuses items that don't fit its signature, or name no table.
+            self._watch.check()
+            raise
+        finally:
+            if self._watch.changed:
+                self._disconnect()
         self._stalled = False
         self._items_in_burst = 0
 

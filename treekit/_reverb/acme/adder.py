@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from acme import adders, types
 from acme.adders import reverb as reverb_adders
 
-from treekit._core.errors import raise_faults, tree_error
+from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import show_leaf
-from treekit._reverb.acme.fields import Field, cast_numbers
+from treekit._reverb.acme.fields import Field
+from treekit._reverb.acme.rewards import Numbers, is_bare
 from treekit._reverb.arguments import check_timeout
 from treekit._reverb.signatures import columns_by_name, disagreements
 from treekit._reverb.tables import find_table
 
 Step: Any = reverb_adders.Step
 Transition: Any = types.Transition
+_USE_THE_WRAPPER = "Make each signature from the specs of adapter.environment(env)."
+
+
+class _Outcome(NamedTuple):
+    """The reward and the discount that one table takes."""
+
+    reward: Numbers
+    discount: Numbers
+    broadcast: bool = False
+    """The n-step adder's signature has the two broadcast together, in nest and in shape."""
+
+    def cast(self, timestep: Any) -> Any:
+        discount = self.discount.cast_or_fill(timestep.discount)
+        reward = self.reward.cast(
+            timestep.reward,
+            spread=self.broadcast and not is_bare(timestep.discount),
+            against=self.discount.shapes if self.broadcast else None,
+        )
+        return timestep._replace(reward=reward, discount=discount)
 
 
 class Adder(adders.Adder):  # type: ignore[misc]
@@ -28,25 +47,29 @@ class Adder(adders.Adder):  # type: ignore[misc]
         self._adder = adder
         self._observation, self._action, self._extras = observation, action, extras
         self._checked = False
-        self._dtypes: dict[str, dict[tuple[str, ...], Any]] = {"reward": {}, "discount": {}}
+        self._outcomes: list[_Outcome] = []
 
     def add_first(self, timestep: Any) -> None:
         # Not sooner, because Acme lets an adder be made before its server is up.
         if not self._checked:
-            for table in _tables_of(self._adder):
+            tables = [table for table in _tables_of(self._adder) if _is_acmes(table.signature)]
+            for table in tables:
                 self._check(table)
+            _check_same_order(tables)
+            outcomes = [outcome for table in tables if (outcome := _outcome_of(table.signature))]
+            # A broadcast reward would not fit the other tables, so those come first.
+            self._outcomes = sorted(outcomes, key=lambda outcome: outcome.broadcast)
             self._checked = True
         observation = self._observation.encode(timestep.observation)
         self._adder.add_first(timestep._replace(observation=observation))
 
     def add(self, action: Any, next_timestep: Any, extras: Any = ()) -> None:
         # An adder that fails halfway is out of step for good, so everything is encoded first.
-        timestep = next_timestep._replace(
-            observation=self._observation.encode(next_timestep.observation),
-            reward=cast_numbers("reward", next_timestep.reward, self._dtypes["reward"]),
-            discount=cast_numbers("discount", next_timestep.discount, self._dtypes["discount"]),
-        )
+        outcomes = self._outcomes or [_outcome_like(next_timestep)]
+        timestep, *_ = [outcome.cast(next_timestep) for outcome in outcomes]
+        timestep = timestep._replace(observation=self._observation.encode(timestep.observation))
         self._adder.add(self._action.encode(action), timestep, self._extras.encode(extras))
+        self._outcomes = outcomes
 
     def reset(self, *arguments: Any, **options: Any) -> None:
         self._adder.reset(*arguments, **options)
@@ -58,23 +81,51 @@ class Adder(adders.Adder):  # type: ignore[misc]
 
     def _check(self, table: Any) -> None:
         """Acme writes by position, so a renamed leaf would land in another's column."""
-        if getattr(table.signature, "_fields", None) not in (Step._fields, Transition._fields):
-            return
         parts = table.signature._asdict()
         start = parts.get("start_of_episode")
         leading = () if start is None else tuple(start.shape.as_list())
         faults = []
         for field in (self._observation, self._action, self._extras):
             specs = columns_by_name(parts[field.name])
+            own = list(columns_by_name(field.spec()))
+            if list(specs) != own and sorted(specs) == sorted(own):
+                cause = f"the table {table.name!r} has these leaves in another order."
+                faults.append(Fault((field.name,), cause, _USE_THE_WRAPPER))
             if field.boxed and list(specs) == [("0",)]:
                 specs = {(): specs["0",]}
             faults += disagreements(field.codec, table.name, specs, leading, (field.name,))
         raise_faults(faults)
-        for name in self._dtypes:
-            self._dtypes[name] = {
-                path: np.dtype(spec.dtype.as_numpy_dtype)
-                for path, spec in columns_by_name(parts[name]).items()
-            }
+
+
+def _is_acmes(signature: Any) -> bool:
+    return getattr(signature, "_fields", None) in (Step._fields, Transition._fields)
+
+
+def _check_same_order(tables: list[Any]) -> None:
+    """Every table gets the same nest, and reads it by position."""
+    for name in ("reward", "discount"):
+        orders = {tuple(columns_by_name(getattr(table.signature, name))) for table in tables}
+        if len(orders - {((),)}) > 1:
+            cause = "the adder's tables differ in the names or the order of its leaves."
+            raise tree_error((name,), cause, _USE_THE_WRAPPER)
+
+
+def _outcome_of(signature: Any) -> _Outcome | None:
+    """None if the signature leaves a shape open."""
+    is_step = signature._fields == Step._fields
+    leading = signature.start_of_episode.shape.rank if is_step else 0
+    specs = columns_by_name((signature.reward, signature.discount)).values()
+    if not all(spec.shape[leading:].is_fully_defined() for spec in specs):
+        return None
+    reward = Numbers("reward", signature.reward, leading)
+    discount = Numbers("discount", signature.discount, leading)
+    return _Outcome(reward, discount, not is_step and len(reward.shapes) == len(discount.shapes))
+
+
+def _outcome_like(timestep: Any) -> _Outcome:
+    """With no signature to go by, the first step sets the form, as it does for reverb's writer."""
+    reward = Numbers.like("reward", timestep.reward)
+    return _Outcome(reward, Numbers.like("discount", timestep.discount))
 
 
 def _tables_of(adder: Any) -> Iterator[Any]:

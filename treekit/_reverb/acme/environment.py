@@ -7,8 +7,8 @@ from typing import Any
 import dm_env
 
 from treekit._convert.builtins import to_builtins
-from treekit._reverb.acme.fields import Field, cast_numbers
-from treekit._reverb.signatures import columns_by_name
+from treekit._reverb.acme.fields import Field
+from treekit._reverb.acme.rewards import Numbers
 
 
 class Environment(dm_env.Environment):  # type: ignore[misc]
@@ -17,8 +17,8 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         self._observation, self._action = observation, action
         self._observation_spec = observation.spec(environment.observation_spec())
         self._action_spec = action.spec(environment.action_spec())
-        self._reward_dtypes = _dtypes(self.reward_spec())
-        self._discount_dtypes = _dtypes(self.discount_spec())
+        self._reward = Numbers("reward", self.reward_spec())
+        self._discount = Numbers("discount", self.discount_spec())
 
     def reset(self) -> Any:
         return self._encode(self.environment.reset())
@@ -48,12 +48,12 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         return getattr(self.environment, name)
 
     def _encode(self, timestep: Any) -> Any:
-        return timestep._replace(
-            observation=self._observation.encode(timestep.observation),
-            reward=cast_numbers("reward", timestep.reward, self._reward_dtypes),
-            discount=cast_numbers("discount", timestep.discount, self._discount_dtypes),
-        )
-
-
-def _dtypes(spec: Any) -> dict[tuple[str, ...], Any]:
-    return {name: leaf.dtype for name, leaf in columns_by_name(spec).items()}
+        reward, discount = timestep.reward, timestep.discount
+        if not timestep.first():
+            reward, discount = self._reward.cast(reward), self._discount.cast_or_fill(discount)
+        else:
+            # These mean nothing yet. Most environments give None, and some a plain number.
+            reward = None if reward is None else self._reward.cast_or_fill(reward)
+            discount = None if discount is None else self._discount.cast_or_fill(discount)
+        observation = self._observation.encode(timestep.observation)
+        return timestep._replace(observation=observation, reward=reward, discount=discount)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import tree
 from dm_env import specs
 
-from treekit._convert.builtins import to_builtins
 from treekit._convert.codec import Codec, Column
 from treekit._core.bits import from_plain
-from treekit._core.errors import Fault, TreeError, raise_faults, tree_error
+from treekit._core.errors import Fault, TreeError, raise_faults
 from treekit._core.leaves import (
-    dtype_kind,
-    fit_number,
     is_array,
     is_shaped,
     native_dtype,
@@ -23,7 +17,6 @@ from treekit._core.leaves import (
     show_leaf,
 )
 from treekit._core.matching import ABSENT, match, missing
-from treekit._core.paths import show_value
 from treekit._reverb.arguments import encode_step
 from treekit._reverb.signatures import NAMED_LEVELS, unstorable
 
@@ -141,29 +134,3 @@ def _wire_spec(column: Column, *declared: Any) -> Any:
 
 def _within(name: str, error: TreeError) -> TreeError:
     return TreeError(f"In the {name}: {error}", (name, *error.path))
-
-
-def cast_numbers(name: str, value: Any, dtypes: Mapping[tuple[str, ...], Any]) -> Any:
-    """A reward or a discount in `dtypes`: dm_env's helpers make Python floats, whatever the spec.
-
-    Floats round to the dtype's width, and other numbers must be exact.
-    """
-    if value is None or not dtypes:
-        return value
-
-    def cast(path: tuple[Any, ...], leaf: Any) -> Any:
-        # The n-step adder spreads one discount over nested rewards, and its signature with it.
-        dtype = dtypes.get(tuple(map(str, path)), next(iter(dtypes.values())))
-        array = np.asarray(leaf)
-        if array.dtype == dtype:
-            return array
-        if dtype_kind(array.dtype) != "other":
-            items = [fit_number(item, dtype) for item in array.ravel().tolist()]
-            if all(item is not None for item in items):
-                return np.array(items, dtype).reshape(array.shape)
-        cause = f"{dtype} can't hold {show_value(leaf)}."
-        raise tree_error((name, *path), cause, f"Give the environment a {name}_spec that can.")
-
-    if isinstance(value, (int, float)) or is_array(value):
-        return cast((), value)
-    return tree.map_structure_with_path(cast, to_builtins(value))
