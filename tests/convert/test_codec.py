@@ -166,6 +166,8 @@ def times(factor):
         (Scaled(X, optax.adam(1e-3)), Scaled(X, optax.sgd(1e-3)), "scale: "),
         (Scaled(X, optax.adam(1e-3)), Scaled(X, optax.adam(1e-2)), "scale: "),
         (Scaled(X, Config(0.1)), Scaled(X, Config(0.9)), "scale: "),
+        (Scaled(X, frozenset({1})), Scaled(X, frozenset({1.0})), "scale: "),
+        ([X, jax.jit(times(1))], [X, jax.jit(times(1), static_argnums=0)], "1: "),
         (Keyless([X], "a"), Keyless([X], "b"), "static data of this Keyless is 'b'"),
         ([X, times(1)], [X, times(2)], "1: this is <function"),
         ([X, functools.partial(max, 1)], [X, functools.partial(max, 2)], "1: "),
@@ -204,6 +206,7 @@ def test_equal_static_data_agrees():
     tk.Codec(train_state()).encode(train_state())
     for make in (lambda: np.ones(2), lambda: float("nan"), lambda: {"a": [1]}, lambda: times(2)):
         assert tk.Codec(Scaled(X, make())).encode(Scaled(X, make())) == {"x": X}
+    tk.Codec([X, jax.jit(times(2))]).encode([X, jax.jit(times(2))])
     ordered = tk.Codec(collections.OrderedDict(a=X, b=X + 1))
     assert ordered.encode(collections.OrderedDict(b=X + 1, a=X))["a"] is X
 

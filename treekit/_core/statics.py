@@ -77,6 +77,8 @@ def _parts(value: Any) -> Any:
     """What `value` is made of, where its own `==` is too loose or too strict; else None."""
     if isinstance(value, (tuple, list)):
         return tuple(value)
+    if isinstance(value, (set, frozenset)):
+        return dict.fromkeys(value)
     if isinstance(value, (np.ndarray, np.generic)):
         return value.dtype.str, value.shape, value.dtype.name, _content(value)
     if isinstance(value, jax.Array):
@@ -104,7 +106,7 @@ def _parts(value: Any) -> Any:
         names += [name for name in getattr(value, "__dict__", ()) if not name.startswith("_")]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     if callable(value) and hasattr(value, "__wrapped__") and not _is_plain_object(value):
-        return (value.__wrapped__,)
+        return value.__wrapped__, getattr(value, "__dict__", None)  # a jit's options, a vjp's rules
     return None
 
 
