@@ -310,3 +310,25 @@ def test_64_bits():
         JAX_DISABLE_MOST_OPTIMIZATIONS="1",
         JAX_NUMPY_DTYPE_PROMOTION="strict",
     )
+
+
+@pytest.mark.parametrize("spec", [("a",), ("b",), (None, "a"), ("a", "b")])
+def test_rows_sharded_over_a_mesh_of_two_axes(spec):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+
+    def sharded(array):
+        partition = jax.sharding.PartitionSpec(*spec[: array.ndim])
+        return jax.device_put(array, jax.sharding.NamedSharding(mesh, partition))
+
+    rows = [normal(0, 4, 2), normal(1, 4, 2)]
+    a, b = map(sharded, rows)
+    assert_close(jax.jit(Ragged.from_rows)([a, b]), rows)
+    assert_close(Ragged(a, [0, 4]).with_capacity(8), rows[:1])
+    assert_close(Ragged.from_lengths([a, b], [2]), [np.stack(rows)])
+    lengths = sharded(np.array([1, 0, 2, 1], np.int32))
+    assert jax.jit(Ragged.from_lengths)(a, lengths).offsets.tolist() == [0, 1, 1, 3, 4]
+
+
+def test_a_list_of_arrays_of_different_shapes():
+    with pytest.raises(tk.TreeError, match="different shapes"):
+        Ragged.from_lengths([jnp.ones(2), jnp.ones(1)], [2])

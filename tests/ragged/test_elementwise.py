@@ -169,3 +169,23 @@ def test_truth_is_ambiguous():
     with pytest.raises(tk.TreeError, match="ambiguous"):
         bool(x == x)
     assert x != "text"
+
+
+def test_no_gradient_when_every_row_is_empty():
+    def loss(w, x):
+        return x.map(lambda e: jnp.sqrt(e - 1) * w).sum(axis=None)
+
+    empty, full = Ragged.from_rows([[], []]), Ragged.from_rows([[5.0], []])
+    for gradient in jax.grad(loss), jax.jit(jax.grad(loss)), jax.grad(jax.jit(loss)):
+        assert [gradient(2.0, empty), gradient(2.0, full)] == [0, 2]
+    batch = tk.stack([empty, full])
+    assert jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, batch).sum())(2.0) == 2
+
+
+@pytest.mark.parametrize("function", [operator.mul, operator.add, operator.eq, operator.ne])
+@pytest.mark.parametrize("other", [[1, 2, 3], [[1.0], [2.0, 3.0]], (1,)])
+def test_a_list_is_no_operand(function, other):
+    x = Ragged.from_rows([[1.0], [2.0, 3.0]])
+    for operands in (x, other), (other, x):
+        with pytest.raises(tk.TreeError, match=r"Ragged\.from_rows\(rows\) or jnp\.array"):
+            function(*operands)

@@ -211,3 +211,16 @@ def test_infinite_elements_in_logsumexp_and_softmax():
 def test_refused_axes(name, axis, message):
     with pytest.raises(tk.TreeError, match=message):
         getattr(Ragged.from_rows([[[1.0]]]), name)(axis=axis)
+
+
+def test_cumsum_of_a_long_row_does_not_drift():
+    row = np.full(3_000_000, 0.1, np.float32)
+    totals = Ragged(row, [0, len(row)]).cumsum().values
+    np.testing.assert_allclose(totals, row.cumsum(dtype=np.float64), rtol=1e-5)
+
+
+def test_cumsum_carries_within_a_row_only():
+    x = ragged([255, 1, 0, 256, 700, 3, 600], shape=(2,), capacity=2000)
+    differentiated("cumsum").check(Ragged(x.values / 64, x.offsets))
+    x = Ragged(x.values.at[600].set(np.inf), x.offsets)
+    assert_close(x.cumsum(), by_loop("cumsum", nested(x)), 1e-3)

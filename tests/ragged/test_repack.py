@@ -163,3 +163,9 @@ def test_a_like_that_does_not_fit(source, recipe, message):
     with pytest.raises(tk.TreeError, match=message):
         repack(source, recipe, like=like)
     fails_under_jit(lambda x, like: repack(x, recipe, like).sum(None), source, like, match=message)
+
+
+def test_like_decides_which_dense_rows_are_spare():
+    x = Ragged.from_rows([[[1.0, 2.0], [3.0]], [[4.0]]])
+    biased = repack(x, "b o i -> (b o) i").sum(axis=1) + 10
+    assert repack(biased, "(b o) -> b o", like=x).sum(axis=1).tolist() == [26, 14]

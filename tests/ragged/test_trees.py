@@ -124,3 +124,11 @@ def test_it_survives_a_checkpoint(tmp_path, name):
     loaded = tk.checkpoint.load(tmp_path / name, like=pack([episode(1), episode(1)]))
     assert_close(loaded.reward, nested(batch.reward))
     assert_close(loaded.observation.pixels * 1, nested(batch.observation.pixels))
+
+
+@pytest.mark.parametrize(
+    "tree", [{"obs": np.ones(3)}, Observation(np.ones(2), np.ones(3)), episode(2), "obs"]
+)
+def test_one_tree_without_its_list_is_refused(tree):
+    with pytest.raises(tk.TreeError, match=r"pack\(\[tree\]\)"):
+        pack(tree)

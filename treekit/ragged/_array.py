@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.errors import tree_error
+from treekit._core.leaves import dtype_kind
 from treekit._core.paths import show_value
 from treekit.ragged import _arrow, _elementwise, _matmul, _offsets, _padded, _reduce, _rows
+from treekit.ragged._casts import cast
 from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, cast, numeric, to_jax
+from treekit.ragged._values import adopt, numeric, to_jax
 
 Sizes = int | tuple[int | None, ...] | None
 _DENSE_REMEDY = "Use r.map(function) on its elements, its methods along its rows, or r.to_padded()."
@@ -27,14 +29,30 @@ def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[.
     def method(self: Ragged, other: Any) -> Any:
         if isinstance(other, Ragged | jax.Array | np.ndarray | np.generic):
             other = open_array(other)
-        elif not isinstance(other, _elementwise.Number):
+        elif isinstance(other, _elementwise.Number):
+            _check_number(function, self.dtype, other)
+        elif isinstance(other, list | tuple | range):
+            raise tree_error(
+                None,
+                f"a {type(other).__name__} beside a Ragged could mean rows or a dense array.",
+                "Convert it first, with Ragged.from_rows(rows) or jnp.array(numbers).",
+            )
+        else:
             return NotImplemented
-        elif type(other) is int and self.dtype.kind in "iu" and function is not jnp.true_divide:
-            cast(numeric(other), self.dtype)  # JAX would wrap one that doesn't fit.
         operands = (other, open_array(self)) if reflected else (open_array(self), other)
         return close_array(_elementwise.apply(function, operands))
 
     return method
+
+
+def _check_number(function: Callable[..., Any], dtype: Any, number: Any) -> None:
+    """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
+    if dtype_kind(dtype) == "key":
+        return
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(dtype, 1.0 if function is jnp.true_divide else 0, number)
+    may_round = isinstance(number, int) and dtype_kind(dtype) != "integer"
+    cast(numeric(float(number) if may_round else number), dtype)
 
 
 def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Ragged], Callable[..., Ragged]]:

@@ -10,9 +10,10 @@ import numpy as np
 
 from treekit._core.errors import import_extra, tree_error
 from treekit.ragged import _offsets
+from treekit.ragged._casts import cast
 from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed
-from treekit.ragged._values import adopt, aligned_zeros, cast
+from treekit.ragged._values import adopt, aligned_zeros
 
 
 def from_arrow(array: Any, dtype: Any) -> Packed:

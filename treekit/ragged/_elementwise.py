@@ -16,6 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.errors import tree_error
+from treekit.ragged import _offsets
+from treekit.ragged._casts import is_inexact
+from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import where
@@ -114,8 +117,29 @@ def map_elements(function: Callable[..., Any], arrays: Sequence[Packed]) -> tupl
         result, values = matched(result, array)
         columns.append(values)
     in_use = result.in_use()
-    outputs = jax.vmap(function)(*(_with_harmless_spare(values, in_use) for values in columns))
+    columns = [_with_harmless_spare(values, in_use) for values in columns]
+    any_in_use = _offsets.end_of(result.tight()[-1]) > 0
+    outputs = _constant_unless(any_in_use, jax.vmap(function), columns)
     return result, jax.tree.map(lambda values: where(in_use, values), outputs)
+
+
+def _constant_unless(wanted: Any, function: Callable[..., Any], columns: list[Any]) -> Any:
+    """`function(*columns)`, with no gradient for what it closes over unless `wanted`.
+
+    With no real element to copy, `function` sees made-up ones, and may give NaN for them.
+    """
+    if not is_traced(wanted):
+        outputs = function(*columns)
+        return outputs if wanted else jax.lax.stop_gradient(outputs)
+
+    def gated(x: Any) -> Any:
+        if is_traced(x) and isinstance(x, jax.Array) and is_inexact(x.dtype):
+            return jnp.where(wanted, x, jax.lax.stop_gradient(x))
+        return x
+
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*columns)
+    leaves = jax.core.eval_jaxpr(traced.jaxpr, [*map(gated, traced.consts)], *columns)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 @jax.jit

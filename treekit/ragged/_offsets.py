@@ -97,7 +97,7 @@ def from_lengths(lengths: Any, capacity: int) -> Any:
     check_count(capacity)
     lengths = integer_vector(lengths, "lengths")
     xp = namespace(lengths)
-    offsets = xp.concatenate([xp.zeros(1, lengths.dtype), xp.cumsum(lengths, dtype=lengths.dtype)])
+    offsets = xp.pad(xp.cumsum(lengths, dtype=lengths.dtype), (1, 0))
     # A sum that overflows is negative on the way.
     bad = (lengths < 0).any() | ((offsets < 0) | (offsets > capacity)).any()
     return checked(offsets, bad, _explain_lengths, lengths, capacity).astype(np.int32)

@@ -15,6 +15,7 @@ from treekit._core.errors import tree_error
 from treekit._core.leaves import float_info, value_range
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
+from treekit.ragged._casts import has_infinity
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import scalar, where
@@ -157,6 +158,8 @@ def _reduce(
         return _extreme(name, groups, values, initial)
     dtype = values[:0].sum().dtype if name == "sum" else _inexact(values.dtype)
     result: jax.Array = getattr(groups, name)(values.astype(accumulator(dtype)))
+    if name == "logsumexp" and not has_infinity(dtype):
+        result = jnp.maximum(result, value_range(dtype)[0])
     return result.astype(float_info(dtype).dtype if name in ("var", "std") else dtype)
 
 
@@ -166,7 +169,7 @@ def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax
         raise tree_error(None, f"complex numbers have no {name}.", "Take abs(r) first.")
     limits = value_range(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
-        limits = -jnp.inf, jnp.inf
+        limits = (-jnp.inf, jnp.inf) if has_infinity(dtype) else limits
         values = values.astype(accumulator(dtype))
     identity = np.array(limits[name == "min"], values.dtype)
 

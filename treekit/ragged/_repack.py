@@ -54,6 +54,9 @@ def repack(x: Any, recipe: str, /, like: Any = None, **sizes: int) -> Any:
     To split an axis, the recipe's nth name takes the lengths of `like`'s nth axis, or a size given
     by keyword. Merging a ragged axis into the first makes rows of its spare capacity: they are
     empty, or zero if no ragged axis is left and the result is a dense array.
+
+    A dense `x` does not say which of its rows are spare, so `like` alone decides. If `x` came from
+    another batch of the same capacity, real rows are regrouped or dropped without an error.
     """
     packed = open_array(x)
     parsed = _recipe.parse(recipe, packed.ndim)
@@ -159,7 +162,7 @@ def _split_evenly(axis: _Axis, sizes: list[int | None]) -> list[_Axis]:
     else:
         xp = namespace(lengths)
         ends = xp.cumsum(xp.repeat(lengths, before), dtype=xp.int32)
-        found = _Axis(axis.size // after, xp.concatenate([xp.zeros(1, xp.int32), ends]))
+        found = _Axis(axis.size // after, xp.pad(ends, (1, 0)))
     return [found if size is None else _Axis(size) for size in sizes]
 
 

@@ -17,9 +17,10 @@ import numpy as np
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets
+from treekit.ragged._casts import cast
 from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed
-from treekit.ragged._values import adopt, aligned_zeros, cast, is_key, numeric, resized
+from treekit.ragged._values import adopt, aligned_zeros, is_key, joined, numeric, resized, to_jax
 
 _MAX_DEPTH = 32
 
@@ -86,15 +87,9 @@ def _is_row(item: Any) -> bool:
 def _piece(row: Any) -> Any:
     if isinstance(row, jax.Array):
         return row
-    if not isinstance(row, list | tuple):
-        return numeric(row)
-    if is_traced(*row) or is_key(row[0]):
-        return jnp.asarray(row)
-    array = numeric(row)
-    if array.dtype.kind in "fc":  # Integers beside floats must survive as well.
-        integers = numeric([number for number in row if isinstance(number, int)])
-        cast(integers, jax.dtypes.canonicalize_dtype(array.dtype))
-    return array
+    if isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0])):
+        return to_jax(row)
+    return numeric(row)
 
 
 def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
@@ -120,11 +115,8 @@ def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
     if is_traced(*typical):
-        parts = [
-            piece.astype(dtype) if is_traced(piece) else cast(np.asarray(piece), dtype)
-            for piece in typical
-        ]
-        return resized(jnp.concatenate(parts), size)
+        parts = [cast(piece if is_traced(piece) else np.asarray(piece), dtype) for piece in typical]
+        return resized(joined(parts), size)
     values, start = aligned_zeros((size, *shapes[0]), dtype), 0
     for piece in typical:
         values[start : start + len(piece)] = cast(np.asarray(piece), dtype)

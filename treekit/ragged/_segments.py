@@ -19,6 +19,8 @@ _SMALL_CAPACITY = 4096
 # This many float32 terms, added one by one, keep about four digits at worst.
 _MOST_TERMS = 2**14
 _BLOCK = 8
+# A running total takes this many terms one by one before it starts afresh.
+_RUN = 256
 
 
 def on_cpu() -> bool:
@@ -133,19 +135,36 @@ class Segments(NamedTuple):
 
     def cumsum(self, values: jax.Array, stepwise: bool) -> jax.Array:
         """Restarts in each row: subtracting from one long sum would cost digits and spread NaNs."""
-        continues = jnp.zeros_like(self.ids, bool).at[1:].set(self.ids[1:] == self.ids[:-1])
-
-        def step(total: jax.Array, element: Any) -> tuple[jax.Array, jax.Array]:
-            total = where(element[0], total) + element[1]
-            return total, total
+        if stepwise:
+            return _cumsum_by_runs(self.ids, values)
 
         def join(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
             return left[0] & right[0], where(right[0], left[1]) + right[1]
 
-        if stepwise:
-            zero = jnp.zeros_like(values, shape=values.shape[1:])
-            return jax.lax.scan(step, zero, (continues, values))[1]
-        return jax.lax.associative_scan(join, (continues, values))[1]  # type: ignore[no-any-return]
+        return jax.lax.associative_scan(join, (_continues(self.ids), values))[1]  # type: ignore[no-any-return]
+
+
+def _continues(ids: jax.Array) -> jax.Array:
+    """Whether each element is in the same row as the one before it."""
+    return jnp.zeros_like(ids, bool).at[1:].set(ids[1:] == ids[:-1])
+
+
+def _cumsum_by_runs(ids: jax.Array, values: jax.Array) -> jax.Array:
+    """Totals within short runs, plus what earlier runs carry over. One long run would drift."""
+
+    def step(total: jax.Array, element: Any) -> tuple[jax.Array, jax.Array]:
+        total = where(element[0], total) + element[1]
+        return total, total
+
+    position = jnp.arange(len(values), dtype=jnp.int32)
+    zero = jnp.zeros_like(values, shape=values.shape[1:])
+    totals = jax.lax.scan(step, zero, (_continues(ids) & (position % _RUN != 0), values))[1]
+    if len(values) <= _RUN:
+        return totals
+    last_ids = ids[_RUN - 1 :: _RUN]
+    carried = _cumsum_by_runs(last_ids, totals[_RUN - 1 :: _RUN])
+    previous = position // _RUN - 1
+    return totals + where((previous >= 0) & (last_ids[previous] == ids), carried[previous])
 
 
 @jax.custom_jvp

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -33,6 +33,13 @@ def pack(trees: Iterable[T], capacity: Sizes = None, *, registry: str = "auto") 
     into a dense vector. Classes, static fields, functions and strings must agree. `capacity` is as
     in `Ragged.from_rows`.
     """
+    iterable = isinstance(trees, Iterable) or hasattr(trees, "__getitem__")
+    if not iterable or isinstance(trees, Mapping | str | bytes) or hasattr(trees, "_fields"):
+        raise tree_error(
+            None,
+            f"pack takes a list of trees, not one {type(trees).__name__}.",
+            "For a single tree, write pack([tree]). For a dict of trees, pass trees.values().",
+        )
     structure, columns = leaf_columns(trees, registry)
     view = _RaggedAsLeaves(structure)
     columns = list(zip(*map(view.leaves, zip(*columns))))

@@ -1,20 +1,24 @@
-"""Brings a user's numbers into JAX arrays without changing an integer."""
+"""Brings a user's numbers into JAX arrays without changing an integer or overflowing."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.compat import is_tracer
+from treekit._core.compat import concatenate, is_tracer
 from treekit._core.errors import tree_error
-from treekit._core.leaves import dtype_kind, native_dtype
+from treekit._core.leaves import dtype_kind, float_info, is_python_number, native_dtype
 from treekit._core.paths import show_value
+from treekit.ragged._casts import cast, is_inexact
 
 # On a CPU, JAX adopts memory that starts on this boundary, and copies any other.
 _ALIGNMENT = 64
+# XLA is slow to compile one concatenation of very many arrays.
+_MOST_PARTS = 16
 
 
 def is_key(array: Any) -> bool:
@@ -34,28 +38,18 @@ def numeric(data: Any) -> Any:
             f"{show_value(data)} is not made of numbers that JAX can hold.",
             "Pass bools, integers of up to 64 bits, floats or complex numbers.",
         )
+    if isinstance(data, list | tuple) and is_inexact(array.dtype):
+        _check_integers(data, array)
     return array.astype(native_dtype(array.dtype), copy=False)
 
 
-def cast(array: Any, dtype: Any) -> Any:
-    """The NumPy `array` as `dtype`. Only floats may change, by rounding to other floats."""
-    if array.dtype == dtype:
-        return array
-    if array.dtype.kind == "c" and np.dtype(dtype).kind != "c":
-        raise tree_error(None, f"complex values do not fit {dtype}.", "Take their real part.")
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype)
-        if jnp.issubdtype(array.dtype, jnp.inexact) and jnp.issubdtype(dtype, jnp.inexact):
-            return result
-        real = result.real if result.dtype.kind == "c" else result
-        changed = (real.astype(array.dtype) != array) | ((real < 0) != (array < 0))
-    if changed.any():
-        raise tree_error(
-            None,
-            f"the {array.dtype} value {array[changed][0]} does not fit {np.dtype(dtype)}.",
-            "Use a dtype that holds it (64 bits need jax_enable_x64), or cast the data yourself.",
-        )
-    return result
+def _check_integers(data: Any, floats: Any) -> None:
+    """Refuse the integers in the lists `data` that don't survive beside its floats."""
+    dtype = jax.dtypes.canonicalize_dtype(native_dtype(floats.dtype))
+    if (abs(floats) >= 2.0 ** (float_info(dtype).nmant + 1)).any():
+        for leaf in jax.tree.leaves(data):
+            if not isinstance(leaf, float):
+                cast(numeric(leaf), dtype)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -75,11 +69,18 @@ def adopt(array: Any) -> jax.Array:
 
 
 def to_jax(data: Any) -> jax.Array:
-    """As `jnp.asarray`, but an integer that doesn't fit is an error."""
+    """As `jnp.asarray`, but a number that doesn't fit is an error."""
     if isinstance(data, jax.Array):
         return data
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data)):
-        return jnp.asarray(data)
+    leaves = jax.tree.leaves(data)
+    if isinstance(data, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in leaves):
+        if any(map(is_key, leaves)):
+            return jnp.asarray(data)
+        typed = [
+            x if isinstance(x, jax.Array) or is_python_number(x) else numeric(x) for x in leaves
+        ]
+        with jax.numpy_dtype_promotion("standard"):
+            return _stacked(data, jnp.result_type(*typed))
     array = numeric(data)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     copy = aligned_zeros(array.shape, dtype)
@@ -87,12 +88,34 @@ def to_jax(data: Any) -> jax.Array:
     return adopt(copy)
 
 
+def _stacked(data: Any, dtype: Any) -> jax.Array:
+    """Nested lists, which hold JAX arrays, as one array."""
+    if not isinstance(data, list | tuple) or not data:
+        return jnp.asarray(cast(data if isinstance(data, jax.Array) else numeric(data), dtype))
+    parts = [_stacked(item, dtype) for item in data]
+    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
+        raise tree_error(
+            None,
+            f"a list holds items of different shapes, {shapes[0]} and {shapes[1]}.",
+            "Give them one shape. For rows of different lengths, use Ragged.from_rows.",
+        )
+    return joined([part[None] for part in parts])
+
+
+def joined(parts: Sequence[Any]) -> jax.Array:
+    """Arrays of one dtype and one shape of element, end to end."""
+    while len(parts) > 1:
+        starts = range(0, len(parts), _MOST_PARTS)
+        parts = [concatenate(parts[start : start + _MOST_PARTS], 0) for start in starts]
+    return jnp.asarray(parts[0])
+
+
 def scalar(value: Any, dtype: Any, name: str) -> jax.Array:
     """The argument `name` as a scalar of `dtype`, which must hold it."""
     if np.ndim(value):
         raise tree_error(None, f"{name} has the shape {np.shape(value)}.", "Pass one number.")
     if is_tracer(value):
-        return jnp.asarray(value, dtype)
+        return jnp.asarray(cast(value, dtype), dtype)
     return adopt(cast(numeric(value), dtype).copy())
 
 
@@ -101,7 +124,7 @@ def resized(values: jax.Array, size: int) -> jax.Array:
     if len(values) >= size:
         return values if len(values) == size else values[:size]
     spare = jnp.zeros_like(values, shape=(size - len(values), *values.shape[1:]))
-    return jnp.concatenate([values, spare])
+    return joined([values, spare])
 
 
 def where(mask: Any, values: Any, other: Any = None) -> jax.Array:
