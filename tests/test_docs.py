@@ -58,7 +58,7 @@ def test_a_page(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name, tmp_path, monkeypatch):
     if "reverb" in name or "acme" in name:
-        importlib.import_module("tests.replay.setup")
+        importlib.import_module("tests.replay.common")  # repairs Acme, or skips
     monkeypatch.chdir(tmp_path)
     scope = {"tk": tk, "jax": jax, "jnp": jnp, "np": np}
     tests = doctest.DocTestFinder().find(importlib.import_module(name), globs=scope)

@@ -1,4 +1,4 @@
-"""An evolution strategy trains a Flax policy to balance a pole, from a [population, size] matrix."""
+"""An evolution strategy trains a Flax pole-balancing policy from a [population, size] matrix."""
 
 import flax.linen as nn
 import jax

@@ -94,11 +94,16 @@ def codec():
 
 
 def imports():
-    code = "import time; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
-    runs = [[float(run_code(code.format(name))) for name in ("treekit", "jax")] for _ in range(9)]
-    ours, peer = np.median(runs, axis=0)
-    figure = f"{show_time(ours)}; jax {show_time(peer)}; {ours / peer:.2f} × its time"
-    report("import treekit", figure, "at most 1.2 ×", bool(ours <= 1.2 * peer))
+    # treekit imports JAX, so one process times both, and noise between processes cancels.
+    code = """
+        from time import perf_counter as now
+        start = now(); import jax; middle = now(); import treekit
+        print(now() - start, middle - start)
+    """
+    runs = np.array([run_code(code).split() for _ in range(5)], float)
+    (ours, peer), ratio = np.median(runs, axis=0), float(np.median(runs[:, 0] / runs[:, 1]))
+    figure = f"{show_time(ours)}; jax {show_time(peer)}; {ratio:.2f} × its time"
+    report("import treekit", figure, "at most 1.2 ×", ratio <= 1.2)
 
 
 def growth():

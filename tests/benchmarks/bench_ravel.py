@@ -157,9 +157,7 @@ def growth():
     costs = []
     for leaves in (1_000, 10_000):
         tree = jax_tree(leaves)
-        start = time.perf_counter()
-        jax.block_until_ready(round_trip(tk.ravel, tree))
-        first = time.perf_counter() - start
+        first = in_new_process(first_call_time, "treekit", leaves, False)
         tk.Layout(tree).compile()
         costs.append((first, *seconds(blocking(round_trip, tk.ravel, tree))))
     for name, small, big in zip(("first call", "warm"), *costs):

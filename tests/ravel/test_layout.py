@@ -101,7 +101,7 @@ def test_leading_axes(ravel, strategy):
 
 
 def test_many_leaves_of_repeated_and_odd_shapes(strategy):
-    sizes = [1 + i % 3 for i in range(530)] + [7, 0, 9]
+    sizes = [1 + i % 3 for i in range(600)] + [7, 0, 9]
     values = np.arange(sum(sizes), dtype=np.float32)
     tree = jax.device_put(np.split(values, np.cumsum(sizes)[:-1]))
     flat, layout = tk.ravel(tree)

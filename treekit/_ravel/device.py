@@ -18,11 +18,13 @@ from jax import lax
 
 from treekit._core import compat
 from treekit._core.bits import from_plain, to_plain
-from treekit._ravel import placement, traced
+from treekit._core.structure import picker
+from treekit._ravel import placement, strategy, traced
 from treekit._ravel.packing import Packing, element_count
 from treekit._ravel.specs import LeafSpec
 
-_CHUNK = 192
+_CHUNK = 128
+_LATE_CHUNK = 512  # for programs that a long loop has paid for, where dispatches count for more
 _LARGE_BYTES = 1 << 20
 
 
@@ -100,8 +102,11 @@ def _join_program(
     return jax.jit(ravel_chunk, **({} if sharding is None else {"out_shardings": sharding}))
 
 
-def deal(specs: Sequence[Any], indices: Sequence[int]) -> tuple[list[list[int]], int]:
+def deal(specs: Sequence[Any], indices: Sequence[int], late: bool) -> tuple[list[list[int]], int]:
     """Deal leaves into chunks, most of them alike. Also gives how many leaves must be compiled."""
+    limit = _LATE_CHUNK if late else _CHUNK
+    if len(indices) <= limit:
+        return [list(indices)], len(indices)
     groups = collections.defaultdict(list)
     for index in indices:
         groups[specs[index]].append(index)
@@ -111,8 +116,8 @@ def deal(specs: Sequence[Any], indices: Sequence[int]) -> tuple[list[list[int]],
         return sum((size // hands + size % hands) * times for size, times in sizes.items())
 
     # Each chunk costs a dispatch, so there are at most twice as many as there must be.
-    fewest = max(1, -(-len(indices) // _CHUNK))
-    hands = min(range(fewest, 2 * fewest + 1), key=to_compile) if fewest > 1 else 1
+    fewest = -(-len(indices) // limit)
+    hands = min(range(fewest, 2 * fewest + 1), key=to_compile)
     chunks: list[list[int]] = [[] for _ in range(hands)]
     left_over = []
     for group in groups.values():
@@ -120,7 +125,7 @@ def deal(specs: Sequence[Any], indices: Sequence[int]) -> tuple[list[list[int]],
         for hand in range(hands if each else 0):
             chunks[hand] += group[hand * each : (hand + 1) * each]
         left_over += group[hands * each :]
-    chunks += [left_over[i : i + _CHUNK] for i in range(0, len(left_over), _CHUNK)]
+    chunks += [left_over[i : i + limit] for i in range(0, len(left_over), limit)]
     return [chunk for chunk in chunks if chunk], to_compile(hands)
 
 
@@ -143,9 +148,9 @@ class Unraveller:
             spec._replace(sharding=target if _together_with(target, home) else stays)
             for spec, target in zip(packing.specs, targets)
         ]
-        chunks, self.leaves_to_compile = deal(specs, packing.jax_indices)
-        # The partitioner needs to see the offsets, and 32 bits may not hold them.
-        is_static = placement.is_spread(home) or packing.size >= 2**31
+        chunks, _ = deal(specs, packing.jax_indices, late=strategy.host_serves(home))
+        # A lone chunk shares nothing, the partitioner needs to see offsets, and they have 32 bits.
+        is_static = len(chunks) == 1 or placement.is_spread(home) or packing.size >= 2**31
         self._steps = []
         for chunk in chunks:
             offsets = tuple(packing.offsets[index] for index in chunk)
@@ -157,13 +162,13 @@ class Unraveller:
                     on_device = jax.device_put(np.array(offsets, np.int32), home)
                 self._steps.append((_cut_program(*key, None), on_device))
         dealt = [index for chunk in chunks for index in chunk]
-        self._order = sorted(range(len(dealt)), key=dealt.__getitem__)
+        self._in_order = picker(sorted(range(len(dealt)), key=dealt.__getitem__))
 
     def __call__(self, vector: Any) -> list[Any]:
         dealt: list[Any] = []
         for program, offsets in self._steps:
             dealt += program(vector, offsets)
-        leaves = [dealt[position] for position in self._order]
+        leaves = dealt if len(self._steps) == 1 else list(self._in_order(dealt))
         for position, target in self._moves.items():
             leaves[position] = _move(leaves[position], target)
         return leaves

@@ -188,7 +188,8 @@ class Layout(Generic[T]):
 
     @functools.cached_property
     def _pick(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        return picker(self._picked)
+        takes_all = len(self._picked) == len(self._structure.leaf_slots)
+        return (lambda leaves: leaves) if takes_all else picker(self._picked)
 
     @functools.cached_property
     def _in_tree_order(self) -> Any:

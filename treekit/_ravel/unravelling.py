@@ -190,7 +190,7 @@ class _Usage:
         # NumPy copies large leaves as fast as XLA does, so they would never repay compiling.
         nbytes = math.prod(leading) * packing.size * dtype.itemsize
         self._is_large = nbytes >= leaves * host.SMALL_BYTES
-        to_compile = device.deal(packing.specs, packing.jax_indices)[1]
+        to_compile = device.deal(packing.specs, packing.jax_indices, late=True)[1]
         self.calls_left = strategy.calls_that_pay_for_compiling(leaves, to_compile)
 
     def should_compile(self) -> bool:
