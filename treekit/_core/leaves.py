@@ -41,10 +41,6 @@ def is_function_or_string(value: object) -> bool:
     return isinstance(value, (str, bytes)) or (callable(value) and not is_shaped(value))
 
 
-def is_key_dtype(dtype: Any) -> bool:
-    return dtype_kind(dtype) == "key"
-
-
 @functools.lru_cache(maxsize=256)
 def dtype_kind(dtype: Any) -> DtypeKind:
     """The kind of number in `dtype`. "other" is text, objects, dates and what JAX can't hold."""

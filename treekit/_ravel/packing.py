@@ -16,6 +16,9 @@ from treekit._core.paths import Path
 from treekit._ravel import placement
 from treekit._ravel.specs import LeafSpec, canonical
 
+PathOf = Callable[[int], Path]
+"""The path of the packing's nth leaf, for a message."""
+
 
 class Packing:
     """Trees with the same leaves share one, and so share whatever has been compiled for it."""
@@ -66,7 +69,7 @@ class Packing:
         specs = tuple(spec._replace(sharding=None) for spec in self.specs)
         return Packing, (specs, self.dtype, self.size or 1, self.as_bytes, self.is_numpy, 0)
 
-    def require_x64_if_wide(self, path_of: Callable[[int], Path]) -> None:
+    def require_x64_if_wide(self, path_of: PathOf) -> None:
         """A layout may be planned with x64 on and used with it off, as in another process."""
         if self._needs_x64 and canonical(np.float64) != np.float64:
             cause = "the layout was planned with 64-bit JAX arrays, and x64 is now off."

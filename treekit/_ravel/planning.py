@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,8 @@ import numpy as np
 
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import dtype_kind, native_dtype, show_array
-from treekit._core.paths import Path, show_value
-from treekit._ravel.packing import Packing
+from treekit._core.paths import show_value
+from treekit._ravel.packing import Packing, PathOf
 from treekit._ravel.specs import LeafSpec, Signature, canonical, promote, settle
 
 
@@ -26,7 +26,7 @@ class _UnplannableError(Exception):
 
 def plan_packing(
     signatures: Sequence[Signature],
-    path_of: Callable[[int], Path],
+    path_of: PathOf,
     *,
     dtype: Any,
     batch_dims: int,

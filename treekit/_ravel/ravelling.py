@@ -21,14 +21,13 @@ from treekit._core.leaves import (
     show_leaf,
 )
 from treekit._core.matching import shape_fault, shared_leading_axes
-from treekit._core.paths import Path, show_path, show_value
+from treekit._core.paths import show_path, show_value
 from treekit._ravel import device, host, placement, strategy, traced
 from treekit._ravel.exactness import changed_by_ravel, is_exact_cast
 from treekit._ravel.joining import joiner
-from treekit._ravel.packing import Packing
+from treekit._ravel.packing import Packing, PathOf
 from treekit._ravel.specs import LeafSpec, canonical
 
-PathOf = Callable[[int], Path]
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 _WAYS_OUT = (
     "Leave it out with where=tk.is_inexact_array, keep every bit with ravel_bytes(tree), "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,13 +14,10 @@ from treekit._core import compat
 from treekit._core.bits import from_plain
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import dtype_kind, native_dtype, show_leaf
-from treekit._core.paths import Path
 from treekit._ravel import device, host, placement, strategy, traced
 from treekit._ravel.exactness import changed_by_unravel, needs_check_to_unravel
-from treekit._ravel.packing import Packing
+from treekit._ravel.packing import Packing, PathOf
 from treekit._ravel.specs import canonical
-
-PathOf = Callable[[int], Path]
 
 
 def unravel(packing: Packing, vector: Any, cast: bool | None, path_of: PathOf) -> list[Any]:
