@@ -8,10 +8,10 @@ from treekit._convert.codec import Codec
 from treekit._convert.flat import from_flat, to_flat
 from treekit._core.editing import get, replace, select
 from treekit._core.errors import TreeError
+from treekit._core.nodes.walker import Node, walk
 from treekit._core.paths import Path
 from treekit._core.patterns import is_inexact_array
 from treekit._core.stacking import stack, unstack
-from treekit._core.walker import Node, walk
 from treekit._ravel.layout import Layout, ravel, ravel_bytes
 
 if TYPE_CHECKING:

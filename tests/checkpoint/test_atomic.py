@@ -22,7 +22,7 @@ from tests.checkpoint.support import (
 )
 from tests.support import python_environment, run_code
 from treekit import checkpoint as ck
-from treekit.checkpoint import _atomic
+from treekit.checkpoint.storage import atomic
 
 OLD, NEW = {"old": ramp(3)}, {"a": ramp(300_000), "b": ramp(5)}
 
@@ -82,7 +82,7 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
     ck.save(target, OLD)
     code = """
         import shutil, sys, time
-        from treekit.checkpoint._write import Conversion
+        from treekit.checkpoint._convert import Conversion
 
         def pause(*arguments, **options):
             print("paused", flush=True)
@@ -196,7 +196,7 @@ def test_an_empty_folder_and_a_change_of_kind(tmp_path):
 
 
 def test_a_file_system_that_cannot_exchange_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(_atomic, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
     ck.save(tmp_path / "m", OLD)
     ck.save(tmp_path / "m", NEW, overwrite=True)
     rename = os.rename
@@ -208,7 +208,7 @@ def test_a_file_system_that_cannot_exchange_folders(tmp_path, monkeypatch):
 
     with monkeypatch.context() as failing:
         failing.setattr(
-            _atomic, "os", type("Os", (), {**vars(os), "rename": fail_at_the_second_rename})
+            atomic, "os", type("Os", (), {**vars(os), "rename": fail_at_the_second_rename})
         )
         assert "Input/output" in refusal(ck.save, tmp_path / "m", OLD, overwrite=True)
     assert_identical(ck.load(tmp_path / "m"), NEW)

@@ -30,7 +30,7 @@ from tests.checkpoint.support import (
 )
 from tests.support import require
 from treekit import checkpoint as ck
-from treekit.checkpoint._formats import msgpack as msgpack_format
+from treekit.checkpoint.formats import msgpack as msgpack_format
 
 pytestmark = pytest.mark.standard_promotion
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
-from treekit.checkpoint._formats import orbax as orbax_format
+from treekit.checkpoint.formats import orbax as orbax_format
 
 pytestmark = pytest.mark.standard_promotion
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from treekit._cli.common import entry_json, print_json, progress, summary, total_bytes
 from treekit._core.paths import printable
+from treekit.checkpoint._convert import Conversion
 from treekit.checkpoint._entry import Entry
-from treekit.checkpoint._write import Conversion
 
 
 def convert(

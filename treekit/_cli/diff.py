@@ -12,8 +12,8 @@ from treekit._debug.diff import diff as diff_leaves
 from treekit._debug.wording import show_count
 from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint, Entry, unreadable_faults
-from treekit.checkpoint._plan import plan
-from treekit.checkpoint._rules import as_rules
+from treekit.checkpoint.rules.plan import plan
+from treekit.checkpoint.rules.rules import as_rules
 
 
 def diff(left: str, right: str, rules: str | None, rtol: float, atol: float, as_json: bool) -> int:

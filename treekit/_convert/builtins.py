@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeVar
 from treekit._convert.namedtuples import record_class
 from treekit._core.errors import Fault, name_clash, raise_faults, tree_error
 from treekit._core.leaves import is_function_or_string
-from treekit._core.matching import ABSENT, match, missing
+from treekit._core.nodes.matching import ABSENT, match, missing
+from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import show_value
-from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.shells import Shell
-from treekit._core.structure import Structure, flatten
 
 T = TypeVar("T")
 

@@ -23,11 +23,18 @@ from treekit._core.leaves import (
     show_array,
     show_leaf,
 )
-from treekit._core.matching import ABSENT, changed, match, missing, shape_fault, shared_leading_axes
+from treekit._core.nodes.matching import (
+    ABSENT,
+    changed,
+    match,
+    missing,
+    shape_fault,
+    shared_leading_axes,
+)
+from treekit._core.nodes.statics import is_constant, same_static, snapshot
+from treekit._core.nodes.structure import Structure, flatten, picker, plan
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Selector, mark_leaves, selectors
-from treekit._core.statics import is_constant, same_static, snapshot
-from treekit._core.structure import Structure, flatten, picker, plan
 
 T = TypeVar("T", default=Any)
 _LIKE = "the codec's `like`"

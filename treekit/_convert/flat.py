@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from treekit._convert.builtins import fill
 from treekit._core.errors import Fault, name_clash, tree_error
 from treekit._core.leaves import show_leaf
-from treekit._core.matching import ABSENT, unexpected
-from treekit._core.structure import Structure, flatten
+from treekit._core.nodes.matching import ABSENT, unexpected
+from treekit._core.nodes.structure import Structure, flatten
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from treekit._core.errors import Fault, nearest, raise_faults
 from treekit._core.leaves import show_leaf
+from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.structure import flatten
+from treekit._core.nodes.walker import Node, make_node, unsortable_error
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Selector, mark_leaves
-from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.structure import flatten
-from treekit._core.walker import Node, make_node, unsortable_error
 
 T = TypeVar("T")
 PathLike = str | int | tuple[Any, ...]

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from treekit._core.errors import tree_error
 from treekit._core.leaves import dtype_kind, is_shaped
+from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, show_value
-from treekit._core.registries import Openers
-from treekit._core.walker import Node, walk_values
 
 Selector: TypeAlias = "str | Path | Callable[[Node], Any] | Iterable[Selector]"
 

@@ -21,10 +21,10 @@ from treekit._core.leaves import (
     show_array,
     show_leaf,
 )
-from treekit._core.matching import ABSENT, changed, match, missing
+from treekit._core.nodes.matching import ABSENT, changed, match, missing
+from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.structure import Structure, flatten, plan
 from treekit._core.paths import Path, show_value
-from treekit._core.statics import same_static
-from treekit._core.structure import Structure, flatten, plan
 
 T = TypeVar("T")
 _FIRST = "the first tree"

@@ -13,7 +13,7 @@ import numpy as np
 
 from treekit._core import compat
 from treekit._core.leaves import is_array
-from treekit._core.shells import Shell
+from treekit._core.nodes.shells import Shell
 from treekit._debug import wording
 from treekit._debug.arrays import Facts, facts_of, number_facts
 from treekit._debug.comparer import Comparer, Keys

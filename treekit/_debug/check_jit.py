@@ -19,10 +19,10 @@ from treekit._core.leaves import (
     is_python_number,
     number_dtype,
 )
+from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.shells import Shell, builtin_openers
+from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.paths import Path, printable, show_value
-from treekit._core.registries import Openers
-from treekit._core.shells import Shell, builtin_openers
-from treekit._core.statics import is_mutable, same_static
 from treekit._debug.arrays import facts_of, is_abstract, is_deleted
 from treekit._debug.comparer import Comparer
 from treekit._debug.held import hash_of

@@ -11,9 +11,9 @@ import numpy as np
 
 from treekit._core.compat import is_tracer
 from treekit._core.leaves import dtype_kind, is_numpy, number_dtype
+from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Path, printable, show_value
-from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.statics import same_static
 from treekit._debug.arrays import facts_of, is_abstract, is_deleted
 from treekit._debug.parts import Part, hides_arrays
 from treekit._debug.problems import Problem, Survey, Verdict, deleted, unsortable

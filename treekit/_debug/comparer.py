@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from treekit._core.leaves import dtype_kind, is_array, is_python_number
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.treedefs import TreedefShell
 from treekit._core.paths import Path, show_value
-from treekit._core.shells import Shell
-from treekit._core.statics import same_static
-from treekit._core.treedefs import TreedefShell
 from treekit._debug import wording
 from treekit._debug.arrays import (
     Array,

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args
 
+from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Path
-from treekit._core.statics import same_static
 from treekit._debug.wording import show_count, show_name
 
 DifferenceKind = Literal[

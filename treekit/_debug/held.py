@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from treekit._core.statics import same_static
+from treekit._core.nodes.statics import same_static
 from treekit._debug import wording
 from treekit._debug.parts import attributes
 

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.statics import is_mutable
+from treekit._core.nodes.treedefs import is_treedef
+from treekit._core.nodes.walker import Node, Repeat, traverse
 from treekit._core.paths import Path
-from treekit._core.shells import Shell
-from treekit._core.statics import is_mutable
-from treekit._core.treedefs import is_treedef
-from treekit._core.walker import Node, Repeat, traverse
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.shells import Opener, Shell, open_none
+from treekit._core.nodes.treedefs import is_treedef
+from treekit._core.nodes.walker import walk_values
 from treekit._core.paths import Path
-from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.shells import Opener, Shell, open_none
-from treekit._core.treedefs import is_treedef
-from treekit._core.walker import walk_values
 from treekit._debug.parts import UNKNOWN, Cycle, Part, assemble, take_apart
 from treekit._debug.wording import show_error, show_name, show_type
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from treekit._core.compat import is_tracer
 from treekit._core.leaves import is_numpy
+from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Path, printable
-from treekit._core.registries import Openers
-from treekit._core.shells import Shell
-from treekit._core.statics import same_static
 from treekit._debug import wording
 from treekit._debug.arrays import Facts, Rows, facts_of, is_deleted, rows_of
 from treekit._debug.parts import (

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from treekit._core.statics import same_static
+from treekit._core.nodes.statics import same_static
 from treekit._debug.arrays import facts_of
 from treekit._debug.parts import Part
 from treekit._debug.wording import key_text

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treekit._core.leaves import dtype_kind
+from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
-from treekit._core.statics import same_static
 from treekit._debug.arrays import Array
 from treekit._debug.wording import show_shape
 

@@ -18,7 +18,7 @@ from jax import lax
 
 from treekit._core import compat
 from treekit._core.bits import from_plain, to_plain
-from treekit._core.structure import picker
+from treekit._core.nodes.structure import picker
 from treekit._ravel import placement, strategy, traced
 from treekit._ravel.packing import Packing, element_count
 from treekit._ravel.specs import LeafSpec

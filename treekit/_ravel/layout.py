@@ -15,12 +15,12 @@ from typing_extensions import TypeVar
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, raise_faults, tree_error, warn
 from treekit._core.leaves import show_leaf
-from treekit._core.matching import ABSENT, match, missing
+from treekit._core.nodes.matching import ABSENT, match, missing
+from treekit._core.nodes.pickling import refuse_unpicklable
+from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.structure import picker, plan
 from treekit._core.paths import Path, show_value
 from treekit._core.patterns import Selector, mark_leaves
-from treekit._core.pickling import refuse_unpicklable
-from treekit._core.statics import same_static
-from treekit._core.structure import picker, plan
 from treekit._ravel import device, placement, ravelling, unravelling
 from treekit._ravel.joining import joiner
 from treekit._ravel.packing import bytes_per_element

@@ -20,7 +20,7 @@ from treekit._core.leaves import (
     show_array,
     show_leaf,
 )
-from treekit._core.matching import shape_fault, shared_leading_axes
+from treekit._core.nodes.matching import shape_fault, shared_leading_axes
 from treekit._core.paths import show_path, show_value
 from treekit._ravel import device, host, placement, strategy, traced
 from treekit._ravel.exactness import changed_by_ravel, is_exact_cast

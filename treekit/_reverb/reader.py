@@ -17,7 +17,7 @@ import tree
 
 from treekit._convert.codec import Codec
 from treekit._core.errors import TreeError, tree_error
-from treekit._core.structure import picker
+from treekit._core.nodes.structure import picker
 from treekit._reverb.arguments import check_codec, check_count, check_timeout
 from treekit._reverb.signatures import column_order, columns_by_name
 from treekit._reverb.stream import Stream

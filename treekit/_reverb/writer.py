@@ -15,8 +15,8 @@ from typing_extensions import TypeVar
 
 from treekit._convert.codec import Codec
 from treekit._core.errors import TreeError, tree_error
+from treekit._core.nodes.structure import picker
 from treekit._core.paths import show_value
-from treekit._core.structure import picker
 from treekit._reverb.arguments import check_codec, check_count, check_timeout, encode_step
 from treekit._reverb.signatures import column_order
 from treekit._reverb.tables import Watch, blocked, find_table, no_answer

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treekit.checkpoint._files import Source
+from treekit.checkpoint.storage.files import Source
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]

@@ -8,19 +8,19 @@ from typing import Any, TypeVar, overload
 
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import is_array, is_function_or_string, is_python_number, is_shaped
+from treekit._core.nodes.statics import is_mutable
+from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.nodes.walker import walk
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Selector, mark_leaves, selectors
-from treekit._core.statics import is_mutable
-from treekit._core.structure import Structure, flatten
-from treekit._core.walker import walk
 from treekit.checkpoint import _nesting, _open
 from treekit.checkpoint._casts import CastError
 from treekit.checkpoint._entry import Checkpoint, name_path, unreadable_faults
-from treekit.checkpoint._files import StrPath
 from treekit.checkpoint._fitting import Fit, fit
-from treekit.checkpoint._plan import Plan, nameless_fault, plan
-from treekit.checkpoint._rules import Rules, RulesLike, as_rules
 from treekit.checkpoint._suggestions import Suggester
+from treekit.checkpoint.rules.plan import Plan, nameless_fault, plan
+from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules
+from treekit.checkpoint.storage.files import StrPath
 
 T = TypeVar("T")
 

@@ -35,8 +35,8 @@ from treekit.checkpoint._entry import (
     named_dtype,
     python_entry,
 )
-from treekit.checkpoint._files import check_shape, file_error, parse_json
 from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint.storage.files import check_shape, file_error, parse_json
 
 VERSION = 1
 KEY = "treekit"

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from treekit.checkpoint._files import (
+from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
     MAX_ENTRIES,
     MAX_NAME_LENGTH,

@@ -11,9 +11,10 @@ from typing import Any
 
 from treekit._core.errors import nearest
 from treekit.checkpoint import _metadata, _nesting
-from treekit.checkpoint._atomic import SET_ASIDE_SUFFIX
 from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint._files import (
+from treekit.checkpoint.formats import npy, orbax_layout, shards
+from treekit.checkpoint.storage.atomic import SET_ASIDE_SUFFIX
+from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
     MissingFileError,
     StrPath,
@@ -22,7 +23,6 @@ from treekit.checkpoint._files import (
     reading,
     user_path,
 )
-from treekit.checkpoint._formats import npy, orbax_layout, shards
 
 SUFFIXES = {
     ".safetensors": "safetensors",
@@ -43,7 +43,7 @@ _LEGACY_TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 def format_module(name: str) -> Any:
-    return importlib.import_module(f"treekit.checkpoint._formats.{name}")
+    return importlib.import_module(f"treekit.checkpoint.formats.{name}")
 
 
 def open(path: StrPath) -> Checkpoint:

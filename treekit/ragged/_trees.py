@@ -10,10 +10,10 @@ import jax
 
 from treekit._core.errors import Fault, TreeError, raise_faults, tree_error
 from treekit._core.leaves import is_array, is_python_number, show_leaf
+from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.structure import Structure, plan
 from treekit._core.paths import show_value
 from treekit._core.stacking import leaf_columns
-from treekit._core.statics import same_static
-from treekit._core.structure import Structure, plan
 from treekit.ragged import _rows
 from treekit.ragged._array import Ragged, Sizes, assemble
 from treekit.ragged._values import adopt, numeric

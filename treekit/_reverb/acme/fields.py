@@ -16,7 +16,7 @@ from treekit._core.leaves import (
     show_array,
     show_leaf,
 )
-from treekit._core.matching import ABSENT, match, missing
+from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._reverb.arguments import encode_step
 from treekit._reverb.signatures import NAMED_LEVELS, unstorable
 

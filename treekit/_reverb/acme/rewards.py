@@ -9,9 +9,9 @@ import numpy as np
 from treekit._convert.builtins import to_builtins
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import dtype_kind, fit_number, is_array
-from treekit._core.matching import ABSENT, match, missing
+from treekit._core.nodes.matching import ABSENT, match, missing
+from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
-from treekit._core.structure import flatten
 
 Shape = tuple[int, ...]
 

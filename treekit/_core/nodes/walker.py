@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treekit._core.errors import TreeError, tree_error
+from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.shells import Kind, Opened, Shell
+from treekit._core.nodes.treedefs import is_treedef, open_treedef
 from treekit._core.paths import Path, printable, show_path
-from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.shells import Kind, Opened, Shell
-from treekit._core.treedefs import is_treedef, open_treedef
 
 MAX_DEPTH = 500
 

@@ -30,7 +30,9 @@ from treekit.checkpoint._entry import (
     python_entry,
     unreadable,
 )
-from treekit.checkpoint._files import (
+from treekit.checkpoint._lazy import Array, Lazy
+from treekit.checkpoint.formats import orbax_layout as layout
+from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
     MAX_ENTRIES,
     check_limit,
@@ -39,8 +41,6 @@ from treekit.checkpoint._files import (
     read_json,
     reading,
 )
-from treekit.checkpoint._formats import orbax_layout as layout
-from treekit.checkpoint._lazy import Array, Lazy
 
 ocp: Any = import_extra("orbax.checkpoint", "orbax-checkpoint", "The Orbax format")
 _handlers: Any = ocp.type_handlers

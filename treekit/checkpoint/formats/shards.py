@@ -9,7 +9,7 @@ from collections.abc import Callable
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.paths import show_value
 from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint._files import MAX_ENTRIES, check_limit, file_error, read_json
+from treekit.checkpoint.storage.files import MAX_ENTRIES, check_limit, file_error, read_json
 
 
 def read(path: pathlib.Path, read_shard: Callable[[pathlib.Path], Checkpoint]) -> Checkpoint:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from treekit._core.errors import import_extra, tree_error
-from treekit.checkpoint import _atomic, _lazy, _metadata, _nesting
+from treekit.checkpoint import _lazy, _metadata, _nesting
 from treekit.checkpoint._entry import (
     Checkpoint,
     Entry,
@@ -24,7 +24,9 @@ from treekit.checkpoint._entry import (
     python_entry,
     unreadable,
 )
-from treekit.checkpoint._files import (
+from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
@@ -33,7 +35,6 @@ from treekit.checkpoint._files import (
     check_shape,
     unique,
 )
-from treekit.checkpoint._lazy import Lazy
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension codes.
 _CHUNKED = "__msgpack_chunked_array__"
@@ -238,7 +239,7 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
         leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
         root = _nesting.for_library(checkpoint.nesting, leaves, lists=False)
         rooms: dict[str, list[tuple[int, int]]] = {}
-        with _atomic.create(path) as file:
+        with atomic.create(path) as file:
             file.write(packer.pack_map_header(len(root) + 1) + packer.pack(next(iter(root))))
             file.write(packer.pack(_metadata.MAGIC + _metadata.dumps(record)))
             # The framing goes first, so that the arrays can come in the order that is cheapest.

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax import tree_util
 
-from treekit._core.shells import Kind, Opened, Shell
+from treekit._core.nodes.shells import Kind, Opened, Shell
 
 
 def is_treedef(value: object) -> bool:

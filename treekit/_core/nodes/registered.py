@@ -10,9 +10,9 @@ from typing import Any
 from jax import tree_util
 
 from treekit._core import compat
-from treekit._core.pickling import ByName
-from treekit._core.shells import Kind, Opened, Opener, Shell, is_namedtuple
-from treekit._core.statics import same_static, static_fields
+from treekit._core.nodes.pickling import ByName
+from treekit._core.nodes.shells import Kind, Opened, Opener, Shell, is_namedtuple
+from treekit._core.nodes.statics import same_static, static_fields
 
 _KEY_ATTRIBUTES: dict[type, str] = {
     tree_util.GetAttrKey: "name",

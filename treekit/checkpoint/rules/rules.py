@@ -12,8 +12,16 @@ from typing import Any, overload
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
-from treekit.checkpoint._files import StrPath, disk_error, file_error, user_path
-from treekit.checkpoint._rule import KEYS, Rule, known_axes, rule_faults, settings, sides, templates
+from treekit.checkpoint.rules.rule import (
+    KEYS,
+    Rule,
+    known_axes,
+    rule_faults,
+    settings,
+    sides,
+    templates,
+)
+from treekit.checkpoint.storage.files import StrPath, disk_error, file_error, user_path
 
 _MAX_FILE_BYTES = 10_000_000
 

@@ -13,9 +13,9 @@ import numpy as np
 from treekit._core.errors import import_extra
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import Checkpoint, Entry, python_entry, unreadable
-from treekit.checkpoint._files import Source, check_shape, file_error
-from treekit.checkpoint._formats import npz
 from treekit.checkpoint._lazy import Array
+from treekit.checkpoint.formats import npz
+from treekit.checkpoint.storage.files import Source, check_shape, file_error
 
 _FIRST_SAFE_VERSION = (2, 10)
 _SAVE_TENSORS = "Save tensors only, as torch.save(model.state_dict(), path) does."

@@ -12,7 +12,7 @@ from treekit._core.errors import Fault, raise_faults
 from treekit._core.paths import show_value
 
 if TYPE_CHECKING:
-    from treekit._core.structure import Structure
+    from treekit._core.nodes.structure import Structure
 
 
 class ByName:

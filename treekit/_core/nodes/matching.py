@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
+from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.structure import Structure
+from treekit._core.nodes.walker import walk_values
 from treekit._core.paths import Path, show_value
-from treekit._core.registries import Openers
-from treekit._core.shells import Shell
-from treekit._core.statics import same_static
-from treekit._core.structure import Structure
-from treekit._core.walker import walk_values
 
 
 class _Absent:

@@ -12,9 +12,9 @@ import numpy as np
 from treekit._core.errors import import_extra, tree_error
 from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import Entry, name_path, same_value
-from treekit.checkpoint._files import MAX_ENTRIES
 from treekit.checkpoint._lazy import Array, Lazy
-from treekit.checkpoint._rule import Parts
+from treekit.checkpoint.rules.rule import Parts
+from treekit.checkpoint.storage.files import MAX_ENTRIES
 
 _CHECK_THE_RULE = "Change the rule, or put a more specific one before it."
 

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from treekit._core.errors import Fault, tree_error
-from treekit.checkpoint import _nesting, _steps
+from treekit.checkpoint import _nesting
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, short_names
-from treekit.checkpoint._files import PastLimit
-from treekit.checkpoint._rule import Rule, known_axes, parts, settings, templates
-from treekit.checkpoint._rules import Rules, label
-from treekit.checkpoint._steps import StepError
 from treekit.checkpoint._suggestions import Suggester
-from treekit.checkpoint._templates import Template
+from treekit.checkpoint.rules import steps
+from treekit.checkpoint.rules.rule import Rule, known_axes, parts, settings, templates
+from treekit.checkpoint.rules.rules import Rules, label
+from treekit.checkpoint.rules.steps import StepError
+from treekit.checkpoint.rules.templates import Template
+from treekit.checkpoint.storage.files import PastLimit
 
 
 class Move(NamedTuple):
@@ -80,7 +81,7 @@ class _Applier:
         results = layers[0]
         if rule.stack:
             results = {
-                key: _steps.join({n: layer[key] for n, layer in zip(layer_names, layers)}, "stack")
+                key: steps.join({n: layer[key] for n, layer in zip(layer_names, layers)}, "stack")
                 for key in results
             }
         if rule.target is None and len(group) == len(results) == 1:
@@ -120,7 +121,7 @@ class _Applier:
             raise StepError(f"missing {listed}", remedy)
         return [
             {
-                found[n, part, 0]: _steps.merge_copies(
+                found[n, part, 0]: steps.merge_copies(
                     {found[n, part, copy]: entries[found[n, part, copy]] for copy in copies}
                 )
                 for part in part_names
@@ -131,19 +132,19 @@ class _Applier:
     def _transform(self, layer: dict[str, Entry]) -> Iterator[tuple[tuple[str, str], Entry]]:
         """Each result, under its unstacked index and its split name."""
         rule = self.rule
-        rows = [_steps.unstack(entry) if rule.unstack else [entry] for entry in layer.values()]
+        rows = [steps.unstack(entry) if rule.unstack else [entry] for entry in layer.values()]
         if len(set(map(len, rows))) > 1:
             raise StepError(f"{' and '.join(layer)} unstack unequally")
         for index, row in enumerate(zip(*rows)):
             entry = row[0]
             if self.concat:
-                entry = _steps.join(dict(zip(layer, row)), "concat", self.concat.sizes)
+                entry = steps.join(dict(zip(layer, row)), "concat", self.concat.sizes)
             if rule.rearrange:
-                entry = _steps.rearrange(entry, rule.rearrange, self.axes)
+                entry = steps.rearrange(entry, rule.rearrange, self.axes)
             if rule.dtype:
-                entry = _steps.cast(entry, np.dtype(rule.dtype), next(iter(layer)))
+                entry = steps.cast(entry, np.dtype(rule.dtype), next(iter(layer)))
             if self.split:
-                for part, piece in zip(self.split.names, _steps.split(entry, self.split)):
+                for part, piece in zip(self.split.names, steps.split(entry, self.split)):
                     yield (str(index), part), piece
             else:
                 yield (str(index), ""), entry

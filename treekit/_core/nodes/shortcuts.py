@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from treekit._core.shells import DictShell, NoneShell, SequenceShell, Shell
+from treekit._core.nodes.shells import DictShell, NoneShell, SequenceShell, Shell
 
 
 def has_shortcut(shells: Iterable[Shell]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treekit._core.errors import Fault, TreeError, raise_faults
 from treekit._core.paths import show_value
 from treekit.checkpoint._casts import parse_dtype
-from treekit.checkpoint._templates import Domains, Template
+from treekit.checkpoint.rules.templates import Domains, Template
 
 PartsSpec = Mapping[str, Sequence[str] | Mapping[str, int]]
 

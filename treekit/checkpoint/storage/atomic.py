@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from treekit.checkpoint._files import ExistingFileError, disk_error, file_error
-from treekit.checkpoint._formats.orbax_layout import foreign_content, step_items
+from treekit.checkpoint.formats.orbax_layout import foreign_content, step_items
+from treekit.checkpoint.storage.files import ExistingFileError, disk_error, file_error
 
 _STAGING_SUFFIX = ".treekit-partial"
 _WRITEBACK_BYTES = 8 << 20

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from treekit._core.errors import name_clash, raise_faults
+from treekit._core.nodes.pickling import ByName
+from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.shortcuts import Shortcut, has_shortcut
+from treekit._core.nodes.statics import snapshot
+from treekit._core.nodes.walker import MAX_DEPTH, walk_values
 from treekit._core.paths import Path
-from treekit._core.pickling import ByName
-from treekit._core.registries import Openers, UnsortableKeysError
-from treekit._core.shells import Shell
-from treekit._core.shortcuts import Shortcut, has_shortcut
-from treekit._core.statics import snapshot
-from treekit._core.walker import MAX_DEPTH, walk_values
 
 
 class Structure:

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from treekit._core.errors import tree_error
-from treekit.checkpoint import _atomic, _lazy, _metadata
+from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
-from treekit.checkpoint._files import (
+from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
     Source,
@@ -23,7 +25,6 @@ from treekit.checkpoint._files import (
     check_shape,
     parse_json,
 )
-from treekit.checkpoint._lazy import Lazy
 
 _RESERVED = "__metadata__"
 _DTYPES = {
@@ -116,7 +117,7 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
     text += b" " * (-len(text) % 8)
 
     def write(path: pathlib.Path) -> None:
-        with _atomic.create(path) as file:
+        with atomic.create(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name, data in stored.items():
                 file.seek(8 + len(text) + offsets[name])

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from treekit._core.errors import tree_error
-from treekit._core.shells import Opened, Shell
+from treekit._core.nodes.shells import Opened, Shell
 
 Attributes = tuple[tuple[str, Any], ...]
 

@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from treekit._core import compat, registered, shells, unregistered
+from treekit._core import compat
 from treekit._core.errors import nearest, tree_error
+from treekit._core.nodes import registered, shells, unregistered
+from treekit._core.nodes.shells import Opened, Opener
 from treekit._core.paths import show_value
-from treekit._core.shells import Opened, Opener
 
 _NEVER_OPENED = dict.fromkeys(
     (bool, int, float, complex, str, bytes, np.ndarray, types.FunctionType)

@@ -6,9 +6,11 @@ import functools
 import pathlib
 from collections.abc import Callable
 
-from treekit.checkpoint import _atomic, _lazy, _metadata
+from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint._files import (
+from treekit.checkpoint.formats import npy
+from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.storage.files import (
     MAX_HEADER_BYTES,
     Source,
     check_limit,
@@ -16,7 +18,6 @@ from treekit.checkpoint._files import (
     read_header,
     unique,
 )
-from treekit.checkpoint._formats import npy
 
 # A comment in the first header. Without it, a file cut between two records would look whole.
 _PROMISE = b" # treekit"
@@ -64,7 +65,7 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
     stored, record = _metadata.encode(checkpoint, npy.store)
 
     def write(path: pathlib.Path) -> None:
-        with _atomic.create(path) as file:
+        with atomic.create(path) as file:
             for position, data in enumerate(stored.values()):
                 file.write(npy.header_bytes(data, b"" if position else _PROMISE))
                 _lazy.pour(data, file)

@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 
 from jax import tree_util
 
-from treekit._core.statics import same_static
+from treekit._core.nodes.statics import same_static
 
 Kind = Literal["leaf", "none", "sequence", "mapping", "namedtuple", "record", "custom"]
 Opened = tuple["Shell", Sequence[Any]]

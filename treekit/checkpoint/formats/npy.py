@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import Entry, named_dtype
-from treekit.checkpoint._files import check_limit, check_shape
 from treekit.checkpoint._lazy import Lazy, Shape
+from treekit.checkpoint.storage.files import check_limit, check_shape
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header.

@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from treekit._core.errors import tree_error
-from treekit.checkpoint import _atomic, _lazy, _metadata
+from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
-from treekit.checkpoint._files import (
+from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint.formats import npy
+from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
     Source,
@@ -21,8 +24,6 @@ from treekit.checkpoint._files import (
     read_header,
     unique,
 )
-from treekit.checkpoint._formats import npy
-from treekit.checkpoint._lazy import Lazy
 
 _MAX_COMMENT_BYTES = 0xFFFF
 _MAX_DEFLATE_RATIO = 1032
@@ -137,7 +138,7 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
         raise tree_error(None, cause, "Choose another format.")
 
     def write(path: pathlib.Path) -> None:
-        with _atomic.create(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with atomic.create(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.comment = b"" if stored else trailer
             for position, (name, data) in enumerate(stored.items()):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

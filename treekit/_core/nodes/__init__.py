@@ -1,0 +1,1 @@
+"""How a node opens and closes: registries, shells, the walker and structures."""

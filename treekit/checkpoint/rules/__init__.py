@@ -1,0 +1,1 @@
+"""Rules, which turn a checkpoint's entries into other lazy entries."""
