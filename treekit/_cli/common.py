@@ -1,7 +1,8 @@
-"""What the commands share: entries as leaves and as JSON, and the progress bar."""
+"""What the commands share: arguments, entries as leaves and as JSON, and the progress bar."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import math
@@ -15,6 +16,17 @@ from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import Entry
 
 Advance = Callable[[int], None]
+PATH_HELP = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
+
+
+def not_negative(kind: Callable[[str], float], what: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if (number := kind(text)) >= 0:
+                return number
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}, 0 or more")
+
+    return parse
 
 
 class Unread:

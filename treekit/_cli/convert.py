@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Mapping
 
-from treekit._cli.common import entry_json, print_json, progress, summary, total_bytes
+from treekit._cli.common import PATH_HELP, entry_json, print_json, progress, summary, total_bytes
 from treekit._core.paths import printable
 from treekit.checkpoint._convert import Conversion
 from treekit.checkpoint._entry import Entry
+from treekit.checkpoint._write import WRITABLE
+
+SUMMARY = "write a checkpoint in another format, or under other names"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=PATH_HELP)
+    add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, or no suffix for Orbax")
+    formats = ", ".join(name for name in WRITABLE if name != "eqx")
+    add("--format", metavar="F", help=f"in place of the target's suffix: {formats}")
+    add("--rules", metavar="FILE", help="TOML rules that rename, reshape or drop tensors")
+    add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
+    add("--dry-run", action="store_true", help="check and print the plan; write nothing")
+    add("--verify", action="store_true", help="read the result back before it becomes the target")
+    add("--overwrite", action="store_true", help="replace a checkpoint that is at TARGET")
 
 
 def convert(

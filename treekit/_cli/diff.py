@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from treekit._cli.common import Unread, print_json, progress, total_bytes
+from treekit._cli.common import PATH_HELP, Unread, not_negative, print_json, progress, total_bytes
 from treekit._core.errors import raise_faults
 from treekit._core.paths import printable
 from treekit._debug.diff import diff as diff_leaves
@@ -14,6 +15,18 @@ from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint, Entry, unreadable_faults
 from treekit.checkpoint.rules.plan import plan
 from treekit.checkpoint.rules.rules import as_rules
+
+SUMMARY = "compare two checkpoints by name"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("left", metavar="A", help=PATH_HELP)
+    add("right", metavar="B", help="the checkpoint to compare it with")
+    add("--rules", metavar="FILE", help="TOML rules to apply to A first")
+    tolerance = not_negative(float, "a number")
+    add("--rtol", metavar="X", type=tolerance, default=0.0, help="tolerance, relative to B")
+    add("--atol", metavar="X", type=tolerance, default=0.0, help="absolute tolerance")
 
 
 def diff(left: str, right: str, rules: str | None, rtol: float, atol: float, as_json: bool) -> int:

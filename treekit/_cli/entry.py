@@ -1,4 +1,4 @@
-"""The command's arguments, and its exit statuses."""
+"""The list of commands, and their exit statuses."""
 
 from __future__ import annotations
 
@@ -12,33 +12,25 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
-from treekit._cli.convert import convert
-from treekit._cli.diff import diff
-from treekit._cli.show import show
+from treekit._cli import convert, diff, show
 from treekit._core.errors import TreeError
 from treekit._core.paths import printable
-from treekit.checkpoint._write import WRITABLE
 
+# Each module has SUMMARY, add_arguments(parser), and a function of the command's name.
+_COMMANDS = {
+    "show": show,
+    "diff": diff,
+    "convert": convert,
+}
 _ERROR = 2
-_PATH = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(_ERROR, f"{self.prog}: {printable(message)}\n  See `{self.prog} --help`.\n")
-
-
-def _not_negative(kind: Callable[[str], float], what: str) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if (number := kind(text)) >= 0:
-                return number
-        raise argparse.ArgumentTypeError(f"{text!r} is not {what}, 0 or more")
-
-    return parse
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,37 +40,14 @@ def _parser() -> argparse.ArgumentParser:
         "npz, Equinox and PyTorch.",
     )
     parser.add_argument("--version", action="version", version=_version())
-    commands = parser.add_subparsers(title="commands", metavar="{show,diff,convert}", required=True)
-
-    def command(run: Callable[..., int], summary: str) -> Callable[..., Any]:
-        sub = commands.add_parser(run.__name__, help=summary, description=run.__doc__)
-        sub.set_defaults(run=run)
-        sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
-        return sub.add_argument
-
-    add = command(show, "list a checkpoint's tensors")
-    add("path", metavar="PATH", help=_PATH)
-    add("--depth", metavar="N", type=_not_negative(int, "a whole number"), help="levels to show")
-    add("--stats", action="store_true", help="read the data: range, mean, NaNs and infinities")
-
-    add = command(diff, "compare two checkpoints by name")
-    add("left", metavar="A", help=_PATH)
-    add("right", metavar="B", help="the checkpoint to compare it with")
-    add("--rules", metavar="FILE", help="TOML rules to apply to A first")
-    tolerance = _not_negative(float, "a number")
-    add("--rtol", metavar="X", type=tolerance, default=0.0, help="tolerance, relative to B")
-    add("--atol", metavar="X", type=tolerance, default=0.0, help="absolute tolerance")
-
-    add = command(convert, "write a checkpoint in another format, or under other names")
-    add("source", metavar="SOURCE", help=_PATH)
-    add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, or no suffix for Orbax")
-    formats = ", ".join(name for name in WRITABLE if name != "eqx")
-    add("--format", metavar="F", help=f"in place of the target's suffix: {formats}")
-    add("--rules", metavar="FILE", help="TOML rules that rename, reshape or drop tensors")
-    add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
-    add("--dry-run", action="store_true", help="check and print the plan; write nothing")
-    add("--verify", action="store_true", help="read the result back before it becomes the target")
-    add("--overwrite", action="store_true", help="replace a checkpoint that is at TARGET")
+    names = "{" + ",".join(_COMMANDS) + "}"
+    commands = parser.add_subparsers(title="commands", metavar=names, required=True)
+    for name, module in _COMMANDS.items():
+        run = getattr(module, name)
+        command = commands.add_parser(name, help=module.SUMMARY, description=run.__doc__)
+        command.set_defaults(run=run)
+        command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        module.add_arguments(command)
     return parser
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 from typing import Any
 
 import jax
 
 from treekit._cli.common import (
+    PATH_HELP,
     Advance,
     Unread,
     entry_json,
+    not_negative,
     print_json,
     progress,
     scalar_json,
@@ -21,6 +24,15 @@ from treekit._debug.describe import describe
 from treekit._debug.stats import Stats, measure, merge
 from treekit.checkpoint import _lazy, _nesting, _open
 from treekit.checkpoint._entry import Checkpoint, Entry
+
+SUMMARY = "list a checkpoint's tensors"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help=PATH_HELP)
+    add("--depth", metavar="N", type=not_negative(int, "a whole number"), help="levels to show")
+    add("--stats", action="store_true", help="read the data: range, mean, NaNs and infinities")
 
 
 def show(path: str, depth: int | None, stats: bool, as_json: bool) -> int:
