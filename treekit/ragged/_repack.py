@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from treekit._core import recipes
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
-from treekit.ragged import _offsets, _recipe
+from treekit.ragged import _offsets
 from treekit.ragged._array import close_array, open_array
 from treekit.ragged._checks import checked, namespace
 from treekit.ragged._packed import Packed
@@ -59,8 +60,8 @@ def repack(x: Any, recipe: str, /, like: Any = None, **sizes: int) -> Any:
     another batch of the same capacity, real rows are regrouped or dropped without an error.
     """
     packed = open_array(x)
-    parsed = _recipe.parse(recipe, packed.ndim)
-    names = parsed.names
+    parsed = _in_order(recipes.parse(recipe)).spelled_out(packed.ndim)
+    names, left = parsed.names, [axis.names for axis in parsed.left]
     for name, size in sizes.items():
         if name not in names or not isinstance(size, int | np.integer) or size < 1:
             raise tree_error(
@@ -71,20 +72,31 @@ def repack(x: Any, recipe: str, /, like: Any = None, **sizes: int) -> Any:
     model = {} if like is None else dict(zip(names, _axes(open_array(like))))
     named: dict[str, _Axis] = {}
     parents = 1
-    for index, (group, axis) in enumerate(zip(parsed.left, _axes(packed))):
+    for index, (group, axis) in enumerate(zip(left, _axes(packed))):
         if not axis.dense:  # An earlier split may have dropped some spare rows.
             axis = axis._replace(offsets=axis.spelled_out(parents))
         for name, part in zip(group, _split(axis, parents, index, group, sizes, model)):
             named[name] = part
             parents = part.entries(parents)
-    if parsed.left and not all(named[name].dense for name in parsed.left[0]):
-        named = dict(zip(names, _with_spare_rows_empty(list(named.values()), len(parsed.left[0]))))
+    if left and not all(named[name].dense for name in left[0]):
+        named = dict(zip(names, _with_spare_rows_empty(list(named.values()), len(left[0]))))
     merged = []
     parents = 1
-    for group in parsed.right:
-        merged.append(_merge([named[name] for name in group], parents))
+    for output in parsed.right:
+        merged.append(_merge([named[name] for name in output.names], parents))
         parents = merged[-1].entries(parents)
     return close_array(_assemble(merged, packed.values))
+
+
+def _in_order(recipe: recipes.Recipe) -> recipes.Recipe:
+    for first, second in zip(recipe.names, recipe.inverse().names):
+        if first != second:
+            raise recipes.refusal(
+                recipe.text,
+                f"puts {second} before {first}, so it would have to move values",
+                "Keep the order. Transpose an element's axes with r.map, others after to_padded.",
+            )
+    return recipe
 
 
 def _axes(packed: Packed) -> list[_Axis]:
