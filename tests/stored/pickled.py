@@ -33,11 +33,11 @@ class Row(list):
     pass
 
 
-def tree():
+def tree(activation=jax.nn.relu):
     """Every kind of node, and of leaf, that a layout can hold."""
     return {
         "registered": [Keyed(jnp.ones(2), jnp.int32(3)), Keyless([1.5], 7), Scaled(jnp.ones(1), 2)],
-        "python": (Plain(np.arange(2, dtype=np.float32), jax.nn.relu), Row([True]), Table(t=2)),
+        "python": (Plain(np.arange(2, dtype=np.float32), activation), Row([True]), Table(t=2)),
         "builtin": collections.OrderedDict(z=Pair(None, np.float16(0.5)), a="text"),
         "default": collections.defaultdict(list, half=jnp.full(2, 0.25, jnp.bfloat16)),
         "mixed": {1: jnp.zeros((1, 2)), "one": collections.deque([jnp.uint8(9)])},
@@ -55,7 +55,7 @@ def objects():
         "picked": tk.ravel(tree(), where=tk.is_inexact_array, pad_to=16)[1],
         "bytes": tk.ravel_bytes(keyed_tree())[1],
         "numpy": tk.ravel({"a": np.ones((4, 2)), "n": np.arange(4)}, batch_dims=1)[1],
-        "codec": tk.Codec(tree()),
+        "codec": tk.Codec(tree(abs)),
         "record": tk.to_builtins(Plain(1, 2), records="namedtuple"),
         "path": tk.Path(("a", 0)),
         "rules": tk.checkpoint.Rules([rule]),
