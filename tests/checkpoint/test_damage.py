@@ -218,7 +218,6 @@ def test_paths_that_are_no_checkpoint(tmp_path):
     ]:
         (tmp_path / name).write_text(text)
         assert_refused(tmp_path / name, cause)
-    assert "local" in refusal(ck.save, "gs://bucket/m", {})
 
 
 def _zip_claiming(path, header, size=None):

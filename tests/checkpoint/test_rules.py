@@ -15,7 +15,7 @@ from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 from treekit.checkpoint import Rule, Rules
 from treekit.checkpoint.rules.templates import Template
-from treekit.checkpoint.storage.files import Source
+from treekit.checkpoint.storage.sources import Source
 
 RULE_FILE = pathlib.Path(__file__).parent / "fixtures" / "v1.toml"
 QKV = {"s": ["q", "k", "v"]}

@@ -9,7 +9,7 @@ from treekit._cli.common import PATH_HELP, entry_json, print_json, progress, sum
 from treekit._core.paths import printable
 from treekit.checkpoint._convert import Conversion
 from treekit.checkpoint._entry import Entry
-from treekit.checkpoint._write import WRITABLE
+from treekit.checkpoint.formats import WRITABLE
 
 SUMMARY = "write a checkpoint in another format, or under other names"
 

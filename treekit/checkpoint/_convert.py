@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +19,8 @@ from treekit.checkpoint._entry import (
 from treekit.checkpoint._write import prepare, target_format, write_checkpoint
 from treekit.checkpoint.rules.plan import plan
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
-from treekit.checkpoint.storage.files import StrPath, file_error, user_path
+from treekit.checkpoint.storage.files import StrPath, file_error
+from treekit.checkpoint.storage.locations import Location, is_within, location, real
 
 
 def convert(
@@ -57,7 +56,7 @@ class Conversion:
         format: str | None,
         overwrite: bool,
     ) -> None:
-        self.target, self.overwrite = user_path(target), overwrite
+        self.target, self.overwrite = location(target), overwrite
         self.format = target_format(self.target, format)
         if self.format == "eqx":
             cause = (
@@ -103,9 +102,9 @@ def _cast(name: str, entry: Entry, dtype: np.dtype[Any]) -> Entry:
     return Entry(_casts.cast(entry.data, dtype, name, rounding=True))
 
 
-def _check_apart(source: Checkpoint, target: pathlib.Path) -> None:
+def _check_apart(source: Checkpoint, target: Location) -> None:
     """A target may replace the whole source, but never a part of it or something around it."""
-    real, parts = pathlib.Path(os.path.realpath(target)), [p.resolve() for p in source.paths]
-    if parts != [real] and any(real.is_relative_to(p) or p.is_relative_to(real) for p in parts):
+    parts = [real(path) for path in source.paths]
+    if parts != [real(target)] and any(is_within(target, p) or is_within(p, target) for p in parts):
         cause = f"writing here would harm the source, {source.paths[0]}."
         raise file_error(target, cause, "Choose a path outside it.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import pathlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -19,6 +18,7 @@ from treekit._core.paths import Path
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._lazy import Lazy, Shape
 from treekit.checkpoint._nesting import FLAT
+from treekit.checkpoint.storage.locations import Location
 
 Form = Literal["array", "number", "key", "constant", "unreadable"]
 NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
@@ -166,7 +166,7 @@ class Checkpoint(Mapping[str, Entry]):
     extra: dict[str, str] = dataclasses.field(default_factory=dict)
     format: str = ""
     # What was read: the file or folder first, then any shards.
-    paths: tuple[pathlib.Path, ...] = ()
+    paths: tuple[Location, ...] = ()
     # The names are only positions, as in an .eqx file from elsewhere.
     nameless: bool = False
 

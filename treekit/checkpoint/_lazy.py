@@ -8,11 +8,11 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from treekit.checkpoint.storage.files import Source
+from treekit.checkpoint.storage.sources import Source
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]
@@ -208,3 +208,19 @@ def same_bits(left: Array, right: Array) -> bool:
 def pour(lazy: Lazy, file: Any) -> None:
     for block in lazy.blocks():
         file.write(as_bytes(block))
+
+
+class ByteStream:
+    """An array's bytes, for a format that stores them in several stretches."""
+
+    def __init__(self, lazy: Lazy) -> None:
+        self._blocks, self._left, self._rest = lazy.blocks(), lazy.nbytes, memoryview(b"")
+
+    def pour(self, file: BinaryIO, nbytes: int) -> None:
+        self._left -= nbytes
+        while nbytes:
+            rest = self._rest or as_bytes(next(self._blocks))
+            count = file.write(rest[:nbytes])
+            self._rest, nbytes = rest[count:] or memoryview(b""), nbytes - count
+        if not self._left:
+            next(self._blocks, None)  # A reader makes its last checks at the end.

@@ -14,9 +14,9 @@ from treekit._core.nodes.walker import walk
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Selector, mark_leaves, selectors
 from treekit.checkpoint import _nesting, _open
-from treekit.checkpoint._casts import CastError
 from treekit.checkpoint._entry import Checkpoint, name_path, unreadable_faults
 from treekit.checkpoint._fitting import Fit, fit
+from treekit.checkpoint._placing import read_entries, read_leaves
 from treekit.checkpoint._suggestions import Suggester
 from treekit.checkpoint.rules.plan import Plan, nameless_fault, plan
 from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules
@@ -89,17 +89,13 @@ def load(
     if faults:  # No value will be read, so a cast that is likely to be refused is named now.
         raise_faults(faults + [found.doubt for found in ready.values() if found.doubt])
     _warn_if_tied(like, registry)
-    for index, found in ready.items():
-        try:
-            leaves[index] = found.read()
-        except CastError as error:
-            faults.append(error.fault)
-    raise_faults(faults)
+    for index, leaf in read_leaves({i: found.pending for i, found in ready.items()}).items():
+        leaves[index] = leaf
     return structure.unflatten(leaves)
 
 
 def _as_builtins(checkpoint: Checkpoint) -> Any:
-    values = {name: entry.read() for name, entry in checkpoint.entries.items()}
+    values = read_entries(checkpoint.entries)
     nesting = checkpoint.nesting
     if nesting is _nesting.FLAT:
         if checkpoint.format not in ("msgpack", "orbax"):

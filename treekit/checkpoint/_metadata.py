@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +36,7 @@ from treekit.checkpoint._entry import (
 )
 from treekit.checkpoint._lazy import Lazy
 from treekit.checkpoint.storage.files import check_shape, file_error, parse_json
+from treekit.checkpoint.storage.locations import Location
 
 VERSION = 1
 KEY = "treekit"
@@ -96,7 +96,7 @@ def dumps(record: dict[str, Any]) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode()
 
 
-def loads(text: bytes, path: pathlib.Path) -> dict[str, Any]:
+def loads(text: bytes, path: Location) -> dict[str, Any]:
     record: dict[str, Any] = parse_json(text)
     version = record["version"]
     if type(version) is not int or version < 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pathlib
 from typing import Any
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
@@ -13,10 +12,10 @@ from treekit.checkpoint._entry import (
     same_value,
 )
 from treekit.checkpoint._trees import from_tree
-from treekit.checkpoint.storage import atomic
-from treekit.checkpoint.storage.files import PastLimit, StrPath, file_error, reading, user_path
-
-WRITABLE = ("safetensors", "orbax", "msgpack", "npz", "eqx")
+from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer
+from treekit.checkpoint.storage.files import PastLimit, StrPath, file_error, reading
+from treekit.checkpoint.storage.locations import Location, StorageOptions, location
+from treekit.checkpoint.storage.targets import check_target, replacing
 
 
 def save(
@@ -26,6 +25,7 @@ def save(
     overwrite: bool = False,
     *,
     registry: str = "auto",
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write the leaves of any pytree under their names, atomically.
 
@@ -36,7 +36,7 @@ def save(
     The suffix picks the format, and none means Orbax. Classes, static fields and functions are
     code, and are not stored: `load` takes them from `like`.
     """
-    target = user_path(path)
+    target = location(path, storage_options)
     format = target_format(target, format)
     try:
         checkpoint = from_tree(tree, registry)
@@ -45,12 +45,12 @@ def save(
     write_checkpoint(checkpoint, target, format, overwrite)
 
 
-def target_format(target: pathlib.Path, format: str | None) -> str:
+def target_format(target: Location, format: str | None) -> str:
     choices = ", ".join(WRITABLE)
     if format is None:
-        format = _open.SUFFIXES.get(target.suffix.lower()) if target.suffix else "orbax"
+        format = SUFFIXES.get(target.suffix.lower()) if target.suffix else "orbax"
     if format is None:
-        hint = nearest(target.suffix.lower(), _open.SUFFIXES)
+        hint = nearest(target.suffix.lower(), SUFFIXES)
         cause = f"the suffix {target.suffix!r} names no format.{hint}"
         raise file_error(target, cause, f"Change it, or give format (--format): {choices}.")
     format = str(format).lower()
@@ -62,17 +62,17 @@ def target_format(target: pathlib.Path, format: str | None) -> str:
     return format
 
 
-def prepare(checkpoint: Checkpoint, target: pathlib.Path, format: str, overwrite: bool) -> Any:
+def prepare(checkpoint: Checkpoint, target: Location, format: str, overwrite: bool) -> Writer:
     with reading(target):
-        atomic.check_target(target, overwrite, format == "orbax")
-    return _open.format_module(format).prepare(checkpoint)
+        check_target(target, overwrite, FORMATS[format].is_folder)
+    return FORMATS[format].prepare(checkpoint)
 
 
 def write_checkpoint(
-    checkpoint: Checkpoint, target: pathlib.Path, format: str, overwrite: bool, verify: bool = False
+    checkpoint: Checkpoint, target: Location, format: str, overwrite: bool, verify: bool = False
 ) -> None:
     write = prepare(checkpoint, target, format, overwrite)
-    with atomic.replacing(target, overwrite, format == "orbax") as path:
+    with replacing(target, overwrite, FORMATS[format].is_folder) as path:
         write(path)
         # Whatever the reader would refuse later, such as a header past a limit, is refused now.
         written = _open.read(path, format)

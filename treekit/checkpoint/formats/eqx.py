@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import functools
-import pathlib
-from collections.abc import Callable
 
 from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint.formats import npy
-from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.formats import Writer, npy
 from treekit.checkpoint.storage.files import (
     MAX_HEADER_BYTES,
-    Source,
     check_limit,
     file_error,
     read_header,
     unique,
 )
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.targets import create
 
 # A comment in the first header. Without it, a file cut between two records would look whole.
 _PROMISE = b" # treekit"
 _MAX_RECORDS = 25_000  # They can be counted only by visiting each.
 
 
-def read(path: pathlib.Path) -> Checkpoint:
+def read(path: Location) -> Checkpoint:
     source = Source(path)
     places: list[tuple[npy.Header, int]] = []
     extra, trailer, promised = {}, b"", False
@@ -61,11 +60,11 @@ def read(path: pathlib.Path) -> Checkpoint:
     return Checkpoint(entries, extra=extra, nameless=True)
 
 
-def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = _metadata.encode(checkpoint, npy.store)
 
-    def write(path: pathlib.Path) -> None:
-        with atomic.create(path) as file:
+    def write(path: Location) -> None:
+        with create(path) as file:
             for position, data in enumerate(stored.values()):
                 file.write(npy.header_bytes(data, b"" if position else _PROMISE))
                 _lazy.pour(data, file)

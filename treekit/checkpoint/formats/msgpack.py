@@ -8,8 +8,7 @@ comes again with its real value: Flax keeps only the later one.
 from __future__ import annotations
 
 import dataclasses
-import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,16 +24,18 @@ from treekit.checkpoint._entry import (
     unreadable,
 )
 from treekit.checkpoint._lazy import Lazy
-from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
     PastLimit,
-    Source,
     check_shape,
     unique,
 )
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.targets import create
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension codes.
 _CHUNKED = "__msgpack_chunked_array__"
@@ -159,7 +160,7 @@ def _unchunk(node: dict[str, Any]) -> Entry:
     return Entry(data)
 
 
-def read(path: pathlib.Path) -> Checkpoint:
+def read(path: Location) -> Checkpoint:
     source = Source(path)
     with source.open() as file:
         scanner = _Scanner(source, file)
@@ -189,7 +190,7 @@ class _Room:
     nbytes: int
 
 
-def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+def prepare(checkpoint: Checkpoint) -> Writer:
     library = _library()
     stored, record = _metadata.encode(checkpoint, _store)
     packer = library.Packer()
@@ -235,34 +236,30 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
             yield packer.pack(key)
             yield from pieces(child)
 
-    def write(path: pathlib.Path) -> None:
+    def write(path: Location) -> None:
         leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
         root = _nesting.for_library(checkpoint.nesting, leaves, lists=False)
         rooms: dict[str, list[tuple[int, int]]] = {}
-        with atomic.create(path) as file:
+        streams: dict[str, _lazy.ByteStream] = {}
+        with create(path) as file:
             file.write(packer.pack_map_header(len(root) + 1) + packer.pack(next(iter(root))))
             file.write(packer.pack(_metadata.MAGIC + _metadata.dumps(record)))
             # The framing goes first, so that the arrays can come in the order that is cheapest.
+            # An upload can't seek, and takes them in the file's order.
             for piece in items(root):
-                if isinstance(piece, _Room):
+                if not isinstance(piece, _Room):
+                    file.write(piece)
+                elif file.seekable():
                     rooms.setdefault(piece.name, []).append((file.tell(), piece.nbytes))
                     file.seek(piece.nbytes, 1)
                 else:
-                    file.write(piece)
+                    if piece.name not in streams:
+                        streams[piece.name] = _lazy.ByteStream(stored[piece.name])
+                    streams[piece.name].pour(file, piece.nbytes)
             for name, data in stored.items():
-                if name in rooms:
-                    _fill(file, data, iter(rooms[name]))
+                stream = _lazy.ByteStream(data)
+                for offset, nbytes in rooms.get(name, ()):
+                    file.seek(offset)
+                    stream.pour(file, nbytes)
 
     return write
-
-
-def _fill(file: BinaryIO, data: Lazy, rooms: Iterator[tuple[int, int]]) -> None:
-    free = 0
-    for block in data.blocks():
-        rest = _lazy.as_bytes(block)
-        while rest:
-            if not free:
-                offset, free = next(rooms)
-                file.seek(offset)
-            count = file.write(rest[:free])
-            rest, free = rest[count:], free - count

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pathlib
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from treekit._core.errors import tree_error
 from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint._lazy import Lazy
-from treekit.checkpoint.formats import npy
-from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.formats import Writer, npy
 from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
-    Source,
     check_limit,
     read_header,
     unique,
 )
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.targets import create
 
 _MAX_COMMENT_BYTES = 0xFFFF
 _MAX_DEFLATE_RATIO = 1032
@@ -46,7 +46,7 @@ def check_directory(source: Source) -> int:
     return int(count)
 
 
-def read(path: pathlib.Path) -> Checkpoint:
+def read(path: Location) -> Checkpoint:
     source = Source(path)
     count = check_directory(source)
     with source.open() as file, zipfile.ZipFile(file) as archive:
@@ -126,7 +126,7 @@ def _store(name: str, entry: Entry) -> Lazy:
     return npy.store(name, entry)
 
 
-def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = _metadata.encode(checkpoint, _store)
     trailer = _metadata.MAGIC + _metadata.dumps(record)
     for name in stored:
@@ -137,8 +137,8 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
         cause = "without any array, an npz file has room for only 64 KB of strings and containers."
         raise tree_error(None, cause, "Choose another format.")
 
-    def write(path: pathlib.Path) -> None:
-        with atomic.create(path) as file, zipfile.ZipFile(file, "w") as archive:
+    def write(path: Location) -> None:
+        with create(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.comment = b"" if stored else trailer
             for position, (name, data) in enumerate(stored.items()):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -11,7 +11,6 @@ import ctypes
 import dataclasses
 import functools
 import json
-import pathlib
 import posixpath
 import sys
 from collections.abc import Callable, Sequence
@@ -31,6 +30,7 @@ from treekit.checkpoint._entry import (
     unreadable,
 )
 from treekit.checkpoint._lazy import Array, Lazy
+from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.formats import orbax_layout as layout
 from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
@@ -38,9 +38,10 @@ from treekit.checkpoint.storage.files import (
     check_limit,
     check_shape,
     first_line,
-    read_json,
     reading,
 )
+from treekit.checkpoint.storage.locations import Location, children
+from treekit.checkpoint.storage.sources import read_json
 
 ocp: Any = import_extra("orbax.checkpoint", "orbax-checkpoint", "The Orbax format")
 _handlers: Any = ocp.type_handlers
@@ -84,7 +85,7 @@ class _Unread:
 class _Deferring(_handlers.NumpyHandler):  # type: ignore[misc]
     """Restores each array as a promise to read it as NumPy, whatever devices saved it."""
 
-    def __init__(self, stored_type: str, path: pathlib.Path) -> None:
+    def __init__(self, stored_type: str, path: Location) -> None:
         super().__init__()
         self._stored_type, self._path = stored_type, path
 
@@ -121,7 +122,7 @@ def _registry(*own: tuple[type, Any]) -> Any:
     return _handlers.create_type_handler_registry(*standard, *own)
 
 
-def read(path: pathlib.Path) -> Checkpoint:
+def read(path: Location) -> Checkpoint:
     step_file = path / layout.STEP_FILE
     step = read_json(step_file) if step_file.is_file() else {}
     handlers = step.get("item_handlers")
@@ -134,7 +135,7 @@ def read(path: pathlib.Path) -> Checkpoint:
     return dataclasses.replace(checkpoint, extra={**extra, **checkpoint.extra})
 
 
-def _read_item(path: pathlib.Path, depth: int) -> Checkpoint:
+def _read_item(path: Location, depth: int) -> Checkpoint:
     check_limit(depth, MAX_DEPTH, "its nesting")
     if layout.is_array(path / "checkpoint"):
         return _from_builtins(_read_array(path), path)
@@ -155,7 +156,7 @@ def _read_item(path: pathlib.Path, depth: int) -> Checkpoint:
     return _read_step(path, depth)
 
 
-def _read_array(path: pathlib.Path) -> Entry:
+def _read_array(path: Location) -> Entry:
     """An item that is one array. Orbax's handler for these takes no registry, and can't defer."""
     folder = _orbax_path(path)
     info = _handlers.ParamInfo(
@@ -174,7 +175,7 @@ def _read_array(path: pathlib.Path) -> Entry:
     return key_entry(entry.data, impl) if impl else entry
 
 
-def _read_step(path: pathlib.Path, depth: int) -> Checkpoint:
+def _read_step(path: Location, depth: int) -> Checkpoint:
     folders = {item.name: item for item in layout.items(path) if not layout.is_bookkeeping(item)}
     extra = {}
     if layout.is_bookkeeping(path / "metrics"):
@@ -191,11 +192,11 @@ def _read_step(path: pathlib.Path, depth: int) -> Checkpoint:
     return dataclasses.replace(_from_builtins(tree, path), extra=extra)
 
 
-def _orbax_path(path: pathlib.Path) -> Any:
-    return import_extra("etils.epath", "etils", "The Orbax format").Path(path.resolve())
+def _orbax_path(path: Location) -> Any:
+    return import_extra("etils.epath", "etils", "The Orbax format").Path(str(path.resolve()))
 
 
-def _from_builtins(tree: Any, path: pathlib.Path) -> Checkpoint:
+def _from_builtins(tree: Any, path: Location) -> Checkpoint:
     nesting, leaves = _nesting.separate(tree)
     entries = {
         name: leaf.entry if isinstance(leaf, _Unread) else python_entry(leaf, path)
@@ -204,7 +205,7 @@ def _from_builtins(tree: Any, path: pathlib.Path) -> Checkpoint:
     return Checkpoint(entries, nesting)
 
 
-def _read_tree(path: pathlib.Path) -> Checkpoint:
+def _read_tree(path: Location) -> Checkpoint:
     custom: Any = {}
     if (path / layout.TREE_FILE).is_file():
         metadata = read_json(path / layout.TREE_FILE)
@@ -236,10 +237,12 @@ def _read_tree(path: pathlib.Path) -> Checkpoint:
     return dataclasses.replace(checkpoint, extra=extra)
 
 
-def _key_implementations(path: pathlib.Path) -> dict[str, str]:
+def _key_implementations(path: Location) -> dict[str, str]:
     """Which arrays were typed PRNG keys. Reading as NumPy would otherwise forget."""
     found = {}
-    for file in sorted(path.glob("array_metadatas/process_*"))[:1]:
+    folder = path / "array_metadatas"
+    files = children(folder) if folder.is_dir() else []
+    for file in [file for file in files if file.name.startswith("process_")][:1]:
         for item in read_json(file)["array_metadatas"]:
             array = item["array_metadata"]
             if impl := (array.get("ext_metadata") or {}).get("random_key_impl"):
@@ -303,7 +306,7 @@ def _store(name: str, entry: Entry) -> Lazy | None:
     return entry.data if _holds(entry.data.dtype) else _metadata.as_unsigned(entry.data)
 
 
-def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = _metadata.encode(checkpoint, _store)
     places: dict[str, str] = {}
     for name in stored:
@@ -322,7 +325,7 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
             return entry.detail
         return _Unwritten(position, stored[name]) if name in stored else None
 
-    def write(path: pathlib.Path) -> None:
+    def write(path: Location) -> None:
         leaves = {name: leaf(n, name, entry) for n, (name, entry) in enumerate(checkpoint.items())}
         if "" in leaves:  # A tree that is one leaf. Old Orbax can't store an array with no name.
             record["unnamed"] = "root" + "_" * max(map(len, leaves))

@@ -5,8 +5,9 @@ A run holds steps, a step holds items, and an item holds a pytree, JSON or a sin
 
 from __future__ import annotations
 
-import pathlib
 import re
+
+from treekit.checkpoint.storage.locations import Location, children
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
@@ -21,17 +22,17 @@ _OWN_NAMES = re.compile(
 )
 
 
-def step_number(path: pathlib.Path) -> tuple[str, int] | None:
+def step_number(path: Location) -> tuple[str, int] | None:
     """The prefix and the number of a name such as `10` or `checkpoint_10`."""
     match = _STEP_NAME.fullmatch(path.name)
     return (match[1], int(match[2])) if match and UNFINISHED not in path.name else None
 
 
-def is_array(folder: pathlib.Path) -> bool:
+def is_array(folder: Location) -> bool:
     return (folder / ".zarray").is_file() or (folder / "zarr.json").is_file()
 
 
-def is_tree(folder: pathlib.Path) -> bool:
+def is_tree(folder: Location) -> bool:
     if (folder / TREE_FILE).is_file() or (folder / "manifest.ocdbt").is_file():
         return True
     # Before _METADATA, the structure was in a msgpack file, or there was one array.
@@ -39,11 +40,11 @@ def is_tree(folder: pathlib.Path) -> bool:
     return is_array(old) or (old.is_file() and any(map(is_array, items(folder))))
 
 
-def items(step: pathlib.Path) -> list[pathlib.Path]:
+def items(step: Location) -> list[Location]:
     return sorted(c for c in step.iterdir() if c.is_dir() and not c.name.startswith("."))
 
 
-def is_checkpoint(folder: pathlib.Path) -> bool:
+def is_checkpoint(folder: Location) -> bool:
     """Whether this is a pytree or a step, as opposed to a run or anything else."""
     if is_tree(folder) or (folder / STEP_FILE).is_file():
         return True
@@ -56,13 +57,13 @@ def is_checkpoint(folder: pathlib.Path) -> bool:
     )
 
 
-def is_bookkeeping(item: pathlib.Path) -> bool:
+def is_bookkeeping(item: Location) -> bool:
     """Whether Orbax made this folder for itself. A user's item may have either name too."""
     own_file = {"descriptor": "descriptor.pbtxt", "metrics": "metrics"}.get(item.name)
     return own_file is not None and (item / own_file).is_file()
 
 
-def step_items(folder: pathlib.Path) -> list[pathlib.Path]:
+def step_items(folder: Location) -> list[Location]:
     """The user's items, pytrees first, if `folder` is a step that is made of items."""
     if not is_checkpoint(folder) or is_tree(folder) or (folder / KEY_FOLDER).is_dir():
         return []
@@ -70,12 +71,12 @@ def step_items(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted(found, key=lambda item: not (item / TREE_FILE).is_file())
 
 
-def foreign_content(folder: pathlib.Path, is_item: bool = False) -> str | None:
+def foreign_content(folder: Location, is_item: bool = False) -> str | None:
     """Why deleting `folder` would delete more than one checkpoint; None if it would not."""
     if not is_item and not is_checkpoint(folder):
         return "Orbax's metadata is not in it"
     holds_tree = is_tree(folder)
-    for child in sorted(folder.iterdir()):
+    for child in children(folder):
         if _OWN_NAMES.fullmatch(child.name) or is_array(child):
             continue
         if holds_tree or not child.is_dir() or (child / STEP_FILE).exists():

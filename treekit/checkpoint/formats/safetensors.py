@@ -6,8 +6,6 @@ The library can neither stream a write nor give NumPy a float8, and it overlooks
 from __future__ import annotations
 
 import json
-import pathlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,15 +14,17 @@ from treekit._core.errors import tree_error
 from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint._lazy import Lazy
-from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
-    Source,
     check_limit,
     check_shape,
     parse_json,
 )
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.targets import create
 
 _RESERVED = "__metadata__"
 _DTYPES = {
@@ -43,7 +43,7 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-def read(path: pathlib.Path) -> Checkpoint:
+def read(path: Location) -> Checkpoint:
     source = Source(path)
     with source.open() as file:
         source.require(8, "its header's length")
@@ -99,7 +99,7 @@ def _store(name: str, entry: Entry) -> Lazy:
     return entry.data if entry.data.dtype.name in _CODES else _metadata.as_unsigned(entry.data)
 
 
-def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
+def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = _metadata.encode(checkpoint, _store)
     offsets, end = {}, 0
     # Widest first, as the library does, so that every array is aligned.
@@ -116,8 +116,8 @@ def prepare(checkpoint: Checkpoint) -> Callable[[pathlib.Path], None]:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
 
-    def write(path: pathlib.Path) -> None:
-        with atomic.create(path) as file:
+    def write(path: Location) -> None:
+        with create(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name, data in stored.items():
                 file.seek(8 + len(text) + offsets[name])

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.paths import show_value
 from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint.storage.files import MAX_ENTRIES, check_limit, file_error, read_json
+from treekit.checkpoint.storage.files import MAX_ENTRIES, check_limit, file_error
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import read_json
 
 
-def read(path: pathlib.Path, read_shard: Callable[[pathlib.Path], Checkpoint]) -> Checkpoint:
+def read(path: Location, read_shard: Callable[[Location], Checkpoint]) -> Checkpoint:
     index = read_json(path)
     homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict) or not homes:
@@ -28,7 +30,7 @@ def read(path: pathlib.Path, read_shard: Callable[[pathlib.Path], Checkpoint]) -
         [
             Fault(None, f"{path}: the shard {file} is missing.", "Put every shard by the index.")
             for file in files
-            if not os.path.isfile(folder / file)
+            if not _is_file(folder / file)
         ]
     )
     shards = {file: read_shard(folder / file) for file in files}
@@ -54,7 +56,11 @@ def read(path: pathlib.Path, read_shard: Callable[[pathlib.Path], Checkpoint]) -
     )
 
 
-def _inside(index: pathlib.Path, name: str) -> pathlib.Path:
+def _is_file(path: Location) -> bool:
+    return os.path.isfile(path) if isinstance(path, pathlib.Path) else path.is_file()
+
+
+def _inside(index: Location, name: str) -> pathlib.Path:
     # Judged by the name alone: a hub's cache makes every shard a link to a file elsewhere.
     file = pathlib.PureWindowsPath(name)
     if file.anchor or ".." in file.parts or not file.parts:
@@ -63,8 +69,10 @@ def _inside(index: pathlib.Path, name: str) -> pathlib.Path:
     return pathlib.Path(*file.parts)
 
 
-def _folder(index: pathlib.Path, files: list[pathlib.Path]) -> pathlib.Path:
+def _folder(index: Location, files: list[pathlib.Path]) -> Location:
     """Where the shards are: beside the index, or beside what a link to it points at."""
+    if not isinstance(index, pathlib.Path):
+        return index.parent
     place = index
     while not any(os.path.lexists(place.parent / file) for file in files):
         if not place.is_symlink():

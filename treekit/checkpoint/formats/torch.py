@@ -15,13 +15,15 @@ from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import Checkpoint, Entry, python_entry, unreadable
 from treekit.checkpoint._lazy import Array
 from treekit.checkpoint.formats import npz
-from treekit.checkpoint.storage.files import Source, check_shape, file_error
+from treekit.checkpoint.storage.files import check_shape, file_error
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import Source
 
 _FIRST_SAFE_VERSION = (2, 10)
 _SAVE_TENSORS = "Save tensors only, as torch.save(model.state_dict(), path) does."
 
 
-def read(path: pathlib.Path) -> Checkpoint:
+def read(path: Location) -> Checkpoint:
     torch: Any = import_extra("torch", "torch", "Reading a PyTorch file")
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _FIRST_SAFE_VERSION:
         cause = f"PyTorch {torch.__version__} can be made to run code by a file that it loads."
@@ -37,8 +39,9 @@ def read(path: pathlib.Path) -> Checkpoint:
                     raise file_error(path, cause, _SAVE_TENSORS)
         file.seek(0)
         try:
+            maps = is_zip and isinstance(path, pathlib.Path)
             root = torch.load(
-                path if is_zip else file, map_location="cpu", weights_only=True, mmap=is_zip
+                path if maps else file, map_location="cpu", weights_only=True, mmap=maps
             )
         except (pickle.UnpicklingError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "weights_only" not in str(error):

@@ -21,7 +21,8 @@ from treekit.checkpoint.rules.rule import (
     sides,
     templates,
 )
-from treekit.checkpoint.storage.files import StrPath, disk_error, file_error, user_path
+from treekit.checkpoint.storage.files import StrPath, disk_error, file_error
+from treekit.checkpoint.storage.locations import local_path
 
 _MAX_FILE_BYTES = 10_000_000
 
@@ -43,7 +44,7 @@ class Rules(Sequence[Rule]):
     @classmethod
     def from_file(cls, path: StrPath) -> Rules:
         """The `[[rule]]` tables of a TOML file."""
-        file = user_path(path)
+        file = local_path(path)
         document = _read_toml(file)
         tables = document.pop("rule", [])
         start = "Start each rule with a line [[rule]]."

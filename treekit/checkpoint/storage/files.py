@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import os
-import pathlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -45,31 +44,16 @@ class PastLimit(Exception):
 
 
 def file_error(
-    path: StrPath, cause: str, remedy: str, kind: type[TreeError] = TreeError
+    path: object, cause: str, remedy: str, kind: type[TreeError] = TreeError
 ) -> TreeError:
-    return kind(str(tree_error(None, f"{os.fspath(path)}: {cause}", remedy)))
+    return kind(str(tree_error(None, f"{path}: {cause}", remedy)))
 
 
-def disk_error(path: StrPath, error: OSError, remedy: str) -> TreeError:
+def disk_error(path: object, error: OSError, remedy: str) -> TreeError:
     kind = MissingFileError if isinstance(error, FileNotFoundError) else DiskError
     wrapped: Any = file_error(path, f"{error.strerror or error}.", remedy, kind)
     wrapped.errno = error.errno
     return wrapped  # type: ignore[no-any-return]
-
-
-def user_path(path: StrPath) -> pathlib.Path:
-    try:
-        text = os.fsdecode(path)
-    except TypeError:
-        remedy = (
-            "Pass a str or a Path. It comes first, as in save(path, tree) and load(path, like)."
-        )
-        raise tree_error(None, f"expected a path, got {type(path).__name__}.", remedy) from None
-    if "://" in text:
-        raise file_error(text, "only local paths are supported.", "Copy it to a local disk.")
-    if not text or "\0" in text:
-        raise tree_error(None, f"{text!r} is not a path.", "Name a file or a folder.")
-    return pathlib.Path(os.path.expanduser(text))
 
 
 def first_line(error: BaseException) -> str:
@@ -77,7 +61,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def reading(path: StrPath) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
     """Name the file in whatever goes wrong. Parsers raise nearly any class on damaged input."""
     try:
         yield
@@ -93,37 +77,6 @@ def reading(path: StrPath) -> Iterator[None]:
         state = "cut short" if isinstance(error, EOFError) else "damaged"
         remedy = "Download or copy it again, or save it again from its source."
         raise file_error(path, f"the checkpoint is {state}: {cause}.", remedy) from error
-
-
-class Source:
-    """A file that is opened anew for each read, so that nothing needs closing."""
-
-    def __init__(self, path: pathlib.Path) -> None:
-        self.path = path
-        self._absolute = path.resolve()
-        status = self._absolute.stat()
-        self.size = status.st_size
-        self._stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
-
-    @contextlib.contextmanager
-    def open(self, offset: int = 0) -> Iterator[BinaryIO]:
-        with reading(self.path), self._absolute.open("rb") as file:
-            self._check(os.fstat(file.fileno()))
-            file.seek(offset)
-            yield file
-            self._check(os.fstat(file.fileno()))
-
-    def check(self) -> None:
-        with reading(self.path):
-            self._check(self._absolute.stat())
-
-    def _check(self, status: os.stat_result) -> None:
-        if (status.st_ino, status.st_size, status.st_mtime_ns) != self._stamp:
-            raise file_error(self.path, "the file changed after it was opened.", "Open it again.")
-
-    def require(self, end: int, what: str) -> None:
-        if end > self.size:
-            raise EOFError(f"{what} ends at byte {end:,}, but the file has {self.size:,} bytes")
 
 
 def check_limit(amount: int, limit: int, what: str) -> None:
@@ -163,9 +116,3 @@ def parse_json(text: bytes) -> Any:
 def read_header(file: BinaryIO, size: int) -> bytes:
     check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
     return file.read(size)
-
-
-def read_json(path: pathlib.Path) -> Any:
-    source = Source(path)
-    with source.open() as file:
-        return parse_json(read_header(file, source.size))

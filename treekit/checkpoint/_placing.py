@@ -1,0 +1,117 @@
+"""Reads loaded leaves, and puts each on the devices that `like` has it on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.bits import from_plain
+from treekit._core.compat import is_committed, is_tracer
+from treekit._core.errors import Fault, raise_faults
+from treekit._core.leaves import (
+    is_python_number,
+    show_leaf,
+)
+from treekit._core.paths import Path
+from treekit.checkpoint import _casts
+from treekit.checkpoint._entry import Entry
+from treekit.checkpoint._lazy import Array, Lazy
+
+K = TypeVar("K")
+
+
+class Pending(NamedTuple):
+    """A leaf that is not read yet: `make` reads `parts`, and nothing else."""
+
+    make: Callable[[], object]
+    parts: tuple[Lazy, ...] = ()
+
+
+def pending_entry(entry: Entry, then: Callable[[Any], object] = lambda value: value) -> Pending:
+    """The value as it was saved, passed through `then`."""
+    return Pending(lambda: then(entry.read()), (entry.data,))
+
+
+def pending_array(data: Lazy, like: Any) -> Pending:
+    """`data`, which has the shape and dtype of `like`, as that kind of leaf."""
+    return Pending(lambda: _as_kind(data.read(), like), (data,))
+
+
+def pending_key(data: Lazy, like: Any) -> Pending:
+    """`data` is the words of PRNG keys like `like`."""
+    return Pending(lambda: _place(from_plain(data.read(), like.dtype), like), (data,))
+
+
+def read_leaves(pending: Mapping[K, Pending]) -> dict[K, object]:
+    """Read in this order. Every value that a cast refuses is named in one error."""
+    leaves, faults = {}, []
+    for key, leaf in pending.items():
+        try:
+            leaves[key] = leaf.make()
+        except _casts.CastError as error:
+            faults.append(error.fault)
+    raise_faults(faults)
+    return leaves
+
+
+def read_entries(entries: Mapping[str, Entry]) -> dict[str, object]:
+    """Each value as it was saved."""
+    return {name: entry.read() for name, entry in entries.items()}
+
+
+def _as_kind(array: Array, like: Any) -> Any:
+    if is_python_number(like):
+        return array.item()
+    if isinstance(like, np.generic):
+        return array[()]
+    is_jax = isinstance(like, jax.Array | jax.ShapeDtypeStruct)
+    # JAX would narrow 64 bits without a word, so a struct that asks for them gets NumPy.
+    if not is_jax or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return array
+    placed = _place(array, like)
+    return _weaken(placed, like) if getattr(like, "weak_type", False) else placed
+
+
+def _sharding(like: Any) -> Any:
+    """Where a leaf must go; None if it is free, as an array that nobody has placed is."""
+    if is_tracer(like) or not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return None
+    sharding: Any = getattr(like, "sharding", None)  # A key that wraps a NumPy array has none.
+    if sharding is None or (isinstance(like, jax.Array) and not is_committed(like)):
+        return None
+    mesh = getattr(sharding, "mesh", None)
+    if mesh is not None and not isinstance(mesh, jax.sharding.Mesh):
+        # eval_shape gives an abstract mesh, which stands for the one that is set.
+        return sharding.spec if mesh.axis_names else None
+    return sharding
+
+
+def sharding_fault(like: Any, path: Path) -> Fault | None:
+    sharding = _sharding(like)
+    if isinstance(sharding, jax.sharding.Sharding):
+        try:
+            sharding.shard_shape(tuple(like.shape))
+        except (ValueError, IndexError):
+            cause = f"the sharding in `like` does not divide {show_leaf(like)}."
+            return Fault(path, cause, "Give it a sharding that does.")
+    return None
+
+
+def _place(array: Array | jax.Array, like: Any) -> Any:
+    sharding = _sharding(like)
+    if isinstance(array, np.ndarray) and not getattr(sharding, "is_fully_addressable", True):
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    return jax.device_put(array, sharding)
+
+
+def _weaken(array: jax.Array, like: Any) -> Any:
+    """A strongly typed counter in place of a weak one would recompile the training step."""
+    weak = jnp.asarray(array.dtype.type(0).item())
+    if weak.dtype != array.dtype:
+        return array
+    weakened = jnp.vectorize(lambda value: jax.lax.full_like(weak, value))(array)
+    return _place(weakened, like)
