@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,20 +17,52 @@ from treekit.checkpoint.storage.sources import Source
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Shape = tuple[int, ...]
+Window = tuple[slice, ...]  # One slice an axis, each with its start and stop, and no step.
 
 BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the read and the write.
 _ALIGNMENT = 64  # On a CPU, JAX adopts a buffer aligned so, and copies any other.
 
 
+class Reader(Protocol):
+    def expecting(self, requests: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        """The block will probably ask for these, in this order, so they can be fetched ahead."""
+
+
+class Need(NamedTuple):
+    """Something that reading an array asks of a reader, such as a range of a file's bytes."""
+
+    reader: Reader
+    request: object
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Lazy:
     """`read` gives a new array, which the caller owns. `blocks` gives its elements in C order,
-    as short contiguous vectors that must not be written to."""
+    as short contiguous vectors that must not be written to.
+
+    `narrow` gives a window without reading the whole, if that is possible. `needs` is only a hint.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
     read: Callable[[], Array]
     blocks: Callable[[], Iterator[Array]]
+    narrow: Callable[[Window], Lazy] | None = None
+    needs: tuple[Need, ...] = ()
+
+    def window(self, index: Sequence[slice]) -> Lazy:
+        """The part that `index` picks. Its slices have no step, and may leave out later axes."""
+        padded = itertools.chain(index, itertools.repeat(slice(None)))
+        bounds = [range(size)[part] for size, part in zip(self.shape, padded)]
+        shape = tuple(map(len, bounds))
+        if shape == self.shape:
+            return self
+        if not math.prod(shape):
+            return in_memory(np.empty(shape, self.dtype))
+        window = tuple(slice(part.start, part.stop) for part in bounds)
+        if self.narrow:
+            return self.narrow(window)
+        return borrowed(shape, self.dtype, lambda: self.read()[window], needs=self.needs)
 
     @property
     def size(self) -> int:
@@ -38,6 +71,10 @@ class Lazy:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+def needs_of(parts: Iterable[Lazy]) -> tuple[Need, ...]:
+    return tuple(need for part in parts for need in part.needs)
 
 
 def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -65,7 +102,13 @@ def slabs(array: Array) -> Iterator[Array]:
         yield from slabs(array[start : start + rows] if rows else array[start, ...])
 
 
-def borrowed(shape: Shape, dtype: np.dtype[Any], get: Callable[[], Array]) -> Lazy:
+def borrowed(
+    shape: Shape,
+    dtype: np.dtype[Any],
+    get: Callable[[], Array],
+    narrow: Callable[[Window], Lazy] | None = None,
+    needs: tuple[Need, ...] = (),
+) -> Lazy:
     """From a function whose result may be strided, or somebody else's."""
 
     def read() -> Array:
@@ -73,7 +116,9 @@ def borrowed(shape: Shape, dtype: np.dtype[Any], get: Callable[[], Array]) -> La
         result[...] = get()
         return result
 
-    return Lazy(shape, dtype, read, lambda: (np.asarray(b, dtype) for b in slabs(get())))
+    return Lazy(
+        shape, dtype, read, lambda: (np.asarray(b, dtype) for b in slabs(get())), narrow, needs
+    )
 
 
 def in_memory(array: Array) -> Lazy:
@@ -84,7 +129,13 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def from_blocks(shape: Shape, dtype: np.dtype[Any], blocks: Callable[[], Iterator[Array]]) -> Lazy:
+def from_blocks(
+    shape: Shape,
+    dtype: np.dtype[Any],
+    blocks: Callable[[], Iterator[Array]],
+    narrow: Callable[[Window], Lazy] | None = None,
+    needs: tuple[Need, ...] = (),
+) -> Lazy:
     def read() -> Array:
         result = allocate(shape, dtype)
         flat, start = result.reshape(-1), 0
@@ -93,7 +144,7 @@ def from_blocks(shape: Shape, dtype: np.dtype[Any], blocks: Callable[[], Iterato
             start += block.size
         return result
 
-    return Lazy(shape, dtype, read, blocks)
+    return Lazy(shape, dtype, read, blocks, narrow, needs)
 
 
 def from_stream(
