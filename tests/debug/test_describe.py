@@ -33,7 +33,7 @@ from tests.debug.trees import (
 )
 from tests.support import python_environment
 from treekit._core.compat import enable_x64
-from treekit._debug import stats
+from treekit._debug.describe import stats
 from treekit.ragged import Ragged
 
 

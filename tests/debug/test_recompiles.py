@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import treekit as tk
 from tests.debug.trees import Custom, Hostile, Layer, Opaque, Picky, Scaled, nested, sharded
-from treekit._debug.calls import Recorder
+from treekit._debug.recompiles.calls import Recorder
 from treekit.ragged import Ragged
 
 X = np.ones(4, np.float32)

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from treekit._debug.outline import show_bytes
+from treekit._debug.describe.outline import show_bytes
 from treekit._debug.wording import show_count
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import Entry

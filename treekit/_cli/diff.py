@@ -9,7 +9,7 @@ from typing import Any
 from treekit._cli.common import PATH_HELP, Unread, not_negative, print_json, progress, total_bytes
 from treekit._core.errors import raise_faults
 from treekit._core.paths import printable
-from treekit._debug.diff import diff as diff_leaves
+from treekit._debug.diff.functions import diff as diff_leaves
 from treekit._debug.wording import show_count
 from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint, Entry, unreadable_faults

@@ -20,8 +20,8 @@ from treekit._cli.common import (
 )
 from treekit._core.leaves import dtype_kind
 from treekit._core.paths import printable
-from treekit._debug.describe import describe
-from treekit._debug.stats import Stats, measure, merge
+from treekit._debug.describe.description import describe
+from treekit._debug.describe.stats import Stats, measure, merge
 from treekit.checkpoint import _lazy, _nesting, _open
 from treekit.checkpoint._entry import Checkpoint, Entry
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
+_Choices = tuple[tuple[str, ...], ...]  # for each segment of a name, what it may be
 
 
 class Fold(NamedTuple):
@@ -65,17 +66,17 @@ def fold_names(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]
     ['layers.{0 … 29}.{w, b}']
     """
     order = reading_order(names)
-    by_length: dict[int, dict[tuple[tuple[str, ...], ...], list[int]]] = {}
+    by_length: dict[int, dict[_Choices, list[int]]] = {}
     for rank, index in enumerate(order):
-        choices = tuple((segment,) for segment in names[index].split("."))
+        choices: _Choices = tuple((segment,) for segment in names[index].split("."))
         by_length.setdefault(len(choices), {}).setdefault(choices, []).append(rank)
     folds = []
     for length, groups in by_length.items():
-        # A group has the choices for each segment. Those that agree on all but one are merged.
+        # Groups that agree on all segments but one are merged.
         for at in reversed(range(length)):
             if len({choices[at] for choices in groups}) == 1:
                 continue
-            merged: dict[object, list[tuple[tuple[str, ...], ...]]] = {}
+            merged: dict[object, list[_Choices]] = {}
             for choices in groups:
                 family = family_of(choices[at][0])[0] if only_numbers else None
                 merged.setdefault((choices[:at], family, choices[at + 1 :]), []).append(choices)
@@ -89,7 +90,7 @@ def fold_names(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]
     return [Fold(label, [order[rank] for rank in ranks]) for ranks, label in sorted(folds)]
 
 
-def _label(choices: tuple[tuple[str, ...], ...]) -> str:
+def _label(choices: _Choices) -> str:
     texts = [one[0] if len(one) == 1 else f"{{{_show_choices(one)}}}" for one in choices]
     if len(choices[-1]) > 1 and "," not in texts[-1]:  # a plain range at the end needs no braces
         texts[-1] = texts[-1][1:-1]

@@ -22,7 +22,7 @@ from treekit._core.leaves import (
     native_dtype,
     number_dtype,
 )
-from treekit._debug.parts import is_ragged, own_state
+from treekit._debug.tree import is_ragged, own_state
 
 Array = np.ndarray[Any, Any]
 _NEVER_SHAPED = frozenset({bool, int, float, str, type(None)})

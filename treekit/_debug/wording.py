@@ -12,7 +12,7 @@ import jax
 
 from treekit._core.paths import printable, show_value
 from treekit._debug.arrays import Facts, facts_of
-from treekit._debug.parts import UNKNOWN, Cycle, Part
+from treekit._debug.tree import UNKNOWN, Cycle, Part
 
 LONGEST_REPR = 10_000
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treekit._core.nodes.statics import same_static
 from treekit._debug.arrays import facts_of
-from treekit._debug.parts import Part
+from treekit._debug.tree import Part
 from treekit._debug.wording import key_text
 
 _MOST_PAIRS = 400  # past this, trying every pair of names would take quadratic time

@@ -29,10 +29,10 @@ from treekit._debug.arrays import (
     read,
     rows_of,
 )
-from treekit._debug.differences import Difference, DifferenceKind
-from treekit._debug.parts import UNKNOWN, Cycle, Part, Word
-from treekit._debug.renames import find_renames, match_keys
-from treekit._debug.values import Tolerance, find_gap, is_cast, number_gap
+from treekit._debug.diff.differences import Difference, DifferenceKind
+from treekit._debug.diff.renames import find_renames, match_keys
+from treekit._debug.diff.values import Tolerance, find_gap, is_cast, number_gap
+from treekit._debug.tree import UNKNOWN, Cycle, Part, Word
 
 Keys = tuple[Any, ...]
 Pair = tuple[Keys, Part, Part]

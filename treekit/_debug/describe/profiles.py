@@ -18,7 +18,8 @@ from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Path, printable
 from treekit._debug import wording
 from treekit._debug.arrays import Facts, Rows, facts_of, is_deleted, rows_of
-from treekit._debug.parts import (
+from treekit._debug.describe.stats import Stats, measure, merge
+from treekit._debug.tree import (
     UNKNOWN,
     Cycle,
     Part,
@@ -26,7 +27,6 @@ from treekit._debug.parts import (
     hides_arrays,
     shared_records,
 )
-from treekit._debug.stats import Stats, measure, merge
 
 # Flax writes these on every variable, where they would bury what the user set.
 _FLAX_DEFAULTS = {"eager_sharding": True, "hijax": False, "ref": False}

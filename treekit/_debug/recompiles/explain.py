@@ -16,8 +16,8 @@ import jax
 from treekit._core.compat import trace_settings
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import printable
-from treekit._debug.calls import Call, CallComparer, FilteredCallComparer, Recorder
-from treekit._debug.differences import report_lines
+from treekit._debug.diff.differences import report_lines
+from treekit._debug.recompiles.calls import Call, CallComparer, FilteredCallComparer, Recorder
 from treekit._debug.wording import name_of, show_brief, show_shape
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -8,10 +8,10 @@ from typing import Any
 
 from treekit._core.errors import Fault, nearest, raise_faults
 from treekit._core.paths import show_value
-from treekit._debug.comparer import Comparer
-from treekit._debug.differences import KINDS, Diff
-from treekit._debug.parts import take_apart
-from treekit._debug.values import Tolerance
+from treekit._debug.diff.comparer import Comparer
+from treekit._debug.diff.differences import KINDS, Diff
+from treekit._debug.diff.values import Tolerance
+from treekit._debug.tree import take_apart
 
 
 def diff(

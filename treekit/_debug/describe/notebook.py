@@ -6,7 +6,7 @@ import collections
 import html
 from collections.abc import Sequence
 
-from treekit._debug.outline import Row, Span
+from treekit._debug.describe.outline import Row, Span
 
 _OPEN_ROWS = 60
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from treekit._debug.outline import Row, Span
+from treekit._debug.describe.outline import Row, Span
 
 _COLUMNS = 16  # the two totals on the right
 _DEEPEST = 10  # levels of guides; deeper ones are counted instead

@@ -11,11 +11,11 @@ from typing import Any
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
-from treekit._debug.notebook import render_html
-from treekit._debug.outline import Row, outline, show_bytes
-from treekit._debug.parts import take_apart
-from treekit._debug.profiles import Profiler
-from treekit._debug.terminal import render_text
+from treekit._debug.describe.notebook import render_html
+from treekit._debug.describe.outline import Row, outline, show_bytes
+from treekit._debug.describe.profiles import Profiler
+from treekit._debug.describe.terminal import render_text
+from treekit._debug.tree import take_apart
 from treekit._debug.wording import show_count
 
 _WIDTH = 80

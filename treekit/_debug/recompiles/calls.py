@@ -16,9 +16,9 @@ from treekit._core.leaves import is_array
 from treekit._core.nodes.shells import Shell
 from treekit._debug import wording
 from treekit._debug.arrays import Facts, facts_of, number_facts
-from treekit._debug.comparer import Comparer, Keys
-from treekit._debug.held import Held
-from treekit._debug.parts import Part, take_apart
+from treekit._debug.diff.comparer import Comparer, Keys
+from treekit._debug.snapshots import Held
+from treekit._debug.tree import Part, take_apart
 
 _TRACED = object()  # in place of a sharding, which a tracer doesn't have
 

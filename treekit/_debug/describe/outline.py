@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from treekit._core.paths import printable, show_value
-from treekit._debug.profiles import Profile
-from treekit._debug.stats import Stats, merge
+from treekit._debug.describe.profiles import Profile
+from treekit._debug.describe.stats import Stats, merge
 from treekit._debug.wording import show_count
 
 Role = Literal["key", "class", "leaf", "note", "stats", "alarm", "plain"]

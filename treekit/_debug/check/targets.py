@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from treekit._core.errors import nearest, tree_error
 from treekit._core.paths import show_value
-from treekit._debug.check_jit import JitSurvey
-from treekit._debug.check_nests import DmTreeSurvey, ReverbSurvey
-from treekit._debug.problems import Problem, Survey
+from treekit._debug.check.jit import JitSurvey
+from treekit._debug.check.nests import DmTreeSurvey, ReverbSurvey
+from treekit._debug.check.problems import Problem, Survey
 
 _SURVEYS: dict[str, type[Survey]] = {
     "jit": JitSurvey,

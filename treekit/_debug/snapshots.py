@@ -9,7 +9,7 @@ from typing import Any
 
 from treekit._core.nodes.statics import same_static
 from treekit._debug import wording
-from treekit._debug.parts import attributes
+from treekit._debug.tree import attributes
 
 _DEEPEST = 8
 

@@ -15,8 +15,8 @@ from treekit._core.nodes.registries import Openers, UnsortableKeysError
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Path, printable, show_value
 from treekit._debug.arrays import facts_of, is_abstract, is_deleted
-from treekit._debug.parts import Part, hides_arrays
-from treekit._debug.problems import Problem, Survey, Verdict, deleted, unsortable
+from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, unsortable
+from treekit._debug.tree import Part, hides_arrays
 from treekit._debug.wording import show_brief, show_dtype, show_error, show_type
 
 _TO_BUILTINS = "Convert the tree with to_builtins, and get it back with from_builtins."

@@ -24,9 +24,11 @@ from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.paths import Path, printable, show_value
 from treekit._debug.arrays import facts_of, is_abstract, is_deleted
-from treekit._debug.comparer import Comparer
-from treekit._debug.held import hash_of
-from treekit._debug.parts import (
+from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, unsortable
+from treekit._debug.diff.comparer import Comparer
+from treekit._debug.diff.values import Tolerance, find_gap
+from treekit._debug.snapshots import hash_of
+from treekit._debug.tree import (
     Part,
     attributes,
     has_unsortable_keys,
@@ -34,8 +36,6 @@ from treekit._debug.parts import (
     shared_records,
     take_apart,
 )
-from treekit._debug.problems import Problem, Survey, Verdict, deleted, unsortable
-from treekit._debug.values import Tolerance, find_gap
 from treekit._debug.wording import show_brief, show_error, show_name, show_sharding, show_type
 
 _MAKE_STATIC = "Make it a static field or a static argument, or use eqx.filter_jit."

@@ -11,7 +11,7 @@ from treekit._core.nodes.shells import Opener, Shell, open_none
 from treekit._core.nodes.treedefs import is_treedef
 from treekit._core.nodes.walker import walk_values
 from treekit._core.paths import Path
-from treekit._debug.parts import UNKNOWN, Cycle, Part, assemble, take_apart
+from treekit._debug.tree import UNKNOWN, Cycle, Part, assemble, take_apart
 from treekit._debug.wording import show_error, show_name, show_type
 
 Verdict = tuple[str, str]

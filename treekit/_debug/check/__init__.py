@@ -1,0 +1,1 @@
+"""`check`: what jit, reverb or dm-tree would refuse or get wrong."""

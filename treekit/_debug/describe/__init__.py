@@ -1,0 +1,1 @@
+"""`describe`: a picture of a tree."""

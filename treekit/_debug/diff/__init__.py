@@ -1,0 +1,1 @@
+"""`diff` and `assert_same`: how two trees differ."""

@@ -1,0 +1,1 @@
+"""`explain_recompiles`: why JAX compiled a function again."""
