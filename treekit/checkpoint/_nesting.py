@@ -1,14 +1,15 @@
 """A checkpoint's containers, apart from its values.
 
 A nesting is made of dicts, lists, tuples and None, with LEAF wherever an entry goes. The entry's
-name is the keys on the way to it.
+name is the keys on the way to it. A nesting that Flax or Orbax wrote also has the three subclasses
+below, which say what a conversion must keep and what the file could not tell.
 """
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
@@ -17,6 +18,9 @@ from treekit.checkpoint.storage.files import (
     check_limit,
     unique,
 )
+
+Nesting: TypeAlias = object
+Json: TypeAlias = Any
 
 
 class _Mark(enum.Enum):
@@ -27,12 +31,36 @@ class _Mark(enum.Enum):
 LEAF, FLAT = _Mark.LEAF, _Mark.FLAT
 
 
-def _items(node: Any) -> list[tuple[Any, Any]]:
-    return list(node.items() if isinstance(node, dict) else enumerate(node))
+class WholeKey(str):
+    """A key with a dot in it that must stay one key. Any other is nested for Flax and Orbax."""
 
 
-def _is_container(node: Any) -> bool:
-    return isinstance(node, dict | list | tuple)
+class MaybeList(dict[object, Nesting]):
+    """Flax stores a list or a tuple as a dict with the keys "0", "1", and so on."""
+
+
+class MaybeEmpty(tuple[()]):
+    """None. Orbax stores a namedtuple with no fields, such as optax's EmptyState, as None too."""
+
+
+_CONTAINERS = (dict, list, tuple)
+
+
+def children(node: Nesting) -> Iterable[tuple[object, Nesting]]:
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list | tuple) else ()
+
+
+def nodes(node: Nesting, prefix: str = "", key: object = None) -> Iterator[tuple[str, object, Nesting]]:
+    """The name, the key and the node at every level, parents first."""
+    yield prefix[:-1], key, node
+    for inner, child in children(node):
+        yield from nodes(child, f"{prefix}{inner!s}.", inner)
+
+
+def _are_positions(keys: Collection[object]) -> bool:
+    return "0" in keys and set(keys) == set(map(str, range(len(keys))))
 
 
 def check_name(name: str) -> None:
@@ -40,56 +68,91 @@ def check_name(name: str) -> None:
     check_limit(name.count(".") + 1, MAX_DEPTH, "its nesting")
 
 
-def fill(tree: Any, leaf: Callable[[str, Any], Any]) -> Any:
-    """A copy of `tree` with `leaf(name, value)` at each leaf. It enforces the limits."""
+def fill(tree: object, leaf: Callable[[str, object], object]) -> object:
+    """Plain builtins like `tree`, with `leaf(name, value)` at each leaf. It enforces the limits."""
     count = 0
 
-    def visit(node: Any, prefix: str) -> Any:
+    def visit(node: object, prefix: str) -> object:
         nonlocal count
-        if not _is_container(node):
-            return None if node is None else leaf(prefix[:-1], node)
+        if node is None or isinstance(node, MaybeEmpty):
+            return None
+        if not isinstance(node, _CONTAINERS):
+            return leaf(prefix[:-1], node)
         count += len(node)
         check_limit(count, MAX_ENTRIES, "its number of entries")
         check_name(prefix[:-1])
         if isinstance(node, dict):
-            return {key: visit(child, f"{prefix}{key!s}.") for key, child in node.items()}
-        children = [visit(child, f"{prefix}{index}.") for index, child in enumerate(node)]
-        return children if isinstance(node, list) else tuple(children)
+            return {
+                str(key) if type(key) is WholeKey else key: visit(child, f"{prefix}{key!s}.")
+                for key, child in node.items()
+            }
+        filled = [visit(child, f"{prefix}{index}.") for index, child in enumerate(node)]
+        return filled if isinstance(node, list) else tuple(filled)
 
     return visit(tree, "")
 
 
-def separate(tree: Any) -> tuple[Any, dict[str, Any]]:
+def separate(tree: object) -> tuple[Nesting, dict[str, object]]:
     """The nesting of a tree of builtins, and its leaves by name."""
-    leaves: list[tuple[str, Any]] = []
+    leaves: list[tuple[str, object]] = []
 
-    def take(name: str, value: Any) -> Any:
+    def take(name: str, value: object) -> Nesting:
         leaves.append((name, value))
         return LEAF
 
     return fill(tree, take), unique(leaves)
 
 
-def _nodes(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    yield prefix[:-1], node
-    if _is_container(node):
-        for key, child in _items(node):
-            yield from _nodes(child, f"{prefix}{key!s}.")
+def mark(node: Nesting, applies: Callable[[type, str], bool], prefix: str = "") -> Nesting:
+    """Use each of the three subclasses wherever it could stand and `applies(subclass, name)`."""
+    if node is None:
+        return MaybeEmpty() if applies(MaybeEmpty, prefix[:-1]) else None
+    if not isinstance(node, _CONTAINERS):
+        return node
+    marked = {}
+    for key, child in children(node):
+        name = f"{prefix}{key!s}"
+        is_whole = isinstance(key, str) and "." in key and applies(WholeKey, name)
+        marked[WholeKey(key) if is_whole else key] = mark(child, applies, f"{name}.")
+    if not isinstance(node, dict):
+        return type(node)(marked.values())
+    return MaybeList(marked) if _are_positions(marked) and applies(MaybeList, prefix[:-1]) else marked
+
+
+def as_written(nesting: Nesting, unsure: type | None = None) -> Nesting:
+    """A nesting whose keys a conversion keeps, from a format that can't tell what `unsure` is."""
+    return mark(nesting, lambda kind, _: kind in (WholeKey, unsure))
+
+
+def marks(nesting: Nesting) -> dict[type, list[str]]:
+    """The names at which each of the three subclasses stands."""
+    found: dict[type, list[str]] = {WholeKey: [], MaybeList: [], MaybeEmpty: []}
+    for name, key, node in nodes(nesting):
+        for kind in (type(key), type(node)):
+            if kind in found:
+                found[kind].append(name)
+    return found
 
 
 def nest(
-    names: Collection[str], old: Any = FLAT, rename: Callable[[str], str | None] = lambda name: name
-) -> Any:
+    names: Collection[str],
+    old: Nesting = FLAT,
+    rename: Callable[[str], str | None] = lambda name: name,
+) -> Nesting:
     """The nesting that dotted `names` spell, with what `old` knows and names can't say: its
-    sequences, its keys that are not strings and its leafless nodes, each where `rename` puts it.
+    sequences, its keys that are not plain strings and its leafless nodes, each where `rename`
+    puts it.
     """
-    ends: dict[str, Any] = {}
-    models: dict[str | None, Any] = {None: old}
+    ends: dict[str, Nesting] = {}
+    models: dict[str | None, Nesting] = {None: old}
+    whole: dict[str, int] = {}  # A node's name -> where its WholeKey starts.
     wanted = set(names)
-    for old_name, node in _nodes(old):
+    for old_name, key, node in nodes(old):
         name = None if node is old else rename(old_name)
         if name is None:
             continue
+        if type(key) is WholeKey and f".{name}".endswith(f".{key}"):
+            whole[name] = len(name) - len(key)
         if node is LEAF:
             if name in wanted:
                 ends[name] = LEAF
@@ -101,82 +164,96 @@ def nest(
 
     root: dict[str, Any] = {}
     for name, end in ends.items():
+        dots = [at for at, char in enumerate(name) if char == "."]
+        for stop in [*dots, len(name)] if whole else ():
+            dots = [dot for dot in dots if not whole.get(name[:stop], stop) <= dot < stop]
         branch, start = root, 0
-        # Where `a` is an end itself, `a.b` stays one key beside it.
-        while (dot := name.find(".", start)) >= 0 and name[:dot] not in ends:
+        for dot in dots:
+            if name[:dot] in ends:  # Where `a` is an end itself, `a.b` stays one key beside it.
+                break
             branch, start = branch.setdefault(name[start:dot], {}), dot + 1
         branch[name[start:]] = end
 
-    def remodel(node: Any, name: str | None) -> Any:
+    def remodel(node: Nesting, name: str | None) -> Nesting:
         if not isinstance(node, dict) or not node:
             return node
         prefix, model = "" if name is None else f"{name}.", models.get(name)
-        children = {key: remodel(child, prefix + key) for key, child in node.items()}
-        positions = [str(index) for index in range(len(children))]
-        if isinstance(model, list | tuple) and children.keys() == set(positions):
-            return type(model)(children[position] for position in positions)
-        keys = {str(key): key for key, _ in _items(model)} if _is_container(model) else {}
-        return {keys.get(key, key): child for key, child in children.items()}
+        built = {key: remodel(child, prefix + key) for key, child in node.items()}
+        if isinstance(model, list | tuple) and _are_positions(built):
+            ordered = [built[str(position)] for position in range(len(built))]
+            return ordered if isinstance(model, list) else tuple(ordered)
+        if isinstance(model, MaybeList) and _are_positions(built):
+            return MaybeList(built.items())
+        keys = {str(key): key for key, _ in children(model)}
+        return {
+            WholeKey(key) if whole.get(prefix + key) == len(prefix) else keys.get(key, key): child
+            for key, child in built.items()
+        }
 
     return remodel(root, None)
 
 
-def renest(old: Any, names: Collection[str], rename: Callable[[str], str | None]) -> Any:
+def renest(old: Nesting, names: Collection[str], rename: Callable[[str], str | None]) -> Nesting:
     """The nesting after rules have changed the names."""
     if old is FLAT or separate(old)[1].keys() == set(names):
         return old
-    if isinstance(old, dict) and all(type(k) is str and v is LEAF for k, v in old.items()):
+    if type(old) is dict and all(type(k) is str and v is LEAF for k, v in old.items()):
         return FLAT
     return nest(names, old, rename)
 
 
-def for_library(nesting: Any, values: Mapping[str, Any], *, lists: bool) -> Any:
+def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) -> object:
     """The tree that Flax or Orbax sees: string keys, dotted names nested, and never empty."""
 
-    def visit(node: Any, prefix: str) -> Any:
-        if not _is_container(node):
-            return None if node is None else values.get(prefix[:-1])
-        children = {str(key): visit(child, f"{prefix}{key!s}.") for key, child in _items(node)}
-        if lists and not isinstance(node, dict):
-            return type(node)(children.values())
-        return children
+    def visit(node: Nesting, prefix: str) -> object:
+        if node is None or isinstance(node, MaybeEmpty):
+            return None
+        if not isinstance(node, _CONTAINERS):
+            return values.get(prefix[:-1])
+        built = {str(key): visit(child, f"{prefix}{key!s}.") for key, child in children(node)}
+        return type(node)(built.values()) if lists and not isinstance(node, dict) else built
 
-    return visit(nest(values, nesting), "") or {"": None}
+    has_dots = any(type(key) is str and "." in key for _, key, _ in nodes(nesting))
+    if has_dots or not isinstance(nesting, _CONTAINERS):
+        nesting = nest(values, nesting)
+    return visit(nesting, "") or {"": None}
 
 
-def to_json(node: Any) -> Any:
+def to_json(node: Nesting) -> Json:
+    if isinstance(node, _Mark):
+        return node.value
+    if node is None or isinstance(node, MaybeEmpty):
+        return None
     if isinstance(node, dict):
         return {"dict": [[_key_to_json(key), to_json(child)] for key, child in node.items()]}
-    if isinstance(node, list | tuple):
-        return {type(node).__name__: [to_json(child) for child in node]}
-    return None if node is None else node.value
+    return {type(node).__name__: [to_json(child) for _, child in children(node)]}
 
 
-def from_json(data: Any, depth: int = 0) -> Any:
+def from_json(data: Json, depth: int = 0) -> Nesting:
     check_limit(depth, MAX_DEPTH, "its nesting")
     if data is None or data == LEAF.value or (data == FLAT.value and not depth):
         return None if data is None else _Mark(data)
-    [(kind, children)] = data.items()
+    [(kind, inner)] = data.items()
     if kind == "dict":
-        return unique([(_key_from_json(k), from_json(child, depth + 1)) for k, child in children])
-    return {"list": list, "tuple": tuple}[kind](from_json(child, depth + 1) for child in children)
+        return unique([(_key_from_json(key), from_json(child, depth + 1)) for key, child in inner])
+    return {"list": list, "tuple": tuple}[kind](from_json(child, depth + 1) for child in inner)
 
 
-def plain_key(key: Any) -> Any:
+def plain_key(key: object) -> object:
     """`key` if a file can hold it, and otherwise its name."""
     if type(key) is tuple and all(plain_key(part) is part for part in key):
         return key
     return key if key is None or type(key) in (str, int, bool, float, bytes) else str(key)
 
 
-def _key_to_json(key: Any) -> Any:
+def _key_to_json(key: object) -> Json:
     key = plain_key(key)
     if isinstance(key, tuple):
         return [_key_to_json(part) for part in key]
     return {"bytes": key.hex()} if isinstance(key, bytes) else key
 
 
-def _key_from_json(key: Any) -> Any:
+def _key_from_json(key: Json) -> object:
     if isinstance(key, list):
         return tuple(map(_key_from_json, key))
     return bytes.fromhex(key["bytes"]) if isinstance(key, dict) else key
