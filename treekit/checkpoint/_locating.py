@@ -1,4 +1,4 @@
-"""From a path as a user gives it to the file or folder that it means."""
+"""From a path as a user gives it to the file or folder that it means. It never guesses."""
 
 from __future__ import annotations
 
@@ -6,50 +6,93 @@ import os
 import pathlib
 import re
 
-from treekit._core.errors import nearest
+from treekit._core.errors import TreeError, nearest
+from treekit.checkpoint._recognising import distributed_torch_error, starts_as_msgpack
 from treekit.checkpoint.formats import SUFFIXES, orbax_layout
 from treekit.checkpoint.storage.atomic import SET_ASIDE_SUFFIX
-from treekit.checkpoint.storage.files import (
-    MissingFileError,
-    file_error,
-)
-from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.files import MissingFileError, file_error
+from treekit.checkpoint.storage.locations import Location, children
+from treekit.checkpoint.storage.sources import read_json
 
-_INDEX = ".index.json"
 # A hub's model folder has one model in several formats, under these names. The best is first.
 _HUB_NAMES = [
     name + suffix
     for name in ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
-    for suffix in ("", _INDEX)
+    for suffix in ("", ".index.json")
 ]
-_SHARD_NAME = re.compile(r".*-\d+-of-0*([2-9]|[1-9]\d+)\.\w+")
+_MODEL_SUFFIXES = (*SUFFIXES, ".ckpt", ".pth.tar")
+# A variant, such as fp16, goes before the last suffix of an index or a shard.
+_INDEX_NAME = re.compile(r".*\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_SHARD_NAME = re.compile(r".*-\d+-of-0*([2-9]|[1-9]\d+)(\.[^.]+)?\.\w+")
+# What transformers' Trainer and accelerate keep beside a model.
+_TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
+# What a run makes from its steps, and so never competes with them.
+_BY_PRODUCT = re.compile(r"export.*|metrics.*|(?!.*(model|weight|param|state|ckpt)).*\.npz")
+_STEP_NAME = re.compile(r"(.*?)((?:(?<![^_-])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)")
+
+Series = list[tuple[float, Location]]  # Steps with one prefix, the highest first.
 
 
 def locate(path: Location) -> Location:
     if path.is_file():
-        return path
+        return locate(path.parent) if orbax_layout.is_part_of_tree(path) else path
     if not path.exists():
         raise _missing(path)
     if not path.is_dir():
         raise file_error(path, "this is neither a regular file nor a folder.", "Save it to a file.")
-    if any(orbax_layout.UNFINISHED in part for part in path.resolve().parts[-2:]):
+    if orbax_layout.is_unfinished(path):
         raise file_error(path, "Orbax never finished writing this.", "Use an earlier step.")
     if orbax_layout.is_checkpoint(path):
         return path
-    children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
-    steps = _steps(children)
-    is_run = any(map(_holds_checkpoint, steps.values()))
-    found = None if is_run else _model_file(path, children)
-    if found is None and steps:
-        found = _latest_step(path, steps)
-    if found is None:
-        inside = [c.name for c in children if c.is_dir() and orbax_layout.is_checkpoint(c)]
-        remedy = f"Name one inside it: {_some(inside)}." if inside else "Name a checkpoint's path."
-        raise file_error(path, "this folder holds no model file and no numbered step.", remedy)
-    return locate(found)
+    inside = [child for child in children(path) if not child.name.startswith(".")]
+    return locate(_choose(path, inside))
 
 
-def _missing(path: Location) -> Exception:
+def _choose(folder: Location, inside: list[Location]) -> Location:
+    steps, holds_steps = _latest_steps(inside)
+    if len(steps) > 1 and holds_steps:
+        raise _ambiguous(folder, "several series of steps", steps)
+    if holds_steps:
+        if rivals := [file for file in _model_files(inside) if _competes(file, steps[0])]:
+            cause = "this folder holds both a model file and numbered steps."
+            remedy = f"Name one: {rivals[0]}, or the latest step, {steps[0]}."
+            raise file_error(folder, cause, remedy)
+        return steps[0]
+
+    files = {child.name: child for child in inside if not child.is_dir()}
+    if hub_name := next((name for name in _HUB_NAMES if name in files), None):
+        return files[hub_name]
+    models = _without_shards(folder, _model_files(inside))
+    trees = [child for child in inside if child.is_dir() and orbax_layout.is_checkpoint(child)]
+    if models and len(models + trees) > 1:
+        raise _ambiguous(folder, "several checkpoints", models + trees)
+    if models:
+        return models[0]
+    # Flax once had Orbax put a whole tree in this one file.
+    if (whole := files.get(orbax_layout.OLD_TREE_FILE)) and starts_as_msgpack(whole):
+        return whole
+    if any(name.endswith(".distcp") for name in files):
+        raise distributed_torch_error(folder)
+    if len(steps) > 1:
+        raise _ambiguous(folder, "several series of steps", steps)
+    if steps:
+        return steps[0]
+    if unfinished := [c for c in inside if c.is_dir() and orbax_layout.is_unfinished(c)]:
+        cause = f"Orbax never finished writing {_some(unfinished)}, and there is no other step."
+        raise file_error(folder, cause, "Use another run.")
+    remedy = f"Name one inside it: {_some(trees)}." if trees else "Name a checkpoint's path."
+    raise file_error(folder, "this folder holds no model file and no numbered step.", remedy)
+
+
+def _ambiguous(folder: Location, what: str, candidates: list[Location]) -> TreeError:
+    return file_error(folder, f"this folder holds {what}.", f"Name one: {_some(candidates)}.")
+
+
+def _some(paths: list[Location]) -> str:
+    return ", ".join(path.name for path in paths[:8]) + (", …" if paths[8:] else "")
+
+
+def _missing(path: Location) -> TreeError:
     remedy, hint = "Check the path.", ""
     if not isinstance(path, pathlib.Path):
         pass
@@ -62,67 +105,90 @@ def _missing(path: Location) -> Exception:
     return file_error(path, f"no such file or folder.{hint}", remedy, MissingFileError)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (", …" if names[8:] else "")
+def _model_files(inside: list[Location]) -> list[Location]:
+    files = [
+        child
+        for child in inside
+        if (child.name.lower().endswith(_MODEL_SUFFIXES) or _INDEX_NAME.fullmatch(child.name))
+        and child.name != "training_args.bin"
+        and not child.is_dir()
+    ]
+    return [file for file in files if not _TRAINER_FILE.fullmatch(file.name)] or files
 
 
-def _model_file(folder: Location, children: list[Location]) -> Location | None:
-    files = {child.name: child for child in children if not child.is_dir()}
-    for name in _HUB_NAMES:
-        if name in files:
-            return files[name]
-    names = [n for n in files if n.lower().endswith((_INDEX, *SUFFIXES))]
-    whole = [name for name in names if not _SHARD_NAME.fullmatch(name)]
-    if len(whole) < len(names) and not any(name.lower().endswith(_INDEX) for name in whole):
+def _without_shards(folder: Location, files: list[Location]) -> list[Location]:
+    whole = [file for file in files if not _SHARD_NAME.fullmatch(file.name)]
+    indexes = [file for file in whole if _INDEX_NAME.fullmatch(file.name)]
+    if len(whole) < len(files) and not indexes:
         cause = "this folder has shards, but their index (*.index.json) is missing."
         raise file_error(folder, cause, "Put the index beside them, or name a single shard.")
-    indexes = [name for name in whole if name.lower().endswith(_INDEX)]
-    whole = indexes or [name for name in whole if name != "training_args.bin"]
-    if len(whole) > 1:
-        raise file_error(
-            folder, "this folder holds several checkpoints.", f"Name one: {_some(whole)}."
-        )
-    return files[whole[0]] if whole else None
+    if len(indexes) != 1 or whole == indexes:
+        return whole
+    shards = read_json(indexes[0])["weight_map"].values()  # They may have any names.
+    return [file for file in whole if file.name not in shards]
 
 
-def _steps(children: list[Location]) -> dict[tuple[str, int], Location]:
-    steps = {}
-    for child in children:
-        step = orbax_layout.step_number(child)
-        # Flax's older API saves a step as one msgpack file, with no suffix.
-        if step and (_has_content(child) if child.is_dir() else step[0].startswith("checkpoint")):
-            steps[step] = child
-    return steps
+def _step(name: str) -> tuple[str, float] | None:
+    """The prefix and the number of `10`, `checkpoint-10` or, as Flax allows, `ckpt1.5`."""
+    if not (match := _STEP_NAME.fullmatch(name)) or orbax_layout.UNFINISHED in name:
+        return None
+    return match[1], int(match[2]) if match[2].isdigit() else float(match[2])
 
 
-def _has_content(folder: Location) -> bool:
-    """A trainer makes a step's folder before it has finished anything in it."""
-    names = [child.name for child in folder.iterdir()]
+def _competes(file: Location, latest: Location) -> bool:
+    """Whether a model file beside a run's steps could be what the user means."""
+    if _TRAINER_FILE.fullmatch(file.name):
+        return False
+    own, step = _step(file.stem), _step(latest.name)
+    if own and step and own[0] == step[0]:
+        return own[1] > step[1]
+    return not _BY_PRODUCT.fullmatch(file.name.lower())
+
+
+def _latest_steps(inside: list[Location]) -> tuple[list[Location], bool]:
+    """The last finished step of each likeliest series, and whether those hold checkpoints."""
+    series: dict[str, Series] = {}
+    for child in inside:
+        if step := _step(child.name):
+            series.setdefault(step[0], []).append((step[1], child))
+    ranked: dict[int, list[Location]] = {}
+    for prefix, steps in series.items():
+        steps.sort(key=lambda step: -step[0])
+        # Lazily, since each look into a step may be a request to a server.
+        finished = (step for step in steps if _is_step(step[1], prefix))
+        if latest := next(finished, None):
+            rank = _rank(latest[1]) or next(filter(None, (_rank(s) for _, s in finished)), 0)
+            tied = [path for number, path in steps if number == latest[0] and _is_step(path, prefix)]
+            ranked.setdefault(rank, []).extend(tied)
+    best = max(ranked, default=0)
+    return ranked.get(best, []), best > 0
+
+
+def _is_step(path: Location, prefix: str) -> bool:
+    is_usual = orbax_layout.is_step_name(path.name)
+    if not path.is_dir():  # Flax's older API saves a step as one msgpack file, with no suffix.
+        return (is_usual and prefix.startswith("checkpoint")) or starts_as_msgpack(path)
+    if not (is_usual or _is_flax_step(path)) or orbax_layout.is_unfinished(path):
+        return False
+    # A trainer makes a step's folder before it has finished anything in it.
+    names = [child.name for child in path.iterdir()]
     return any(not n.startswith(".") and orbax_layout.UNFINISHED not in n for n in names)
 
 
-def _holds_checkpoint(step: Location) -> bool:
-    """Tells a step from another numbered folder, such as a logger's `version_0`."""
-    if not step.is_dir() or orbax_layout.is_checkpoint(step):
-        return True
-    return any(
-        orbax_layout.is_tree(child) if child.is_dir() else child.suffix.lower() in SUFFIXES
-        for child in step.iterdir()
-    )
+def _is_flax_step(folder: Location) -> bool:
+    whole = folder / orbax_layout.OLD_TREE_FILE
+    return orbax_layout.is_tree(folder) or (whole.is_file() and starts_as_msgpack(whole))
 
 
-def _latest_step(run: Location, steps: dict[tuple[str, int], Location]) -> Location:
-    # Where there are several series, those that are surely checkpoints come first.
-    for is_sure in (_holds_checkpoint, lambda s: s.is_file() or orbax_layout.is_checkpoint(s)):
-        if len({prefix for prefix, _ in steps}) > 1:
-            steps = {step: child for step, child in steps.items() if is_sure(child)} or steps
-    if len({prefix for prefix, _ in steps}) > 1:
-        names = _some([child.name for child in steps.values()])
-        raise file_error(run, "this folder holds several series of steps.", f"Name one: {names}.")
-    prefix, number = latest = max(steps)
-    for file in sorted(child for child in run.iterdir() if not child.is_dir()):
-        step = file.suffix.lower() in SUFFIXES and orbax_layout.step_number(file.with_suffix(""))
-        if file.name in _HUB_NAMES or (step and step[0] == prefix and step[1] > number):
-            cause = "this folder holds both a model file and numbered steps."
-            raise file_error(run, cause, f"Name one: {file}, or the latest step, {steps[latest]}.")
-    return steps[latest]
+def _rank(step: Location) -> int:
+    """2 if it holds a checkpoint; 1 for arrays that may be results; 0 for a logger's `version_0`."""
+    if not step.is_dir() or orbax_layout.is_checkpoint(step) or _is_flax_step(step):
+        return 2
+    inside = children(step)
+    files = _model_files(inside)
+    if any(not _BY_PRODUCT.fullmatch(file.name.lower()) for file in files) or any(
+        orbax_layout.is_tree(child) if child.is_dir() else child.suffix == ".distcp"
+        for child in inside
+    ):
+        return 2
+    return 1 if files else 0

@@ -10,6 +10,7 @@ Version 1 is a JSON object:
               last two in hexadecimal, or a note for an array of no elements
     extra     other tools' metadata
     records   in an .eqx file, the name of each record
+    marks     the names in the nesting that are a `WholeKey`, a `MaybeList` or a `MaybeEmpty`
     unnamed   in Orbax, what the entry with the empty name is stored as
 """
 
@@ -22,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from treekit._core.errors import Fault, raise_faults
+from treekit._core.errors import Fault, raise_faults, tree_error, warn
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import (
     NUMBER_DTYPES,
@@ -41,20 +42,33 @@ from treekit.checkpoint.storage.locations import Location
 VERSION = 1
 KEY = "treekit"
 MAGIC = b"treekit metadata\n"  # Where the record sits among raw bytes.
+_BYTE, _VOID2 = np.dtype(np.uint8), np.dtype("V2")
+_MARK_NAMES = {
+    _nesting.WholeKey: "WholeKey",
+    _nesting.MaybeList: "MaybeList",
+    _nesting.MaybeEmpty: "MaybeEmpty",
+}
+
+Record = dict[str, Any]  # Parsed JSON, laid out as above.
+
+
+def warn_loss(faults: list[Fault]) -> None:
+    for fault in faults:
+        warn(str(tree_error(*fault)))
 
 
 def as_unsigned(data: Lazy) -> Lazy:
     """An array's bytes, for a format that lacks its dtype."""
-    width = data.dtype.itemsize
-    return _lazy.reinterpret(data, (*data.shape, width)[: len(data.shape) + (width != 1)], _BYTE)
+    return _lazy.reinterpret(data, _bytes_shape(data.shape, data.dtype), _BYTE)
 
 
-_BYTE = np.dtype(np.uint8)
+def _bytes_shape(shape: _lazy.Shape, dtype: np.dtype[Any]) -> _lazy.Shape:
+    return shape if dtype.itemsize == 1 else (*shape, dtype.itemsize)
 
 
 def encode(
     checkpoint: Checkpoint, store: Callable[[str, Entry], Lazy | None]
-) -> tuple[dict[str, Lazy], dict[str, Any]]:
+) -> tuple[dict[str, Lazy], Record]:
     """The arrays to write, and the record. `store` gives what the format holds of an entry."""
     stored, notes, inline, faults = {}, {}, {}, []
     for name, entry in checkpoint.entries.items():
@@ -65,7 +79,7 @@ def encode(
             remedy = "Store its fields as separate arrays, or leave it out."
             faults.append(Fault(name_path(name), "a structured dtype can't be stored.", remedy))
             continue
-        data, note = store(name, entry), dict[str, Any]()
+        data, note = store(name, entry), Record()
         if data is None or (data.dtype, data.shape) != (entry.data.dtype, entry.data.shape):
             note.update(dtype=dtype_name(entry.data.dtype), shape=list(entry.data.shape))
         elif data.dtype == _VOID2:  # Would be taken for bfloat16.
@@ -86,18 +100,25 @@ def encode(
         "inline": inline,
         "extra": checkpoint.extra,
     }
+    if marks := _nesting.marks(checkpoint.nesting):
+        record["marks"] = {_MARK_NAMES[kind]: names for kind, names in marks.items()}
     return stored, record
 
 
-_VOID2 = np.dtype("V2")
+def warn_if_unsure(checkpoint: Checkpoint, kind: type, cause: str) -> None:
+    """Say so if the source couldn't tell something that the target's library needs to know."""
+    if names := _nesting.marks(checkpoint.nesting).get(kind):
+        others = f" The same holds in {len(names) - 1} more places." if names[1:] else ""
+        remedy = "Convert with like=, the tree that you will restore."
+        warn_loss([Fault(name_path(names[0]), cause + others, remedy)])
 
 
-def dumps(record: dict[str, Any]) -> bytes:
+def dumps(record: Record) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode()
 
 
-def loads(text: bytes, path: Location) -> dict[str, Any]:
-    record: dict[str, Any] = parse_json(text)
+def loads(text: bytes, path: Location) -> Record:
+    record: Record = parse_json(text)
     version = record["version"]
     if type(version) is not int or version < 1:
         raise ValueError("treekit's metadata has no valid version")
@@ -108,20 +129,31 @@ def loads(text: bytes, path: Location) -> dict[str, Any]:
 
 
 def decode(
-    entries: dict[str, Entry], record: dict[str, Any], *, edited: bool = False
+    entries: dict[str, Entry], record: Record, *, edited: bool = False
 ) -> Checkpoint:
     """Undo `encode`. `edited` allows that another tool has since added or removed arrays."""
+    notes, inline = record["notes"], record["inline"]
+    if edited:
+        replaced = [name for name in inline if name in entries]
+        replaced += [n for n in notes if n in entries and not _describes(notes[n], entries[n].data)]
+        cause = "another tool stored a tensor here, where treekit had saved something else."
+        remedy = "The tensor is what loads. Save the file again to drop the old value."
+        warn_loss([Fault(name_path(name), cause, remedy) for name in replaced])
+        notes = {n: note for n, note in notes.items() if n in entries and n not in replaced}
+        inline = {name: note for name, note in inline.items() if name not in entries}
     entries = dict(entries)
-    for name, note in record["notes"].items():
-        if name in entries or not edited:
-            entries[name] = _annotate(name, entries[name].data, note)
-    for name, note in record["inline"].items():
+    for name, note in notes.items():
+        entries[name] = _annotate(name, entries[name].data, note)
+    for name, note in inline.items():
         if "shape" in note:
             entries[name] = _annotate(name, _lazy.in_memory(np.empty(0, _BYTE)), note)
         else:
             entries[name] = python_entry(_constant_from_json(note), "the metadata")
     extra = {str(key): str(value) for key, value in record["extra"].items()}
-    checkpoint = Checkpoint(entries, _nesting.from_json(record["nesting"]), extra)
+    nesting = _nesting.from_json(record["nesting"])
+    if marks := {kind: set(names) for kind, names in record.get("marks", {}).items()}:
+        nesting = _nesting.mark(nesting, lambda kind, name: name in marks.get(_MARK_NAMES[kind], ()))
+    checkpoint = Checkpoint(entries, nesting, extra)
     if checkpoint.nesting is _nesting.FLAT:
         return checkpoint
     names = _nesting.separate(checkpoint.nesting)[1]
@@ -133,7 +165,15 @@ def decode(
     return dataclasses.replace(checkpoint, nesting=_nesting.nest(entries, checkpoint.nesting))
 
 
-def _annotate(name: str, data: Lazy, note: dict[str, Any]) -> Entry:
+def _describes(note: Record, data: Lazy) -> bool:
+    """Whether `data` could be what was stored along with `note`."""
+    if "dtype" in note:
+        stored = _bytes_shape(tuple(note["shape"]), named_dtype(note["dtype"]))
+        return data.dtype == _BYTE and data.shape == stored
+    return "key" not in note or (data.dtype == np.uint32 and bool(data.shape))
+
+
+def _annotate(name: str, data: Lazy, note: Record) -> Entry:
     if "dtype" in note:
         dtype = named_dtype(note["dtype"])
         data = _lazy.reinterpret(data, check_shape(note["shape"], dtype, name), dtype)

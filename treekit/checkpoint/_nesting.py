@@ -21,6 +21,7 @@ from treekit.checkpoint.storage.files import (
 
 Nesting: TypeAlias = object
 Json: TypeAlias = Any
+_Unwrap: TypeAlias = Callable[[object], object] | None
 
 
 class _Mark(enum.Enum):
@@ -68,12 +69,16 @@ def check_name(name: str) -> None:
     check_limit(name.count(".") + 1, MAX_DEPTH, "its nesting")
 
 
-def fill(tree: object, leaf: Callable[[str, object], object]) -> object:
-    """Plain builtins like `tree`, with `leaf(name, value)` at each leaf. It enforces the limits."""
+def fill(tree: object, leaf: Callable[[str, object], object], unwrap: _Unwrap = None) -> object:
+    """Plain builtins like `tree`, with `leaf(name, value)` at each leaf. It enforces the limits.
+
+    `unwrap` may replace each node first.
+    """
     count = 0
 
     def visit(node: object, prefix: str) -> object:
         nonlocal count
+        node = unwrap(node) if unwrap else node
         if node is None or isinstance(node, MaybeEmpty):
             return None
         if not isinstance(node, _CONTAINERS):
@@ -92,7 +97,7 @@ def fill(tree: object, leaf: Callable[[str, object], object]) -> object:
     return visit(tree, "")
 
 
-def separate(tree: object) -> tuple[Nesting, dict[str, object]]:
+def separate(tree: object, unwrap: _Unwrap = None) -> tuple[Nesting, dict[str, object]]:
     """The nesting of a tree of builtins, and its leaves by name."""
     leaves: list[tuple[str, object]] = []
 
@@ -100,7 +105,7 @@ def separate(tree: object) -> tuple[Nesting, dict[str, object]]:
         leaves.append((name, value))
         return LEAF
 
-    return fill(tree, take), unique(leaves)
+    return fill(tree, take, unwrap), unique(leaves)
 
 
 def mark(node: Nesting, applies: Callable[[type, str], bool], prefix: str = "") -> Nesting:
@@ -126,11 +131,11 @@ def as_written(nesting: Nesting, unsure: type | None = None) -> Nesting:
 
 def marks(nesting: Nesting) -> dict[type, list[str]]:
     """The names at which each of the three subclasses stands."""
-    found: dict[type, list[str]] = {WholeKey: [], MaybeList: [], MaybeEmpty: []}
+    found: dict[type, list[str]] = {}
     for name, key, node in nodes(nesting):
         for kind in (type(key), type(node)):
-            if kind in found:
-                found[kind].append(name)
+            if kind in (WholeKey, MaybeList, MaybeEmpty):
+                found.setdefault(kind, []).append(name)
     return found
 
 
@@ -202,7 +207,7 @@ def renest(old: Nesting, names: Collection[str], rename: Callable[[str], str | N
     return nest(names, old, rename)
 
 
-def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) -> object:
+def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) -> Json:
     """The tree that Flax or Orbax sees: string keys, dotted names nested, and never empty."""
 
     def visit(node: Nesting, prefix: str) -> object:

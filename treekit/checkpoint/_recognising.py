@@ -1,31 +1,42 @@
-"""Which format a file is in."""
+"""Which format a file is in. Its first bytes decide, since a hub's cache has no suffixes."""
 
 from __future__ import annotations
 
+import re
+
+from treekit._core.errors import TreeError
+from treekit._core.paths import show_value
 from treekit.checkpoint import _metadata
 from treekit.checkpoint.formats import SUFFIXES, npy
-from treekit.checkpoint.storage.files import (
-    file_error,
-)
+from treekit.checkpoint.storage.files import file_error
 from treekit.checkpoint.storage.locations import Location
 from treekit.checkpoint.storage.sources import Source
 
 _LEGACY_TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+_MSGPACK_MAP = re.compile(rb"[\x81-\x8f\xde\xdf]")
+_MSGPACK_NAMED_MAP = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)[\xa0-\xbf\xd9\xda]", re.DOTALL)
+_MSGPACK_ARRAY = re.compile(rb"(?:\xc7.|\xc8..|\xc9....|[\xd7\xd8])[\x01\x03]\x93", re.DOTALL)
+_TEXT = re.compile(rb"[\t\n\r -~]{2,}")
+_MAX_FIRST_LINE = 1 << 20
+_AGAIN = "Download or copy it again."
 
 
 def recognise(path: Location) -> str:
-    """A file's format. Its first bytes decide, since a hub's cache stores files with no suffix."""
+    """The name of a format, or "index" for the JSON file that lists shards."""
+    by_suffix = SUFFIXES.get(path.suffix.lower())
+    if path.suffix == ".distcp":
+        raise distributed_torch_error(path)
     with Source(path).open() as file:
         head = file.read(512)
-    by_suffix = SUFFIXES.get(path.suffix.lower())
-    again = "Download or copy it again."
+        if head.startswith(b"{") and b"\0" not in head[:8] and path.suffix.lower() != ".json":
+            file.seek(0)  # Equinox's docs put a line of JSON before the arrays.
+            file.readline(_MAX_FIRST_LINE)
+            if file.read(len(npy.MAGIC)) == npy.MAGIC:
+                return "eqx"
     if not head:
         if by_suffix == "eqx":  # Equinox writes nothing for a tree with no arrays.
             return "eqx"
-        raise file_error(path, "the file is empty.", again)
-    if head.startswith(b"version https://git-lfs"):
-        cause = "this is a Git LFS pointer, not the weights."
-        raise file_error(path, cause, "Fetch them with `git lfs pull`.")
+        raise file_error(path, "the file is empty.", _AGAIN)
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
     if head.startswith((b"PK\3\4", b"PK\5\6")):
@@ -36,16 +47,40 @@ def recognise(path: Location) -> str:
         return "eqx"
     if _LEGACY_TORCH_MAGIC in head[:32]:
         return "torch"
+    if head.startswith(b"version https://git-lfs"):
+        cause = "this is a Git LFS pointer, not the weights."
+        raise file_error(path, cause, "Fetch them with `git lfs pull`.")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise file_error(path, "this is a web page, not the weights.", "Download the raw file.")
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json" or (head.startswith(b"{") and not by_suffix):
         return "index"
-    is_map = head[0] in (*range(0x81, 0x90), 0xDE, 0xDF)
-    if is_map and (_metadata.MAGIC in head or by_suffix in (None, "torch")):
+    if _MSGPACK_ARRAY.match(head) or (
+        _MSGPACK_MAP.match(head) and (_metadata.MAGIC in head or by_suffix in (None, "torch"))
+    ):
         return "msgpack"
-    if by_suffix or head.startswith(b"{"):
-        return by_suffix or "index"
+    if by_suffix and _TEXT.fullmatch(head) and not (by_suffix == "eqx" and head.startswith(b"{")):
+        text = show_value(head.decode().strip(), 200)
+        raise file_error(path, f"this file holds text, not weights: {text}.", _AGAIN)
+    if by_suffix:
+        return by_suffix
     formats = "safetensors, Orbax, Flax msgpack, npz, .eqx and PyTorch files"
     raise file_error(
         path, "this is not a checkpoint of a known format.", f"treekit reads {formats}."
+    )
+
+
+def starts_as_msgpack(path: Location) -> bool:
+    if not path.is_file():
+        return False
+    with Source(path).open() as file:
+        head = file.read(8)
+    return bool(_MSGPACK_NAMED_MAP.match(head) or _MSGPACK_ARRAY.match(head))
+
+
+def distributed_torch_error(path: Location) -> TreeError:
+    return file_error(
+        path,
+        "this was written by torch.distributed.checkpoint, which keeps its names in a pickle.",
+        "Make one file of the folder with "
+        "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, 'model.pt').",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import BinaryIO
 
 from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint
@@ -29,7 +30,7 @@ def read(path: Location) -> Checkpoint:
     extra, trailer, promised = {}, b"", False
     with source.open() as file:
         if file.read(1) == b"{":  # Equinox's docs put a line of hyperparameters first.
-            extra["hyperparameters"] = "{" + file.readline(MAX_HEADER_BYTES).decode().strip()
+            extra["hyperparameters"] = "{" + _rest_of_json(file)
         else:
             file.seek(0)
         while (position := file.tell()) < source.size:
@@ -54,10 +55,23 @@ def read(path: Location) -> Checkpoint:
         record = _metadata.loads(trailer, path)
         names = map(str, record["records"])
         return _metadata.decode(unique(list(zip(names, records, strict=True))), record)
+    if extra and not records:
+        cause = "this file holds JSON, and no arrays after it."
+        raise file_error(path, cause, "Save the model again, or name the file that has its weights.")
     if promised:
         raise EOFError("treekit wrote it, and the names at its end are missing")
     entries = {str(position): entry for position, entry in enumerate(records)}
     return Checkpoint(entries, extra=extra, nameless=True)
+
+
+def _rest_of_json(file: BinaryIO) -> str:
+    """Up to the line on which the arrays start. Their first byte starts no line of text."""
+    text = bytearray()
+    while (line := file.readline(1 << 16)) and not line.startswith(npy.MAGIC):
+        text += line
+        check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
+    file.seek(-len(line), 1)
+    return text.decode().strip()
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:

@@ -37,7 +37,9 @@ from treekit.checkpoint.storage.locations import Location
 from treekit.checkpoint.storage.sources import Source
 from treekit.checkpoint.storage.targets import create
 
-_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension codes.
+_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extension codes, and one of old Orbax's.
+# Old Orbax and Flax leave such a string where an array is stored in other files.
+_PLACEHOLDERS = ("PLACEHOLDER://", "//GDAPlaceholder:")
 _CHUNKED = "__msgpack_chunked_array__"
 CHUNK_BYTES = 1 << 30  # Flax stores a larger array in pieces.
 
@@ -125,7 +127,10 @@ class _Scanner:
 
     def extension(self, extension: _Extension) -> Any:
         self.file.seek(extension.start)
-        code, head = self.take(1)[0], self.take(min(extension.size, 512))
+        code = self.take(1)[0]
+        if code == _TUPLE:
+            return tuple(self.resolve(self.value(1)))
+        head = self.take(min(extension.size, 512))
         if code == _COMPLEX:
             return complex(*self.library.unpackb(head))
         if code not in (_ARRAY, _SCALAR):
@@ -169,9 +174,12 @@ def read(path: Location) -> Checkpoint:
             raise ValueError(f"{source.size - file.tell():,} bytes trail its msgpack data")
         nesting, leaves = _nesting.separate(scanner.resolve(root))
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
-    if not scanner.metadata:
-        return Checkpoint(entries, nesting)
-    return _metadata.decode(entries, _metadata.loads(scanner.metadata, path))
+    if scanner.metadata:
+        return _metadata.decode(entries, _metadata.loads(scanner.metadata, path))
+    for name, leaf in leaves.items():
+        if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDERS):
+            entries[name] = unreadable(f"{path} has only a placeholder: the array is in other files.")
+    return Checkpoint(entries, _nesting.as_written(nesting, _nesting.MaybeList))
 
 
 def _store(name: str, entry: Entry) -> Lazy:
@@ -192,6 +200,12 @@ class _Room:
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     library = _library()
+    _metadata.warn_if_unsure(
+        checkpoint,
+        _nesting.MaybeEmpty,
+        "Orbax stores None and an empty state, such as optax's EmptyState, alike. Flax will see "
+        "None, and can't restore an empty state from that.",
+    )
     stored, record = _metadata.encode(checkpoint, _store)
     packer = library.Packer()
 
@@ -205,7 +219,9 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         if entry.form == "constant":
             is_wide = isinstance(entry.detail, int) and not 0 <= entry.detail < 2**64
             return None if is_wide else entry.detail
-        if entry.form == "number":
+        # Flax reads its chunked form as an array even at the root, where the metadata needs a map.
+        is_root = checkpoint.nesting is _nesting.LEAF
+        if entry.form == "number" and not is_root:
             number = entry.read()
             if isinstance(number, complex):
                 return [
@@ -213,11 +229,11 @@ def prepare(checkpoint: Checkpoint) -> Writer:
                 ]
             return number
         data = stored[name]
-        if data.nbytes <= CHUNK_BYTES:
+        if data.nbytes <= CHUNK_BYTES and not is_root:
             return array(name, data.shape, data.nbytes)
         width = data.dtype.itemsize
         step = CHUNK_BYTES // width
-        sizes = [min(step, data.size - start) for start in range(0, data.size, step)]
+        sizes = [min(step, data.size - start) for start in range(0, data.size, step)] or [0]
         return {
             _CHUNKED: True,
             "shape": {str(axis): size for axis, size in enumerate(data.shape)},
@@ -238,7 +254,8 @@ def prepare(checkpoint: Checkpoint) -> Writer:
 
     def write(path: Location) -> None:
         leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
-        root = _nesting.for_library(checkpoint.nesting, leaves, lists=False)
+        is_array = checkpoint.nesting is _nesting.LEAF and "" in stored
+        root = leaves[""] if is_array else _nesting.for_library(checkpoint.nesting, leaves, lists=False)
         rooms: dict[str, list[tuple[int, int]]] = {}
         streams: dict[str, _lazy.ByteStream] = {}
         with create(path) as file:

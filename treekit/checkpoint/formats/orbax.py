@@ -141,9 +141,8 @@ def _read_item(path: Location, depth: int) -> Checkpoint:
         return _from_builtins(_read_array(path), path)
     if layout.is_tree(path):
         return _read_tree(path)
-    for name in layout.JSON_FILES:
-        if (path / name).is_file():
-            return _from_builtins(read_json(path / name), path)
+    if file := layout.json_file(path):
+        return _from_builtins(read_json(file), path)
     if (path / layout.KEY_FOLDER).is_dir():
         data = _read_array(path / layout.KEY_FOLDER).data
         is_typed = read_json(path / "jax_random_key_metadata" / "metadata")["typed"]

@@ -1,4 +1,4 @@
-"""What an Orbax folder is, judged from its file names, without importing Orbax.
+"""What an Orbax folder is, judged without importing Orbax.
 
 A run holds steps, a step holds items, and an item holds a pytree, JSON or a single array.
 """
@@ -8,10 +8,14 @@ from __future__ import annotations
 import re
 
 from treekit.checkpoint.storage.locations import Location, children
+from treekit.checkpoint.storage.sources import Source, read_json
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
-JSON_FILES = ("metadata", "data.json")
+COMMIT_FILE = "commit_success.txt"
+MANIFEST = "manifest.ocdbt"
+OLD_TREE_FILE = "checkpoint"  # Before _METADATA, the structure was in this msgpack file.
+_JSON_FILES = ("metadata", "data.json")
 KEY_FOLDER = "jax_random_key"
 UNFINISHED = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(r"(|.*[_-])([0-9]+)")
@@ -22,10 +26,9 @@ _OWN_NAMES = re.compile(
 )
 
 
-def step_number(path: Location) -> tuple[str, int] | None:
-    """The prefix and the number of a name such as `10` or `checkpoint_10`."""
-    match = _STEP_NAME.fullmatch(path.name)
-    return (match[1], int(match[2])) if match and UNFINISHED not in path.name else None
+def is_step_name(name: str) -> bool:
+    """As a CheckpointManager names a step: `10` or `checkpoint_10`."""
+    return bool(_STEP_NAME.fullmatch(name)) and UNFINISHED not in name
 
 
 def is_array(folder: Location) -> bool:
@@ -33,11 +36,48 @@ def is_array(folder: Location) -> bool:
 
 
 def is_tree(folder: Location) -> bool:
-    if (folder / TREE_FILE).is_file() or (folder / "manifest.ocdbt").is_file():
+    if (folder / TREE_FILE).is_file() or (folder / MANIFEST).is_file():
         return True
-    # Before _METADATA, the structure was in a msgpack file, or there was one array.
-    old = folder / "checkpoint"
+    old = folder / OLD_TREE_FILE  # An item that is one array has a folder of this name.
     return is_array(old) or (old.is_file() and any(map(is_array, items(folder))))
+
+
+def is_part_of_tree(file: Location) -> bool:
+    """Whether this file only describes the pytree that is stored around it."""
+    return file.name in (OLD_TREE_FILE, TREE_FILE, MANIFEST) and is_tree(file.parent)
+
+
+def is_unfinished(folder: Location) -> bool:
+    """Orbax renames a folder when it has finished or, as on GCS, puts a commit file in it."""
+    if any(UNFINISHED in part for part in folder.resolve().parts[-2:]):
+        return True
+    if (folder / COMMIT_FILE).is_file():
+        return False
+    if not (folder / STEP_FILE).is_file():
+        return False
+    # It makes this file first, and adds the time of the commit last. Old versions write no
+    # commit file where they rename, so its absence alone says nothing.
+    if not Source(folder / STEP_FILE).size:
+        return True
+    step = read_json(folder / STEP_FILE)
+    if step.get("init_timestamp_nsecs") and not step.get("commit_timestamp_nsecs"):
+        return True
+    return not is_tree(folder) and any(
+        (item / COMMIT_FILE).is_file() and not (item / STEP_FILE).exists() for item in items(folder)
+    )
+
+
+def json_file(item: Location) -> Location | None:
+    """The file of a JSON item, to which its handler may have given any name."""
+    inside = [c for c in children(item) if c.name != COMMIT_FILE and not c.name.startswith(".")]
+    files = [child for child in inside if child.name in _JSON_FILES and child.is_file()]
+    if not files and len(inside) == 1 and inside[0].is_file():
+        step = item.resolve().parent / STEP_FILE
+        handlers = read_json(step).get("item_handlers") if step.is_file() else None
+        handler = handlers.get(item.resolve().name) if isinstance(handlers, dict) else None
+        if "Json" in str(handler) or inside[0].suffix == ".json":
+            return inside[0]
+    return files[0] if files else None
 
 
 def items(step: Location) -> list[Location]:
@@ -49,10 +89,10 @@ def is_checkpoint(folder: Location) -> bool:
     if is_tree(folder) or (folder / STEP_FILE).is_file():
         return True
     is_in_a_step = (folder.resolve().parent / STEP_FILE).is_file()
-    if is_in_a_step and any((folder / name).exists() for name in (*JSON_FILES, KEY_FOLDER)):
+    if is_in_a_step and ((folder / KEY_FOLDER).exists() or json_file(folder)):
         return True
     # Steps had no file of their own at first.
-    return step_number(folder.resolve()) is not None and any(
+    return is_step_name(folder.resolve().name) and any(
         is_tree(item) and not (item / STEP_FILE).exists() for item in items(folder)
     )
 
@@ -78,6 +118,8 @@ def foreign_content(folder: Location, is_item: bool = False) -> str | None:
     holds_tree = is_tree(folder)
     for child in children(folder):
         if _OWN_NAMES.fullmatch(child.name) or is_array(child):
+            continue
+        if is_item and child == json_file(folder):
             continue
         if holds_tree or not child.is_dir() or (child / STEP_FILE).exists():
             return f"it also holds {child.name}"
