@@ -45,7 +45,9 @@ def test_a_flax_run_means_the_step_that_flax_restores(tmp_path, prefix, steps, i
     for step in steps:
         path = tmp_path / f"{prefix}{step}"
         ck.save(path, {"step": step}, format="orbax" if is_folder else "msgpack")
-    assert ck.open(tmp_path).paths == (pathlib.Path(checkpoints.latest_checkpoint(tmp_path, prefix)),)
+    assert ck.open(tmp_path).paths == (
+        pathlib.Path(checkpoints.latest_checkpoint(tmp_path, prefix)),
+    )
     (tmp_path / "events.out.tfevents.1700000000.host.7.0").write_bytes(b"\x18" + bytes(40))
     assert ck.load(tmp_path) == {"step": max(steps)}
 
@@ -113,7 +115,9 @@ def test_a_step_with_no_commit_file_yet_is_passed_over(tmp_path, monkeypatch):
     def save(step):
         handler = ocp.CompositeCheckpointHandler()
         saver = ocp.Checkpointer(handler, temporary_path_class=CommitFileTemporaryPath)
-        saver.save(tmp_path / str(step), ocp.args.Composite(default=ocp.args.StandardSave({"n": step})))
+        saver.save(
+            tmp_path / str(step), ocp.args.Composite(default=ocp.args.StandardSave({"n": step}))
+        )
 
     save(1)
     monkeypatch.setattr(ocp.CompositeCheckpointHandler, "finalize", lambda *_: 1 / 0)
@@ -174,7 +178,9 @@ def test_an_eqx_file_of_json_alone_is_refused(tmp_path, indent):
     assert "JSON, and no arrays" in refusal(ck.open, tmp_path / "m.eqx")
 
 
-@pytest.mark.parametrize("array", [ramp(2, 3), ramp(0, 2), ramp(), ramp(300, dtype=np.int8)], ids=str)
+@pytest.mark.parametrize(
+    "array", [ramp(2, 3), ramp(0, 2), ramp(), ramp(300, dtype=np.int8)], ids=str
+)
 def test_a_bare_array_in_msgpack_both_ways(tmp_path, array):
     (tmp_path / "theirs").write_bytes(flax.serialization.to_bytes(array))
     assert_identical(ck.load(tmp_path / "theirs"), array)

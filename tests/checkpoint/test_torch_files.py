@@ -39,7 +39,12 @@ def announce():
 
 @either_layout
 def test_metrics_and_arguments_beside_the_weights(tmp_path, zipped):
-    arrays = {"f": ramp(2, 3).T, "big": ramp(2).astype(">i4"), "empty": ramp(0), "s": np.array(["ab"])}
+    arrays = {
+        "f": ramp(2, 3).T,
+        "big": ramp(2).astype(">i4"),
+        "empty": ramp(0),
+        "s": np.array(["ab"]),
+    }
     saved = {
         "model": {"w": torch.ones(2)},
         "best": np.float64(0.1),
@@ -64,8 +69,15 @@ def test_metrics_and_arguments_beside_the_weights(tmp_path, zipped):
 
 @either_layout
 def test_other_objects_are_listed_and_never_built(tmp_path, zipped):
-    others = {"call": Announced(), "half": fractions.Fraction(1, 2), "o": np.array([None]), "f": len}
-    torch.save({"w": torch.ones(2), **others}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped)
+    others = {
+        "call": Announced(),
+        "half": fractions.Fraction(1, 2),
+        "o": np.array([None]),
+        "f": len,
+    }
+    torch.save(
+        {"w": torch.ones(2), **others}, tmp_path / "m.pt", _use_new_zipfile_serialization=zipped
+    )
     message = refusal(ck.load, tmp_path / "m.pt")
     assert all(f"{name}: " in message for name in others)
     assert "fractions.Fraction" in message
@@ -101,7 +113,9 @@ def test_a_distributed_checkpoint_is_refused_with_a_remedy_that_works(tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
     with warnings.catch_warnings(action="ignore"):  # It says that there is only one process.
-        dcp.save({"a": torch.ones(2), "b": torch.zeros(2)}, checkpoint_id=tmp_path / "run" / "step_1")
+        dcp.save(
+            {"a": torch.ones(2), "b": torch.zeros(2)}, checkpoint_id=tmp_path / "run" / "step_1"
+        )
         dcp_to_torch_save(tmp_path / "run" / "step_1", tmp_path / "m.pt")
     for path in ("run", "run/step_1", "run/step_1/__0_0.distcp"):
         assert "dcp_to_torch_save" in refusal(ck.open, tmp_path / path)

@@ -158,7 +158,9 @@ def _latest_steps(inside: list[Location]) -> tuple[list[Location], bool]:
         finished = (step for step in steps if _is_step(step[1], prefix))
         if latest := next(finished, None):
             rank = _rank(latest[1]) or next(filter(None, (_rank(s) for _, s in finished)), 0)
-            tied = [path for number, path in steps if number == latest[0] and _is_step(path, prefix)]
+            tied = [
+                path for number, path in steps if number == latest[0] and _is_step(path, prefix)
+            ]
             ranked.setdefault(rank, []).extend(tied)
     best = max(ranked, default=0)
     return ranked.get(best, []), best > 0

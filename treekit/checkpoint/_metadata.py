@@ -128,9 +128,7 @@ def loads(text: bytes, path: Location) -> Record:
     return record
 
 
-def decode(
-    entries: dict[str, Entry], record: Record, *, edited: bool = False
-) -> Checkpoint:
+def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -> Checkpoint:
     """Undo `encode`. `edited` allows that another tool has since added or removed arrays."""
     notes, inline = record["notes"], record["inline"]
     if edited:
@@ -152,7 +150,9 @@ def decode(
     extra = {str(key): str(value) for key, value in record["extra"].items()}
     nesting = _nesting.from_json(record["nesting"])
     if marks := {kind: set(names) for kind, names in record.get("marks", {}).items()}:
-        nesting = _nesting.mark(nesting, lambda kind, name: name in marks.get(_MARK_NAMES[kind], ()))
+        nesting = _nesting.mark(
+            nesting, lambda kind, name: name in marks.get(_MARK_NAMES[kind], ())
+        )
     checkpoint = Checkpoint(entries, nesting, extra)
     if checkpoint.nesting is _nesting.FLAT:
         return checkpoint

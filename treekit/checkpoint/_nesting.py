@@ -53,7 +53,9 @@ def children(node: Nesting) -> Iterable[tuple[object, Nesting]]:
     return enumerate(node) if isinstance(node, list | tuple) else ()
 
 
-def nodes(node: Nesting, prefix: str = "", key: object = None) -> Iterator[tuple[str, object, Nesting]]:
+def nodes(
+    node: Nesting, prefix: str = "", key: object = None
+) -> Iterator[tuple[str, object, Nesting]]:
     """The name, the key and the node at every level, parents first."""
     yield prefix[:-1], key, node
     for inner, child in children(node):
@@ -121,7 +123,9 @@ def mark(node: Nesting, applies: Callable[[type, str], bool], prefix: str = "") 
         marked[WholeKey(key) if is_whole else key] = mark(child, applies, f"{name}.")
     if not isinstance(node, dict):
         return type(node)(marked.values())
-    return MaybeList(marked) if _are_positions(marked) and applies(MaybeList, prefix[:-1]) else marked
+    return (
+        MaybeList(marked) if _are_positions(marked) and applies(MaybeList, prefix[:-1]) else marked
+    )
 
 
 def as_written(nesting: Nesting, unsure: type | None = None) -> Nesting:

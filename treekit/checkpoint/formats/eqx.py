@@ -57,7 +57,9 @@ def read(path: Location) -> Checkpoint:
         return _metadata.decode(unique(list(zip(names, records, strict=True))), record)
     if extra and not records:
         cause = "this file holds JSON, and no arrays after it."
-        raise file_error(path, cause, "Save the model again, or name the file that has its weights.")
+        raise file_error(
+            path, cause, "Save the model again, or name the file that has its weights."
+        )
     if promised:
         raise EOFError("treekit wrote it, and the names at its end are missing")
     entries = {str(position): entry for position, entry in enumerate(records)}

@@ -178,7 +178,9 @@ def read(path: Location) -> Checkpoint:
         return _metadata.decode(entries, _metadata.loads(scanner.metadata, path))
     for name, leaf in leaves.items():
         if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDERS):
-            entries[name] = unreadable(f"{path} has only a placeholder: the array is in other files.")
+            entries[name] = unreadable(
+                f"{path} has only a placeholder: the array is in other files."
+            )
     return Checkpoint(entries, _nesting.as_written(nesting, _nesting.MaybeList))
 
 
@@ -255,7 +257,11 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     def write(path: Location) -> None:
         leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
         is_array = checkpoint.nesting is _nesting.LEAF and "" in stored
-        root = leaves[""] if is_array else _nesting.for_library(checkpoint.nesting, leaves, lists=False)
+        root = (
+            leaves[""]
+            if is_array
+            else _nesting.for_library(checkpoint.nesting, leaves, lists=False)
+        )
         rooms: dict[str, list[tuple[int, int]]] = {}
         streams: dict[str, _lazy.ByteStream] = {}
         with create(path) as file:

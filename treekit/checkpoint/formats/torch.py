@@ -110,7 +110,10 @@ class _Offsets:
         raw = _lazy.span(source, start + first, (extent,), np.dtype(np.uint8))
         return Entry(
             _lazy.borrowed(
-                shape, dtype, lambda: np.ndarray(shape, dtype, raw.read(), 0, strides), needs=raw.needs
+                shape,
+                dtype,
+                lambda: np.ndarray(shape, dtype, raw.read(), 0, strides),
+                needs=raw.needs,
             )
         )
 
@@ -135,7 +138,9 @@ def _load(
 
     def entry(leaf: object) -> Entry:
         if isinstance(leaf, StandIn):
-            return unreadable(f"{source.path} has a {leaf.name} here, and loading that could run code.")
+            return unreadable(
+                f"{source.path} has a {leaf.name} here, and loading that could run code."
+            )
         if not isinstance(leaf, torch.Tensor):
             return python_entry(leaf, source.path)
         return offsets.entry(torch, leaf, source) if offsets else tensor_entry(torch, leaf, source)

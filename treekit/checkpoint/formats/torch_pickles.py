@@ -73,7 +73,9 @@ def load(torch: ModuleType, path: Location, call: Callable[[], object]) -> tuple
         if needed and needed[1] not in stand_ins:
             stand_ins[needed[1]] = _stand_in(needed[1])
         elif filled:
-            stand_ins[filled[2]] = _stand_in(filled[2], collections.OrderedDict if filled[1] else list)
+            stand_ins[filled[2]] = _stand_in(
+                filled[2], collections.OrderedDict if filled[1] else list
+            )
         elif needed or stand_ins:
             raise needs_code(path, needed[1] if needed else list(stand_ins)[-1])
         else:  # PyTorch's own message advises turning the protection off.
@@ -82,7 +84,9 @@ def load(torch: ModuleType, path: Location, call: Callable[[], object]) -> tuple
 
 
 def needs_code(path: Location, name: str) -> TreeError:
-    return file_error(path, f"its pickle needs {name}, and loading that could run code.", SAVE_TENSORS)
+    return file_error(
+        path, f"its pickle needs {name}, and loading that could run code.", SAVE_TENSORS
+    )
 
 
 def plain_value(value: object) -> object:
