@@ -14,6 +14,7 @@ import pytest
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 from treekit.checkpoint import Rule, Rules
+from treekit.checkpoint.rules.overlaps import covers, overlap
 from treekit.checkpoint.rules.templates import Template
 from treekit.checkpoint.storage.sources import Source
 
@@ -180,7 +181,7 @@ def test_every_fault_is_reported_before_any_data_is_read(tmp_path, monkeypatch):
         Rule("rows", "r.{s}", split=QKV),
     ]
     opened = ck.open(tmp_path / "m.npz")
-    monkeypatch.setattr("treekit.checkpoint._open.open", lambda path: opened)
+    monkeypatch.setattr("treekit.checkpoint._open.open", lambda path, **options: opened)
     monkeypatch.delattr(Source, "open")
     message = refusal(ck.convert, tmp_path / "m.npz", tmp_path / "out.npz", rules)
     for expected in [
@@ -247,8 +248,8 @@ NAMES = [
 def test_templates_compare_as_the_names_that_they_match_do(first, second):
     one, other = Template(first, {}), Template(second, {})
     ones, others = ({name for name in NAMES if t.match(name) is not None} for t in (one, other))
-    assert one.overlaps(other) == bool(ones & others)
-    assert one.covers(other) <= (others <= ones)
+    assert overlap(one, other) == bool(ones & others)
+    assert covers(one, other) <= (others <= ones)
     assert all(one.fill(one.match(name)) == name for name in ones)
 
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
+import functools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from treekit._core.errors import tree_error
 from treekit._debug.describe.outline import show_bytes
 from treekit._debug.wording import show_count
-from treekit.checkpoint import _lazy
-from treekit.checkpoint._entry import Entry
+from treekit.checkpoint import _lazy, _open
+from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint._subtrees import beside
+from treekit.checkpoint.rules.rules import Rules
 
 Advance = Callable[[int], None]
 PATH_HELP = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
@@ -27,6 +32,60 @@ def not_negative(kind: Callable[[str], float], what: str) -> Callable[[str], flo
         raise argparse.ArgumentTypeError(f"{text!r} is not {what}, 0 or more")
 
     return parse
+
+
+def pair(form: str) -> Callable[[str], tuple[str, str]]:
+    def parse(text: str) -> tuple[str, str]:
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise argparse.ArgumentTypeError(f"{text!r} is not of the form {form}")
+        return name, value
+
+    return parse
+
+
+def unique_pairs(pairs: Sequence[tuple[str, str]], flag: str) -> dict[str, str]:
+    for name, count in collections.Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise tree_error(None, f"{flag} gives {name!r} {count} times.", "Give each name once.")
+    return dict(pairs)
+
+
+def add_rule_arguments(parser: argparse.ArgumentParser, source: str) -> None:
+    """The flags that `read_rules` and `open_with` take, for the argument called `source`."""
+    add = parser.add_argument
+    add("--at", metavar="NAME", help=f"use only the part of {source} under this name")
+    add(
+        "--with",
+        dest="others",
+        metavar="NAME=PATH",
+        type=pair("NAME=PATH"),
+        action="append",
+        default=[],
+        help=f"add another checkpoint to {source}, under the prefix NAME; may be repeated",
+    )
+    add(
+        "--rules",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help=f"TOML rules to apply to {source}; repeat it for further passes",
+    )
+    add("--inverse", action="store_true", help="apply the rules backwards")
+    add("--skip-drops", action="store_true", help="with --inverse, do without dropped tensors")
+
+
+def read_rules(files: Sequence[str], inverse: bool, skip_drops: bool) -> Rules:
+    if (inverse and not files) or (skip_drops and not inverse):
+        flag, needed = ("--inverse", "--rules FILE") if inverse else ("--skip-drops", "--inverse")
+        raise tree_error(None, f"{flag} needs {needed}.", f"Add it, or remove {flag}.")
+    rules = functools.reduce(Rules.then, files, Rules())
+    return rules.inverse(skip_drops) if inverse else rules
+
+
+def open_with(path: str, at: str | None, others: Sequence[tuple[str, str]]) -> Checkpoint:
+    paths = unique_pairs(others, "--with")
+    return beside(_open.open(path, at=at), {name: _open.open(p) for name, p in paths.items()})
 
 
 class Unread:

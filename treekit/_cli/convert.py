@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
-from treekit._cli.common import PATH_HELP, entry_json, print_json, progress, summary, total_bytes
+from treekit._cli.common import (
+    PATH_HELP,
+    add_rule_arguments,
+    entry_json,
+    open_with,
+    print_json,
+    progress,
+    read_rules,
+    summary,
+    total_bytes,
+)
+from treekit._core.numbered import fold_names, natural_key
 from treekit._core.paths import printable
 from treekit.checkpoint._convert import Conversion
 from treekit.checkpoint._entry import Entry
 from treekit.checkpoint.formats import WRITABLE
+from treekit.checkpoint.rules.apply import Move
+from treekit.checkpoint.rules.passes import Pass
+from treekit.checkpoint.rules.rule import Rule
+from treekit.checkpoint.rules.toml import value_toml
+from treekit.checkpoint.storage.locations import location
 
 SUMMARY = "write a checkpoint in another format, or under other names"
 
@@ -20,9 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, or no suffix for Orbax")
     formats = ", ".join(name for name in WRITABLE if name != "eqx")
     add("--format", metavar="F", help=f"in place of the target's suffix: {formats}")
-    add("--rules", metavar="FILE", help="TOML rules that rename, reshape or drop tensors")
+    add_rule_arguments(parser, "SOURCE")
+    skip = "leave out the names that this matches; may be repeated"
+    add("--skip", metavar="PATTERN", action="append", default=[], help=skip)
     add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
-    add("--dry-run", action="store_true", help="check and print the plan; write nothing")
+    add("--dry-run", action="store_true", help="check and print what would happen; write nothing")
     add("--verify", action="store_true", help="read the result back before it becomes the target")
     add("--overwrite", action="store_true", help="replace a checkpoint that is at TARGET")
 
@@ -31,7 +50,12 @@ def convert(
     source: str,
     target: str,
     format: str | None,
-    rules: str | None,
+    at: str | None,
+    others: list[tuple[str, str]],
+    rules: list[str],
+    inverse: bool,
+    skip_drops: bool,
+    skip: list[str],
     dtype: str | None,
     dry_run: bool,
     verify: bool,
@@ -39,25 +63,36 @@ def convert(
     as_json: bool,
 ) -> int:
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
-    conversion = Conversion(source, target, rules, dtype, format, overwrite)
+    conversion = Conversion(
+        lambda: open_with(source, at, others),
+        location(target),
+        read_rules(rules, inverse, skip_drops),
+        dtype,
+        format,
+        overwrite,
+        skip,
+    )
     before, after = conversion.source, conversion.result
     if dry_run:
         conversion.check()
     else:
         with progress("Converting", total_bytes(after) * (1 + verify)) as advance:
             conversion.run(verify, advance)
+    passes = _passes(conversion)
     if as_json:
         steps = [
             {
+                **({"pass": number} if len(passes) > 1 else {}),
                 "rule": move.rule,
-                "sources": {name: entry_json(before[name]) for name in move.sources},
-                "targets": {name: entry_json(after[name]) for name in move.targets},
+                "sources": {name: entry_json(entry) for name, entry in move.sources.items()},
+                "targets": {name: entry_json(entry) for name, entry in move.targets.items()},
             }
-            for move in conversion.moves
+            for number, moves in enumerate(passes, 1)
+            for move in moves
         ]
         print_json(
             {
-                "source": str(before.paths[0]),
+                "source": before.origin,
                 "target": str(conversion.target),
                 "format": conversion.format,
                 "written": not dry_run,
@@ -68,25 +103,69 @@ def convert(
             }
         )
         return 0
-    for move in conversion.moves if dry_run else ():
-        sources = _listed(move.sources, before)
-        targets = _listed(move.targets, after) or ["dropped"]
-        cause = f"  (rule {move.rule})" if move.rule else ""
-        if len(sources) == len(targets) == 1:
-            print(f"{sources[0]} -> {targets[0]}{cause}")
-        else:
-            print("\n".join(sources) + cause, *targets, sep="\n  -> ")
-    dropped = sum(len(move.sources) for move in conversion.moves if not move.targets)
+    for number, moves in enumerate(passes if dry_run else (), 1):
+        if len(passes) > 1:
+            print(f"Pass {number}:")
+        for text in _described(moves, conversion.passes[number - 1 : number]):
+            print(text)
+    dropped = sum(len(move.sources) for moves in passes for move in moves if not move.targets)
     line = (
         f"{'Would write' if dry_run else 'Wrote and verified' if verify else 'Wrote'} "
-        f"{conversion.target} ({conversion.format}): {summary(after)}, from {before.paths[0]}."
+        f"{conversion.target} ({conversion.format}): {summary(after)}, from {before.origin}."
     )
     print(printable(line + (f" {dropped} dropped." if dropped else "")))
     return 0
 
 
-def _listed(names: list[str], entries: Mapping[str, Entry]) -> list[str]:
-    """A line for each name, or one for a long run of like tensors."""
-    if len(names) > 4 and len({str(entries[name]) for name in names}) == 1:
-        return [printable(f"{names[0]} … {names[-1]} {len(names)} × {entries[names[0]]}")]
-    return [printable(f"{name} {entries[name]}") for name in names]
+def _passes(conversion: Conversion) -> list[list[Move]]:
+    """Each pass's moves. The last has the tensors as they are written, after --dtype."""
+    unchanged = [Move({name: e}, {name: e}, None) for name, e in conversion.source.items()]
+    *earlier, last = conversion.moves or [unchanged]
+    written = conversion.result.entries
+    return [*earlier, [m._replace(targets={n: written[n] for n in m.targets}) for m in last]]
+
+
+def _described(moves: list[Move], each: Sequence[Pass]) -> Iterator[str]:
+    """Moves that differ only in their numbers, as each layer's do, are shown as one."""
+    kinds: dict[object, list[Move]] = {}
+    for move in moves:
+        sides = (move.sources, move.targets)
+        outline = [
+            frozenset((re.sub("[0-9]+", "0", n), str(e)) for n, e in s.items()) for s in sides
+        ]
+        kinds.setdefault((move.rule, *outline), []).append(move)
+    for alike in kinds.values():
+        number = alike[0].rule
+        sources = _listed({name: e for move in alike for name, e in move.sources.items()})
+        targets = _listed({name: e for move in alike for name, e in move.targets.items()})
+        targets = targets or ["dropped" if number else "skipped"]
+        cause = f"  (rule {number}{_arithmetic(each[0].rules[number - 1])})" if number else ""
+        if len(sources) == len(targets) == 1:
+            yield f"{sources[0]} -> {targets[0]}{cause}"
+        else:
+            yield "\n  -> ".join(["\n".join(sources) + cause, *targets])
+
+
+def _arithmetic(rule: Rule) -> str:
+    """What a rule does that the names and shapes don't show."""
+    keys = {key: getattr(rule, key) for key in ("compute", "take", "pad", "fill")}
+    return printable("".join(f", {k} = {value_toml(v)}" for k, v in keys.items() if v is not None))
+
+
+def _listed(entries: Mapping[str, Entry]) -> list[str]:
+    """A line for each run of like tensors."""
+    by_type: dict[str, list[str]] = {}
+    for name, entry in entries.items():
+        by_type.setdefault(str(entry), []).append(name)
+    lines = []
+    for kind, names in by_type.items():
+        for label, indices in fold_names(names):
+            run = sorted((names[index] for index in indices), key=natural_key)
+            if (
+                label.count("…") == 1 and "," not in label
+            ):  # It has no gaps, so its ends say it all.
+                label = f"{run[0]} … {run[-1]}"
+            lines.append(
+                printable(f"{label} {len(run)} × {kind}" if run[1:] else f"{label} {kind}")
+            )
+    return lines

@@ -13,7 +13,7 @@ from treekit._debug.diff.functions import diff as diff_leaves
 from treekit._debug.wording import show_count
 from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint, Entry, unreadable_faults
-from treekit.checkpoint.rules.plan import plan
+from treekit.checkpoint.rules.apply import apply_rules
 from treekit.checkpoint.rules.rules import as_rules
 
 SUMMARY = "compare two checkpoints by name"
@@ -47,7 +47,7 @@ def diff(left: str, right: str, rules: str | None, rtol: float, atol: float, as_
 
 
 def _planned(path: str, rules: str | None) -> Checkpoint:
-    result, _, faults, _ = plan(_open.open(path), as_rules(rules))
+    result, _, faults, _ = apply_rules(_open.open(path), as_rules(rules))
     raise_faults(faults + unreadable_faults(result))
     return result
 

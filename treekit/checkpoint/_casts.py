@@ -14,7 +14,7 @@ from treekit._core.leaves import dtype_kind, fit_number, float_info, value_range
 from treekit._core.paths import show_value
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import name_path
-from treekit.checkpoint._lazy import Array, Lazy
+from treekit.checkpoint._lazy import Array, Lazy, Window
 
 _SHORT_NAMES = {
     **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
@@ -30,7 +30,7 @@ class CastError(TreeError):
     fault: Fault
 
 
-def _refusal(name: str, cause: str, remedy: str) -> CastError:
+def refusal(name: str, cause: str, remedy: str) -> CastError:
     fault = Fault(name_path(name), cause, remedy)
     error = CastError(str(tree_error(*fault)), name_path(name))
     error.fault = fault
@@ -64,18 +64,19 @@ def may_round(source: Any, target: Any) -> bool:
     return bool(want.nmant < have.nmant or want.maxexp < have.maxexp)
 
 
-def cast(data: Lazy, dtype: np.dtype[Any], name: str, *, rounding: bool) -> Lazy:
+def cast(data: Lazy, dtype: np.dtype[Any], name: str, *, rounding: bool, context: str = "") -> Lazy:
     """`data` as `dtype`. Reading it raises `CastError` at a value that would not survive."""
     if data.dtype == dtype:
         return data
 
     def blocks() -> Iterator[Array]:
         for block in data.blocks():
-            with np.errstate(all="ignore"):
-                result = _cast_block(block, dtype, name, rounding)
-            yield result
+            yield cast_block(block, dtype, name, rounding=rounding, context=context)
 
-    return _lazy.from_blocks(data.shape, dtype, blocks)
+    def narrow(window: Window) -> Lazy:
+        return cast(data.window(window), dtype, name, rounding=rounding, context=context)
+
+    return _lazy.from_blocks(data.shape, dtype, blocks, data.narrow and narrow, data.needs)
 
 
 def from_raw(data: Lazy, dtype: np.dtype[Any], name: str) -> Lazy:
@@ -93,7 +94,7 @@ def from_raw(data: Lazy, dtype: np.dtype[Any], name: str) -> Lazy:
             if is_wrong.any():
                 byte = int(codes[is_wrong.argmax()]) & 0xFF
                 cause = f"the file has untyped bytes, and {byte:#04x} is no {dtype}."
-                raise _refusal(name, cause, "Give `like` the dtype that was saved.")
+                raise refusal(name, cause, "Give `like` the dtype that was saved.")
             yield block.view(dtype)
 
     return _lazy.from_blocks(data.shape, dtype, blocks)
@@ -106,9 +107,28 @@ def _widen(block: Array) -> Array:
     return block.astype(np.int8) if block.dtype.isbuiltin == 2 else block
 
 
-def _cast_block(block: Array, dtype: np.dtype[Any], name: str, rounding: bool) -> Array:
+def cast_block(
+    block: Array,
+    dtype: np.dtype[Any],
+    name: str,
+    *,
+    rounding: bool,
+    context: str = "",
+    remedy: str | None = None,
+) -> Array:
+    if block.dtype == dtype:
+        return block
+    with np.errstate(all="ignore"):
+        return _cast_block(block, dtype, name, rounding, context, remedy)
+
+
+def _cast_block(
+    block: Array, dtype: np.dtype[Any], name: str, rounding: bool, context: str, advice: str | None
+) -> Array:
     def refuse(value: Any, effect: str, remedy: str) -> CastError:
-        return _refusal(name, f"the {block.dtype} value {value} {effect}.", remedy)
+        return refusal(
+            name, f"{context}the {block.dtype} value {value} {effect}.", advice or remedy
+        )
 
     values, keep = _widen(block), "Choose a dtype that holds it, or leave it as it is."
     is_float = values.dtype.kind in "fc"

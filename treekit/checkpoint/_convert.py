@@ -7,29 +7,37 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import dtype_kind
-from treekit.checkpoint import _casts, _lazy, _open
+from treekit._core.patterns import Selector
+from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import (
     Checkpoint,
     Entry,
     unreadable_faults,
 )
+from treekit.checkpoint._sources import apply_skipping, open_source
+from treekit.checkpoint._subtrees import At
 from treekit.checkpoint._write import prepare, target_format, write_checkpoint
-from treekit.checkpoint.rules.plan import plan
-from treekit.checkpoint.rules.rules import RulesLike, as_rules
+from treekit.checkpoint.rules.apply import Move
+from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules, passes_of
 from treekit.checkpoint.storage.files import StrPath, file_error
-from treekit.checkpoint.storage.locations import Location, is_within, location, real
+from treekit.checkpoint.storage.locations import Location, StorageOptions, is_within, location, real
 
 
 def convert(
-    source: StrPath,
+    source: object,
     target: StrPath,
     rules: RulesLike = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     format: str | None = None,
     overwrite: bool = False,
+    *,
+    at: At = None,
+    skip: Selector = (),
+    storage_options: StorageOptions = None,
 ) -> None:
     """Stream a checkpoint into another format, through `rules`, casting its floats to `dtype`.
 
@@ -39,9 +47,26 @@ def convert(
     >>> dict(tk.checkpoint.open("after.msgpack"))
     {'dense.kernel': <bfloat16[2,3]>}
 
-    A rule's own `dtype` wins over this one.
+    Args:
+        source: A path or URL; or a tree in memory, which may hold opened checkpoints.
+        target: A path or URL. It is written whole, or not at all.
+        rules: `Rules`, a list of `Rule`, or the path of a rule file.
+        dtype: The dtype for every float array, but those that a rule gives a `dtype`.
+        format: The target's format, in place of the one that its suffix names.
+        overwrite: Replace a checkpoint that is at `target`.
+        at: Convert only the part under this name. It applies before `skip` and `rules`.
+        skip: Patterns of names to leave out.
+        storage_options: Options for a URL's fsspec file system, such as credentials.
     """
-    Conversion(source, target, rules, dtype, format, overwrite).run()
+    Conversion(
+        lambda: open_source(source, at, storage_options),
+        location(target, storage_options),
+        as_rules(rules),
+        dtype,
+        format,
+        overwrite,
+        skip,
+    ).run()
 
 
 class Conversion:
@@ -49,14 +74,15 @@ class Conversion:
 
     def __init__(
         self,
-        source: StrPath,
-        target: StrPath,
-        rules: RulesLike,
-        dtype: Any,
+        open: Callable[[], Checkpoint],
+        target: Location,
+        rules: Rules,
+        dtype: DTypeLike | None,
         format: str | None,
         overwrite: bool,
+        skip: Selector,
     ) -> None:
-        self.target, self.overwrite = location(target), overwrite
+        self.target, self.overwrite = target, overwrite
         self.format = target_format(self.target, format)
         if self.format == "eqx":
             cause = (
@@ -67,13 +93,12 @@ class Conversion:
         if float_dtype is not None and dtype_kind(float_dtype) != "float":
             cause = f"dtype casts floats only, and {float_dtype} is no float."
             raise tree_error(None, cause, "To cast particular tensors, give a rule a dtype.")
-        rules = as_rules(rules)
-        self.source = _open.open(source)
+        self.source, self.passes = open(), passes_of(rules)
         _check_apart(self.source, self.target)
-        self.result, self.moves, faults, _ = plan(self.source, rules)
+        self.result, self.moves, faults, _ = apply_skipping(self.source, rules, skip)
         raise_faults(faults + unreadable_faults(self.result))
         if float_dtype is not None:
-            typed = {n for m in self.moves if m.rule and rules[m.rule - 1].dtype for n in m.targets}
+            typed = _typed_names(rules, self.moves)
             entries = {
                 name: entry if name in typed else _cast(name, entry, float_dtype)
                 for name, entry in self.result.items()
@@ -96,6 +121,19 @@ class Conversion:
         write_checkpoint(result, self.target, self.format, self.overwrite, verify)
 
 
+def _typed_names(rules: Rules, moves: list[list[Move]]) -> set[str]:
+    """The names whose dtype a rule has chosen, in any pass."""
+    typed: set[str] = set()
+    for each, made in zip(passes_of(rules), moves):
+        typed = {
+            name
+            for move in made
+            if (move.rule and each.rules[move.rule - 1].dtype) or not typed.isdisjoint(move.sources)
+            for name in move.targets
+        }
+    return typed
+
+
 def _cast(name: str, entry: Entry, dtype: np.dtype[Any]) -> Entry:
     if entry.form != "array" or dtype_kind(entry.dtype) != "float":
         return entry
@@ -104,7 +142,8 @@ def _cast(name: str, entry: Entry, dtype: np.dtype[Any]) -> Entry:
 
 def _check_apart(source: Checkpoint, target: Location) -> None:
     """A target may replace the whole source, but never a part of it or something around it."""
-    parts = [real(path) for path in source.paths]
-    if parts != [real(target)] and any(is_within(target, p) or is_within(p, target) for p in parts):
-        cause = f"writing here would harm the source, {source.paths[0]}."
+    is_replaced = [real(path) for path in source.paths] == [real(target)]
+    harmed = next((p for p in source.paths if is_within(target, p) or is_within(p, target)), None)
+    if harmed and not is_replaced:
+        cause = f"writing here would harm the source, {harmed}."
         raise file_error(target, cause, "Choose a path outside it.")

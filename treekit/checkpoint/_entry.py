@@ -21,6 +21,7 @@ from treekit.checkpoint._nesting import FLAT
 from treekit.checkpoint.storage.locations import Location
 
 Form = Literal["array", "number", "key", "constant", "unreadable"]
+IN_MEMORY = "tree"  # The format of a checkpoint that is made from a tree.
 NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
     bool: np.dtype(np.bool_),
     int: np.dtype(np.int64),
@@ -38,6 +39,8 @@ class Entry:
     # A key's implementation; a constant (a string, or an integer past 64 bits); or why it
     # can't be read.
     detail: Any = None
+    # The array in memory that this is, unchanged, so that loading it need not copy it.
+    leaf: object = None
 
     @property
     def shape(self) -> Shape:
@@ -169,6 +172,11 @@ class Checkpoint(Mapping[str, Entry]):
     paths: tuple[Location, ...] = ()
     # The names are only positions, as in an .eqx file from elsewhere.
     nameless: bool = False
+
+    @property
+    def origin(self) -> str:
+        """What a message calls it."""
+        return str(self.paths[0]) if self.paths and self.format != IN_MEMORY else "the source tree"
 
     @functools.cached_property
     def long_names(self) -> dict[str, str]:

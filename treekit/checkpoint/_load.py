@@ -3,35 +3,43 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import is_array, is_function_or_string, is_python_number, is_shaped
+from treekit._core.leaves import is_array, is_shaped
 from treekit._core.nodes.statics import is_mutable
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.nodes.walker import walk
-from treekit._core.paths import Path, show_path, show_value
+from treekit._core.paths import Path, show_path
 from treekit._core.patterns import Selector, mark_leaves, selectors
-from treekit.checkpoint import _nesting, _open
-from treekit.checkpoint._entry import Checkpoint, name_path, unreadable_faults
-from treekit.checkpoint._fitting import Fit, fit
+from treekit.checkpoint import _nesting
+from treekit.checkpoint._entry import Checkpoint, unreadable_faults
+from treekit.checkpoint._fitting import Fit, Fitter, unchanged_leaves
+from treekit.checkpoint._matching import has_rules, pair_names
 from treekit.checkpoint._placing import read_entries, read_leaves
-from treekit.checkpoint._suggestions import Suggester
-from treekit.checkpoint.rules.plan import Plan, nameless_fault, plan
-from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules
-from treekit.checkpoint.storage.files import StrPath
+from treekit.checkpoint._sources import apply_skipping, is_path, open_source, picks_nothing
+from treekit.checkpoint._subtrees import At, at_name
+from treekit.checkpoint._suggestions import Suggester, node_names
+from treekit.checkpoint.rules.rules import RulesLike, as_rules
+from treekit.checkpoint.storage.locations import StorageOptions
 
 T = TypeVar("T")
 
 
 @overload
 def load(
-    path: StrPath, like: None = None, rules: RulesLike = None, *, skip: Selector = ()
+    path: object,
+    like: None = None,
+    rules: RulesLike = None,
+    *,
+    skip: Selector = (),
+    registry: str = "auto",
+    at: At = None,
+    storage_options: StorageOptions = None,
 ) -> Any: ...
 @overload
 def load(
-    path: StrPath,
+    path: object,
     like: T,
     rules: RulesLike = None,
     keep: Selector = (),
@@ -39,17 +47,21 @@ def load(
     cast: bool = False,
     *,
     registry: str = "auto",
+    at: At = None,
+    storage_options: StorageOptions = None,
 ) -> T: ...
 def load(
-    path: StrPath,
-    like: Any = None,
+    path: object,
+    like: object = None,
     rules: RulesLike = None,
     keep: Selector = (),
     skip: Selector = (),
     cast: bool = False,
     *,
     registry: str = "auto",
-) -> Any:
+    at: At = None,
+    storage_options: StorageOptions = None,
+) -> object:
     """Read a checkpoint into a tree like `like`, matching by name; or, without it, as builtins.
 
     >>> tk.checkpoint.save("loaded.npz", {"body": np.ones(2, np.float32), "old_head": np.ones(9)})
@@ -57,31 +69,40 @@ def load(
     >>> tk.checkpoint.load("loaded.npz", like, keep="head", skip="old_head")
     {'body': Array([1., 1.], dtype=float32), 'head': Array([0.], dtype=float32)}
 
-    Each leaf gets the kind, dtype and sharding that `like` has. `keep` picks leaves to take from
-    `like`, and `skip` names in the file to leave: any other gap is an error. `cast` allows
-    floats to be rounded.
+    Each leaf gets the kind, dtype and sharding that `like` has. A name that only one side has is
+    an error, unless `keep` or `skip` picks it.
+
+    Args:
+        path: A path or URL; or a tree in memory, such as a PyTorch `state_dict`, which may hold
+            opened checkpoints. Its arrays that need no change are used as they are, not copied.
+        like: The tree to fill, or its `jax.eval_shape`.
+        rules: `Rules`, a list of `Rule`, or the path of a rule file.
+        keep: Patterns of leaves to take from `like`.
+        skip: Patterns of names to leave unread.
+        cast: Allow floats to be rounded to a narrower dtype.
+        registry: Which library's pytree registry opens `like`.
+        at: Read only the part under this name, such as `"state.params"`. It applies before
+            `skip` and `rules`.
+        storage_options: Options for a URL's fsspec file system, such as credentials.
     """
     if like is None and selectors(keep):
         raise tree_error(None, "keep takes leaves from `like`, and there is none.", "Pass like=.")
+    if is_path(like) and not is_path(path):
+        cause = f"expected a path, got {type(path).__name__}."
+        raise tree_error(None, cause, "The path comes first, as in load(path, like).")
     rules = as_rules(rules)
-    source = _open.open(path)
-    planned = _plan_without(source, rules, skip)
+    applied = apply_skipping(open_source(path, at, storage_options, registry), rules, skip)
+    checkpoint, faults = applied.result, applied.faults
     if like is None:
-        raise_faults(planned.faults + unreadable_faults(planned.result))
-        return _as_builtins(planned.result)
+        raise_faults(faults + unreadable_faults(checkpoint))
+        return _as_builtins(checkpoint)
 
     leaves, structure = flatten(like, registry)
-    faults = planned.faults
     kept = _kept(like, leaves, structure, keep, faults)
-    if source.nameless and all(move.targets in ([], move.sources) for move in planned.moves):
-        names = _match_positions(planned.result, leaves, kept, faults)
-    else:
-        count = len(faults)
-        names = _match_names(planned, leaves, structure, kept, faults)
-        if source.nameless and faults[count:] and nameless_fault(source) not in faults:
-            faults.insert(0, nameless_fault(source))
+    names = pair_names(applied, leaves, structure, faults, kept, at_name(at))
+    fitter = Fitter(checkpoint, cast, has_rules(applied))
     fits = {
-        index: fit(planned.result[name], leaves[index], structure.paths[index], cast)
+        index: fitter.fit(name, leaves[index], structure.paths[index])
         for name, index in names.items()
     }
     faults += [found for found in fits.values() if isinstance(found, Fault)]
@@ -95,41 +116,16 @@ def load(
 
 
 def _as_builtins(checkpoint: Checkpoint) -> Any:
-    values = read_entries(checkpoint.entries)
+    shared = {n: v for n, v in unchanged_leaves(checkpoint).items() if is_array(v)}
+    values = read_entries({n: e for n, e in checkpoint.entries.items() if n not in shared})
+    if shared:
+        values = {name: shared[name] if name in shared else values[name] for name in checkpoint}
     nesting = checkpoint.nesting
     if nesting is _nesting.FLAT:
         if checkpoint.format not in ("msgpack", "orbax"):
             return values
         nesting = _nesting.nest(values)
     return _nesting.fill(nesting, lambda name, _: values[name])
-
-
-def _picks_nothing(argument: str, part: Any, hint: str) -> Fault:
-    cause = f"{argument}={show_value(part, 200)} picks nothing.{hint}"
-    return Fault(None, cause, "Correct the pattern, or remove it.")
-
-
-def _node_names(names: Sequence[str]) -> list[str]:
-    return list({n[:end]: 0 for n in names for end, char in enumerate(f"{n}.") if char == "."})
-
-
-def _plan_without(source: Checkpoint, rules: Rules, skip: Selector) -> Plan:
-    """A pattern that picks none of the file's names is tried on those that the rules make."""
-
-    def picked(checkpoint: Checkpoint, part: Any) -> set[str]:
-        pattern = str(part) if isinstance(part, Path) else part
-        return {n.path[0] for n, yes in mark_leaves(checkpoint.entries, pattern, "jax") if yes}
-
-    before = [(part, picked(source, part)) for part in selectors(skip)]
-    planned = plan(source, rules, {name for _, names in before for name in names})
-    after = [(part, picked(planned.result, part)) for part, names in before if not names]
-    for part, names in after:
-        if not names:
-            hint = Suggester()(str(part), _node_names(list(source)))
-            planned.faults.append(_picks_nothing("skip", part, hint))
-    if late := {name for _, names in after for name in names}:
-        return planned._replace(result=plan(planned.result, Rules(), late).result)
-    return planned
 
 
 def _kept(
@@ -140,61 +136,14 @@ def _kept(
         marks = mark_leaves(like, part, structure.registry)
         picked = {index for index, (_, yes) in enumerate(marks) if yes}
         if not picked:
-            hint = Suggester()(str(part), _node_names(structure.names()))
-            faults.append(_picks_nothing("keep", part, hint))
+            hint = Suggester()(str(part), node_names(structure.names()))
+            faults.append(picks_nothing("keep", part, hint))
         kept |= picked
     for index in sorted(kept):
         if is_shaped(leaves[index]) and not is_array(leaves[index]):
             cause = "keep picks it, but `like` has only its shape."
             faults.append(Fault(structure.paths[index], cause, "Give `like` a real array there."))
     return kept
-
-
-def _match_names(
-    planned: Plan, leaves: list[Any], structure: Structure, kept: set[int], faults: list[Fault]
-) -> dict[str, int]:
-    """For each name to read, in the checkpoint's order, the index of its leaf."""
-    checkpoint, names = planned.result, structure.names()
-    found = {name: index for index, name in enumerate(names) if name in checkpoint.entries}
-    absent = []
-    for index, name in enumerate(names):
-        if name in checkpoint.entries:
-            continue
-        # Either side may have the `value` that an NNX variable adds.
-        short = str(structure.short_paths[index])
-        other = short if short in checkpoint.entries else checkpoint.long_names.get(name)
-        if other is not None and other not in found:
-            found[other] = index
-        elif index not in kept and not is_function_or_string(leaves[index]):
-            absent.append((index, short))
-
-    spare = [name for name in checkpoint if name not in found]
-    suggest, file = Suggester(), checkpoint.paths[0]
-    for index, short in absent:
-        if all(t.match(short) is t.match(names[index]) is None for t in planned.unmade):
-            cause = f"missing from {file}.{suggest(short, spare)}"
-            remedy = "Rename a tensor to it with a rule, or take it from `like` with keep=."
-            faults.append(Fault(structure.paths[index], cause, remedy))
-    remedy = "Rename it with a rule, or leave it with skip=."
-    faults += [Fault(name_path(n), "unexpected: `like` has no such leaf.", remedy) for n in spare]
-    return {name: found[name] for name in checkpoint if name in found and found[name] not in kept}
-
-
-def _match_positions(
-    checkpoint: Checkpoint, leaves: list[Any], kept: set[int], faults: list[Fault]
-) -> dict[str, int]:
-    """Equinox writes one record for each array or number. Kept leaves may have theirs or not."""
-    stored = [i for i, leaf in enumerate(leaves) if is_shaped(leaf) or is_python_number(leaf)]
-    for indices in (stored, [index for index in stored if index not in kept]):
-        if len(indices) == len(checkpoint):
-            return {name: index for name, index in zip(checkpoint, indices) if index not in kept}
-    cause = (
-        f"{checkpoint.paths[0]} has {len(checkpoint)} records, but `like` has {len(stored)} "
-        "arrays and numbers."
-    )
-    remedy = "It has no names, so it loads by position: pass the model that it was saved from."
-    faults.append(Fault(None, cause, remedy))
-    return {}
 
 
 def _warn_if_tied(like: Any, registry: str) -> None:

@@ -8,6 +8,7 @@ from treekit.checkpoint import _nesting
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._locating import locate
 from treekit.checkpoint._recognising import recognise
+from treekit.checkpoint._subtrees import At, subtree
 from treekit.checkpoint.formats import FORMATS, shards
 from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
@@ -18,7 +19,7 @@ from treekit.checkpoint.storage.files import (
 from treekit.checkpoint.storage.locations import Location, StorageOptions, location
 
 
-def open(path: StrPath, *, storage_options: StorageOptions = None) -> Checkpoint:
+def open(path: StrPath, *, at: At = None, storage_options: StorageOptions = None) -> Checkpoint:
     """A checkpoint's names, each with a `shape`, a `dtype` and `read()`. It reads no data.
 
     >>> tk.checkpoint.save("opened.npz", {"dense": {"w": np.ones((2, 3), np.float32)}})
@@ -26,12 +27,13 @@ def open(path: StrPath, *, storage_options: StorageOptions = None) -> Checkpoint
     >>> entry.shape, entry.dtype, float(entry.read().sum())
     ((2, 3), dtype('float32'), 6.0)
 
-    `path` is a file, a shard index, a model's folder, or an Orbax run, step or item.
+    `path` is a file, a shard index, a model's folder, or an Orbax run, step or item. `at` opens
+    only the part under that name, such as `"state.params"`.
     """
     found = location(path, storage_options)
     with reading(found):
         found = locate(found)
-    return read(found)
+    return subtree(read(found), at)
 
 
 def read(path: Location, format: str | None = None, *, is_shard: bool = False) -> Checkpoint:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,43 +14,73 @@ import numpy as np
 
 from treekit._core.bits import key_format, plain_shape
 from treekit._core.compat import is_tracer
+from treekit._core.editing import replace
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import dtype_kind, is_numpy, is_python_number, is_shaped, show_leaf
 from treekit._core.nodes.shells import Shell
-from treekit._core.nodes.structure import flatten
+from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.nodes.walker import walk
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import (
+    IN_MEMORY,
     NUMBER_DTYPES,
     Checkpoint,
     Entry,
     key_data_type,
     python_entry,
-    unreadable_faults,
 )
+from treekit.checkpoint._subtrees import nesting_in_a_tree
 from treekit.checkpoint.formats.torch import tensor_entry
 
 _KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 
-def from_tree(tree: Any, registry: str) -> Checkpoint:
+@dataclasses.dataclass(frozen=True)
+class _Opened:
+    """An opened checkpoint, as one leaf of a tree."""
+
+    checkpoint: Checkpoint
+    shape = dtype = None
+
+
+def from_tree(tree: object, registry: str) -> Checkpoint:
     leaves, structure = flatten(tree, registry)
-    entries, faults = {}, []
-    nodes: list[Any] = [None] * structure.slot_count
-    for name, path, slot, leaf in zip(
-        structure.names(), structure.paths, structure.leaf_slots, leaves
-    ):
-        if callable(leaf) and not is_shaped(leaf):
-            continue
+    if any(shell.type is Checkpoint for shell, *_ in structure.branches):
+        nodes = walk(tree, registry, lambda value: isinstance(value, Checkpoint))
+        opened = {n.path: _Opened(n.value) for n in nodes if isinstance(n.value, Checkpoint)}
+        leaves, structure = flatten(replace(tree, opened, registry=registry), registry)
+    entries: dict[str, Entry] = {}
+    faults, ends = [], list[object]()
+    for name, path, leaf in zip(structure.names(), structure.paths, leaves):
         _nesting.check_name(name)
-        if refusal := _refusal(leaf):
+        if isinstance(leaf, _Opened):
+            for inner, entry in leaf.checkpoint.items():
+                entries[f"{name}.{inner}" if name and inner else name or inner] = entry
+            ends.append(nesting_in_a_tree(leaf.checkpoint))
+        elif callable(leaf) and not is_shaped(leaf):
+            ends.append(None)
+        elif not isinstance(leaf, Entry) and (refusal := _refusal(leaf)):
             faults.append(Fault(path, *refusal))
         else:
-            entries[name], nodes[slot] = _leaf_entry(leaf), _nesting.LEAF
-    raise_faults(faults + unreadable_faults(entries))
+            entries[name] = _leaf_entry(leaf)
+            ends.append(_nesting.LEAF)
+    raise_faults(faults)
+    nesting = nesting_of(structure, ends)
+    _nesting.separate(nesting)
+    inside = [leaf.checkpoint for leaf in leaves if isinstance(leaf, _Opened)]
+    extra = {key: text for part in reversed(inside) for key, text in part.extra.items()}
+    paths = tuple(path for part in inside for path in part.paths)
+    return Checkpoint(entries, nesting, extra, IN_MEMORY, paths)
+
+
+def nesting_of(structure: Structure, ends: Sequence[object]) -> object:
+    """The tree's containers as builtins, with one of `ends` in place of each leaf."""
+    nodes: list[object] = [None] * structure.slot_count
+    for slot, end in zip(structure.leaf_slots, ends):
+        nodes[slot] = end
     for shell, slot, start, stop in reversed(structure.branches):
         nodes[slot] = _container(shell, nodes[start:stop], structure.slot_paths[slot])
-    _nesting.separate(nodes[0])
-    return Checkpoint(entries, nodes[0])
+    return nodes[0]
 
 
 def _container(shell: Shell, children: list[Any], path: Any) -> Any:
@@ -106,9 +138,11 @@ def _leaf_entry(leaf: Any) -> Entry:
         data = _lazy.borrowed(shape, words, lambda: np.asarray(jax.random.key_data(leaf)))
         return Entry(data, "key", _key_impl(leaf.dtype))
     if isinstance(leaf, jax.Array):
-        return Entry(_lazy.borrowed(leaf.shape, leaf.dtype, lambda: _to_host(leaf)))
+        return Entry(_lazy.borrowed(leaf.shape, leaf.dtype, lambda: _to_host(leaf)), leaf=leaf)
     if _is_tensor(leaf):
-        return tensor_entry(sys.modules["torch"], leaf)
+        return dataclasses.replace(tensor_entry(sys.modules["torch"], leaf), leaf=leaf)
+    if type(leaf) is np.ndarray and leaf.dtype.isnative:
+        return Entry(_lazy.in_memory(leaf), leaf=leaf)
     value = leaf.value if isinstance(leaf, enum.Enum) else leaf
     if isinstance(value, str | bytes) or is_python_number(value):
         value = next(cls for cls in (*NUMBER_DTYPES, str, bytes) if isinstance(value, cls))(value)

@@ -10,6 +10,7 @@ from treekit.checkpoint._entry import (
     Checkpoint,
     name_path,
     same_value,
+    unreadable_faults,
 )
 from treekit.checkpoint._trees import from_tree
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer
@@ -42,6 +43,7 @@ def save(
         checkpoint = from_tree(tree, registry)
     except PastLimit as error:
         raise tree_error(None, f"the tree can't be saved: {error}.", "Save it in parts.") from None
+    raise_faults(unreadable_faults(checkpoint))
     write_checkpoint(checkpoint, target, format, overwrite)
 
 

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from treekit._core.errors import import_extra, tree_error
+from treekit._core import recipes
+from treekit._core.errors import tree_error
+from treekit._core.leaves import dtype_kind, fit_number
 from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import Entry, name_path, same_value
-from treekit.checkpoint._lazy import Array, Lazy
-from treekit.checkpoint.rules.rule import Parts
-from treekit.checkpoint.storage.files import MAX_ENTRIES
+from treekit.checkpoint._lazy import Array, Lazy, Shape
+from treekit.checkpoint.rules import arrays
+from treekit.checkpoint.rules.keys import Parts, selection
+from treekit.checkpoint.storage.files import MAX_AXES, MAX_ENTRIES
 
+_MAX_BYTES = 10**12
 _CHECK_THE_RULE = "Change the rule, or put a more specific one before it."
 
 
@@ -40,17 +45,62 @@ def _leading(entry: Entry, step: str) -> int:
     return entry.shape[0]
 
 
-def unstack(entry: Entry) -> list[Entry]:
-    count = _leading(entry, "unstack")
-    if not 0 < count <= MAX_ENTRIES:
+def check_size(shape: Shape, dtype: np.dtype[np.generic], step: str) -> None:
+    if len(shape) > MAX_AXES:
+        raise StepError(f"{step} would make {len(shape)} axes, past the limit of {MAX_AXES}")
+    if math.prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
+        raise StepError(f"{step} would make {dtype}{list(shape)}, past the limit of 1 TB")
+
+
+def _positions(axis: int | Sequence[int] | None, count: int, ndim: int, what: str) -> list[int]:
+    """Where `count` stacked axes are, among `ndim`. One number stands for a run of them."""
+    if axis is None or isinstance(axis, int):
+        first = ndim + axis - count + 1 if axis and axis < 0 else axis or 0
+        found = list(range(first, first + count))
+    else:
+        found = [position + ndim if position < 0 else position for position in axis]
+    if len(set(found)) < count or not all(0 <= position < ndim for position in found):
+        need = "a leading axis" if count == 1 else f"{count} leading axes"
+        raise StepError(what.format(need if axis is None else f"room for axis = {axis}"))
+    return found
+
+
+def unstack(
+    entry: Entry, count: int, axis: int | Sequence[int] | None
+) -> tuple[Shape, list[Entry]]:
+    """The lengths of the `count` axes that are taken apart, and the parts in C order."""
+    places = _positions(axis, count, len(entry.shape), f"unstack needs {{}}, and this is {entry}")
+    lengths = tuple(entry.shape[place] for place in places)
+    total = math.prod(lengths)
+    if not 0 < total <= MAX_ENTRIES:
         raise StepError(f"unstack makes 1 to {MAX_ENTRIES:,} names, and this is {entry}")
-    return [_with_data(entry, part) for part in _lazy.cut(entry.data, range(count))]
+    others = [place for place in range(len(entry.data.shape)) if place not in places]
+    data = arrays.transposed(entry.data, places + others)
+    data = arrays.reshaped(data, (total, *data.shape[count:]))
+    return lengths, [_with_data(entry, part) for part in _lazy.cut(data, range(total))]
+
+
+def stack(entries: Mapping[str, Entry], lengths: Shape, axis: int | Sequence[int] | None) -> Entry:
+    """`entries` are in C order over the new axes, which have these `lengths`."""
+    first, joined = next(iter(entries.values())), join(entries, "stack")
+    count, shape = len(lengths), (*lengths, *first.data.shape)
+    check_size(shape, first.data.dtype, "stack")
+    what = f"stack needs {{}}, and each part is {first}"
+    order = list(range(count, len(shape)))
+    places = _positions(axis, count, count + len(first.shape), what)
+    for place, new in sorted(zip(places, range(count))):
+        order.insert(place, new)
+    return _with_data(first, arrays.transposed(arrays.reshaped(joined.data, shape), order))
 
 
 def split(entry: Entry, parts: Parts) -> list[Entry]:
     needed = sum(parts.sizes) if parts.sizes else len(parts.names)
-    if _leading(entry, "split") != needed:
+    length = _leading(entry, "split")
+    if length != needed:
         remedy = "Bring the axis to the front with rearrange, or give the parts' sizes."
+        if length and not parts.sizes and length % needed == 0:
+            sizes = ", ".join(f'"{name}" = {length // needed}' for name in parts.names)
+            remedy = f"For equal parts of that axis: split = {{ {parts.variable} = {{ {sizes} }} }}"
         raise StepError(f"split needs a leading axis of {needed}, and this is {entry}", remedy)
     ends = [0, *itertools.accumulate(parts.sizes or ())]
     indices = list(map(slice, ends, ends[1:])) or range(needed)
@@ -72,30 +122,106 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
     return _with_data(first, _lazy.join(parts, shape))
 
 
-def rearrange(entry: Entry, pattern: str, axes: Mapping[str, int]) -> Entry:
-    einops: Any = import_extra("einops", "einops", "A rule with rearrange")
+def rearrange(entry: Entry, recipe: recipes.Recipe, axes: Mapping[str, int]) -> Entry:
     if entry.form == "key":
         raise StepError("PRNG keys can't be rearranged")
     data = _data(entry, "rearrange")
     try:
-        # Elements of no bytes: einops works the shape out, and nothing is allocated.
-        shape = einops.rearrange(
-            np.broadcast_to(np.empty((), []), data.shape), pattern, **axes
-        ).shape
-    except (einops.EinopsError, ValueError, TypeError, ZeroDivisionError) as error:
-        reason = str(error).strip().splitlines()[-1].strip().rstrip(".")
-        raise StepError(f"{pattern!r} does not fit {entry}: {reason}") from None
-
-    def get() -> Array:
-        return np.asarray(einops.rearrange(data.read(), pattern, **axes))
-
-    return Entry(_lazy.borrowed(shape, data.dtype, get))
+        factors, order, shape = _rearrangement(recipe, data.shape, tuple(axes.items()))
+    except ValueError as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise StepError(f"rearrange {recipe.text!r} does not fit {entry}: {reason}") from None
+    check_size(max(factors, shape, key=len), data.dtype, "rearrange")
+    return Entry(arrays.reshaped(arrays.transposed(arrays.reshaped(data, factors), order), shape))
 
 
-def cast(entry: Entry, dtype: np.dtype[Any], name: str) -> Entry:
+@functools.lru_cache(maxsize=256)
+def _rearrangement(
+    recipe: recipes.Recipe, shape: Shape, axes: tuple[tuple[str, int], ...]
+) -> tuple[Shape, tuple[int, ...], Shape]:
+    """A recipe as a reshape, a transpose and another reshape."""
+    recipe, sizes = recipe.spelled_out(len(shape)), dict(axes)
+    if unused := sizes.keys() - recipe.names:
+        raise ValueError(f"axes has {min(unused)}, which the pattern lacks")
+    for (names, _), length in zip(recipe.left, shape):
+        unknown = [name for name in names if name not in sizes]
+        if len(unknown) > 1:
+            raise ValueError(f"axes must give the length of all but one of {', '.join(unknown)}")
+        known = math.prod(sizes.get(name, 1) for name in names)
+        if length % known if unknown else length != known:
+            relation = "a multiple of " if unknown else ""
+            raise ValueError(f"({' '.join(names)}) must be {relation}{known}, and is {length}")
+        sizes.update(dict.fromkeys(unknown, length // known))
+    return (
+        tuple(sizes[name] for name in recipe.names),
+        tuple(recipe.names.index(name) for axis in recipe.right for name in axis.names),
+        tuple(math.prod(sizes[name] for name in axis.names) for axis in recipe.right),
+    )
+
+
+def take(entry: Entry, text: str) -> Entry:
+    data, items = _data(entry, "take"), list(selection(text) or ())
+    what = f"take {text!r}"
+    given = len(items) - items.count(...)
+    if given > len(entry.shape):
+        raise StepError(f"{what} is for {given} axes, and this is {entry}")
+    at = items.index(...) if ... in items else len(items)
+    items[at:at] = [slice(None)] * (len(entry.shape) - given)
+    items += [slice(None)] * (len(data.shape) - len(entry.shape))  # The words of a PRNG key.
+    picks, shape = [], []
+    for item, size in zip((item for item in items if item is not ...), data.shape):
+        part = slice(item, item + 1 or None) if isinstance(item, int) else item
+        # NumPy would shorten a slice that runs past the end, and so hide the mistake.
+        if any(abs(end or 0) > size for end in (part.start, part.stop)):
+            raise StepError(f"{what} runs past the end of {entry}")
+        picks.append(range(size)[part])
+        if not picks[-1]:
+            raise StepError(f"{what} leaves nothing of {entry}", "To leave it out: drop = true.")
+        shape += [] if isinstance(item, int) else [len(picks[-1])]
+    return _with_data(entry, arrays.reshaped(arrays.taken(data, picks), tuple(shape)))
+
+
+def pad(entry: Entry, lengths: Sequence[int], fill: float | str | None) -> Entry:
+    data, what = _data(entry, "pad"), f"pad {list(lengths)}"
+    if dtype_kind(entry.dtype) in ("key", "other"):
+        raise StepError(f"pad needs numbers, and this is {entry}")
+    if len(lengths) > len(data.shape):
+        raise StepError(f"{what} is for {len(lengths)} axes, and this is {entry}")
+    shape = (*(old if new < 0 else new for new, old in zip(lengths, data.shape)),)
+    shape += data.shape[len(shape) :]
+    if any(new < old for new, old in zip(shape, data.shape)):
+        keys = " and ".join(resizing(data.shape, shape)).replace("=", " = ")
+        raise StepError(f"{what} would shrink {entry}", f"Write {keys} instead.")
+    check_size(shape, data.dtype, what)
+    if isinstance(fill, str):
+        if dtype_kind(data.dtype) not in ("float", "complex") or not data.size:
+            raise StepError(
+                f'fill = "mean" needs some floats, and this is {entry}', "Use a number."
+            )
+        return Entry(arrays.padded(data, shape, None))
+    value = fit_number(0 if fill is None else fill, data.dtype)
+    if value is None or (fill and not value):
+        raise StepError(f"{data.dtype} can't hold pad's fill, {fill or 0}", "Choose another fill.")
+    return Entry(arrays.padded(data, shape, value))
+
+
+def resizing(have: Shape, want: Shape) -> list[str]:
+    """The `take` and `pad` that turn one shape into another of as many axes."""
+    cuts = [f":{new}" if new < old else ":" for old, new in zip(have, want)]
+    lengths = [new if new > old else -1 for old, new in zip(have, want)]
+    while cuts[-1:] == [":"]:
+        cuts.pop()
+    while lengths[-1:] == [-1]:
+        lengths.pop()
+    return [f'take="{", ".join(cuts)}"'] * bool(cuts) + [f"pad={lengths}"] * bool(lengths)
+
+
+def cast(entry: Entry, dtype: np.dtype[np.generic], name: str, label: str) -> Entry:
     if not _casts.is_castable(entry.dtype, dtype):
         raise StepError(f"{entry} can't be cast to {dtype}")
-    return Entry(_casts.cast(entry.data, dtype, name, rounding=True))
+    if entry.dtype == dtype and entry.form == "array":
+        return entry
+    return Entry(_casts.cast(entry.data, dtype, name, rounding=True, context=f"{label}: dtype: "))
 
 
 def merge_copies(copies: Mapping[str, Entry]) -> Entry:
@@ -108,19 +234,27 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
         if str(other) != str(first) or other.detail != first.detail:
             raise StepError(f"{first_name}, {first}, is no copy of {name}, {other}", remedy)
 
-    def check() -> None:
-        for name, other in others:
-            if not same_value(first, other):
-                raise tree_error(name_path(name), f"its values differ from {first_name}.", remedy)
+    def checked(parts: Sequence[Lazy]) -> Lazy:
+        def check() -> None:
+            for (name, _), part in zip(others, parts[1:]):
+                if not same_value(Entry(parts[0]), Entry(part)):
+                    cause = f"its values differ from {first_name}."
+                    raise tree_error(name_path(name), cause, remedy)
 
-    def read() -> Array:
-        check()
-        return first.data.read()
+        def read() -> Array:
+            check()
+            return parts[0].read()
 
-    def blocks() -> Iterator[Array]:
-        check()
-        return first.data.blocks()
+        def blocks() -> Iterator[Array]:
+            check()
+            return parts[0].blocks()
 
-    return dataclasses.replace(
-        first, data=dataclasses.replace(first.data, read=read, blocks=blocks)
-    )
+        return dataclasses.replace(
+            parts[0],
+            read=read,
+            blocks=blocks,
+            narrow=lambda window: checked([part.window(window) for part in parts]),
+            needs=_lazy.needs_of(parts),
+        )
+
+    return Entry(checked([copy.data for copy in copies.values()]), first.form, first.detail)

@@ -2,154 +2,192 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
+import functools
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-_PLACEHOLDER = re.compile(r"\{(\*\*)?([A-Za-z_]\w*)\}")
-_STAND_IN = "\0"  # In no real name, so only a placeholder matches it.
+# What a placeholder may stand for, where not any text: some numbers, or one of some names.
+Domains = Mapping[str, range | tuple[str, ...]]
+# What each placeholder stands for in one name. A `{**p}` has a dot after each of its segments.
+Values = dict[str, str]
 
-# What a placeholder may stand for, where not any text: `int`, or one of some names.
-Domains = Mapping[str, type[int] | Sequence[str]]
+ANY_INDEX = range(10**40)
+_BRACES = re.compile(r"\{([^{}.]*)\}")
+_NAME = r"[A-Za-z_]\w*"
+_PRODUCT = rf"(?:[0-9]{{1,18}}|{_NAME})(?:\*(?:[0-9]{{1,18}}|{_NAME}))?"
+
+
+class BelowZero(Exception):
+    """Index arithmetic gave a negative number."""
+
+
+class Slot(NamedTuple):
+    """One placeholder. With arithmetic, a name has `scale * value + offset` in its place."""
+
+    name: str
+    spans: bool = False
+    scale: int = 1
+    offset: int = 0
+
+    @property
+    def has_arithmetic(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
+
+def _parse_slot(text: str, inside: str) -> Slot:
+    if re.fullmatch(rf"(\*\*)?{_NAME}", inside):
+        return Slot(inside.lstrip("*"), spans=inside.startswith("**"))
+    terms = re.sub(r" *([-+*]) *", r"\1", inside)
+    names = re.findall(_NAME, terms)
+    if len(names) == 1 and re.fullmatch(rf"-?{_PRODUCT}([-+]{_PRODUCT})*", terms):
+        scale = offset = 0
+        for sign, term in re.findall(r"([-+]?)([^-+]+)", terms):
+            factors = [int(factor) for factor in term.split("*") if factor not in names]
+            amount = math.prod(factors) * (-1 if sign == "-" else 1)
+            scale, offset = (amount, offset) if names[0] in term else (scale, offset + amount)
+        if scale:
+            return Slot(names[0], scale=scale, offset=offset)
+    if "/" in inside:
+        raise ValueError(f"{text!r} divides an index: multiply it on the other side, as in {{2*n}}")
+    raise ValueError(f"{text!r} has braces that are not {{name}}, {{**name}} or like {{2*n+1}}")
 
 
 class Template:
     """`{x}` is a segment or part of one, and `{**x}` any number of segments, even none."""
 
     def __init__(self, text: str, domains: Domains) -> None:
-        self.text, self._domains = text, domains
-        self._segments = text.split(".")
-        found = _PLACEHOLDER.findall(text)
-        self.variables: dict[str, bool] = {name: bool(stars) for stars, name in found}
+        # Every segment ends in a dot, so that a run of no segments is an empty text.
+        cuts = _BRACES.split(f"{text}.")
+        self.text, self.literals = text, cuts[::2]
+        self.slots = [_parse_slot(text, inside) for inside in cuts[1::2]]
+        self.variables = {slot.name: slot.spans for slot in self.slots}
         """Each placeholder, and whether it spans segments."""
-        if {"{", "}"} & set(_PLACEHOLDER.sub("", text)):
+        self.domains = {name: domains[name] for name in self.variables if name in domains}
+        if {"{", "}"} & set("".join(self.literals)):
             raise ValueError(f"{text!r} has braces that are neither {{name}} nor {{**name}}")
-        if any(bool(stars) != self.variables[name] for stars, name in found):
+        if any(slot.spans != self.variables[slot.name] for slot in self.slots):
             raise ValueError(f"{text!r} has one placeholder both with and without **")
-        if any("{**" in part and not _PLACEHOLDER.fullmatch(part) for part in self._segments):
+        if any("{**" in part and not _BRACES.fullmatch(part) for part in text.split(".")):
             raise ValueError(f"in {text!r}, {{**name}} must stand alone between dots")
-        self._greedy, self._lazy = self._compile(""), self._compile("?")
+        for position, slot in enumerate(self.slots, 1):
+            self.literals[position] = self.literals[position][slot.spans :]
+        self._groups = list(dict.fromkeys(self.slots))
+        self._regexes: dict[object, re.Pattern[str]] = {}
 
-    def _compile(self, laziness: str) -> re.Pattern[str]:
-        """A regex for a name followed by a dot, so that a run of no segments is an empty text."""
-        seen = set()
+    def numbers(self, slot: Slot) -> range | None:
+        """The numbers that may stand in a name at `slot`; None if it is not an index."""
+        domain = self.domains.get(slot.name, ANY_INDEX if slot.has_arithmetic else None)
+        if not isinstance(domain, range) or slot.spans:
+            return None
+        first, last = sorted(slot.scale * end + slot.offset for end in (domain[0], domain[-1]))
+        step = abs(slot.scale)
+        return range(first if first >= 0 else first % step, last + 1, step)
 
-        def group(stars: str | None, name: str) -> str:
-            if name in seen:
-                return f"(?P={name})"
-            seen.add(name)
-            domain = self._domains.get(name)
-            if stars:
-                return rf"(?P<{name}>(?:[^.]*\.)*{laziness})"
-            if domain is None or isinstance(domain, type):
-                return f"(?P<{name}>{'[0-9]' if domain else '[^.]'}+{laziness})"
-            choices = sorted(domain, key=len, reverse=not laziness)
-            return f"(?P<{name}>{'|'.join(map(re.escape, choices))})"
+    @functools.cached_property
+    def _indices(self) -> dict[Slot, range]:
+        found = {slot: self.numbers(slot) for slot in self._groups}
+        return {slot: numbers for slot, numbers in found.items() if numbers is not None}
 
-        regex = ""
-        for segment in self._segments:
-            first, *rest = _PLACEHOLDER.split(segment)
-            regex += re.escape(first)
-            for stars, name, literal in zip(rest[::3], rest[1::3], rest[2::3]):
-                regex += group(stars, name) + re.escape(literal)
-            regex += "" if segment.startswith("{**") else r"\."
-        return re.compile(regex)
+    def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...]) -> re.Pattern[str]:
+        if (laziness, choices) not in self._regexes:
+            listed = dict(zip(self._indices, choices))
+            regex = re.escape(self.literals[0])
+            for position, (slot, literal) in enumerate(zip(self.slots, self.literals[1:])):
+                names = listed.get(slot, self.domains.get(slot.name))
+                if slot.spans:
+                    group = rf"(?:[^.]*\.)*{laziness}"
+                elif isinstance(names, tuple):
+                    group = "|".join(map(re.escape, sorted(names, key=len, reverse=not laziness)))
+                else:
+                    group = f"{'[0-9]' if slot in self._indices else '[^.]'}+{laziness}"
+                label = f"g{self._groups.index(slot)}"
+                is_new = self.slots.index(slot) == position
+                regex += (f"(?P<{label}>{group})" if is_new else f"(?P={label})") + re.escape(
+                    literal
+                )
+            self._regexes[laziness, choices] = re.compile(regex)
+        return self._regexes[laziness, choices]
 
-    def match(self, name: str) -> dict[str, str] | None:
-        found = self._greedy.fullmatch(f"{name}.")
-        return None if found is None else found.groupdict()
+    def _match(self, name: str, laziness: str) -> Values | None:
+        if not self.slots:
+            return {} if name == self.text else None
+        found = self._regex(laziness, ()).fullmatch(f"{name}.")
+        if found is None:
+            return None
+        values = self._values(found.groups())
+        if values is not None:
+            return values
+        # An index is out of its range. Another number in the name may be the one that is meant.
+        other = self._regex("" if laziness else "?", ()).fullmatch(f"{name}.")
+        if other is None or other.groups() == found.groups():
+            return None
+        runs = sorted(set(re.findall("[0-9]+", name)))
+        choices = tuple(tuple(r for r in runs if int(r) in ok) for ok in self._indices.values())
+        found = self._regex(laziness, choices).fullmatch(f"{name}.") if all(choices) else None
+        return None if found is None else self._values(found.groups())
 
-    def other_match(self, name: str, values: dict[str, str]) -> dict[str, str] | None:
+    def _values(self, texts: Iterable[str]) -> Values | None:
+        values: Values = {}
+        for slot, text in zip(self._groups, texts):
+            if slot in self._indices:
+                if int(text) not in self._indices[slot]:
+                    return None
+                if slot.has_arithmetic:
+                    text = str((int(text) - slot.offset) // slot.scale)
+            if values.setdefault(slot.name, text) != text:
+                return None
+        return values
+
+    def match(self, name: str) -> Values | None:
+        return self._match(name, "")
+
+    def other_match(self, name: str, values: Values) -> Values | None:
         """A second way in which `name` fits, if there is one."""
-        found = self._lazy.fullmatch(f"{name}.") if len(values) > 1 else None
-        return None if found is None or found.groupdict() == values else found.groupdict()
+        found = self._match(name, "?") if len(values) > 1 else None
+        return None if found == values else found
 
     def fill(self, values: Mapping[str, str]) -> str:
-        return "".join(
-            _PLACEHOLDER.sub(lambda found: values[found[2]], segment)
-            + ("" if segment.startswith("{**") else ".")
-            for segment in self._segments
-        )[:-1]
+        pieces = [self.literals[0]]
+        for slot, literal in zip(self.slots, self.literals[1:]):
+            text = values[slot.name]
+            if slot.has_arithmetic:
+                index = slot.scale * int(text) + slot.offset
+                if index < 0:
+                    raise BelowZero(f"{self.text!r} gives the index {index} for {slot.name}={text}")
+                text = str(index)
+            pieces += text, literal
+        return "".join(pieces)[:-1]
 
-    @property
-    def runs_together(self) -> bool:
-        """Whether nothing shows where one placeholder ends and the next begins."""
-        free = _PLACEHOLDER.sub(lambda m: "-" if m[2] in self._named() else m[0], self.text)
-        return bool(re.search(r"\}\{|\{\*\*\w+\}\.(\{\w+\}\.)*\{\*\*", free))
 
-    def _named(self) -> dict[str, Sequence[str]]:
-        domains = {name: self._domains.get(name) for name in self.variables}
-        return {k: v for k, v in domains.items() if v is not None and not isinstance(v, type)}
+class TemplateIndex:
+    """Finds the few of many templates that a name could fit, without trying each."""
 
-    def _examples(self) -> Iterator[str]:
-        """Names so general that a template which matches them matches all of this one's."""
-        choices = []
-        for name, spans in self.variables.items():
-            if spans:
-                choices.append(["", f"{_STAND_IN}.", f"{_STAND_IN}." * 9])
+    def __init__(self, templates: Iterable[tuple[int, Template]]) -> None:
+        self._by_name: dict[str, list[int]] = {}
+        self._by_segment: dict[str, list[int]] = {}
+        self._always: list[int] = []
+        patterned = []
+        for number, template in templates:
+            if template.slots:
+                patterned.append((number, [s for s in template.text.split(".") if "{" not in s]))
             else:
-                other = ["90817263"] if name in self._domains else [_STAND_IN]
-                choices.append(list(self._named().get(name, other)))
-        for values in itertools.product(*choices):
-            yield self.fill(dict(zip(self.variables, values)))
+                self._by_name.setdefault(template.text, []).append(number)
+        counts = collections.Counter(segment for _, segments in patterned for segment in segments)
+        for number, segments in patterned:
+            if segments:
+                rarest = min(segments, key=counts.__getitem__)
+                self._by_segment.setdefault(rarest, []).append(number)
+            else:
+                self._always.append(number)
 
-    def covers(self, other: Template) -> bool:
-        return all(self.match(name) is not None for name in other._examples())
-
-    def overlaps(self, other: Template) -> bool:
-        """Whether some name fits both."""
-        if not (
-            _agree(self.text, other.text, "{") and _agree(self.text[::-1], other.text[::-1], "}")
-        ):
-            return False
-        return any(_meet(*pair) for pair in itertools.product(self._tokens(), other._tokens()))
-
-    def _tokens(self) -> Iterator[list[str]]:
-        """As characters and classes: part, digit and any, which repeat where `*` follows."""
-        named = self._named()
-        for chosen in itertools.product(*named.values()):
-            values, tokens = dict(zip(named, chosen)), list[str]()
-            for segment in self._segments:
-                first, *rest = _PLACEHOLDER.split(segment)
-                if segment.startswith("{**"):
-                    tokens.append("any*")
-                    continue
-                tokens += first
-                for name, literal in zip(rest[1::3], rest[2::3]):
-                    kind = "digit" if name in self._domains else "part"
-                    tokens += [*values.get(name, (kind, f"{kind}*")), *literal]
-                tokens.append(".")
-            yield tokens
-
-
-def _agree(first: str, second: str, brace: str) -> bool:
-    """Whether two texts start alike, as far as their first placeholders."""
-    one, other = (text.partition(brace)[0].rstrip(".") for text in (first, second))
-    return one.startswith(other) or other.startswith(one)
-
-
-def _meet(left: list[str], right: list[str]) -> bool:
-    """Whether two token lists spell a text in common, by walking both at once."""
-
-    def closure(tokens: list[str], position: int, at_segment: bool) -> Iterator[int]:
-        yield position
-        token = tokens[position] if position < len(tokens) else ""
-        if token in ("part*", "digit*") or (token == "any*" and at_segment):
-            yield from closure(tokens, position + 1, at_segment)
-
-    def step(tokens: list[str], position: int, char: str) -> Iterator[int]:
-        token = tokens[position] if position < len(tokens) else ""
-        kind = token.removesuffix("*") if len(token) > 1 else token
-        if {"any": True, "part": char != ".", "digit": char.isdigit()}.get(kind, kind == char):
-            yield from closure(tokens, position + (kind == token), char == ".")
-
-    seen = set(itertools.product(closure(left, 0, True), closure(right, 0, True)))
-    pending = list(seen)
-    while pending:
-        here, there = pending.pop()
-        literals = [t for t in left[here : here + 1] + right[there : there + 1] if len(t) == 1]
-        for char in literals[:1] or ("0", "."):  # Between two classes, these two are every case.
-            new = set(itertools.product(step(left, here, char), step(right, there, char))) - seen
-            seen |= new
-            pending += new
-    return (len(left), len(right)) in seen
+    def candidates(self, *names: str) -> list[int]:
+        """The numbers that came with the templates, in rising order."""
+        found = set(self._always)
+        for name in names:
+            found.update(self._by_name.get(name, ()))
+            for segment in self._by_segment.keys() & name.split("."):
+                found.update(self._by_segment[segment])
+        return sorted(found)

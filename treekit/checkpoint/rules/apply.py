@@ -1,0 +1,275 @@
+"""Applies rules to a checkpoint's names and shapes. No data is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from treekit._core.errors import Fault, tree_error
+from treekit._core.numbered import fold_names
+from treekit.checkpoint import _nesting
+from treekit.checkpoint._entry import IN_MEMORY, Checkpoint, Entry, name_path, short_names
+from treekit.checkpoint._suggestions import Suggester
+from treekit.checkpoint.rules.applier import Applier, Match
+from treekit.checkpoint.rules.passes import Pass, pass_prefix
+from treekit.checkpoint.rules.rules import Rules, passes_of
+from treekit.checkpoint.rules.steps import StepError
+from treekit.checkpoint.rules.templates import Template, TemplateIndex
+from treekit.checkpoint.storage.files import MAX_ENTRIES, PastLimit
+
+_FAULTS_OF_A_KIND = 20
+_Group = dict[str, Match]
+
+
+class Move(NamedTuple):
+    """Tensors that become other tensors together. A drop has no targets."""
+
+    sources: dict[str, Entry]
+    targets: dict[str, Entry]
+    rule: int | None  # Counted from 1, within its pass.
+
+
+class Applied(NamedTuple):
+    result: Checkpoint
+    moves: list[list[Move]]  # For each pass; none at all if there was nothing to apply.
+    faults: list[Fault]
+    # Names that a faulty rule would have made, so that they aren't reported again as missing.
+    unmade: list[Template]
+
+
+def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) -> Applied:
+    """The checkpoint that `rules` make, less the `skipped` names, and every fault on the way."""
+    passes = passes_of(rules)
+    moves: list[list[Move]] = []
+    if passes == (Pass(()),) and not skipped:
+        return Applied(checkpoint, moves, [], [])
+    for number, each in enumerate(passes, 1):
+        run = _Run(checkpoint, each, pass_prefix(number, len(passes)), () if moves else skipped)
+        checkpoint = run.result()
+        moves.append(run.moves)
+        if run.faults:  # A later pass would only report their consequences.
+            unmade = [t for applier in run.broken if not applier.rule.drop for t in applier.targets]
+            everything = [Template("{**anything}", {})]
+            is_last = number == len(passes)
+            if not is_last:
+                checkpoint = dataclasses.replace(checkpoint, entries={}, nesting=_nesting.FLAT)
+            return Applied(checkpoint, moves, run.faults, unmade if is_last else everything)
+    return Applied(checkpoint, moves, [], [])
+
+
+def nameless_fault(checkpoint: Checkpoint) -> Fault:
+    cause = f"{checkpoint.origin} has no names, so rules see only positions: 0, 1, 2 and so on."
+    remedy = (
+        "Give every position its name with a rule; or load it without rules, like the model that "
+        "it was saved from, and save that to give it names."
+    )
+    return Fault(None, cause, remedy)
+
+
+class _Run:
+    """One pass over one checkpoint."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, each: Pass, prefix: str, skipped: Collection[str]
+    ) -> None:
+        self._checkpoint, self._prefix, self._skipped = checkpoint, prefix, skipped
+        self._is_strict = each.strict
+        self._appliers = [Applier(prefix, n, rule) for n, rule in enumerate(each.rules, 1)]
+        self._index = TemplateIndex(
+            (n, source) for n, applier in enumerate(self._appliers) for source in applier.sources
+        )
+        self._short = short_names(checkpoint)
+        self.moves: list[Move] = []
+        self.faults: list[Fault] = []
+        self.broken: dict[Applier, None] = {}
+
+    def result(self) -> Checkpoint:
+        entries = self._entries(self._groups())
+        if len(entries) > MAX_ENTRIES:
+            cause = f"the rules make {len(entries):,} names, past the limit of {MAX_ENTRIES:,}."
+            raise tree_error(None, cause, "Unstack fewer axes.")
+        for name in entries:
+            try:
+                _nesting.check_name(name)
+            except PastLimit as error:
+                raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
+        old = self._checkpoint
+        if old.format == IN_MEMORY and self._appliers and _holds_flat_dicts(old.nesting):
+            nesting = _nesting.FLAT
+        else:
+            nesting = _nesting.renest(old.nesting, entries, self._rename)
+        return dataclasses.replace(old, entries=entries, nesting=nesting)
+
+    def _matches(self, name: str) -> Iterator[tuple[Applier, Match]]:
+        spellings = (name, self._short[name]) if name in self._short else (name,)
+        for number in self._index.candidates(*spellings):
+            if match := self._appliers[number].match(spellings):
+                yield self._appliers[number], match
+
+    def _is_alone(self, applier: Applier, match: Match) -> bool:
+        """Whether this is a `compute`'s first source, and none of the others is there."""
+        long_names, entries = self._checkpoint.long_names, self._checkpoint.entries
+        partners = [long_names.get(name, name) for name in applier.partners(match)]
+        return bool(partners) and not any(n in entries and n not in self._skipped for n in partners)
+
+    def _winner(self, name: str) -> tuple[Applier, Match] | None:
+        passed_over = None
+        for applier, match in self._matches(name):
+            if not applier.rule.compute or not self._is_alone(applier, match):
+                return applier, match
+            passed_over = passed_over or (applier, match)
+        return passed_over
+
+    def _rename(self, name: str) -> str | None:
+        winner = self._winner(name)
+        return name if winner is None else winner[0].rename(winner[1])
+
+    def _groups(self) -> list[tuple[Applier | None, _Group]]:
+        """The names that each rule takes together, in the checkpoint's order."""
+        unused = dict.fromkeys(self._appliers)
+        unmatched = []
+        groups: dict[object, tuple[Applier | None, _Group]] = {}
+        for name in self._checkpoint:
+            winner = self._winner(name)
+            if winner:
+                unused.pop(winner[0], None)
+            if name in self._skipped:
+                self.moves.append(Move({name: self._checkpoint.entries[name]}, {}, None))
+            elif winner:
+                applier, match = winner
+                key = (applier, frozenset(applier.free(match).items()))
+                groups.setdefault(key, (applier, {}))[1][name] = match
+            else:
+                unmatched.append(name)
+                groups[name] = (None, {name: Match(0, {}, name)})
+        if unused:
+            self.faults += [nameless_fault(self._checkpoint)] if self._checkpoint.nameless else []
+            self.faults += self._unused_faults(list(unused), unmatched)
+            self.broken.update(unused)
+        if self._is_strict:
+            self.faults += _strict_faults(unmatched, self._prefix)
+        return list(groups.values())
+
+    def _entries(self, groups: list[tuple[Applier | None, _Group]]) -> dict[str, Entry]:
+        before = self._checkpoint.entries
+        entries: dict[str, Entry] = {}
+        origins: dict[str, str] = {}
+        failures: dict[tuple[Applier, str], list[Fault]] = {}
+        stacked: list[tuple[Applier, _Group]] = []
+        for applier, group in groups:
+            first = next(iter(group))
+            outputs = [] if applier else [(first, before[first])]
+            if applier and not applier.rule.drop:
+                try:
+                    outputs = applier.apply(group, before)
+                    stacked += [(applier, group)] if applier.stack else []
+                except StepError as error:
+                    fault = Fault(
+                        name_path(first), f"{applier.label}: {error.cause}.", error.remedy
+                    )
+                    failures.setdefault((applier, error.remedy), []).append(fault)
+                    self.broken[applier] = None
+            number = applier.number if applier else None
+            origin = f"{first} ({f'{self._prefix}rule {number}' if applier else 'unchanged'})"
+            for name, entry in outputs:
+                if name in entries:
+                    cause = f"both {origins[name]} and {origin} would get this name."
+                    self.faults.append(Fault(name_path(name), cause, "Rename or drop one of them."))
+                entries[name], origins[name] = entry, origin
+            self.moves.append(Move({name: before[name] for name in group}, dict(outputs), number))
+            if len(entries) > MAX_ENTRIES:
+                break
+        for (applier, remedy), faults in failures.items():
+            self.faults += faults[:_FAULTS_OF_A_KIND]
+            if more := len(faults[_FAULTS_OF_A_KIND:]):
+                self.faults.append(Fault(None, f"{applier.label}: and {more:,} more.", remedy))
+        self.faults += _short_stacks(stacked)
+        return entries
+
+    def _unused_faults(self, unused: list[Applier], unmatched: list[str]) -> Iterator[Fault]:
+        lost: dict[Applier, tuple[str, Match]] = {}
+        for name in self._checkpoint:
+            for applier, match in self._matches(name):
+                lost.setdefault(applier, (name, match))
+        suggest = Suggester()
+        for applier in unused:
+            if applier not in lost:
+                yield _no_match(applier, unmatched, self._checkpoint, suggest)
+                continue
+            name, match = lost[applier]
+            if self._is_alone(applier, match):
+                partner = applier.partners(match)[0]
+                hint = suggest(partner, self._checkpoint)
+                cause = (
+                    f"{applier.label}: no source has a partner for compute. {name} needs {partner}."
+                )
+                yield Fault(None, cause + hint, "Correct its sources, or remove it.")
+            elif winner := self._winner(name):
+                cause = (
+                    f"{applier.label} matches nothing that is left: {winner[0].label} takes {name}."
+                )
+                yield Fault(
+                    None, cause, "The first rule that matches wins: put the narrower first."
+                )
+
+
+def _holds_flat_dicts(nesting: object) -> bool:
+    """Whether this is `state_dict`s in dicts, whose dotted names should stay whole."""
+    pending, has_dots = [nesting], False
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and node and all(isinstance(key, str) for key in node):
+            has_dots = has_dots or any("." in key for key in node)
+            pending += node.values()
+        elif node is not _nesting.LEAF:
+            return False
+    return has_dots
+
+
+def _no_match(
+    applier: Applier, unmatched: list[str], names: Mapping[str, Entry], suggest: Suggester
+) -> Fault:
+    text = applier.sources[0].text
+    # Judged without the placeholders, whose spelling says nothing about the names.
+    hint = suggest(re.sub(r"\{[^}]*\}", "0", text), unmatched) or suggest(text, names)
+    remedy = f"Correct its source{' or its range' * bool(applier.rule.range)}, or remove it."
+    if "*" in re.sub(r"\{[^}]*\}", "", text):
+        remedy = "A source has no wildcards: write {n} for a segment, or {**p} for any number."
+    return Fault(None, f"{applier.label} matches nothing.{hint}", remedy)
+
+
+def _strict_faults(unmatched: Sequence[str], prefix: str) -> Iterator[Fault]:
+    remedy = (
+        "Give each a rule, if only one with a source and nothing else, which keeps it as it is."
+    )
+    for label, indices in fold_names(unmatched):
+        first = unmatched[indices[0]]
+        others = f", or any other of {label}" if label != first else ""
+        cause = f"{prefix}no rule matches it{others}, and the rules are strict."
+        yield Fault(name_path(first), cause, remedy)
+
+
+def _short_stacks(stacked: list[tuple[Applier, _Group]]) -> Iterator[Fault]:
+    """Groups that end before another that one rule takes from the same list of layers."""
+    lists: dict[tuple[Applier, str, tuple[str | None, ...]], list[tuple[int, str, Match]]] = {}
+    for applier, group in stacked:
+        names = [slot.name for slot in applier.sources[0].slots]
+        for index in applier.stack:
+            end, name = max((1 + int(match.values[index]), name) for name, match in group.items())
+            # The placeholders before the index say which list of layers a name is in.
+            owners = tuple(map(applier.free(group[name]).get, names[: names.index(index)]))
+            lists.setdefault((applier, index, owners), []).append((end, name, group[name]))
+    for (applier, index, _), groups in lists.items():
+        full, deepest, _match = max(groups, key=lambda group: group[0])
+        start = applier.indices(index).start
+        for end, name, match in groups:
+            if end < full:
+                absent = applier.sources[match.source].fill({**match.values, index: str(end)})
+                cause = (
+                    f"{applier.label}: missing {absent}, so this stacks to a depth of "
+                    f"{end - start}, and {deepest} to {full - start}."
+                )
+                remedy = "If only the first layers have it, give it a rule of its own before this."
+                yield Fault(name_path(name), cause, remedy)
