@@ -6,6 +6,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import treekit as tk
@@ -219,3 +220,23 @@ def test_dropping_an_iterator_that_holds_items_warns(serve):
     samples = interrupted_after_three_items(serve(queue(SIGNATURE)))
     with pytest.warns(RuntimeWarning, match="losing 3 items"):
         del samples
+
+
+@pytest.mark.parametrize("written", [8, 10, 21])
+def test_large_items_leave_a_queue_in_order_and_only_as_asked(serve, written):
+    """These are copied four at a time, and the queue runs dry between pieces or within one."""
+    codec = tk.Codec({"frame": np.zeros(250_000, np.uint8)})
+    frames = [{"frame": np.full(250_000, n, np.uint8)} for n in range(written + 30)]
+    client = serve(queue(tk.reverb.signature(codec)))
+    write(client, frames[:written], codec)
+    samples = tk.reverb.batches(client, "table", codec, 14, timeout=0.5)
+    got = []
+    with times_out("it is empty"):
+        for sample in samples:
+            got.append(sample)
+    write(client, frames[written:], codec)
+    got.append(next(samples))
+    assert size(client) == 16
+    assert len({key for sample in got for key in sample.info.key}) == written + 14
+    taken = np.concatenate([sample.data["frame"] for sample in got])
+    assert taken.min(1).tolist() == taken.max(1).tolist() == list(range(written + 14))

@@ -3,8 +3,8 @@ import time
 import pytest
 
 import treekit as tk
-from tests.replay.common import TIMEOUT, queue, replay, size, write
-from treekit._reverb.tables import blocked
+from tests.replay.common import TIMEOUT, queue, replay, size, times_out, write
+from treekit._reverb.tables import Watch, blocked
 
 OLD, NEW = tk.Codec({"a": 0.0, "b": 0.0}), tk.Codec({"b": 0.0, "c": 0.0})
 
@@ -48,9 +48,51 @@ def test_the_rate_limiter_is_blamed_only_when_it_blocks(serve):
     client = serve(queue(tk.reverb.signature(OLD), size=1))
 
     def blamed(action):
-        return "rate limiter" in str(blocked(client.server_info()["table"], action, 1, "", ""))
+        return "rate limiter" in str(blocked(client.server_info()["table"], action, 1))
 
     assert not blamed("take")
     write(client, [{"a": 1.0, "b": 2.0}], OLD)
     assert blamed("take")
     assert not blamed("give")
+
+
+@pytest.mark.parametrize("table", [queue, replay])
+@pytest.mark.parametrize("timeout", [0.5, None])
+def test_a_reader_goes_on_with_a_like_table_restarted_in_this_process(serve, table, timeout):
+    """reverb reads such a table directly, and would wait on the stopped one for ever."""
+    client = serve(table(tk.reverb.signature(OLD)))
+    write(client, [{"a": 1.0, "b": 1.0}], OLD)
+    samples = tk.reverb.batches(client, "table", OLD, 1, timeout)
+    assert next(samples).data["a"] == 1
+    client = restart(serve, client, table(tk.reverb.signature(OLD)))
+    write(client, [{"a": 2.0, "b": 2.0}], OLD)
+    assert next(samples).data["a"] == 2
+
+
+@pytest.mark.parametrize("table", [queue, replay])
+def test_a_reader_that_was_waiting_goes_on_after_a_restart(serve, table):
+    client = serve(table(tk.reverb.signature(OLD, "episode")))
+    samples = tk.reverb.batches(client, "table", OLD, 2, timeout=0.5)
+    with times_out("it is empty"):
+        next(samples)
+    client = restart(serve, client, table(tk.reverb.signature(OLD, "episode")))
+    with times_out("it is empty"):
+        next(samples)
+    with tk.reverb.Writer(client, "table", OLD, "episode", timeout=TIMEOUT) as writer:
+        for _ in range(2):
+            writer.append({"a": 2.0, "b": 2.0})
+            writer.end_episode()
+    assert next(samples).data["a"].to_padded().tolist() == [[2], [2]]
+
+
+def test_a_table_that_lives_on_is_not_taken_for_a_new_one(serve):
+    client = serve(queue(tk.reverb.signature(OLD)))
+    watch = Watch(client, client.server_info()["table"], "")
+    for count in range(20):
+        write(client, [{"a": 1.0, "b": 2.0}] * count, OLD)
+        client.reset("table")
+        assert watch.check() is not None
+    assert not watch.restarted
+    restart(serve, client, queue(tk.reverb.signature(OLD)))
+    assert any(watch.check() for _ in range(TIMEOUT))
+    assert watch.restarted

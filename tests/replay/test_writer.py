@@ -193,7 +193,7 @@ def test_an_episode_ends_even_if_its_flush_times_out(serve):
 
 def test_items_left_at_the_end_of_the_block_are_an_error(serve):
     client = serve(queue(SIGNATURE, size=1))
-    with times_out("are lost"), writer_of(client, timeout=0.2) as writer:
+    with times_out("2 items are unconfirmed"), writer_of(client, timeout=0.2) as writer:
         for number in range(3):
             writer.append(step(number))
 
@@ -209,7 +209,7 @@ def test_a_failed_flush_does_not_hide_the_blocks_own_exception(serve):
 
     with pytest.raises(KeyError) as caught:
         fail()
-    assert "are lost" in caught.value.__notes__[0]
+    assert "2 items are unconfirmed" in caught.value.__notes__[0]
 
 
 def test_a_server_that_dies_stops_the_writer(serve):
@@ -222,3 +222,14 @@ def test_a_server_that_dies_stops_the_writer(serve):
             writer.append(step(0))
     with times_out("doesn't answer"):
         writer_of(client, timeout=0.3)
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_close_that_times_out_counts_the_items_that_may_still_arrive(serve, count):
+    client = serve(queue(SIGNATURE, size=2))
+    writer = writer_of(client, timeout=1)
+    for number in range(count):
+        writer.append(step(number))
+    with times_out(f"closed, and {count - 2} items? (is|are) unconfirmed.*may double them"):
+        writer.close()
+    assert read(client, count).number.tolist() == list(range(count))

@@ -6,23 +6,47 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 from treekit._convert.codec import Codec
+from treekit._core.bits import from_plain
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import show_leaf
+from treekit._core.nodes.statics import snapshot
 from treekit._core.paths import show_value
 
 
-def check_codec(codec: object) -> None:
+class Wire:
+    """The columns of a codec."""
+
+    def __init__(self, codec: Codec[Any]) -> None:
+        self._codec, self.columns = codec, codec._columns
+        self.encode, self.nest = codec._encode_columns, codec._wire.unflatten
+
+    def decode(self, arrays: Any, wrap: Any = None) -> Any:
+        codec = self._codec
+        if wrap is None:
+            return codec._decode_columns(arrays)
+        leaves = [wrap(c, from_plain(array, c.dtype)) for c, array in zip(self.columns, arrays)]
+        leaves += map(snapshot, codec._constants.values())
+        return codec._structure.unflatten(codec._pick_leaves(leaves))
+
+
+def checked_wire(codec: object) -> Wire:
     if not isinstance(codec, Codec):
         raise tree_error(None, f"codec is {show_leaf(codec)}.", "Pass treekit.Codec(example).")
-    if not codec._columns:
+    wire = Wire(codec)
+    if not wire.columns:
         cause = "The codec has no array or number, and reverb stores no empty item."
         raise tree_error(None, cause, "Build it from an example that has some.")
+    return wire
 
 
-def check_count(name: str, count: object) -> int:
+def check_count(name: str, count: object, most: float = math.inf) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < 1:
         raise tree_error(None, f"{name} is {show_value(count)}.", "Pass an integer of 1 or more.")
+    if int(count) > most:
+        raise tree_error(None, f"{name} is {show_value(count)}.", f"Pass at most {most:,}.")
     return int(count)
 
 
@@ -37,11 +61,11 @@ def check_timeout(timeout: object) -> float:
     return float(timeout) if float(timeout) < 2**31 // 1000 else math.inf
 
 
-def encode_step(codec: Codec[Any], step: Any) -> list[Any]:
+def encode_step(wire: Wire, step: object) -> list[np.ndarray]:
     """An array for each column. Unlike `encode`, this takes no leading axes."""
-    arrays, leading = codec._encode_columns(step)
+    arrays, leading = wire.encode(step)
     if leading:
         cause = f"the leading axes {leading} make this a batch, not one step."
         remedy = "Pass one step at a time; unstack splits a batch."
-        raise_faults([Fault(column.path, cause, remedy) for column in codec._columns])
+        raise_faults([Fault(column.path, cause, remedy) for column in wire.columns])
     return arrays

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import reverb
 import tensorflow as tf
-import tree
+from reverb.reverb_types import TableInfo
 
 from treekit._convert.codec import Codec
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.nodes.structure import picker
-from treekit._reverb.arguments import check_codec, check_count, check_timeout
-from treekit._reverb.signatures import column_order, columns_by_name
-from treekit._reverb.stream import Stream
-from treekit._reverb.tables import Watch, blocked, find_table, no_answer
+from treekit._reverb.arguments import Wire, check_count, check_timeout, checked_wire
+from treekit._reverb.episodes import pack_items, warn_of_wide_leaves
+from treekit._reverb.items import varying
+from treekit._reverb.signatures import match_table
+from treekit._reverb.stream import Piece, Stream, count_items
+from treekit._reverb.tables import RECHECK_SECONDS, Watch, blocked, find_table, no_answer, would
+
+T = TypeVar("T")
 
 # reverb hands over an unfinished batch only when its own wait ends, and loses it with the server.
-# So a queue is read in waits this long, and the parts are kept here.
-_SHORT_WAIT = 0.25
+# So a queue is read in waits this long, and the pieces are kept here.
+_PAUSE = 0.25
 
 
 def batches(
-    client: Any, table: str, codec: Codec[Any], batch_size: int = 256, timeout: float | None = None
-) -> Iterator[Any]:
-    """An endless iterator of `reverb.ReplaySample`s, whose `data` is in the codec's classes.
+    client: reverb.Client,
+    table: str,
+    codec: Codec[T],
+    batch_size: int = 256,
+    timeout: float | None = None,
+) -> Iterator[reverb.ReplaySample]:
+    """An endless iterator of `reverb.ReplaySample`s, whose `data` is in your own classes.
 
     >>> import reverb
     >>> codec = tk.Codec({"reward": 0.0})
@@ -45,148 +53,213 @@ def batches(
     {'reward': array([0., 1., 2.], dtype=float32)}
     >>> server.stop()
 
+    Each leaf is a NumPy array with a leading batch axis. If the table's signature was made with
+    `length="episode"` or `partial=True`, each leaf is a `Ragged` with a row for each item.
+    `info.key` has 64 bits, so keep it out of `jit`.
+
     After `timeout` seconds, `next` raises `reverb.DeadlineExceededError`, and may be called again.
     Where sampling uses items up, as in a queue, none is fetched ahead, and those taken before a
     timeout come first, as a short batch. After Ctrl-C the iterator keeps what it took for the next
-    call, and warns if it is dropped instead. `info.key` has 64 bits: keep it out of `jit`.
+    call, and warns if it is dropped instead.
     """
-    check_codec(codec)
+    wire = checked_wire(codec)
     size = check_count("batch_size", batch_size)
-    return _Batches(client, table, codec, size, check_timeout(timeout))
+    return _Batches(client, table, wire, size, check_timeout(timeout))
 
 
-class _Batches(Iterator[Any]):
+class _Batches(Iterator[reverb.ReplaySample]):
     """Not a generator, which would end without a word if asked again after an error."""
 
     def __init__(
-        self, client: Any, table: str, codec: Codec[Any], size: int, timeout: float
+        self, client: reverb.Client, table: str, wire: Wire, size: int, timeout: float
     ) -> None:
-        self._client, self._codec, self._size, self._timeout = client, codec, size, timeout
-        self._info = find_table(client, table, timeout)
-        self._in_codec_order = picker(column_order(codec, self._info, None))
-        self._uses_up = self._info.max_times_sampled > 0
-        self._watch = Watch(client, self._info, "This iterator gives no more batches.")
-        waits = math.ceil(timeout / _SHORT_WAIT) if timeout < math.inf else None
-        self._short_wait = timeout / waits if waits else _SHORT_WAIT
-        self._parts: list[Any] = []
+        info = find_table(client, table, timeout)
+        positions, axes = match_table(wire.columns, info)
+        self._table, self._wire, self._size = table, wire, size
+        self._in_codec_order = picker(positions)
+        self._varying = varying(axes)
+        if self._varying:
+            warn_of_wide_leaves(wire.columns)
+        self._taker = _Taker(client, info, size, timeout, self._varying is not None)
+        weakref.finalize(self, self._taker.abandon)
+
+    def __next__(self) -> reverb.ReplaySample:
+        pieces = self._taker.take()
+        try:
+            return self._join(pieces)
+        except Exception:
+            pieces.clear()  # They would fail again. Only Ctrl-C keeps them.
+            raise
+
+    def _join(self, pieces: list[Piece]) -> reverb.ReplaySample:
+        infos, parts = zip(*pieces)
+        if self._varying:
+            items = [[array[0] for array in self._in_codec_order(part)] for part in parts]
+            if any(len(set(map(len, item))) > 1 for item in items):
+                raise _uneven(self._table)
+            longest = self._varying.longest
+            data = pack_items(self._wire, items, longest and longest * self._size)
+        else:
+            if len({tuple(array.shape[1:] for array in part) for part in parts}) > 1:
+                raise _uneven(self._table)
+            data = self._wire.decode(self._in_codec_order([*map(_concatenate, zip(*parts))]))
+        sample = reverb.ReplaySample(reverb.SampleInfo(*map(_concatenate, zip(*infos))), data)
+        pieces.clear()
+        return sample
+
+
+def _concatenate(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+class _Taker:
+    """Gathers a batch's items across timeouts, Ctrl-C and restarts of the server."""
+
+    def __init__(
+        self,
+        client: reverb.Client,
+        table: TableInfo,
+        size: int,
+        timeout: float,
+        ragged: bool,
+    ) -> None:
+        self._client, self._table, self._size, self._timeout = client, table.name, size, timeout
+        self._uses_up = table.max_times_sampled > 0
+        self._watch = Watch(client, table, "This iterator gives no more batches.")
+        self._pause = timeout / math.ceil(timeout / _PAUSE) if timeout < math.inf else _PAUSE
+        self._connect = functools.partial(
+            Stream, client.server_address, table, size, self._pause, ragged
+        )
+        self._stream = self._connect()
+        self._pieces: list[Piece] = []
         self._failure: Exception | None = None
-        # A dataset's size is fixed, so the rest of a batch is asked for in powers of two.
-        rests = [2**n for n in range((size - 1).bit_length())] if self._uses_up else []
-        self._stream = Stream(self._dataset, [size, *rests])
-        weakref.finalize(self, _abandon, self._stream, self._parts, table, self._uses_up)
+        self._interrupted = False
 
-    def _dataset(self, size: int) -> Any:
-        specs = tuple(columns_by_name(self._info.signature).values())
-        # A queue's items must all reach the caller, so each fetch asks for exactly its own.
-        dataset = reverb.TrajectoryDataset(
-            self._client.server_address,
-            self._info.name,
-            dtypes=tuple(spec.dtype for spec in specs),
-            shapes=tuple(spec.shape for spec in specs),
-            max_in_flight_samples_per_worker=size * (1 if self._uses_up else 2),
-            num_workers_per_iterator=1,
-            rate_limiter_timeout_ms=math.ceil(1000 * self._short_wait) if self._uses_up else -1,
-            max_samples=size if self._uses_up else -1,
-        ).batch(size)
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        options.experimental_optimization.inject_prefetch = False
-        return (dataset.repeat() if self._uses_up else dataset.prefetch(1)).with_options(options)
-
-    def __next__(self) -> Any:
-        info, columns = self._gather() if self._uses_up else self._fetch(self._size)
-        return reverb.ReplaySample(info, self._codec._decode_columns(self._in_codec_order(columns)))
-
-    def _gather(self) -> Any:
-        """A queue's next batch. If an error cuts it short, the next call raises that."""
+    def take(self) -> list[Piece]:
+        """The next batch, which the caller clears. If an error cut it short, that comes next."""
         if self._failure is not None:
+            if self._pieces:
+                return self._pieces
             try:
                 raise self._failure
             finally:
                 self._failure = None
+        self._interrupted = False
         try:
             self._fill()
+        except KeyboardInterrupt:
+            self._interrupted = True
+            raise
         except (reverb.DeadlineExceededError, TreeError) as error:
-            if not self._parts:
+            if not self._pieces:
                 raise
-            # A copy, since the traceback would keep this iterator alive.
+            # A copy, since the traceback would keep the iterator alive.
             self._failure = type(error)(*error.args)
-        try:
-            if len(self._parts) == 1:
-                return self._parts[0]
-            return tree.map_structure(lambda *parts: np.concatenate(parts), *self._parts)
-        except ValueError as error:
-            raise self._uneven() from error
-        finally:
-            self._parts.clear()
+        return self._pieces
 
     def _fill(self) -> None:
         deadline = time.monotonic() + self._timeout
-        while lacking := self._size - _count(self._parts):
-            size = 2 ** (lacking.bit_length() - 1) if self._parts else lacking
+        while lacking := self._size - count_items(self._pieces):
+            size = 2 ** (lacking.bit_length() - 1) if self._pieces else lacking
             resumed = self._stream.pending
-            part = self._fetch(size)
-            if part is not None:
-                self._parts.append(part)
-                has_waited = not resumed and _count([part]) < size
-                deadline = time.monotonic() + self._timeout - self._short_wait * has_waited
+            count = self._fetch(size)
+            if count is None or count == lacking:
+                continue
+            if count:
+                has_waited = not resumed and count < size
+                deadline = time.monotonic() + self._timeout - self._pause * has_waited
             if not resumed and time.monotonic() >= deadline:
                 raise self._too_slow(self._watch.check())
 
-    def _fetch(self, size: int) -> Any:
-        """Up to `size` items; None if a queue had none during a short wait."""
+    def _fetch(self, size: int) -> int | None:
+        """Add up to `size` items, and return how many. None asks for another try."""
         self._watch.check_if_due()
-        while not self._stream.wait(size, self._timeout):
-            info = self._watch.check()
-            if info is None or not self._uses_up:
-                raise self._too_slow(info)
+        if self._watch.restarted and not (self._uses_up and self._stream.pending):
+            self._reconnect()
+        stream = self._stream
+        stream.request(size)
+        if not self._wait():
+            self._reconnect()
+            return None
         try:
-            part = self._stream.take()
-        except tf.errors.OpError as error:
-            if self._uses_up and isinstance(error, tf.errors.OutOfRangeError):
-                return None
-            self._watch.check()
-            if isinstance(error, (tf.errors.CancelledError, tf.errors.UnavailableError)):
-                raise no_answer(self._client) from error
-            if isinstance(error, tf.errors.InvalidArgumentError):
-                raise self._uneven() from error
-            raise
-        # The wait may have outlasted the server. Ctrl-C during the check must not drop the part.
-        self._parts.append(part)
-        try:
-            self._watch.check_if_due()
+            # The wait may have outlasted the server.
+            self._watch.check() if stream.error else self._watch.check_if_due()
         except TreeError:
-            self._parts.pop()
+            stream.clear()
             raise
-        return self._parts.pop()
+        pieces, error = stream.pieces, stream.error
+        if self._uses_up or error is None:
+            self._pieces += pieces
+        stream.clear()
+        if error is None:
+            return count_items(pieces)
+        if self._watch.restarted:
+            return None
+        if isinstance(error, tf.errors.InvalidArgumentError):
+            raise _uneven(self._table) from error
+        if isinstance(error, _BROKEN_CONNECTION):
+            raise no_answer(self._client) from error
+        try:
+            raise error
+        finally:
+            del error  # Its traceback holds this frame, and the cycle would hold the iterator.
 
-    def _uneven(self) -> Exception:
-        return tree_error(
-            None,
-            f"The items of the table {self._info.name!r} differ from its signature, or in "
-            "length, so they make no batch.",
-            "Write items of one shape, or read sequences of any length with batch_size=1.",
-        )
+    def _wait(self) -> bool:
+        """Wait for the fetch to end. False if it never will, as it waits on a stopped server.
 
-    def _too_slow(self, info: Any) -> Exception:
+        That happens with a server in this process, whose table reverb reads directly.
+        """
+        deadline = time.monotonic() + self._timeout
+        was_ignored = False
+        while not self._stream.wait(min(deadline - time.monotonic(), RECHECK_SECONDS)):
+            info = self._watch.check()
+            restarted = self._watch.restarted
+            # Giving up a queue's fetch would drop what it took, so make sure that it is stuck.
+            ignored = restarted and info is not None and would(info, "give")
+            if (restarted and not self._uses_up) or (ignored and was_ignored):
+                return False
+            was_ignored = ignored
+            if ignored:
+                deadline = time.monotonic() + max(self._timeout, RECHECK_SECONDS)
+            elif time.monotonic() >= deadline and not self._stream.wait(0):
+                if info is None or restarted or not self._uses_up:
+                    raise self._too_slow(info)
+                deadline = time.monotonic() + self._timeout  # Items are trickling in.
+        return True
+
+    def _reconnect(self) -> None:
+        old, self._stream = self._stream, self._connect()
+        self._watch.restarted = False
+        old.close()
+        if self._uses_up and old.pending and old.wait(4 * _PAUSE):
+            self._pieces += old.pieces
+
+    def _too_slow(self, info: TableInfo | None) -> Exception:
         if info is None:
             return no_answer(self._client)
-        return blocked(info, "give", self._timeout, "", "Write to it")
+        return blocked(info, "give", self._timeout)
+
+    def abandon(self) -> None:
+        """Close a dropped iterator's stream, and own up to the items that go with it."""
+        stream = self._stream
+        busy = self._uses_up and stream.pending and not stream.wait(4 * _PAUSE)
+        count = count_items(self._pieces + stream.pieces)
+        stream.close()
+        # After a timeout instead, the caller has heard already that the server doesn't answer.
+        if self._uses_up and (count or (busy and self._interrupted)):
+            lost = f"{count}{' or more' if busy else ''} items taken from {self._table!r}"
+            message = f"An iterator was dropped mid-batch, losing {lost}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def _count(parts: list[Any]) -> int:
-    return sum(len(info.key) for info, _ in parts)
+_BROKEN_CONNECTION = (tf.errors.CancelledError, tf.errors.UnavailableError, tf.errors.InternalError)
 
 
-def _abandon(stream: Stream, parts: list[Any], table: str, uses_up: bool) -> None:
-    """Close a dropped iterator's stream, and own up to the items that go with it."""
-    interrupted = stream.interrupted
-    if uses_up and stream.pending and stream.wait(1, 4 * _SHORT_WAIT):
-        with contextlib.suppress(tf.errors.OpError, RuntimeError):
-            parts.append(stream.take())
-    stream.close()
-    # After a timeout instead, the caller has heard already that the server doesn't answer.
-    if uses_up and (parts or (interrupted and stream.pending)):
-        count = f"{_count(parts)}{' or more' if stream.pending else ''}"
-        message = f"An iterator was dropped mid-batch, losing {count} items taken from {table!r}."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+def _uneven(table: str) -> TreeError:
+    return tree_error(
+        None,
+        f"The items of the table {table!r} differ from its signature, or in length, so they make "
+        "no batch.",
+        "Write items of one shape, or read them with batch_size=1. For items of any length, make "
+        'the signature with treekit.reverb.signature(codec, length="episode").',
+    )

@@ -1,4 +1,4 @@
-"""A TensorFlow dataset, read so that the wait for an element can be given up and resumed."""
+"""Items from a table, fetched so that the wait for them can be given up and resumed."""
 
 from __future__ import annotations
 
@@ -7,74 +7,126 @@ import math
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
+import reverb
 import tensorflow as tf
+import tree
+from reverb.reverb_types import TableInfo
+
+from treekit._reverb.signatures import columns_by_name
+
+# TensorFlow keeps every item of a batch until it has them all, and only then copies them. Copying
+# pieces of this size as they come reuses warm memory, and overlaps with the transfer.
+_PIECE_BYTES = 2**20
 
 _streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
+class Piece(NamedTuple):
+    """Some items, stacked along the first axis of each array."""
+
+    info: reverb.SampleInfo
+    columns: Sequence[np.ndarray]
+
+
+def count_items(pieces: Sequence[Piece]) -> int:
+    return sum(len(piece.info.key) for piece in pieces)
+
+
 class Stream:
-    """Fetches one element at a time, on request, in a thread of its own.
+    """Fetches items on request, in a thread of its own.
 
     reverb retries a dead server for ever, deaf to its own timeout and to Ctrl-C. Closing a
     session is the one public way to cancel that. A session also leaves the GPUs to JAX.
+
+    Where sampling uses items up, a fetch takes no more than it is asked for, and ends early after
+    `pause` seconds without an item. With `ragged`, each item is a piece of its own.
     """
 
-    def __init__(self, make_dataset: Callable[[int], Any], sizes: Iterable[int]) -> None:
-        """`make_dataset` makes a dataset of batches for each of `sizes`."""
+    def __init__(
+        self,
+        address: str,
+        table: TableInfo,
+        size: int,
+        pause: float,
+        ragged: bool,
+    ) -> None:
+        self._address, self._table, self._pause, self._ragged = address, table, pause, ragged
+        self._specs = tuple(columns_by_name(table.signature).values())
+        self._uses_up = table.max_times_sampled > 0
+        # A dataset's size is fixed, so the rest of a batch is asked for in powers of two.
+        rests = [2**n for n in range((size - 1).bit_length())] if self._uses_up else []
         with tf.Graph().as_default() as graph:
             make_iterator = tf.compat.v1.data.make_initializable_iterator
-            iterators = {size: make_iterator(make_dataset(size)) for size in sizes}
-            elements = {size: iterator.get_next() for size, iterator in iterators.items()}
-        self._restart = {size: iterator.initializer for size, iterator in iterators.items()}
+            iterators = {n: make_iterator(self._dataset(n)) for n in (size, *rests)}
+            elements = {n: iterator.get_next() for n, iterator in iterators.items()}
+        self._restart = {n: iterator.initializer for n, iterator in iterators.items()}
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self._session = tf.compat.v1.Session(graph=graph, config=config)
-        self._fetch = {size: self._session.make_callable(e) for size, e in elements.items()}
+        self._next = {n: self._session.make_callable(element) for n, element in elements.items()}
+
+        self.pieces: list[Piece] = []
+        """What the last fetch got, even if it then failed."""
+        self.error: Exception | None = None
+        self.pending = False
+        """Whether a fetch has been asked for, and its outcome not yet cleared."""
         self._requests: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._requested = False
-        self.interrupted = False
-        """Whether Ctrl-C ended the last wait."""
-        self._result: Any = None
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="treekit.reverb", daemon=True)
         self._thread.start()
         _streams.add(self)
 
-    @property
-    def pending(self) -> bool:
-        """Whether a wait was given up, and its element is still to be taken."""
-        return self._requested
-
-    def wait(self, size: int, timeout: float) -> bool:
-        """Whether the next element came in time. If not, it is on its way, at the same `size`."""
-        if not self._requested:
-            self._requested = True
+    def request(self, size: int) -> None:
+        """Begin to fetch `size` items, unless an earlier fetch is pending."""
+        if not self.pending:
+            self._done.clear()
+            self.pending = True
             self._requests.put(size)
-        self.interrupted = True
-        try:
-            self._result = self._results.get(timeout=timeout if timeout < math.inf else None)
-        except queue.Empty:
-            self.interrupted = False
-            return False
-        self._requested = self.interrupted = False
-        return True
 
-    def take(self) -> Any:
-        """The element that `wait` got. After an error, the dataset starts again."""
-        result, self._result = self._result, None
-        if isinstance(result, Exception):
-            try:
-                raise result
-            finally:
-                del result  # Its traceback holds this frame, and the cycle would hold the stream.
-        return result
+    def wait(self, timeout: float) -> bool:
+        """Whether the pending fetch ended in time."""
+        return self._done.wait(timeout)
+
+    def clear(self) -> None:
+        self.pieces, self.error, self.pending = [], None, False
 
     def close(self) -> None:
         self._requests.put(0)
         self._session.close()
+
+    def _piece_size(self, size: int) -> int:
+        if self._ragged:
+            return 1
+        if not self._uses_up or not all(spec.shape.is_fully_defined() for spec in self._specs):
+            return size
+        item_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in self._specs)
+        return int(max(1, min(size, _PIECE_BYTES // (item_bytes + 1))))
+
+    def _dataset(self, size: int) -> tf.data.Dataset:
+        dataset = reverb.TrajectoryDataset(
+            self._address,
+            self._table.name,
+            dtypes=tuple(spec.dtype for spec in self._specs),
+            shapes=tuple(spec.shape for spec in self._specs),
+            max_in_flight_samples_per_worker=size * (1 if self._uses_up else 2),
+            num_workers_per_iterator=1,
+            rate_limiter_timeout_ms=math.ceil(1000 * self._pause) if self._uses_up else -1,
+            max_samples=size if self._uses_up else -1,
+        ).batch(self._piece_size(size))
+        if self._uses_up:
+            # Each repeat takes up to `size` more items, so an empty piece shows where to stop.
+            empty = tree.map_structure(lambda spec: tf.zeros(0, spec.dtype), dataset.element_spec)
+            dataset = dataset.concatenate(tf.data.Dataset.from_tensors(empty)).repeat()
+        else:
+            dataset = dataset.prefetch(size // self._piece_size(size))
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.inject_prefetch = False
+        return dataset.with_options(options)
 
     def _serve(self) -> None:
         running: set[int] = set()
@@ -83,10 +135,39 @@ class Stream:
                 if size not in running:
                     self._session.run(self._restart[size])
                     running.add(size)
-                self._results.put(self._fetch[size]())
+                self._fetch(size)
             except Exception as error:
                 running.discard(size)
-                self._results.put(error)
+                self.error = error
+            self._done.set()
+
+    def _fetch(self, size: int) -> None:
+        if self._ragged or self._piece_size(size) == size:
+            for piece in self._incoming(size):
+                self.pieces.append(piece)
+            return
+        whole, count = None, 0
+        try:
+            for piece in self._incoming(size):
+                if whole is None:
+                    whole = tree.map_structure(
+                        lambda array: np.empty((size, *array.shape[1:]), array.dtype), piece
+                    )
+                for target, array in zip((*whole.info, *whole.columns), (*piece[0], *piece[1])):
+                    target[count : count + len(array)] = array
+                count += len(piece.info.key)
+        finally:
+            if count:
+                self.pieces.append(tree.map_structure(lambda array: array[:count], whole))
+
+    def _incoming(self, size: int) -> Iterator[Piece]:
+        count = 0
+        while self._uses_up or count < size:
+            piece = Piece(*self._next[size]())
+            if not len(piece.info.key):
+                return
+            count += len(piece.info.key)
+            yield piece
 
 
 @atexit.register

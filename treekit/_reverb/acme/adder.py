@@ -93,7 +93,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
                 faults.append(Fault((field.name,), cause, _USE_THE_WRAPPER))
             if field.boxed and list(specs) == [("0",)]:
                 specs = {(): specs["0",]}
-            faults += disagreements(field.codec, table.name, specs, leading, (field.name,))
+            faults += disagreements(field.codec._columns, table.name, specs, leading, (field.name,))
         raise_faults(faults)
 
 

@@ -17,7 +17,7 @@ from treekit._core.leaves import (
     show_leaf,
 )
 from treekit._core.nodes.matching import ABSENT, match, missing
-from treekit._reverb.arguments import encode_step
+from treekit._reverb.arguments import Wire, encode_step
 from treekit._reverb.signatures import NAMED_LEVELS, unstorable
 
 _ADAPTER = "the adapter"
@@ -39,7 +39,7 @@ class Field:
         self._specs = [_wire_spec(column, own.get(column.path)) for column in columns]
 
     def unstorable(self) -> list[Fault]:
-        return self._under(unstorable(self.codec, NAMED_LEVELS))
+        return self._under(unstorable(Wire(self.codec), NAMED_LEVELS))
 
     def spec(self, declared: Any = ABSENT) -> Any:
         """dm_env specs of the builtins, with the bounds of `declared`, which must agree."""
@@ -84,11 +84,11 @@ class Field:
             value = ()
         try:
             try:
-                return encode_step(self.codec, value)
+                return encode_step(Wire(self.codec), value)
             except TreeError:
                 if not (type(value) in (dict, list) or isinstance(value, tuple) or is_array(value)):
                     raise
-            return encode_step(self.codec, self._from_builtins(value))
+            return encode_step(Wire(self.codec), self._from_builtins(value))
         except TreeError as error:
             raise _within(self.name, error) from None
 
