@@ -11,7 +11,9 @@ from treekit._cli.common import (
     add_rule_arguments,
     entry_json,
     open_with,
+    pair,
     print_json,
+    unique_pairs,
     progress,
     read_rules,
     summary,
@@ -21,6 +23,7 @@ from treekit._core.numbered import fold_names, natural_key
 from treekit._core.paths import printable
 from treekit.checkpoint._convert import Conversion
 from treekit.checkpoint._entry import Entry
+from treekit.checkpoint._write import Destination
 from treekit.checkpoint.formats import WRITABLE
 from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.passes import Pass
@@ -41,6 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     skip = "leave out the names that this matches; may be repeated"
     add("--skip", metavar="PATTERN", action="append", default=[], help=skip)
     add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
+    add("--max-shard-size", metavar="SIZE", help="split a safetensors file into shards, as of 5GB")
+    note = "text to store beside the arrays; may be repeated"
+    add("--metadata", metavar="K=V", type=pair("K=V"), action="append", default=[], help=note)
     add("--dry-run", action="store_true", help="check and print what would happen; write nothing")
     add("--verify", action="store_true", help="read the result back before it becomes the target")
     add("--overwrite", action="store_true", help="replace a checkpoint that is at TARGET")
@@ -57,6 +63,8 @@ def convert(
     skip_drops: bool,
     skip: list[str],
     dtype: str | None,
+    max_shard_size: str | None,
+    metadata: list[tuple[str, str]],
     dry_run: bool,
     verify: bool,
     overwrite: bool,
@@ -65,11 +73,9 @@ def convert(
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
     conversion = Conversion(
         lambda: open_with(source, at, others),
-        location(target),
+        Destination.of(target, format, overwrite, None, max_shard_size, unique_pairs(metadata, "--metadata")),
         read_rules(rules, inverse, skip_drops),
         dtype,
-        format,
-        overwrite,
         skip,
     )
     before, after = conversion.source, conversion.result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from treekit.checkpoint._entry import (
 )
 from treekit.checkpoint._sources import apply_skipping, open_source
 from treekit.checkpoint._subtrees import At
-from treekit.checkpoint._write import prepare, target_format, write_checkpoint
+from treekit.checkpoint._write import Destination
 from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules, passes_of
 from treekit.checkpoint.storage.files import StrPath, file_error
@@ -38,6 +38,8 @@ def convert(
     at: At = None,
     skip: Selector = (),
     storage_options: StorageOptions = None,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Stream a checkpoint into another format, through `rules`, casting its floats to `dtype`.
 
@@ -57,14 +59,15 @@ def convert(
         at: Convert only the part under this name. It applies before `skip` and `rules`.
         skip: Patterns of names to leave out.
         storage_options: Options for a URL's fsspec file system, such as credentials.
+        max_shard_size: Split a safetensors file into shards of at most this many bytes, or of a
+            size such as `"5GB"`, as transformers does.
+        metadata: Text to store beside the arrays, on top of the source's own.
     """
     Conversion(
         lambda: open_source(source, at, storage_options),
-        location(target, storage_options),
+        Destination.of(target, format, overwrite, storage_options, max_shard_size, metadata),
         as_rules(rules),
         dtype,
-        format,
-        overwrite,
         skip,
     ).run()
 
@@ -75,15 +78,13 @@ class Conversion:
     def __init__(
         self,
         open: Callable[[], Checkpoint],
-        target: Location,
+        destination: Destination,
         rules: Rules,
         dtype: DTypeLike | None,
-        format: str | None,
-        overwrite: bool,
         skip: Selector,
     ) -> None:
-        self.target, self.overwrite = target, overwrite
-        self.format = target_format(self.target, format)
+        self.destination = destination
+        self.target, self.format = destination.path, destination.format
         if self.format == "eqx":
             cause = (
                 "an .eqx file follows the order of a model's leaves, which only the model knows."
@@ -107,7 +108,7 @@ class Conversion:
 
     def check(self) -> None:
         """Raise what `run` would before it reads any data."""
-        prepare(self.result, self.target, self.format, self.overwrite)
+        self.destination.check(self.result)
 
     def run(self, verify: bool = False, advance: Callable[[int], None] | None = None) -> None:
         """`advance` hears of each stretch of bytes that is written, and again as it is verified."""
@@ -118,7 +119,7 @@ class Conversion:
                 for name, entry in result.items()
             }
             result = dataclasses.replace(result, entries=entries)
-        write_checkpoint(result, self.target, self.format, self.overwrite, verify)
+        self.destination.write(result, verify)
 
 
 def _typed_names(rules: Rules, moves: list[list[Move]]) -> set[str]:

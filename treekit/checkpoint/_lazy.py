@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import io
 import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
+from treekit.checkpoint.storage.files import Need as Need
+from treekit.checkpoint.storage.files import Reader
 from treekit.checkpoint.storage.sources import Source
 
-Array = np.ndarray[Any, np.dtype[Any]]
+DType = np.dtype[Any]
+Array = np.ndarray[Any, DType]
 Shape = tuple[int, ...]
 Window = tuple[slice, ...]  # One slice an axis, each with its start and stop, and no step.
 
@@ -23,19 +27,7 @@ BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the rea
 _ALIGNMENT = 64  # On a CPU, JAX adopts a buffer aligned so, and copies any other.
 
 
-class Reader(Protocol):
-    def expecting(self, requests: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-        """The block will probably ask for these, in this order, so they can be fetched ahead."""
-
-
-class Need(NamedTuple):
-    """Something that reading an array asks of a reader, such as a range of a file's bytes."""
-
-    reader: Reader
-    request: object
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Lazy:
     """`read` gives a new array, which the caller owns. `blocks` gives its elements in C order,
     as short contiguous vectors that must not be written to.
@@ -44,7 +36,7 @@ class Lazy:
     """
 
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: DType
     read: Callable[[], Array]
     blocks: Callable[[], Iterator[Array]]
     narrow: Callable[[Window], Lazy] | None = None
@@ -77,7 +69,19 @@ def needs_of(parts: Iterable[Lazy]) -> tuple[Need, ...]:
     return tuple(need for part in parts for need in part.needs)
 
 
-def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:
+@contextlib.contextmanager
+def reading_ahead(parts: Iterable[Lazy]) -> Iterator[None]:
+    """The block will read `parts`, in this order."""
+    requests: dict[Reader, list[object]] = {}
+    for reader, request in needs_of(parts):
+        requests.setdefault(reader, []).append(request)
+    with contextlib.ExitStack() as stack:
+        for reader, own in requests.items():
+            stack.enter_context(reader.expecting(own))
+        yield
+
+
+def allocate(shape: Shape, dtype: DType) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < 4096:
         return np.empty(shape, dtype)
@@ -85,7 +89,7 @@ def allocate(shape: Shape, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
 
 
-def as_bytes(contiguous: Array) -> Any:
+def as_bytes(contiguous: Array) -> memoryview:
     return contiguous.reshape(-1).view(np.uint8).data if contiguous.nbytes else memoryview(b"")
 
 
@@ -104,7 +108,7 @@ def slabs(array: Array) -> Iterator[Array]:
 
 def borrowed(
     shape: Shape,
-    dtype: np.dtype[Any],
+    dtype: DType,
     get: Callable[[], Array],
     narrow: Callable[[Window], Lazy] | None = None,
     needs: tuple[Need, ...] = (),
@@ -122,16 +126,16 @@ def borrowed(
 
 
 def in_memory(array: Array) -> Lazy:
-    return borrowed(array.shape, native(array.dtype), lambda: array)
+    return borrowed(array.shape, native(array.dtype), lambda: array, lambda w: in_memory(array[w]))
 
 
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def native(dtype: DType) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def from_blocks(
     shape: Shape,
-    dtype: np.dtype[Any],
+    dtype: DType,
     blocks: Callable[[], Iterator[Array]],
     narrow: Callable[[Window], Lazy] | None = None,
     needs: tuple[Need, ...] = (),
@@ -149,12 +153,13 @@ def from_blocks(
 
 def from_stream(
     shape: Shape,
-    dtype: np.dtype[Any],
-    open_stream: Callable[[], contextlib.AbstractContextManager[Any]],
+    dtype: DType,
+    open_stream: Callable[[], contextlib.AbstractContextManager[io.BufferedIOBase]],
+    needs: tuple[Need, ...] = (),
 ) -> Lazy:
     """From the raw bytes that `open_stream` is positioned at."""
 
-    def fill(stream: Any, array: Array) -> Array:
+    def fill(stream: io.BufferedIOBase, array: Array) -> Array:
         if array.nbytes and stream.readinto(as_bytes(array)) != array.nbytes:
             raise EOFError("the data ends inside an array")
         return array
@@ -169,14 +174,83 @@ def from_stream(
             for start in range(0, size, step):
                 yield fill(stream, np.empty(min(step, size - start), dtype))
 
-    return Lazy(shape, dtype, read, blocks)
+    return Lazy(shape, dtype, read, blocks, None, needs)
 
 
-def span(source: Source, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Lazy:
-    return from_stream(shape, dtype, functools.partial(source.open, offset))
+def span(source: Source, offset: int, shape: Shape, dtype: DType) -> Lazy:
+    """An array that lies in a file in C order."""
+    stored = _Span(source, offset, shape, dtype)
+    needs = source.needs(stored.ranges()) if source.is_remote else ()
+    return Lazy(shape, dtype, stored.read, stored.blocks, stored.narrow, needs)
 
 
-def reinterpret(lazy: Lazy, shape: Shape, dtype: np.dtype[Any]) -> Lazy:
+@dataclasses.dataclass(slots=True)
+class _Span:
+    source: Source
+    offset: int
+    shape: Shape
+    dtype: DType
+
+    def ranges(self) -> list[tuple[int, int]]:
+        return [(self.offset, self.offset + math.prod(self.shape) * self.dtype.itemsize)]
+
+    def read(self) -> Array:
+        result = allocate(self.shape, self.dtype)
+        with self.source.ranges(self.ranges()) as fill:
+            fill(self.offset, as_bytes(result))
+        return result
+
+    def blocks(self) -> Iterator[Array]:
+        return _read_runs(self.source, self.ranges(), self.dtype, 1)
+
+    def narrow(self, window: Window) -> Lazy:
+        shape = tuple(part.stop - part.start for part in window)
+        strides = [math.prod(self.shape[n + 1 :]) * self.dtype.itemsize for n in range(len(shape))]
+        skips = [(full - own) * step for full, own, step in zip(self.shape, shape, strides)]
+        # A run of bytes for each index before `axis`. Later axes are read whole, and cut here.
+        axis = max(n for n, skip in enumerate(skips) if not n or skip >= self.source.cheap_gap)
+        first_cut = next((n for n in range(axis + 1, len(shape)) if skips[n]), len(shape))
+        starts = [self.offset + window[axis].start * strides[axis]]
+        for part, step in zip(window[:axis], strides):
+            starts = [at + index * step for at in starts for index in range(part.start, part.stop)]
+        if len(starts) == 1 and first_cut == len(shape):
+            return span(self.source, starts[0], shape, self.dtype)
+        runs = [(start, start + shape[axis] * strides[axis]) for start in starts]
+        row = self.shape[first_cut:]
+
+        def blocks() -> Iterator[Array]:
+            for block in _read_runs(self.source, runs, self.dtype, math.prod(row)):
+                yield block.reshape(-1, *row)[:, *window[first_cut:]].ravel()
+
+        def narrow(inner: Window) -> Lazy:
+            return self.narrow(
+                tuple(slice(w.start + i.start, w.start + i.stop) for w, i in zip(window, inner))
+            )
+
+        return from_blocks(shape, self.dtype, blocks, narrow, self.source.needs(runs))
+
+
+def _read_runs(
+    source: Source, runs: Sequence[tuple[int, int]], dtype: DType, row: int
+) -> Iterator[Array]:
+    """These ranges of a file, end to end, in blocks of whole rows of `row` elements."""
+    row_bytes = max(row * dtype.itemsize, 1)
+    step = (BLOCK_BYTES // row_bytes or 1) * row_bytes
+    left, free = sum(stop - start for start, stop in runs), memoryview(b"")
+    with source.ranges(runs) as fill:
+        for start, stop in runs:
+            while start < stop:
+                if not free:
+                    block = np.empty(min(step, left) // dtype.itemsize, dtype)
+                    free, left = as_bytes(block), left - block.nbytes
+                count = min(len(free), stop - start)
+                fill(start, free[:count])
+                free, start = free[count:], start + count
+                if not free:
+                    yield block
+
+
+def reinterpret(lazy: Lazy, shape: Shape, dtype: DType) -> Lazy:
     """The same bytes under another shape and dtype."""
     if math.prod(shape) * dtype.itemsize != lazy.nbytes:
         raise ValueError(f"{lazy.nbytes} bytes can't hold {dtype}{list(shape)}")
@@ -186,9 +260,17 @@ def reinterpret(lazy: Lazy, shape: Shape, dtype: np.dtype[Any]) -> Lazy:
     def read() -> Array:
         return lazy.read().reshape(-1).view(dtype).reshape(shape)
 
-    if lazy.dtype.itemsize % dtype.itemsize:  # An element could straddle two blocks.
-        return Lazy(shape, dtype, read, lambda: slabs(read()))
-    return Lazy(shape, dtype, read, lambda: (block.view(dtype) for block in lazy.blocks()))
+    def narrow(window: Window) -> Lazy:
+        sizes = tuple(part.stop - part.start for part in window)
+        return reinterpret(lazy.window(window), sizes, dtype)
+
+    def blocks() -> Iterator[Array]:
+        if lazy.dtype.itemsize % dtype.itemsize:  # An element could straddle two blocks.
+            return slabs(read())
+        return (block.view(dtype) for block in lazy.blocks())
+
+    keeps_axes = lazy.narrow and shape == lazy.shape[: len(shape)]
+    return Lazy(shape, dtype, read, blocks, narrow if keeps_axes else None, lazy.needs)
 
 
 def join(parts: Sequence[Lazy], shape: Shape) -> Lazy:
@@ -234,7 +316,10 @@ def watched(lazy: Lazy, advance: Callable[[int], None]) -> Lazy:
             yield block
             advance(block.nbytes)
 
-    return Lazy(lazy.shape, lazy.dtype, read, blocks)
+    def narrow(window: Window) -> Lazy:
+        return watched(lazy.window(window), advance)
+
+    return Lazy(lazy.shape, lazy.dtype, read, blocks, narrow if lazy.narrow else None, lazy.needs)
 
 
 def paired_blocks(left: Lazy, right: Lazy) -> Iterator[tuple[Array, Array]]:
@@ -256,7 +341,7 @@ def same_bits(left: Array, right: Array) -> bool:
     return np.array_equal(left.view(np.uint8), right.view(np.uint8))
 
 
-def pour(lazy: Lazy, file: Any) -> None:
+def pour(lazy: Lazy, file: IO[bytes]) -> None:
     for block in lazy.blocks():
         file.write(as_bytes(block))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 from treekit.checkpoint import _nesting
@@ -17,6 +18,8 @@ from treekit.checkpoint.storage.files import (
     reading,
 )
 from treekit.checkpoint.storage.locations import Location, StorageOptions, location
+from treekit.checkpoint.storage.uploading import check_finished
+from treekit.checkpoint.storage.urls import Url
 
 
 def open(path: StrPath, *, at: At = None, storage_options: StorageOptions = None) -> Checkpoint:
@@ -27,18 +30,30 @@ def open(path: StrPath, *, at: At = None, storage_options: StorageOptions = None
     >>> entry.shape, entry.dtype, float(entry.read().sum())
     ((2, 3), dtype('float32'), 6.0)
 
-    `path` is a file, a shard index, a model's folder, or an Orbax run, step or item. `at` opens
-    only the part under that name, such as `"state.params"`.
+    `path` is a file, a shard index, a model's folder, or an Orbax run, step or item. It may be
+    a URL such as `hf://openai-community/gpt2`, whose file system is given `storage_options`. `at`
+    opens only the part under that name, such as `"state.params"`.
     """
     found = location(path, storage_options)
     with reading(found):
-        found = locate(found)
+        found = locate(_or_its_index(found))
     return subtree(read(found), at)
+
+
+def _or_its_index(path: Location) -> Location:
+    """A model that was saved in shards opens by the path that it was saved to."""
+    if path.suffix and not path.exists():
+        with contextlib.suppress(OSError):
+            if (index := shards.index_of(path)).is_file():
+                return index
+    return path
 
 
 def read(path: Location, format: str | None = None, *, is_shard: bool = False) -> Checkpoint:
     with reading(path):
         format = format or ("orbax" if path.is_dir() else recognise(path))
+        if isinstance(path, Url) and path.is_dir():
+            check_finished(path)
         if format == "index" and is_shard:
             raise ValueError("it is named as a shard, but holds JSON")
         if format == "index":

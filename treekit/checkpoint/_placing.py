@@ -19,7 +19,7 @@ from treekit._core.leaves import (
 from treekit._core.paths import Path
 from treekit.checkpoint import _casts
 from treekit.checkpoint._entry import Entry
-from treekit.checkpoint._lazy import Array, Lazy
+from treekit.checkpoint._lazy import Array, Lazy, reading_ahead
 
 K = TypeVar("K")
 
@@ -49,18 +49,20 @@ def pending_key(data: Lazy, like: Any) -> Pending:
 def read_leaves(pending: Mapping[K, Pending]) -> dict[K, object]:
     """Read in this order. Every value that a cast refuses is named in one error."""
     leaves, faults = {}, []
-    for key, leaf in pending.items():
-        try:
-            leaves[key] = leaf.make()
-        except _casts.CastError as error:
-            faults.append(error.fault)
+    with reading_ahead(part for leaf in pending.values() for part in leaf.parts):
+        for key, leaf in pending.items():
+            try:
+                leaves[key] = leaf.make()
+            except _casts.CastError as error:
+                faults.append(error.fault)
     raise_faults(faults)
     return leaves
 
 
 def read_entries(entries: Mapping[str, Entry]) -> dict[str, object]:
     """Each value as it was saved."""
-    return {name: entry.read() for name, entry in entries.items()}
+    with reading_ahead(entry.data for entry in entries.values()):
+        return {name: entry.read() for name, entry in entries.items()}
 
 
 def _as_kind(array: Array, like: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import BinaryIO
 
 from treekit.checkpoint import _lazy, _metadata
@@ -50,7 +49,7 @@ def read(path: Location) -> Checkpoint:
             source.require(start + header.data_bytes, name)
             places.append((header, start))
             file.seek(start + header.data_bytes)
-    records = [npy.entry(header, functools.partial(source.open, at)) for header, at in places]
+    records = [npy.entry_at(header, source, at) for header, at in places]
     if trailer:
         record = _metadata.loads(trailer, path)
         names = map(str, record["records"])

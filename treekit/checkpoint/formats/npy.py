@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import IO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +13,9 @@ from numpy.lib import format as npy
 
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import Entry, named_dtype
-from treekit.checkpoint._lazy import Lazy, Shape
+from treekit.checkpoint._lazy import Array, DType, Lazy, Shape
 from treekit.checkpoint.storage.files import check_limit, check_shape
+from treekit.checkpoint.storage.sources import Source
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header.
@@ -32,16 +32,20 @@ _FORGOTTEN = {b"V2": np.dtype(jnp.bfloat16), b"f1": np.dtype(jnp.float8_e5m2)}
 class Header(NamedTuple):
     shape: Shape
     fortran_order: bool
-    dtype: np.dtype[Any]
+    dtype: DType
     text: bytes
     obstacle: str = ""  # Why the array can't be read.
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.shape[::-1] if self.fortran_order else self.shape
 
     @property
     def data_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(stream: Any, name: str) -> Header:
+def read_header(stream: IO[bytes], name: str) -> Header:
     start = stream.read(10)
     if len(start) < 10 and MAGIC.startswith(start[:6]):
         raise EOFError(f"it ends inside the header of {name!r}")
@@ -67,17 +71,24 @@ def read_header(stream: Any, name: str) -> Header:
     return Header(check_shape(shape, dtype, name), order[1] == b"True", dtype, text)
 
 
-def entry(header: Header, open_data: Callable[[], contextlib.AbstractContextManager[Any]]) -> Entry:
+def entry_at(header: Header, source: Source, offset: int) -> Entry:
+    """The array whose data starts at `offset`."""
+    return entry(header, _lazy.span(source, offset, header.stored_shape, header.dtype))
+
+
+def entry(header: Header, raw: Lazy) -> Entry:
+    """`raw` is the data as it is stored."""
     shape, fortran_order, dtype, *_ = header
-    raw = _lazy.from_stream(shape[::-1] if fortran_order else shape, dtype, open_data)
+    native = _lazy.native(dtype)
     if fortran_order:
-        return Entry(_lazy.borrowed(shape, _lazy.native(dtype), lambda: raw.read().T))
+        return Entry(_lazy.borrowed(shape, native, lambda: raw.read().T, needs=raw.needs))
     if dtype.isnative:
         return Entry(raw)
-    swapped = _lazy.native(dtype)
-    return Entry(
-        _lazy.from_blocks(shape, swapped, lambda: (b.astype(swapped) for b in raw.blocks()))
-    )
+
+    def blocks() -> Iterator[Array]:
+        return (block.astype(native) for block in raw.blocks())
+
+    return Entry(_lazy.from_blocks(shape, native, blocks, needs=raw.needs))
 
 
 def store(name: str, entry: Entry) -> Lazy:

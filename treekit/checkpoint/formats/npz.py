@@ -7,7 +7,7 @@ import functools
 import struct
 import zipfile
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from treekit._core.errors import tree_error
 from treekit.checkpoint import _lazy, _metadata
@@ -25,14 +25,26 @@ from treekit.checkpoint.storage.locations import Location
 from treekit.checkpoint.storage.sources import Source
 from treekit.checkpoint.storage.targets import create
 
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_ENCRYPTED, _UTF8 = 0x41, 0x800  # A member's flags.
 _MAX_COMMENT_BYTES = 0xFFFF
 _MAX_DEFLATE_RATIO = 1032
 
 
 def check_directory(source: Source) -> int:
     """How many members a zip has. zipfile would list them all before anyone could refuse."""
-    with source.open(max(0, source.size - _MAX_COMMENT_BYTES - 98)) as file:
+    with source.open() as file:
+        return _count_members(source, file)
+
+
+def _count_members(source: Source, file: BinaryIO) -> int:
+    for comment_bytes in (0, _MAX_COMMENT_BYTES):
+        file.seek(max(0, source.size - comment_bytes - 98))
         tail = file.read()
+        if tail[-22:].startswith(b"PK\5\6"):
+            break
     end = tail.rfind(b"PK\5\6")
     if end < 0 or len(tail) < end + 22:
         raise EOFError("the zip directory at its end is missing")
@@ -41,49 +53,64 @@ def check_directory(source: Source) -> int:
         count, size = struct.unpack_from("<QQ", tail, end - 44)
     check_limit(count, MAX_ENTRIES, "its number of entries")
     check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
-    with source.open(max(0, source.size - len(tail) + end - 76 - size)) as file:
-        check_limit(file.read(size + 76).count(b"PK\1\2"), MAX_ENTRIES, "its number of entries")
+    file.seek(max(0, source.size - len(tail) + end - 76 - size))
+    check_limit(file.read(size + 76).count(b"PK\1\2"), MAX_ENTRIES, "its number of entries")
     return int(count)
 
 
 def read(path: Location) -> Checkpoint:
     source = Source(path)
-    count = check_directory(source)
-    with source.open() as file, zipfile.ZipFile(file) as archive:
-        members, trailer = archive.infolist(), archive.comment
-        if len(members) != count:
-            raise ValueError(f"its directory lists {len(members)} of {count} members")
-        members = [member for member in members if not member.is_dir()]
-        names = unique([(member.filename.removesuffix(".npy"), member) for member in members])
-        entries, reached = {}, 0
-        for name, member in sorted(names.items(), key=lambda item: item[1].header_offset):
+    with source.open() as file:
+        count = _count_members(source, file)
+        with zipfile.ZipFile(file) as archive:
+            members, trailer = archive.infolist(), archive.comment
+    if len(members) != count:
+        raise ValueError(f"its directory lists {len(members)} of {count} members")
+    members = sorted((m for m in members if not m.is_dir()), key=lambda m: m.header_offset)
+    names = unique([(member.filename.removesuffix(".npy"), member) for member in members])
+    entries, reached = {}, 0
+    with source.open(ranges=[_head_of(member, source) for member in members]) as file:
+        for name, member in names.items():
             if member.header_offset < reached:
                 raise ValueError(f"the offsets of {name!r} and the member before it overlap")
-            entries[name], reached, rest = _member(source, file, archive, name, member)
+            entries[name], reached, rest = _member(source, file, name, member)
             trailer = rest or trailer
     if not trailer.startswith(_metadata.MAGIC):
         return Checkpoint(entries)
     return _metadata.decode(entries, _metadata.loads(trailer[len(_metadata.MAGIC) :], path))
 
 
+def _head_of(member: zipfile.ZipInfo, source: Source) -> tuple[int, int]:
+    """The bytes that are likely to hold a member's own header and its array's."""
+    array_header = 128 if member.compress_type == zipfile.ZIP_STORED else 3 * _Member.MIN_READ_SIZE
+    end = member.header_offset + 64 + len(member.filename.encode()) + array_header
+    return min(max(member.header_offset, 0), source.size), min(max(end, 0), source.size)
+
+
 def _member(
-    source: Source, file: BinaryIO, archive: zipfile.ZipFile, name: str, member: zipfile.ZipInfo
+    source: Source, file: BinaryIO, name: str, member: zipfile.ZipInfo
 ) -> tuple[Entry, int, bytes]:
     """A member's entry, where the member ends, and the bytes after its array."""
+    if member.flag_bits & _ENCRYPTED:
+        raise ValueError(f"{name!r} is encrypted")
     is_stored = member.compress_type == zipfile.ZIP_STORED
     if not is_stored and member.compress_type != zipfile.ZIP_DEFLATED:
         raise ValueError(f"{name!r} is compressed in a way that NumPy never uses")
     if member.file_size > member.compress_size * (1 if is_stored else _MAX_DEFLATE_RATIO):
         raise ValueError(f"{name!r} claims more bytes than it can hold")
     source.require(member.header_offset + 30, repr(name))
-    file.seek(member.header_offset + 26)
-    start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    file.seek(member.header_offset)
+    magic, flags, name_size, extra_size = struct.unpack("<4s2xH18xHH", file.read(30))
+    own_name = file.read(name_size).decode("utf-8" if flags & _UTF8 else "cp437")
+    if magic != b"PK\3\4" or own_name != member.orig_filename:
+        raise ValueError(f"{name!r} is not where its directory says")
+    start = file.seek(extra_size, 1)
     end = start + member.compress_size
     source.require(end, repr(name))
-    with archive.open(member) as stream:
-        if not member.filename.endswith(".npy") and not stream.peek(6).startswith(npy.MAGIC):  # type: ignore[attr-defined]
+    with _Member(file, "r", member) as stream:
+        if not member.filename.endswith(".npy") and not stream.peek(6).startswith(npy.MAGIC):
             return unreadable(f"in {source.path}, this member is not an array."), end, b""
-        header = npy.read_header(stream, name)
+        header = npy.read_header(cast(BinaryIO, stream), name)
         if header.obstacle:
             return unreadable(f"in {source.path}, {header.obstacle}."), end, b""
         used = len(header.text) + header.data_bytes
@@ -92,30 +119,35 @@ def _member(
         rest = b""
         if used < member.file_size:
             # zipfile seeks by reading, which is needed only if someone has recompressed it.
-            holder: Any = file if is_stored else stream
+            holder = file if is_stored else cast(BinaryIO, stream)
             holder.seek(start + used if is_stored else used)
             rest = read_header(holder, member.file_size - used)
             if not rest.startswith(_metadata.MAGIC):
                 raise ValueError(f"{name!r} has more bytes than its shape needs")
     open_data = functools.partial(_open_data, source, start, member, len(header.text))
-    return npy.entry(header, open_data), end, rest
+    needs = source.needs([(start, end)])
+    data = _lazy.from_stream(header.stored_shape, header.dtype, open_data, needs)
+    return npy.entry(header, data), end, rest
 
 
 @contextlib.contextmanager
-def _open_data(source: Source, start: int, member: zipfile.ZipInfo, skip: int) -> Iterator[Any]:
+def _open_data(source: Source, start: int, member: zipfile.ZipInfo, skip: int) -> Iterator[_Member]:
     # Not through a ZipFile, which would list the whole directory again for each array.
-    with source.open(start) as file, _Member(file, "r", member) as stream:
+    ranges = [(start, start + member.compress_size)]
+    with source.open(start, ranges) as file, _Member(file, "r", member) as stream:
         stream.read(skip)
         yield stream
         stream.read()  # The checksum is checked at the member's end.
 
 
 class _Member(zipfile.ZipExtFile):
-    def readinto(self, buffer: Any) -> int:
+    MIN_READ_SIZE = 128  # So that reading an array's header fetches little else.
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
         """In blocks: the inherited method makes a second copy of the whole."""
-        done = 0
-        while block := self.read(min(len(buffer) - done, _lazy.BLOCK_BYTES)):
-            buffer[done : done + len(block)] = block
+        view, done = memoryview(buffer), 0
+        while block := self.read(min(len(view) - done, _lazy.BLOCK_BYTES)):
+            view[done : done + len(block)] = block
             done += len(block)
         return done
 

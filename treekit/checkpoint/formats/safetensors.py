@@ -27,6 +27,9 @@ from treekit.checkpoint.storage.sources import Source
 from treekit.checkpoint.storage.targets import create
 
 _RESERVED = "__metadata__"
+# transformers 4 takes a file with no metadata for PyTorch's, but refuses metadata without a format.
+_ASSUMED_FORMAT = "pt"
+_ASSUMED = "format_is_assumed"
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -61,6 +64,8 @@ def read(path: Location) -> Checkpoint:
     if _metadata.KEY not in extra:
         return Checkpoint(entries, extra=extra)
     record = _metadata.loads(extra.pop(_metadata.KEY).encode(), path)
+    if record.get(_ASSUMED) and extra.get("format") == _ASSUMED_FORMAT:
+        del extra["format"]
     # Scripts often edit the tensors and pass the metadata on.
     return _metadata.decode(entries, {**record, "extra": extra}, edited=True)
 
@@ -101,12 +106,19 @@ def _store(name: str, entry: Entry) -> Lazy:
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = _metadata.encode(checkpoint, _store)
+    # The file is written from start to end, as an upload must be. Arrays that would leave the next
+    # one unaligned go last, widest first.
+    order = sorted(stored, key=lambda n: stored[n].nbytes % 8 and 16 - stored[n].dtype.itemsize)
     offsets, end = {}, 0
-    # Widest first, as the library does, so that every array is aligned.
-    for name in sorted(stored, key=lambda name: -stored[name].dtype.itemsize):
+    for name in order:
         offsets[name], end = end, end + stored[name].nbytes
-    own = _metadata.dumps({**record, "extra": {}}).decode()
-    header: dict[str, Any] = {_RESERVED: {**checkpoint.extra, _metadata.KEY: own}}
+    record["extra"] = {}
+    if "format" not in checkpoint.extra:
+        record[_ASSUMED] = True
+    own = _metadata.dumps(record).decode()
+    header: dict[str, object] = {
+        _RESERVED: {"format": _ASSUMED_FORMAT, **checkpoint.extra, _metadata.KEY: own}
+    }
     for name, data in stored.items():
         header[name] = {
             "dtype": _CODES[data.dtype.name],
@@ -115,12 +127,12 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
 
     def write(path: Location) -> None:
         with create(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for name, data in stored.items():
-                file.seek(8 + len(text) + offsets[name])
-                _lazy.pour(data, file)
+            for name in order:
+                _lazy.pour(stored[name], file)
 
     return write

@@ -11,104 +11,155 @@ import pathlib
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, BinaryIO
 
-from treekit.checkpoint.formats.orbax_layout import foreign_content, step_items
-from treekit.checkpoint.storage.files import ExistingFileError, disk_error, file_error
+from treekit._core.errors import TreeError
+from treekit.checkpoint.storage.files import (
+    STAGING_SUFFIX,
+    FileSet,
+    disk_error,
+    exists_error,
+    file_error,
+)
 
-_STAGING_SUFFIX = ".treekit-partial"
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+_LOCK = "locked"
 _WRITEBACK_BYTES = 8 << 20
 SET_ASIDE_SUFFIX = ".treekit-old"
 
 
-def check_target(path: pathlib.Path, overwrite: bool, is_folder: bool) -> pathlib.Path:
-    """Refuse a target that must not be replaced. Returns its real path, through any links."""
+@contextlib.contextmanager
+def replacing(
+    path: pathlib.Path, overwrite: bool, check: Callable[[], None]
+) -> Iterator[pathlib.Path]:
+    """A path to write to, which becomes `path` if the block ends well and `check` still passes."""
     target = pathlib.Path(os.path.realpath(path))
-    elsewhere = "Choose another path."
-    if target.is_dir():
-        if pathlib.Path.cwd().is_relative_to(target):
-            raise file_error(path, "this is the working folder, or holds it.", elsewhere)
-        if is_folder and not any(target.iterdir()):
-            return target
-        if items := step_items(target):
-            cause = "this step is made of items, and Orbax could not restore it without them."
-            remedy = f"Overwrite one item, such as {path / items[0].name}, or choose another path."
-            raise file_error(path, cause, remedy, ExistingFileError)
-        if reason := foreign_content(target):
-            cause = f"this folder is not one checkpoint ({reason}), so it is never overwritten."
-            raise file_error(path, cause, "Name a new path inside it.", ExistingFileError)
-    elif os.path.lexists(target) and not target.is_file():
-        raise file_error(path, "this is neither a regular file nor a folder.", elsewhere)
-    if target.exists() and not overwrite:
-        raise _exists(path)
-    parent = next(folder for folder in target.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise file_error(path, f"{parent} is not a folder that can be written to.", elsewhere)
-    return target
-
-
-def _exists(path: pathlib.Path) -> Exception:
-    remedy = "Replace it with overwrite=True (--overwrite), or choose another path."
-    return file_error(path, "it already exists.", remedy, ExistingFileError)
+    with _writing(path), _staging(target) as folder:
+        new = folder / "new"
+        yield new
+        _sync_tree(new)
+        check()  # Writing may have taken minutes.
+        _keep_mode(target, new)
+        _commit(new, target, overwrite)
+        _sync(target.parent)
 
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path, overwrite: bool, is_folder: bool) -> Iterator[pathlib.Path]:
-    """A path to write to, which becomes `path` if the block ends well."""
+def replacing_set(files: FileSet[pathlib.Path], overwrite: bool) -> Iterator[list[pathlib.Path]]:
+    """A path for each of `files.new`. A link among the old files is replaced, not followed."""
+    head = files.new[-1]
+    with _writing(head), _staging(head) as folder:
+        places = [folder / f"new-{number}" for number in range(len(files.new))]
+        yield places
+        for place, path in zip(places, files.new):
+            _sync(place)
+            _keep_mode(files.old[0] if files.old else path, place)
+        with _turn_in(head.parent):
+            if not overwrite and (taken := list(filter(os.path.lexists, files.new))):
+                raise exists_error(taken[-1])
+            _commit_set(places, files, folder)
+        _sync(head.parent)
+
+
+def _commit_set(
+    places: list[pathlib.Path], files: FileSet[pathlib.Path], aside: pathlib.Path
+) -> None:
+    *shards, head = files.new
+    replaced = [*files.outdated_index(), *filter(os.path.lexists, shards)]
+    moves = [(path, aside / f"old-{number}") for number, path in enumerate(replaced)]
+    moves += zip(places, shards)
+    done = []
     try:
-        target = check_target(path, overwrite, is_folder)
-        with _staging(target) as folder:
-            new = folder / "new"
-            yield new
-            _sync_tree(new)
-            check_target(path, overwrite, is_folder)  # Writing may have taken minutes.
-            _commit(new, target, overwrite)
-            _sync(target.parent)
+        for source, target in moves:
+            os.rename(source, target)
+            done.append((source, target))
+        _sync(head.parent)
+        os.replace(places[-1], head)
+    except OSError:
+        for source, target in reversed(done):
+            os.rename(target, source)
+        raise
+    for path in files.old:
+        if path not in files.new:
+            path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _turn_in(folder: pathlib.Path) -> Iterator[None]:
+    """Keeps two writers from moving their shards into a folder at once, where locks work."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            _lock(descriptor, wait=True)
+        yield
+
+
+@contextlib.contextmanager
+def _writing(path: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except TreeError:
+        raise
     except OSError as error:
-        if isinstance(error, ValueError):  # Already one of treekit's.
-            raise
         remedy = "The target is as it was. Check the path, its permissions and the free space."
         raise disk_error(path, error, remedy) from error
+
+
+def _keep_mode(old: pathlib.Path, new: pathlib.Path) -> None:
+    if old.exists() and old.is_dir() == new.is_dir():
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # Not every disk has modes.
+            shutil.copymode(old, new)
 
 
 @contextlib.contextmanager
 def _staging(target: pathlib.Path) -> Iterator[pathlib.Path]:
     """A hidden folder beside the target. Its lock tells a live writer's from a killed one's."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{target.name[:40]}."
+    prefix = f".{target.name.removesuffix('.index.json')[:40]}."
     for name in os.listdir(target.parent):
-        if name.startswith(prefix) and name.endswith(_STAGING_SUFFIX):
+        if name.startswith(prefix) and name.endswith(STAGING_SUFFIX):
             with contextlib.suppress(OSError):
                 _remove_if_abandoned(target.parent / name)
-    folder = pathlib.Path(tempfile.mkdtemp(_STAGING_SUFFIX, prefix, target.parent))
+    folder, lock = _locked_folder(target.parent, prefix)
     try:
-        with (folder / "unlocked").open("wb") as lock:
-            if _try_lock(lock):
-                os.rename(folder / "unlocked", folder / "locked")
+        with lock:
             try:
                 yield folder
-            finally:  # While it is locked, so that a kill leaves nothing large unaccounted for.
-                shutil.rmtree(folder / "new", ignore_errors=True)
-                with contextlib.suppress(OSError):
-                    (folder / "new").unlink()
-    finally:
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+    finally:  # Some file systems keep a folder until its last file is closed.
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _locked_folder(parent: pathlib.Path, prefix: str) -> tuple[pathlib.Path, BinaryIO]:
+    while True:  # Until it is locked, another writer may take it for a killed one's.
+        folder = pathlib.Path(tempfile.mkdtemp(STAGING_SUFFIX, prefix, parent))
+        with contextlib.suppress(FileNotFoundError):
+            lock = (folder / _LOCK).open("wb")
+            _lock(lock.fileno(), wait=True)
+            if (folder / _LOCK).exists():
+                return folder, lock
+            lock.close()
+
+
 def _remove_if_abandoned(folder: pathlib.Path) -> None:
-    with (folder / "locked").open("r+b") as lock:
-        if _try_lock(lock):
+    # A folder with no lock file is from a kill before it was made, or during a clean-up.
+    with (folder / _LOCK).open("ab") as lock:
+        if _lock(lock.fileno(), wait=False):
             shutil.rmtree(folder)
 
 
-def _try_lock(file: BinaryIO) -> bool:
+def _lock(descriptor: int, wait: bool) -> bool:
     if sys.platform == "win32":
         return False
     import fcntl
 
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError:
         return False
     return True
@@ -126,16 +177,14 @@ def _commit(new: pathlib.Path, target: pathlib.Path, overwrite: bool) -> None:
         try:
             os.link(new, target)  # Unlike a rename, it loses a race with another writer.
         except FileExistsError:
-            raise _exists(target) from None
+            raise exists_error(target) from None
         except OSError:  # A file system without hard links.
             os.rename(new, target)
     elif not overwrite:
-        raise _exists(target)
+        raise exists_error(target)
     elif new.is_dir() or target.is_dir():
         _swap(new, target)
     else:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(target, new)
         os.replace(new, target)
 
 
@@ -189,7 +238,7 @@ class _EagerFile(io.FileIO):
 
     _unsent = 0
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         count = super().write(data)
         self._unsent += count
         if self._unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):

@@ -7,8 +7,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,9 @@ MAX_NAME_LENGTH = 2_000
 MAX_AXES = 32  # NumPy 1's own limit.
 _MAX_JSON_VALUES = 24 * MAX_ENTRIES
 
+STAGING_SUFFIX = ".treekit-partial"
+
+F = TypeVar("F")
 StrPath = str | os.PathLike[str]
 
 
@@ -38,25 +41,67 @@ class DiskError(TreeError, OSError):
     pass
 
 
+class RefusedError(DiskError, PermissionError):
+    pass
+
+
+class Reader(Protocol):
+    def expecting(self, requests: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        """The block will probably ask for these, in this order, so they can be fetched ahead."""
+
+
+class Need(NamedTuple):
+    """Something that reading an array asks of a reader, such as a range of a file's bytes."""
+
+    reader: Reader
+    request: object
+
+
+class FileSet(NamedTuple, Generic[F]):
+    """The files of one checkpoint in a folder, and those of the checkpoint that it replaces."""
+
+    new: list[F]  # Any shards, and last the file that readers start from.
+    old: list[F]  # The files that readers start from, and then any shards.
+
+    def outdated_index(self) -> list[F]:
+        """What to remove before any shard is replaced, so that no index ever lists a mix."""
+        *shards, index = self.new
+        return [index] if index in self.old and not set(shards).isdisjoint(self.old) else []
+
+
 class PastLimit(Exception):
     def __init__(self, what: str, limit: int) -> None:
         super().__init__(f"{what} is past treekit's limit of {limit:,}")
 
 
 def file_error(
-    path: object, cause: str, remedy: str, kind: type[TreeError] = TreeError
+    path: object,
+    cause: str,
+    remedy: str,
+    kind: type[TreeError] = TreeError,
+    errno: int | None = None,
 ) -> TreeError:
-    return kind(str(tree_error(None, f"{path}: {cause}", remedy)))
+    error = kind(str(tree_error(None, f"{path}: {cause}", remedy)))
+    if isinstance(error, OSError):
+        error.errno = errno
+    return error
 
 
 def disk_error(path: object, error: OSError, remedy: str) -> TreeError:
     kind = MissingFileError if isinstance(error, FileNotFoundError) else DiskError
-    wrapped: Any = file_error(path, f"{error.strerror or error}.", remedy, kind)
-    wrapped.errno = error.errno
-    return wrapped  # type: ignore[no-any-return]
+    return file_error(path, f"{error.strerror or error}.", remedy, kind, error.errno)
 
 
-def first_line(error: BaseException) -> str:
+def exists_error(path: object) -> TreeError:
+    remedy = "Replace it with overwrite=True (--overwrite), or choose another path."
+    return file_error(path, "it already exists.", remedy, ExistingFileError)
+
+
+def changed_error(path: object) -> TreeError:
+    return file_error(path, "the file changed after it was opened.", "Open it again.")
+
+
+def first_line(error: BaseException | str) -> str:
     return printable(str(error).strip().split("\n")[0].rstrip(". "), 400) or type(error).__name__
 
 

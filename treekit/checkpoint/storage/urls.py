@@ -5,55 +5,91 @@ from __future__ import annotations
 import dataclasses
 import pathlib
 import posixpath
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
-from treekit._core.errors import import_extra
+from treekit.checkpoint.storage.files import MissingFileError
+from treekit.checkpoint.storage.secrets import without_credentials
+from treekit.checkpoint.storage.stores import Info, Store, links
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+T = TypeVar("T")
+
+# What file systems call the thing that changes with a file's contents. The surest is first.
+_VERSION_FIELDS = (
+    *("generation", "ETag", "etag", "blob_id", "xet_hash", "Content-MD5"),
+    *("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created"),
+)
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Url:
-    """`str` of it is safe to show. `key` is what `fs` calls it."""
+    """Its `str` is safe to show. `key` is what the file system calls it, and is not."""
 
-    shown: str
-    key: str
-    fs: AbstractFileSystem = dataclasses.field(compare=False)
-    options: Mapping[str, object] = dataclasses.field(compare=False)
+    protocol: str
+    path: str
+    store: Store = dataclasses.field(compare=False)
+    shown: str = dataclasses.field(compare=False)
+    # What follows the path: an HTTP query, and the rest of a chain of file systems, as shown.
+    query: str = dataclasses.field(default="", compare=False)
+    chained: str = ""
 
     @classmethod
     def parse(cls, text: str, options: Mapping[str, object]) -> Url:
-        fsspec = import_extra("fsspec", "fsspec", "A URL")
-        fs, key = fsspec.core.url_to_fs(text, **options)
-        return cls(text.rstrip("/"), key.rstrip("/"), fs, options)
+        store = Store(text, options)
+        parts = [without_credentials(link) for link in links(text)]
+        own = next(number for number, part in enumerate(parts, 1) if "://" in part)
+        shown, chained = "::".join(parts[:own]), "".join(f"::{part}" for part in parts[own:])
+        has_query = "?versionId=" in store.root or store.root.startswith(("http://", "https://"))
+        path, mark, query = store.root.partition("?") if has_query else (store.root, "", "")
+        shown = shown if shown.endswith("://") else shown.rstrip("/")
+        return cls(store.protocol, path.rstrip("/"), store, shown, mark + query, chained)
 
     def __str__(self) -> str:
-        return self.shown
+        return self.shown + self.chained
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
 
     def __lt__(self, other: object) -> bool:
-        return self.shown < str(other)
+        return str(self) < str(other)
 
     def __truediv__(self, name: str | pathlib.PurePath) -> Url:
-        return dataclasses.replace(self, shown=f"{self.shown}/{name}", key=f"{self.key}/{name}")
+        name = name if isinstance(name, str) else name.as_posix()
+        # Escaped, so that a name such as `%2e%2e` stays a name.
+        escaped = urllib.parse.quote(name) if self.protocol == "http" else name
+        path, shown = posixpath.join(self.path, escaped), posixpath.join(self.shown, name)
+        return dataclasses.replace(self, path=path, shown=shown)
 
     @property
-    def protocol(self) -> str:
-        return self.shown.partition("://")[0]
+    def key(self) -> str:
+        return self.path + self.query
+
+    @property
+    def fs(self) -> AbstractFileSystem:
+        return self.store.fs
+
+    @property
+    def options(self) -> Mapping[str, object]:
+        return self.store.options
 
     @property
     def parent(self) -> Url:
-        shown, key = posixpath.dirname(self.shown), posixpath.dirname(self.key)
-        return dataclasses.replace(self, shown=shown, key=key)
+        scheme, _, rest = self.shown.rpartition("://")
+        shown = f"{scheme}://{posixpath.dirname(rest)}"
+        return dataclasses.replace(self, path=posixpath.dirname(self.path), shown=shown)
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return tuple(self.shown.partition("://")[2].split("/"))
+        return tuple(self.shown.rpartition("://")[2].split("/"))
 
     @property
     def name(self) -> str:
-        return self.parts[-1]
+        name = self.parts[-1]
+        return urllib.parse.unquote(name) if self.protocol == "http" else name
 
     @property
     def suffix(self) -> str:
@@ -76,13 +112,72 @@ class Url:
         return False
 
     def exists(self) -> bool:
-        return bool(self.fs.exists(self.key))
+        return self._known() is not None
 
     def is_file(self) -> bool:
-        return bool(self.fs.isfile(self.key))
+        return self.exists() and not self.is_dir()
 
     def is_dir(self) -> bool:
-        return bool(self.fs.isdir(self.key))
+        return (self._known() or {}).get("type") == "directory"
 
     def iterdir(self) -> Iterator[Url]:
-        return (self / posixpath.basename(key) for key in self.fs.ls(self.key, detail=False))
+        if self.path not in self.store.listings:
+            listing = self._afresh(lambda: self.fs.ls(self.key, detail=True)) or []
+            self.store.listings[self.path] = {
+                posixpath.basename(path): info
+                for info in listing
+                if (path := info["name"].rstrip("/")) != self.path  # A folder's own marker.
+            }
+        return (self / name for name in self.store.listings[self.path])
+
+    @property
+    def size(self) -> int | None:
+        """None if the server doesn't say."""
+        size = (self._known() or {}).get("size")
+        return size if isinstance(size, int) else None
+
+    @property
+    def stamp(self) -> object:
+        """What `current_stamp` first gave."""
+        if self.path not in self.store.infos:
+            return self.current_stamp()
+        return _stamp(self.store.infos[self.path])
+
+    def current_stamp(self) -> object:
+        """Something that changes when the file does. None if it is missing."""
+        info = self._afresh(lambda: self.fs.info(self.key))
+        self.store.infos.setdefault(self.path, info)
+        return _stamp(info)
+
+    def ask(self, request: Callable[[], T]) -> T:
+        """Run a request about this file, so that a failure names it and shows no secret."""
+        return self.store.ask(self, request)
+
+    def forget(self) -> None:
+        """Something was written, so what is known of the store no longer holds."""
+        self.store.infos.clear()
+        self.store.listings.clear()
+
+    def _known(self) -> Info | None:
+        folder, name = posixpath.split(self.path)
+        if self.path not in self.store.infos:
+            if name and folder in self.store.listings:
+                return self.store.listings[folder].get(name)
+            self.current_stamp()
+        return self.store.infos.get(self.path)
+
+    def _afresh(self, request: Callable[[], T]) -> T | None:
+        """fsspec shares a file system, and what it has listed, for as long as a process lives."""
+        try:
+            self.ask(lambda: self.fs.invalidate_cache(self.key))
+            return self.ask(request)
+        except MissingFileError as error:
+            if "repository not found" in str(error) or "revision not found" in str(error):
+                raise  # The hub's reason says more than "no such file" would.
+            return None
+
+
+def _stamp(info: Info | None) -> object:
+    if info is None:
+        return None
+    return info.get("size"), next(filter(None, map(info.get, _VERSION_FIELDS)), None)

@@ -1,0 +1,48 @@
+import os
+import shutil
+import types
+import uuid
+
+import pytest
+
+from tests.checkpoint import servers
+from tests.support import require
+
+
+@pytest.fixture(scope="session")
+def cloud_environment():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in servers.ENVIRONMENT.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_port(cloud_environment, tmp_path_factory):
+    require("s3fs")
+    if not shutil.which("weed") and "weed" not in os.environ.get("TREEKIT_REQUIRED", "").split(","):
+        pytest.skip("S3 is tested against SeaweedFS, and its `weed` is not on the PATH")
+    with servers.seaweedfs(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port):
+    """An empty folder in a bucket. `options` reach it through a relay, and `client` directly."""
+    client = require("s3fs").S3FileSystem(**servers.s3_options(s3_port), use_listings_cache=False)
+    with servers.relay(s3_port) as traffic:
+        yield types.SimpleNamespace(
+            url=f"s3://{servers.BUCKET}/{uuid.uuid4().hex}",
+            options=servers.s3_options(traffic.port),
+            client=client,
+            traffic=traffic,
+        )
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A web server for the files in `tmp_path`."""
+    require("fsspec")
+    require("aiohttp")
+    with servers.web_server(tmp_path) as traffic:
+        yield types.SimpleNamespace(url=f"http://127.0.0.1:{traffic.port}", traffic=traffic)

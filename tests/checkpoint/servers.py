@@ -1,0 +1,199 @@
+"""Servers on localhost: a real S3 server, and web servers that count bytes and can misbehave."""
+
+import contextlib
+import dataclasses
+import http.client
+import http.server
+import io
+import json
+import re
+import socket
+import subprocess
+import threading
+import time
+import urllib.parse
+
+KEY, SECRET = "dummy-access-key", "dummy/secret+key"
+BUCKET = "models"
+# With these, no client looks for credentials anywhere else, or asks a metadata server for some.
+ENVIRONMENT = {
+    "AWS_ACCESS_KEY_ID": KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET,
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": "/dev/null",
+    "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
+    "NO_GCE_CHECK": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It would make gRPC calls of its own.
+}
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in sockets]
+
+
+def s3_options(port, **changes):
+    endpoint = f"http://127.0.0.1:{port}"
+    return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint, **changes}
+
+
+@contextlib.contextmanager
+def running(command, port, folder):
+    """A server's process, from when it listens on `port`."""
+    with (
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
+    ):
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, (folder / "log").read_text()[-2000:]
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield
+        finally:
+            server.kill()
+
+
+@contextlib.contextmanager
+def seaweedfs(folder):
+    """The port of an S3 server that has one empty bucket. `ENVIRONMENT` must be set."""
+    import s3fs
+
+    credentials = [{"accessKey": KEY, "secretKey": SECRET}]
+    identity = {"name": "tests", "credentials": credentials, "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    parts = ("s3", "master", "volume", "filer")
+    names = [f"{part}.{kind}" for part in parts for kind in ("port", "port.grpc")]
+    ports = dict(zip(names, free_ports(len(names))))
+    command = [
+        *("weed", "server", "-s3", "-dir=.", "-s3.config=s3.json", "-s3.port.iceberg=0"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
+        *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.max=100"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with running(command, ports["s3.port"], folder):
+        client = s3fs.S3FileSystem(**s3_options(ports["s3.port"]))
+        client.mkdir(BUCKET)
+        client.pipe_file(f"{BUCKET}/ready", bytes(10_000))  # It waits for the volume server.
+        yield ports["s3.port"]
+
+
+@dataclasses.dataclass
+class Traffic:
+    """What a server has done, and how it is to misbehave."""
+
+    port: int = 0
+    sent: int = 0
+    requests: list = dataclasses.field(default_factory=list)
+    at_once: int = 0
+    most_at_once: int = 0
+    delay: float = 0
+    ignores_ranges: bool = False
+    longest_reply: float = float("inf")  # It hangs up after this many bytes of a body.
+    # Called with each request. It may return a status, which is then the whole answer.
+    before: object = lambda request: None
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def answer(self):
+        traffic = self.server.traffic
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with traffic.lock:
+            traffic.requests.append((self.command, self.path))
+            traffic.at_once += 1
+            traffic.most_at_once = max(traffic.most_at_once, traffic.at_once)
+        time.sleep(traffic.delay)
+        with traffic.lock:
+            traffic.at_once -= 1
+        if traffic.ignores_ranges:
+            del self.headers["Range"]
+        if status := traffic.before(self):
+            self.reply(status, {"Content-Length": 0}, None)
+        else:
+            self.server.respond(self, body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+    def reply(self, status, headers, stream):
+        traffic = self.server.traffic
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        size = 0 if self.command == "HEAD" else int(headers["Content-Length"])
+        left = min(size, traffic.longest_reply)
+        self.close_connection = left < size
+        while left and (block := stream.read(min(left, 1 << 20))):
+            with traffic.lock:
+                traffic.sent += len(block)
+            self.wfile.write(block)
+            left -= len(block)
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@contextlib.contextmanager
+def _serving(respond):
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.respond, server.traffic = respond, Traffic(server.server_port)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.traffic
+        finally:
+            server.shutdown()
+
+
+def relay(port):
+    """Passes each request on to the server at `port`."""
+
+    def respond(request, body):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
+            upstream.request(request.command, request.path, body, dict(request.headers))
+            with upstream.getresponse() as response:
+                headers, stream = dict(response.headers), response
+                if "Content-Length" not in headers:
+                    stream = io.BytesIO(response.read())
+                    headers.pop("Transfer-Encoding", None)
+                    headers["Content-Length"] = len(stream.getvalue())
+                request.reply(response.status, headers, stream)
+
+    return _serving(respond)
+
+
+def web_server(folder):
+    """Serves the files in `folder`, by ranges too."""
+
+    def respond(request, body):
+        path = folder / urllib.parse.unquote(urllib.parse.urlsplit(request.path).path[1:])
+        if not path.is_file():
+            return request.reply(404, {"Content-Length": 0}, None)
+        with path.open("rb") as file:
+            status = path.stat()
+            size, headers = status.st_size, {"ETag": f'"{status.st_ino}-{status.st_mtime_ns}"'}
+            if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
+                return request.reply(200, {**headers, "Content-Length": size}, file)
+            start, stop = file.seek(int(asked[1])), min(int(asked[2]) + 1, size)
+            if start >= size:
+                return request.reply(416, {"Content-Length": 0}, None)
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+            request.reply(206, {**headers, "Content-Length": stop - start}, file)
+
+    return _serving(respond)
