@@ -82,7 +82,9 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
     ck.save(target, OLD)
     code = """
         import shutil, sys, time
+        from treekit import checkpoint as ck
         from treekit.checkpoint._convert import Conversion
+        from treekit.checkpoint._write import Destination
 
         def pause(*arguments, **options):
             print("paused", flush=True)
@@ -90,7 +92,8 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
 
         if sys.argv[3] == "cleaning":
             shutil.rmtree = pause
-        conversion = Conversion(sys.argv[1], sys.argv[2], None, None, None, True)
+        target = Destination.of(sys.argv[2], None, True)
+        conversion = Conversion(lambda: ck.open(sys.argv[1]), target, ck.Rules(), None, ())
         conversion.run(advance=pause if sys.argv[3] == "writing" else None)
     """
     command = [sys.executable, "-c", textwrap.dedent(code), tmp_path / "source.npz", target, moment]

@@ -13,11 +13,11 @@ from treekit._cli.common import (
     open_with,
     pair,
     print_json,
-    unique_pairs,
     progress,
     read_rules,
     summary,
     total_bytes,
+    unique_pairs,
 )
 from treekit._core.numbered import fold_names, natural_key
 from treekit._core.paths import printable
@@ -29,7 +29,6 @@ from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.passes import Pass
 from treekit.checkpoint.rules.rule import Rule
 from treekit.checkpoint.rules.toml import value_toml
-from treekit.checkpoint.storage.locations import location
 
 SUMMARY = "write a checkpoint in another format, or under other names"
 
@@ -73,7 +72,9 @@ def convert(
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
     conversion = Conversion(
         lambda: open_with(source, at, others),
-        Destination.of(target, format, overwrite, None, max_shard_size, unique_pairs(metadata, "--metadata")),
+        Destination.of(
+            target, format, overwrite, None, max_shard_size, unique_pairs(metadata, "--metadata")
+        ),
         read_rules(rules, inverse, skip_drops),
         dtype,
         skip,

@@ -24,7 +24,7 @@ from treekit.checkpoint._write import Destination
 from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules, passes_of
 from treekit.checkpoint.storage.files import StrPath, file_error
-from treekit.checkpoint.storage.locations import Location, StorageOptions, is_within, location, real
+from treekit.checkpoint.storage.locations import Location, StorageOptions, is_within, real
 
 
 def convert(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
 import re
 from collections.abc import Mapping
@@ -197,7 +196,7 @@ def _parse_size(size: object) -> int:
         unit = (1024 if is_binary else 1000) ** " KMGT".index(prefix or " ")
         amount = int(Fraction(number) * unit)
     elif isinstance(size, numbers.Real) and not isinstance(size, bool) and size % 1 == 0:
-        amount = math.floor(size)
+        amount = int(float(size))
     if amount < 1:
         remedy = 'Give a positive number of bytes, or text such as "5GB" or "500MiB".'
         raise tree_error(None, f"max_shard_size={show_value(size)} is not a size.", remedy)
