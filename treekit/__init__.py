@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from treekit._convert.builtins import from_builtins, to_builtins
 from treekit._convert.codec import Codec
 from treekit._convert.flat import from_flat, to_flat
-from treekit._core.editing import get, replace, select
-from treekit._core.errors import TreeError
+from treekit._core.editing import get, label, mask, replace, select, update
+from treekit._core.errors import LossWarning, TreeError
 from treekit._core.nodes.walker import Node, walk
 from treekit._core.paths import Path
-from treekit._core.patterns import is_inexact_array
+from treekit._core.selection import is_inexact_array
 from treekit._core.stacking import stack, unstack
+from treekit._pickles import register_moved_modules as _register_moved_modules
 from treekit._ravel.layout import Layout, ravel, ravel_bytes
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ __all__ = [
     "Codec",
     "Difference",
     "Layout",
+    "LossWarning",
     "Node",
     "Path",
     "Problem",
@@ -44,6 +46,8 @@ __all__ = [
     "from_flat",
     "get",
     "is_inexact_array",
+    "label",
+    "mask",
     "ravel",
     "ravel_bytes",
     "replace",
@@ -52,9 +56,12 @@ __all__ = [
     "to_builtins",
     "to_flat",
     "unstack",
+    "update",
     "walk",
 ]
 
+
+_register_moved_modules()
 
 # These load on first use, so that `import treekit` costs little more than `import jax`.
 _MODULES = ("acme", "checkpoint", "ragged", "reverb")

@@ -6,23 +6,22 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from treekit._core.compat import to_narrow_integer
-from treekit._core.leaves import dtype_kind, float_info
+from treekit._core.dtypes import DType, Shape, bit_width, dtype_kind, is_extension, value_range
 
 
 class KeyFormat(NamedTuple):
     """How a typed PRNG key is stored: as uint32 of shape `(*key.shape, *shape)`."""
 
     impl: Any
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 @functools.lru_cache(maxsize=64)
-def key_format(dtype: Any) -> KeyFormat:
+def key_format(dtype: DType) -> KeyFormat:
     impls = []
 
     def data_of(key: jax.Array) -> jax.Array:
@@ -34,25 +33,16 @@ def key_format(dtype: Any) -> KeyFormat:
 
 
 @functools.lru_cache(maxsize=256)
-def bit_width(dtype: Any) -> int:
-    """Bits in one element. int4 has 4, though it takes a byte in memory."""
-    kind = dtype_kind(dtype)
-    if kind == "integer":
-        return int(jnp.iinfo(dtype).bits)
-    return int(float_info(dtype).bits if kind == "float" else 8 * dtype.itemsize)
-
-
-@functools.lru_cache(maxsize=256)
-def plain_dtype(dtype: Any) -> Any:
+def plain_dtype(dtype: DType) -> DType:
     """`dtype` if NumPy has it built in, and otherwise the unsigned integer that holds its bits."""
     if dtype_kind(dtype) == "key":
         return np.dtype(np.uint32)
-    if dtype.type.__module__ == "numpy":
+    if not is_extension(np.dtype(dtype)):
         return np.dtype(dtype)
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def plain_shape(shape: tuple[int, ...], dtype: Any) -> tuple[int, ...]:
+def plain_shape(shape: Shape, dtype: DType) -> Shape:
     return (*shape, *key_format(dtype).shape) if dtype_kind(dtype) == "key" else shape
 
 
@@ -75,7 +65,7 @@ def to_plain(array: Any) -> Any:
     return lax.bitcast_convert_type(array.astype(np.int8), plain) & np.uint8(2**width - 1)
 
 
-def from_plain(bits: Any, dtype: Any) -> Any:
+def from_plain(bits: Any, dtype: DType) -> Any:
     """Undo `to_plain`. A PRNG key is always a JAX array."""
     if dtype_kind(dtype) == "key":
         return jax.random.wrap_key_data(bits, impl=key_format(dtype).impl)
@@ -88,7 +78,7 @@ def from_plain(bits: Any, dtype: Any) -> Any:
         return lax.bitcast_convert_type(bits, dtype)
     if dtype_kind(dtype) == "float":
         return lax.bitcast_convert_type(bits.astype(np.dtype(f"uint{width}")), dtype)
-    if jnp.issubdtype(dtype, np.signedinteger):
+    if value_range(dtype)[0] < 0:
         spare = np.int8(8 - width)
         bits = (lax.bitcast_convert_type(bits, np.int8) << spare) >> spare
     return to_narrow_integer(bits, dtype)

@@ -1,172 +1,152 @@
-"""`get`, `select` and `replace`."""
+"""Reading and changing a tree's leaves, by path or by pattern."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from treekit._core.errors import Fault, nearest, raise_faults
-from treekit._core.leaves import show_leaf
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.structure import flatten
-from treekit._core.nodes.walker import Node, make_node, unsortable_error
-from treekit._core.paths import Path, show_path, show_value
-from treekit._core.patterns import Selector, mark_leaves
+from treekit._core.dtypes import PyTree
+from treekit._core.errors import Fault, LossNotice, raise_faults, tree_error
+from treekit._core.names import Finder, PathLike
+from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.stand_ins import StandInShell
+from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.paths import Path, show_value
+from treekit._core.selection import Selector, pick
 
 T = TypeVar("T")
-PathLike = str | int | tuple[Any, ...]
 
 
-def get(tree: Any, path: PathLike, *, registry: str = "auto") -> Any:
-    """The leaf or subtree at `path`, which is a name or a tuple of keys.
+def get(tree: PyTree, path: PathLike, *, registry: str = "auto") -> Any:
+    """The leaf or subtree at `path`, which is a dotted name or a tuple of keys.
 
     >>> tk.get({"layers": [{"w": 1.0}]}, "layers.0.w")
     1.0
     """
-    finder = _Finder(tree, registry)
+    finder = Finder(tree, registry)
     node = finder.find(path)
     raise_faults(finder.faults)
     assert node is not None
     return finder.unwrap(node, path).value
 
 
-def select(tree: Any, where: Selector, *, registry: str = "auto") -> dict[Path, Any]:
-    """The leaves that a pattern, a predicate on `Node`, or a list of them picks.
+def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Path, Any]:
+    """The leaves that `where` picks, by path.
 
     >>> tk.select({"a": {"w": 1, "b": 2}, "c": {"w": 3}}, "**.w")
     {Path(('a', 'w')): 1, Path(('c', 'w')): 3}
+
+    `where` is a pattern, a path, a class, a function of a `Node`, or a list of those. Each picks
+    every leaf beneath the nodes that it matches. A pattern that picks nothing gives a warning.
     """
-    return {node.path: node.value for node, picked in mark_leaves(tree, where, registry) if picked}
+    picked = pick(tree, where, registry)
+    if picked.leaves:
+        idle = picked.idle_faults("where", of_predicates=False)
+        raise_faults([LossNotice(*fault) for fault in idle])
+    return {leaf.path: leaf.value for leaf, mark in zip(picked.leaves, picked.marks) if mark}
 
 
-def replace(tree: T, values: Mapping[Any, Any], *, registry: str = "auto") -> T:
+def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") -> T:
     """A new tree of the same classes, with `values[path]` at each path.
 
     >>> tk.replace({"layers": [1, 2]}, {"layers.1": 5})
     {'layers': [1, 5]}
     """
-    leaves, structure = flatten(tree, registry)
-    first_child = {slot: start for _, slot, start, _ in structure.branches}
-    finder = _Finder(tree, registry)
-    lineages = []
-    new: dict[int, Any] = {}
+    leaves, structure = flatten(tree, registry, "rebuild")
+    finder, openers = Finder(tree, registry), Openers(registry)
+    new: dict[Path, object] = {}
     for path, value in values.items():
-        node = finder.find(path)
-        if node is None:
+        if (node := finder.find(path)) is None:
             continue
-        opened = Openers(registry).open(value) if not node.is_leaf else None
+        opened = openers.open(value) if not node.is_leaf else None
         if opened is None or not opened[0].wraps_value:
             node = finder.unwrap(node, path)
-        slots = _slots_down_to(node, first_child)
-        if slots[-1] in new:
+        if node.path in new:
             finder.faults.append(Fault(node.path, "given twice.", "Give it one value."))
-        new[slots[-1]] = value
-        lineages.append((node, slots[:-1]))
-    for node, above in lineages:
-        if not new.keys().isdisjoint(above):
-            cause = "lies inside a subtree that is replaced too."
-            finder.faults.append(Fault(node.path, cause, "Replace one or the other."))
+        new[node.path] = value
+    finder.faults += [
+        Fault(path, "lies inside a subtree that is replaced too.", "Replace one or the other.")
+        for path in new
+        if any(path[:stop] in new for stop in range(len(path)))
+    ]
     raise_faults(finder.faults)
 
-    built = dict(zip(structure.leaf_slots, leaves)) | new
-    for shell, slot, start, stop in reversed(structure.branches):
-        if slot not in new:
-            built[slot] = shell.close([built[child] for child in range(start, stop)])
-    return built[0]  # type: ignore[no-any-return]
+    def close(path: Path, shell: Shell, children: list[Any]) -> PyTree:
+        return new[path] if path in new else shell.close(children)
+
+    leaves = [new.get(path, leaf) for path, leaf in zip(structure.paths, leaves)]
+    return structure.fold(leaves, close)  # type: ignore[no-any-return]
 
 
-def _slots_down_to(node: Node, first_child: dict[int, int]) -> list[int]:
-    indices = []
-    while node._parent is not None:
-        indices.append(node._index)
-        node = node._parent
-    slots = [0]
-    for index in reversed(indices):
-        slots.append(first_child[slots[-1]] + index)
-    return slots
+def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: str = "auto") -> T:
+    """A new tree with `fn(leaf)` in the place of each leaf that `where` picks.
+
+    >>> tk.update({"dense": {"kernel": 2.0, "bias": 1.0}}, "**.kernel", lambda leaf: leaf * 10)
+    {'dense': {'kernel': 20.0, 'bias': 1.0}}
+
+    `where` is as in `select`, and it is an error if it picks nothing.
+    """
+    leaves, structure = flatten(tree, registry, "rebuild")
+    marks = _marks(tree, where, "where", registry)
+    return structure.unflatten([fn(x) if mark else x for x, mark in zip(leaves, marks)])  # type: ignore[no-any-return]
 
 
-class _Finder:
-    """Looks up paths, opening only the nodes on the way, and each of those once."""
+def mask(tree: PyTree, where: Selector, *, registry: str = "auto") -> PyTree:
+    """A tree like `tree`, with True for each leaf that `where` picks, as `optax.masked` takes.
 
-    def __init__(self, tree: Any, registry: str) -> None:
-        self._openers = Openers(registry)
-        self._children: dict[tuple[Node, int], Node] = {}
-        self._indices: dict[Node, dict[str, list[int]]] = {}
-        self._root = self._open(tree, None, 0)
-        self.faults: list[Fault] = []
+    >>> tk.mask({"dense": {"kernel": np.ones(2), "bias": np.ones(2)}}, "**.kernel")
+    {'dense': {'kernel': True, 'bias': False}}
 
-    def find(self, path: Any) -> Node | None:
-        is_name = isinstance(path, str)
-        if is_name:
-            parts: Any = path.split(".") if path or "" in self._root.keys else []
-        else:
-            parts = path if isinstance(path, (tuple, list)) else (path,)
-        found = []
-        furthest = (self._root, 0)
-        pending = [furthest]
-        while pending:
-            node, used = pending.pop()
-            if used == len(parts):
-                found.append(node)
-                continue
-            if used > furthest[1]:
-                furthest = (node, used)
-            # In a name, one key may span several segments.
-            for stop in range(used + 1, len(parts) + 1 if is_name else used + 2):
-                key = ".".join(parts[used:stop]) if is_name else parts[used]
-                indices = self._indices_named(node).get(str(key), [])
-                if not is_name:
-                    indices = [i for i in indices if node.keys[i] == key] or indices
-                pending += [(self._child(node, index), stop) for index in indices]
-        if len(found) == 1:
-            return found[0]
-        self.faults.append(_ambiguous(parts, found) if found else _absent(parts, *furthest))
-        return None
-
-    def unwrap(self, node: Node, path: Any) -> Node:
-        """The leaf that an NNX variable lends its name to. A `Path` is exact, so means the node."""
-        lends = node._shell is not None and node._shell.wraps_value and node._parent is not None
-        if lends and not isinstance(path, Path) and self._child(node, 0).is_leaf:
-            return self._child(node, 0)
-        return node
-
-    def _open(self, value: Any, parent: Node | None, index: int) -> Node:
-        try:
-            return make_node(value, parent, index, self._openers.open(value))
-        except UnsortableKeysError:
-            raise unsortable_error(make_node(value, parent, index, None), self._openers) from None
-
-    def _child(self, node: Node, index: int) -> Node:
-        if (node, index) not in self._children:
-            self._children[node, index] = self._open(node._children[index], node, index)
-        return self._children[node, index]
-
-    def _indices_named(self, node: Node) -> dict[str, list[int]]:
-        if node not in self._indices:
-            names = self._indices[node] = {}
-            for index, key in enumerate(node.keys):
-                names.setdefault(str(key), []).append(index)
-        return self._indices[node]
+    `where` is as in `select`, and it is an error if it picks nothing.
+    """
+    return _structure_to_mark(tree, registry).unflatten(_marks(tree, where, "where", registry))
 
 
-def _ambiguous(parts: Any, found: list[Node]) -> Fault:
-    paths = " and ".join(sorted(show_value(tuple(node.path), 200) for node in found))
-    return Fault(parts, f"this name fits {paths}.", "Give the path as a tuple.")
+def label(
+    tree: PyTree, labels: Mapping[Any, Selector], default: object = None, *, registry: str = "auto"
+) -> PyTree:
+    """A tree like `tree`, with a label for each leaf, as `optax.multi_transform` takes.
+
+    >>> params = {"dense": {"kernel": np.ones(2), "bias": np.ones(2)}}
+    >>> tk.label(params, {"decay": "**.kernel"}, default="rest")
+    {'dense': {'kernel': 'decay', 'bias': 'rest'}}
+
+    A leaf gets the first label that picks it, or else `default`. A label that no leaf gets is an
+    error, and so is a leaf without a label if there is no `default`.
+    """
+    if not isinstance(labels, Mapping):
+        cause = f"labels is {show_value(labels)}."
+        raise tree_error(None, cause, 'Pass a dict such as {"decay": "**.kernel"}.')
+    structure = _structure_to_mark(tree, registry)
+    chosen: dict[int, object] = {}
+    faults = []
+    for name, where in labels.items():
+        marks = _marks(tree, where, f"labels[{show_value(name)}]", registry)
+        free = [index for index, mark in enumerate(marks) if mark and index not in chosen]
+        if any(marks) and not free:
+            cause = f"earlier labels take every leaf that {show_value(name)} picks."
+            faults.append(Fault(None, cause, "The first label wins, so put this one before them."))
+        chosen |= dict.fromkeys(free, name)
+    if default is None:
+        paths = [path for index, path in enumerate(structure.paths) if index not in chosen]
+        faults += [
+            Fault(path, "no label picks it.", "Add one, or pass default=.") for path in paths
+        ]
+    raise_faults(faults)
+    return structure.unflatten([chosen.get(i, default) for i in range(structure.leaf_count)])
 
 
-def _absent(parts: Any, node: Node, used: int) -> Fault:
-    key, where = str(parts[used]), show_path(node.path)
-    names = [str(key) for key in node.keys]
-    if key in node.static:
-        return Fault(
-            parts,
-            f"{key!r} is a static field of {where}, not a child.",
-            "Read it from node.static, or change it with the class's own constructor.",
-        )
-    if node.is_leaf:
-        cause = f"{where} is a leaf, {show_leaf(node.value)}, with nothing beneath it."
-    else:
-        listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
-        cause = f"{where} has no child {key!r}; it has {listed or 'none'}.{nearest(key, names)}"
-    return Fault(parts, cause, "List the tree's names with to_flat(tree).")
+def _marks(tree: PyTree, where: Selector, argument: str, registry: str) -> list[bool]:
+    picked = pick(tree, where, registry)
+    raise_faults(picked.idle_faults(argument))
+    return picked.marks
+
+
+def _structure_to_mark(tree: PyTree, registry: str) -> Structure:
+    structure = flatten(tree, registry)[1]
+    for path, shell in structure.nodes():
+        if isinstance(shell, StandInShell):
+            cause = f"the leaves of a {shell.type.__name__} share buffers, which optax can't mask."
+            raise tree_error(path, cause, "Multiply by its full({pattern: 1.0}, default=0.0).")
+    return structure

@@ -1,4 +1,4 @@
-"""The one error that treekit raises for bad input."""
+"""The one error that treekit raises for bad input, and the one warning of a loss."""
 
 from __future__ import annotations
 
@@ -10,55 +10,88 @@ import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from treekit._core.paths import Path, printable, show_path, show_value
+from treekit._core.paths import Keys, Path, printable, show_path, show_value
 
 
 class Fault(NamedTuple):
     """One thing that is wrong. `path` is None where no node is to blame, as with a cut file."""
 
-    path: Iterable[Any] | None
+    path: Keys | None
     cause: str
     remedy: str
+
+
+class LossNotice(Fault):
+    """A loss that doesn't stop the call: it keeps its result, and warns."""
+
+    __slots__ = ()
 
 
 class TreeError(ValueError):
     """Bad input. The message has the path, the cause and the remedy of every fault.
 
-    `path` is where the first fault is.
+    >>> try:
+    ...     tk.get({"w": 1.0}, "b")
+    ... except tk.TreeError as error:
+    ...     print(error.path)  # where the first fault is
+    b
     """
 
     __module__ = "treekit"  # the name that tracebacks and pickles use
     path: Path
 
-    def __init__(self, message: str, path: Iterable[Any] = ()) -> None:
+    def __init__(self, message: str, path: Keys = ()) -> None:
         super().__init__(message)
         self.path = Path(path)
 
 
-def tree_error(path: Iterable[Any] | None, cause: str, remedy: str) -> TreeError:
-    return _combine([Fault(path, cause, remedy)])
+class LossWarning(UserWarning):
+    """A call gave its result, but lost something on the way, such as a timestamp's last digits.
+
+    The message has the path, the cause and the remedy, and `path` is where the first loss is.
+    To make every loss an error, call `warnings.simplefilter("error", tk.LossWarning)`.
+    """
+
+    __module__ = "treekit"
+    path: Path
+
+    def __init__(self, message: str, path: Keys = ()) -> None:
+        super().__init__(message)
+        self.path = Path(path)
+
+
+def tree_error(path: Keys | None, cause: str, remedy: str) -> TreeError:
+    return TreeError(*_combine([Fault(path, cause, remedy)], "faults"))
 
 
 def raise_faults(faults: Sequence[Fault]) -> None:
-    """Raise all of `faults` as one error, if there are any."""
-    if faults:
-        raise _combine(faults)
+    """Raise all the errors among `faults` as one. If there are none, warn of the notices."""
+    if not faults:
+        return
+    if errors := errors_among(faults):
+        raise TreeError(*_combine(errors, "faults"))
+    warn(LossWarning(*_combine(faults, "losses", most=8)))
 
 
-def _combine(faults: Sequence[Fault]) -> TreeError:
+def errors_among(faults: Iterable[Fault]) -> list[Fault]:
+    return [fault for fault in faults if not isinstance(fault, LossNotice)]
+
+
+def _combine(faults: Sequence[Fault], noun: str, most: int | None = None) -> tuple[str, Keys]:
     by_remedy: dict[str, list[str]] = {}
-    for path, cause, remedy in faults:
+    for path, cause, remedy in faults[:most]:
         where = "" if path is None else f"{show_path(path)}: "
         by_remedy.setdefault(remedy, []).append(where + printable(cause))
-    lines = [f"{len(faults)} faults."] if len(faults) > 1 else []
+    shown = f", of which these are the first {most}" if most and len(faults) > most else ""
+    lines = [f"{len(faults)} {noun}{shown}."] if len(faults) > 1 else []
     for remedy, causes in by_remedy.items():
         lines += [*causes, f"  {printable(remedy)}"]
-    return TreeError("\n".join(lines), faults[0].path or ())
+    return "\n".join(lines), faults[0].path or ()
 
 
-def name_clash(path: Iterable[Any], first: Any, second: Any, name: str) -> Fault:
+def name_clash(path: Keys, first: object, second: object, name: str) -> Fault:
     return Fault(
         path,
         f"{show_value(first, 200)} and {show_value(second, 200)} would both be named {name!r}.",
@@ -72,7 +105,7 @@ def nearest(name: str, names: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def warn(message: str) -> None:
+def warn(message: str | Warning) -> None:
     """Warn at the line that called treekit, however deep inside it this is."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)

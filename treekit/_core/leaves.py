@@ -1,17 +1,156 @@
-"""What kind of thing a leaf is, and which dtypes can hold a Python number."""
+"""What a leaf is, how to read it, and how it fits the place of another."""
 
 from __future__ import annotations
 
-import cmath
 import enum
 import functools
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-DtypeKind = Literal["bool", "integer", "float", "complex", "key", "other"]
+from treekit._core import compat, peers
+from treekit._core.casts import cast, cast_number, find_loss
+from treekit._core.dtypes import (
+    Array,
+    DType,
+    HostArray,
+    Shape,
+    dtype_kind,
+    native_dtype,
+    number_dtype,
+)
+from treekit._core.errors import Fault, LossNotice
+from treekit._core.hidden import attributes, holds_arrays, is_function
+from treekit._core.paths import Keys, show_value
+
+LeafKind = Literal[
+    "jax",  # a concrete array, or typed PRNG keys
+    "tracer",
+    "numpy",
+    "numpy scalar",
+    "torch",
+    "foreign",  # another library's array, which NumPy can read
+    "struct",  # a ShapeDtypeStruct
+    "spec",  # anything else with a shape and a dtype, such as dm_env's specs
+    "number",  # Python's
+    "enum",
+    "text",
+    "function",  # anything callable that holds no array
+    "closure",  # a function that closes over arrays, or is bound to some
+    "holder",  # any other object that holds arrays, callable or not
+    "object",
+]
+_ARRAYS = frozenset({"jax", "tracer", "numpy", "numpy scalar"})
+_SHAPED = _ARRAYS | {"torch", "foreign", "struct", "spec"}
+_OBJECT: DType = np.dtype(object)
+
+
+class LeafType(NamedTuple):
+    """All that a feature needs to know of a leaf. It holds none of the leaf's values.
+
+    A Python number has NumPy's dtype for it, as has an enum that is a number. Other leaves
+    without a dtype have `object`. `sharding` is None where JAX is free to move the array.
+    """
+
+    kind: LeafKind
+    shape: Shape = ()
+    dtype: DType = _OBJECT
+    weak: bool = False
+    sharding: jax.sharding.Sharding | None = None
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it is NumPy's or JAX's."""
+        return self.kind in _ARRAYS
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether it is any library's array, or stands for one."""
+        return self.kind in _SHAPED
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it has, or stands for, numbers or PRNG keys. Enums are labels, so aren't."""
+        return self.kind != "enum" and dtype_kind(self.dtype) != "other"
+
+
+_new = functools.partial(tuple.__new__, LeafType)  # twice as quick as the constructor
+
+
+def classify(leaves: Iterable[object]) -> list[LeafType]:
+    """The type of each leaf. A call classifies its leaves once, and carries the result."""
+    readers: dict[type, Callable[[Any], LeafType]] = {}
+    return [
+        (readers.get(type(leaf)) or readers.setdefault(type(leaf), _reader(leaf)))(leaf)
+        for leaf in leaves
+    ]
+
+
+def leaf_type(leaf: object) -> LeafType:
+    return _reader(leaf)(leaf)
+
+
+def _reader(leaf: object) -> Callable[[Any], LeafType]:
+    """What reads every leaf of this one's class."""
+    if type(leaf) in compat.CONCRETE_ARRAY_TYPES:
+        return _read_jax
+    if is_numpy(leaf):
+        return _read_numpy
+    if isinstance(leaf, jax.Array):
+        return _read_tracer if compat.is_tracer(leaf) else _read_keys
+    if is_python_number(leaf):
+        return _read_number
+    return _read_struct if isinstance(leaf, jax.ShapeDtypeStruct) else _read_other
+
+
+def _read_jax(leaf: Any) -> LeafType:
+    aval, sharding = leaf.aval, leaf.sharding if compat.is_committed(leaf) else None
+    return _new(("jax", aval.shape, aval.dtype, aval.weak_type, sharding))
+
+
+def _read_keys(leaf: Any) -> LeafType:
+    try:
+        sharding = leaf.sharding if compat.is_committed(leaf) else None
+    except AttributeError:  # keys may wrap a NumPy array
+        sharding = None
+    return LeafType("jax", leaf.shape, leaf.dtype, False, sharding)
+
+
+def _read_tracer(leaf: Any) -> LeafType:
+    weak = getattr(leaf.aval, "weak_type", False)
+    return LeafType("tracer", leaf.shape, leaf.dtype, weak, compat.explicit_sharding(leaf))
+
+
+def _read_numpy(leaf: HostArray) -> LeafType:
+    kind, dtype = "numpy" if isinstance(leaf, np.ndarray) else "numpy scalar", leaf.dtype
+    return _new((kind, leaf.shape, dtype if dtype.isnative else native_dtype(dtype), False, None))
+
+
+def _read_number(leaf: complex) -> LeafType:
+    return LeafType("number", (), number_dtype(leaf, wide=True), not isinstance(leaf, bool))
+
+
+def _read_struct(leaf: jax.ShapeDtypeStruct) -> LeafType:
+    return LeafType("struct", leaf.shape, native_dtype(leaf.dtype), leaf.weak_type, leaf.sharding)
+
+
+def _read_other(leaf: Any) -> LeafType:
+    if isinstance(leaf, enum.Enum):
+        is_number = isinstance(leaf, (int, float))
+        return _read_number(leaf.value)._replace(kind="enum") if is_number else LeafType("enum")
+    if isinstance(leaf, (str, bytes)):
+        return LeafType("text")
+    if peers.is_tensor(leaf):
+        return LeafType("torch", peers.tensor_shape(leaf), peers.tensor_dtype(leaf.dtype))
+    if is_shaped(leaf):
+        kind: LeafKind = "foreign" if hasattr(type(leaf), "__array__") else "spec"
+        dtype = getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype)  # TensorFlow's
+        return LeafType(kind, tuple(leaf.shape), native_dtype(dtype))
+    if holds_arrays(leaf):
+        return LeafType("closure" if is_function(leaf) else "holder")
+    return LeafType("function" if callable(leaf) else "object")
 
 
 def is_numpy(value: object) -> bool:
@@ -24,11 +163,17 @@ def is_array(value: object) -> bool:
 
 
 def is_shaped(value: object) -> bool:
-    """An array, or what stands for one: a `ShapeDtypeStruct`, a dm_env spec."""
+    """Any library's array, or what stands for one."""
     if isinstance(value, (type, str, bytes)):
         return False
-    # Some objects answer to any attribute name, so the shape must look like one.
-    return hasattr(type(getattr(value, "shape", None)), "__len__") and hasattr(value, "dtype")
+    if peers.is_tensor(value):
+        return True
+    try:
+        # Some objects answer to any attribute name, so the shape must look like one.
+        shape = getattr(value, "shape", None)
+        return hasattr(type(shape), "__len__") and isinstance(value.dtype, Hashable)  # type: ignore[attr-defined]
+    except Exception:  # it has no dtype, or a property of its own failed
+        return False
 
 
 def is_python_number(value: object) -> bool:
@@ -37,102 +182,142 @@ def is_python_number(value: object) -> bool:
     )
 
 
-def is_function_or_string(value: object) -> bool:
-    return isinstance(value, (str, bytes)) or (callable(value) and not is_shaped(value))
+def is_code(value: object) -> bool:
+    """A function or a string, which `like` supplies where the data lacks it."""
+    return isinstance(value, (str, bytes)) or leaf_type(value).kind in ("function", "closure")
 
 
-@functools.lru_cache(maxsize=256)
-def dtype_kind(dtype: Any) -> DtypeKind:
-    """The kind of number in `dtype`. "other" is text, objects, dates and what JAX can't hold."""
+def is_deleted(value: object) -> bool:
+    if not isinstance(value, jax.Array) or compat.is_tracer(value):
+        return False
     try:
-        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-            return "key"
-        dtype = np.dtype(dtype).newbyteorder("=")
-    except TypeError:
-        return "other"
-    if dtype.kind in "mM" or dtype.char in "gG":
-        return "other"
-    kinds: dict[DtypeKind, Any] = {
-        "bool": np.bool_,
-        "integer": np.integer,
-        "float": np.floating,
-        "complex": np.complexfloating,
-    }
-    return next((kind for kind, base in kinds.items() if jnp.issubdtype(dtype, base)), "other")
+        return bool(value.is_deleted())  # type: ignore[attr-defined]
+    except AttributeError:  # keys may wrap a NumPy array
+        return False
 
 
-def native_dtype(dtype: Any) -> Any:
-    """`dtype` as an instance, in this machine's byte order."""
-    if dtype_kind(dtype) in ("key", "other"):
-        return dtype
-    dtype = np.dtype(dtype)
-    return dtype if dtype.isnative else np.dtype(dtype.name)
+def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
+    """What is lost if only a leaf's plain values are taken: an error, or a `LossNotice`.
 
-
-def number_dtype(number: complex, *, wide: bool = False) -> np.dtype[Any]:
-    """JAX's default dtype for a Python number, or NumPy's if `wide`."""
-    dtype = np.dtype(next(cls for cls in (bool, int, float, complex) if isinstance(number, cls)))
-    return dtype if wide else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-
-
-@functools.lru_cache(maxsize=256)
-def value_range(dtype: Any) -> tuple[Any, Any]:
-    """The least and greatest finite values of a real dtype, as Python numbers."""
-    kind = dtype_kind(dtype)
-    if kind == "bool":
-        return 0, 1
-    if kind == "integer":
-        return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    info = float_info(dtype)
-    return float(info.min), float(info.max)
-
-
-def float_info(dtype: Any) -> Any:
-    finfo: Any = jnp.finfo
-    return finfo(dtype)
-
-
-def fit_number(number: Any, dtype: Any) -> np.ndarray[Any, Any] | None:
-    """A Python number as a 0-d array of `dtype`, or None if that can't hold it.
-
-    Floats round to the dtype's width. Integers must be exact.
+    It is None for leaves that are read whole, tracers among them, and for those with no numbers.
     """
-    kind = dtype_kind(dtype)
-    if kind in ("key", "other"):
+    cls = type(leaf)
+    if cls is np.ndarray or cls in (bool, int, float, complex, str, bytes):
         return None
-    if isinstance(number, complex) and kind != "complex":
-        if number.imag != 0:
-            return None
-        number = number.real
-    low, high = value_range(dtype)
-    if kind in ("bool", "integer"):
-        fits = low <= number <= high and number == int(number)
-        return np.array(int(number), dtype) if fits else None
-    if isinstance(number, int):
-        if not low <= number <= high:
-            return None
-        array = np.array(float(number), dtype)
-        return array if array.item() == number else None
-    if kind == "float" and low <= number <= high:
-        return np.array(number, dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        array = np.array(number, dtype)
-    held = array.item()
-    if cmath.isnan(number):
-        return array if cmath.isnan(held) else None
-    if cmath.isinf(number):
-        return array if held == number else None
-    # Dtypes with no infinity saturate instead, so a finite result isn't proof enough.
-    near = max(abs(number.real), abs(number.imag)) <= high * (1 + float(float_info(dtype).eps))
-    return array if near and cmath.isfinite(held) else None
+    if isinstance(leaf, jax.Array):
+        cause = "this array was donated or deleted."
+        return Fault(path, cause, "Use the result that replaced it.") if is_deleted(leaf) else None
+    if isinstance(leaf, np.ma.MaskedArray):
+        return Fault(path, "this array's mask would be lost.", "Make the mask a leaf of its own.")
+    if isinstance(leaf, np.generic):
+        return None
+    if isinstance(leaf, np.ndarray) or is_python_number(leaf):
+        return _subclass_fault(leaf, path)
+    kind = leaf_type(leaf).kind
+    if kind == "torch":
+        obstacle = peers.tensor_obstacle(leaf)
+        return obstacle and Fault(path, *obstacle)
+    if kind in ("struct", "spec"):
+        return Fault(
+            path, f"this is a {cls.__name__}, which has no values to read.", "Use a real array."
+        )
+    if kind == "holder":
+        cause = f"no registry opens this {cls.__name__}, so the arrays in it would be left out."
+        return Fault(path, cause, peers.arrays_remedy(leaf))
+    if kind == "closure":
+        cause = "this function holds arrays, which are left out."
+        return LossNotice(path, cause, "Make them leaves, as jax.tree_util.Partial does.")
+    return None
 
 
-def show_array(shape: Any, dtype: Any) -> str:
+def _subclass_fault(leaf: object, path: Keys | None) -> Fault | None:
+    cls = type(leaf)
+    if cls is np.memmap or cls.__module__.startswith(("jax.", "jaxlib.")):
+        return None
+    remedy = "Convert it to a plain array or number, or register its class with JAX."
+    if names := [name for name in attributes(leaf) if (cls, name) != (np.matrix, "_getitem")]:
+        cause = (
+            f"this {cls.__name__} has more than values ({', '.join(names)}), which would be lost."
+        )
+        return Fault(path, cause, remedy)
+    return LossNotice(path, f"this {cls.__name__} keeps its values, but not its class.", remedy)
+
+
+def to_numpy(leaf: object) -> HostArray:
+    """The values of a leaf that has no `reading_fault`, as a view where they can be."""
+    array = peers.tensor_to_numpy(leaf) if peers.is_tensor(leaf) else np.asarray(leaf)
+    return array if array.dtype.isnative else array.byteswap().view(native_dtype(array.dtype))
+
+
+def fit(
+    leaf: Any, wanted: LeafType, path: Keys, faults: list[Fault], reference: str
+) -> Array | None:
+    """`leaf` as an array of `wanted`'s dtype; or None, and a fault. The caller checks its shape.
+
+    An array must have that dtype already. Python numbers are cast, and so is NumPy's data in the
+    place of a weakly typed leaf. JAX's arrays stay JAX's. Messages call `wanted`'s tree `reference`.
+    """
+    if fault := reading_fault(leaf, path):
+        faults.append(fault)
+        if not isinstance(fault, LossNotice):
+            return None
+    dtype = wanted.dtype
+    is_number = isinstance(leaf, (int, float, complex)) and not isinstance(leaf, np.generic)
+    if is_number and dtype_kind(dtype) not in ("key", "other"):
+        array, loss = cast_number(leaf, dtype)
+    elif not (found := leaf_type(leaf)).is_shaped:
+        expected = show_array(wanted.shape, dtype)
+        cause = f"this is {show_leaf(leaf)}, but {reference} has {expected}."
+        faults.append(Fault(path, cause, "Pass an array, or register the class with JAX."))
+        return None
+    elif found.dtype == dtype:
+        return leaf if isinstance(leaf, jax.Array) else to_numpy(leaf)
+    elif wanted.weak and isinstance(leaf, np.generic) and found.is_numeric:
+        array, loss = cast_number(leaf.item(), dtype)
+    elif wanted.weak and is_numpy(leaf) and found.is_numeric:
+        array, loss = cast(to_numpy(leaf), dtype), find_loss(to_numpy(leaf), dtype)
+    else:
+        cause = f"the dtype is {found.dtype}, but {reference} has {dtype}."
+        faults.append(Fault(path, cause, f"Cast it, or give {reference} this dtype."))
+        return None
+    if loss is None:
+        return array
+    remedy = f"Give {reference} a dtype that can hold it: 0.0, not 0, or np.float64(0) for 64 bits."
+    if loss.is_rounding:
+        faults.append(loss.notice(path, remedy))
+        return array
+    faults.append(Fault(path, f"{dtype} can't hold {show_value(loss.value)}.", remedy))
+    return None
+
+
+def show_array(shape: Iterable[object], dtype: DType) -> str:
     return f"{native_dtype(dtype)}[{','.join(map(str, shape))}]"
 
 
-def show_leaf(value: Any) -> str:
+def show_leaf(value: object) -> str:
     """A leaf's type in a few words, for a message."""
     if is_shaped(value):
-        return show_array(value.shape, value.dtype)
+        found = leaf_type(value)
+        return show_array(found.shape, found.dtype)
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+# TRANSITION: these go once their last user has moved.
+from treekit._core.dtypes import value_range as value_range  # noqa: E402
+
+
+def float_info(dtype: Any) -> Any:
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
+
+
+def fit_number(number: Any, dtype: Any) -> HostArray | None:
+    if dtype_kind(dtype) in ("key", "other"):
+        return None
+    array, loss = cast_number(number, dtype)
+    return array if loss is None or loss.is_rounding else None
+
+
+def is_function_or_string(value: object) -> bool:
+    return isinstance(value, (str, bytes)) or (callable(value) and not is_shaped(value))

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
+
+Key: TypeAlias = Any
+"""Whatever a node names a child by: mostly a string or an integer."""
+Keys: TypeAlias = Iterable[Key]
 
 
-class Path(tuple[Any, ...]):
+class Path(tuple[Key, ...]):
     """The plain keys from a tree's root to one node. `str(path)` is its name.
 
     >>> path = tk.Path(("layers", 0, "w"))
@@ -33,9 +37,17 @@ def printable(text: str, limit: int | None = None) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def show_path(path: Iterable[Any]) -> str:
-    keys = Path(path)
-    return printable(str(keys), 300) if keys else "<root>"
+def key_text(key: Key) -> str:
+    """`str(key)`, even if its `__str__` raises."""
+    try:
+        return str(key)
+    except Exception:
+        return f"<{type(key).__name__}>"
+
+
+def show_path(path: Keys, limit: int | None = 300) -> str:
+    names = list(map(key_text, path))
+    return printable(".".join(names), limit) if names else "<root>"
 
 
 def show_value(value: object, limit: int = 80) -> str:

@@ -1,77 +1,93 @@
-"""Picking leaves by pattern or by predicate."""
+"""Patterns of dotted names, many at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
-from treekit._core.errors import tree_error
-from treekit._core.leaves import dtype_kind, is_shaped
-from treekit._core.nodes.registries import Openers
-from treekit._core.nodes.walker import Node, walk_values
-from treekit._core.paths import Path, show_value
-
-Selector: TypeAlias = "str | Path | Callable[[Node], Any] | Iterable[Selector]"
+from treekit._core.peers import VARIABLE_KEY
 
 
-def is_inexact_array(node: Any) -> bool:
-    """Whether a `Node`, or a bare value, is a float or complex array.
+class _Step:
+    """A place that some patterns have reached. Those that begin alike share their steps."""
 
-    >>> tk.select({"w": np.ones(1), "step": np.int32(3), "rate": 0.1}, tk.is_inexact_array)
-    {Path(('w',)): array([1.])}
-    """
-    if isinstance(node, Node):
-        if not node.is_leaf:
-            return False
-        node = node.value
-    return is_shaped(node) and dtype_kind(node.dtype) in ("float", "complex")
+    __slots__ = ("after_literal", "after_wildcard", "any_depth", "ends", "is_literal", "repeats")
+
+    def __init__(self, is_literal: bool, repeats: bool = False) -> None:
+        self.after_literal: dict[str, _Step] = {}
+        self.after_wildcard: dict[tuple[str, ...], _Step] = {}
+        self.any_depth: _Step | None = None
+        self.ends: list[int] = []
+        self.is_literal, self.repeats = is_literal, repeats
+
+    def extend(self, segment: str) -> _Step:
+        if segment == "**":
+            self.any_depth = self.any_depth or _Step(False, repeats=True)
+            return self.any_depth
+        if "*" in segment:
+            return self.after_wildcard.setdefault(tuple(segment.split("*")), _Step(False))
+        return self.after_literal.setdefault(segment, _Step(self.is_literal))
 
 
-class Pattern:
+State: TypeAlias = frozenset[_Step]
+Matches: TypeAlias = frozenset[int]
+
+
+class Patterns:
     """Dot-separated segments, where `*` is a segment or part of one and `**` any number.
 
-    It reads a name a segment at a time. A state is the set of positions in the pattern that
-    the segments so far can lead to, so no input makes it backtrack.
+    It reads a name a segment at a time, and a state is the steps that it may be at. So no input
+    makes it backtrack, and a thousand literal names cost no more to try than one.
     """
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self._segments = text.split(".") if text else []
-        self._pieces = [segment.split("*") for segment in self._segments]
-        self.start = self._past_empty_runs({0})
+    def __init__(self, texts: Mapping[int, str]) -> None:
+        """Matches are reported by the numbers that `texts` has the patterns under."""
+        root = _Step(is_literal=True)
+        for number, text in texts.items():
+            step = root
+            for segment in text.split(".") if text else ():
+                step = step.extend(segment)
+            step.ends.append(number)
+        self.start = _past_empty_runs([root] if texts else [])
+        self.matches_root = _ends(self.start)
 
-    def _past_empty_runs(self, positions: set[int]) -> frozenset[int]:
-        for position, segment in enumerate(self._segments):
-            if segment == "**" and position in positions:
-                positions.add(position + 1)
-        return frozenset(positions)
-
-    def matched(self, state: frozenset[int]) -> bool:
-        return len(self._segments) in state
-
-    def advance(self, state: frozenset[int], name: str) -> frozenset[int]:
-        """Read `name`, and stop as soon as the pattern matches."""
+    def advance(self, state: State, name: str, is_leaf: bool) -> tuple[State, Matches]:
+        """Read a key's `name`. Also gives the patterns that match it, or a part from its start."""
+        matches: Matches = frozenset()
         for segment in name.split("."):
-            if not state or self.matched(state):
+            if not state:
                 break
-            reached = set()
-            for position in state:
-                if self._segments[position] == "**":
-                    reached.add(position)
-                elif _fits(self._pieces[position], segment):
-                    reached.add(position + 1)
-            state = self._past_empty_runs(reached)
-        return state
+            reached = [step for step in state if step.repeats]
+            for step in state:
+                if segment in step.after_literal:
+                    reached.append(step.after_literal[segment])
+                wildcards = step.after_wildcard.items()
+                reached += [after for pieces, after in wildcards if _fits(pieces, segment)]
+            state = _past_empty_runs(reached)
+            matches |= _ends(state)
+        if is_leaf:  # an NNX variable's name finds a bare leaf too
+            values = (step.after_literal.get(VARIABLE_KEY) for step in state if step.is_literal)
+            matches |= _ends(filter(None, values))
+        return state, matches
 
-    def picks(self, name: str) -> bool:
-        """Whether the pattern matches the leaf `name`, or a node above it."""
-        return self.matched(self.advance(self.start, name))
+    def matches(self, name: str) -> Matches:
+        """The patterns that match the leaf `name`, or a node above it."""
+        return self.matches_root | self.advance(self.start, name, True)[1]
 
 
-def _fits(pieces: list[str], segment: str) -> bool:
+def _past_empty_runs(steps: list[_Step]) -> State:
+    for step in steps:
+        if step.any_depth is not None:
+            steps.append(step.any_depth)
+    return frozenset(steps)
+
+
+def _ends(steps: Iterable[_Step]) -> Matches:
+    return frozenset(number for step in steps for number in step.ends)
+
+
+def _fits(pieces: tuple[str, ...], segment: str) -> bool:
     """Whether `segment` is `pieces` with anything between them."""
-    if len(pieces) == 1:
-        return segment == pieces[0]
     first, *middle, last = pieces
     position, end = len(first), len(segment) - len(last)
     if position > end or not segment.startswith(first) or not segment.endswith(last):
@@ -84,64 +100,14 @@ def _fits(pieces: list[str], segment: str) -> bool:
     return True
 
 
-def selectors(selector: Any, tree: Any = None, registry: str = "auto") -> list[Any]:
-    """A selector's alternatives: patterns, paths and predicates."""
-    if isinstance(selector, (str, Path)) or callable(selector):
-        return [selector]
-    if isinstance(selector, tuple) and _is_path(tree, selector, registry):
-        return [Path(selector)]
-    if isinstance(selector, (list, tuple, set, frozenset)):
-        return [part for item in selector for part in selectors(item, tree, registry)]
-    raise tree_error(
-        None,
-        f"{show_value(selector)} is not a pattern, a path or a predicate.",
-        'Pass a pattern such as "**.kernel", a function of a Node, or a list of those.',
-    )
+def __getattr__(name):  # type: ignore[no-untyped-def]  # TRANSITION
+    from treekit._core import selection as s
 
-
-def _is_path(tree: Any, items: tuple[Any, ...], registry: str) -> bool:
-    """A tuple of strings may be one path's keys or several patterns. The tree tells which."""
-
-    def picks(selector: Any) -> bool:
-        return any(picked for _, picked in mark_leaves(tree, selector, registry))
-
-    if any(isinstance(item, int) for item in items):
-        return True
-    if len(items) < 2 or not all(isinstance(item, str) for item in items) or not picks(Path(items)):
-        return False
-    if all(map(picks, items)):
-        raise tree_error(
-            items,
-            f"{show_value(items)} fits both as one path and as {len(items)} patterns.",
-            "Write the path as a dotted name, or the patterns as a list.",
-        )
-    return True
-
-
-def mark_leaves(tree: Any, selector: Selector, registry: str) -> Iterator[tuple[Node, bool]]:
-    """Each leaf, in order, and whether `selector` picks it."""
-    parts = selectors(selector, tree, registry)
-    patterns = [Pattern(part) for part in parts if isinstance(part, str)]
-    paths = {part for part in parts if isinstance(part, Path)}
-    predicates = [part for part in parts if callable(part)]
-    ancestors: list[tuple[Node, bool, list[frozenset[int]]]] = []
-    for node in walk_values(tree, Openers(registry)):
-        while ancestors and ancestors[-1][0] is not node._parent:
-            ancestors.pop()
-        if ancestors:
-            parent, picked, states = ancestors[-1]
-            if patterns and not picked:
-                name = str(parent.keys[node._index])
-                states = [pattern.advance(state, name) for pattern, state in zip(patterns, states)]
-        else:
-            picked, states = False, [pattern.start for pattern in patterns]
-        picked = (
-            picked
-            or any(map(Pattern.matched, patterns, states))
-            or (bool(paths) and node.path in paths)
-            or any(predicate(node) for predicate in predicates)
-        )
-        if node.is_leaf:
-            yield node, picked
-        else:
-            ancestors.append((node, picked, states))
+    return {
+        "Selector": s.Selector,
+        "is_inexact_array": s.is_inexact_array,
+        "mark_leaves": lambda tree, where, registry: zip(*s.pick(tree, where, registry)[:2]),
+        "selectors": lambda where, tree=None, registry="auto": s._choices(
+            where, lambda choices: s._pick(tree, choices, registry), False
+        ),
+    }.get(name) or object.__getattribute__(s, name)

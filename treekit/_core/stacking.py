@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -9,22 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.compat import is_tracer
+from treekit._core.dtypes import Array, PyTree, canonical
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import (
-    fit_number,
-    is_array,
-    is_numpy,
-    is_python_number,
-    is_shaped,
-    native_dtype,
-    number_dtype,
-    show_array,
-    show_leaf,
-)
+from treekit._core.hidden import attributes
+from treekit._core.leaves import LeafType, classify, fit, reading_fault, show_array, show_leaf
 from treekit._core.nodes.matching import ABSENT, changed, match, missing
+from treekit._core.nodes.registries import Registry, as_registry
 from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.structure import Structure, flatten, plan
-from treekit._core.paths import Path, show_value
+from treekit._core.nodes.structure import Structure, capture, flatten
+from treekit._core.paths import Path, show_path, show_value
 
 T = TypeVar("T")
 _FIRST = "the first tree"
@@ -36,26 +31,30 @@ def stack(trees: Iterable[T], axis: int = 0, *, registry: str = "auto") -> T:
     >>> tk.stack([{"x": np.zeros(2), "name": "a"}, {"x": np.ones(2), "name": "a"}])
     {'x': array([[0., 0.], [1., 1.]]), 'name': 'a'}
 
-    Classes, static fields, shapes, dtypes, functions and strings must agree.
+    Python numbers and `IntEnum`s are stacked as `jit` would take them. Classes, static fields,
+    shapes, dtypes, functions and strings must agree.
     """
     structure, columns = leaf_columns(trees, registry)
-    leaves = [leaf for column in columns for leaf in column]
-    numpy_tree = any(map(is_numpy, leaves)) and not any(isinstance(x, jax.Array) for x in leaves)
+    types = [classify(column) for column in columns]
+    kinds = {leaf.kind for column in types for leaf in column}
+    is_numpy_tree = bool(kinds & {"numpy", "numpy scalar"}) and not kinds & {"jax", "tracer"}
     faults: list[Fault] = []
     stacked = [
-        _stack_column(path, column, axis, numpy_tree, faults)
-        for path, column in zip(structure.paths, columns)
+        _stack_column(*column, axis, is_numpy_tree, faults)
+        for column in zip(structure.paths, columns, types)
     ]
     raise_faults(faults)
     return structure.unflatten(stacked)  # type: ignore[no-any-return]
 
 
-def leaf_columns(trees: Iterable[Any], registry: str) -> tuple[Structure, list[Sequence[Any]]]:
+def leaf_columns(
+    trees: Iterable[PyTree], registry: str | Registry
+) -> tuple[Structure, list[Sequence[Any]]]:
     """The structure that all `trees` share, and for each leaf what every tree has there."""
     trees = list(trees)
     if not trees:
         raise tree_error(None, "there are no trees, so no structure.", "Pass at least one tree.")
-    first, structure = plan(trees[0], registry)
+    first, structure = capture(trees[0], registry)
     leaf_types = set(map(type, first))
     rows: list[Sequence[Any]] = [first]
     for number, tree in enumerate(trees[1:], 1):
@@ -72,49 +71,75 @@ def _in_tree(number: int, fault: Fault) -> Fault:
     return fault._replace(cause=f"in tree {number}, {fault.cause}")
 
 
+def _is_number(leaf: LeafType) -> bool:
+    return leaf.kind == "number" or (leaf.kind == "enum" and leaf.dtype.kind == "i")
+
+
 def _stack_column(
-    path: Path, column: Sequence[Any], axis: int, numpy_tree: bool, faults: list[Fault]
-) -> Any:
+    path: Path,
+    column: Sequence[Any],
+    types: Sequence[LeafType],
+    axis: int,
+    is_numpy_tree: bool,
+    faults: list[Fault],
+) -> object:
     first = column[0]
-    if not is_array(first) and not is_python_number(first):
+    if not types[0].is_array and not _is_number(types[0]):
         for number, leaf in enumerate(column):
             if not same_static(leaf, first):
                 faults.append(_in_tree(number, changed(path, "this", leaf, first, _FIRST)))
                 break
         return first
 
-    example = next(filter(is_array, column), None)
-    if example is None:
-        widest = max(filter(is_python_number, column), key=_number_rank)
-        shape, dtype = (), number_dtype(widest, wide=numpy_tree)
-    else:
-        shape, dtype = example.shape, native_dtype(example.dtype)
-    if not -len(shape) - 1 <= axis <= len(shape):
+    example = next((leaf for leaf in types if leaf.is_array), None)
+    wanted = example or max(filter(_is_number, types), key=lambda x: "bifc".index(x.dtype.kind))
+    is_jax = any(leaf.kind in ("jax", "tracer") for leaf in types)
+    dtype = wanted.dtype if example or is_numpy_tree else canonical(wanted.dtype)
+    wanted = LeafType("jax" if is_jax else "numpy", wanted.shape, dtype)
+    if not -len(wanted.shape) - 1 <= axis <= len(wanted.shape):
         faults.append(_no_axis(path, first, axis))
         return None
-    arrays: list[Any] = [
-        fit_number(leaf, dtype) if is_python_number(leaf) else leaf for leaf in column
-    ]
-    for number, array in enumerate(arrays):
-        if not is_array(array) or (array.shape, native_dtype(array.dtype)) != (shape, dtype):
-            leaf = column[number]
-            found = show_value(leaf) if is_python_number(leaf) else show_leaf(leaf)
-            cause = f"{found} can't be stacked as {show_array(shape, dtype)}."
-            remedy = (
-                "Give it one shape and dtype in every tree. For varying lengths, see ragged.pack."
-            )
-            faults.append(_in_tree(number, Fault(path, cause, remedy)))
+    arrays = []
+    told: list[Fault] = []
+    for number, (leaf, found) in enumerate(zip(column, types)):
+        arrays.append(_row_to_stack(path, leaf, found, wanted, told))
+        if arrays[-1] is None:
+            faults.append(_in_tree(number, told[-1]))
             return None
-    if any(isinstance(leaf, jax.Array) for leaf in column):
+    faults += told[:1]
+    if is_jax:
         return jnp.stack(arrays, axis)
     if any(isinstance(leaf, np.ma.MaskedArray) for leaf in column):
         return np.ma.stack(arrays, axis)
     stacked = np.stack(arrays, axis)
-    return jnp.asarray(stacked) if example is None and not numpy_tree else stacked
+    return stacked if example or is_numpy_tree else jnp.asarray(stacked)
 
 
-def _number_rank(number: complex) -> int:
-    return "bifc".index(number_dtype(number).kind)
+def _row_to_stack(
+    path: Path, leaf: object, found: LeafType, wanted: LeafType, faults: list[Fault]
+) -> Any:
+    """`leaf` as an array of the wanted type; or None, and a fault."""
+    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    if found.is_array and is_alike:
+        is_ready = type(leaf) is np.ndarray or (wanted.kind == "numpy" and _stacks_itself(leaf))
+        return leaf if is_ready and leaf.dtype.isnative else fit(leaf, wanted, path, faults, _FIRST)  # type: ignore[attr-defined]
+    if _is_number(found) and not wanted.shape:
+        array = fit(leaf, wanted, path, faults, _FIRST)
+        if array is not None or reading_fault(leaf, path):
+            return array
+    shown = show_value(leaf) if _is_number(found) else show_leaf(leaf)
+    cause = f"{shown} can't be stacked as {show_array(wanted.shape, wanted.dtype)}."
+    remedy = "Give it one shape and dtype in every tree. For varying lengths, see ragged.pack."
+    faults.append(Fault(path, cause, remedy))
+    return None
+
+
+def _stacks_itself(leaf: object) -> bool:
+    """Whether it is a subclass that keeps its mask or its unit through `np.stack`."""
+    return isinstance(leaf, np.ma.MaskedArray) or (
+        isinstance(leaf, np.ndarray)
+        and type(leaf).__array_function__ is not np.ndarray.__array_function__
+    )
 
 
 def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
@@ -123,43 +148,63 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     >>> tk.unstack({"x": np.arange(4).reshape(2, 2), "name": "a"})
     [{'x': array([0, 1]), 'name': 'a'}, {'x': array([2, 3]), 'name': 'a'}]
     """
-    leaves, structure = flatten(tree, registry)
-    arrays = [(path, leaf) for path, leaf in zip(structure.paths, leaves) if is_array(leaf)]
-    raise_faults(
-        [
-            Fault(path, f"{show_leaf(leaf)} can't be sliced.", "Make it a NumPy or JAX array.")
-            for path, leaf in zip(structure.paths, leaves)
-            if is_shaped(leaf) and not is_array(leaf)
-        ]
-    )
+    as_jax = as_registry(registry)._replace(sees_originals=False)
+    leaves, structure = flatten(tree, as_jax, "rebuild")
+    types = classify(leaves)
+    arrays: list[tuple[Path, Array]] = []
+    faults: list[Fault] = []
+    for path, leaf, found in zip(structure.paths, leaves, types):
+        if found.is_array:
+            arrays.append((path, leaf))
+            faults += filter(None, [_slicing_fault(path, leaf, axis)])
+        elif found.is_shaped:
+            cause = f"{show_leaf(leaf)} can't be sliced."
+            faults.append(Fault(path, cause, "Make it a NumPy or JAX array."))
+    raise_faults(faults)
     if not arrays:
         raise tree_error((), "the tree has no array to unstack.", "Pass a tree that stack made.")
-    raise_faults([_no_axis(path, x, axis) for path, x in arrays if not -x.ndim <= axis < x.ndim])
-    first_path, first = arrays[0]
-    length = first.shape[axis]
+    first, length = show_path(arrays[0][0]), arrays[0][1].shape[axis]
     raise_faults(
         [
             Fault(
                 path,
-                f"axis {axis} has length {array.shape[axis]}, but {first_path}'s has {length}.",
+                f"axis {axis} has length {array.shape[axis]}, but {first}'s has {length}.",
                 "Give every array the same length along that axis.",
             )
             for path, array in arrays
             if array.shape[axis] != length
         ]
     )
-    columns = [_slices(leaf, axis) if is_array(leaf) else [leaf] * length for leaf in leaves]
+    columns = [_slices(x, axis) if t.is_array else [x] * length for x, t in zip(leaves, types)]
     return [structure.unflatten(row) for row in zip(*columns)]
 
 
-def _slices(array: Any, axis: int) -> list[Any]:
-    if isinstance(array, jax.Array):
+def _slicing_fault(path: Path, array: Array, axis: int) -> Fault | None:
+    if not -array.ndim <= axis < array.ndim:
+        return _no_axis(path, array, axis)
+    # A subclass can hand its attributes on to its slices.
+    is_kept = isinstance(array, np.ndarray) and (
+        _stacks_itself(array) or same_static(attributes(array[...]), attributes(array))
+    )
+    return None if is_kept else reading_fault(array, path)
+
+
+def _slices(array: Array, axis: int) -> list[Any]:
+    if not isinstance(array, jax.Array):
+        moved = np.moveaxis(array, axis, 0)
+        return [moved[index, ...] for index in range(len(moved))]
+    if is_tracer(array) or len(array.sharding.device_set) > 1:
         return list(jnp.moveaxis(array, axis, 0))
-    moved = np.moveaxis(array, axis, 0)
-    return [moved[index, ...] for index in range(len(moved))]
+    # Iterating would compile a kernel for each row.
+    return [_row(array, index, axis % array.ndim) for index in range(array.shape[axis])]
 
 
-def _no_axis(path: Path, leaf: Any, axis: int) -> Fault:
+@functools.partial(jax.jit, static_argnums=2)
+def _row(array: jax.Array, index: int, axis: int) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, index, axis, keepdims=False)
+
+
+def _no_axis(path: Path, leaf: object, axis: int) -> Fault:
     return Fault(
         path, f"{show_leaf(leaf)} has no axis {axis}.", "Pick an axis that all leaves have."
     )

@@ -15,8 +15,8 @@ from typing_extensions import TypeVar
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, raise_faults, tree_error, warn
 from treekit._core.leaves import show_leaf
+from treekit._core.nodes import stored
 from treekit._core.nodes.matching import ABSENT, match, missing
-from treekit._core.nodes.pickling import refuse_unpicklable
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import picker, plan
 from treekit._core.paths import Path, show_value
@@ -218,7 +218,7 @@ class Layout(Generic[T]):
         return f"Layout({len(self._picked)} leaves as {self.dtype}[{self.size}])"
 
     def __getstate__(self) -> dict[str, Any]:
-        refuse_unpicklable(self._structure, self._rest.constants)
+        stored.store(self._structure, self._rest.constants)
         cached = ("slices", "_pick", "_in_tree_order", "_hash")
         return {name: value for name, value in vars(self).items() if name not in cached}
 

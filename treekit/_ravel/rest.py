@@ -9,9 +9,9 @@ from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.leaves import dtype_kind, is_array, is_python_number, is_shaped, show_leaf
 from treekit._core.nodes.matching import ABSENT, changed, match
-from treekit._core.nodes.pickling import ByName
 from treekit._core.nodes.statics import same_static, snapshot
 from treekit._core.nodes.structure import Structure
+from treekit._core.pickling import ByName
 
 
 class Rest:

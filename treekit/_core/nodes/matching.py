@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
+from treekit._core.dtypes import Array, PyTree, Shape
 from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
 from treekit._core.nodes.registries import Openers
@@ -12,7 +13,8 @@ from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import walk_values
-from treekit._core.paths import Path, show_value
+from treekit._core.paths import Key, Keys, Path, show_value
+from treekit._core.peers import VARIABLE_KEY
 
 
 class _Absent:
@@ -25,28 +27,28 @@ Strictness = Literal["names", "statics", "classes"]
 
 
 def match(
-    structure: Structure, tree: Any, strictness: Strictness = "names", reference: str = "`like`"
+    structure: Structure, tree: PyTree, strictness: Strictness = "names", reference: str = "`like`"
 ) -> tuple[Sequence[Any], list[Fault]]:
     """What `tree` has under each of the structure's leaf names, and the faults.
 
     A leaf that `tree` lacks is `ABSENT`, and no fault: `missing` makes one. With "statics", nodes
     of one class must have the same static data; with "classes" they must be of one class too.
-    Both need a structure from `plan`. Messages call the structure's own tree `reference`.
+    Both need a structure from `capture`. Messages call the structure's own tree `reference`.
     """
     return _Matcher(structure, strictness, reference).run(tree)
 
 
-def missing(path: Iterable[Any], reference: str = "`like`") -> Fault:
+def missing(path: Keys, reference: str = "`like`") -> Fault:
     return Fault(path, "missing.", f"Supply it, or take it out of {reference}.")
 
 
-def unexpected(path: Iterable[Any], reference: str = "`like`") -> Fault:
+def unexpected(path: Keys, reference: str = "`like`") -> Fault:
     return Fault(
         path, f"unexpected: {reference} has no such leaf.", f"Remove it, or add it to {reference}."
     )
 
 
-def changed(path: Iterable[Any], what: str, value: Any, known: Any, reference: str) -> Fault:
+def changed(path: Keys, what: str, value: object, known: object, reference: str) -> Fault:
     now, before = ("unset" if item is ABSENT else show_value(item) for item in (value, known))
     return Fault(
         path,
@@ -60,11 +62,13 @@ class _Matcher:
         self.structure, self.strictness, self.reference = structure, strictness, reference
         self.openers = Openers(structure.registry)
         # Other tools hand back containers that a stricter registry would take for leaves.
-        self.any_container = Openers(f"auto:{self.openers.namespace}")
+        self.any_container = Openers(
+            self.openers.registry._replace(name=f"auto:{self.openers.namespace}")
+        )
         self.values = [ABSENT] * structure.slot_count
         self.faults: list[Fault] = []
 
-    def run(self, tree: Any) -> tuple[Sequence[Any], list[Fault]]:
+    def run(self, tree: PyTree) -> tuple[Sequence[Any], list[Fault]]:
         values = self.values
         values[0] = tree
         names_only = self.strictness == "names"
@@ -85,14 +89,18 @@ class _Matcher:
             leaves = [self._as_leaf(*pair) for pair in zip(self.structure.leaf_slots, leaves)]
         return leaves, self.faults
 
-    def _as_leaf(self, slot: int, value: Any) -> Any:
-        if self.openers.opener(value) is None:
+    def _as_leaf(self, slot: int, value: object) -> object:
+        opened = self.openers.open(value)
+        if opened is None:
             return value
+        is_variable = self.strictness == "names" and opened[0].keys == (VARIABLE_KEY,)
+        if is_variable and self.openers.opener(opened[1][0]) is None:
+            return opened[1][0]
         if value is not None:
             self._unexpected(self._path(slot), value)
         return ABSENT
 
-    def _match_node(self, shell: Shell, slot: int, start: int, node: Any) -> None:
+    def _match_node(self, shell: Shell, slot: int, start: int, node: object) -> None:
         same_class = type(node) is shell.type
         opened = (self.openers if same_class else self.any_container).open(node)
         if self.strictness == "classes" and not same_class:
@@ -125,7 +133,7 @@ class _Matcher:
         for index in by_name.values():
             self._unexpected((*self._path(slot), other.keys[index]), children[index])
 
-    def _by_name(self, slot: int, keys: Sequence[Any]) -> dict[str, int]:
+    def _by_name(self, slot: int, keys: Sequence[Key]) -> dict[str, int]:
         indices: dict[str, int] = {}
         for index, key in enumerate(keys):
             name = str(key)
@@ -133,7 +141,7 @@ class _Matcher:
                 self.faults.append(name_clash(self._path(slot), keys[indices[name]], key, name))
         return indices
 
-    def _compare_statics(self, shell: Shell, slot: int, other: Shell, node: Any) -> None:
+    def _compare_statics(self, shell: Shell, slot: int, other: Shell, node: object) -> None:
         if same_static(shell.data, other.data):
             return
         known, found = self.structure.statics.get(slot, {}), other.static(node)
@@ -151,7 +159,7 @@ class _Matcher:
             faults = [changed(self._path(slot), what, other.data, shell.data, self.reference)]
         self.faults += faults
 
-    def _unexpected(self, path: Sequence[Any], subtree: Any) -> None:
+    def _unexpected(self, path: Sequence[Key], subtree: PyTree) -> None:
         for node in walk_values(subtree, self.any_container):
             if node.is_leaf:
                 self.faults.append(unexpected((*path, *node.path), self.reference))
@@ -161,13 +169,13 @@ class _Matcher:
 
 
 def shared_leading_axes(
-    arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]
-) -> tuple[tuple[int, ...], list[int]]:
+    arrays: Sequence[Array | None], shapes: Sequence[Shape]
+) -> tuple[Shape, list[int]]:
     """The axes that most `arrays` have before their `shapes`, and the indices of those that differ.
 
     A None among the arrays is passed over.
     """
-    users: dict[tuple[int, ...] | None, list[int]] = {}
+    users: dict[Shape | None, list[int]] = {}
     for index, (array, shape) in enumerate(zip(arrays, shapes)):
         if array is not None:
             found = array.shape
@@ -180,9 +188,7 @@ def shared_leading_axes(
     return leading, sorted(index for indices in users.values() for index in indices)
 
 
-def shape_fault(
-    path: Iterable[Any], shape: Any, known: Any, leading: tuple[int, ...], reference: str
-) -> Fault:
+def shape_fault(path: Keys, shape: Shape, known: Shape, leading: Shape, reference: str) -> Fault:
     others = f", and the other leaves lead with {leading}" if leading else ""
     return Fault(
         path,

@@ -10,9 +10,10 @@ from typing import Any
 from jax import tree_util
 
 from treekit._core import compat
-from treekit._core.nodes.pickling import ByName
 from treekit._core.nodes.shells import Kind, Opened, Opener, Shell, is_namedtuple
 from treekit._core.nodes.statics import same_static, static_fields
+from treekit._core.paths import Key
+from treekit._core.pickling import ByName
 
 _KEY_ATTRIBUTES: dict[type, str] = {
     tree_util.GetAttrKey: "name",
@@ -22,12 +23,12 @@ _KEY_ATTRIBUTES: dict[type, str] = {
 }
 
 
-def _plain_key(entry: Any) -> Any:
+def _plain_key(entry: Key) -> Key:
     attribute = _KEY_ATTRIBUTES.get(type(entry))
     return entry if attribute is None else getattr(entry, attribute)
 
 
-def _classify(node: Any, entries: Sequence[Any]) -> tuple[Kind, tuple[Any, ...]]:
+def _classify(node: Any, entries: Sequence[Key]) -> tuple[Kind, tuple[Key, ...]]:
     """A registered node's kind and plain keys, from the keys that its author gave it."""
     keys = tuple(map(_plain_key, entries))
     entry_types = set(map(type, entries))
@@ -50,8 +51,9 @@ def _classify(node: Any, entries: Sequence[Any]) -> tuple[Kind, tuple[Any, ...]]
 
 class _RegisteredShell(Shell):
     __slots__ = ("data", "keys", "kind", "type")
+    may_drop_attributes = True
 
-    def static(self, node: Any) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, Any]:
         if self.kind == "record" or (self.kind == "custom" and isinstance(self.data, Mapping)):
             return static_fields(node, self.keys, self.data)
         return {}
@@ -62,9 +64,9 @@ class JaxShell(_RegisteredShell):
     registry = "jax"
     is_dict_like: bool
 
-    def __init__(self, node: Any, entries: Sequence[Any], children: Any, data: Any) -> None:
+    def __init__(self, node: Any, entries: Sequence[Key], children: Any, data: Any) -> None:
         self.type, self.data = type(node), data
-        self.entries: Sequence[Any] | None = entries
+        self.entries: Sequence[Key] | None = entries
         self.kind, self.keys = _classify(node, entries)
         self.is_dict_like = super().is_dict_like
         # A `__post_init__` that scales a field has done so once already.
@@ -88,7 +90,7 @@ class JaxShell(_RegisteredShell):
             self._unflatten = treedef.unflatten
         return self._unflatten(children)
 
-    def reopen(self, node: Any) -> Opened:
+    def reopen(self, node: object) -> Opened:
         return open_jax_node(node)
 
     def split(self, node: Any) -> Sequence[Any] | None:
@@ -100,7 +102,7 @@ class JaxShell(_RegisteredShell):
             return children
         return None
 
-    def key_entry(self, index: int) -> Any:
+    def key_entry(self, index: int) -> Key:
         return super().key_entry(index) if self.entries is None else self.entries[index]
 
     def __copy__(self) -> JaxShell:
@@ -110,13 +112,13 @@ class JaxShell(_RegisteredShell):
         twin.restores_fields = self.restores_fields
         return twin
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> Any:  # TRANSITION
         kept = ("type", "kind", "keys", "is_dict_like", "restores_fields")
         state = {name: getattr(self, name) for name in kept}
         return None, {**state, "data": ByName.wrap(self.data), "entries": None, "_unflatten": None}
 
 
-def open_jax_node(node: Any) -> Opened:
+def open_jax_node(node: object) -> Opened:
     entries, children, data = compat.flatten_one_level_with_keys(node)
     return JaxShell(node, entries, children, data), children
 
@@ -167,7 +169,7 @@ class OptreeShell(_RegisteredShell):
         entry = register.get(self.type, namespace=self.namespace)  # type: ignore[attr-defined]
         return entry.unflatten_func(self.data, children)
 
-    def reopen(self, node: Any) -> Opened:
+    def reopen(self, node: object) -> Opened:
         return open_optree_node(self.namespace, node)  # type: ignore[attr-defined]
 
 

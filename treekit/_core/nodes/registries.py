@@ -8,7 +8,7 @@ import enum
 import functools
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from treekit._core import compat
 from treekit._core.errors import nearest, tree_error
 from treekit._core.nodes import registered, shells, unregistered
 from treekit._core.nodes.shells import Opened, Opener
+from treekit._core.nodes.stand_ins import open_stand_in
 from treekit._core.paths import show_value
 
 _NEVER_OPENED = dict.fromkeys(
@@ -28,6 +29,20 @@ class UnsortableKeysError(Exception):
     """JAX and dm-tree refuse such a dict. Whoever knows the path makes this a `TreeError`."""
 
 
+class Registry(NamedTuple):
+    """The `registry=` that a user named, and how a feature departs from it."""
+
+    name: str
+    leaf_classes: tuple[type, ...] = ()
+    """Classes that are leaves, whoever could open them."""
+    sees_originals: bool = True
+    """Whether "auto" opens a `StandIn` as the tree that it stands for."""
+
+
+def as_registry(registry: str | Registry) -> Registry:
+    return registry if isinstance(registry, Registry) else Registry(registry)
+
+
 class Openers:
     """One registry's way of opening nodes, for the length of one call.
 
@@ -36,15 +51,17 @@ class Openers:
     means a leaf.
     """
 
-    __slots__ = ("known", "library", "namespace")
+    __slots__ = ("known", "library", "namespace", "registry")
 
-    def __init__(self, registry: str) -> None:
-        self.library, _, self.namespace = str(registry).partition(":")
-        if self.library not in ("auto", "optree") and registry not in ("jax", "dm-tree"):
+    def __init__(self, registry: str | Registry) -> None:
+        self.registry = as_registry(registry)
+        name = self.registry.name
+        self.library, _, self.namespace = str(name).partition(":")
+        if self.library not in ("auto", "optree") and name not in ("jax", "dm-tree"):
             names = ("auto", "jax", "optree", "dm-tree")
             raise tree_error(
                 None,
-                f"there is no registry {show_value(registry)}.{nearest(str(registry), names)}",
+                f"there is no registry {show_value(name)}.{nearest(str(name), names)}",
                 'Use "auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or '
                 '"dm-tree".',
             )
@@ -56,23 +73,23 @@ class Openers:
             for cls in (dict, collections.defaultdict):
                 self.known[cls] = functools.partial(_open_sorted, shells.builtin_openers()[cls])
 
-    def opener(self, node: Any) -> Opener | None:
+    def opener(self, node: object) -> Opener | None:
         try:
             return self.known[type(node)]
         except KeyError:
             return self.learn(node)
 
-    def open(self, node: Any) -> Opened | None:
+    def open(self, node: object) -> Opened | None:
         """`(shell, children)`, or None for a leaf."""
         opener = self.opener(node)
         return None if opener is None else opener(node)
 
-    def learn(self, node: Any) -> Opener | None:
+    def learn(self, node: object) -> Opener | None:
         opener = self.known[type(node)] = self._find(node)
         return opener
 
-    def _find(self, node: Any) -> Opener | None:
-        if isinstance(node, (jax.Array, np.generic)):
+    def _find(self, node: object) -> Opener | None:
+        if isinstance(node, (jax.Array, np.generic, *self.registry.leaf_classes)):
             return None
         if self.library == "jax":
             return _jax_opener(node)
@@ -80,17 +97,19 @@ class Openers:
             return _optree_opener(node, self.namespace)
         if self.library == "dm-tree":
             return _dm_tree_opener(node)
+        if hasattr(type(node), "__treekit_view__") and self.registry.sees_originals:
+            return functools.partial(open_stand_in, self.open, registered.open_jax_node)
         return _jax_opener(node) or _optree_opener(node, self.namespace) or _python_opener(node)
 
 
-def _open_sorted(opener: Opener, node: Any) -> Opened:
+def _open_sorted(opener: Opener, node: object) -> Opened:
     opened = opener(node)
     if opened[0].registry != "jax":
         raise UnsortableKeysError
     return opened
 
 
-def _jax_opener(node: Any) -> Opener | None:
+def _jax_opener(node: object) -> Opener | None:
     level = compat.flatten_one_level(node)
     if level is None:
         return None
@@ -109,7 +128,7 @@ def _optree_opener(node: Any, namespace: str) -> Opener | None:
     return functools.partial(registered.open_optree_node, namespace)
 
 
-def _python_opener(node: Any) -> Opener | None:
+def _python_opener(node: object) -> Opener | None:
     cls = type(node)
     fields = unregistered.record_fields(cls)
     is_array_like = all(hasattr(cls, name) or name in (fields or ()) for name in ("shape", "dtype"))
@@ -126,7 +145,7 @@ def _python_opener(node: Any) -> Opener | None:
     return None
 
 
-def _dm_tree_opener(node: Any) -> Opener | None:
+def _dm_tree_opener(node: object) -> Opener | None:
     import tree
 
     if not tree.is_nested(node):

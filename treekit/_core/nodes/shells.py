@@ -15,10 +15,13 @@ from typing import Any, Literal, Self
 from jax import tree_util
 
 from treekit._core.nodes.statics import same_static
+from treekit._core.paths import Key
+from treekit._core.peers import VARIABLE_KEY
 
 Kind = Literal["leaf", "none", "sequence", "mapping", "namedtuple", "record", "custom"]
 Opened = tuple["Shell", Sequence[Any]]
 Opener = Callable[[Any], Opened]
+BUILTIN_TYPES = frozenset({type(None), tuple, list, dict})
 
 _KEY_ENTRIES: dict[str, Any] = {
     "sequence": tree_util.SequenceKey,
@@ -37,8 +40,10 @@ class Shell:
     type: type
     kind: Kind
     registry: str
-    keys: tuple[Any, ...]
+    keys: tuple[Key, ...]
     data: Any
+    may_drop_attributes = False
+    """Whether the node's class decides what is kept of it, and so may leave something out."""
 
     def close(self, children: Sequence[Any]) -> Any:
         """A node like the one that was opened, around `children`."""
@@ -66,11 +71,11 @@ class Shell:
             and same_static(self.data, other.data)
         )
 
-    def static(self, node: Any) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, Any]:
         """The static data by name. `node` is the one that was opened."""
         return {}
 
-    def key_entry(self, index: int) -> Any:
+    def key_entry(self, index: int) -> Key:
         """JAX's own key for a child."""
         return _KEY_ENTRIES[self.kind](self.keys[index])
 
@@ -86,8 +91,8 @@ class Shell:
 
     @property
     def wraps_value(self) -> bool:
-        """Whether the node lends its name to its only child, as an NNX variable does."""
-        return self.kind == "record" and self.keys == ("value",)
+        """Whether it only wraps a value, as an NNX variable does."""
+        return self.kind == "record" and self.keys == (VARIABLE_KEY,)
 
 
 class NoneShell(Shell):
@@ -155,7 +160,7 @@ class NamedTupleShell(Shell):
             return NamedTupleShell(self.type, self.registry, attributes or None), node
         return self, node
 
-    def static(self, node: Any) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, Any]:
         return dict(self.data or ())
 
 
@@ -165,7 +170,7 @@ class DictShell(Shell):
     __slots__ = ("keys", "order")
     type, kind, registry, is_dict_like = dict, "mapping", "jax", True
 
-    def __init__(self, keys: tuple[Any, ...], order: tuple[Any, ...]) -> None:
+    def __init__(self, keys: tuple[Key, ...], order: tuple[Key, ...]) -> None:
         self.keys = keys
         self.order = order
 
@@ -203,13 +208,13 @@ class MixedDictShell(DictShell):
     registry, is_dict_like = "optree", False
 
 
-def _total_order(node: Any) -> tuple[Any, ...]:
+def _total_order(node: Any) -> tuple[Key, ...]:
     from optree.utils import total_order_sorted
 
     return tuple(total_order_sorted(node))
 
 
-def open_any_dict(node: dict[Any, Any]) -> Opened:
+def open_any_dict(node: dict[Key, object]) -> Opened:
     try:
         shell = DictShell(tuple(sorted(node)), tuple(node))
     except TypeError:
@@ -222,9 +227,9 @@ def dict_opener() -> Opener:
 
     A model's layers mostly do, and fewer objects give the garbage collector less to scan.
     """
-    met: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+    met: dict[tuple[Key, ...], tuple[Any, Any]] = {}
 
-    def open_dict(node: dict[Any, Any]) -> Opened:
+    def open_dict(node: dict[Key, object]) -> Opened:
         if not 1 < len(node) < 32:
             return open_any_dict(node)
         order = tuple(node)
@@ -243,7 +248,7 @@ class OrderedDictShell(Shell):
     __slots__ = ("keys",)
     type, kind, registry = collections.OrderedDict, "mapping", "jax"
 
-    def __init__(self, keys: tuple[Any, ...]) -> None:
+    def __init__(self, keys: tuple[Key, ...]) -> None:
         self.keys = keys
 
     @property
@@ -275,7 +280,7 @@ class DefaultDictShell(Shell):
     def reopen(self, node: Any) -> Opened:
         return open_default_dict(node)
 
-    def static(self, node: Any) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, Any]:
         return {"default_factory": self.data[0]}
 
 
@@ -296,7 +301,7 @@ def builtin_openers() -> dict[type, Opener]:
     }
 
 
-def are_sortable(keys: Sequence[Any]) -> bool:
+def are_sortable(keys: Sequence[Key]) -> bool:
     try:
         sorted(keys)
     except TypeError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import dis
 import enum
 import functools
 import operator
@@ -15,17 +16,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from treekit._core import peers
 from treekit._core.bits import to_plain
 from treekit._core.compat import is_tracer
+from treekit._core.hidden import attributes
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
 
-def same_static(left: Any, right: Any) -> bool:
+def same_static(left: object, right: object) -> bool:
     """Whether either value could stand for the other. It never raises.
 
     Stricter than `==`: `1`, `1.0` and `True` differ. Looser too: arrays compare by their bits,
-    and functions by their code and what they close over.
+    and functions by their code, what they close over and the globals that they use.
     """
     if left is right:
         return True
@@ -35,7 +38,7 @@ def same_static(left: Any, right: Any) -> bool:
         return False
 
 
-def _same(left: Any, right: Any, seen: dict[tuple[int, int], Any]) -> bool:
+def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
     if left is right:
         return True
     cls = type(left)
@@ -62,6 +65,8 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], Any]) -> bool:
             key in twins and _same(key, twins[key], seen) and _same(left[key], right[key], seen)
             for key in left
         )
+    if isinstance(left, types.FunctionType) and not _same_globals(left, right, seen):
+        return False
     parts = _parts(left)
     if parts is not None:
         return _same(parts, _parts(right), seen)
@@ -73,6 +78,19 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], Any]) -> bool:
     return _is_plain_object(left) and _same(vars(left), vars(right), seen)
 
 
+def _same_globals(
+    left: types.FunctionType, right: types.FunctionType, seen: dict[tuple[int, int], object]
+) -> bool:
+    """Whether two functions find the same values under the names that their code uses."""
+    if left.__globals__ is right.__globals__:
+        return True
+    codes, names = [left.__code__], set[str]()
+    for code in codes:
+        names.update(op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    return all(_same(left.__globals__.get(n), right.__globals__.get(n), seen) for n in names)
+
+
 def _parts(value: Any) -> Any:
     """What `value` is made of, where its own `==` is too loose or too strict; else None."""
     if isinstance(value, (tuple, list)):
@@ -80,9 +98,12 @@ def _parts(value: Any) -> Any:
     if isinstance(value, (set, frozenset)):
         return dict.fromkeys(value)
     if isinstance(value, (np.ndarray, np.generic)):
-        return value.dtype.str, value.shape, value.dtype.name, _content(value)
+        more = attributes(value) if type(value) is not np.memmap else {}  # a subclass's unit
+        return value.dtype.str, value.shape, value.dtype.name, _content(value), more
     if isinstance(value, jax.Array):
         return str(value.dtype), np.asarray(to_plain(value))
+    if peers.is_tensor(value) and not peers.tensor_obstacle(value):
+        return peers.tensor_to_numpy(value)
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
         return value.__module__, value.__code__, value.__defaults__, value.__kwdefaults__, cells
@@ -98,8 +119,8 @@ def _parts(value: Any) -> Any:
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
-    if _is_equinox_data(value):
-        return _equinox_parts(value)
+    if (statics := peers.equinox_statics(value)) is not None:
+        return statics
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
         # Private attributes are caches and ids: each Flax module has its own `_id`.
@@ -114,7 +135,7 @@ def _content(array: Any) -> Any:
     return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
-def _is_plain_object(value: Any) -> bool:
+def _is_plain_object(value: object) -> bool:
     """Whether all of its state is in `vars(value)`."""
     cls: Any = type(value)
     return (
@@ -124,16 +145,7 @@ def _is_plain_object(value: Any) -> bool:
     )
 
 
-def _is_equinox_data(value: Any) -> bool:
-    """Equinox 0.11 wraps a module's static fields in an object whose `==` is a tuple's."""
-    return type(value).__name__ == "_FlattenedData"
-
-
-def _equinox_parts(value: Any) -> dict[str, Any]:
-    return {name: part for name, part in vars(value).items() if not name.startswith("wrapper_")}
-
-
-def is_constant(leaf: Any) -> bool:
+def is_constant(leaf: object) -> bool:
     """Whether a leaf is a function or an immutable value, so can't change behind our back."""
     if callable(leaf) and (hasattr(leaf, "__name__") or not _is_plain_object(leaf)):
         return True
@@ -141,14 +153,15 @@ def is_constant(leaf: Any) -> bool:
     return leaf is None or type(leaf) is object or hasher not in (None, object.__hash__)
 
 
-def is_mutable(record: Any) -> bool:
+def is_mutable(record: object) -> bool:
     """Whether it can be updated in place, so that two of it behave otherwise than one."""
     cls: Any = type(record)
     return not (
         isinstance(record, tuple)
         or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
         or getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"  # attrs
-        or any(base.__module__.startswith(("equinox.", "treekit.")) for base in cls.__mro__)
+        or peers.is_equinox(cls)
+        or cls.__module__.startswith("treekit.")
     )
 
 
@@ -166,8 +179,8 @@ def snapshot(value: Any, _copies: dict[int, Any] | None = None) -> Any:
     if isinstance(value, (np.ndarray, set, bytearray)):
         return copy.copy(value)
     parts: dict[Any, Any]
-    if _is_equinox_data(value):
-        parts = _equinox_parts(value)
+    if (statics := peers.equinox_statics(value)) is not None:
+        parts = statics
         if all(snapshot(part) is part for part in parts.values()):
             return value
     elif cls in (list, dict):
@@ -194,7 +207,7 @@ def static_fields(node: Any, keys: tuple[Any, ...], data: Any) -> dict[str, Any]
     else:
         names = [name for name in getattr(node, "__dict__", ()) if not name.startswith("_")]
     children = set(map(str, keys))
-    held = {id(item) for item in _contents(data, depth=3)}
+    held = {id(item) for item in static_contents(data)}
     absent = object()
     values = {name: getattr(node, name, absent) for name in names if name not in children}
     return {name: value for name, value in values.items() if id(value) in held}
@@ -212,10 +225,11 @@ def _named_pairs(data: Any) -> dict[str, Any]:
     return dict(data) if named else {}
 
 
-def _contents(data: Any, depth: int) -> Iterator[Any]:
+def static_contents(data: Any, depth: int = 3) -> Iterator[object]:
+    """`data`, and what its tuples and lists hold."""
     yield data
-    if _is_equinox_data(data):
-        data = tuple(_equinox_parts(data).values())
+    if (statics := peers.equinox_statics(data)) is not None:
+        data = tuple(statics.values())
     if depth and type(data) in (tuple, list):
         for item in data:
-            yield from _contents(item, depth - 1)
+            yield from static_contents(item, depth - 1)

@@ -4,88 +4,109 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
-from treekit._core.errors import name_clash, raise_faults
-from treekit._core.nodes.pickling import ByName
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.shells import Shell
-from treekit._core.nodes.shortcuts import Shortcut, has_shortcut
+from treekit._core.dtypes import PyTree
+from treekit._core.errors import Fault, name_clash, raise_faults
+from treekit._core.hidden import holds_arrays
+from treekit._core.nodes import losses
+from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError, as_registry
+from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
 from treekit._core.nodes.statics import snapshot
+from treekit._core.nodes.unrolled import Branch, unrolled_split, unrolled_unflatten
 from treekit._core.nodes.walker import MAX_DEPTH, walk_values
 from treekit._core.paths import Path
+
+T = TypeVar("T")
+_USES_BEFORE_UNROLLING = 32  # about what unrolling costs
+_MOST_SLOTS_TO_UNROLL = 20_000
 
 
 class Structure:
     """treekit's treedef: every registry's nodes, with their keys and no leaf.
 
     Each node has a numbered slot; the root's is 0. `branches` lists the inner nodes, parents
-    first, as `(shell, slot, start, stop)`, where `start:stop` are the children's slots.
-    `leaf_slots` lists the leaves, in the registry's order.
+    first, and `leaf_slots` the leaves, in the registry's order. Slots mean nothing outside this
+    folder: features use `paths`, `nodes` and `fold`.
     """
 
     def __init__(
-        self, branches: list[tuple[Shell, int, int, int]], leaf_slots: list[int], registry: str
+        self, branches: list[Branch], leaf_slots: list[int], registry: str | Registry
     ) -> None:
-        self.branches = branches
-        self.leaf_slots = leaf_slots
-        self.registry = registry
+        self.branches, self.leaf_slots, self.registry = branches, leaf_slots, registry
+        self.leaf_count = len(leaf_slots)
         self.slot_count = len(branches) + len(leaf_slots)
         self.statics: dict[int, dict[str, Any]] = {}
-        """Static fields by name, for each slot that has some. Only `plan` fills it."""
+        """Static fields by name, for each slot that has some. Only `capture` fills it."""
         self.mutable_slots: set[int] = set()
         """Slots whose static data is copied for each new tree, so that none can change ours."""
-        self._uses = 0
-        self._shortcut: Shortcut | None = None
+        self.watched_slots: set[int] = set()
+        """Slots whose nodes have attributes that a later tree might lose."""
+        self._splits = self._unflattens = 0
+        self._split: Callable[[PyTree], Sequence[Any] | None] | None = None
+        self._unflatten: Callable[[Sequence[Any]], PyTree] | None = None
 
-    def unflatten(self, leaves: Sequence[Any]) -> Any:
-        if len(leaves) != len(self.leaf_slots):
-            raise ValueError(f"Expected {len(self.leaf_slots)} leaves, got {len(leaves)}.")
-        if self._shortcut is not None:
-            return self._shortcut.unflatten(leaves)
-        self._count_use()
-        return self._close_all(leaves)
-
-    def _count_use(self) -> None:
-        """A shortcut takes a few calls' time to make, so a structure used once has none."""
-        self._uses += 1
-        if self._uses == 8 and has_shortcut(shell for shell, _, _, _ in self.branches):
-            shortcut = Shortcut(self._close_all(range(len(self.leaf_slots))))
-            self._shortcut = shortcut if shortcut.is_in_order else None
-
-    def _close_all(self, leaves: Sequence[Any]) -> Any:
-        values = self.by_slot(leaves)
-        mutable = self.mutable_slots
+    def unflatten(self, leaves: Sequence[object]) -> PyTree:
+        if self._unflatten is not None:
+            return self._unflatten(leaves)
+        self._unflattens += 1
+        if self._should_unroll(self._unflattens):
+            self._unflatten = unrolled_unflatten(self.branches, self.leaf_slots, self._closer)
+        values, mutable = self._by_slot(leaves), self.mutable_slots
         for shell, slot, start, stop in reversed(self.branches):
-            if slot in mutable:
-                shell = shell.with_data(snapshot(shell.data))
-            values[slot] = shell.close(values[start:stop])
+            close = self._closer(shell, slot) if slot in mutable else shell.close
+            values[slot] = close(values[start:stop])
         return values[0]
 
-    def by_slot(self, leaves: Sequence[Any]) -> list[Any]:
-        """A value for each slot: the leaves in theirs, and None in the others."""
-        values: list[Any] = [None] * self.slot_count
-        for slot, leaf in zip(self.leaf_slots, leaves):
-            values[slot] = leaf
-        return values
-
-    def split(self, tree: Any) -> Sequence[Any] | None:
+    def split(self, tree: PyTree) -> Sequence[Any] | None:
         """What `tree` has in the leaves' places, if all its inner nodes are exactly these."""
-        if self._shortcut is None:
-            self._count_use()
-        elif (leaves := self._shortcut.split(tree)) is not None:
-            return leaves
+        if self._split is not None:
+            try:
+                return self._split(tree)
+            except KeyError:
+                return None
+        self._splits += 1
+        if self._should_unroll(self._splits) and not self.watched_slots:
+            self._split = unrolled_split(self.branches, self.leaf_slots)
         values = [tree]
         for shell, slot, _, _ in self.branches:
             children = shell.split(values[slot])
             if children is None:
                 return None
             values += children
+            if slot in self.watched_slots:
+                path = self.slot_paths[slot]
+                raise_faults(list(losses.dropped_notices(path, shell, values[slot], children)))
         return self.pick_leaves(values)
 
+    def fold(self, leaves: Sequence[T], build: Callable[[Path, Shell, list[T]], T]) -> T:
+        """Build something of the tree's shape from the bottom up, given a value for each leaf."""
+        values = self._by_slot(leaves)
+        for shell, slot, start, stop in reversed(self.branches):
+            values[slot] = build(self.slot_paths[slot], shell, values[start:stop])
+        return values[0]  # type: ignore[no-any-return]
+
+    def nodes(self) -> Iterator[tuple[Path, Shell]]:
+        """The inner nodes, parents first."""
+        return ((self.slot_paths[slot], shell) for shell, slot, _, _ in self.branches)
+
+    def _should_unroll(self, uses: int) -> bool:
+        return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= _MOST_SLOTS_TO_UNROLL
+
+    def _closer(self, shell: Shell, slot: int) -> Callable[[Sequence[Any]], PyTree]:
+        if slot not in self.mutable_slots:
+            return shell.close
+        return lambda children: shell.with_data(snapshot(shell.data)).close(children)
+
+    def _by_slot(self, leaves: Sequence[object]) -> list[Any]:
+        values: list[Any] = [None] * self.slot_count
+        for slot, leaf in zip(self.leaf_slots, leaves, strict=True):
+            values[slot] = leaf
+        return values
+
     @functools.cached_property
-    def pick_leaves(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    def pick_leaves(self) -> Callable[[Sequence[T]], Sequence[T]]:
         return picker(self.leaf_slots)
 
     @functools.cached_property
@@ -141,41 +162,57 @@ class Structure:
         """A hash that agrees with `equals`."""
         return hash(tuple((shell.type, shell.keys) for shell, _, _, _ in self.branches))
 
-    def __getstate__(self) -> dict[str, Any]:
-        cached = ("pick_leaves", "slot_paths", "paths", "short_paths")
-        state = {name: value for name, value in vars(self).items() if name not in cached}
-        state["statics"] = {
-            slot: {name: ByName.wrap(value) for name, value in fields.items()}
-            for slot, fields in self.statics.items()
-        }
-        return state | {"_uses": 0, "_shortcut": None}
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """Version 1 of a pickled `Layout` or `Codec` holds a structure as it then was."""
+        registry = as_registry(state["registry"])._replace(sees_originals=False)
+        Structure.__init__(self, state["branches"], state["leaf_slots"], registry)
+        self.statics, self.mutable_slots = state["statics"], state["mutable_slots"]
+        self.watched_slots = state.get("watched_slots", set())
+
+    def __getstate__(self) -> dict[str, Any]:  # TRANSITION
+        from treekit._core.pickling import ByName
+
+        kept = ("branches", "leaf_slots", "registry", "mutable_slots", "watched_slots")
+        statics = {s: {n: ByName.wrap(v) for n, v in f.items()} for s, f in self.statics.items()}
+        return {name: getattr(self, name) for name in kept} | {"statics": statics}
 
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], Sequence[T]]:
     """`itemgetter`, except that it gives a sequence for one index or none."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
-def flatten(tree: Any, registry: str = "auto") -> tuple[list[Any], Structure]:
-    """The leaves, and a structure for use within this call. To keep one, use `plan`."""
+def flatten(
+    tree: PyTree, registry: str | Registry = "auto", purpose: losses.Purpose | None = None
+) -> tuple[list[Any], Structure]:
+    """The leaves, and a structure for use within this call. To keep one, use `capture`.
+
+    Given the `purpose`, it warns of what that would lose beyond the leaves.
+    """
     values, structure = _take_apart(tree, registry)
+    if purpose is not None:
+        _warn_of_losses(structure, values, purpose)
     return [values[slot] for slot in structure.leaf_slots], structure
 
 
-def plan(tree: Any, registry: str = "auto") -> tuple[list[Any], Structure]:
-    """`flatten`, with a structure that knows its static fields and outlasts their mutation."""
-    values, structure = _take_apart(tree, registry)
-    planned: dict[Shell, tuple[Shell, dict[str, Any]]] = {}
+def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any], Structure]:
+    """`flatten`, with a structure that knows its static fields and outlasts their mutation.
+
+    It warns of what a rebuilt tree would lose. It takes a `StandIn` as JAX does.
+    """
+    values, structure = _take_apart(tree, as_registry(registry)._replace(sees_originals=False))
+    _warn_of_losses(structure, values, "rebuild")
+    captured: dict[Shell, tuple[Shell, dict[str, Any]]] = {}
     for index, (shell, slot, start, stop) in enumerate(structure.branches):
         if shell.type is dict or shell.data is None:
             continue
-        if shell not in planned:
+        if shell not in captured:
             data = snapshot(shell.data)
             kept = shell if data is shell.data else shell.with_data(data)
-            planned[shell] = kept, snapshot(shell.static(values[slot]))
-        kept, static = planned[shell]
+            captured[shell] = kept, snapshot(shell.static(values[slot]))
+        kept, static = captured[shell]
         if static:
             structure.statics[slot] = static
         if kept is not shell:
@@ -184,14 +221,48 @@ def plan(tree: Any, registry: str = "auto") -> tuple[list[Any], Structure]:
     return [values[slot] for slot in structure.leaf_slots], structure
 
 
-def _take_apart(tree: Any, registry: str) -> tuple[list[Any], Structure]:
+plan = capture  # TRANSITION
+
+
+def _warn_of_losses(structure: Structure, values: list[Any], purpose: losses.Purpose) -> None:
+    screen = losses.Screen(purpose)
+    notices: list[Fault] = []
+    can_be_tied: dict[type, bool] = {}
+    first_slots: dict[int, int] = {}
+    repeated: set[int] = set()  # the slots beneath a tie, which need no word of their own
+    for shell, slot, start, stop in structure.branches:
+        if slot in repeated:
+            repeated.update(range(start, stop))
+            continue
+        if shell.type in BUILTIN_TYPES:
+            continue
+        node = values[slot]
+        if shell not in screen.cleared and screen.may_lose(shell, node, values[start:stop]):
+            path = structure.slot_paths[slot]
+            structure.watched_slots.add(slot)
+            notices += losses.dropped_notices(path, shell, node, values[start:stop])
+            notices += losses.static_notices(path, shell, node) if purpose == "export" else ()
+        if shell.type not in can_be_tied:
+            can_be_tied[shell.type] = purpose == "rebuild" and losses.can_be_tied(shell, node)
+        if can_be_tied[shell.type]:
+            first = first_slots.setdefault(id(node), slot)
+            if first != slot and holds_arrays(
+                values[start:stop], in_functions=False, or_specs=True
+            ):
+                paths = structure.slot_paths
+                notices.append(losses.tie_notice(paths[slot], paths[first]))
+                repeated.update(range(start, stop))
+    raise_faults(notices)
+
+
+def _take_apart(tree: PyTree, registry: str | Registry) -> tuple[list[Any], Structure]:
     openers = Openers(registry)
     known = openers.known
     values = [tree]
     branches = []
     leaf_slots = []
-    ancestors: dict[int, Any] = {}  # id -> the slots that follow that ancestor
-    slots = iter((0,))
+    ancestors: dict[int, Iterator[int]] = {}  # id -> the slots that follow that ancestor
+    slots: Iterator[int] = iter((0,))
     while True:
         for slot in slots:
             value = values[slot]
@@ -221,7 +292,7 @@ def _take_apart(tree: Any, registry: str) -> tuple[list[Any], Structure]:
             _, slots = ancestors.popitem()
 
 
-def _explain(tree: Any, openers: Openers) -> NoReturn:
+def _explain(tree: PyTree, openers: Openers) -> NoReturn:
     """The fast loops keep no paths. The walker meets the same fault, and names it."""
     for _ in walk_values(tree, openers):
         pass

@@ -10,7 +10,9 @@ from typing import Any
 
 from jax import tree_util
 
+from treekit._core import peers
 from treekit._core.nodes.shells import Kind, Opened, Shell
+from treekit._core.paths import Key
 
 
 def is_treedef(value: object) -> bool:
@@ -23,18 +25,18 @@ def is_treedef(value: object) -> bool:
 class TreedefShell(Shell):
     __slots__ = ("data", "keys", "kind", "named", "registry", "type")
 
-    def __init__(self, cls: Any, data: Any, keys: Sequence[Any], registry: str) -> None:
+    def __init__(self, cls: Any, data: object, keys: Sequence[Key], registry: str) -> None:
         self.type, self.data, self.keys, self.registry = cls, data, tuple(keys), registry
         self.named: dict[str, Any] = {}
         self.kind = _kind(cls, self.keys)
         if self.kind == "namedtuple":
             self.keys = cls._fields
 
-    def static(self, node: Any) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, Any]:
         return dict(self.named)
 
 
-def _kind(cls: Any, keys: tuple[Any, ...]) -> Kind:
+def _kind(cls: Any, keys: tuple[Key, ...]) -> Kind:
     if cls is type(None):
         return "none"
     if cls in (dict, collections.OrderedDict, collections.defaultdict):
@@ -73,15 +75,13 @@ def open_treedef(treedef: Any) -> Opened | None:
 def _name_fields(shell: TreedefShell) -> None:
     """Flax and Equinox flatten in the order of the fields. Others may not, so stay unnamed."""
     cls = shell.type
-    is_equinox = any(base.__module__.startswith("equinox.") for base in cls.__mro__)
-    if not dataclasses.is_dataclass(cls) or not (is_equinox or "_flax_dataclass" in vars(cls)):
+    if not peers.has_pytree_order(cls):
         return
     dynamic: list[str] = []
     static: list[str] = []
     for field in dataclasses.fields(cls):
-        is_static = field.metadata.get("static") or not field.metadata.get("pytree_node", True)
-        (static if is_static else dynamic).append(field.name)
-    values = getattr(shell.data, "static_field_values", shell.data)
+        (static if peers.is_static_field(field) else dynamic).append(field.name)
+    values = peers.static_values(shell.data)
     if len(dynamic) == len(shell.keys) and type(values) is tuple and len(values) >= len(static):
         shell.kind, shell.keys = "record", tuple(dynamic)
         shell.named = dict(zip(static, values[len(values) - len(static) :]))

@@ -14,8 +14,9 @@ from typing import Any
 
 from treekit._core.errors import tree_error
 from treekit._core.nodes.shells import Opened, Shell
+from treekit._core.paths import Key
 
-Attributes = tuple[tuple[str, Any], ...]
+Attributes = tuple[tuple[str, object], ...]
 
 
 def record_fields(cls: type) -> tuple[str, ...] | None:
@@ -27,7 +28,7 @@ def record_fields(cls: type) -> tuple[str, ...] | None:
     return None
 
 
-def _other_attributes(node: Any, leave: Iterable[Any] = ()) -> Attributes:
+def _other_attributes(node: Any, leave: Iterable[str] = ()) -> Attributes:
     state: Any = object.__getstate__(node)
     if type(state) is tuple:  # the slots of an attrs class hold only its fields and caches
         state = (state[0] or {}) | ({} if hasattr(node, "__attrs_attrs__") else state[1])
@@ -45,10 +46,10 @@ def _other_attributes(node: Any, leave: Iterable[Any] = ()) -> Attributes:
 class _PythonShell(Shell):
     __slots__ = ("data", "keys", "registry", "type")
 
-    def __init__(self, cls: type, keys: tuple[Any, ...], data: Attributes, registry: str) -> None:
+    def __init__(self, cls: type, keys: tuple[Key, ...], data: Attributes, registry: str) -> None:
         self.type, self.keys, self.data, self.registry = cls, keys, data or None, registry
 
-    def static(self, node: Any) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, Any]:
         return dict(self.data or ())
 
     def _restore_attributes(self, node: Any) -> Any:
@@ -69,7 +70,7 @@ class RecordShell(_PythonShell):
             object.__setattr__(node, "_attrs_cached_hash", None)
         return self._restore_attributes(node)
 
-    def reopen(self, node: Any) -> Opened:
+    def reopen(self, node: object) -> Opened:
         return open_record(record_fields(self.type) or (), self.registry, node)
 
 
@@ -98,7 +99,7 @@ class SequenceSubclassShell(_PythonShell):
                 node = cls(children)
         return self._restore_attributes(node)
 
-    def reopen(self, node: Any) -> Opened:
+    def reopen(self, node: object) -> Opened:
         return open_sequence(self.registry, node)
 
 
@@ -117,8 +118,12 @@ class MappingShell(_PythonShell):
 
     is_own_namespace: bool
     mirrored: tuple[str, ...]
-    order: tuple[Any, ...]
+    order: tuple[Key, ...]
     stores: tuple[tuple[str, type], ...]
+
+    @property
+    def may_drop_attributes(self) -> bool:  # type: ignore[override]
+        return not (issubclass(self.type, dict) or self.stores or self.mirrored)
 
     def close(self, children: Sequence[Any]) -> Any:
         items = dict.fromkeys(self.order)
@@ -143,7 +148,7 @@ class MappingShell(_PythonShell):
             vars(node)[name] = store(items)
         return self._restore_attributes(node)
 
-    def _construct(self, items: dict[Any, Any]) -> Any:
+    def _construct(self, items: dict[Key, object]) -> Any:
         cause = f"{self.type.__name__}(a_dict) doesn't give a mapping of that dict's items."
         remedy = "Register the class with jax.tree_util.register_pytree_with_keys."
         try:
@@ -154,17 +159,17 @@ class MappingShell(_PythonShell):
             raise tree_error(None, cause, remedy)
         return node
 
-    def reopen(self, node: Any) -> Opened:
+    def reopen(self, node: object) -> Opened:
         return open_mapping(self.registry, node)
 
 
-def _holds(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> bool:
+def _holds(mapping: Mapping[Key, object], items: dict[Key, object]) -> bool:
     return len(mapping) == len(items) and all(
         key in mapping and mapping[key] is child for key, child in items.items()
     )
 
 
-def _may_store(held: Any, items: dict[Any, Any]) -> bool:
+def _may_store(held: Any, items: dict[Key, object]) -> bool:
     if not isinstance(held, (list, tuple)):
         return isinstance(held, Mapping)
     ours = set(map(id, [*items, *items.values()]))

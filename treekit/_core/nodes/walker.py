@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
 from treekit._core.nodes.shells import Kind, Opened, Shell
 from treekit._core.nodes.treedefs import is_treedef, open_treedef
-from treekit._core.paths import Path, printable, show_path
+from treekit._core.paths import Key, Path, printable, show_path
 
 MAX_DEPTH = 500
 
@@ -29,6 +30,7 @@ class Node:
     __slots__ = ("_children", "_index", "_parent", "_path", "_shell", "value")
 
     value: Any
+    """The object at this place."""
     _parent: Node | None
     _index: int
     _shell: Shell | None
@@ -52,7 +54,7 @@ class Node:
         return path
 
     @property
-    def key_path(self) -> tuple[Any, ...]:
+    def key_path(self) -> tuple[Key, ...]:
         """The path as `jax.tree_util.tree_flatten_with_path` gives it."""
         entries = []
         node: Any = self
@@ -63,18 +65,21 @@ class Node:
 
     @property
     def type(self) -> type:
+        """The class of `value`."""
         return type(self.value) if self._shell is None else self._shell.type
 
     @property
     def kind(self) -> Kind:
+        """One of "leaf", "none", "sequence", "mapping", "namedtuple", "record" or "custom"."""
         return "leaf" if self._shell is None else self._shell.kind
 
     @property
     def is_leaf(self) -> bool:
+        """Whether nothing opens it. An empty container is a node, not a leaf."""
         return self._shell is None
 
     @property
-    def keys(self) -> tuple[Any, ...]:
+    def keys(self) -> tuple[Key, ...]:
         """The children's keys, in the registry's order."""
         return () if self._shell is None else self._shell.keys
 
@@ -110,7 +115,7 @@ class Repeat(Node):
 
 
 def walk(
-    tree: Any, registry: str = "auto", is_leaf: Callable[[Any], bool] | None = None
+    tree: PyTree, registry: str = "auto", is_leaf: Callable[[Any], bool] | None = None
 ) -> Iterator[Node]:
     """Yield every node of `tree`, lazily, parents first.
 
@@ -128,8 +133,8 @@ def walk(
 
 
 def traverse(
-    tree: Any,
-    registry: str = "auto",
+    tree: PyTree,
+    registry: str | Registry = "auto",
     is_leaf: Callable[[Any], bool] | None = None,
     *,
     allow_cycles: bool = False,
@@ -142,7 +147,7 @@ def traverse(
 
 
 def walk_values(
-    tree: Any,
+    tree: PyTree,
     openers: Openers,
     is_leaf: Callable[[Any], bool] | None = None,
     allow_cycles: bool = False,
@@ -191,7 +196,7 @@ def walk_values(
             parent = parent._parent
 
 
-def make_node(value: Any, parent: Node | None, index: int, opened: Opened | None) -> Node:
+def make_node(value: object, parent: Node | None, index: int, opened: Opened | None) -> Node:
     node = Node()
     node.value, node._parent, node._index, node._path = value, parent, index, None
     node._shell, node._children = opened or (None, ())

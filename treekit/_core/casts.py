@@ -1,0 +1,350 @@
+"""Casts, on the host and on a device, and what they lose.
+
+A float may round to a width that the caller chose. Any other change of a value is a `Loss`. The
+host gives every verdict: a device only says which arrays are worth fetching, so the two agree.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from treekit._core.dtypes import (
+    Array,
+    DType,
+    HostArray,
+    bit_width,
+    dtype_kind,
+    float_format,
+    is_extension,
+    is_inexact,
+    native_dtype,
+    value_range,
+)
+from treekit._core.errors import Fault, LossNotice
+from treekit._core.paths import Keys, show_value
+
+A = TypeVar("A", HostArray, jax.Array)
+LossKind = Literal["overflow", "imaginary", "changed", "underflow", "units", "rounding"]
+_BLOCK = 1 << 16  # elements checked at a time, so that the masks stay in cache
+_XLA_ZERO = 2.0**-126  # XLA computes with anything smaller as with zero
+_EFFECTS: dict[LossKind, str] = {
+    "overflow": "would overflow",
+    "imaginary": "would lose its imaginary part in",
+    "changed": "does not survive a cast to",
+    "underflow": "underflows in",
+    "units": "loses whole units in",
+    "rounding": "would be rounded in",
+}
+
+
+class Loss(NamedTuple):
+    """The first of the worst values that a cast from `source` to `target` would change."""
+
+    kind: LossKind
+    value: complex
+    source: str
+    target: DType
+
+    @property
+    def is_rounding(self) -> bool:
+        """Whether the result is still the nearest float, so that a program may well go on."""
+        return self.kind in ("underflow", "units", "rounding")
+
+    @property
+    def cause(self) -> str:
+        value = show_value(self.value)
+        return f"the {self.source} value {value} {_EFFECTS[self.kind]} {self.target}."
+
+    def notice(self, path: Keys | None, remedy: str) -> LossNotice:
+        """It leaves the value out, so that Python shows the warning once in a loop."""
+        cause = f"a {self.source} value {_EFFECTS[self.kind]} {self.target}."
+        return LossNotice(path, cause, remedy)
+
+    def fault(self, path: Keys | None, remedy: str) -> Fault:
+        """A notice where the result is the nearest float, and otherwise an error."""
+        is_tolerated = self.kind in ("underflow", "units")
+        return self.notice(path, remedy) if is_tolerated else Fault(path, self.cause, remedy)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_exact_cast(source: DType, target: DType) -> bool:
+    """Whether `target` holds every value of `source`."""
+    have, want = dtype_kind(source), dtype_kind(target)
+    if source == target:
+        return True
+    if {have, want} & {"key", "other"} or (have == "complex" and want != "complex"):
+        return False
+    (low, high), (least, greatest) = value_range(source), value_range(target)
+    if low < least or high > greatest or not is_inexact(target):
+        return least <= low and high <= greatest and not is_inexact(source)
+    new = float_format(target)
+    if not is_inexact(source):
+        return bool(max(high, -low) <= 2**new.significant_bits)
+    old = float_format(source)
+    return (
+        old.significant_bits <= new.significant_bits
+        and old.smallest >= new.smallest
+        and old.has_infinity <= new.has_infinity
+        and old.has_nan <= new.has_nan
+    )
+
+
+def cast(array: A, dtype: DType) -> A:
+    """`astype`, unchecked, with one answer everywhere: integers saturate, and NaN becomes 0."""
+    if array.dtype == dtype and not getattr(array, "weak_type", False):
+        return array
+    if isinstance(array, jax.Array):
+        return _cast_on_device(array, dtype)
+    with np.errstate(all="ignore"):
+        values = _widened(np.asarray(array))
+        if values.dtype.kind == "c" and dtype_kind(dtype) in ("integer", "float"):
+            values = values.real
+        if dtype_kind(dtype) == "integer" and values.dtype.kind == "f":
+            return _saturate(values.astype(np.float64), dtype)
+        return np.asarray(values.astype(dtype))
+
+
+def _cast_on_device(array: jax.Array, dtype: DType) -> jax.Array:
+    source, target = dtype_kind(array.dtype), dtype_kind(dtype)
+    if target == "bool" and is_inexact(array.dtype):
+        parts = [_is_nonzero(_widened(part)) for part in _parts(lax.stop_gradient(array))]
+        return functools.reduce(jnp.logical_or, parts)
+    if source == "complex" and target != "complex":
+        array = lax.real(array)
+    elif source == "integer" and target == "float" and dtype.itemsize < 4:
+        array = lax.convert_element_type(array, np.float32)  # round in the host's two steps
+    return lax.convert_element_type(array, dtype)
+
+
+def _saturate(floats: HostArray, dtype: DType) -> HostArray:
+    low, high = value_range(dtype)
+    wide = dtype if bit_width(dtype) >= 8 else np.dtype(np.int8)
+    too_high = floats >= float(high + 1)
+    inside = np.where(too_high | np.isnan(floats), 0, np.maximum(floats, low)).astype(wide)
+    return np.where(too_high, wide.type(high), inside).astype(dtype)
+
+
+def cast_number(number: complex, dtype: DType) -> tuple[HostArray, Loss | None]:
+    """A Python number as a 0-d array of `dtype`, and what that loses."""
+    if type(number) is float and dtype_kind(dtype) == "float":
+        floor, ceiling = _safe_magnitudes(dtype)
+        if floor <= number < ceiling or (
+            (number == 0 or floor <= -number < ceiling) and value_range(dtype)[0] < 0
+        ):
+            return np.array(number, dtype), None
+    elif isinstance(number, int) and dtype_kind(dtype) in ("bool", "integer"):
+        low, high = value_range(dtype)
+        if low <= number <= high:
+            return np.array(int(number), dtype), None
+    value = next(cls(number) for cls in (bool, int, float, complex) if isinstance(number, cls))
+    array = np.array(value)
+    if array.dtype.hasobject:  # an integer past 64 bits, which only a float might hold
+        fits = abs(value) <= value_range(dtype)[1]
+        result = cast(np.array(float(value) if fits else 0.0), dtype)
+        loss = Loss("changed" if fits else "overflow", value, "int", dtype)
+        return result, None if result.item() == value else loss
+    found = find_loss(array, dtype)
+    return cast(array, dtype), found and found._replace(source=type(value).__name__)
+
+
+def find_loss(array: Array, dtype: DType, *, exact: bool = False) -> Loss | None:
+    """What casting a concrete array would lose. With `exact`, rounding is a loss too."""
+    return find_losses([array], [dtype], exact=exact)[0]
+
+
+def find_losses(
+    arrays: Sequence[Array],
+    dtypes: Sequence[DType],
+    *,
+    exact: bool = False,
+    fetch: Callable[[jax.Array], HostArray] = np.asarray,
+) -> list[Loss | None]:
+    """`find_loss` of each. It waits once for JAX's arrays, and `fetch`es only suspect ones.
+
+    That compiles a program for each shape, so pass NumPy views of what is on the host anyway.
+    """
+    with jax.ensure_compile_time_eval():
+        suspects = [
+            array.size > 0
+            and not is_exact_cast(array.dtype, dtype)
+            and (not isinstance(array, jax.Array) or _is_suspect(array, dtype, exact))
+            for array, dtype in zip(arrays, dtypes)
+        ]
+    return [
+        _verdict(fetch(array) if isinstance(array, jax.Array) else array, dtype, exact)
+        if is_suspect
+        else None
+        for array, dtype, is_suspect in zip(arrays, dtypes, suspects)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _is_suspect(array: jax.Array, dtype: DType, exact: bool) -> jax.Array:
+    suspect = ruined(array, dtype)
+    if is_inexact(array.dtype) and is_inexact(dtype):
+        for part in map(_widened, _parts(array)):
+            suspect |= _is_nonzero(part) if exact else _may_blur(part, dtype)
+    return suspect.any()
+
+
+def _verdict(array: HostArray, dtype: DType, exact: bool) -> Loss | None:
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    source, mildest = str(native_dtype(array.dtype)), None
+    with np.errstate(all="ignore"):
+        for start in range(0, array.size, _BLOCK):
+            block = _widened(np.asarray(flat[start : start + _BLOCK]))
+            for kind, mask in _changes(block, array.dtype, dtype, exact):
+                if mask.any():
+                    value = block[mask.argmax()]
+                    # Through text, so that a float32 shows the digits that it has and no more.
+                    value = type(value.item())(str(value)) if block.dtype.kind != "b" else value
+                    loss = Loss(_refine(kind, value, dtype), value, source, dtype)
+                    if not loss.is_rounding:
+                        return loss
+                    mildest = mildest or loss
+    return mildest
+
+
+def _changes(
+    block: HostArray, source: DType, dtype: DType, exact: bool
+) -> Iterator[tuple[LossKind, HostArray]]:
+    """Masks of the values that change, the worst kind first."""
+    if not (is_inexact(source) and is_inexact(dtype)):
+        yield "changed", ruined(block, dtype)
+        return
+    if block.dtype.kind == "f" and not exact and value_range(dtype)[0] < 0:
+        floor, ceiling = _safe_magnitudes(dtype)
+        size = np.abs(block)
+        if size.max() < ceiling and not ((size < floor) & (size != 0)).any():
+            return
+    yield "changed", ruined(block, dtype)
+    for part in _parts(block):
+        result = cast(cast(part, float_format(dtype).dtype), part.dtype)
+        size, changed = np.abs(part), (result != part) & (part == part)
+        if exact:
+            yield "rounding", changed
+        else:
+            yield "underflow", changed & ((result == 0) | (size < _XLA_ZERO))
+            yield "units", changed & _counts_units(size, source, dtype)
+
+
+def _counts_units(size: HostArray, source: DType, dtype: DType) -> HostArray:
+    """Which values are counts or timestamps, with more digits than `dtype` keeps.
+
+    Whole numbers are, and any past float32's integers. A round one, such as 1e9, is a scale.
+    """
+    bits = float_format(source).significant_bits
+    is_count = ((size == np.floor(size)) | (size > 2.0**24)) & (
+        size < 2.0 ** (64 if bits > 24 else bits)
+    )
+    wide = size.astype(np.float64)
+    step = 10.0 ** (np.floor(np.log10(wide)) + 1 - max(float_format(dtype).significant_digits, 1))
+    return np.asarray(is_count & (wide % np.maximum(step, 1) != 0))
+
+
+def _refine(kind: LossKind, value: complex, dtype: DType) -> LossKind:
+    if kind != "changed":
+        return kind
+    if value.imag != 0 and dtype_kind(dtype) != "complex":
+        return "imaginary"
+    low, high = value_range(dtype)
+    parts = (value.real, value.imag) if isinstance(value, complex) else (value.real,)
+    is_outside = any(math.isfinite(part) and not low <= part <= high for part in parts)
+    return "overflow" if is_outside else kind
+
+
+@functools.lru_cache(maxsize=256)
+def _safe_magnitudes(dtype: DType) -> tuple[float, float]:
+    """Between these, a float is at worst plainly rounded."""
+    new = float_format(dtype)
+    return max(new.smallest, _XLA_ZERO), min(value_range(dtype)[1], 2.0**new.significant_bits)
+
+
+def _may_blur(floats: jax.Array, dtype: DType) -> jax.Array:
+    floor, ceiling = _safe_magnitudes(dtype)
+    return _is_nonzero(floats) & ((abs(floats) < floor) | (abs(floats) >= ceiling))
+
+
+def ruined(array: A, dtype: DType) -> A:
+    """A mask of the values that `dtype` can't hold even by rounding. It works under a trace."""
+    xp = _namespace(array)
+    first, *rest = map(_widened, _parts(array))
+    if dtype_kind(dtype) == "complex":
+        masks = [_ruined_reals(part, float_format(dtype).dtype) for part in (first, *rest)]
+    else:
+        masks = [_ruined_reals(first, dtype), *map(_is_nonzero, rest)]
+    return functools.reduce(xp.logical_or, masks)  # type: ignore[no-any-return]
+
+
+def _ruined_reals(values: Any, dtype: DType) -> Any:
+    xp, (low, high) = _namespace(values), value_range(dtype)
+    if values.dtype.kind != "f":
+        return _ruined_integers(values.astype(np.uint8) if values.dtype == bool else values, dtype)
+    size, largest = abs(values), value_range(values.dtype)[1]
+    if not is_inexact(dtype):
+        is_whole = (values == xp.floor(values)) & ~(_is_nonzero(values) & (size < 1))
+        # `high + 1` is a power of two, so a float holds it; `high` itself might round up.
+        return ~(is_whole & (values >= float(low)) & (values < float(high + 1)))
+    new = float_format(dtype)
+    # Some dtypes saturate, so the result can't tell: halfway to the next value is too large.
+    limit = high + 2.0 ** (math.frexp(high)[1] - new.significant_bits - 1)
+    mask = xp.isfinite(values) & (size >= limit if limit <= largest else False)
+    mask |= xp.isinf(values) & (not new.has_infinity)
+    mask |= xp.isnan(values) & (not new.has_nan)
+    if low >= 0:  # a dtype with no sign, and perhaps no zero
+        mask |= xp.where(_is_nonzero(values), xp.signbit(values) & ~xp.isnan(values), low > 0)
+    return mask
+
+
+def _ruined_integers(values: Any, dtype: DType) -> Any:
+    (low, high), (least, greatest) = value_range(values.dtype), value_range(dtype)
+    xp, scalar = _namespace(values), values.dtype.type
+    mask = (values < scalar(math.ceil(max(low, least)))) | (values > scalar(min(high, greatest)))
+    if is_inexact(dtype) and float_format(dtype).significant_bits < bit_width(values.dtype):
+        # In integers, since XLA may drop a cast to a float and back. A float holds a number
+        # whose set bits span no more than its precision.
+        unsigned = np.dtype(f"uint{bit_width(values.dtype)}")
+        size = xp.abs(values).astype(unsigned)
+        lowest_bit = size & xp.negative(size)
+        shift = unsigned.type(float_format(dtype).significant_bits)
+        mask |= ((size >> shift) >= lowest_bit) & (size != 0)
+    return mask
+
+
+def _namespace(array: object) -> ModuleType:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def _parts(array: A) -> Iterable[A]:
+    if dtype_kind(array.dtype) != "complex":
+        return (array,)
+    wide = _widened(array)
+    return wide.real, wide.imag
+
+
+def _is_nonzero(floats: Any) -> Any:
+    if not isinstance(floats, jax.Array):
+        return floats != 0
+    unsigned = np.dtype(f"uint{bit_width(floats.dtype)}")
+    return (lax.bitcast_convert_type(floats, unsigned) << unsigned.type(1)) != 0  # subnormals too
+
+
+def _widened(array: A) -> A:
+    """The same values in a dtype that NumPy computes with quickly, and casts to any other."""
+    kind, dtype = dtype_kind(array.dtype), array.dtype
+    if not dtype.isnative and isinstance(array, np.ndarray):
+        return _widened(array.byteswap().view(native_dtype(dtype)))
+    if kind == "float" and dtype.itemsize < 4:
+        return array.astype(np.float32)
+    if is_extension(dtype):
+        return array.astype(np.complex64 if kind == "complex" else np.int8)
+    return array

@@ -1,0 +1,162 @@
+"""All that treekit assumes about Flax, Equinox and PyTorch, none of which it imports.
+
+tests/core/test_peers.py has a test for each assumption, which fails when the library changes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treekit._core.dtypes import DType, HostArray, Shape, is_extension
+
+VARIABLE_KEY = "value"
+"""The key of an NNX variable's only child, which a name may leave off."""
+
+
+def _is_from(cls: type, *packages: str) -> bool:
+    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+# Flax
+
+
+def is_variable_state_of(value: object, cls: type) -> bool:
+    """Before Flax 0.11, `nnx.state` holds a `VariableState` that names the variable's class."""
+    if not _is_instance(value, "flax.nnx", "VariableState"):
+        return False
+    return issubclass(vars(value).get("type", type(value)), cls)
+
+
+def is_flax_id(value: object) -> bool:
+    """Each linen module has its own, which says nothing about what the module computes."""
+    return type(value).__module__ == "flax.ids"
+
+
+def is_flax_struct(cls: type) -> bool:
+    return "_flax_dataclass" in vars(cls)
+
+
+def keeps_books(cls: type) -> bool:
+    """Whether its private attributes are its library's own, which flattening drops on purpose."""
+    return _is_from(cls, "flax.nnx.", "flax.core.", "equinox.", "jax.", "treekit.")
+
+
+def has_pytree_order(cls: type) -> bool:
+    """Whether a dataclass flattens in the order of its fields, static ones last."""
+    return dataclasses.is_dataclass(cls) and (is_equinox(cls) or is_flax_struct(cls))
+
+
+def is_static_field(field: dataclasses.Field[object]) -> bool:
+    return bool(field.metadata.get("static") or not field.metadata.get("pytree_node", True))
+
+
+# Equinox
+
+
+def is_equinox(cls: type) -> bool:
+    """Whether it is one of Equinox's classes, such as a module or what `filter_jit` gives."""
+    return _is_from(cls, "equinox.")
+
+
+def equinox_statics(data: object) -> dict[str, Any] | None:
+    """Equinox 0.11 wraps a module's static fields in an object. What that holds; else None."""
+    if type(data).__name__ != "_FlattenedData":
+        return None
+    return {name: part for name, part in vars(data).items() if not name.startswith("wrapper_")}
+
+
+def static_values(data: object) -> object:
+    """A tuple that ends with the static fields, from the data of a `has_pytree_order` class."""
+    return (equinox_statics(data) or {}).get("static_field_values", data)
+
+
+def state_markers(node: object) -> Sequence[object] | None:
+    """For Equinox's `State`, whose children have only positions, the marker of each child."""
+    return node.tree_flatten()[1] if _is_instance(node, "equinox.nn", "State") else None  # type: ignore[attr-defined]
+
+
+def index_marker(node: object) -> object | None:
+    """For Equinox's `StateIndex`, the marker by which its layer finds its part of the `State`."""
+    return vars(node)["marker"] if _is_instance(node, "equinox.nn", "StateIndex") else None
+
+
+def marker_name(marker: object) -> str | None:
+    """Newer versions mark a layer by its model's class and its path. The path; else None."""
+    return marker[len(marker.split(".")[0].split("[")[0]) :] if isinstance(marker, str) else None
+
+
+# PyTorch
+
+
+def is_tensor(value: object) -> bool:
+    return _is_instance(value, "torch", "Tensor")
+
+
+def tensor_dtype(dtype: Any) -> DType:
+    """NumPy's dtype for a torch dtype. One that NumPy lacks, and any other value, stays."""
+    name = str(dtype).removeprefix("torch.")
+    is_known = type(dtype).__module__ == "torch" and name in np.sctypeDict
+    return np.dtype(name) if is_known else dtype  # type: ignore[no-any-return]
+
+
+def tensor_shape(tensor: Any) -> Shape:
+    """A nested tensor's rows differ in shape, so its other axes are -1."""
+    if tensor.is_nested:
+        return (tensor.size(0), *[-1] * (tensor.dim() - 1))
+    return tuple(tensor.shape)
+
+
+def tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
+    """Why `tensor_to_numpy` can't read it, and the remedy."""
+    if tensor.is_meta:
+        return "this meta tensor has no values.", "Use a tensor on a real device."
+    if tensor.is_nested:
+        return "this nested tensor has no NumPy form.", "Use its values and offsets, or its rows."
+    if tensor.layout != sys.modules["torch"].strided:
+        return f"this tensor ({tensor.layout}) has no NumPy form.", "Call .to_dense() on it."
+    if not isinstance(tensor_dtype(tensor.dtype), np.dtype):
+        return f"this {tensor.dtype} tensor has no NumPy form.", "Dequantize it, or cast it."
+    return None
+
+
+def tensor_to_numpy(tensor: Any) -> HostArray:
+    """A view, where the tensor is on the CPU."""
+    dtype = tensor_dtype(tensor.dtype)
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if is_extension(dtype):  # bfloat16 and float8 have no .numpy()
+        plain = plain.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    return np.asarray(plain.numpy().view(dtype))
+
+
+def tensor_like(array: HostArray, like: Any) -> Any:
+    """`array`, which has the dtype of `like`, as a tensor of its kind on its device."""
+    torch = sys.modules["torch"]
+    plain = array.view(f"int{8 * array.itemsize}") if is_extension(array.dtype) else array
+    tensor = torch.from_numpy(np.require(plain, requirements="CW")).view(like.dtype)
+    tensor = tensor if like.is_meta else tensor.to(like.device)
+    if isinstance(like, torch.nn.Parameter):
+        return torch.nn.Parameter(tensor, like.requires_grad)
+    return tensor.requires_grad_(like.requires_grad)
+
+
+def is_torch_module(value: object) -> bool:
+    return _is_instance(value, "torch.nn", "Module")
+
+
+def arrays_remedy(holder: object) -> str:
+    """How to get at the arrays of an object that no registry opens."""
+    if is_torch_module(holder):
+        return "Pass its state_dict() instead."
+    if _is_from(type(holder), "flax.nnx."):
+        return "Pass nnx.state(model) instead."
+    return "Make it a dataclass, or register its class with JAX."

@@ -1,0 +1,200 @@
+"""Which leaves a `where`, a `keep` or a `skip` picks."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, KeysView, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from treekit._core import peers
+from treekit._core.dtypes import PyTree, is_inexact
+from treekit._core.errors import Fault, LossNotice, nearest, raise_faults, tree_error
+from treekit._core.leaves import is_shaped
+from treekit._core.nodes.registries import Openers, Registry
+from treekit._core.nodes.walker import Node, walk_values
+from treekit._core.paths import Path, show_value
+from treekit._core.patterns import Matches, Patterns, State
+
+Choice: TypeAlias = str | Path | type | Callable[[Node], object]
+Selector: TypeAlias = "Choice | Iterable[Selector | int]"
+_Picker: TypeAlias = Callable[[list[Choice]], "Picked"]
+_GETS_A_NODE = "A predicate gets a Node, not a leaf: write lambda node: f(node.value)."
+_MOST_HINTS = 5  # each compares a name with all the others
+
+
+def is_inexact_array(node: Any) -> bool:
+    """Whether a `Node`, or a bare value, is an array of floats or complex numbers.
+
+    >>> tk.select({"w": np.ones(1), "step": np.int32(3), "rate": 0.1}, tk.is_inexact_array)
+    {Path(('w',)): array([1.])}
+    """
+    if isinstance(node, Node):
+        if not node.is_leaf:
+            return False
+        node = node.value
+    return is_shaped(node) and is_inexact(node.dtype)
+
+
+class Picked(NamedTuple):
+    """Every leaf in order, whether each is picked, and the choices that pick none."""
+
+    leaves: list[Node]
+    marks: list[bool]
+    idle: list[Choice]
+
+    @property
+    def indices(self) -> list[int]:
+        return list(itertools.compress(range(len(self.marks)), self.marks))
+
+    def idle_faults(self, argument: str, *, of_predicates: bool = True) -> list[Fault]:
+        """A fault for each choice that picks nothing. `argument` is the name that it came under.
+
+        Without `of_predicates`, a predicate may rightly pick nothing, unless it wants bare leaves.
+        """
+        faults = []
+        for number, choice in enumerate(self.idle):
+            hint, remedy = "", "List the leaves' names with to_flat(tree)."
+            if isinstance(choice, (str, Path)):
+                hint = self._hint(str(choice)) if number < _MOST_HINTS else ""
+            elif isinstance(choice, type):
+                remedy = "Pass a class that the tree has instances of."
+            elif self._wants_values(choice):
+                remedy = _GETS_A_NODE
+            elif not of_predicates:
+                continue
+            cause = f"{argument}={show_value(choice, 200)} picks no leaf.{hint}"
+            faults.append(Fault(None, cause, remedy))
+        return faults
+
+    def _hint(self, pattern: str) -> str:
+        names = [str(leaf.path).split(".") for leaf in self.leaves[:2000]]
+        if "*" not in pattern:
+            depth = pattern.count(".") + 1
+            return nearest(pattern, {".".join(name[:depth]) for name in names})
+        keys = {key for name in names for key in name}
+        unknown = [part for part in pattern.split(".") if "*" not in part and part not in keys]
+        return nearest(unknown[0], keys) if unknown else ""
+
+    def _wants_values(self, predicate: Callable[[Any], object]) -> bool:
+        for leaf in self.leaves:
+            with contextlib.suppress(Exception):  # as a predicate on nodes should, given a leaf
+                if predicate(leaf.value):
+                    return True
+        return False
+
+
+def pick(
+    tree: PyTree, where: Selector, registry: str | Registry, *, prefer_patterns: bool = False
+) -> Picked:
+    """What `where` picks in `tree`. See `_is_path` for `prefer_patterns`."""
+
+    def picker(choices: list[Choice]) -> Picked:
+        return _pick(tree, choices, registry)
+
+    return picker(_choices(where, picker, prefer_patterns))
+
+
+def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool = False) -> Picked:
+    """`pick` among dotted names, such as a checkpoint's, where a path stands for its name.
+
+    Its leaves are in the dict's order, each with its name as `path[0]`.
+    """
+    ordered = collections.OrderedDict(named)
+    registry = Registry("jax", leaf_classes=tuple(set(map(type, named.values()))))
+
+    def picker(choices: list[Choice]) -> Picked:
+        return _pick(ordered, [str(c) if isinstance(c, Path) else c for c in choices], registry)
+
+    return picker(_choices(where, picker, prefer_patterns))
+
+
+def _choices(where: object, picker: _Picker, prefer_patterns: bool) -> list[Choice]:
+    if isinstance(where, (str, Path)) or callable(where):
+        return [where]
+    if isinstance(where, tuple) and _is_path(where, picker, prefer_patterns):
+        return [Path(where)]
+    if isinstance(where, (list, tuple, set, frozenset, KeysView)):
+        return [choice for item in where for choice in _choices(item, picker, prefer_patterns)]
+    raise tree_error(
+        None,
+        f"{show_value(where)} is not a pattern, a path, a class or a predicate.",
+        'Pass a pattern such as "**.kernel", a function of a Node, or a list of those.',
+    )
+
+
+def _is_path(items: tuple[Any, ...], picker: _Picker, prefer_patterns: bool) -> bool:
+    """A tuple of strings may be one path's keys or several patterns. The tree tells which.
+
+    If both fit, it is an error; or, with `prefer_patterns`, it is patterns and a warning.
+    """
+    if any(isinstance(item, int) for item in items):
+        return True
+    if len(items) < 2 or not all(isinstance(item, str) for item in items):
+        return False
+    if picker([Path(items)]).idle:
+        return False
+    if picker(list(items)).idle:
+        return True
+    cause = f"{show_value(items)} fits both as one path and as {len(items)} patterns."
+    remedy = "Write the path as a dotted name, or the patterns as a list."
+    if prefer_patterns:
+        raise_faults([LossNotice(items, f"{cause} It is taken as patterns.", remedy)])
+        return False
+    raise tree_error(items, cause, remedy)
+
+
+def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> Picked:
+    numbered = list(enumerate(choices))
+    patterns = Patterns({i: choice for i, choice in numbered if isinstance(choice, str)})
+    paths: dict[Path, Matches] = {}
+    for number, choice in numbered:
+        if isinstance(choice, Path):
+            paths[choice] = paths.get(choice, frozenset()) | {number}
+    classes = [(i, choice) for i, choice in numbered if isinstance(choice, type)]
+    predicates = [(i, c) for i, c in numbered if callable(c) and not isinstance(c, type)]
+    leaves, marks = [], []
+    used: set[int] = set()
+    ancestors: list[tuple[Node, State, Matches]] = []
+    for node in walk_values(tree, Openers(registry)):
+        while ancestors and ancestors[-1][0] is not node._parent:
+            ancestors.pop()
+        state, matches = patterns.start, patterns.matches_root
+        if ancestors:
+            parent, state, matches = ancestors[-1]
+            if state:
+                state, new = patterns.advance(state, str(parent.keys[node._index]), node.is_leaf)
+                matches = matches | new if new else matches
+        if paths:
+            matches = matches.union(paths.get(node.path, ()))
+        if classes:
+            matches = matches.union(i for i, cls in classes if _is_instance(node.value, cls))
+        if predicates and not matches:  # they are asked only of what nothing else has picked
+            matches = frozenset(itertools.islice((i for i, f in predicates if _ask(f, node)), 1))
+        if node.is_leaf:
+            leaves.append(node)
+            marks.append(bool(matches))
+            used |= matches
+        else:
+            ancestors.append((node, state, matches))
+    if len(choices) > 1:
+        for number, predicate in predicates:
+            with contextlib.suppress(Exception):  # it may lean on the others to go first
+                if number in used or _pick(tree, [predicate], registry).idle:
+                    continue
+            used.add(number)
+    return Picked(leaves, marks, [choice for number, choice in numbered if number not in used])
+
+
+def _is_instance(value: object, cls: type) -> bool:
+    return isinstance(value, cls) or peers.is_variable_state_of(value, cls)
+
+
+def _ask(predicate: Callable[[Node], object], node: Node) -> object:
+    try:
+        return predicate(node)
+    except (AttributeError, TypeError) as error:
+        if "Node" in str(error):
+            error.add_note(_GETS_A_NODE)
+        raise
