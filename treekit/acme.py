@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tree
 
 from treekit._convert.codec import Codec
+from treekit._core.dtypes import PyTree
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import is_array, show_leaf
 from treekit._reverb.acme.adder import Adder, Step, Transition
 from treekit._reverb.acme.environment import Environment
 from treekit._reverb.acme.fields import Field
 
+if TYPE_CHECKING:
+    import dm_env
+    from acme import adders
+
 __all__ = ["Adapter"]
 
 
 class Adapter:
-    """Stands between your observations, actions and extras, and Acme, which takes builtins.
+    """Lets an Acme actor keep its observations, actions and extras in your own classes.
 
     >>> import dataclasses
     >>> Memory = dataclasses.make_dataclass("Memory", ["hidden"])
@@ -26,11 +31,12 @@ class Adapter:
     >>> adapter.extras_spec
     {'hidden': Array(shape=(8,), dtype=dtype('float32'), name=None)}
 
-    Each argument is what `Codec` takes (an example, or dm_env specs), or a `Codec`.
+    Acme sees dicts and tuples of NumPy arrays, and `decode` gives your classes back. Each argument
+    is an example, dm_env specs, or a `Codec`.
     """
 
     def __init__(
-        self, observation: Any, action: Any, extras: Any = (), *, registry: str = "auto"
+        self, observation: PyTree, action: PyTree, extras: PyTree = (), *, registry: str = "auto"
     ) -> None:
         self._observation = Field("observation", observation, registry)
         self._action = Field("action", action, registry)
@@ -40,36 +46,42 @@ class Adapter:
         )
 
     @property
-    def observation(self) -> Codec[Any]:
+    def observation(self) -> Codec:
+        """The `Codec` of an observation."""
         return self._observation.codec
 
     @property
-    def action(self) -> Codec[Any]:
+    def action(self) -> Codec:
+        """The `Codec` of an action."""
         return self._action.codec
 
     @property
-    def extras(self) -> Codec[Any]:
+    def extras(self) -> Codec:
+        """The `Codec` of one step's extras."""
         return self._extras.codec
 
     @property
-    def extras_spec(self) -> Any:
-        """For an adder's `signature`, beside the spec of the wrapped environment."""
+    def extras_spec(self) -> PyTree:
+        """The specs of the extras. Pass it as the second argument of an adder's `signature`."""
         return self._extras.spec()
 
-    def environment(self, env: Any) -> Any:
-        """`env` as a dm_env whose observations, actions and specs are builtins.
+    def environment(self, env: dm_env.Environment) -> dm_env.Environment:
+        """Wrap `env` so that its observations, actions and specs are dicts and tuples.
 
-        Rewards and discounts must fit their specs by name and shape, and get their dtypes.
-        `step` takes your classes too.
+        Rewards and discounts must match their specs by name and shape, and are cast to their
+        dtypes. The wrapper's `step` takes your classes too.
         """
         return Environment(env, self._observation, self._action)
 
-    def adder(self, adder: Any) -> Any:
-        """`adder`, taking your classes or their builtins. A refused step leaves nothing in it."""
+    def adder(self, adder: adders.Adder) -> adders.Adder:
+        """Wrap one of Acme's adders so that it takes your classes, as well as dicts and tuples.
+
+        If a step is refused, no part of it reaches the adder.
+        """
         return Adder(adder, self._observation, self._action, self._extras)
 
-    def decode(self, data: Any) -> Any:
-        """A sample's `data` as Acme's `Transition` or `Step`, holding your classes.
+    def decode(self, data: PyTree) -> PyTree:
+        """Turn a sample's `data` into Acme's `Transition` or `Step`, holding your classes.
 
         It takes NumPy, JAX and TensorFlow arrays with any leading axes, and works under `jit`.
         Without x64, `jit` cuts 64-bit leaves to 32 bits before this sees them: decode outside it.
@@ -90,5 +102,5 @@ class Adapter:
         )
 
 
-def _array(value: Any) -> Any:
+def _array(value: object) -> object:
     return value if is_array(value) else np.asarray(value)

@@ -145,7 +145,7 @@ def test_64_bit_leaves_stay_exact_and_are_warned_of_before_any_item_is_taken(ser
     codec = tk.Codec(first)
     client = serve(queue(tk.reverb.signature(codec, "episode")))
     write_episodes(client, [[first]] * 2, codec, **WHOLE)
-    with pytest.warns(UserWarning, match=r"^time \(int64\), x \(float64\): without jax_enable"):
+    with pytest.warns(tk.LossWarning, match=r"^2 losses.\ntime: .*int64.*\nx: .*float64"):
         samples = tk.reverb.batches(client, "table", codec, 1, TIMEOUT)
     assert size(client) == 2
     batch = next(samples).data
@@ -227,7 +227,7 @@ def test_an_unfinished_episode_is_never_written_and_never_dropped_unsaid(serve):
             writer.flush()
         return writer
 
-    with pytest.warns(UserWarning, match="closed 3 steps into an episode"):
+    with pytest.warns(tk.LossWarning, match="closed 3 steps into an episode"):
         begin().close()
     with pytest.warns(RuntimeWarning, match="never closed.*3 steps into an episode"):
         begin()

@@ -4,38 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
 
-import numpy as np
-
-from treekit._convert.codec import Codec
-from treekit._core.bits import from_plain
+from treekit._convert.codec import Codec, wire_of
+from treekit._convert.wire import Wire
+from treekit._core.dtypes import HostArray
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import show_leaf
-from treekit._core.nodes.statics import snapshot
 from treekit._core.paths import show_value
-
-
-class Wire:
-    """The columns of a codec."""
-
-    def __init__(self, codec: Codec[Any]) -> None:
-        self._codec, self.columns = codec, codec._columns
-        self.encode, self.nest = codec._encode_columns, codec._wire.unflatten
-
-    def decode(self, arrays: Any, wrap: Any = None) -> Any:
-        codec = self._codec
-        if wrap is None:
-            return codec._decode_columns(arrays)
-        leaves = [wrap(c, from_plain(array, c.dtype)) for c, array in zip(self.columns, arrays)]
-        leaves += map(snapshot, codec._constants.values())
-        return codec._structure.unflatten(codec._pick_leaves(leaves))
 
 
 def checked_wire(codec: object) -> Wire:
     if not isinstance(codec, Codec):
         raise tree_error(None, f"codec is {show_leaf(codec)}.", "Pass treekit.Codec(example).")
-    wire = Wire(codec)
+    wire = wire_of(codec)
     if not wire.columns:
         cause = "The codec has no array or number, and reverb stores no empty item."
         raise tree_error(None, cause, "Build it from an example that has some.")
@@ -61,7 +42,7 @@ def check_timeout(timeout: object) -> float:
     return float(timeout) if float(timeout) < 2**31 // 1000 else math.inf
 
 
-def encode_step(wire: Wire, step: object) -> list[np.ndarray]:
+def encode_step(wire: Wire, step: object) -> list[HostArray]:
     """An array for each column. Unlike `encode`, this takes no leading axes."""
     arrays, leading = wire.encode(step)
     if leading:

@@ -16,9 +16,11 @@ import tensorflow as tf
 from reverb.reverb_types import TableInfo
 
 from treekit._convert.codec import Codec
+from treekit._convert.wire import Wire
+from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.nodes.structure import picker
-from treekit._reverb.arguments import Wire, check_count, check_timeout, checked_wire
+from treekit._reverb.arguments import check_count, check_timeout, checked_wire
 from treekit._reverb.episodes import pack_items, warn_of_wide_leaves
 from treekit._reverb.items import varying
 from treekit._reverb.signatures import match_table
@@ -108,7 +110,7 @@ class _Batches(Iterator[reverb.ReplaySample]):
         return sample
 
 
-def _concatenate(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
+def _concatenate(arrays: tuple[HostArray, ...]) -> HostArray:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
@@ -234,7 +236,7 @@ class _Taker:
         if self._uses_up and old.pending and old.wait(4 * _PAUSE):
             self._pieces += old.pieces
 
-    def _too_slow(self, info: TableInfo | None) -> Exception:
+    def _too_slow(self, info: TableInfo | None) -> reverb.DeadlineExceededError:
         if info is None:
             return no_answer(self._client)
         return blocked(info, "give", self._timeout)

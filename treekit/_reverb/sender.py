@@ -8,8 +8,9 @@ import math
 import time
 from collections.abc import Sequence
 
-import numpy as np
 import reverb
+
+from treekit._core.dtypes import HostArray
 
 # reverb queues items without limit, and floods the log once 50 are waiting. So after each burst of
 # this size a writer waits until only that burst is on its way. Asking at every step is slower.
@@ -61,7 +62,7 @@ class Sender:
         self._priority = 1.0
         self._items = self._steps_in_items = self._last_item_end = self._next_item_start = 0
 
-    def append(self, arrays: Sequence[np.ndarray], priority: float) -> None:
+    def append(self, arrays: Sequence[HostArray], priority: float) -> None:
         self._recent.append(self._columns.Append(arrays))
         self._priority = priority
         self.steps += 1

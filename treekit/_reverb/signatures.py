@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 import tree
 from reverb.reverb_types import TableInfo
 
-from treekit._convert.codec import Codec, Column
+from treekit._convert.codec import Codec
+from treekit._convert.wire import Column, Wire
+from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.paths import Path
-from treekit._reverb.arguments import Wire, checked_wire
+from treekit._reverb.arguments import checked_wire
 from treekit._reverb.items import Axes, Length, Varying, item_axes, show_item, varying
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ _LABEL = re.compile(
 _LATER_LABEL = re.compile(r"treekit/(?![12]:)\d+:")
 
 
-def signature(codec: Codec[T], length: Length = None, partial: bool = False) -> Any:
+def signature(codec: Codec[T], length: Length = None, partial: bool = False) -> PyTree:
     """The `signature=` of a reverb table that holds steps like the codec's.
 
     >>> codec = tk.Codec({"x": jnp.zeros(2, jnp.bfloat16)})
@@ -135,7 +137,7 @@ def disagreements(
         for name in specs
         if name not in by_name
     ]
-    other_axes = {}
+    other_axes: dict[str, None] = {}
     for name, column in by_name.items():
         if name not in specs:
             continue

@@ -16,6 +16,7 @@ import tensorflow as tf
 import tree
 from reverb.reverb_types import TableInfo
 
+from treekit._core.dtypes import HostArray
 from treekit._reverb.signatures import columns_by_name
 
 # TensorFlow keeps every item of a batch until it has them all, and only then copies them. Copying
@@ -29,7 +30,7 @@ class Piece(NamedTuple):
     """Some items, stacked along the first axis of each array."""
 
     info: reverb.SampleInfo
-    columns: Sequence[np.ndarray]
+    columns: Sequence[HostArray]
 
 
 def count_items(pieces: Sequence[Piece]) -> int:

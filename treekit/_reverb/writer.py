@@ -12,7 +12,7 @@ import reverb
 from typing_extensions import TypeVar
 
 from treekit._convert.codec import Codec
-from treekit._core.errors import TreeError, tree_error, warn
+from treekit._core.errors import LossWarning, TreeError, tree_error, warn
 from treekit._core.nodes.structure import picker
 from treekit._core.paths import show_value
 from treekit._reverb.arguments import check_count, check_timeout, checked_wire, encode_step
@@ -176,8 +176,10 @@ class Writer(Generic[T]):
             raise
         finally:
             self._disconnect()
-            if unfinished:
-                (warn if error is None else error.add_note)(unfinished)
+            if unfinished and error is not None:
+                error.add_note(unfinished)
+        if unfinished and error is None:
+            warn(LossWarning(unfinished))
 
     def _disconnect(self) -> None:
         if not self._closed:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import dm_env
 from acme import adders, types
 from acme.adders import reverb as reverb_adders
+from reverb.reverb_types import TableInfo
 
+from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import show_leaf
 from treekit._reverb.acme.fields import Field
@@ -16,8 +19,8 @@ from treekit._reverb.arguments import check_timeout
 from treekit._reverb.signatures import columns_by_name, disagreements
 from treekit._reverb.tables import find_table
 
-Step: Any = reverb_adders.Step
-Transition: Any = types.Transition
+Step = reverb_adders.Step
+Transition = types.Transition
 _USE_THE_WRAPPER = "Make each signature from the specs of adapter.environment(env)."
 
 
@@ -29,7 +32,7 @@ class _Outcome(NamedTuple):
     broadcast: bool = False
     """The n-step adder's signature has the two broadcast together, in nest and in shape."""
 
-    def cast(self, timestep: Any) -> Any:
+    def cast(self, timestep: dm_env.TimeStep) -> dm_env.TimeStep:
         discount = self.discount.cast_or_fill(timestep.discount)
         reward = self.reward.cast(
             timestep.reward,
@@ -40,7 +43,9 @@ class _Outcome(NamedTuple):
 
 
 class Adder(adders.Adder):  # type: ignore[misc]
-    def __init__(self, adder: Any, observation: Field, action: Field, extras: Field) -> None:
+    def __init__(
+        self, adder: adders.Adder, observation: Field, action: Field, extras: Field
+    ) -> None:
         if not (hasattr(adder, "add_first") and hasattr(adder, "add")) or isinstance(adder, type):
             remedy = "Pass one of Acme's, such as NStepTransitionAdder(client, 1, 0.99)."
             raise tree_error(None, f"adder is {show_leaf(adder)}.", remedy)
@@ -49,7 +54,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
         self._checked = False
         self._outcomes: list[_Outcome] = []
 
-    def add_first(self, timestep: Any) -> None:
+    def add_first(self, timestep: dm_env.TimeStep) -> None:
         # Not sooner, because Acme lets an adder be made before its server is up.
         if not self._checked:
             tables = [table for table in _tables_of(self._adder) if _is_acmes(table.signature)]
@@ -63,7 +68,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
         observation = self._observation.encode(timestep.observation)
         self._adder.add_first(timestep._replace(observation=observation))
 
-    def add(self, action: Any, next_timestep: Any, extras: Any = ()) -> None:
+    def add(self, action: PyTree, next_timestep: dm_env.TimeStep, extras: PyTree = ()) -> None:
         # An adder that fails halfway is out of step for good, so everything is encoded first.
         outcomes = self._outcomes or [_outcome_like(next_timestep)]
         timestep, *_ = [outcome.cast(next_timestep) for outcome in outcomes]
@@ -71,7 +76,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
         self._adder.add(self._action.encode(action), timestep, self._extras.encode(extras))
         self._outcomes = outcomes
 
-    def reset(self, *arguments: Any, **options: Any) -> None:
+    def reset(self, *arguments: object, **options: object) -> None:
         self._adder.reset(*arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -79,7 +84,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
             raise AttributeError(name)
         return getattr(self._adder, name)
 
-    def _check(self, table: Any) -> None:
+    def _check(self, table: TableInfo) -> None:
         """Acme writes by position, so a renamed leaf would land in another's column."""
         parts = table.signature._asdict()
         start = parts.get("start_of_episode")
@@ -93,15 +98,15 @@ class Adder(adders.Adder):  # type: ignore[misc]
                 faults.append(Fault((field.name,), cause, _USE_THE_WRAPPER))
             if field.boxed and list(specs) == [("0",)]:
                 specs = {(): specs["0",]}
-            faults += disagreements(field.codec._columns, table.name, specs, leading, (field.name,))
+            faults += disagreements(field.columns, table.name, specs, leading, (field.name,))
         raise_faults(faults)
 
 
-def _is_acmes(signature: Any) -> bool:
+def _is_acmes(signature: object) -> bool:
     return getattr(signature, "_fields", None) in (Step._fields, Transition._fields)
 
 
-def _check_same_order(tables: list[Any]) -> None:
+def _check_same_order(tables: list[TableInfo]) -> None:
     """Every table gets the same nest, and reads it by position."""
     for name in ("reward", "discount"):
         orders = {tuple(columns_by_name(getattr(table.signature, name))) for table in tables}
@@ -110,7 +115,7 @@ def _check_same_order(tables: list[Any]) -> None:
             raise tree_error((name,), cause, _USE_THE_WRAPPER)
 
 
-def _outcome_of(signature: Any) -> _Outcome | None:
+def _outcome_of(signature: PyTree) -> _Outcome | None:
     """None if the signature leaves a shape open."""
     is_step = signature._fields == Step._fields
     leading = signature.start_of_episode.shape.rank if is_step else 0
@@ -122,13 +127,13 @@ def _outcome_of(signature: Any) -> _Outcome | None:
     return _Outcome(reward, discount, not is_step and len(reward.shapes) == len(discount.shapes))
 
 
-def _outcome_like(timestep: Any) -> _Outcome:
+def _outcome_like(timestep: dm_env.TimeStep) -> _Outcome:
     """With no signature to go by, the first step sets the form, as it does for reverb's writer."""
     reward = Numbers.like("reward", timestep.reward)
     return _Outcome(reward, Numbers.like("discount", timestep.discount))
 
 
-def _tables_of(adder: Any) -> Iterator[Any]:
+def _tables_of(adder: adders.Adder) -> Iterator[TableInfo]:
     """The tables that `adder` writes to. Acme has no public way to ask."""
     if isinstance(adder, reverb_adders.ReverbAdder):
         timeout = check_timeout(adder._get_signature_timeout_ms / 1000)

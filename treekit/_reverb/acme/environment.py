@@ -7,12 +7,13 @@ from typing import Any
 import dm_env
 
 from treekit._convert.builtins import to_builtins
+from treekit._core.dtypes import PyTree
 from treekit._reverb.acme.fields import Field
 from treekit._reverb.acme.rewards import Numbers
 
 
 class Environment(dm_env.Environment):  # type: ignore[misc]
-    def __init__(self, environment: Any, observation: Field, action: Field) -> None:
+    def __init__(self, environment: dm_env.Environment, observation: Field, action: Field) -> None:
         self.environment = environment
         self._observation, self._action = observation, action
         self._observation_spec = observation.spec(environment.observation_spec())
@@ -20,22 +21,22 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
         self._reward = Numbers("reward", self.reward_spec())
         self._discount = Numbers("discount", self.discount_spec())
 
-    def reset(self) -> Any:
+    def reset(self) -> dm_env.TimeStep:
         return self._encode(self.environment.reset())
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: PyTree) -> dm_env.TimeStep:
         return self._encode(self.environment.step(self._action.restore(action)))
 
-    def observation_spec(self) -> Any:
+    def observation_spec(self) -> PyTree:
         return self._observation_spec
 
-    def action_spec(self) -> Any:
+    def action_spec(self) -> PyTree:
         return self._action_spec
 
-    def reward_spec(self) -> Any:
+    def reward_spec(self) -> PyTree:
         return to_builtins(self.environment.reward_spec())
 
-    def discount_spec(self) -> Any:
+    def discount_spec(self) -> PyTree:
         return to_builtins(self.environment.discount_spec())
 
     def close(self) -> None:
@@ -47,7 +48,7 @@ class Environment(dm_env.Environment):  # type: ignore[misc]
             raise AttributeError(name)
         return getattr(self.environment, name)
 
-    def _encode(self, timestep: Any) -> Any:
+    def _encode(self, timestep: dm_env.TimeStep) -> dm_env.TimeStep:
         reward, discount = timestep.reward, timestep.discount
         if not timestep.first():
             reward, discount = self._reward.cast(reward), self._discount.cast_or_fill(discount)
