@@ -277,11 +277,12 @@ def _may_blur(floats: jax.Array, dtype: DType) -> jax.Array:
 def ruined(array: A, dtype: DType) -> A:
     """A mask of the values that `dtype` can't hold even by rounding. It works under a trace."""
     xp = _namespace(array)
-    first, *rest = map(_widened, _parts(array))
-    if dtype_kind(dtype) == "complex":
-        masks = [_ruined_reals(part, float_format(dtype).dtype) for part in (first, *rest)]
-    else:
-        masks = [_ruined_reals(first, dtype), *map(_is_nonzero, rest)]
+    with np.errstate(all="ignore"):
+        first, *rest = map(_widened, _parts(array))
+        if dtype_kind(dtype) == "complex":
+            masks = [_ruined_reals(part, float_format(dtype).dtype) for part in (first, *rest)]
+        else:
+            masks = [_ruined_reals(first, dtype), *map(_is_nonzero, rest)]
     return functools.reduce(xp.logical_or, masks)  # type: ignore[no-any-return]
 
 
@@ -334,8 +335,10 @@ def _parts(array: A) -> Iterable[A]:
 def _is_nonzero(floats: Any) -> Any:
     if not isinstance(floats, jax.Array):
         return floats != 0
-    unsigned = np.dtype(f"uint{bit_width(floats.dtype)}")
-    return (lax.bitcast_convert_type(floats, unsigned) << unsigned.type(1)) != 0  # subnormals too
+    # XLA takes a subnormal for zero, and turns a plain test of the bits back into that.
+    unsigned = np.dtype(f"uint{bit_width(floats.dtype)}").type
+    size = lax.bitcast_convert_type(floats, unsigned) & unsigned(np.iinfo(unsigned).max >> 1)
+    return (floats != 0) | (size - unsigned(1) < np.array(0.3, floats.dtype).view(unsigned))
 
 
 def _widened(array: A) -> A:

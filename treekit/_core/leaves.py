@@ -255,7 +255,7 @@ def fit(
     """`leaf` as an array of `wanted`'s dtype; or None, and a fault. The caller checks its shape.
 
     An array must have that dtype already. Python numbers are cast, and so is NumPy's data in the
-    place of a weakly typed leaf. JAX's arrays stay JAX's. Messages call `wanted`'s tree `reference`.
+    place of a weakly typed leaf. JAX's arrays stay JAX's. `reference` names `wanted`'s tree.
     """
     if fault := reading_fault(leaf, path):
         faults.append(fault)

@@ -23,7 +23,7 @@ def _is_from(cls: type, *packages: str) -> bool:
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    cls = getattr(sys.modules.get(module), name, None)
+    cls = vars(sys.modules[module]).get(name) if module in sys.modules else None
     return cls is not None and isinstance(value, cls)
 
 

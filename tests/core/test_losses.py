@@ -1,0 +1,117 @@
+"""Ties and state outside the leaves are told about, and ordinary trees are left in peace."""
+
+import dataclasses
+import pickle
+import warnings
+
+import dm_env
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import treekit as tk
+from tests.promise.cases import CASES, RegisteredAveraged, Variable, values
+from tests.trees import REAL, real_trees
+
+
+@pytest.mark.standard_promotion
+@pytest.mark.parametrize("name", REAL)
+def test_ordinary_trees_raise_no_warning(name):
+    tree = real_trees()[name]
+    tk.from_builtins(tk.to_builtins(tree), tree)
+    tk.from_flat(tk.to_flat(tree), tree)
+    tk.assert_same(tk.unstack(tk.stack([tree, tree]))[0], tree, ignore=("type", "weak_type"))
+
+
+def test_an_attribute_that_the_constructor_gives_back_is_no_loss():
+    assert list(tk.to_flat(RegisteredAveraged(values(1)))) == ["weights"]
+
+
+def test_a_changed_attribute_is_told_about_however_warm_the_codec_is():
+    node = RegisteredAveraged(values(1))
+    codec = tk.Codec({"a": node})
+    for _ in range(100):
+        codec.encode({"a": node})
+    node.ema += 1
+    with pytest.warns(tk.LossWarning, match=r"a\.ema: .* dropped") as heard:
+        codec.encode({"a": node})
+    assert heard[0].filename == __file__
+    assert pickle.loads(pickle.dumps(heard[0].message)).path == ("a", "ema")
+
+
+def test_a_changed_counter_is_told_about_too():
+    @dataclasses.dataclass
+    class Counted:
+        w: object
+
+        def __post_init__(self):
+            self.calls = 0
+
+    jax.tree_util.register_dataclass(Counted, ["w"], [])
+    nodes = [Counted(1.0), Counted(2.0)]
+    nodes[1].calls = 5
+    with pytest.warns(tk.LossWarning, match=r"^1\.calls"):
+        assert tk.to_builtins(nodes) == ({"w": 1.0}, {"w": 2.0})
+
+
+def test_a_tie_is_named_once_at_its_top():
+    shared = Variable([Variable(values(1))])
+    with pytest.warns(tk.LossWarning, match="^b: this is the same object as a,"):
+        tk.replace({"a": shared, "b": shared}, {})
+
+
+def test_a_tied_nnx_variable_is_told_about():
+    shared = nnx.Param(jnp.ones(2))
+    with pytest.warns(tk.LossWarning, match="untied"):
+        tk.update({"a": shared, "b": shared}, "a", lambda x: x * 2)
+
+
+def test_one_array_in_two_places_is_no_tie():
+    array = jnp.ones(2)
+    assert tk.replace([array, array], {})[1] is array
+
+
+def test_a_model_that_like_has_as_a_leaf_is_not_taken_for_a_function():
+    with pytest.raises(tk.TreeError, match="model: missing"):
+        tk.from_flat({}, {"model": CASES["callable object"](1)})
+    with pytest.warns(tk.LossWarning, match="f: this function holds arrays"):
+        tk.from_flat({}, {"f": CASES["closure"](1)})
+
+
+def test_a_loop_hears_of_a_loss_once():
+    codec = tk.Codec({"time": 0.0})
+    with warnings.catch_warnings(record=True, action="default") as heard:
+        for second in range(1, 60):
+            codec.encode({"time": 1766000000.0 + second})
+    assert [str(each.message).split("\n")[0] for each in heard] == [
+        "time: a float value loses whole units in float32."
+    ]
+
+
+def test_time_steps_stack_as_jit_takes_them():
+    steps = [dm_env.transition(0.0, np.ones(2)), dm_env.termination(1.0, np.ones(2))]
+    assert tk.stack(steps).step_type.tolist() == [1, 2]
+    assert tk.stack(steps[:1] * 2).step_type.tolist() == [1, 1]
+    with pytest.raises(tk.TreeError, match=r"(?s)step_type: .* give `like` an integer there"):
+        tk.Codec(steps[0]).encode(steps[1])
+    codec = tk.Codec(steps[0]._replace(step_type=0))
+    assert codec.decode(codec.encode(steps[1])).step_type == dm_env.StepType.LAST
+
+
+def test_a_codec_takes_numpy_numbers_where_like_has_pythons():
+    codec = tk.Codec({"action": 0, "reward": 0.0})
+    wire = codec.encode({"action": np.argmax([1, 5]), "reward": np.float64(0.1)})
+    assert [(x.dtype, x) for x in wire.values()] == [(np.int32, 1), (np.float32, np.float32(0.1))]
+    assert codec.encode({"action": np.arange(2), "reward": np.ones(2)})["action"].dtype == np.int32
+    with pytest.raises(tk.TreeError, match="action: int32 can't hold"):
+        codec.encode({"action": np.int64(2**40), "reward": 0.0})
+
+
+def test_functions_with_one_code_and_other_globals_differ():
+    first, second, third = (eval("lambda x: [x * s for _ in x]", {"s": s}) for s in (1, 1, 2))
+    codec = tk.Codec({"f": first})
+    codec.encode({"f": second})
+    with pytest.raises(tk.TreeError, match="f: this is"):
+        codec.encode({"f": third})

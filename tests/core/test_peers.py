@@ -1,0 +1,98 @@
+"""One test for each thing that treekit assumes about Flax, Equinox and PyTorch."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx, struct
+from flax.core import FrozenDict
+
+from tests.support import require
+from tests.trees import Keyed, Scaled
+from treekit._core import peers
+
+
+class Layer(eqx.Module):
+    weight: object
+    size: int = eqx.field(static=True)
+    bias: object = None
+
+
+class Stateful(eqx.Module):
+    first: eqx.nn.StateIndex
+    second: eqx.nn.StateIndex
+
+    def __init__(self):
+        self.first, self.second = eqx.nn.StateIndex(jnp.ones(1)), eqx.nn.StateIndex(jnp.ones(2))
+
+
+def test_an_nnx_variable_has_one_child_under_the_variable_key():
+    ((path, _),) = jax.tree_util.tree_leaves_with_path(nnx.Param(jnp.ones(1)))
+    assert path == (jax.tree_util.GetAttrKey(peers.VARIABLE_KEY),)
+
+
+def test_an_nnx_state_knows_its_variables_classes():
+    kernel = nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))["kernel"]
+    assert isinstance(kernel, nnx.Param) or peers.is_variable_state_of(kernel, nnx.Param)
+    assert not peers.is_variable_state_of(kernel, nnx.BatchStat)
+
+
+def test_a_linen_module_has_an_id_of_its_own():
+    assert peers.is_flax_id(linen.Dense(1)._id)
+
+
+def test_flax_structs_are_marked():
+    assert peers.is_flax_struct(Scaled)
+    assert peers.is_flax_struct(type("Node", (struct.PyTreeNode,), {}))
+    assert not peers.is_flax_struct(Layer)
+
+
+def test_the_libraries_own_classes_keep_books():
+    assert all(map(peers.keeps_books, [nnx.Param, nnx.State, nnx.Linear, FrozenDict, Layer]))
+    assert not any(map(peers.keeps_books, [Keyed, Scaled]))
+
+
+@pytest.mark.parametrize(("node", "children"), [(Layer(1, 9, 2), [1, 2]), (Scaled(1, 9), [1])])
+def test_structs_and_modules_flatten_in_the_order_of_their_fields(node, children):
+    leaves, treedef = jax.tree.flatten(node)
+    assert peers.has_pytree_order(type(node))
+    assert leaves == children
+    assert peers.static_values(treedef.node_data()[1])[-1] == 9
+    static = [getattr(node, f.name) for f in dataclasses.fields(node) if peers.is_static_field(f)]
+    assert static == [9]
+
+
+def test_equinox_is_recognised():
+    assert peers.is_equinox(Layer)
+    assert peers.is_equinox(type(eqx.filter_jit(abs)))
+    assert not peers.is_equinox(type(jax.jit(abs)))
+
+
+def test_equinox_state_is_in_the_order_of_its_markers():
+    model, state = eqx.nn.make_with_state(Stateful)()
+    markers = list(map(peers.index_marker, (model.first, model.second)))
+    assert list(peers.state_markers(state)) == markers
+    assert [leaf.size for leaf in jax.tree.leaves(state)] == [1, 2]
+    assert markers == [0, 1] or list(map(peers.marker_name, markers)) == [".first", ".second"]
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "complex64", "bool"])
+def test_a_tensor_goes_to_numpy_and_back(name):
+    torch = require("torch")
+    tensor = torch.tensor([[1.0, 0.0], [0.5, 2.0]]).to(getattr(torch, name)).T.conj()
+    array = peers.tensor_to_numpy(tensor)
+    assert (array.dtype, array.tolist()) == (np.dtype(name), tensor.tolist())
+    back = peers.tensor_like(array, tensor)
+    assert (back.dtype, back.tolist()) == (tensor.dtype, tensor.tolist())
+
+
+def test_tensors_without_a_numpy_form_are_recognised():
+    torch = require("torch")
+    jagged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    odd = [jagged, torch.ones(1).to_sparse(), torch.ones(1, device="meta")]
+    assert all(map(peers.tensor_obstacle, [*odd, torch.empty(1, dtype=torch.bits8)]))
+    assert peers.tensor_shape(jagged) == (2, -1)
+    assert "state_dict" in peers.arrays_remedy(torch.nn.Linear(1, 1))

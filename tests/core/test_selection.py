@@ -1,0 +1,130 @@
+"""One meaning for a name or a `where`, and `mask`, `label` and `update` with real optax."""
+
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import treekit as tk
+from tests.trees import mlp, nnx_model
+
+PARAMS = {"dense": {"kernel": np.ones(2), "bias": np.ones(1)}, "step": 3}
+
+
+def last_keys(selected):
+    return sorted([key for key in path if key != "value"][-1] for path in selected)
+
+
+@pytest.mark.standard_promotion
+def test_a_class_picks_its_instances():
+    state = nnx.state(nnx_model())
+    assert last_keys(tk.select(state, nnx.Param)) == ["bias", "bias", "kernel", "scale"]
+    assert last_keys(tk.select(state, nnx.BatchStat)) == ["mean", "var"]
+    assert len(tk.select(mlp(), eqx.nn.Linear)) == 4
+    assert list(tk.select(PARAMS, [int, "**.bias"])) == [("dense", "bias"), ("step",)]
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ("**.kernal", "picks no leaf. Did you mean 'kernel'"),
+        (["step", "dense.bais"], "'dense.bais' picks no leaf. Did you mean 'dense.bias'"),
+        (eqx.is_inexact_array, "A predicate gets a Node"),
+        (nnx.Param, "picks no leaf"),
+    ],
+)
+def test_picking_nothing_warns_in_select_and_is_an_error_elsewhere(where, message):
+    with pytest.warns(tk.LossWarning, match=message):
+        tk.select(PARAMS, where)
+    for call in (
+        tk.mask,
+        lambda t, w: tk.label(t, {"a": w}, "b"),
+        lambda t, w: tk.update(t, w, id),
+    ):
+        with pytest.raises(tk.TreeError, match=message):
+            call(PARAMS, where)
+
+
+def test_a_predicate_on_nodes_may_pick_nothing_and_one_on_leaves_gets_a_hint():
+    assert tk.select(PARAMS, lambda node: node.path[-1:] == ("scale",)) == {}
+    with pytest.raises(AttributeError, match="A predicate gets a Node"):
+        tk.select(PARAMS, lambda leaf: leaf.ndim == 2)
+
+
+def test_choices_that_overlap_are_not_idle():
+    where = ["dense", "dense.kernel", tk.Path(("dense", "bias")), tk.is_inexact_array]
+    assert tk.mask(PARAMS, where) == {"dense": {"kernel": True, "bias": True}, "step": False}
+
+
+def test_a_variables_value_is_optional_on_both_sides():
+    bare, wrapped = {"a": jnp.zeros(1)}, {"a": nnx.Param(jnp.zeros(1))}
+    for like in (bare, wrapped):
+        for name in ("a", "a.value"):
+            assert tk.get(like, name).shape == (1,)
+            assert len(tk.select(like, name)) == 1
+            assert jax.tree.leaves(tk.replace(like, {name: 5})) == [5]
+            assert jax.tree.leaves(tk.from_flat({name: 5}, like)) == [5]
+        for data in ({"a": 5}, {"a": {"value": 5}}):
+            assert jax.tree.leaves(tk.from_builtins(data, like)) == [5]
+    with pytest.raises(tk.TreeError, match="a: missing"):
+        tk.from_flat({"a.value": 1, "a.other": 2}, bare)
+    assert list(tk.select({"a": 1, "b": {"value": 2}}, "**.value")) == [("b", "value")]
+
+
+def test_literal_names_take_work_in_proportion_to_their_number():
+    def calls(count):
+        tree = {f"layer{i}": {"w": i} for i in range(count)}
+        names, events = [f"layer{i}.w" for i in range(count)], []
+        sys.setprofile(lambda *event: events.append(None))
+        try:
+            assert len(tk.select(tree, names)) == count
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(1000) < 11 * calls(100)
+
+
+def test_the_first_label_wins_and_none_goes_unused():
+    labels = tk.label(PARAMS, {"decay": "**.kernel", "train": "dense"}, default="rest")
+    assert labels == {"dense": {"kernel": "decay", "bias": "train"}, "step": "rest"}
+    with pytest.raises(tk.TreeError, match="earlier labels take every leaf that 'decay' picks"):
+        tk.label(PARAMS, {"train": "dense", "decay": "**.kernel"}, default="rest")
+    with pytest.raises(tk.TreeError, match="step: no label picks it"):
+        tk.label(PARAMS, {"train": "dense"})
+
+
+def linen_params():
+    return linen.Sequential([linen.Dense(3), linen.Dense(1)]).init(jax.random.key(0), jnp.ones(2))
+
+
+MODELS = {
+    "linen": (linen_params, "**.kernel"),
+    "nnx": (lambda: nnx.state(nnx_model(), nnx.Param), "**.kernel"),
+    # optax calls a mask that can be called, as a module can, so the module goes in a list.
+    "equinox": (lambda: [eqx.filter(mlp(), eqx.is_array)], "**.weight"),
+}
+
+
+@pytest.mark.standard_promotion
+@pytest.mark.parametrize("name", MODELS)
+def test_optax_takes_masks_and_labels(name):
+    make, matrices = MODELS[name]
+    params = make()
+    ones = jax.tree.map(jnp.ones_like, params)
+    labels = tk.label(params, {"matrix": matrices}, default="rest")
+    expected = jax.tree.map(lambda x: x * (7 if x.ndim == 2 else 1), ones)
+    for optimiser in (
+        optax.masked(optax.scale(7), tk.mask(params, matrices)),
+        optax.masked(optax.scale(7), lambda tree: tk.mask(tree, matrices)),
+        optax.multi_transform({"matrix": optax.scale(7), "rest": optax.identity()}, labels),
+    ):
+        updates, _ = jax.jit(optimiser.update)(ones, optimiser.init(params))
+        assert jax.tree.all(jax.tree.map(np.array_equal, updates, expected))
+    updated = jax.jit(lambda tree: tk.update(tree, matrices, lambda x: x * 7))(ones)
+    assert jax.tree.all(jax.tree.map(np.array_equal, updated, expected))
