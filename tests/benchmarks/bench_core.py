@@ -68,7 +68,7 @@ def builtins():
         lambda: tk.to_builtins(tree),
         "Flax",
         lambda: serialization.to_state_dict(tree),
-        1.2,
+        1.5,
     )
     compare(
         "from_builtins, 1,000 records",
@@ -89,7 +89,7 @@ def codec():
             lambda step=step, encode=encode: encode(step),
             "tree.map",
             lambda step=step: jax.tree.map(np.asarray, step),
-            0.8,
+            1,
         )
 
 

@@ -48,6 +48,7 @@ def test_flax_structs_are_marked():
     assert peers.is_flax_struct(Scaled)
     assert peers.is_flax_struct(type("Node", (struct.PyTreeNode,), {}))
     assert not peers.is_flax_struct(Layer)
+    assert vars(Scaled(1, 9)) == {"x": 1, "scale": 9}
 
 
 def test_the_libraries_own_classes_keep_books():

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from treekit._convert.namedtuples import record_class
+from treekit._core import peers
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, name_clash, raise_faults, tree_error
 from treekit._core.leaves import is_code, reading_fault
 from treekit._core.nodes.losses import Screen
 from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.shells import BUILTIN_TYPES, Opener, Shell
+from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Key, show_value
 
 T = TypeVar("T")
-
-
+_Builder = Callable[[Shell, list[Any]], PyTree]
+_Converter = Callable[[object, int], PyTree]
 _SHALLOW = 24
 
 
@@ -49,36 +50,61 @@ def to_builtins(
     return structure.fold(leaves, lambda _, shell, children: build(shell, children))
 
 
-def _convert_shallow(
-    tree: PyTree, build: Callable[[Shell, list[Any]], Any], openers: Openers
-) -> PyTree:
-    known, records_are_dicts = openers.known, build is _as_builtin
-    screen = Screen("export")
-    cleared = screen.cleared
+def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
+    screen, records_are_dicts = Screen("export"), build is _as_builtin
+    converters: dict[type, _Converter | None] = {}
 
-    def convert(node: object, open_node: Opener, depth: int) -> PyTree:
+    def learn(node: object) -> _Converter | None:
+        converter = converters[type(node)] = convert if openers.opener(node) else None
+        return converter
+
+    def convert_children(built: Any, items: Iterable[tuple[Key, object]], depth: int) -> PyTree:
         if depth > _SHALLOW:
             raise _NeedsCareError
-        shell, children = open_node(node)
-        is_safe = shell in cleared or shell.type in BUILTIN_TYPES
-        if not is_safe and screen.may_lose(shell, node, children):
-            raise _NeedsCareError
-        is_dict = records_are_dicts and shell.is_dict_like
-        keys, index = shell.keys, 0
-        built: Any = {} if is_dict else list(children)
-        for child in children:
+        for key, child in items:
             try:
-                opener = known[type(child)]
+                converter = converters[type(child)]
             except KeyError:
-                opener = openers.learn(child)
-            if opener is not None:
-                child = convert(child, opener, depth + 1)
-            built[keys[index] if is_dict else index] = child
-            index += 1  # noqa: SIM113  (enumerate costs a tenth of the whole)
-        return built if is_dict else build(shell, built)
+                converter = learn(child)
+            built[key] = child if converter is None else converter(child, depth + 1)
+        return built
 
-    opener = openers.opener(tree)
-    return tree if opener is None else convert(tree, opener, 0)
+    def convert(node: object, depth: int) -> PyTree:
+        shell, children = openers.known[type(node)](node)  # type: ignore[misc]
+        if shell.type not in BUILTIN_TYPES and shell not in screen.cleared:
+            if screen.may_lose(shell, node, children):
+                raise _NeedsCareError
+            is_struct = peers.is_flax_struct(shell.type) and not hasattr(node, "__slots__")
+            if records_are_dicts and is_struct:
+                converters[shell.type] = struct_converter(shell, vars(node))
+        if records_are_dicts and shell.is_dict_like:
+            return convert_children({}, zip(shell.keys, children), depth)
+        return build(shell, convert_children(list(children), enumerate(children), depth))
+
+    def struct_converter(shell: Shell, first: dict[str, object]) -> _Converter:
+        """A struct's children are its attributes, which are quicker to copy than to ask JAX for."""
+        statics = [(name, value) for name, value in first.items() if name not in shell.keys]
+        size = len(first)
+
+        def convert_struct(node: object, depth: int) -> PyTree:
+            built = node.__dict__.copy()
+            if len(built) != size or depth > _SHALLOW:
+                return convert(node, depth)
+            for name, value in statics:
+                if built.pop(name, ABSENT) is not value:
+                    return convert(node, depth)
+            for name, child in built.items():
+                try:
+                    converter = converters[type(child)]
+                except KeyError:
+                    converter = learn(child)
+                if converter is not None:
+                    built[name] = converter(child, depth + 1)
+            return built
+
+        return convert_struct
+
+    return convert(tree, 0) if learn(tree) else tree
 
 
 def _as_builtin(shell: Shell, children: list[Any]) -> PyTree:
