@@ -20,12 +20,10 @@ if TYPE_CHECKING:
     from treekit import checkpoint as checkpoint
     from treekit import ragged as ragged
     from treekit import reverb as reverb
-    from treekit._debug.check.problems import Problem
-    from treekit._debug.check.targets import check
-    from treekit._debug.describe.description import describe
-    from treekit._debug.diff.differences import Difference
-    from treekit._debug.diff.functions import assert_same, diff
-    from treekit._debug.recompiles.explain import RecompileWarning, explain_recompiles
+    from treekit._debug.check import Problem, check
+    from treekit._debug.describe import describe
+    from treekit._debug.diff import Difference, assert_same, diff
+    from treekit._debug.recompiles import RecompileWarning, explain_recompiles
 
 __all__ = [
     "Codec",
@@ -66,14 +64,14 @@ _register_moved_modules()
 # These load on first use, so that `import treekit` costs little more than `import jax`.
 _MODULES = ("acme", "checkpoint", "ragged", "reverb")
 _DEBUG = {
-    "check": "check.targets",
-    "describe": "describe.description",
-    "assert_same": "diff.functions",
-    "diff": "diff.functions",
-    "Difference": "diff.differences",
-    "Problem": "check.problems",
-    "RecompileWarning": "recompiles.explain",
-    "explain_recompiles": "recompiles.explain",
+    "check": "check",
+    "describe": "describe",
+    "assert_same": "diff",
+    "diff": "diff",
+    "Difference": "diff",
+    "Problem": "check",
+    "RecompileWarning": "recompiles",
+    "explain_recompiles": "recompiles",
 }
 
 if not TYPE_CHECKING:

@@ -13,6 +13,8 @@ _MOVED = {
     "_core.structure": ["_core.nodes.structure"],
     "_core.unregistered": ["_core.nodes.unregistered"],
     "_debug.differences": ["_debug.diff.differences"],
+    "_debug.outline": ["_debug.describe.outline"],
+    "_debug.parts": ["_debug.tree"],
     "_debug.problems": ["_debug.check.problems"],
     "checkpoint._rule": ["checkpoint.rules.rule"],
     "checkpoint._rules": ["checkpoint.rules.rules"],

@@ -1,4 +1,4 @@
-"""`python -m tests.benchmarks.bench_debug [assert_same describe recompiles scaling]`"""
+"""`python -m tests.benchmarks.bench_debug [assert_same describe recompiles block scaling]`"""
 
 import sys
 
@@ -72,12 +72,34 @@ def recompiles():
         harness.report(work, f"{figure}; {ours / theirs:.2f} × its time", "at most 1.5 ×", met)
 
 
+def block():
+    for leaves, tree in ((1000, parameters(1000)), (1, {"layer_0": {"w_0": jnp.ones((16, 16))}})):
+        call = harness.blocking(jax.jit(lambda tree: tree["layer_0"]["w_0"].sum()), tree)
+        calls = 20 if leaves > 1 else 1000
+
+        def bare(call=call, calls=calls):
+            for _ in range(calls):
+                call()
+
+        # Entering and leaving the block are timed too.
+        def watched(bare=bare):
+            with tk.explain_recompiles():
+                bare()
+
+        ours, theirs = (time / calls for time in harness.seconds(watched, bare, rounds=41))
+        figure = f"{harness.show_time(ours)}; bare {harness.show_time(theirs)}"
+        work = f"a cached call in a block of explain_recompiles, {leaves:,} leaves"
+        met = ours <= 1.05 * theirs
+        harness.report(work, f"{figure}; {ours / theirs:.2f} × its time", "at most 1.05 ×", met)
+
+
 def scaling():
     works = {
         "describe": lambda a, b, renamed: repr(tk.describe(a)),
         "describe(stats=True) as HTML": lambda a, b, _: tk.describe(a, stats=True)._repr_html_(),
         "assert_same": lambda a, b, renamed: tk.assert_same(a, b),
         "diff, every layer renamed": lambda a, b, renamed: str(tk.diff(a, renamed)),
+        "diff, every leaf cast": lambda a, b, renamed: str(tk.diff(a, jax.tree.map(np.float16, b))),
         "check": lambda a, b, renamed: tk.check(a),
     }
     times = {work: [] for work in works}
@@ -95,6 +117,6 @@ def scaling():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (assert_same, describe, recompiles, scaling)}
+    parts = {part.__name__: part for part in (assert_same, describe, recompiles, block, scaling)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -73,7 +73,7 @@ def test_show_folds_layers_and_reads_no_tensor(run, monkeypatch):
 def test_show_as_json(run):
     ck.save("n.npz", {"a": {"w": np.array([1, 3, np.nan, np.inf], np.float32)}, "x": np.nan})
     shown = run("show n.npz --json --stats")
-    stats = {"min": 1, "max": 3, "mean": 2, "nan": 1, "inf": 1}
+    stats = {"min": 1, "max": 3, "mean": 2, "norm": 10**0.5, "nan": 1, "inf": 1, "first_nan": [2]}
     assert (shown["format"], shown["count"]) == ("npz", 2)
     assert shown["tensors"]["a.w"] == {
         "shape": [4],
@@ -132,6 +132,43 @@ def test_diff_finds_each_kind(run):
     assert "value: values: 2 of 3 differ, largest error 1 at [2]" in run(
         "diff a.npz b.msgpack", status=1
     )
+
+
+def test_diff_folds_its_report_but_not_its_json(run):
+    layers = {f"layers.{n}.w": ramp(2) for n in range(27)}
+    ck.save("a.npz", {**layers, "step": 1, "z": ramp(1)})
+    ck.save("b.npz", {**{name: x.astype(np.float16) for name, x in layers.items()}, "step": 3})
+    assert run("diff a.npz b.npz", status=1).splitlines()[1:] == [
+        "  z: only on the left: float32[1]",
+        "  layers.{0 … 26}.w: dtype float32 vs float16 (27 times)",
+        "  step: value 1 vs 3, off by 2",
+    ]
+    differences = run("diff a.npz b.npz --json", status=1)["differences"]
+    assert len(differences) == 29
+    assert {d["name"]: d["error"] for d in differences if d["error"]} == {"step": 2}
+
+
+def test_diff_skips_names_and_ignores_kinds(run):
+    np.savez("a.npz", **{"net.rngs.value": ramp(2), "w": ramp(2), "odd": None, "old": ramp(1)})
+    ck.save("b.npz", {"net": {"rngs": ramp(3)}, "w": ramp(2, dtype=np.float16)})
+
+    def left_over(options):
+        report = run(f"diff a.npz b.npz --json --skip odd {options}", status=1)
+        return sorted((d["name"], d["kind"]) for d in report["differences"])
+
+    assert left_over("--skip **.rngs") == [("old", "only_left"), ("w", "dtype")]
+    assert left_over("--skip **.value --ignore only_left") == [("w", "dtype")]
+    assert left_over("--ignore dtype,shape") == [("old", "only_left")]
+    done = run("diff a.npz b.npz --skip o* --skip net --ignore dtype")
+    assert done == "No differences in 1 tensor (3 skipped).\n"
+    assert "Did you mean 'dtype'" in run("diff a.npz b.npz --ignore dtypes", status=2)
+
+
+def test_show_and_diff_a_part(run):
+    ck.save("state.npz", {"params": {"w": ramp(2)}, "step": 1})
+    ck.save("params.npz", {"w": ramp(2)})
+    assert list(run("show state.npz --at params --json")["tensors"]) == ["w"]
+    run("diff state.npz params.npz --at params")
 
 
 def test_diff_with_tolerances_and_rules(run):

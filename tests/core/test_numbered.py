@@ -34,9 +34,9 @@ def test_numbers_sort_as_numbers():
 
 
 def test_only_numbered_siblings_change_places():
-    names = ["stem", "conv1", "relu1", "conv2", "h.10.w", "h.2.b", "h.2.a", "head"]
+    names = ["stem", "conv1", "relu1", "conv2", "h.10.w", "h.2.b", "h.2.a", "h.2", "h.2"]
     ordered = [names[index] for index in reading_order(names)]
-    assert ordered == ["stem", "conv1", "relu1", "conv2", "h.2.b", "h.2.a", "h.10.w", "head"]
+    assert ordered == ["stem", "conv1", "relu1", "conv2", "h.2.b", "h.2.a", "h.2", "h.2", "h.10.w"]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from tests.debug.trees import (
     nested,
     sharded,
 )
-from tests.support import python_environment
+from tests.support import python_environment, require
 from treekit._core.compat import enable_x64
 from treekit._debug.describe import stats
 from treekit.ragged import Ragged
@@ -96,7 +96,7 @@ def test_numbered_names_and_alternating_layers_fold():
 def test_depth():
     tree = {"a": {"b": {"c": np.float32([1, np.nan, 3])}}}
     assert words(tree, depth=1, stats=True).startswith(
-        "dict 1 NaN a: dict … 1 child [1, 3] mean 2 1 NaN 1 array"
+        "dict 1 NaN a: dict … 1 child [1, 3] mean 2 norm 3.16 1 NaN 1 array"
     )
     assert len(picture(tree, depth=0).splitlines()) == 2
     for depth in (-1, 1.5, "2"):
@@ -138,16 +138,22 @@ def test_no_array_is_read_without_stats():
 @pytest.mark.parametrize(
     ("values", "dtype", "expected"),
     [
-        ([1, 2, np.nan, np.inf, -np.inf, 6], np.float32, "[1, 6] mean 3 1 NaN 2 inf"),
-        ([1, 2, np.nan, 6], jnp.bfloat16, "[1, 6] mean 3 1 NaN"),
-        ([1, 2, np.nan, 6], jnp.float8_e4m3fn, "[1, 6] mean 3 1 NaN"),
-        ([1] * 1000, jnp.bfloat16, "all 1"),
-        ([3e38, 3e38, 3e38, 1e38], np.float32, "[1e+38, 3e+38] mean 2.5e+38"),
-        ([np.nan, np.nan], np.float32, "2 NaN"),
-        ([2**31 - 1, 2**31 - 3], np.int32, "[2147483645, 2147483647] mean 2.15e+09"),
-        ([2**32 - 1, 1], np.uint32, "[1, 4294967295] mean 2.15e+09"),
-        ([True, False, False, False], bool, "[0, 1] mean 0.25"),
-        ([3 + 4j, 1], np.complex64, "[1, 5] mean 3"),
+        (
+            [1, 2, np.nan, np.inf, -np.inf, 6],
+            np.float32,
+            "[1, 6] mean 3 norm 6.4 1 NaN at [2] 2 inf",
+        ),
+        ([1, 2, np.nan, 6], jnp.bfloat16, "[1, 6] mean 3 norm 6.4 1 NaN at [2]"),
+        ([1, 2, np.nan, 6], jnp.float8_e4m3fn, "[1, 6] mean 3 norm 6.4 1 NaN at [2]"),
+        ([1] * 1000, jnp.bfloat16, "all 1 norm 31.6"),
+        ([3e38, 3e38, 3e38, 1e38], np.float32, "[1e+38, 3e+38] mean 2.5e+38 norm 5.29e+38"),
+        ([3e-30, -4e-30], np.float32, "[-4e-30, 3e-30] mean -5e-31 norm 5e-30"),
+        ([[0, 0, 0], [0, 0, np.nan]] * 2, np.float32, "all 0 2 NaN, first at [1,2]"),
+        ([np.nan, np.nan], np.float32, "2 NaN, first at [0]"),
+        ([2**31 - 1, 2**31 - 3], np.int32, "[2147483645, 2147483647] mean 2.15e+09 norm 3.04e+09"),
+        ([2**32 - 1, 1], np.uint32, "[1, 4294967295] mean 2.15e+09 norm 4.29e+09"),
+        ([True, False, False, False], bool, "[0, 1] mean 0.25 norm 1"),
+        ([3 + 4j, 1], np.complex64, "[1, 5] mean 3 norm 5.1"),
     ],
 )
 def test_stats(place, values, dtype, expected):
@@ -175,7 +181,66 @@ def test_a_run_pools_its_stats_but_a_layer_with_a_nan_stands_out():
     layers = [{"w": np.full(2, float(i))} for i in range(9)]
     layers[4]["w"][0] = np.nan
     text = words(layers, stats=True)
-    assert "0 … 3: 4 × dict w: float64[2] numpy [0, 3] mean 1.5 4: dict 1 NaN" in text
+    assert "0 … 3: 4 × dict w: float64[2] numpy [0, 3] mean 1.5 norm 2.65 4: dict 1 NaN" in text
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e3, 1e-20, 0])
+@pytest.mark.parametrize("depth", [None, 1])
+def test_a_layer_of_another_scale_leaves_its_run(scale, depth):
+    rng = np.random.default_rng(0)
+    layers = [{"w": rng.normal(0, 1 + i, 16).astype("f4"), "b": np.ones(4)} for i in range(12)]
+    assert re.findall(r"^[├└]─ (.*?):", picture(layers, stats=True), re.M) == ["0 … 11"]
+    layers[5]["w"] *= scale
+    text = picture(layers, stats=True, depth=depth)
+    assert re.findall(r"^[├└]─ (.*?):", text, re.M) == ["0 … 4", "5", "6 … 11"]
+
+
+def test_the_first_nan_is_found_past_a_chunk_and_under_a_mask():
+    x = np.zeros((300, 500), np.float32)
+    x[0, 0], x[250, 7], x[299, 0] = np.inf, np.nan, np.nan
+    assert "2 NaN, first at [250,7] 1 inf" in words(x, stats=True)
+    assert "first at [0,299]" in words(x.T, stats=True)
+    assert "1 NaN at [2]" in words(np.ma.array([np.nan, 1, np.nan], mask=[1, 0, 0]), stats=True)
+    values = jnp.array([[1.0, 1], [1, np.nan], [np.nan, 1], [np.nan, 1]])
+    for array in (values, sharded(values, "data")):
+        assert "1 NaN at [1,1]" in words(Ragged.from_lengths(array, [1, 1]), stats=True)
+    assert "float32[] 1 NaN 1 array" in words(sharded(jnp.float32(np.nan)), stats=True).replace(
+        " replicated over data=2,model=2", ""
+    )
+
+
+def test_many_dotted_names_nest_and_a_few_stay_as_they_are():
+    flat = {f"model.layers.{n}.{name}": np.ones(2) for n in range(30) for name in "wb"}
+    text = words({**flat, "model.head": 1, "model.head.w": 2})
+    assert "dict (nested at the dots) model: dict head: int 1 head.w: int 2" in text
+    assert "layers.0 … 29: dict of 30 × dict b: float64[2] numpy w: float64[2]" in text
+    assert "0.5: int 1" in words({"0.5": 1, "0.1": 2})
+
+
+def test_torch_models():
+    torch = require("torch")
+    nn = torch.nn
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(12))
+    model = nn.ModuleDict({"embed": nn.Embedding(9, 4), "h": blocks, "head": nn.Linear(4, 9)})
+    assert "h.0 … 11: dict of 12 × dict 0: dict weight: float32[4,4]" in words(model.state_dict())
+    model["head"].weight = model["embed"].weight
+    text = words({"model": model}, stats=True)
+    assert "h.0 … 11: ModuleList of 12 × Sequential 0: Linear weight: float32[4,4] [" in text
+    assert "weight: float32[9,4] (same object as embed.weight)" in text
+    assert f"{sum(p.numel() for p in model.parameters())} elements" in text
+    assert "weight: float32[None]" in words(nn.LazyLinear(2), stats=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_odd_torch_tensors():
+    torch = require("torch")
+    rows = [torch.ones(2, 3), torch.ones(5, 3)]
+    for layout in (torch.jagged, torch.strided):
+        text = words(torch.nested.nested_tensor(rows, layout=layout), stats=True)
+        assert ("float32[2,None,3]" if layout == torch.jagged else "float32[2,None,") in text
+        assert "21 elements, 84 B" in text
+    odd = [torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.tensor([3 + 4j]).conj()]
+    assert "complex64[1] = 5 3 arrays, 7 elements" in words(odd, stats=True)
 
 
 def test_ragged_has_its_ragged_shape_and_no_spare_capacity_in_its_stats():
@@ -183,7 +248,7 @@ def test_ragged_has_its_ragged_shape_and_no_spare_capacity_in_its_stats():
     for array in (values, sharded(values, "data")):
         text = words({"r": Ragged.from_lengths(array, [2, 1])}, stats=True)
         assert "r: Ragged float32[2,None,1] capacity=4" in text
-        assert "[1, 6] mean 3 1 array" in text
+        assert "[1, 6] mean 3 norm 6.4 1 array" in text
     deep = Ragged.from_lengths(Ragged.from_lengths(values, [2, 1]), [1])
     assert "Ragged float32[1,None,None,1] capacity=4 [1, 2]" in words(deep, stats=True)
     assert "Ragged float32[1,None,None,1]" in words(jax.eval_shape(lambda: deep), stats=True)

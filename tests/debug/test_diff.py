@@ -64,9 +64,9 @@ def test_five_differences_are_all_named():
         "5 differences, left vs right:",
         "  old: only on the left: 1",
         "  layer.heads: static 4 vs 8",
+        "  seq: type list vs tuple",
         "  layer.w: shape [2] vs [3]",
         "  n: dtype int32 vs int8",
-        "  seq: type list vs tuple",
     ]
     assert [(d.left, d.right) for d in tk.diff(a, b)] == [
         (1, None),

@@ -10,14 +10,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
+from flax.training.train_state import TrainState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treekit as tk
 from tests.debug.trees import Custom, Hostile, Layer, Opaque, Picky, Scaled, nested, sharded
-from treekit._debug.recompiles.calls import Recorder
+from treekit._debug.recompiles.calls import Signature, record
 from treekit.ragged import Ragged
 
 X = np.ones(4, np.float32)
@@ -27,6 +29,16 @@ X = np.ones(4, np.float32)
 class Config:
     rate: float = 0.1
     activation: object = None
+
+
+class NeverEqual(tuple):
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other):
+        return False
+
+    def __ne__(self, other):
+        return True
 
 
 class Probe:
@@ -91,6 +103,29 @@ def fresh():
             *(Custom(X, (*range(5000), n, *range(5000))) for n in "ab"),
             "state: static data of Custom: 'a' → 'b'",
         ),
+        (
+            *(Scaled(X, linen.Dense(2).apply) for _ in range(2)),
+            "state.scale: static is a fresh Dense.apply",
+        ),
+        (
+            *(Scaled(X, linen.Dense(n).apply) for n in (2, 3)),
+            "state.scale: static Dense.features: 2 → 3",
+        ),
+        (*(Scaled(X, [].append) for _ in range(2)), "state.scale: static append"),
+        (
+            *(Custom(X, collections.OrderedDict.fromkeys(keys)) for keys in ("ab", "ba")),
+            "state: static data of Custom: OrderedDict(",
+        ),
+        (*(Custom(X, NeverEqual()) for _ in range(2)), "state: static data of Custom: is a fresh"),
+        (
+            *(Scaled(X, optax.adam(rate)) for rate in (0.25, 0.125)),
+            "state.scale: static update_fn closes over step_size: -0.25 → -0.125",
+        ),
+        (
+            *(Scaled(X, functools.partial(round, ndigits=n)) for n in (1, 2)),
+            "state.scale: static functools.partial(<built-in function round>, ndigits=1) → ",
+        ),
+        (*(Scaled(X, Opaque([n])) for n in (1, 2)), "state.scale: static Opaque.x[0]: 1 → 2"),
         (*(jax.tree_util.Partial(abs, x) for x in (X, X[:1])), "state.0.0: shape [4] → [1]"),
         (
             *(jax.tree_util.Partial(fresh(), X) for _ in range(2)),
@@ -138,6 +173,16 @@ def test_static_arguments(options):
     probe(X, 1)
     assert probe(X, 1.0) == ["config: static 1 → 1.0"]
     assert probe.traces == 5
+
+
+def test_a_train_state_names_its_apply_fn_and_its_optimiser():
+    def state(tx):
+        return TrainState.create(apply_fn=linen.Dense(2).apply, params={"w": X}, tx=tx)
+
+    probe, tx = Probe(), optax.sgd(0.1)
+    probe(state(tx))
+    assert [line.partition(":")[0] for line in probe(state(tx))] == ["state.apply_fn"]
+    assert probe(state(optax.sgd(0.5)))[1].endswith("closes over step_size: -0.1 → -0.5")
 
 
 def test_a_static_argument_changed_in_place():
@@ -306,19 +351,20 @@ def test_no_argument_is_kept_alive():
 def test_no_static_value_is_kept_alive_but_by_jax():
     values = [Opaque(1), fresh(), Config(activation=Opaque(2))]
     references = [*map(weakref.ref, values), weakref.ref(values[2].activation)]
-    recorder = Recorder(jax.jit(lambda node, config: 0, static_argnums=1))
-    call = recorder.record((Scaled(X, (values[0], [values[1]])), values[2]), {})
+    signature = Signature(lambda node, config: 0, static_numbers=[1])
+    call = record(signature, (Scaled(X, (values[0], [values[1]])), values[2]), {})
     del values
     gc.collect()
-    assert call.arguments.children
+    assert call.arguments.nodes
     assert [reference() for reference in references] == [None] * 4
 
 
 def test_the_warning_points_at_the_call_and_stays_short():
     step = tk.explain_recompiles(jax.jit(lambda tree: 0))
     step([X] * 100)
+    assert causes(step, [X[:1]] * 100) == ["tree.0 … 99: shape [4] → [1] (100 times)"]
     with pytest.warns(tk.RecompileWarning, match="and 80 more$") as caught:
-        step([X[:1]] * 100)
+        step([np.ones(5 + i, np.float32) for i in range(100)])
     assert caught[0].filename == __file__
 
 

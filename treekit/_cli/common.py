@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from treekit._core.errors import tree_error
-from treekit._debug.describe.outline import show_bytes
-from treekit._debug.wording import show_count
+from treekit._debug.wording import show_bytes, show_count
 from treekit.checkpoint import _lazy, _open
 from treekit.checkpoint._entry import Checkpoint, Entry
 from treekit.checkpoint._subtrees import beside

@@ -3,79 +3,143 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from treekit._cli.common import PATH_HELP, Unread, not_negative, print_json, progress, total_bytes
+from treekit._cli import common
 from treekit._core.errors import raise_faults
-from treekit._core.paths import printable
-from treekit._debug.diff.functions import diff as diff_leaves
+from treekit._core.paths import Path, printable
+from treekit._core.patterns import Patterns
+from treekit._debug.diff.differences import Difference
+from treekit._debug.diff.functions import kinds_to_ignore
+from treekit._debug.diff.leaves import LeafComparer
+from treekit._debug.diff.report import report_lines
+from treekit._debug.diff.values import Tolerance
 from treekit._debug.wording import show_count
 from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint, Entry, unreadable_faults
 from treekit.checkpoint.rules.apply import apply_rules
-from treekit.checkpoint.rules.rules import as_rules
 
 SUMMARY = "compare two checkpoints by name"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("left", metavar="A", help=PATH_HELP)
+    add("left", metavar="A", help=common.PATH_HELP)
     add("right", metavar="B", help="the checkpoint to compare it with")
-    add("--rules", metavar="FILE", help="TOML rules to apply to A first")
-    tolerance = not_negative(float, "a number")
+    common.add_rule_arguments(parser, "A")
+    tolerance = common.not_negative(float, "a number")
     add("--rtol", metavar="X", type=tolerance, default=0.0, help="tolerance, relative to B")
     add("--atol", metavar="X", type=tolerance, default=0.0, help="absolute tolerance")
+    add(
+        "--skip",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="leave out the names that match, such as '**.rngs'; may be repeated",
+    )
+    add(
+        "--ignore",
+        metavar="KIND",
+        action="append",
+        default=[],
+        help="leave out one kind of difference: only_left, only_right, type, shape, dtype or "
+        "value; may be repeated",
+    )
 
 
-def diff(left: str, right: str, rules: str | None, rtol: float, atol: float, as_json: bool) -> int:
+class _Pair(NamedTuple):
+    name: str
+    left: Entry | None
+    right: Entry | None
+
+
+def diff(
+    left: str,
+    right: str,
+    at: str | None,
+    others: Sequence[tuple[str, str]],
+    rules: Sequence[str],
+    inverse: bool,
+    skip_drops: bool,
+    rtol: float,
+    atol: float,
+    skip: Sequence[str],
+    ignore: Sequence[str],
+    as_json: bool,
+) -> int:
     """Compare two checkpoints by name. Exit 0 if they are the same, 1 if not, 2 on an error."""
-    ours, theirs = _planned(left, rules), _open.open(right)
-    raise_faults(unreadable_faults(theirs))
-    count = len(ours)
-    differences = list(_compare(ours, theirs, rtol, atol))
+    ignored = [*kinds_to_ignore(kind for text in ignore for kind in text.split(",")), "weak_type"]
+    passes = common.read_rules(rules, inverse, skip_drops)
+    ours, _, faults, _ = apply_rules(common.open_with(left, at, others), passes)
+    raise_faults(faults)
+    theirs = _open.open(right)
+    skipped = _drop(skip, ours, theirs)
+    raise_faults(unreadable_faults(ours) + unreadable_faults(theirs))
+    count, differences, records = len(ours), [], []
+    with common.progress("Comparing", common.total_bytes(ours)) as advance:
+        for pair in _pairs(ours, theirs):
+            for found in _compare(pair, LeafComparer(Tolerance(rtol, atol), ignored)):
+                differences.append(found)
+                records.append(_record(pair, found))
+            advance(pair.left.nbytes if pair.left else 0)
     if as_json:
-        print_json({"same": not differences, "differences": differences})
+        common.print_json({"same": not differences, "differences": records})
     elif differences:
         print(printable(f"{show_count(len(differences), 'difference')}, {left} vs {right}:"))
-        for difference in differences:
-            print(printable(f"  {difference['name'] or '<root>'}: {difference['message']}"))
+        print(*(f"  {line}" for line in report_lines(differences)), sep="\n")
     else:
-        print(f"No differences in {show_count(count, 'tensor')}.")
+        left_out = f" ({skipped:,} skipped)" if skipped else ""
+        print(f"No differences in {show_count(count, 'tensor')}{left_out}.")
     return 1 if differences else 0
 
 
-def _planned(path: str, rules: str | None) -> Checkpoint:
-    result, _, faults, _ = apply_rules(_open.open(path), as_rules(rules))
-    raise_faults(faults + unreadable_faults(result))
-    return result
+def _drop(skip: Sequence[str], *checkpoints: Checkpoint) -> int:
+    """Take out the entries that `skip` matches, and count the first checkpoint's."""
+    patterns, before = Patterns(dict(enumerate(skip))), len(checkpoints[0])
+    names = {name for checkpoint in checkpoints for name in checkpoint if patterns.matches(name)}
+    for checkpoint in checkpoints:
+        # The other side may have the name without the `value` that an NNX variable adds.
+        names.update(short for short, name in checkpoint.long_names.items() if name in names)
+    for checkpoint in checkpoints:
+        for name in names:
+            checkpoint.entries.pop(name, None)
+    return before - len(checkpoints[0])
 
 
-def _compare(left: Checkpoint, right: Checkpoint, rtol: float, atol: float) -> Iterator[Any]:
-    """One pair at a time. It empties `left`, so that what a rule holds for an entry is freed."""
+def _pairs(left: Checkpoint, right: Checkpoint) -> Iterator[_Pair]:
+    """It empties `left` as it goes, so that what a rule holds for an entry is freed."""
     unseen = dict(right.entries)
     short = {name: short for short, name in left.long_names.items()}
-    with progress("Comparing", total_bytes(left)) as advance:
-        for name in list(left):
-            entry = left.entries.pop(name)
-            # Either side may have the `value` that an NNX variable adds.
-            spellings = (name, right.long_names.get(name), short.get(name))
-            other = next((unseen.pop(spelt) for spelt in spellings if spelt in unseen), None)
-            if other is None:
-                yield _record(name, "only_left", entry, None, f"only on the left: {entry}")
-            else:
-                for found in diff_leaves([_leaf(entry)], [_leaf(other)], rtol, atol, "weak_type"):
-                    yield _record(name, found.kind, entry, other, str(found).partition(": ")[2])
-            advance(entry.nbytes)
-    for name, entry in unseen.items():
-        yield _record(name, "only_right", None, entry, f"only on the right: {entry}")
+    for name in list(left):
+        spellings = (name, right.long_names.get(name), short.get(name))
+        other = next((unseen.pop(spelt) for spelt in spellings if spelt in unseen), None)
+        yield _Pair(name, left.entries.pop(name), other)
+    yield from (_Pair(name, None, entry) for name, entry in unseen.items())
 
 
-def _leaf(entry: Entry) -> Any:
-    return Unread(entry.data) if entry.form == "array" else entry.read()
+def _compare(pair: _Pair, comparer: LeafComparer) -> list[Difference]:
+    """The differences, without the two sides, which would keep the tensors in memory."""
+    path = (pair.name,) if pair.name else ()
+    if pair.right is None:
+        comparer.note(path, "only_left", None, None, f"only on the left: {pair.left}")
+    elif pair.left is None:
+        comparer.note(path, "only_right", None, None, f"only on the right: {pair.right}")
+    else:
+        comparer.compare_leaves(path, _leaf(pair.left), _leaf(pair.right))
+    return [Difference(Path(path), x.kind, None, None, x._words, x.error) for x in comparer.found]
 
 
-def _record(name: str, kind: str, left: Entry | None, right: Entry | None, message: str) -> Any:
-    sides = {"left": left and str(left), "right": right and str(right)}
-    return {"name": name, "kind": kind, **sides, "message": message}
+def _leaf(entry: Entry) -> object:
+    return common.Unread(entry.data) if entry.form == "array" else entry.read()
+
+
+def _record(pair: _Pair, found: Difference) -> dict[str, object]:
+    return {
+        "name": pair.name,
+        "kind": found.kind,
+        "left": pair.left and str(pair.left),
+        "right": pair.right and str(pair.right),
+        "message": found._words,
+        "error": common.scalar_json(found.error),
+    }

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 import jax
+import numpy as np
 
 from treekit._cli.common import (
     PATH_HELP,
@@ -18,7 +18,7 @@ from treekit._cli.common import (
     scalar_json,
     total_bytes,
 )
-from treekit._core.leaves import dtype_kind
+from treekit._core.dtypes import dtype_kind
 from treekit._core.paths import printable
 from treekit._debug.describe.description import describe
 from treekit._debug.describe.stats import Stats, measure, merge
@@ -32,12 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help=PATH_HELP)
     add("--depth", metavar="N", type=not_negative(int, "a whole number"), help="levels to show")
-    add("--stats", action="store_true", help="read the data: range, mean, NaNs and infinities")
+    add("--stats", action="store_true", help="read the data: range, mean, norm, NaNs, infinities")
+    add("--at", metavar="NAME", help="show only the part under this name")
 
 
-def show(path: str, depth: int | None, stats: bool, as_json: bool) -> int:
+def show(path: str, depth: int | None, stats: bool, at: str | None, as_json: bool) -> int:
     """List a checkpoint's tensors. Without --stats, none of them is read."""
-    checkpoint = _open.open(path)
+    checkpoint = _open.open(path, at=at)
     with progress("Reading", total_bytes(checkpoint) if stats else 0) as advance:
         if as_json:
             document = _document(checkpoint, depth, advance if stats else None)
@@ -62,8 +63,8 @@ class Unreadable:
     """Its class's name is what the picture shows."""
 
 
-def _tree(checkpoint: Checkpoint, advance: Advance) -> Any:
-    def leaf(name: str, _: Any) -> Any:
+def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
+    def leaf(name: str, _: object) -> object:
         entry = checkpoint[name]
         if entry.form == "array":
             return Unread(_lazy.watched(entry.data, advance))
@@ -77,14 +78,14 @@ def _tree(checkpoint: Checkpoint, advance: Advance) -> Any:
     return _with_text_keys(_nesting.fill(nesting, leaf))
 
 
-def _with_text_keys(node: Any) -> Any:
+def _with_text_keys(node: object) -> object:
     """A file may mix kinds of key, which the picture would flag as a problem for JAX."""
     if isinstance(node, dict):
         return {str(key): _with_text_keys(child) for key, child in node.items()}
     return type(node)(map(_with_text_keys, node)) if isinstance(node, list | tuple) else node
 
 
-def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None) -> Any:
+def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None) -> object:
     """Each name, cut at `depth`, with its entry or with the totals of what lies beneath it."""
     groups: dict[str, dict[str, Entry]] = {}
     for name, entry in checkpoint.items():
@@ -92,17 +93,13 @@ def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None
     tensors = {}
     for name, group in groups.items():
         if list(group) != [name]:
-            fields: dict[str, Any] = {"count": len(group), "bytes": total_bytes(group)}
+            fields: dict[str, object] = {"count": len(group), "bytes": total_bytes(group)}
         elif group[name].form in ("number", "constant"):
             fields = {**entry_json(group[name]), "value": scalar_json(group[name].read())}
         else:
             fields = entry_json(group[name])
         if advance and (stats := merge(_stats(entry, advance) for entry in group.values())):
-            ends = {"min": stats.low, "max": stats.high, "mean": stats.mean}
-            fields["stats"] = {
-                key: scalar_json(v) if stats.finite else None for key, v in ends.items()
-            }
-            fields["stats"].update(nan=stats.nans, inf=stats.infinities)
+            fields["stats"] = _stats_json(stats, group[name] if list(group) == [name] else None)
         tensors[name] = fields
     return {
         "path": str(checkpoint.paths[0]),
@@ -112,6 +109,16 @@ def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None
         "metadata": checkpoint.extra,
         "tensors": tensors,
     }
+
+
+def _stats_json(stats: Stats, entry: Entry | None) -> dict[str, object]:
+    """Only a single `entry` has an index for its first NaN."""
+    figures = {"min": stats.low, "max": stats.high, "mean": stats.mean, "norm": stats.norm}
+    first_nan = None
+    if entry is not None and stats.first_nan is not None:
+        first_nan = list(map(int, np.unravel_index(stats.first_nan, entry.shape)))
+    fields = {key: scalar_json(value) if stats.finite else None for key, value in figures.items()}
+    return {**fields, "nan": stats.nans, "inf": stats.infinities, "first_nan": first_nan}
 
 
 def _stats(entry: Entry, advance: Advance) -> Stats | None:

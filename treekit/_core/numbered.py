@@ -36,12 +36,13 @@ def reading_order(names: Sequence[str]) -> list[int]:
     pending = [(0, list(range(len(names))))]
     while pending:
         depth, indices = pending.pop()
+        if len(indices) < 2 or depth > len(paths[indices[0]]):
+            order += indices
+            continue
         branches: dict[str, list[int]] = {}
-        for index in indices:
-            if len(indices) == 1 or len(paths[index]) == depth:
-                order.append(index)
-            else:
-                branches.setdefault(paths[index][depth], []).append(index)
+        for index in indices:  # no segment is a dot, so a dot can stand for a name's end
+            segment = paths[index][depth] if depth < len(paths[index]) else "."
+            branches.setdefault(segment, []).append(index)
         pending += [(depth + 1, branches[key]) for key in reversed(_sort_in_place(branches))]
     return order
 

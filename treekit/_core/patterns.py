@@ -107,7 +107,7 @@ def __getattr__(name):  # type: ignore[no-untyped-def]  # TRANSITION
         "Selector": s.Selector,
         "is_inexact_array": s.is_inexact_array,
         "mark_leaves": lambda tree, where, registry: zip(*s.pick(tree, where, registry)[:2]),
-        "selectors": lambda where, tree=None, registry="auto": s._choices(
+        "selectors": lambda where, tree=None, registry="auto": s.choices_in(
             where, lambda choices: s._pick(tree, choices, registry), False
         ),
     }.get(name) or object.__getattribute__(s, name)

@@ -110,14 +110,22 @@ def tensor_dtype(dtype: Any) -> DType:
 
 
 def tensor_shape(tensor: Any) -> Shape:
-    """A nested tensor's rows differ in shape, so its other axes are -1."""
-    if tensor.is_nested:
+    """An axis is -1 if a nested tensor's rows may differ along it, or it has no length yet."""
+    if _is_uninitialized(tensor):
+        return (-1,)
+    if tensor.is_nested and tensor.layout == sys.modules["torch"].strided:
         return (tensor.size(0), *[-1] * (tensor.dim() - 1))
-    return tuple(tensor.shape)
+    return tuple(length if isinstance(length, int) else -1 for length in tensor.shape)
+
+
+def _is_uninitialized(tensor: object) -> bool:
+    return _is_instance(tensor, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
 def tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
     """Why `tensor_to_numpy` can't read it, and the remedy."""
+    if _is_uninitialized(tensor):
+        return "this lazy module's tensor has no values yet.", "Call the module once first."
     if tensor.is_meta:
         return "this meta tensor has no values.", "Use a tensor on a real device."
     if tensor.is_nested:
@@ -160,3 +168,27 @@ def arrays_remedy(holder: object) -> str:
     if _is_from(type(holder), "flax.nnx."):
         return "Pass nnx.state(model) instead."
     return "Make it a dataclass, or register its class with JAX."
+
+
+def torch_contents(module: Any) -> tuple[dict[str, object], dict[str, type]]:
+    """A module's own tensors, in which ties show, and its submodules' classes, by dotted name."""
+    inner = module.named_modules(remove_duplicate=False)
+    return module.state_dict(keep_vars=True), {name: type(part) for name, part in inner}
+
+
+# What a picture leaves out
+
+_VARIABLE_DEFAULTS = {"eager_sharding": True, "hijax": False, "ref": False}
+
+
+def is_nnx_ledger(key: object) -> bool:
+    """Whether it names the child, with no leaves, in which an NNX module notes its trace."""
+    return type(key) is str and key == "_pytree__state"
+
+
+def is_noise(node: object, name: str, value: object) -> bool:
+    """Whether a static field is one that its library puts on every node of its kind."""
+    if name == "marker":
+        return index_marker(node) is not None
+    is_default = name in _VARIABLE_DEFAULTS and value is _VARIABLE_DEFAULTS[name]
+    return is_default and _is_from(type(node), "flax.nnx.")

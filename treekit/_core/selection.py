@@ -93,7 +93,7 @@ def pick(
     def picker(choices: list[Choice]) -> Picked:
         return _pick(tree, choices, registry)
 
-    return picker(_choices(where, picker, prefer_patterns))
+    return picker(choices_in(where, picker, prefer_patterns))
 
 
 def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool = False) -> Picked:
@@ -107,16 +107,16 @@ def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool 
     def picker(choices: list[Choice]) -> Picked:
         return _pick(ordered, [str(c) if isinstance(c, Path) else c for c in choices], registry)
 
-    return picker(_choices(where, picker, prefer_patterns))
+    return picker(choices_in(where, picker, prefer_patterns))
 
 
-def _choices(where: object, picker: _Picker, prefer_patterns: bool) -> list[Choice]:
+def choices_in(where: object, picker: _Picker, prefer_patterns: bool) -> list[Choice]:
     if isinstance(where, (str, Path)) or callable(where):
         return [where]
     if isinstance(where, tuple) and _is_path(where, picker, prefer_patterns):
         return [Path(where)]
     if isinstance(where, (list, tuple, set, frozenset, KeysView)):
-        return [choice for item in where for choice in _choices(item, picker, prefer_patterns)]
+        return [choice for item in where for choice in choices_in(item, picker, prefer_patterns)]
     raise tree_error(
         None,
         f"{show_value(where)} is not a pattern, a path, a class or a predicate.",
@@ -169,9 +169,9 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
         if paths:
             matches = matches.union(paths.get(node.path, ()))
         if classes:
-            matches = matches.union(i for i, cls in classes if _is_instance(node.value, cls))
+            matches = matches.union(i for i, cls in classes if is_instance(node.value, cls))
         if predicates and not matches:  # they are asked only of what nothing else has picked
-            matches = frozenset(itertools.islice((i for i, f in predicates if _ask(f, node)), 1))
+            matches = frozenset(itertools.islice((i for i, f in predicates if ask(f, node)), 1))
         if node.is_leaf:
             leaves.append(node)
             marks.append(bool(matches))
@@ -187,11 +187,11 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
     return Picked(leaves, marks, [choice for number, choice in numbered if number not in used])
 
 
-def _is_instance(value: object, cls: type) -> bool:
+def is_instance(value: object, cls: type) -> bool:
     return isinstance(value, cls) or peers.is_variable_state_of(value, cls)
 
 
-def _ask(predicate: Callable[[Node], object], node: Node) -> object:
+def ask(predicate: Callable[[Node], object], node: Node) -> object:
     try:
         return predicate(node)
     except (AttributeError, TypeError) as error:

@@ -1,123 +1,243 @@
-"""A static value, remembered well enough to compare it, without keeping it alive."""
+"""A static value, remembered well enough to say how another differs, but not kept alive."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import dataclasses
+import functools
+import gc
+import inspect
+import re
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import jax
+import numpy as np
+
+from treekit._core.hidden import attributes
+from treekit._core.leaves import is_array
 from treekit._core.nodes.statics import same_static
+from treekit._core.paths import printable, show_value
 from treekit._debug import wording
-from treekit._debug.tree import attributes
 
-_DEEPEST = 8
+_DEEPEST = 40
+_MOST_PARTS = 2_000  # a closure can lead to a whole data set, so the look into one stops here
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_CONTAINERS = (tuple, list, dict, collections.OrderedDict)
+_GONE = object()
 
 
-class Held:
-    """A weak reference wherever Python allows one, and what to go by once the value is gone.
+class Change(NamedTuple):
+    """The two parts that differ, and words for where they are. There are none for an index."""
+
+    where: str
+    left: Snapshot
+    right: Snapshot
+
+
+class Snapshot:
+    """A value's text and parts as they were, and a weak reference where Python allows one.
 
     JAX's cache keeps alive what it compiled for, so the value is mostly there while it matters.
     """
 
-    __slots__ = ("brief", "cls", "digest", "get", "items", "state", "text")
+    __slots__ = ("brief", "cls", "code", "digest", "get", "is_container", "parts", "text")
 
-    def __init__(self, value: Any, depth: int = 0) -> None:
-        self.cls: Any = type(value)
-        self.text = wording.full_text(value)
-        self.brief = wording.show_brief(value) if depth == 0 else ""
-        self.digest: int | None = None
-        self.items: list[Held] | None = None
-        self.state: Held | None = None
-        self.get: Callable[[], Any] = _gone
-        if (items := _items(value)) is not None and depth < _DEEPEST:
-            self.items = [Held(item, depth + 1) for item in items]
-            return
+    def __init__(self, value: object) -> None:
+        self._take(value, {}, depth=0, is_enclosed=False)
+        self.text, self.brief = wording.full_text(value), wording.show_brief(value)
+
+    def _take(
+        self, value: object, met: dict[int, tuple[object, Snapshot]], depth: int, is_enclosed: bool
+    ) -> None:
+        """`is_enclosed` is for what a function closes over, which plays no part in any `==`."""
+        self.cls: type = type(value)
+        self.code = value.__code__ if type(value) is types.FunctionType else None
+        self.digest = None if is_enclosed else hash_of(value)
+        self.parts: dict[str, Snapshot] = {}
+        self.is_container = any(self.cls.__eq__ is cls.__eq__ for cls in _CONTAINERS)
+        self.is_container = (self.is_container or self.cls is types.MethodType) and depth < _DEEPEST
+        is_needed = self.is_container and not is_enclosed
+        is_cut = False
+        for name, part in _parts(value):
+            if is_cut := not is_needed and (depth >= _DEEPEST or len(met) > _MOST_PARTS):
+                break
+            if id(part) not in met:
+                met[id(part)] = part, _BEING_TAKEN
+                inner = object.__new__(Snapshot)
+                inner._take(part, met, depth + 1, is_enclosed or self.code is not None)
+                met[id(part)] = part, inner
+            self.parts[name] = met[id(part)][1]
+        self.get: Callable[[], object] = lambda: _GONE
         try:
-            self.get = weakref.ref(value)
+            reference = weakref.ref(value)
+            self.get = lambda: _GONE if (alive := reference()) is None else alive
         except TypeError:
-            self.get = lambda: value
-            return
-        self.digest = hash_of(value)
-        if not self.compares_by_identity and attributes(value) and depth < _DEEPEST:
-            self.state = Held(attributes(value), depth + 2)
-
-    def __repr__(self) -> str:
-        return self.text
+            if not self.is_container and not (is_enclosed and gc.is_tracked(value)):
+                self.get = functools.partial(_identity, value)
+        if (self.parts or is_cut) and not (callable(value) and wording.name_of(value)):
+            self.text = wording.show_type(self.cls)
+            self.text += f" of {len(self.parts):,}" if self.is_container and not is_cut else ""
+        else:
+            self.text = wording.show_brief(value) if is_array(value) else wording.full_text(value)
 
     @property
     def compares_by_identity(self) -> bool:
-        return self.cls.__eq__ is object.__eq__
+        return inspect.getattr_static(self.cls, "__eq__") is object.__eq__
 
-    @property
-    def is_gone(self) -> bool:
-        return self.get() is None and self.cls is not type(None)
-
-    def equals(self, other: Held) -> bool:
-        """As `==` has it, since that is what `jit` asks."""
-        if self.items is not None and other.items is not None:
-            return (
-                (self.cls is other.cls or all(issubclass(x.cls, tuple) for x in (self, other)))
-                and len(self.items) == len(other.items)
-                and all(a.equals(b) for a, b in zip(self.items, other.items))
-            )
-        if self.is_gone or other.is_gone:
-            if self.cls is not other.cls or self.compares_by_identity:
-                return False
-            if self.state is not None and other.state is not None:
-                return self.state.equals(other.state)
-            return self.text == other.text
+    def equals(self, other: Snapshot) -> bool:
+        """As `==` has it, since that is what JAX asks."""
+        if self.is_container and other.is_container:
+            return self._same_container(other) and self._equal_parts(other)
         left, right = self.get(), other.get()
-        if left is right:
-            return self.digest == other.digest  # it may have been changed in place
-        try:
-            return bool(left == right)
-        except Exception:
+        if left is not _GONE and right is not _GONE:
+            # A hash shows whether one object was changed in place.
+            return self.digest == other.digest if left is right else are_equal(left, right)
+        if self.cls is not other.cls or self.compares_by_identity:
             return False
+        return self._equal_parts(other) if self.parts else self.text == other.text
 
-    def narrow(self, other: Held) -> tuple[Held, Held]:
-        """The two values; or, if their texts were cut short, the first parts that differ."""
-        if max(len(self.text), len(other.text)) >= wording.LONGEST_REPR:
-            if self.state is not None and other.state is not None:
-                return self.state.narrow(other.state)
-            for a, b in zip(self.items or (), other.items or ()):
-                if not a.equals(b):
-                    return a.narrow(b)
-        return self, other
+    def _same_container(self, other: Snapshot) -> bool:
+        classes = self.cls, other.cls
+        if types.MethodType in classes:  # its hash, like its `==`, goes by its owner's identity
+            return self.cls is other.cls and self.digest == other.digest
+        if all(issubclass(cls, collections.OrderedDict) for cls in classes):
+            return list(self.parts) == list(other.parts)
+        return any(all(issubclass(cls, base) for cls in classes) for base in _CONTAINERS)
 
-    @property
-    def whole_text(self) -> str:
-        is_cut = len(self.text) >= wording.LONGEST_REPR and not self.is_gone
-        return wording.full_text(self.get(), 10**7) if is_cut else self.text
+    def _equal_parts(self, other: Snapshot) -> bool:
+        return self.parts.keys() == other.parts.keys() and all(
+            part.equals(other.parts[name]) for name, part in self.parts.items()
+        )
 
-    def fresh_twin(self, other: Held) -> Held | None:
-        """If all that differs is that something was made again, the first such thing."""
-        if self.items is not None and other.items is not None:
-            if len(self.items) != len(other.items):
-                return None
-            twins = [a.fresh_twin(b) for a, b in zip(self.items, other.items) if not a.equals(b)]
-            return twins[0] if twins and all(twins) else None
-        if self.state is not None and other.state is not None:
-            return self.state.fresh_twin(other.state)
-        if self.is_gone or other.is_gone or self.get() is other.get():
+    def change(self, other: Snapshot) -> Change | None:
+        """The first part whose contents differ. None if the two are alike, though maybe unequal."""
+        pending, seen = [Change("", self, other)], set()
+        while pending:
+            where, left, right = here = pending.pop()
+            values = left.get(), right.get()
+            is_alive = values[0] is not _GONE and values[1] is not _GONE
+            is_one = is_alive and values[0] is values[1] and left.digest == right.digest
+            if is_one or (left, right) in seen:
+                continue
+            seen.add((left, right))
+            if left.cls is not right.cls or not same_static(left.code, right.code):
+                return here
+            if left.parts and right.parts:
+                order = list if issubclass(left.cls, collections.OrderedDict) else sorted
+                if order(left.parts) != order(right.parts):
+                    return here
+                for name in reversed(left.parts):
+                    if name[0] != "[":
+                        below = name
+                    else:  # an index alone would tell a reader nothing
+                        below = where + name if where or issubclass(left.cls, dict) else ""
+                    pending.append(Change(below, left.parts[name], right.parts[name]))
+            elif is_alive and values[0] is not values[1]:
+                if not same_static(*values):
+                    return here
+            elif _plain(left.text) != _plain(right.text) or hasattr(left.cls, "__array__"):
+                return here
+        return None
+
+    def show_change(self, other: Snapshot, joint: str) -> str | None:
+        """`change` in words: both values if their texts show it, and if not, the changed part."""
+        if (change := self.change(other)) is None:
             return None
-        return other if same_static(self.get(), other.get()) else None
+        where, left, right = change
+        texts = self.text, other.text
+        is_clear = all(len(x) < wording.LONGEST_REPR and not _ADDRESS.search(x) for x in texts)
+        if is_clear and texts[0] != texts[1]:
+            where, left, right = "", self, other
+        words = left.contrast(right, joint)
+        return f"{printable(where, 100)}: {words}" if where else words
+
+    def contrast(self, other: Snapshot, joint: str) -> str:
+        if self.text != other.text:
+            return joint.join(wording.contrast(self.text, other.text))
+        text = printable(self.text, 60)
+        if self.cls is not other.cls:
+            return f"{text}, {joint.join(wording.contrast_types(self.cls, other.cls))}"
+        return f"{text}{joint}one that prints the same but is not equal"
+
+    def show_inequality(self, other: Snapshot, sameness: str) -> str:
+        """Why `other` is alike but not equal, as the rest of a sentence about it."""
+        if not self.compares_by_identity and self.cls is not types.MethodType:
+            for name, part in self.parts.items():
+                if name in other.parts and not part.equals(other.parts[name]):
+                    return part.show_inequality(other.parts[name], sameness)
+        if issubclass(other.cls, (float, complex, np.inexact)):
+            return "holds NaN, which never equals itself"
+        if issubclass(other.cls, (np.ndarray, jax.Array)):
+            return f"holds an array, {other.text}. Make it an ordinary field, or a tuple."
+        name = (
+            "functools.partial" if other.cls is functools.partial else wording.show_type(other.cls)
+        )
+        if other.cls in (types.FunctionType, types.MethodType):
+            name = other.text
+        is_function = any("__call__" in vars(base) for base in other.cls.__mro__)
+        advice = "" if is_function else ", or give it an __eq__ and a __hash__"
+        return f"is a fresh {name}: {sameness}, but a new object. Make it once{advice}."
 
 
-def hash_of(value: Any) -> int | None:
+def hash_of(value: object) -> int | None:
     try:
         return hash(value)
     except Exception:
         return None
 
 
-def _gone() -> None:
-    return None
+def are_equal(left: object, right: object) -> bool:
+    """JAX's test for static data. An `==` that raises stops JAX too."""
+    try:
+        return left is right or bool(left == right)
+    except Exception:
+        return False
 
 
-def _items(value: Any) -> Any:
+def _identity(value: object) -> object:
+    return value
+
+
+def _plain(text: str) -> str:
+    return _ADDRESS.sub("", text)
+
+
+def _parts(value: object) -> Iterator[tuple[str, object]]:
+    """What a value is made of, each with words for its place."""
+    owner = type(value).__name__
     if isinstance(value, dict):
-        return sorted(value.items(), key=lambda item: wording.key_text(item[0]))
-    if isinstance(value, types.MethodType):  # made anew by each attribute access
-        return value.__func__, value.__self__
-    return value if isinstance(value, (tuple, list)) else None
+        yield from ((f"[{show_value(key, 1000)}]", item) for key, item in dict.items(value))
+    elif isinstance(value, (tuple, list)):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif type(value) is types.MethodType:
+        yield from (("the method", value.__func__), ("its owner", value.__self__))
+    elif type(value) is types.FunctionType:
+        yield from _function_parts(value)
+    elif isinstance(value, functools.partial):
+        yield from ((f"{owner}.{n}", getattr(value, n)) for n in ("func", "args", "keywords"))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value) if field.compare)
+        yield from ((f"{owner}.{name}", getattr(value, name, None)) for name in names)
+    elif not is_array(value):
+        yield from ((f"{owner}.{name}", item) for name, item in attributes(value).items())
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            yield f"{code.co_name} closes over {name}", cell.cell_contents
+    defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
+    for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
+        yield f"{code.co_name} has a default for {name}", default
+    for name in code.co_names:
+        item = function.__globals__.get(name)
+        if type(item) in (bool, int, float, complex, str) or is_array(item):
+            yield f"{code.co_name} reads the global {name}", item
+
+
+_BEING_TAKEN = Snapshot("…")  # stands where a value leads back to itself

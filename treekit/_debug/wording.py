@@ -5,28 +5,20 @@ from __future__ import annotations
 import functools
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
-from treekit._core.paths import printable, show_value
-from treekit._debug.arrays import Facts, facts_of
-from treekit._debug.tree import UNKNOWN, Cycle, Part
+from treekit._core.leaves import LeafType
+from treekit._core.nodes.walker import Node
+from treekit._core.paths import key_text, printable, show_path, show_value
+from treekit._debug.arrays import VARYING, array_type
+from treekit._debug.tree import UNKNOWN, Cycle, Tree
 
 LONGEST_REPR = 10_000
-
-
-def key_text(key: Any) -> str:
-    try:
-        return str(key)
-    except Exception:
-        return f"<{type(key).__name__}>"
-
-
-def show_name(path: Iterable[Any]) -> str:
-    keys = [printable(key_text(key), 100) for key in path]
-    return printable(".".join(keys), 300) if keys else "<root>"
 
 
 def show_type(cls: type) -> str:
@@ -41,24 +33,36 @@ def show_count(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def show_shape(shape: Iterable[Any]) -> str:
-    return printable(f"[{','.join(map(str, shape))}]", 60)
+def show_shape(shape: Iterable[object]) -> str:
+    lengths = ("None" if type(n) is int and n == VARYING else str(n) for n in shape)
+    return printable(f"[{','.join(lengths)}]", 60)
 
 
 @functools.lru_cache(maxsize=256)
-def show_dtype(dtype: Any) -> str:
+def show_dtype(dtype: Hashable) -> str:
     return printable(key_text(dtype), 40)
 
 
-def show_facts(facts: Facts) -> str:
-    return show_dtype(facts.dtype) + show_shape(facts.shape)
+def show_array(array: LeafType) -> str:
+    return show_dtype(array.dtype) + show_shape(array.shape)
 
 
-def show_brief(value: Any, limit: int = 40) -> str:
+def show_scaled(number: int, units: Sequence[str] = ("", "K", "M", "G", "T")) -> str:
+    value, power = float(number), 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / 1000, power + 1
+    return f"{value:.3g}{units[power]}"
+
+
+def show_bytes(nbytes: int) -> str:
+    return show_scaled(nbytes, (" B", " kB", " MB", " GB", " TB"))
+
+
+def show_brief(value: object, limit: int = 40) -> str:
     """`show_value`, except that arrays go by their type, and functions and classes by name."""
     if type(value) not in (int, float, bool, str, type(None)):
-        if facts := facts_of(value):
-            return show_facts(facts)
+        if array := array_type(value):
+            return show_array(array)
         if issubclass(type(value), type) or callable(value):
             name = name_of(value)
             if name is not None:
@@ -70,35 +74,38 @@ def show_brief(value: Any, limit: int = 40) -> str:
     return show_value(value, limit)
 
 
-def has_default_repr(value: Any) -> bool:
-    cls: Any = type(value)
-    return cls.__repr__ is object.__repr__
+def has_default_repr(value: object) -> bool:
+    return type(value).__repr__ is object.__repr__
 
 
-def name_of(function: Any) -> str | None:
+def name_of(function: object) -> str | None:
+    if isinstance(function, functools.partial):
+        return f"partial({name_of(function.func) or '…'})"
     try:
-        if isinstance(function, functools.partial):
-            return f"partial({name_of(function.func) or '…'})"
-        name = function.__name__
+        name = getattr(function, "__name__", None)
     except Exception:
         return None
     return name if isinstance(name, str) else None
 
 
-def show_part(part: Part) -> str:
-    """What stands at one place, in a few words."""
-    if part.shell is None:
-        if type(part.value) is Cycle:
-            return f"a cycle back to {show_name(part.value.ancestor)}"
-        return "a leaf" if part.value is UNKNOWN else show_brief(part.value)
-    if part.shell.kind == "none":
+def show_leaf(value: object) -> str:
+    if type(value) is Cycle:
+        return f"a cycle back to {show_path(value.ancestor)}"
+    if type(value) is LeafType:
+        return show_array(value)
+    return "a leaf" if value is UNKNOWN else show_brief(value)
+
+
+def show_branch(tree: Tree, node: Node) -> str:
+    if node.kind == "none":
         return "None"
-    return f"{show_type(part.type)} of {show_count(part.leaf_count(), 'leaf', 'leaves')}"
+    count = sum(1 for _ in tree.leaves(node))
+    return f"{show_type(node.type)} of {show_count(count, 'leaf', 'leaves')}"
 
 
-def show_sharding(sharding: Any) -> str:
+def show_sharding(sharding: Sharding) -> str:
     try:
-        devices = sorted(sharding.device_set, key=lambda device: device.id)
+        devices: list[Any] = sorted(sharding.device_set, key=attrgetter("id"))
     except (ValueError, NotImplementedError):  # an abstract mesh has no devices
         devices = []
     memory = "" if not devices or _in_default_memory(sharding, devices[0]) else sharding.memory_kind
@@ -114,20 +121,22 @@ def show_sharding(sharding: Any) -> str:
     return printable(f"{text} in {memory}" if memory else text, 100)
 
 
-def _in_default_memory(sharding: Any, device: Any) -> bool:
+def _in_default_memory(sharding: Sharding, device: Any) -> bool:
     return sharding.memory_kind in (None, device.default_memory().kind)
 
 
-def _show_axes(axes: Any) -> str:
+def _show_axes(axes: object) -> str:
     return f"({','.join(map(str, axes))})" if isinstance(axes, tuple) else str(axes)
 
 
-def full_text(value: Any, limit: int = LONGEST_REPR) -> str:
+def full_text(value: object, limit: int = LONGEST_REPR) -> str:
     """A repr with enough in it to tell the value from one that differs."""
     if type(value) is types.FunctionType:
         code = value.__code__
         where = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
         return printable(f"{value.__name__} ({where})")
+    if type(value) is types.MethodType and not isinstance(value.__self__, type):
+        return printable(f"{type(value.__self__).__name__}.{name_of(value)}")
     if callable(value) and not isinstance(value, (type, functools.partial, types.MethodType)):
         return printable(name_of(value) or "") or show_value(value, limit)
     return show_value(value, limit)
@@ -155,7 +164,7 @@ def contrast_types(left: type, right: type) -> tuple[str, str]:
     return (first, second) if first != second else (names[0], f"another class named {names[1]}")
 
 
-def contrast_shardings(left: Any, right: Any) -> tuple[str, str]:
+def contrast_shardings(left: Sharding, right: Sharding) -> tuple[str, str]:
     texts = show_sharding(left), show_sharding(right)
     if texts[0] != texts[1]:
         return texts
@@ -163,8 +172,6 @@ def contrast_shardings(left: Any, right: Any) -> tuple[str, str]:
     return (first, second) if first != second else contrast(full_text(left), full_text(right))
 
 
-def _device_ids(sharding: Any) -> str:
-    try:
-        return show_value(sharding.mesh.device_ids.tolist(), 60)
-    except (AttributeError, ValueError):
-        return "…"
+def _device_ids(sharding: Sharding) -> str:
+    mesh = getattr(sharding, "mesh", None)
+    return show_value(mesh.device_ids.tolist(), 60) if isinstance(mesh, jax.sharding.Mesh) else "…"

@@ -4,90 +4,84 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from treekit._core import compat
-from treekit._core.leaves import (
-    dtype_kind,
-    fit_number,
-    is_array,
-    is_numpy,
-    is_python_number,
-    number_dtype,
-)
-from treekit._core.nodes.registries import Openers
+from treekit._core.casts import cast_number, find_loss
+from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
+from treekit._core.hidden import attributes
+from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
+from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
-from treekit._core.paths import Path, printable, show_value
-from treekit._debug.arrays import facts_of, is_abstract, is_deleted
-from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, unsortable
+from treekit._core.nodes.walker import Node
+from treekit._core.paths import Key, Path, printable, show_path, show_value
+from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, lost_extras, unsortable
 from treekit._debug.diff.comparer import Comparer
-from treekit._debug.diff.values import Tolerance, find_gap
-from treekit._debug.snapshots import hash_of
-from treekit._debug.tree import (
-    Part,
-    attributes,
-    has_unsortable_keys,
-    own_state,
-    shared_records,
-    take_apart,
-)
-from treekit._debug.wording import show_brief, show_error, show_name, show_sharding, show_type
+from treekit._debug.snapshots import are_equal, hash_of
+from treekit._debug.tree import Tree, has_unsortable_keys
+from treekit._debug.wording import show_brief, show_error, show_sharding, show_type
 
 _MAKE_STATIC = "Make it a static field or a static argument, or use eqx.filter_jit."
 
 
 class JitSurvey(Survey):
-    def __init__(self, tree: Any, registry: str) -> None:
-        super().__init__(tree, registry)
+    def __init__(self, tree: object, registry: str) -> None:
+        # What jit gets of a `Fused` is its buffers.
+        super().__init__(tree, Registry(registry, sees_originals=False))
         self._jax = Openers("jax")
-        self._shared = shared_records(self.root)
-        self._first_placed: tuple[Path, Any] | None = None
+        self._repeats = self.tree.repeated_records()
+        self._first_placed: tuple[Path, jax.sharding.Sharding] | None = None
 
-    def node(self, path: Path, part: Part) -> Iterator[Problem]:
-        shell: Any = part.shell
-        name = show_type(part.type)
-        if part in self._shared:
+    def branch(self, node: Node) -> Iterator[Problem]:
+        path, name = node.path, show_type(node.type)
+        if node in self._repeats:
             yield Problem(
                 path,
-                f"this is the same {name} as {show_name(self._shared[part])}, and jit makes two of "
-                "it, so a change to one no longer reaches the other.",
+                f"this is the same {name} as {show_path(self._repeats[node])}, and jit makes two "
+                "of it, so a change to one no longer reaches the other.",
                 "Keep it in one place, and read it from there. With NNX, use nnx.jit.",
             )
-        if part.value is None:  # None itself, or a treedef's node
-            yield from _static_problems(path, part.static)
-        elif self._jax.opener(part.value) is None:
-            yield Problem(path, f"JAX won't open this {name}, so jit refuses it.", _register(shell))
-        elif part.type in builtin_openers():
-            if has_unsortable_keys(part):
-                yield Problem(path, *unsortable("JAX", shell))
+        if node.value is None:  # None itself, or a treedef's node
+            yield from _static_problems(node)
+        elif self._jax.opener(node.value) is None:
+            remedy = "Register the class with JAX, or convert the tree with to_builtins."
+            if dataclasses.is_dataclass(node.type):
+                remedy = "Register the class with jax.tree_util.register_dataclass."
+            yield Problem(path, f"JAX won't open this {name}, so jit refuses it.", remedy)
+        elif node.type in builtin_openers():
+            if has_unsortable_keys(node):
+                yield Problem(path, *unsortable("JAX", node))
         else:
-            yield from _static_problems(path, part.static)
-            yield from _round_trip_problems(path, part, self._jax)
+            yield from _static_problems(node)
+            yield from _round_trip_problems(node, self._jax)
 
-    def leaf(self, path: Path, value: Any) -> Verdict | None:
-        name = show_type(type(value))
+    def leaf(self, node: Node) -> Verdict | None:
+        value, name = node.value, show_type(node.type)
         if isinstance(value, jax.Array):
-            return self._jax_array(path, value)
+            return self._jax_array(node.path, value)
         if is_numpy(value):
-            return _numpy_array(value)
+            return _numpy_array(value) or lost_extras("jit", value)
         if isinstance(value, (int, float, complex)):
-            return _number(value)
+            return _number(value) or lost_extras("jit", value)
         if compat.jit_converts(value):
             return None
-        if facts_of(value) and is_abstract(value):
+        kind = leaf_type(value).kind
+        if kind in ("struct", "spec") and not hasattr(node.type, "__getitem__"):
             message = f"this {name} has a shape and no data, so jit can't be called with it."
             return message, "Put an array in its place. To compile without data, use .lower()."
-        if facts_of(value) or hasattr(type(value), "__array__"):
+        if kind == "spec" or hasattr(node.type, "__array__"):
             return f"jit refuses this {name}.", "Convert it with jnp.asarray."
-        if callable(value) or isinstance(value, (str, bytes, enum.Enum)) or not attributes(value):
-            return f"jit takes only arrays and numbers, and this is {_a(value)}.", _MAKE_STATIC
-        remedy = "Register the class with JAX if it holds arrays. If not, make it a static field."
-        return f"JAX won't open this {name}, so jit refuses it.", remedy
+        if kind == "holder" or (kind == "object" and attributes(value)):
+            remedy = (
+                "Register the class with JAX if it holds arrays. If not, make it a static field."
+            )
+            return f"JAX won't open this {name}, so jit refuses it.", remedy
+        what = f"the function {show_brief(value)}" if callable(value) else show_brief(value)
+        return f"jit takes only arrays and numbers, and this is {what}.", _MAKE_STATIC
 
     def _jax_array(self, path: Path, array: jax.Array) -> Verdict | None:
         if is_deleted(array):
@@ -100,87 +94,65 @@ class JitSurvey(Survey):
             return None
         return (
             f"jit refuses arrays that are committed to different devices: this has "
-            f"{show_sharding(array.sharding)}, and {show_name(first_path)} {show_sharding(first)}.",
+            f"{show_sharding(array.sharding)}, and {show_path(first_path)} {show_sharding(first)}.",
             "Put them on one device or one mesh with jax.device_put.",
         )
 
 
-def _a(value: Any) -> str:
-    return f"the function {show_brief(value)}" if callable(value) else show_brief(value)
-
-
-def _devices(sharding: Any) -> list[Any]:
+def _devices(sharding: jax.sharding.Sharding) -> list[jax.Device]:
     mesh = getattr(sharding, "mesh", None)
     return sorted(sharding.device_set, key=str) if mesh is None else list(mesh.devices.flat)
 
 
-def _register(shell: Shell) -> str:
-    if dataclasses.is_dataclass(shell.type):
-        return "Register the class with jax.tree_util.register_dataclass."
-    return "Register the class with JAX, or convert the tree with to_builtins."
-
-
-def _number(number: Any) -> Verdict | None:
+def _number(number: complex) -> Verdict | None:
     dtype = number_dtype(number)
-    if (held := fit_number(number, dtype)) is not None:
-        if isinstance(number, int) or not (
-            _is_spoilt(number.real, held.real[()]) or _is_spoilt(number.imag, held.imag[()])
-        ):
-            return None
-        return (
-            f"jit silently narrows this to {dtype}, so {number} becomes {held.item()}.",
-            f"Accept that with np.{dtype}(...), rescale it, or turn on jax_enable_x64.",
-        )
+    held, loss = cast_number(number, dtype)
+    if loss is None:
+        return None
     if isinstance(number, int):
         remedy = (
             "Keep it out of the tree, split it into smaller numbers, or turn on jax_enable_x64."
         )
         return f"jit refuses {show_value(number)}, which {dtype} can't hold.", remedy
+    if loss.is_rounding:
+        return (
+            f"jit silently narrows this to {dtype}, so {number} becomes {held.item()}.",
+            f"Accept that with np.{dtype}(...), rescale it, or turn on jax_enable_x64.",
+        )
     message = f"jit silently makes {show_value(number)} infinite, since {dtype} can't hold it."
     return message, "Rescale it, or turn on jax_enable_x64."
 
 
-def _is_spoilt(number: float, held: Any) -> bool:
-    """Whether it underflows, or is a count or a time that loses units. All floats get rounded."""
-    if number == float(held) or number == float(str(held)):  # as 1e12, which still reads so
-        return False
-    return abs(number) < float(np.finfo(held.dtype).tiny) or 2**24 < abs(number) < 2**64
-
-
-def _numpy_array(array: Any) -> Verdict | None:
+def _numpy_array(array: HostArray) -> Verdict | None:
     dtype = array.dtype
     if isinstance(array, np.ma.MaskedArray):
         return "jit refuses masked arrays.", "Make the mask a leaf of its own."
     if dtype == jax.dtypes.float0:
         return None
-    if dtype_kind(dtype) == "other":
-        remedy = "Convert it to numbers, or keep it out of the tree."
+    if not jax_can_hold(dtype):
+        remedy = "Convert it to numbers that JAX has, or keep it out of the tree."
         return f"jit refuses the dtype {printable(str(dtype), 60)}.", remedy
     if not dtype.isnative:
         remedy = f"Convert it with .astype(np.{dtype.name})."
         return "jit refuses arrays in another machine's byte order.", remedy
-    narrow = jax.dtypes.canonicalize_dtype(dtype)
-    if narrow == dtype:
+    narrow = canonical(dtype)
+    if narrow == dtype or not (loss := find_loss(np.asarray(array), narrow, exact=True)):
         return None
-    array = np.asarray(array)
     with np.errstate(all="ignore"):
-        gap = find_gap(array, array.astype(narrow), Tolerance())
-    if gap is None:
-        return None
-    before, after = gap.left.item(), gap.right.item()
+        after = np.array(loss.value, dtype).astype(narrow).item()  # NumPy's cast, as jit uses
     return (
-        f"jit silently narrows {dtype} to {narrow}, so {before} becomes {after}.",
+        f"jit silently narrows {dtype} to {narrow}, so {loss.value} becomes {after}.",
         f"Accept that with .astype(np.{narrow}), or turn on jax_enable_x64.",
     )
 
 
-def _static_problems(path: Path, static: dict[str, Any]) -> Iterator[Problem]:
-    for name, value in static.items():
+def _static_problems(node: Node) -> Iterator[Problem]:
+    for name, value in node.static.items():
         if verdict := _static_verdict(value):
-            yield Problem(Path((*path, name)), f"this static field {verdict[0]}", verdict[1])
+            yield Problem(Path((*node.path, name)), f"this static field {verdict[0]}", verdict[1])
 
 
-def _static_verdict(value: Any) -> Verdict | None:
+def _static_verdict(value: object) -> Verdict | None:
     """The rest of a sentence about a static value, if jit can't rely on it."""
     if type(value) in (int, float, bool, str, type(None)):
         return None
@@ -207,13 +179,13 @@ def _static_verdict(value: Any) -> Verdict | None:
     return None
 
 
-def _contents(value: Any) -> list[Any]:
+def _contents(value: object) -> list[object]:
     """`value`, and what takes part in its `==`. A class with a hash of its own is trusted."""
     found = {id(value): value}
     pending = [value]
     while pending:
         item = pending.pop()
-        inside: Any = ()
+        inside: Iterable[object] = ()
         if isinstance(item, (tuple, list, set, frozenset)):
             inside = item
         elif isinstance(item, dict):
@@ -226,8 +198,8 @@ def _contents(value: Any) -> list[Any]:
     return list(found.values())
 
 
-def _can_change(value: Any) -> bool:
-    cls: Any = type(value)
+def _can_change(value: object) -> bool:
+    cls = type(value)
     if isinstance(value, (list, dict, set, bytearray)):
         return hash_of(value) is None
     if not attributes(value) or isinstance(value, enum.Enum) or not is_mutable(value):
@@ -238,20 +210,20 @@ def _can_change(value: Any) -> bool:
     return cls.__eq__ is object.__eq__ and not (callable(value) or is_jax)
 
 
-def _round_trip_problems(path: Path, part: Part, openers: Openers) -> Iterator[Problem]:
+def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
     """Flatten a registered node and unflatten it around its own children, as jit will."""
-    node, name = part.value, show_type(part.type)
+    path, name = node.path, show_type(node.type)
     try:
-        shell, children = openers.open(node)  # type: ignore[misc]
+        shell, children = openers.open(node.value)  # type: ignore[misc]
         twin = shell.construct(children)
         reopened = openers.open(twin)
     except Exception as error:
         message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."
         yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
         return
-    if shell.kind != "namedtuple" and not part.static:
-        yield from _unnamed_problems(path, name, shell.data, shell.reopen(node)[0].data)
-    if reopened is None or type(twin) is not part.type:
+    if shell.kind != "namedtuple" and not node.static:
+        yield from _unnamed_problems(path, name, shell.data, shell.reopen(node.value)[0].data)
+    if reopened is None or type(twin) is not node.type:
         return  # a class may rebuild as another on purpose
     remedy = "Move that work from __init__ or __post_init__ to a function that builds the node."
     for key, before, after in zip(shell.keys, children, reopened[1]):
@@ -261,12 +233,12 @@ def _round_trip_problems(path: Path, part: Part, openers: Openers) -> Iterator[P
     for key in _made_concrete(shell, children, openers):
         message = f"rebuilding the {name} takes this out of JAX, which fails on jit's tracers."
         yield Problem(Path((*path, key)), message, remedy)
-    for field in _lost_attributes(node, twin, shell, children):
+    for field in _lost_attributes(node.value, twin, shell, children):
         message = f"jit silently loses this attribute, which the {name} doesn't flatten."
         yield Problem(Path((*path, field)), message, "Make it a child or a static field.")
 
 
-def _made_concrete(shell: Shell, children: Any, openers: Openers) -> list[Any]:
+def _made_concrete(shell: Shell, children: Sequence[object], openers: Openers) -> list[Key]:
     """The keys of children that go in as JAX arrays, and come out as NumPy's or as numbers."""
     if dataclasses.is_dataclass(shell.type) and not hasattr(shell.type, "__post_init__"):
         return []  # spare the copies
@@ -283,45 +255,40 @@ def _made_concrete(shell: Shell, children: Any, openers: Openers) -> list[Any]:
     ]
 
 
-def _is_on_host(value: Any) -> bool:
+def _is_on_host(value: object) -> bool:
     return is_numpy(value) or is_python_number(value)
 
 
-def _lost_attributes(node: Any, twin: Any, shell: Shell, children: Any) -> Iterator[str]:
-    kept, children_by_name = own_state(twin), set(map(str, shell.keys))
-    for field, value in own_state(node).items():
+def _lost_attributes(
+    node: object, twin: object, shell: Shell, children: Sequence[object]
+) -> Iterator[str]:
+    kept, children_by_name = attributes(twin), set(map(str, shell.keys))
+    for field, value in attributes(node).items():
         if field in children_by_name or any(value is child for child in children):
             continue
         if field not in kept:
             yield field
         elif kept[field] is not value and _differ(value, kept[field]):
             # A private attribute that is new in each instance is an id or a lock, and no setting.
-            again = own_state(shell.construct(children)) if field.startswith("_") else kept
+            again = attributes(shell.construct(children)) if field.startswith("_") else kept
             if not _differ(kept[field], again.get(field)):
                 yield field
 
 
-def _differ(before: Any, after: Any) -> bool:
+def _differ(before: object, after: object) -> bool:
     """In what jit keeps: a constructor may well turn a number into an array."""
     if (before is None) != (after is None):
         return True
-    comparer = Comparer(ignore=("type", "dtype", "weak_type", "sharding"))
-    return bool(comparer.run(take_apart(before, "auto"), take_apart(after, "auto")))
+    ignore = "type", "dtype", "weak_type", "sharding"
+    return bool(Comparer(Tree.of(before), Tree.of(after), ignore=ignore).run())
 
 
-def _unnamed_problems(path: Path, name: str, data: Any, again: Any) -> Iterator[Problem]:
+def _unnamed_problems(path: Path, name: str, data: object, again: object) -> Iterator[Problem]:
     """`again` is the data from a second flattening. What is new each time, no one can mutate."""
     held = {id(item) for item in _contents(again)}
     lasting = [item for item in _contents(data) if id(item) in held or is_array(item)]
     if verdict := _static_verdict(tuple(lasting)):
         yield Problem(path, f"the static data of this {name} {verdict[0]}", verdict[1])
-    elif same_static(data, again) and not _equal(data, again):
+    elif same_static(data, again) and not are_equal(data, again):
         message = f"the static data of this {name} is new each time, so jit compiles on every call."
         yield Problem(path, message, "Flatten to values that compare equal, such as tuples.")
-
-
-def _equal(left: Any, right: Any) -> bool:
-    try:
-        return left is right or bool(left == right)
-    except Exception:
-        return False

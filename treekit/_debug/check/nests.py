@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import keyword
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from treekit._core.compat import is_tracer
-from treekit._core.leaves import dtype_kind, is_numpy, number_dtype
+from treekit._core.dtypes import dtype_kind, is_extension, number_dtype
+from treekit._core.leaves import LeafType, is_deleted, leaf_type, reading_fault
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.walker import Node
 from treekit._core.paths import Path, printable, show_value
-from treekit._debug.arrays import facts_of, is_abstract, is_deleted
-from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, unsortable
-from treekit._debug.tree import Part, hides_arrays
+from treekit._debug.arrays import array_type
+from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, lost_extras, unsortable
 from treekit._debug.wording import show_brief, show_dtype, show_error, show_type
 
 _TO_BUILTINS = "Convert the tree with to_builtins, and get it back with from_builtins."
@@ -28,65 +27,64 @@ _DEEPEST_SIGNATURE = 96
 class DmTreeSurvey(Survey):
     """The measure is JAX's view of the tree: the same leaves, in the same order."""
 
-    def __init__(self, tree: Any, registry: str) -> None:
+    def __init__(self, tree: object, registry: str) -> None:
         super().__init__(tree, registry)
         self._dm_tree = Openers("dm-tree")
 
-    def node(self, path: Path, part: Part) -> Iterator[Problem]:
-        if verdict := self._node(part):
-            yield Problem(path, *verdict)
+    def branch(self, node: Node) -> Iterator[Problem]:
+        if verdict := self._branch(node):
+            yield Problem(node.path, *verdict)
 
-    def _node(self, part: Part) -> Verdict | None:
-        shell: Any = part.shell
-        name = show_type(part.type)
-        if shell.kind == "none":
+    def _branch(self, node: Node) -> Verdict | None:
+        name = show_type(node.type)
+        if node.kind == "none":
             message = "None is a leaf to dm-tree but not to JAX, so their lists of leaves differ."
             return message, "Leave it out, or send the tree through a Codec."
-        if part.value is None:  # a treedef's node
+        if node.value is None:  # a treedef's node
             return None
         try:
-            opened = self._dm_tree.open(part.value)
+            opened = self._dm_tree.open(node.value)
         except UnsortableKeysError:
-            return unsortable("dm-tree", shell)
+            return unsortable("dm-tree", node)
         if opened is None:
             return f"dm-tree won't open this {name}, and takes it for one leaf.", _TO_BUILTINS
-        ours = [id(child.value) for child in part.children]
-        if shell.registry == "jax" and not same_static(shell.keys, opened[0].keys):
+        ours = [id(child) for child in node.children]
+        if node.registry == "jax" and not same_static(node.keys, opened[0].keys):
             theirs = [id(child) for child in opened[1]]
-            if shell.kind == opened[0].kind or ours != theirs:
+            if node.kind == opened[0].kind or ours != theirs:
                 message = f"dm-tree and JAX list the children of this {name} in different orders."
                 return message, _TO_BUILTINS
-        return None if part.type in (dict, list, tuple) else self._rebuilding(part, opened[0])
+        return None if node.type in (dict, list, tuple) else self._rebuilding(node.value, opened[0])
 
-    def _rebuilding(self, part: Part, shell: Any) -> Verdict | None:
+    def _rebuilding(self, value: object, shell: Shell) -> Verdict | None:
         import tree
 
-        node, name = part.value, show_type(part.type)
+        name = show_type(type(value))
         try:
-            twin = tree.traverse(lambda child: None if child is node else _kept(child), node)
+            twin = tree.traverse(lambda child: None if child is value else _kept(child), value)
             twin_shell, _ = self._dm_tree.open(twin)  # type: ignore[misc]
         except Exception as error:
             return f"dm-tree can't rebuild this {name}: {show_error(error)}.", _TO_BUILTINS
-        if type(twin) is not part.type or not same_static(shell.keys, twin_shell.keys):
+        if type(twin) is not type(value) or not same_static(shell.keys, twin_shell.keys):
             return f"dm-tree silently rebuilds this {name} as something else.", _TO_BUILTINS
-        before, after = shell.static(node), twin_shell.static(twin)
+        before, after = shell.static(value), twin_shell.static(twin)
         lost = [key for key in before if not (key.startswith("_") or key in after)]
         lost += [
             key
             for key in before.keys() & after.keys()
             if type(before[key]) in (int, float, bool, str) and before[key] != after[key]
         ]
-        if lost or getattr(node, "maxlen", None) != getattr(twin, "maxlen", None):
+        if lost or getattr(value, "maxlen", None) != getattr(twin, "maxlen", None):
             what = printable(", ".join(sorted(lost)) or "maxlen", 80)
             return f"dm-tree silently rebuilds this {name} without its {what}.", _TO_BUILTINS
         return None
 
-    def leaf(self, path: Path, value: Any) -> Verdict | None:
-        name = show_type(type(value))
-        if self._dm_tree.opener(value) is not None:
+    def leaf(self, node: Node) -> Verdict | None:
+        name = show_type(node.type)
+        if self._dm_tree.opener(node.value) is not None:
             message = f"dm-tree opens this {name}, which is one leaf to JAX."
             return message, "Make it an array or a tuple, or keep it out of the tree."
-        if not facts_of(value) and not callable(value) and hides_arrays(value):
+        if leaf_type(node.value).kind == "holder":
             message = f"dm-tree won't open this {name}, so it doesn't see the arrays in it."
             return message, "Make the class a dataclass, and convert the tree with to_builtins."
         return None
@@ -97,35 +95,32 @@ class ReverbSurvey(Survey):
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
-        if not self.root.leaf_count() and self.root.type is not type(None):
+        root = self.tree.root
+        if not any(self.tree.leaves(root)) and root.kind != "none":
             yield Problem(Path(), "reverb can't write a step with no leaves.", "Add an array.")
-        pending: list[tuple[tuple[Any, ...], Part, int]] = [((), self.root, 0)]
+        pending = [(root, 0)]
         while pending:
-            path, part, depth = pending.pop()
-            facts = facts_of(part.value) if part.shell is None else None
-            if depth + bool(facts and facts.shape) > _DEEPEST_SIGNATURE:
+            node, depth = pending.pop()
+            array = array_type(node.value) if node.is_leaf else None
+            if depth + bool(array and array.shape) > _DEEPEST_SIGNATURE:
                 message = "this is nested too deep for reverb to decode the table's signature."
-                yield Problem(Path(path), message, "Flatten the tree with to_flat.")
-            elif part.shell is not None:
-                depth += 2 if part.shell.kind in ("sequence", "custom") else 3
-                below = zip(part.shell.keys, part.children)
-                pending += [((*path, key), child, depth) for key, child in below]
+                yield Problem(node.path, message, "Flatten the tree with to_flat.")
+            else:
+                depth += 2 if node.kind in ("sequence", "custom") else 3
+                pending += [(child, depth) for child in self.tree.children(node)]
 
-    def node(self, path: Path, part: Part) -> Iterator[Problem]:
-        shell: Any = part.shell
-        cls, name = part.type, show_type(part.type)
-        if shell.kind == "none":
+    def branch(self, node: Node) -> Iterator[Problem]:
+        path, cls, name = node.path, node.type, show_type(node.type)
+        if node.kind == "none":
             yield Problem(path, "reverb refuses None.", _CODEC)
         elif issubclass(cls, dict):
-            if odd := [key for key in shell.keys if not isinstance(key, str)]:
+            if odd := [key for key in node.keys if not isinstance(key, str)]:
                 message = f"a signature's keys must be strings, and {show_value(odd[0])} is not."
                 yield Problem(path, message, _CODEC)
         elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
-            yield from _namedtuple_problems(path, cls)
+            yield from _namedtuple_problems(path, cls.__name__, cls._fields)
         elif not issubclass(cls, (list, tuple)):
-            if issubclass(cls, (collections.abc.Mapping, collections.abc.Sequence)) or hasattr(
-                cls, "__attrs_attrs__"
-            ):
+            if issubclass(cls, (Mapping, Sequence)) or hasattr(cls, "__attrs_attrs__"):
                 message = f"a table's signature can't hold this {name}."
             elif hasattr(cls, "__array__") or hasattr(cls, "__len__"):
                 message = f"reverb won't open this {name}, and may silently make one array of it."
@@ -133,15 +128,16 @@ class ReverbSurvey(Survey):
                 message = f"reverb won't open this {name}, and refuses it."
             yield Problem(path, message, _CODEC)
         if issubclass(cls, (dict, list, tuple)):
-            for field in part.static.keys() - {"default_factory"}:
+            for field in node.static.keys() - {"default_factory"}:
                 message = f"reverb silently loses this attribute of the {name}."
                 yield Problem(Path((*path, field)), message, _CODEC)
 
-    def leaf(self, path: Path, value: Any) -> Verdict | None:
+    def leaf(self, node: Node) -> Verdict | None:
+        value = node.value
         if isinstance(value, (str, bytes)):
             return _text(value)
-        if facts := facts_of(value):
-            return _array(value, facts.dtype)
+        if array := array_type(value):
+            return _array(value, array) or lost_extras("reverb", value)
         if isinstance(value, bool):
             return None
         if isinstance(value, (int, float, complex)):
@@ -160,19 +156,19 @@ class ReverbSurvey(Survey):
         return f"reverb can't store this {name} as it is.", "Make it an array, or a dict of them."
 
 
-def _kept(child: Any) -> Any:
+def _kept(child: object) -> object:
     """What a callback of `tree.traverse` returns to leave a child as it is, and unopened."""
     import tree
 
     return tree.MAP_TO_NONE if child is None else child
 
 
-def _namedtuple_problems(path: Path, cls: Any) -> Iterator[Problem]:
+def _namedtuple_problems(path: Path, name: str, fields: Sequence[str]) -> Iterator[Problem]:
     """Whoever reads the signature makes the class again, so its names must pass Python's rules."""
     outcome = "breaks reading for every table on the server."
-    if not cls.__name__.isidentifier() or keyword.iskeyword(cls.__name__):
-        yield Problem(path, f"a namedtuple named {show_value(cls.__name__)} {outcome}", _CODEC)
-    for field in cls._fields:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        yield Problem(path, f"a namedtuple named {show_value(name)} {outcome}", _CODEC)
+    for field in fields:
         if field.startswith("_") or not field.isidentifier() or keyword.iskeyword(field):
             message = f"a namedtuple field named {show_value(field)} {outcome}"
             yield Problem(Path((*path, field)), message, "Rename the field, or use a Codec.")
@@ -186,24 +182,27 @@ def _text(value: str | bytes) -> Verdict | None:
     return None
 
 
-def _array(array: Any, dtype: Any) -> Verdict | None:
+def _array(array: object, found: LeafType) -> Verdict | None:
+    dtype = found.dtype
     if is_deleted(array):
         return deleted()
-    if is_tracer(array):
+    if found.kind == "tracer":
         return "a traced value has no data to write.", "Write to reverb outside jit."
     if isinstance(array, np.ma.MaskedArray):
         return "reverb silently drops this array's mask.", "Make the mask a leaf of its own."
+    if found.kind == "torch" and (fault := reading_fault(array, None)):
+        return fault.cause, fault.remedy
     kind = dtype_kind(dtype)
     if kind == "key":
         return "reverb refuses typed PRNG keys.", _CODEC
-    if kind == "other" and not isinstance(dtype, np.dtype) and not is_abstract(array):
+    if kind == "other" and not isinstance(dtype, np.dtype) and found.kind != "spec":
         return f"reverb can't rely on a {show_type(type(array))}.", "Convert it with np.asarray."
     if kind == "other":
         is_text = getattr(dtype, "kind", "") in ("S", "U", "O")
         outcome = "gives back bytes objects for, or refuses," if is_text else "refuses"
         return f"reverb {outcome} the dtype {show_dtype(dtype)}.", "Convert it to numbers."
-    if dtype.type.__module__ != "numpy":
+    if is_extension(dtype):
         return f"reverb refuses {show_dtype(dtype)}.", _CODEC
-    if is_numpy(array) and not array.dtype.isnative:
+    if isinstance(array, np.ndarray) and not array.dtype.isnative:
         return "reverb silently garbles an array in another machine's byte order.", _CODEC
     return None

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.shells import Opener, Shell, open_none
+from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
+from treekit._core.nodes.shells import Opener, open_none
 from treekit._core.nodes.treedefs import is_treedef
-from treekit._core.nodes.walker import walk_values
-from treekit._core.paths import Path
-from treekit._debug.tree import UNKNOWN, Cycle, Part, assemble, take_apart
-from treekit._debug.wording import show_error, show_name, show_type
+from treekit._core.nodes.walker import Node, walk_values
+from treekit._core.paths import Path, printable, show_path
+from treekit._debug.arrays import subclass_attributes
+from treekit._debug.tree import UNKNOWN, Cycle, Tree
+from treekit._debug.wording import show_error, show_type
 
 Verdict = tuple[str, str]
 """A message and its remedy."""
@@ -20,7 +20,7 @@ Verdict = tuple[str, str]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Problem:
-    """Something that a tool would refuse, or get wrong without a word.
+    """Something that a tool would refuse, or silently get wrong.
 
     >>> (problem,) = tk.check({"n": 2**40})
     >>> problem.path, problem.message
@@ -30,20 +30,23 @@ class Problem:
     """
 
     path: Path
+    """Where the problem is."""
     message: str
+    """What the tool would do."""
     remedy: str
+    """What to do about it."""
 
     def __str__(self) -> str:
-        return f"{show_name(self.path)}: {self.message}\n  {self.remedy}"
+        return f"{show_path(self.path)}: {self.message}\n  {self.remedy}"
 
     def __repr__(self) -> str:
-        return f"Problem({show_name(self.path)}: {self.message} {self.remedy})"
+        return f"Problem({show_path(self.path)}: {self.message} {self.remedy})"
 
 
-class _Undaunted(Openers):
+class _TolerantOpeners(Openers):
     """Learning how a class opens runs its flatten function, which may raise."""
 
-    def learn(self, node: Any) -> Opener | None:
+    def learn(self, node: object) -> Opener | None:
         try:
             return super().learn(node)
         except Exception:
@@ -53,35 +56,36 @@ class _Undaunted(Openers):
 class Survey:
     """Walks a tree, and asks a target's subclass about each node and leaf."""
 
-    def __init__(self, tree: Any, registry: str) -> None:
+    def __init__(self, tree: object, registry: str | Registry) -> None:
         self._openers = Openers(registry)
         self._unopenable: dict[int, str] = {}
         if is_treedef(tree):
-            self.root = take_apart(tree, registry)
+            self.tree = Tree.of(tree, registry)
         else:
-            nodes = walk_values(tree, _Undaunted(registry), self._fails_to_open, allow_cycles=True)
-            self.root = assemble(nodes)
+            openers = _TolerantOpeners(registry)
+            self.tree = Tree(walk_values(tree, openers, self._fails_to_open, allow_cycles=True))
 
-    def node(self, path: Path, part: Part) -> Iterator[Problem]:
+    def branch(self, node: Node) -> Iterator[Problem]:
         raise NotImplementedError
 
-    def leaf(self, path: Path, value: Any) -> Verdict | None:
+    def leaf(self, node: Node) -> Verdict | None:
         raise NotImplementedError
 
     def problems(self) -> Iterator[Problem]:
-        for keys, part in self.root.descend_with_paths():
-            path, value = Path(keys), part.value
-            if part.shell is not None:
-                yield from self.node(path, part)
+        for node in self.tree.nodes:
+            value = node.value
+            if not node.is_leaf:
+                yield from self.branch(node)
             elif type(value) is Cycle:
-                message = f"a cycle: this is its own ancestor, {show_name(value.ancestor)}."
-                yield Problem(path, message, "Replace the reference back with a name or an index.")
-            elif id(value) in self._unopenable:
-                yield Problem(path, self._unopenable[id(value)], "Make the class flatten as it is.")
-            elif value is not UNKNOWN and (verdict := self.leaf(path, value)):
-                yield Problem(path, *verdict)
+                message = f"a cycle: this is its own ancestor, {show_path(value.ancestor)}."
+                remedy = "Replace the reference back with a name or an index."
+                yield Problem(node.path, message, remedy)
+            elif cause := self._unopenable.get(id(value)):
+                yield Problem(node.path, cause, "Make the class flatten as it is.")
+            elif value is not UNKNOWN and (verdict := self.leaf(node)):
+                yield Problem(node.path, *verdict)
 
-    def _fails_to_open(self, value: Any) -> bool:
+    def _fails_to_open(self, value: object) -> bool:
         if type(value) in (tuple, list, dict, type(None)):
             return False
         try:
@@ -102,6 +106,14 @@ def deleted() -> Verdict:
     )
 
 
-def unsortable(tool: str, shell: Shell) -> Verdict:
-    types = ", ".join(sorted({show_type(type(key)) for key in shell.keys}))
+def lost_extras(tool: str, leaf: object) -> Verdict | None:
+    if not (extras := subclass_attributes(leaf)):
+        return None
+    names = printable(", ".join(extras), 80)
+    message = f"{tool} silently keeps only the values of this {show_type(type(leaf))}, not {names}."
+    return message, "Convert it to a plain array or number, or register its class with JAX."
+
+
+def unsortable(tool: str, node: Node) -> Verdict:
+    types = ", ".join(sorted({show_type(type(key)) for key in node.keys}))
     return f"{tool} refuses keys that don't sort together ({types}).", "Use keys of one type."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from treekit._core.errors import nearest, tree_error
 from treekit._core.paths import show_value
@@ -18,9 +18,9 @@ _SURVEYS: dict[str, type[Survey]] = {
 
 
 def check(
-    tree: Any, target: Literal["jit", "reverb", "dm-tree"] = "jit", *, registry: str = "auto"
+    tree: object, target: Literal["jit", "reverb", "dm-tree"] = "jit", *, registry: str = "auto"
 ) -> list[Problem]:
-    """All that `target` would refuse in `tree`, or get wrong without a word. Empty if it is fit.
+    """List what `target` would refuse in `tree`, or silently get wrong.
 
     >>> for problem in tk.check({"id": np.array([2**40 + 1]), "task": "reach"}):
     ...     print(problem)
@@ -29,7 +29,8 @@ def check(
     task: jit takes only arrays and numbers, and this is 'reach'.
       Make it a static field or a static argument, or use eqx.filter_jit.
 
-    It compiles nothing, and needs no reverb.
+    The list is empty if the tree is fit. `target` is "jit", "reverb" or "dm-tree". Nothing is
+    compiled, and reverb need not be installed.
     """
     if not isinstance(target, str) or target not in _SURVEYS:
         cause = f"there is no target {show_value(target)}.{nearest(str(target), _SURVEYS)}"

@@ -7,16 +7,15 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit._debug.describe.notebook import render_html
-from treekit._debug.describe.outline import Row, outline, show_bytes
+from treekit._debug.describe.outline import Row, outline
 from treekit._debug.describe.profiles import Profiler
 from treekit._debug.describe.terminal import render_text
-from treekit._debug.tree import take_apart
-from treekit._debug.wording import show_count
+from treekit._debug.tree import Tree
+from treekit._debug.wording import show_bytes, show_count
 
 _WIDTH = 80
 
@@ -46,7 +45,7 @@ class Description:
 
 
 def describe(
-    tree: Any, depth: int | None = None, stats: bool = False, *, registry: str = "auto"
+    tree: object, depth: int | None = None, stats: bool = False, *, registry: str = "auto"
 ) -> Description:
     """A picture of `tree`, to print or to show in a notebook.
 
@@ -59,13 +58,14 @@ def describe(
     └─ step: int 0
     96 arrays, 199,680 elements, 799 kB, on cpu:0
 
-    `depth` is the number of levels to show below the root. `stats` adds each array's range, mean,
-    and counts of NaN and infinity; without it no array is read.
+    Layers that are alike share a row. `depth` is the number of levels to show below the root.
+    `stats` adds each array's range, mean and norm, counts its NaNs and infinities, and says where
+    the first NaN is. Without `stats` no array is read, so tracers and `jax.eval_shape` work too.
     """
     if depth is not None and (not isinstance(depth, numbers.Integral) or depth < 0):
         remedy = "Pass a number of levels, 0 or more, or None for all of them."
         raise tree_error(None, f"depth is {show_value(depth)}.", remedy)
-    profiler = Profiler(take_apart(tree, registry), bool(stats))
+    profiler = Profiler(Tree.of(tree, registry), bool(stats))
     root = profiler.run()
     totals = []
     if root.arrays:

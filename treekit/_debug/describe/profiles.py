@@ -5,33 +5,29 @@ from __future__ import annotations
 import cmath
 import collections
 import dataclasses
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from treekit._core.compat import is_tracer
-from treekit._core.leaves import is_numpy
+from treekit._core import peers
+from treekit._core.dtypes import Shape
+from treekit._core.leaves import LeafType, is_deleted, leaf_type
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import same_static
-from treekit._core.paths import Path, printable
+from treekit._core.nodes.walker import Node
+from treekit._core.paths import key_text, printable, show_path
 from treekit._debug import wording
-from treekit._debug.arrays import Facts, Rows, facts_of, is_deleted, rows_of
+from treekit._debug.arrays import VARYING, Rows, Shaped, array_type, item_bytes, rows_of, size_of
 from treekit._debug.describe.stats import Stats, measure, merge
-from treekit._debug.tree import (
-    UNKNOWN,
-    Cycle,
-    Part,
-    has_unsortable_keys,
-    hides_arrays,
-    shared_records,
-)
+from treekit._debug.tree import UNKNOWN, Cycle, Tree, has_unsortable_keys
 
-# Flax writes these on every variable, where they would bury what the user set.
-_FLAX_DEFAULTS = {"eager_sharding": True, "hijax": False, "ref": False}
 _FEW_FIELDS = 6  # of more static fields than this, those at their defaults are only counted
+_MANY_NAMES = 8  # this many dotted keys are a model's names, and fewer may be anything
+_MOST_SEGMENTS = 32
 _SCALARS = (int, float, complex, str, bytes)
+_KIND_NOTES = {"numpy": ("numpy",), "numpy scalar": ("numpy",), "tracer": ("traced",)}
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -44,66 +40,68 @@ class Profile:
     keys: Sequence[str] = ()
     children: Sequence[Profile] = ()
     is_node: bool = False
-    scalar: Any = None
+    scalar: complex | str | bytes | None = None
     place: str | None = None
+    shape: Shape = ()
     arrays: int = 0
     size: int = 0
     nbytes: int = 0
     stats: Stats | None = None
-    noted: Any = None
+    noted: object = None
     """The values that `notes` put into words."""
     likeness: int = 0
 
 
 class Profiler:
-    def __init__(self, root: Part, with_stats: bool) -> None:
-        self.root, self.with_stats = root, with_stats
+    def __init__(self, tree: Tree, with_stats: bool) -> None:
+        self.tree, self.with_stats = tree, with_stats
         self.places: set[str] = set()
         """Every sharding in the tree, in words."""
-        self._shared: dict[Part, Path] = shared_records(root)
+        self._repeats = tree.repeated_records()
         self._jax = Openers("jax")
-        self._titles: dict[Any, tuple[str, str | None, int, int]] = {}
-        self._likenesses: dict[Any, collections.deque[tuple[Any, int]]] = {}
-        self._defaults: dict[type, dict[str, Any]] = {}
+        self._titles: dict[LeafType, tuple[str, str | None, int]] = {}
+        self._likenesses: dict[Hashable, collections.deque[tuple[object, int]]] = {}
         self._new_likeness = itertools.count()
 
     def run(self) -> Profile:
-        order: list[tuple[Part, Rows | None]] = []
-        waiting: dict[Part, Callable[[], Stats | None]] = {}
-        pending = [self.root]
+        order: list[tuple[Node, Rows | None]] = []
+        waiting: dict[Node, Callable[[], Stats | None]] = {}
+        pending = [self.tree.root]
         while pending:
-            part = pending.pop()
-            rows = rows_of(part.value) if part.children else None
-            order.append((part, rows))
+            node = pending.pop()
+            children = self.tree.children(node)
+            rows = rows_of(node.value) if children else None
+            order.append((node, rows))
             if rows is None:
-                pending += part.children
+                pending += children
             # Every device gets its work before any is waited for.
             if self.with_stats and rows and rows.is_concrete:
-                waiting[part] = measure(rows.values, rows.used_mask())
-            elif self.with_stats and part.shell is None and facts_of(part.value):
-                waiting[part] = measure(part.value)
-        done: dict[Part, Profile] = {}
-        for part, rows in reversed(order):
+                waiting[node] = measure(rows.values, rows.used_mask())
+            elif self.with_stats and node.is_leaf:
+                waiting[node] = measure(node.value)
+        done: dict[Node, Profile] = {}
+        for node, rows in reversed(order):
             if rows is not None:
                 profile = self._ragged(rows)
-            elif part.shell is None:
-                profile = self._leaf(part.value)
+            elif node._shell is None:
+                profile = self._leaf(node.value)
             else:
-                profile = self._node(part, part.shell, [done.pop(child) for child in part.children])
-            if part in waiting:
-                profile.stats = waiting.pop(part)()
-            done[part] = self._with_likeness(profile, part)
-        return done[self.root]
+                profile = self._node(
+                    node, node._shell, list(map(done.pop, self.tree.children(node)))
+                )
+            if node in waiting:
+                profile.stats = waiting.pop(node)() or profile.stats
+            done[node] = self._with_likeness(profile, None if node.is_leaf else node.type)
+        return done[self.tree.root]
 
-    def _with_likeness(self, profile: Profile, part: Part) -> Profile:
+    def _with_likeness(self, profile: Profile, cls: type | None = None) -> Profile:
         stats = profile.stats
         # A layer with a NaN in it must stand out from its neighbours.
         health = stats and (bool(stats.nans), bool(stats.infinities))
         below = tuple(profile.keys), tuple(child.likeness for child in profile.children)
-        cls = part.shell and part.shell.type
         key = cls, profile.title, profile.notes, profile.marks, profile.place, health, below
         # Notes are cut short, so two that read alike may still differ.
-        known = self._likenesses.setdefault(key, collections.deque(maxlen=8))
+        known = self._likenesses.setdefault((key, profile.size), collections.deque(maxlen=8))
         for noted, likeness in known:
             if same_static(noted, profile.noted):
                 profile.likeness = likeness
@@ -112,20 +110,26 @@ class Profiler:
         known.append((profile.noted, profile.likeness))
         return profile
 
-    def _leaf(self, value: Any) -> Profile:
-        if facts := facts_of(value):
-            return self._array(value, facts)
+    def _leaf(self, value: object) -> Profile:
+        if array := array_type(value):
+            return self._array(value, array)
         if value is UNKNOWN:
             return Profile("*")
         if type(value) is Cycle:
-            return Profile("cycle", marks=(f"back to {wording.show_name(value.ancestor)}",))
+            return Profile("cycle", marks=(f"back to {show_path(value.ancestor)}",))
         title = wording.show_type(type(value))
-        if type(value) in _SCALARS:
+        if isinstance(value, _SCALARS) and type(value) in _SCALARS:
             profile = Profile(title, scalar=value)
-            if self.with_stats and type(value) in (float, complex) and not cmath.isfinite(value):
+            if (
+                self.with_stats
+                and isinstance(value, (float, complex))
+                and not cmath.isfinite(value)
+            ):
                 profile.stats = Stats(nans=1) if cmath.isnan(value) else Stats(infinities=1)
             return profile
-        if hides_arrays(value):
+        if peers.is_torch_module(value):
+            return self._torch_module(value)
+        if leaf_type(value).kind == "holder":
             return Profile(title, marks=("holds arrays, but JAX won't open it",))
         text = wording.show_brief(value)
         if callable(value) and not isinstance(value, type) and text.isidentifier():
@@ -133,102 +137,138 @@ class Profiler:
         is_default = wording.has_default_repr(value) and title != "function"
         return Profile(title, () if is_default else (text,), noted=value)
 
-    def _array(self, value: Any, facts: Facts) -> Profile:
-        key = facts.shape, facts.dtype, facts.sharding
-        if key not in self._titles:
-            place = None if facts.sharding is None else wording.show_sharding(facts.sharding)
-            self._titles[key] = wording.show_facts(facts), place, facts.size, facts.nbytes
-            if place is not None:
-                self.places.add(place)
-        title, place, size, nbytes = self._titles[key]
-        notes: tuple[str, ...] = ("weak",) if facts.weak_type else ()
-        if is_numpy(value):
-            notes += ("numpy",)
-        elif is_tracer(value):
-            notes += ("traced",)
-        marks = ("deleted",) if is_deleted(value) else ()
-        return Profile(title, notes, marks, place=place, arrays=1, size=size, nbytes=nbytes)
-
-    def _ragged(self, rows: Rows) -> Profile:
-        facts: Any = facts_of(rows.values)
-        *batch, edges = rows.offsets[0].shape
-        capacity, *element = facts.shape[rows.batch :]
-        shape = (*batch, edges - 1, *[None] * len(rows.offsets), *element)
-        profile = self._array(rows.values, facts)
-        profile.title = f"Ragged {wording.show_facts(Facts(shape, facts.dtype))}"
-        profile.notes = (f"capacity={capacity}", *profile.notes)
-        profile.nbytes += sum(Facts(level.shape, level.dtype).nbytes for level in rows.offsets)
+    def _array(self, value: Shaped, array: LeafType) -> Profile:
+        if array not in self._titles:
+            place = None if array.sharding is None else wording.show_sharding(array.sharding)
+            place = None if array.kind == "tracer" else place
+            self._titles[array] = wording.show_array(array), place, size_of(array)
+            self.places.update([place] if place else [])
+        title, place, size = self._titles[array]
+        if array.kind == "torch" and value.is_nested:
+            size = value.numel()  # its shape doesn't tell
+        notes = ("weak",) * array.weak + _KIND_NOTES.get(array.kind, ())
+        profile = Profile(title, notes, ("deleted",) * is_deleted(value), place=place, arrays=1)
+        profile.shape, profile.size, profile.nbytes = array.shape, size, size * item_bytes(array)
         return profile
 
-    def _node(self, part: Part, shell: Shell, children: list[Profile]) -> Profile:
-        title, marks = wording.show_type(shell.type), self._marks(part, shell)
-        static = _static_to_show(part, shell)
-        notes = self._static_notes(shell.type, static)
+    def _ragged(self, rows: Rows) -> Profile:
+        *batch, edges = rows.offsets[0].shape
+        capacity, *element = rows.values_type.shape[rows.batch :]
+        shape = (*batch, edges - 1, *[VARYING] * len(rows.offsets), *element)
+        profile = self._array(rows.values, rows.values_type)
+        profile.title = f"Ragged {wording.show_array(rows.values_type._replace(shape=shape))}"
+        profile.notes = (f"capacity={capacity}", *profile.notes)
+        profile.nbytes += sum(size_of(x) * item_bytes(x) for x in map(leaf_type, rows.offsets))
+        return profile
+
+    def _node(self, node: Node, shell: Shell, children: list[Profile]) -> Profile:
+        title, marks = wording.show_type(shell.type), self._marks(node)
+        static = _static_to_show(node)
+        notes = _static_notes(shell.type, static)
         if shell.wraps_value and children[0].arrays == 1 and not children[0].is_node:
             profile = children[0]
             profile.title = f"{title} {profile.title}"
             profile.notes += notes
-            profile.marks += marks
-            profile.noted = static or None
-            return profile
-        shown = [
-            (wording.key_text(key), child)
-            for key, child in zip(shell.keys, children)
-            if not (type(key) is str and key == "_pytree__state")  # NNX's bookkeeping
-        ]
+        elif shell.kind == "mapping" and _has_dotted_names(node):
+            profile = self._nested(dict(zip(shell.keys, children)), {"": title})
+            profile.notes = ("(nested at the dots)", *notes)
+        else:
+            shown = [pair for pair in zip(shell.keys, children) if not peers.is_nnx_ledger(pair[0])]
+            profile = self._branch(
+                title, [key_text(key) for key, _ in shown], [c for _, c in shown]
+            )
+            is_empty = not (shown or notes) and shell.kind in ("mapping", "sequence")
+            profile.notes = ("empty",) if is_empty else notes
+        profile.marks += marks
+        profile.noted = static or None
+        return profile
+
+    def _branch(self, title: str, keys: list[str], children: list[Profile]) -> Profile:
         return Profile(
             title,
-            notes if shown or notes or shell.kind not in ("mapping", "sequence") else ("empty",),
-            marks,
-            [key for key, _ in shown],
-            [child for _, child in shown],
+            keys=keys,
+            children=children,
             is_node=True,
-            noted=static or None,
             arrays=sum(child.arrays for child in children),
             size=sum(child.size for child in children),
             nbytes=sum(child.nbytes for child in children),
             stats=merge(child.stats for child in children) if self.with_stats else None,
         )
 
-    def _static_notes(self, cls: type, static: dict[str, Any]) -> tuple[str, ...]:
-        shown = static
-        if len(static) > _FEW_FIELDS:
-            if cls not in self._defaults:
-                self._defaults[cls] = _constructor_defaults(cls)
-            defaults = self._defaults[cls]
-            shown = {
-                k: v for k, v in static.items() if not same_static(v, defaults.get(k, UNKNOWN))
-            }
-        notes = [f"{printable(k, 30)}={wording.show_brief(v)}" for k, v in shown.items()]
-        if len(shown) < len(static):
-            notes.append(f"+{len(static) - len(shown)} at default")
-        return tuple(notes)
+    def _nested(
+        self, named: dict[str, Profile], titles: Mapping[str, str], prefix: tuple[str, ...] = ()
+    ) -> Profile:
+        """Dotted names as levels, so that like layers fold. `titles` has some levels' classes."""
+        levels: dict[str, dict[str, Profile] | Profile] = {}
+        for name, profile in named.items():
+            head, dot, rest = name.partition(".")
+            # Where `a` is a name itself, `a.b` stays one key beside it.
+            if not dot or head in named or len(prefix) == _MOST_SEGMENTS:
+                levels[name] = profile
+            elif isinstance(level := levels.setdefault(head, {}), dict):
+                level[rest] = profile
+        children = [
+            self._with_likeness(self._nested(x, titles, (*prefix, key)))
+            if isinstance(x, dict)
+            else x
+            for key, x in levels.items()
+        ]
+        return self._branch(titles.get(".".join(prefix), "dict"), list(levels), children)
 
-    def _marks(self, part: Part, shell: Shell) -> tuple[str, ...]:
+    def _torch_module(self, module: object) -> Profile:
+        tensors, classes = peers.torch_contents(module)
+        first_names: dict[int, str] = {}
+        named = {}
+        for name, tensor in tensors.items():
+            profile = self._leaf(tensor)
+            if (first := first_names.setdefault(id(tensor), name)) != name and profile.arrays:
+                profile = Profile(profile.title, marks=(f"same object as {show_path([first])}",))
+            elif self.with_stats:
+                profile.stats = measure(tensor)()
+            named[name] = self._with_likeness(profile)
+        return self._nested(named, {name: wording.show_type(cls) for name, cls in classes.items()})
+
+    def _marks(self, node: Node) -> tuple[str, ...]:
         marks: tuple[str, ...] = ()
-        if part in self._shared:
-            marks += (f"same object as {wording.show_name(self._shared[part])}",)
-        if shell.registry != "jax" and part.value is not None:
-            if self._jax.opener(part.value) is None:
+        if node in self._repeats:
+            marks += (f"same object as {show_path(self._repeats[node])}",)
+        if node.registry != "jax" and node.value is not None:
+            if self._jax.opener(node.value) is None:
                 marks += ("JAX won't open this",)
-            elif has_unsortable_keys(part):
+            elif has_unsortable_keys(node):
                 marks += ("JAX can't sort these keys",)
         return marks
 
 
-def _static_to_show(part: Part, shell: Shell) -> dict[str, Any]:
-    static = part.static
-    if shell.wraps_value:
-        return {k: v for k, v in static.items() if _FLAX_DEFAULTS.get(k, UNKNOWN) is not v}
-    if shell.type.__name__ == "StateIndex":  # Equinox gives each its own, so none would fold
-        static.pop("marker", None)
-    data = shell.data
-    is_unnamed = not static and shell.kind == "custom"
-    has_data = data is not None and not (type(data) is tuple and not data)
-    return {"static": data} if is_unnamed and has_data else static
+def _has_dotted_names(node: Node) -> bool:
+    if not all(type(key) is str for key in node.keys):
+        return False
+    dotted = sum("." in key for key in node.keys)
+    return dotted >= _MANY_NAMES or (dotted > 0 and any(map(peers.is_tensor, node.children)))
 
 
-def _constructor_defaults(cls: Any) -> dict[str, Any]:
+def _static_to_show(node: Node) -> dict[str, object]:
+    static, data = node.static, node.data
+    if not static and node.kind == "custom" and not (data is None or same_static(data, ())):
+        return {"static": data}
+    return {
+        name: value for name, value in static.items() if not peers.is_noise(node.value, name, value)
+    }
+
+
+def _static_notes(cls: type, static: dict[str, object]) -> tuple[str, ...]:
+    shown = static
+    if len(static) > _FEW_FIELDS:
+        defaults = _constructor_defaults(cls)
+        shown = {k: v for k, v in static.items() if not same_static(v, defaults.get(k, UNKNOWN))}
+    notes = [f"{printable(k, 30)}={wording.show_brief(v)}" for k, v in shown.items()]
+    if len(shown) < len(static):
+        notes.append(f"+{len(static) - len(shown)} at default")
+    return tuple(notes)
+
+
+@functools.lru_cache(maxsize=64)
+def _constructor_defaults(cls: type[object]) -> dict[str, object]:
     try:
         parameters = inspect.signature(cls.__init__).parameters
     except (TypeError, ValueError):

@@ -1,127 +1,164 @@
-"""An array's range and mean, and its counts of NaN and infinity."""
+"""An array's range, mean and norm, and its NaNs and infinities."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.leaves import dtype_kind
-from treekit._debug.arrays import Array, call_apart, is_abstract, is_deleted, is_dense, read
+from treekit._core import peers
+from treekit._core.dtypes import HostArray, dtype_kind
+from treekit._core.leaves import is_deleted
+from treekit._debug.arrays import Shaped, array_type, call_apart, is_readable, read
 
 # Below this size, NumPy has read a CPU array in place before XLA could compile anything for it.
 _COMPILE_FROM = 2**20
 _CHUNK = 2**16
-_SHRINK = 2.0**-40  # keeps a sum of huge values finite
 
 
 class Stats(NamedTuple):
-    """The range and the mean are those of the `finite` elements."""
+    """The range, the mean and the norm are those of the `finite` elements."""
 
     finite: int = 0
-    low: Any = math.inf
-    high: Any = -math.inf
+    low: float = math.inf
+    high: float = -math.inf
     mean: float = 0.0
+    norm: float = 0.0
     nans: int = 0
     infinities: int = 0
+    first_nan: int | None = None
+    """Its position in row-major order."""
+
+    @property
+    def scale(self) -> float:
+        """The root mean square."""
+        return self.norm / math.sqrt(self.finite or 1)
 
 
-def merge(parts: Iterable[Stats | None]) -> Stats | None:
-    present = [part for part in parts if part is not None]
+def merge(pieces: Iterable[Stats | None]) -> Stats | None:
+    """The stats of arrays laid end to end."""
+    present = [piece for piece in pieces if piece is not None]
     if len(present) < 2:
         return present[0] if present else None
-    counts, lows, highs, means, nans, infinities = zip(*present)
-    finite = sum(counts)
+    counts, lows, highs, means, norms, nans, infinities, _ = zip(*present)
+    finite, start, first_nan = sum(counts), 0, None
     mean = sum(mean * (count / finite) for mean, count in zip(means, counts) if count)
-    return Stats(finite, min(lows), max(highs), mean, sum(nans), sum(infinities))
+    for piece in present if any(nans) else ():
+        if piece.first_nan is not None:
+            first_nan = start + piece.first_nan
+            break
+        start += piece.finite + piece.nans + piece.infinities
+    norm = math.hypot(*norms)
+    return Stats(finite, min(lows), max(highs), mean, norm, sum(nans), sum(infinities), first_nan)
 
 
-def measure(array: Any, mask: Array | None = None) -> Callable[[], Stats | None]:
+def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats | None]:
     """Start on an array's stats, and give a function that waits for them.
 
     `mask` picks elements along the leading axes. A complex number counts as its magnitude.
     """
-    if is_abstract(array) or is_deleted(array) or not is_dense(array) or 0 in array.shape:
-        return _nothing
-    if dtype_kind(array.dtype) == "key":
-        return _nothing
+    found = array_type(array)
+    if not found or not is_readable(found) or is_deleted(array) or 0 in found.shape:
+        return lambda: None
+    if dtype_kind(found.dtype) in ("key", "other"):
+        return lambda: None
     if isinstance(array, jax.Array) and not _is_small_cpu_array(array):
-        return functools.partial(_collect, call_apart(_device_kernel(), array, mask))
+        return functools.partial(_collect, array, mask, call_apart(_reduce, array, mask))
+    if found.kind == "torch" and peers.tensor_obstacle(array):
+        return lambda: None
     elements = read(array)
     if isinstance(elements, np.ma.MaskedArray):
-        elements = elements.compressed()
+        elements, mask = elements.data, ~np.ma.getmaskarray(elements)
     stats = _on_host(elements if mask is None else elements[mask])
+    if stats and stats.first_nan is not None and mask is not None:
+        row, offset = divmod(stats.first_nan, row_size := elements.size // mask.size)
+        stats = stats._replace(first_nan=int(np.flatnonzero(mask)[row]) * row_size + offset)
     return lambda: stats
 
 
-def _nothing() -> None:
-    return None
+def _is_small_cpu_array(array: Shaped) -> bool:
+    platforms = [device.platform for device in array.sharding.device_set]
+    return array.size < _COMPILE_FROM and platforms == ["cpu"]
 
 
-def _is_small_cpu_array(array: jax.Array) -> bool:
-    devices: list[Any] = list(array.sharding.device_set)
-    return array.size < _COMPILE_FROM and len(devices) == 1 and devices[0].platform == "cpu"
-
-
-def _on_host(array: Array) -> Stats | None:
+def _on_host(array: HostArray) -> Stats | None:
     kind = dtype_kind(array.dtype)
-    if kind == "other":
-        return None
-    flat: Any = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     with np.errstate(all="ignore"):
         return merge(_chunk(flat[i : i + _CHUNK], kind) for i in range(0, array.size, _CHUNK))
 
 
-def _chunk(x: Array, kind: str) -> Stats:
-    if kind in ("bool", "integer"):
-        x = x if x.dtype.kind in "iu" else x.astype(np.int8)
-        return Stats(x.size, int(x.min()), int(x.max()), float(x.mean()))
-    x = np.abs(x.astype(np.complex128)) if kind == "complex" else x.astype(np.float64)
-    total = float(x.sum())
-    if math.isfinite(total):
-        return Stats(x.size, float(x.min()), float(x.max()), total / x.size)
-    nans, good = int(np.isnan(x).sum()), x[np.isfinite(x)]
-    low, high = float(good.min(initial=np.inf)), float(good.max(initial=-np.inf))
-    mean = float((good / max(good.size, 1)).sum())
-    return Stats(good.size, low, high, mean, nans, x.size - good.size - nans)
+def _chunk(given: HostArray, kind: str) -> Stats:
+    x = np.abs(given.astype(np.complex128)) if kind == "complex" else given.astype(np.float64)
+    mean, nans, first_nan = float(x.sum()) / x.size, 0, None
+    if not math.isfinite(mean):
+        is_nan, x = np.isnan(x), x[np.isfinite(x)]
+        nans, mean = int(is_nan.sum()), float((x / max(x.size, 1)).sum())
+        first_nan = int(is_nan.argmax()) if nans else None
+    low, high = float(x.min(initial=np.inf)), float(x.max(initial=-np.inf))
+    peak = max(high, -low, 0)
+    unit = peak if peak and not 1e-100 < peak < 1e100 else 1  # so that the squares stay in range
+    norm = unit * math.sqrt(np.square(x if unit == 1 else x / unit).sum())
+    if given.dtype.kind in "iu":  # which a float would round
+        low, high = int(given.min()), int(given.max())
+    elif kind in ("bool", "integer"):
+        low, high = int(low), int(high)
+    return Stats(x.size, low, high, mean, norm, nans, given.size - x.size - nans, first_nan)
 
 
-@functools.cache
-def _device_kernel() -> Any:
-    return jax.jit(_reduce)
-
-
-def _reduce(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, ...]:
+def _widened(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array | bool]:
+    """Real values of 32 bits or more, and which of them count."""
     kind = dtype_kind(x.dtype)
     if kind == "complex":
         x = jnp.abs(x)
     elif x.dtype.itemsize < 4:
         x = x.astype(np.float32 if kind == "float" else np.int32)
-    used = True if mask is None else mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
-    good = jnp.isfinite(x) & used
-    exact = kind in ("bool", "integer")
-    least, most = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if exact else (-np.inf, np.inf)
-    terms = jnp.where(good, x, x.dtype.type(0)).astype(np.float32 if exact else x.dtype)
+    return x, True if mask is None else mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+
+
+@jax.jit
+def _reduce(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, ...]:
+    x, used = _widened(x, mask)
+    good, is_exact = jnp.isfinite(x) & used, x.dtype.kind != "f"
+    least, most = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if is_exact else (-np.inf, np.inf)
+    low = jnp.where(good, x, x.dtype.type(most)).min()
+    high = jnp.where(good, x, x.dtype.type(least)).max()
+    terms = jnp.where(good, x, x.dtype.type(0)).astype(np.float32 if is_exact else x.dtype)
+    # A power of two brings huge or tiny values to where their sum and their squares are in range.
+    limit = terms.dtype.type(2.0 ** (np.finfo(terms.dtype).maxexp * 5 // 16))
+    peak, one = jnp.abs(terms).max(), terms.dtype.type(1)
+    factor = jnp.where(peak > limit, limit**-2, jnp.where(peak < 1 / limit, limit**2, one))
+    terms = terms * factor.astype(terms.dtype)
     counter = np.uint32 if x.size < 2**32 else np.float32
-    return (
-        good.sum(dtype=counter),
-        jnp.where(good, x, x.dtype.type(most)).min(),
-        jnp.where(good, x, x.dtype.type(least)).max(),
-        terms.sum(),
-        (terms * _SHRINK).sum(),
-        (jnp.isnan(x) & used).sum(dtype=counter),
-        (jnp.isinf(x) & used).sum(dtype=counter),
-    )
+    counts = (m.sum(dtype=counter) for m in (good, jnp.isnan(x) & used, jnp.isinf(x) & used))
+    return low, high, factor, terms.sum(), jnp.square(terms).sum(), *counts
 
 
-def _collect(results: tuple[jax.Array, ...]) -> Stats:
-    finite, low, high, total, shrunk, nans, infinities = (x.item() for x in jax.device_get(results))
-    if not finite:
-        return Stats(nans=int(nans), infinities=int(infinities))
-    mean = total / finite if math.isfinite(total) else shrunk / finite / _SHRINK
-    return Stats(int(finite), low, high, mean, int(nans), int(infinities))
+@jax.jit
+def _first_nan(x: jax.Array, mask: jax.Array | None) -> list[jax.Array]:
+    """An axis at a time, since flattening a sharded array would move it."""
+    x, used = _widened(x, mask)
+    hits, index = jnp.isnan(x) & used, []
+    for axis, length in enumerate(x.shape):
+        positions = jnp.arange(length).reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+        index.append(jnp.where(hits, positions, length).min())
+        hits &= positions == index[-1]
+    return index
+
+
+def _collect(array: jax.Array, mask: HostArray | None, results: tuple[jax.Array, ...]) -> Stats:
+    low, high, factor, total, squares, *counts = (x.item() for x in jax.device_get(results))
+    finite, nans, infinities = map(int, counts)
+    stats = Stats(nans=nans, infinities=infinities)
+    if finite:
+        mean, norm = total / finite / factor, math.sqrt(squares) / factor
+        stats = Stats(finite, low, high, mean, norm, nans, infinities)
+    if nans:
+        index = tuple(map(int, call_apart(_first_nan, array, mask)))
+        stats = stats._replace(first_nan=int(np.ravel_multi_index(index, array.shape)))
+    return stats

@@ -1,14 +1,15 @@
-"""`Difference`, and the report that lists them."""
+"""`Difference`, and the sequence of them that `diff` returns."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, overload
 
 from treekit._core.nodes.statics import same_static
-from treekit._core.paths import Path
-from treekit._debug.wording import show_count, show_name
+from treekit._core.paths import Path, show_path
+from treekit._debug.diff.report import report_lines
+from treekit._debug.wording import show_count
 
 DifferenceKind = Literal[
     "only_left", "only_right", "type", "static", "shape", "dtype", "weak_type", "sharding", "value"
@@ -20,22 +21,30 @@ KINDS: tuple[str, ...] = get_args(DifferenceKind)
 class Difference:
     """One way in which two trees differ, at one path.
 
-    >>> (difference,) = tk.diff({"w": np.ones(2)}, {"w": np.ones(3)})
-    >>> difference.path, difference.kind, difference.left, difference.right
+    >>> shape, value = tk.diff({"w": np.ones(2), "x": 1.0}, {"w": np.ones(3), "x": 1.5})
+    >>> shape.path, shape.kind, shape.left, shape.right
     (Path(('w',)), 'shape', (2,), (3,))
-
-    `left` and `right` are the things that `kind` names: two shapes, two classes, two leaves for
-    "value". For "only_left" and "only_right" they are the subtree and None.
+    >>> value.kind, value.error
+    ('value', 0.5)
     """
 
     path: Path
+    """Where the trees differ."""
     kind: DifferenceKind
+    """What differs: "only_left", "only_right", "type", "static", "shape", "dtype", "weak_type",
+    "sharding" or "value"."""
     left: Any
+    """The left tree's side of it: a shape for "shape", a class for "type", the leaf for "value".
+    For "only_left" it is the subtree, and for "only_right" it is None."""
     right: Any
+    """The right tree's side of it, like `left`."""
     _words: str = ""
+    error: float | None = None
+    """For a "value" difference between numbers, the largest absolute error of the elements that
+    differ. It is infinite if one side has a NaN where the other has none. Otherwise it is None."""
 
     def __str__(self) -> str:
-        return f"{show_name(self.path)}: {self._words or self.kind}"
+        return f"{show_path(self.path)}: {self._words or self.kind}"
 
     def __repr__(self) -> str:
         return f"Difference({self})"
@@ -53,15 +62,23 @@ class Difference:
 class Diff(Sequence[Difference]):
     """What `diff` returns: a sequence of `Difference` that prints as a report."""
 
-    def __init__(self, differences: Sequence[Difference]) -> None:
-        self._differences = tuple(differences)
+    _refused: tuple[Difference, ...] = ()  # older pickles have none
+
+    def __init__(self, found: Sequence[Difference], refused: Sequence[Difference] = ()) -> None:
+        """`refused` is static data that is alike on both sides, but which JAX tells apart."""
+        self._differences, self._refused = tuple(found), tuple(refused)
 
     def __len__(self) -> int:
         return len(self._differences)
 
-    def __getitem__(self, index: Any) -> Any:
-        found = self._differences[index]
-        return Diff(found) if isinstance(index, slice) else found
+    @overload
+    def __getitem__(self, index: int) -> Difference: ...
+    @overload
+    def __getitem__(self, index: slice) -> Diff: ...
+    def __getitem__(self, index: int | slice) -> Difference | Diff:
+        if isinstance(index, slice):
+            return Diff(self._differences[index])
+        return self._differences[index]
 
     def __iter__(self) -> Iterator[Difference]:
         return iter(self._differences)
@@ -70,37 +87,12 @@ class Diff(Sequence[Difference]):
         return isinstance(other, (Diff, list, tuple)) and self._differences == tuple(other)
 
     def __repr__(self) -> str:
-        if not self:
-            return "No differences."
-        heading = f"{show_count(len(self), 'difference')}, left vs right:"
-        return "\n  ".join([heading, *report_lines(self._differences)])
-
-
-def report_lines(differences: Sequence[Difference]) -> list[str]:
-    """A line for each difference, but one for a stretch of a list that only one side has."""
-    runs: list[list[Difference]] = []
-    for difference in differences:
-        if runs and _follows(runs[-1][-1], difference):
-            runs[-1].append(difference)
-        else:
-            runs.append([difference])
-    lines: list[str] = []
-    for run in runs:
-        if len(run) < 3:
-            lines += map(str, run)
-            continue
-        where, _, what = run[0]._words.partition(": ")
-        alike = all(difference._words == run[0]._words for difference in run)
-        items = f"{len(run):,} × {what}" if alike else f"{len(run):,} items"
-        lines.append(f"{show_name(run[0].path)} … {run[-1].path[-1]}: {where}: {items}")
-    return lines
-
-
-def _follows(before: Difference, after: Difference) -> bool:
-    return (
-        before.kind == after.kind
-        and after.kind in ("only_left", "only_right")
-        and type(before.path[-1]) is type(after.path[-1]) is int
-        and before.path[-1] + 1 == after.path[-1]
-        and same_static(before.path[:-1], after.path[:-1])
-    )
+        sections = []
+        if self:
+            heading = f"{show_count(len(self), 'difference')}, left vs right:"
+            sections.append([heading, *report_lines(self._differences)])
+        if self._refused:
+            heading = "JAX will also" if self else "No differences, but JAX will"
+            heading += " refuse the pair, because it compares static data with ==:"
+            sections.append([heading, *report_lines(self._refused)])
+        return "\n".join("\n  ".join(lines) for lines in sections) or "No differences."

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from treekit._core.nodes.statics import same_static
-from treekit._debug.arrays import facts_of
-from treekit._debug.tree import Part
-from treekit._debug.wording import key_text
+from treekit._core.nodes.walker import Node
+from treekit._core.paths import Key, key_text
+from treekit._debug.arrays import array_type
+from treekit._debug.tree import Tree
 
+Orphans = dict[int, tuple[Key, Node]]
+"""The children that only one side has: for each one's index, its key and its node."""
 _MOST_PAIRS = 400  # past this, trying every pair of names would take quadratic time
 
 
-def match_keys(left: Sequence[Any], right: Sequence[Any]) -> list[int | None]:
+def match_keys(left: Sequence[Key], right: Sequence[Key]) -> list[int | None]:
     """For each left key, its index on the right. `1`, `1.0` and `True` are three keys."""
     buckets: dict[int, list[int]] = {}
     for index, key in enumerate(right):
@@ -26,7 +29,7 @@ def match_keys(left: Sequence[Any], right: Sequence[Any]) -> list[int | None]:
     ]
 
 
-def _same_key(left: Any, right: Any) -> bool:
+def _same_key(left: Key, right: Key) -> bool:
     if isinstance(left, str) and isinstance(right, str):
         return str.__eq__(left, right)  # NumPy's strings and string enums are the same names
     return same_static(left, right)
@@ -35,39 +38,37 @@ def _same_key(left: Any, right: Any) -> bool:
 class _Orphan(NamedTuple):
     position: int
     name: str
-    part: Part
+    node: Node
 
 
 def find_renames(
-    left: dict[int, tuple[Any, Part]],
-    right: dict[int, tuple[Any, Part]],
-    same_content: Callable[[Part, Part], bool],
+    trees: tuple[Tree, Tree],
+    left: Orphans,
+    right: Orphans,
+    same_content: Callable[[Node, Node], bool],
 ) -> dict[int, int]:
-    """Which children that only the left has look like which that only the right has.
-
-    Both take an index to a key and its child.
-    """
+    """Which children that only the left has look like which that only the right has."""
     sides = [
-        [_Orphan(index, key_text(key)[-80:].lower(), part) for index, (key, part) in side.items()]
+        [_Orphan(index, key_text(key)[-80:].lower(), node) for index, (key, node) in side.items()]
         for side in (left, right)
     ]
-    groups: dict[Any, tuple[list[_Orphan], list[_Orphan]]] = {}
+    groups: dict[Hashable, tuple[list[_Orphan], list[_Orphan]]] = {}
     for side, orphans in enumerate(sides):
         for orphan in orphans:
-            groups.setdefault(_build(orphan.part), ([], []))[side].append(orphan)
+            groups.setdefault(_build(trees[side], orphan.node), ([], []))[side].append(orphan)
     renames: dict[int, int] = {}
     for olds, news in groups.values():
         renames |= _pair_names(olds, news, cutoff=0.6)
         olds, news = _unpaired(olds, news, renames)
-        if len(olds) == len(news) == 1 and same_content(olds[0].part, news[0].part):
+        if len(olds) == len(news) == 1 and same_content(olds[0].node, news[0].node):
             renames[olds[0].position] = news[0].position
     return renames | _pair_names(*_unpaired(sides[0], sides[1], renames), cutoff=0.8)
 
 
-def _build(part: Part) -> tuple[Any, ...]:
+def _build(tree: Tree, node: Node) -> tuple[object, ...]:
     """What a subtree keeps when it is renamed, even if it is trained too."""
-    leaves = (below.value for below in part.descend() if below.shell is None)
-    return tuple(facts.shape if (facts := facts_of(leaf)) else type(leaf) for leaf in leaves)
+    leaves = (leaf.value for leaf in tree.leaves(node))
+    return tuple(array.shape if (array := array_type(leaf)) else type(leaf) for leaf in leaves)
 
 
 def _unpaired(

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import cmath
+import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from treekit._core.leaves import dtype_kind
+from treekit._core.dtypes import HostArray, dtype_kind
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
-from treekit._debug.arrays import Array
 from treekit._debug.wording import show_shape
 
 _CHUNK = 2**16  # elements at a time: the temporaries stay in cache, however large the array
+# Long doubles are "other" to JAX, but NumPy can subtract them.
+_LONG: dict[type, str] = {np.longdouble: "float", np.clongdouble: "complex"}
 
 
 class Tolerance(NamedTuple):
@@ -29,20 +30,24 @@ class Gap(NamedTuple):
     differing: int
     size: int
     position: tuple[int, ...]
-    left: Any
-    right: Any
+    left: object
+    right: object
+    error: float | None = None
+    """None unless both are numbers."""
 
     def words(self, joint: str) -> str:
         pair = f"{_show_element(self.left)}{joint}{_show_element(self.right)}"
-        error = _show_error(self.left, self.right)
+        error = ""
+        if self.error and self.error != math.inf:
+            error = show_value(self.error, 40) if type(self.error) is int else f"{self.error:.3g}"
         if not self.position:
-            return f"{pair}, off by {error}" if error else pair
+            return f"value {pair}, off by {error}" if error else f"value {pair}"
         where = f"largest error {error} at" if error else "such as at"
         count = f"{self.differing:,} of {self.size:,} differ"
-        return f"{count}, {where} {show_shape(self.position)}: {pair}"
+        return f"values: {count}, {where} {show_shape(self.position)}: {pair}"
 
 
-def find_gap(left: Array, right: Array, tolerance: Tolerance) -> Gap | None:
+def find_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | None:
     """None if two arrays of one shape are the same. Their dtypes may differ."""
     if isinstance(left, np.ma.MaskedArray) or isinstance(right, np.ma.MaskedArray):
         return _masked_gap(left, right, tolerance)
@@ -60,10 +65,13 @@ def find_gap(left: Array, right: Array, tolerance: Tolerance) -> Gap | None:
     if not differing:
         return None
     position = tuple(map(int, np.unravel_index(worst, left.shape)))
-    return Gap(differing, left.size, position, left[position], right[position])
+    error = None if "other" in (_kind(left), _kind(right)) else largest
+    if isinstance(error, np.floating):  # a long double
+        error = float(error)
+    return Gap(differing, left.size, position, left[position], right[position], error)
 
 
-def is_cast(left: Array, right: Array) -> bool:
+def is_cast(left: HostArray, right: HostArray) -> bool:
     """Whether either array is the other, converted to its dtype."""
     for source, target in ((left, right), (right, left)):
         with warnings.catch_warnings(action="ignore"):
@@ -76,40 +84,43 @@ def is_cast(left: Array, right: Array) -> bool:
     return False
 
 
-def number_gap(left: Any, right: Any, tolerance: Tolerance) -> Gap | None:
+def number_gap(left: complex, right: complex, tolerance: Tolerance) -> Gap | None:
     """`find_gap` for Python numbers, whose integers have no limit."""
     if left == right:
         return None
     if isinstance(left, int) and isinstance(right, int):
-        return Gap(1, 1, (), left, right)
+        return Gap(1, 1, (), left, right, abs(left - right))
     arrays = np.asarray(left), np.asarray(right)
     if any(array.dtype == object for array in arrays):
-        return Gap(1, 1, (), left, right)
+        try:
+            error = abs(left - right)
+        except OverflowError:
+            error = math.inf
+        return Gap(1, 1, (), left, right, math.inf if math.isnan(error) else error)
     return find_gap(*arrays, tolerance)
 
 
-def _masked_gap(left: Array, right: Array, tolerance: Tolerance) -> Gap | None:
+def _masked_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | None:
     masks = np.ma.getmaskarray(left), np.ma.getmaskarray(right)
     if gap := find_gap(*masks, Tolerance()):
-        return gap._replace(left=left[gap.position], right=right[gap.position])
+        return gap._replace(left=left[gap.position], right=right[gap.position], error=None)
     filled = (np.where(masks[0], np.zeros((), x.dtype), np.asarray(x)) for x in (left, right))
     return find_gap(next(filled), next(filled), tolerance)
 
 
-def _chunks(left: Array, right: Array) -> Iterator[tuple[int, Array, Array]]:
-    flat: Any = [x.reshape(-1) if x.flags.c_contiguous else x.flat for x in (left, right)]
+def _chunks(left: HostArray, right: HostArray) -> Iterator[tuple[int, HostArray, HostArray]]:
+    flat = [x.reshape(-1) if x.flags.c_contiguous else x.flat for x in (left, right)]
     for start in range(0, left.size, _CHUNK):
         a, b = flat[0][start : start + _CHUNK], flat[1][start : start + _CHUNK]
         if a.dtype != b.dtype or a.tobytes() != b.tobytes():
             yield start, a, b
 
 
-def _kind(array: Array) -> str:
-    # Long doubles are "other" to JAX, but NumPy can subtract them.
-    return "float" if array.dtype.char in "gG" else dtype_kind(array.dtype)
+def _kind(array: HostArray) -> str:
+    return _LONG.get(array.dtype.type) or dtype_kind(array.dtype)
 
 
-def _mismatches(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
+def _mismatches(a: HostArray, b: HostArray, tolerance: Tolerance) -> tuple[HostArray, HostArray]:
     """The indices at which two vectors differ, and the size of each error."""
     kinds = {_kind(a), _kind(b)}
     if "other" in kinds:
@@ -120,8 +131,11 @@ def _mismatches(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]
         wrong = np.flatnonzero(a != b)
         x, y = a[wrong].astype(np.uint64), b[wrong].astype(np.uint64)
         return wrong, np.where(a[wrong] > b[wrong], x - y, y - x)
-    errors = np.abs(a - b)
-    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    if "complex" in kinds and "integer" not in kinds:
+        a, b = _without_shared_nonfinite_parts(a, b)
+    errors, same = np.abs(a - b), a == b
+    if "complex" not in kinds:
+        same |= np.isnan(a) & np.isnan(b)
     if any(tolerance):
         finite = np.isfinite(a) & np.isfinite(b)
         same |= finite & (errors <= tolerance.atol + tolerance.rtol * np.abs(b))
@@ -132,37 +146,31 @@ def _mismatches(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]
     return wrong, np.where(np.isnan(errors[wrong]), np.inf, errors[wrong])
 
 
-def _widen(array: Array) -> Array:
-    if array.dtype.char in "gG" or (array.dtype.kind == "u" and array.itemsize == 8):
+def _without_shared_nonfinite_parts(a: HostArray, b: HostArray) -> tuple[HostArray, HostArray]:
+    """A NaN in both real parts must not hide a difference in the imaginary parts."""
+    a, b = a.astype(np.result_type(a, b)), b.astype(np.result_type(a, b))
+    for x, y in ((a.real, b.real), (a.imag, b.imag)):
+        shared = (np.isnan(x) & np.isnan(y)) | (np.isinf(x) & (x == y))
+        x[shared] = y[shared] = 0
+    return a, b
+
+
+def _widen(array: HostArray) -> HostArray:
+    if array.dtype.type in _LONG or (array.dtype.kind == "u" and array.itemsize == 8):
         return array
     wide = {"float": np.float64, "complex": np.complex128}.get(_kind(array), np.int64)
     return array.astype(wide, copy=False)
 
 
-def _same_element(left: Any, right: Any) -> bool:
+def _same_element(left: object, right: object) -> bool:
     if isinstance(left, np.generic) and isinstance(right, np.generic):
         return same_static(left.item(), right.item())
     return same_static(left, right)
 
 
-def _is_number(element: Any) -> bool:
-    return isinstance(element, np.generic) and dtype_kind(element.dtype) != "other"
-
-
-def _show_element(element: Any) -> str:
-    if _is_number(element) or (isinstance(element, np.generic) and element.dtype.kind in "fcmM"):
+def _show_element(element: object) -> str:
+    if not isinstance(element, np.generic):
+        return show_value(element, 60)
+    if dtype_kind(element.dtype) != "other" or element.dtype.kind in "fcmM":
         return str(element)  # the fewest digits that tell it from its neighbours
-    return show_value(element.item() if isinstance(element, np.generic) else element, 60)
-
-
-def _show_error(left: Any, right: Any) -> str:
-    a, b = (x.item() if _is_number(x) else x for x in (left, right))
-    if not all(type(x) in (int, float, complex) for x in (a, b)):
-        return ""
-    if type(a) is type(b) is int:
-        return show_value(abs(a - b), 40)
-    try:
-        error = abs(a - b)
-    except OverflowError:
-        return ""
-    return f"{error:.3g}" if error and cmath.isfinite(error) else ""
+    return show_value(element.item(), 60)

@@ -1,0 +1,243 @@
+"""Comparing two leaves, and noting every difference."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+from jax.sharding import Sharding
+
+from treekit._core import compat
+from treekit._core.dtypes import HostArray, dtype_kind
+from treekit._core.errors import raise_faults
+from treekit._core.leaves import LeafType, is_array, is_deleted, is_python_number, reading_fault
+from treekit._core.nodes.statics import same_static
+from treekit._core.paths import Path, show_path, show_value
+from treekit._debug import wording
+from treekit._debug.arrays import (
+    Shaped,
+    array_type,
+    is_readable,
+    is_valueless,
+    number_type,
+    other_state,
+    read,
+    subclass_attributes,
+)
+from treekit._debug.diff.differences import Difference, DifferenceKind
+from treekit._debug.diff.skipping import Place, Skips
+from treekit._debug.diff.values import Tolerance, find_gap, is_cast, number_gap
+from treekit._debug.snapshots import Snapshot
+from treekit._debug.tree import UNKNOWN, Cycle, Word
+
+UNSET = Word("unset")
+EXACT = Tolerance()
+_AT_ONCE = 2**20  # elements; larger arrays are compared a piece at a time
+_NEVER_WEAK_OR_STRONG = ("torch", "foreign", "spec")
+
+
+class LeafComparer:
+    joint = " vs "
+
+    def __init__(
+        self,
+        tolerance: Tolerance = EXACT,
+        ignore: Collection[str] = (),
+        skips: Skips | None = None,
+    ) -> None:
+        self.tolerance, self.ignore, self.skips = tolerance, ignore, skips
+        self.found: list[Difference] = []
+
+    def is_skipped(self, path: Place, is_leaf: bool = False) -> bool:
+        return self.skips is not None and self.skips.covers(path, is_leaf)
+
+    def note(
+        self,
+        path: Place,
+        kind: DifferenceKind,
+        left: object,
+        right: object,
+        words: str,
+        error: float | None = None,
+    ) -> None:
+        if kind not in self.ignore and not self.is_skipped(path):
+            self.found.append(Difference(Path(path), kind, left, right, words, error))
+
+    def contrast(self, left: object, right: object) -> str:
+        """Two pieces of static data, or two leaves that aren't arrays, in words."""
+        if is_array(left) and is_array(right):
+            inner = LeafComparer()
+            inner.compare_leaves((), left, right)
+            if inner.found:
+                return "; ".join(difference._words for difference in inner.found)
+        before, after = Snapshot(left), Snapshot(right)
+        return before.show_change(after, self.joint) or before.contrast(after, self.joint)
+
+    def show_leaf(self, value: object) -> str:
+        return wording.show_leaf(value)
+
+    def show_with_type(self, value: object) -> str:
+        is_bare = type(value) in (bool, int, float, complex, str, bytes)
+        return f"{type(value).__name__} " * is_bare + self.show_leaf(value)
+
+    def note_types(self, path: Place, left: type, right: type, *texts: str) -> None:
+        if len(set(texts)) < 2:
+            texts = wording.contrast_types(left, right)
+        self.note(path, "type", left, right, f"type {self.joint.join(texts)}")
+
+    def compare_leaves(self, path: Place, left: Shaped, right: Shaped) -> None:
+        if left is right or left is UNKNOWN or right is UNKNOWN:
+            return
+        if "value" not in self.ignore and _are_plainly_equal(left, right):
+            return
+        a, b = array_type(left), array_type(right)
+        if a and b:
+            if self.compare_types(path, a, b) or "shape" in self.ignore:
+                is_converted = a.dtype != b.dtype and "dtype" not in self.ignore
+                self._compare_arrays(path, left, right, a, b, is_converted)
+        elif a and is_python_number(right) and is_valueless(left, a):
+            self.compare_types(path, a, number_type(right))
+        elif b and is_python_number(left) and is_valueless(right, b):
+            self.compare_types(path, number_type(left), b)
+        else:
+            self._compare_objects(path, left, right, a, b)
+        ours, theirs = subclass_attributes(left), subclass_attributes(right)
+        for name in ours | theirs:
+            x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
+            if not same_static(x, y):
+                self.note((*path, name), "static", x, y, f"attribute {self.contrast(x, y)}")
+
+    def compare_types(self, path: Place, a: LeafType, b: LeafType) -> bool:
+        """Note how two arrays' types differ. True if their shapes are the same."""
+        if a.shape != b.shape:
+            words = self.joint.join(map(wording.show_shape, (a.shape, b.shape)))
+            self.note(path, "shape", a.shape, b.shape, f"shape {words}")
+        if a.dtype != b.dtype:
+            words = self.joint.join(map(wording.show_dtype, (a.dtype, b.dtype)))
+            self.note(path, "dtype", a.dtype, b.dtype, f"dtype {words}")
+        if a.weak != b.weak and {a.kind, b.kind}.isdisjoint(_NEVER_WEAK_OR_STRONG):
+            self.note(path, "weak_type", a.weak, b.weak, f"weak type {a.weak}{self.joint}{b.weak}")
+        if a.sharding != b.sharding:
+            self.compare_shardings(path, a, b)
+        return a.shape == b.shape
+
+    def compare_shardings(self, path: Place, a: LeafType, b: LeafType) -> None:
+        if a.sharding is None or b.sharding is None or "tracer" in (a.kind, b.kind):
+            return
+        if not _are_equivalent(a.sharding, b.sharding, max(len(a.shape), len(b.shape))):
+            words = self.joint.join(wording.contrast_shardings(a.sharding, b.sharding))
+            self.note(path, "sharding", a.sharding, b.sharding, f"sharding {words}")
+
+    def _compare_arrays(
+        self, path: Place, left: Shaped, right: Shaped, a: LeafType, b: LeafType, is_converted: bool
+    ) -> None:
+        """With `is_converted`, a change of type is on record, and its rounding is not news."""
+        if "value" in self.ignore or is_valueless(left, a) or is_valueless(right, b):
+            return
+        tensors = (leaf for leaf, found in ((left, a), (right, b)) if found.kind == "torch")
+        raise_faults([fault for leaf in tensors if (fault := reading_fault(leaf, path))][:1])
+        keys = dtype_kind(a.dtype) == "key", dtype_kind(b.dtype) == "key"
+        words = None
+        if is_deleted(left) or is_deleted(right):
+            side = "left" if is_deleted(left) else "right"
+            words = f"value unknown: the {side} array was deleted"
+        elif not (is_readable(a) and is_readable(b)):
+            words = self._state_words(left, right)
+        else:
+            x, y = read(left), read(right)
+            if x.shape != y.shape and x.size == y.size:  # the shapes are ignored
+                y = y.reshape(x.shape)
+            if not any(keys) and x.shape == y.shape:
+                self.compare_elements(path, left, right, x, y, is_converted)
+            elif not is_converted and (x.shape == y.shape or (all(keys) and a.dtype != b.dtype)):
+                words = self._key_words(x, y)
+        if words is not None:
+            self.note(path, "value", left, right, words)
+
+    def compare_elements(
+        self,
+        path: Place,
+        left: object,
+        right: object,
+        x: HostArray,
+        y: HostArray,
+        is_converted: bool,
+    ) -> None:
+        gap = find_gap(x, y, self.tolerance)
+        if gap and not (is_converted and is_cast(x, y)):
+            self.note(path, "value", left, right, gap.words(self.joint), gap.error)
+
+    def _state_words(self, left: object, right: object) -> str | None:
+        """For leaves with a shape and a dtype, of which NumPy can't read at least one."""
+        if type(left) is not type(right):
+            classes = self.joint.join(wording.contrast_types(type(left), type(right)))
+            return f"value: {classes}, whose contents can't be compared"
+        ours, theirs = other_state(left), other_state(right)
+        if ours is None or theirs is None:
+            return None if same_static(left, right) else f"value {self.contrast(left, right)}"
+        for name in ours | theirs:
+            x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
+            if not same_static(x, y):
+                return f"value of {show_path([name])}: {self.contrast(x, y)}"
+        return None
+
+    def _key_words(self, x: HostArray, y: HostArray) -> str | None:
+        if np.array_equal(x, y):
+            return None
+        if x.shape != y.shape or x.ndim == 1:
+            return f"value: key data {show_value(x.tolist())}{self.joint}{show_value(y.tolist())}"
+        wrong = np.argwhere((x != y).any(axis=-1))
+        count = f"{len(wrong):,} of {x.size // x.shape[-1]:,} keys differ"
+        return f"values: {count}, the first at {wording.show_shape(wrong[0].tolist())}"
+
+    def _compare_objects(
+        self, path: Place, left: Shaped, right: Shaped, a: LeafType | None, b: LeafType | None
+    ) -> None:
+        """Two leaves, of which at most one is an array."""
+        numbers, array = (is_python_number(left), is_python_number(right)), a or b
+        same_class = type(left) is type(right) or all(map(_is_function, (left, right)))
+        if not same_class:
+            self.note_types(path, type(left), type(right), *map(self.show_with_type, (left, right)))
+            if "type" not in self.ignore and not (all(numbers) or (any(numbers) and array)):
+                return
+        if all(numbers):
+            if gap := number_gap(left, right, self.tolerance):
+                self.note(path, "value", left, right, gap.words(self.joint), gap.error)
+        elif any(numbers) and array and not array.shape:
+            a, b = a or number_type(left), b or number_type(right)
+            self._compare_arrays(path, left, right, a, b, "type" not in self.ignore)
+        elif not same_static(left, right) and (same_class or "type" in self.ignore):
+            if type(left) is type(right) is Cycle:
+                words = self.joint.join(map(self.show_leaf, (left, right)))
+            else:
+                words = self.contrast(left, right)
+            self.note(path, "value", left, right, f"value {words}")
+
+
+def _are_plainly_equal(left: Shaped, right: Shaped) -> bool:
+    """A quick test that passes most pairs of equal arrays. If it fails, look closer."""
+    cls = type(left)
+    if cls is not type(right):
+        return False
+    if cls in compat.CONCRETE_ARRAY_TYPES:
+        if left.aval != right.aval or left.sharding != right.sharding:
+            return False
+        if left.is_deleted() or right.is_deleted():
+            return False
+        left, right = np.asarray(left), np.asarray(right)
+    elif cls is not np.ndarray or left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    is_simple = left.dtype.kind in "fiub" and left.size <= _AT_ONCE
+    return is_simple and not np.count_nonzero(left != right)
+
+
+def _is_function(leaf: object) -> bool:
+    """That `relu` and `tanh` are of two classes is JAX's business, and no news to a user."""
+    return callable(leaf) and wording.name_of(leaf) is not None
+
+
+def _are_equivalent(left: Sharding, right: Sharding, rank: int) -> bool:
+    try:
+        return left.device_set == right.device_set and bool(left.is_equivalent_to(right, rank))
+    except (ValueError, NotImplementedError):  # an abstract mesh has no devices to compare
+        return wording.show_sharding(left) == wording.show_sharding(right)

@@ -1,0 +1,50 @@
+"""Which places `diff` leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treekit._core.paths import Key, Path, key_text
+from treekit._core.patterns import Patterns
+from treekit._core.selection import Choice, Picked, Selector, ask, choices_in, is_instance
+from treekit._debug.tree import Tree
+
+Place = tuple[Key, ...]
+
+
+class Skips:
+    """It goes by paths and not by leaves, since a static field or a missing node can be skipped."""
+
+    def __init__(self, choices: Sequence[Choice], trees: Sequence[Tree]) -> None:
+        self._patterns = Patterns({i: x for i, x in enumerate(choices) if isinstance(x, str)})
+        self._paths = {choice for choice in choices if isinstance(choice, Path)}
+        for choice in filter(callable, choices):
+            self._paths.update(
+                node.path
+                for tree in trees
+                for node in tree.nodes
+                if (
+                    is_instance(node.value, choice)
+                    if isinstance(choice, type)
+                    else ask(choice, node)
+                )
+            )
+
+    @classmethod
+    def of(cls, skip: Selector | None, trees: Sequence[Tree]) -> Skips | None:
+        def picker(choices: list[Choice]) -> Picked:
+            paths = [node.path for tree in trees for node in tree.nodes]
+            return Picked(
+                [], [], [x for x in choices if not any(map(cls([x], trees).covers, paths))]
+            )
+
+        choices = [] if skip is None else choices_in(skip, picker, False)
+        return cls(choices, trees) if choices else None
+
+    def covers(self, path: Place, is_leaf: bool = False) -> bool:
+        patterns = self._patterns
+        if self._paths and any(path[:stop] in self._paths for stop in range(len(path) + 1)):
+            return True
+        if patterns.matches_root or not path:
+            return bool(patterns.matches_root)
+        return bool(patterns.advance(patterns.start, ".".join(map(key_text, path)), is_leaf)[1])
