@@ -59,7 +59,7 @@ def test_indexing(x, start, stop):
             x[start]
 
 
-@pytest.mark.parametrize("key", [(0, 1), slice(None, None, 2), [0, 1], (..., 0, 0), None])
+@pytest.mark.parametrize("key", [(0, 1), (..., 0, 0), None, 1.5, (0, 0, 0, 0), [[0]], "a"])
 def test_other_indices_are_refused(key):
     with pytest.raises(tk.TreeError, match="can't be indexed"):
         ragged([1, 2, 0, 1])[key]

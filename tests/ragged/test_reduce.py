@@ -146,6 +146,71 @@ def test_the_kernels_for_large_arrays(name):
     assert_close(getattr(x, name)(axis=1), by_loop(name, nested(x)), 1e-3)
 
 
+ROWS_THAT_LOSE_DIGITS = {
+    "far from zero": lambda rng, n: rng.normal(1000.1, 0.01, n),
+    "constant": lambda rng, n: np.full(n, 0.1),
+    "sorted": lambda rng, n: np.sort(rng.uniform(0, 5, n)),
+}
+
+
+@pytest.mark.parametrize(
+    ("length", "short_rows"), [(300, 1), (4000, 1), (4000, 5000), (100_003, 1)]
+)
+def test_reductions_are_as_accurate_as_jnp(length, short_rows):
+    dense = {"logsumexp": jax.nn.logsumexp, "softmax": jax.nn.softmax}
+    listed = [name for name in ORACLES if name not in ("max", "min")]
+
+    @jax.jit
+    def both(x):
+        row = x.values[3 : 3 + length]
+        ours = [getattr(x, name)() for name in listed]
+        ours = [r.values[3 : 3 + length] if isinstance(r, Ragged) else r[1] for r in ours]
+        return ours, [(dense.get(name) or getattr(jnp, name))(row) for name in listed]
+
+    for make in ROWS_THAT_LOSE_DIGITS.values():
+        row = make(np.random.default_rng(0), length).astype(np.float32)
+        x = Ragged.from_lengths(np.pad(row, (3, short_rows)), [3, length] + [1] * short_rows)
+        for name, *results in zip(listed, *both(x)):
+            exact = ORACLES[name](row.astype(np.float64), 0)
+            ours, theirs = (abs(np.asarray(result) - exact).max() for result in results)
+            assert ours <= 2 * theirs + 4e-7 * abs(exact).max() + 1e-12, name
+
+
+def test_the_gradient_of_a_value_for_each_row_keeps_its_digits():
+    x = Ragged(np.full(200_000, 0.1), [0, 200_000, 200_000])
+    gradient = jax.jit(jax.grad(lambda scale: (x * scale[:, None]).sum()[0]))
+    np.testing.assert_allclose(gradient(jnp.ones(2)), [20_000, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@given(x=cases.two_levels())
+@settings(max_examples=15)
+def test_argmax_and_argmin_match_a_loop(name, x):
+    def oracle(row, axis):
+        return getattr(np, name)(row, axis) if len(row) or axis else np.full(row.shape[1:], -1)
+
+    x = cases.with_values(x, np.round(cases.innermost(x)))  # Ties are common.
+    documents = nested(x)
+    within, across, overall = jax.jit(along_each_axis, static_argnums=0)(name, x)
+    assert_close(within, [[oracle(row, 0) for row in rows] for rows in documents], 0)
+    assert_close(across, [[oracle(row, 1) for row in rows] for rows in documents], 0)
+    everything = np.concatenate([np.zeros((0, 3)), *jax.tree.leaves(documents)]).ravel()
+    assert overall == oracle(everything, 0)
+
+
+def along_each_axis(name, x):
+    return [getattr(x, name)(axis) for axis in (2, 3, None)]
+
+
+def test_argmax_of_nans_limits_and_bools():
+    x = Ragged.from_rows([[1.0, np.nan, 9.0, np.nan], [-np.inf, -np.inf], [], [0.0, np.inf]])
+    assert (x.argmax().tolist(), x.argmin().tolist()) == ([1, 0, -1, 1], [1, 0, -1, 0])
+    assert (x > 1).argmax(keepdims=True).tolist() == [[2], [0], [-1], [1]]
+    assert Ragged.from_rows([[2**24, 2**24 + 1]]).argmax().tolist() == [1]
+    with pytest.raises(tk.TreeError, match="Give one axis"):
+        x.argmax((0, 1))
+
+
 @pytest.mark.parametrize("short_rows", [0, 200_000])
 def test_a_long_row_keeps_its_digits(short_rows):
     # Added one by one in float32, these are off by a hundredth.

@@ -34,13 +34,14 @@ def with_lanes(lanes, function):
     return run
 
 
-def attend(q, k, v, causal=False):
+def attend(q, k, v, causal=False, scale=None, window=None):
     if not len(k):
         return np.zeros((*q.shape[:2], v.shape[-1]))
     k, v = (np.repeat(array, q.shape[1] // k.shape[1], axis=1) for array in (k, v))
-    scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1])
-    if causal:
-        scores = np.where(np.tri(len(q), dtype=bool), scores, -np.inf)
+    scores = np.einsum("qhd,khd->hqk", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    behind = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
+    seen = ((behind >= 0) | (not causal)) & (abs(behind) < (window or np.inf))
+    scores = np.where(seen, scores, -np.inf)
     return np.einsum("hqk,khd->qhd", cases.softmax(scores, -1), v)
 
 
@@ -138,6 +139,45 @@ def test_causal_attention_matches_a_loop(lanes, lengths, seed, spare):
 @settings(max_examples=15)
 def test_attention_matches_a_loop(lanes, lengths, key_lengths):
     attending(lanes, False).check(*qkv(lengths, key_lengths))
+
+
+@functools.cache
+def attending_nearby(lanes, causal, window):
+    return Differentiated(
+        with_lanes(lanes, lambda q, k, v, scale: attention(q, k, v, causal, scale, window)),
+        lambda q, k, v, scale: [attend(*row, causal, scale, window) for row in zip(q, k, v)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("lanes", "causal", "window"), [(1, True, None), (3, True, 18), (1, False, 5), (3, False, 1)]
+)
+@given(lengths=cases.lengths(capacity=LONG), key_lengths=cases.lengths(capacity=LONG))
+@example(lengths=[5, 0, 40, 33], key_lengths=[5, 0, 40, 33])
+@example(lengths=[1, 0, 1, 1], key_lengths=[1, 9, 17, 70])
+@settings(max_examples=15)
+def test_windows_scales_and_fewer_queries_match_a_loop(lanes, causal, window, lengths, key_lengths):
+    arrays = qkv(np.minimum(lengths, key_lengths), key_lengths)
+    attending_nearby(lanes, causal, window).check(*arrays, np.array(0.3, np.float32))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_window_visits_only_the_tiles_within_it(causal):
+    q, k, v = (ragged([LONG], seed, (1, 2), capacity=4 * LONG) for seed in range(3))
+    q, k, v = (Ragged(x.values, [0, *[LONG] * 20]) for x in (q, k, v))  # Tiles of 16.
+    # A tile that is visited and masked would still turn this into NaN, as zero times infinity.
+    v = v.with_values(v.values.at[50].set(np.inf))
+    result = attention(q, k, v, causal, window=4)[0]
+    assert np.isfinite(result[:16]).all()
+    assert np.isfinite(result[80:]).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"window": 0}, {"window": 2.0}, {"window": (1, 2)}, {"scale": np.ones(2)}]
+)
+def test_bad_windows_and_scales(options):
+    with pytest.raises(tk.TreeError, match=next(iter(options))):
+        attention(*qkv([1, 2, 3, 4]), **options)
 
 
 def test_attention_with_large_scores():
@@ -256,6 +296,9 @@ def test_attention_refuses_what_does_not_fit():
     q, k, v = qkv([1, 2, 3, 4], [4, 3, 2, 1])
     with pytest.raises(tk.TreeError, match="lengths along axis 1 differ"):
         attention(q, k, v, causal=True)
+    cases.fails_under_jit(
+        lambda *qkv: attention(*qkv, window=2).values, q, k, v, match="3 queries, and only 2 keys"
+    )
     with pytest.raises(tk.TreeError, match="lengths along axis 1 differ"):
         attention(k, k, qkv([1, 2, 3, 4])[2])
     for arguments in (k, q, q), (q, v, v), (q.values, k, v), [q[..., 0]] * 3:

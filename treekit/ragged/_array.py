@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from treekit._core.errors import tree_error
 from treekit._core.leaves import dtype_kind
 from treekit._core.paths import show_value
-from treekit.ragged import _arrow, _elementwise, _matmul, _offsets, _padded, _reduce, _rows
+from treekit.ragged import (
+    _arrow,
+    _elementwise,
+    _index,
+    _known,
+    _matmul,
+    _offsets,
+    _padded,
+    _reduce,
+    _rows,
+    _scan,
+)
 from treekit.ragged._casts import cast
-from treekit.ragged._checks import is_traced
+from treekit.ragged._checks import Array, is_traced
+from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
 from treekit.ragged._values import adopt, numeric, to_jax
 
-Sizes = int | tuple[int | None, ...] | None
+Carry = TypeVar("Carry")
 _DENSE_REMEDY = "Use r.map(function) on its elements, its methods along its rows, or r.to_padded()."
 
 
@@ -174,6 +187,31 @@ class Ragged:
         """The same rows with room for `n` elements. A tuple sets each level, outermost first."""
         return close_ragged(open_array(self).with_capacity(n))
 
+    def with_values(self, values: ArrayLike | Ragged) -> Ragged:
+        """The same rows over other `values`, which have the length of `r.values`.
+
+        >>> tokens = tk.ragged.Ragged.from_rows([[1, 2], [3]])
+        >>> labels = tk.ragged.Ragged.from_rows([[0, 1], [1]])
+        >>> (tokens * tokens.with_values(labels.values)).sum(axis=1).tolist()
+        [2, 3]
+
+        The result shares this array's offsets, so under `jit` the two combine without a check.
+        """
+        stored, capacity = _storable(values), open_array(self).capacities[1]
+        if len(stored) != capacity:
+            raise tree_error(
+                None,
+                f"values has the length {len(stored)}, but the capacity is {capacity}.",
+                "Pass as many values as r.values has. Those of another Ragged are other.values, "
+                "after other.with_capacity(len(r.values)) if its capacity differs.",
+            )
+        return assemble((stored, self._offsets))
+
+    def astype(self, dtype: DTypeLike) -> Ragged:
+        """The same rows as `dtype`. Values round, wrap and overflow as in `jax.Array.astype`."""
+        packed = open_array(self)
+        return close_ragged(packed._replace(values=packed.zeroed().astype(dtype)))
+
     @property
     def values(self) -> Any:
         """The rows end to end, then the spare capacity."""
@@ -182,10 +220,26 @@ class Ragged:
     @property
     def offsets(self) -> jax.Array:
         """Where each row starts in `values`, and where the last one ends."""
-        return self._offsets  # type: ignore[no-any-return]
+        if (
+            is_traced(self._offsets)
+            and _is_level(self._offsets)
+            and self._offsets.dtype == np.int32
+        ):
+            _known.note_capacity(self._offsets, open_array(self).capacities[1])
+        return self._offsets
+
+    @property
+    def positions(self) -> Ragged:
+        """Each element's index within its innermost row.
+
+        >>> [row.tolist() for row in tk.ragged.Ragged.from_rows([[7, 8, 9], [7]]).positions]
+        [[0, 1, 2], [0]]
+        """
+        return close_ragged(_index.positions(open_array(self)))
 
     @property
     def lengths(self) -> jax.Array:
+        """The length of each row."""
         return adopt(_offsets.lengths_of(open_array(self).levels[0]))
 
     @property
@@ -213,8 +267,77 @@ class Ragged:
         return iter(self.to_rows())
 
     def __getitem__(self, index: Any) -> Any:
-        """`r[i]` is a row, `r[a:b]` some rows, and `r[..., key]` indexes every element."""
-        return close_array(_rows.index(open_array(self), index))
+        """Index as in NumPy. Along a ragged axis, an index or a slice applies to each row.
+
+        >>> r = tk.ragged.Ragged.from_rows([[1, 2, 3], [4]])
+        >>> r[:, -1].tolist(), [row.tolist() for row in r[:, 1:]]
+        ([3, 4], [[2, 3], []])
+
+        An index that a row is too short for is an error. Everything works under `jit` but a single
+        row, `r[i]`, whose shape is not static.
+        """
+        return close_array(_index.index(open_array(self), index))
+
+    def take(self, rows: ArrayLike | Sequence[int], capacity: Sizes = None) -> Ragged:
+        """`r[rows]` with room for `capacity` elements, since rows that repeat may need more.
+
+        >>> tk.ragged.Ragged.from_rows([[1, 2, 3], [4]]).take([0, 0, 0, 1], capacity=10)
+        Ragged(int32[4, None], lengths=[3, 3, 3, 1], capacity=10)
+
+        By default the capacity is chosen as in `from_rows`. Under `jit` it stays as it is.
+        """
+        return close_ragged(_index.take(open_array(self), rows, capacity))
+
+    def first(self, fill: ArrayLike) -> Any:
+        """The first element of each innermost row, or `fill` for an empty one.
+
+        >>> tk.ragged.Ragged.from_rows([[1, 2], []]).first(-1).tolist()
+        [1, -1]
+        """
+        return close_array(_index.edge(open_array(self), fill, last=False))
+
+    def last(self, fill: ArrayLike) -> Any:
+        """The last element of each innermost row, or `fill` for an empty one."""
+        return close_array(_index.edge(open_array(self), fill, last=True))
+
+    def filter(self, mask: Ragged) -> Ragged:
+        """Keep the elements where `mask`, a `Ragged` of bools with the same lengths, is true.
+
+        >>> r = tk.ragged.Ragged.from_rows([[1, 0, 2], [0]])
+        >>> [row.tolist() for row in r.filter(r > 0)]
+        [[1, 2], []]
+
+        The capacity stays as it is. A mask with fewer levels keeps or drops whole inner rows.
+        """
+        return close_ragged(_index.filter_by(open_array(self), open_array(mask)))
+
+    def reverse(self) -> Ragged:
+        """Each innermost row, back to front. For an outer axis, write `r[:, ::-1]`."""
+        packed = open_array(self)
+        return close_ragged(_index.slice_along(packed, packed.depth, slice(None, None, -1)))
+
+    def scan(
+        self,
+        fn: Callable[[Carry, jax.Array], tuple[Carry, Any]],
+        init: Carry,
+        reverse: bool = False,
+    ) -> tuple[Any, Any]:
+        """`jax.lax.scan` within each innermost row. Every row starts from `init`.
+
+        >>> rewards = tk.ragged.Ragged.from_rows([[0.0, 0.0, 4.0], [1.0]])
+        >>> def discount(later, reward):
+        ...     total = reward + 0.5 * later
+        ...     return total, total
+        >>> _, returns = rewards.scan(discount, 0.0, reverse=True)
+        >>> [row.tolist() for row in returns]
+        [[1.0, 2.0, 4.0], [1.0]]
+
+        `fn(carry, x)` returns `(carry, y)`, and both may be pytrees. The result is each row's last
+        carry, stacked, which is `init` for an empty row; and each leaf of `y` as a `Ragged`.
+        """
+        packed = open_array(self)
+        carries, ys = _scan.scan(packed, fn, init, bool(reverse))
+        return _over(packed.levels[:-1], carries), _over(packed.levels, ys)
 
     def map(self, fn: Callable[..., Any], *others: Ragged) -> Any:
         """Call `fn` on each element, under `jax.vmap`.
@@ -227,7 +350,7 @@ class Ragged:
         pytree, each of its leaves becomes a `Ragged`.
         """
         packed, outputs = _elementwise.map_elements(fn, [*map(open_array, (self, *others))])
-        return jax.tree.map(lambda values: close_array(Packed(packed.levels, values)), outputs)
+        return _over(packed.levels, outputs)
 
     def sum(self, axis: Axis = 1, keepdims: bool = False) -> Any:
         """Add up each row, or along other axes as in NumPy. An empty row gives 0.
@@ -252,6 +375,18 @@ class Ragged:
     def min(self, axis: Axis = 1, keepdims: bool = False, initial: Any = None) -> Any:
         """The smallest of `initial` and the values. By default `initial` is the dtype's highest."""
         return self._reduced("min", axis, keepdims, initial)
+
+    def argmax(self, axis: int | None = 1, keepdims: bool = False) -> Any:
+        """Where in each row its first largest value is. An empty row gives -1.
+
+        >>> tk.ragged.Ragged.from_rows([[1, 5, 5], [], [2]]).argmax().tolist()
+        [1, -1, 0]
+        """
+        return close_array(_reduce.arg_extreme("max", open_array(self), axis, keepdims))
+
+    def argmin(self, axis: int | None = 1, keepdims: bool = False) -> Any:
+        """Where in each row its first smallest value is. An empty row gives -1."""
+        return close_array(_reduce.arg_extreme("min", open_array(self), axis, keepdims))
 
     def var(self, axis: Axis = 1, keepdims: bool = False) -> Any:
         """The population variance, with axes as in `sum`. An empty row gives 0."""
@@ -333,6 +468,16 @@ class Ragged:
         return f"Ragged({self.dtype}{list(self.shape)}, lengths={lengths}, capacity={capacity})"
 
 
+def _over(levels: tuple[Array, ...], tree: object) -> Any:
+    """Each leaf of `tree` as the values of these levels. They share their offsets."""
+    shared = tuple(map(adopt, levels))
+    return jax.tree.map(lambda values: close_array(Packed(shared, values)), tree)
+
+
+def _is_level(offsets: object) -> bool:
+    return isinstance(offsets, Array) and offsets.ndim == 1 and offsets.dtype.kind in "iu"
+
+
 def _open_row(row: Any) -> Any:
     return open_array(row) if isinstance(row, Ragged) else row
 
@@ -362,7 +507,7 @@ def open_array(array: Any) -> Packed:
     if not isinstance(array, Ragged):
         return Packed((), to_jax(array))
     offsets = array._offsets
-    if getattr(offsets, "ndim", None) != 1 or offsets.dtype.kind not in "iu":
+    if not _is_level(offsets):
         raise tree_error(
             None,
             f"this Ragged was rebuilt around the offsets {show_value(offsets)}.",

@@ -8,16 +8,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from treekit._core.errors import tree_error
+from treekit._core.leaves import dtype_kind
+from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
+from treekit.ragged._checks import jit
 from treekit.ragged._packed import Packed, matched, with_lengths_of
 from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
-from treekit.ragged._values import where
+from treekit.ragged._values import to_jax, where
 
 
-def attention(q: Ragged, k: Ragged, v: Ragged, causal: bool = False) -> Ragged:
+def attention(
+    q: Ragged,
+    k: Ragged,
+    v: Ragged,
+    causal: bool = False,
+    scale: ArrayLike | None = None,
+    window: int | None = None,
+) -> Ragged:
     """Scaled dot-product attention in which each row sees only itself.
 
     >>> x = tk.ragged.Ragged.from_rows([np.ones((3, 2, 4)), np.ones((1, 2, 4))])
@@ -25,22 +37,51 @@ def attention(q: Ragged, k: Ragged, v: Ragged, causal: bool = False) -> Ragged:
     (2, None, 2, 4)
 
     The shapes are `(rows, None, heads, d)`; with more ragged levels, the rows are the innermost
-    ones. `k` and `v` have the same lengths, and their number of heads divides `q`'s. Unless
-    `causal`, `q` may have other lengths, and a query in a row with no keys gives 0.
+    ones. `k` and `v` have the same lengths, and their number of heads divides `q`'s. `q` may have
+    other lengths, and a query in a row with no keys gives 0. `scale` multiplies the scores, and is
+    `d ** -0.5` by default.
+
+    With `causal`, a query sees no later key. With `window`, it sees the keys that are fewer than
+    `window` places away: with both, itself and the `window - 1` before it. Either way, a row may
+    have fewer queries than keys. They are then its last positions, as in decoding with a cache.
     """
     query, key, value = map(open_array, (q, k, v))
     _check_shapes(query, key, value)
+    reach = _reach(bool(causal), window)
     key, values = matched(key, value)
-    query = with_lengths_of(query, key, query.depth if causal else query.depth - 1)
+    query = with_lengths_of(query, key, query.depth - 1)
     left = query.tight()[-1]
     right = _offsets.with_rows(key.tight()[-1], len(left) - 1)
+    if reach != (None, None):
+        left = _offsets.no_longer(left, right, query.depth)
     tile = tuple(tile_size(len(x.values), len(left) - 1, 16, largest=64) for x in (query, key))
     lanes = ACCELERATOR_LANES
     if _segments.on_cpu():
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
         lanes = 1 if min(tile) == 64 else 32
-    result = _attend(query.values, key.values, values, left, right, bool(causal), tile, lanes)
+    scale = query.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
+    result = _attend(query.values, key.values, values, left, right, scale, reach, tile, lanes)
     return close_ragged(query._replace(values=result))
+
+
+def _reach(causal: bool, window: int | None) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, 0 if causal else None
+    if not isinstance(window, int | np.integer) or isinstance(window, bool) or window < 1:
+        raise tree_error(
+            None,
+            f"window={show_value(window)} is not a number of keys.",
+            "Give an int of 1 or more that is not traced, or None for no limit.",
+        )
+    distance = min(int(window) - 1, _offsets.MAX_ELEMENTS)
+    return distance, 0 if causal else distance
+
+
+def _checked_scale(scale: ArrayLike) -> jax.Array:
+    array = to_jax(scale)
+    if array.ndim or dtype_kind(array.dtype) not in ("float", "integer"):
+        raise tree_error(None, f"scale is {show_value(scale)}.", "Give one real number.")
+    return array
 
 
 def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
@@ -62,26 +103,29 @@ def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
         raise tree_error(None, "attention can't take complex numbers.", "Pass real ones.")
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@jit(6, 7, 8)
 def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     left: Any,
     right: Any,
-    causal: bool,
-    tile: Any,
+    scale: ArrayLike,
+    reach: tuple[int | None, int | None],
+    tile: tuple[int, int],
     lanes: int,
 ) -> jax.Array:
     dtype = jnp.result_type(q, k, v)
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
     q, k, v = (array.astype(_segments.accumulator(dtype)) for array in (q, k, v))
     capacity, heads, size = q.shape
-    grouped = (q * size**-0.5).reshape(capacity, k.shape[1], heads // k.shape[1], size)
-    plan = functools.partial(TileSum, tile=tile, lanes=lanes, causal=causal)
+    # The spare capacity must not reach the gradient of `scale`.
+    q = where(_segments.indices(capacity) < left[-1], q) * jnp.asarray(scale, q.dtype)
+    grouped = q.reshape(capacity, k.shape[1], heads // k.shape[1], size)
+    plan = functools.partial(TileSum, tile=tile, lanes=lanes, reach=reach)
     weighted, total, _ = _softmax_sums(plan, *varying_alike(left, right, grouped, k, v))
     result = weighted / where(total != 0, total, 1)[..., None]
-    return result.reshape(capacity, heads, v.shape[-1]).astype(dtype)  # type: ignore[no-any-return]
+    return jnp.reshape(result, (capacity, heads, v.shape[-1])).astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,16 @@ import numpy as np
 
 from treekit._core.compat import is_tracer
 from treekit._core.errors import TreeError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Array = jax.Array | np.ndarray
+"""Offsets and what comes from them stay in NumPy for as long as they are concrete."""
+
+
+def jit(*static: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jax.jit` with these static arguments, as a decorator that keeps the function's type."""
+    return lambda function: jax.jit(function, static_argnums=static)
 
 
 def is_traced(*arrays: object) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets
 from treekit.ragged._casts import is_inexact
-from treekit.ragged._checks import is_traced
+from treekit.ragged._checks import Array, is_traced
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import where
@@ -117,13 +117,13 @@ def map_elements(function: Callable[..., Any], arrays: Sequence[Packed]) -> tupl
         result, values = matched(result, array)
         columns.append(values)
     in_use = result.in_use()
-    columns = [_with_harmless_spare(values, in_use) for values in columns]
+    columns = [with_harmless_spare(values, in_use, 0) for values in columns]
     any_in_use = _offsets.end_of(result.tight()[-1]) > 0
-    outputs = _constant_unless(any_in_use, jax.vmap(function), columns)
+    outputs = constant_unless(any_in_use, jax.vmap(function), columns)
     return result, jax.tree.map(lambda values: where(in_use, values), outputs)
 
 
-def _constant_unless(wanted: Any, function: Callable[..., Any], columns: list[Any]) -> Any:
+def constant_unless(wanted: Any, function: Callable[..., Any], columns: list[Any]) -> Any:
     """`function(*columns)`, with no gradient for what it closes over unless `wanted`.
 
     With no real element to copy, `function` sees made-up ones, and may give NaN for them.
@@ -143,8 +143,8 @@ def _constant_unless(wanted: Any, function: Callable[..., Any], columns: list[An
 
 
 @jax.jit
-def _with_harmless_spare(values: jax.Array, in_use: jax.Array) -> jax.Array:
-    """Zeros would not do, as normalising them gives NaN gradients. A real element is safe."""
+def with_harmless_spare(values: jax.Array, in_use: jax.Array, real: Array | int) -> jax.Array:
+    """Zeros would not do, as normalising them gives NaN gradients. The element `real` is safe."""
     if not len(values):
         return values
     stand_in = jnp.zeros_like(values[:1])
@@ -152,4 +152,5 @@ def _with_harmless_spare(values: jax.Array, in_use: jax.Array) -> jax.Array:
         # For an array with no elements: these suit log, sqrt, arcsin and any normalisation.
         ramp = np.linspace(0.25, 0.75, math.prod(stand_in.shape))
         stand_in = jnp.asarray(ramp.reshape(stand_in.shape), values.dtype)
-    return where(in_use, values, where(in_use[:1], jax.lax.stop_gradient(values[:1]), stand_in))
+    copy = jax.lax.stop_gradient(jax.lax.dynamic_slice_in_dim(values, real, 1))
+    return where(in_use, values, where(in_use[:1], copy, stand_in))

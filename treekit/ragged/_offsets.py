@@ -10,8 +10,10 @@ import numpy as np
 
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
-from treekit.ragged._checks import checked, is_traced, namespace
+from treekit.ragged import _known
+from treekit.ragged._checks import Array, checked, is_traced, namespace
 
+Sizes = int | tuple[int | None, ...] | None
 MAX_ELEMENTS = 2**31 - 1
 _SMALLEST_BUCKET = 8
 
@@ -70,6 +72,8 @@ def integer_vector(vector: Any, name: str) -> Any:
 def valid_offsets(offsets: Any, capacity: int) -> Any:
     """A user's offsets as int32, checked. They are the same object if they already were."""
     check_count(capacity)
+    if isinstance(offsets, jax.Array) and _known.fits(offsets, capacity):
+        return offsets
     vector = integer_vector(offsets, "offsets")
     if not len(vector):
         raise tree_error(None, "offsets is empty.", "It has rows + 1 entries: [0] for no rows.")
@@ -77,7 +81,8 @@ def valid_offsets(offsets: Any, capacity: int) -> Any:
     vector = checked(vector, bad, _explain_offsets, vector, capacity)
     if not is_traced(vector) and isinstance(offsets, jax.Array) and offsets.dtype == np.int32:
         return offsets
-    return vector.astype(np.int32)
+    vector = vector.astype(np.int32)
+    return _known.like(vector, offsets) if isinstance(offsets, jax.Array) else vector
 
 
 def _explain_offsets(offsets: Any, capacity: Any) -> TreeError:
@@ -95,12 +100,42 @@ def _explain_offsets(offsets: Any, capacity: Any) -> TreeError:
 def from_lengths(lengths: Any, capacity: int) -> Any:
     """The checked offsets of rows of these lengths."""
     check_count(capacity)
-    lengths = integer_vector(lengths, "lengths")
-    xp = namespace(lengths)
-    offsets = xp.pad(xp.cumsum(lengths, dtype=lengths.dtype), (1, 0))
+    given, lengths = lengths, integer_vector(lengths, "lengths")
+    offsets = running(lengths)
     # A sum that overflows is negative on the way.
     bad = (lengths < 0).any() | ((offsets < 0) | (offsets > capacity)).any()
-    return checked(offsets, bad, _explain_lengths, lengths, capacity).astype(np.int32)
+    offsets = checked(offsets, bad, _explain_lengths, lengths, capacity).astype(np.int32)
+    return _known.derived(offsets, "lengths", given if isinstance(given, jax.Array) else lengths)
+
+
+def running(lengths: Array) -> Array:
+    """The offsets of rows of these lengths, unchecked."""
+    xp = namespace(lengths)
+    offsets: Array = xp.pad(xp.cumsum(xp.asarray(lengths), dtype=lengths.dtype), (1, 0))
+    return offsets
+
+
+def within(lengths: Array, capacity: int | None, otherwise: int) -> tuple[Array, int]:
+    """The offsets of rows of these lengths, and a capacity that is checked to hold them.
+
+    With no `capacity` it is a bucket, or `otherwise` if the lengths are traced.
+    """
+    if capacity is None:
+        known = not is_traced(lengths)
+        capacity = bucket(check_count(int(np.sum(lengths, dtype=np.int64)))) if known else otherwise
+    check_count(capacity)
+    offsets = running(lengths if is_traced(lengths) else lengths.astype(np.int64))
+    bad = ((offsets < 0) | (offsets > capacity)).any()
+    return checked(offsets, bad, _explain_total, lengths, capacity).astype(np.int32), capacity
+
+
+def _explain_total(lengths: np.ndarray, capacity: np.ndarray) -> TreeError:
+    count = sum(lengths.tolist())
+    return tree_error(
+        None,
+        f"a capacity of {capacity} is too small for the {count} elements of these rows.",
+        f"Use r.take(rows, capacity={count}), or a larger capacity.",
+    )
 
 
 def _explain_lengths(lengths: Any, capacity: Any) -> TreeError:
@@ -133,13 +168,17 @@ def end_of(offsets: Any) -> Any:
 def take(offsets: Any, rows: Any) -> Any:
     """Where `rows` start. With outer offsets as `rows`, this merges two levels into one."""
     xp = namespace(offsets, rows)
-    return xp.asarray(offsets)[xp.asarray(rows)]
+    if not len(offsets):
+        return xp.zeros(np.shape(rows), np.int32)
+    taken = xp.take(xp.asarray(offsets), xp.asarray(rows), mode="clip")
+    return _known.derived(taken, "take", offsets, rows)
 
 
-def emptied_from(offsets: Any, row: Any) -> Any:
-    """`offsets` with `row` and every later row made empty."""
-    xp = namespace(offsets, row)
-    return xp.minimum(xp.asarray(offsets), take(offsets, row))
+def tightened(offsets: Array, outer: Array) -> Array:
+    """`offsets` with every row that `outer` leaves as spare made empty."""
+    xp = namespace(offsets, outer)
+    tight: Array = xp.minimum(xp.asarray(offsets), take(offsets, end_of(outer)))
+    return tight if xp is np else _known.noted_tight(tight, offsets, outer)
 
 
 def with_rows(offsets: Any, rows: int) -> Any:
@@ -148,14 +187,17 @@ def with_rows(offsets: Any, rows: int) -> Any:
         return offsets
     xp = namespace(offsets)
     kept = xp.asarray(offsets)[: rows + 1]
-    return xp.pad(kept, (0, rows + 1 - len(kept)), mode="edge")
+    resized = xp.pad(kept, (0, rows + 1 - len(kept)), mode="edge")
+    return _known.derived(resized, "with rows", offsets, rows)
 
 
 def if_equal(offsets: Any, left: Any, right: Any, axis: int) -> Any:
     """`offsets`, once `left` and `right`, two arrays' offsets along `axis`, are seen to agree."""
+    if _known.equal(left, right):
+        return offsets
     xp = namespace(left, right)
     bad = (xp.asarray(left) != xp.asarray(right)).any()
-    return checked(offsets, bad, _explain_unequal, left, right, axis)
+    return _known.like(checked(offsets, bad, _explain_unequal, left, right, axis), offsets)
 
 
 def _explain_unequal(offsets: Any, other: Any, axis: Any) -> TreeError:
@@ -169,10 +211,30 @@ def _explain_unequal(offsets: Any, other: Any, axis: Any) -> TreeError:
     )
 
 
+def no_longer(offsets: Array, other: Array, axis: int) -> Array:
+    """`offsets`, the queries', checked to have no row that is longer than it is in `other`."""
+    if is_traced(offsets, other) and _known.never_longer(offsets, other):
+        return offsets
+    lengths, limits = lengths_of(offsets), lengths_of(other)
+    bad = (lengths > limits).any()
+    return _known.like(checked(offsets, bad, _explain_longer, lengths, limits, axis), offsets)
+
+
+def _explain_longer(lengths: np.ndarray, limits: np.ndarray, axis: np.ndarray) -> TreeError:
+    row = np.argmax(lengths > limits)
+    return tree_error(
+        None,
+        f"the lengths along axis {axis} differ: row {row} has {lengths[row]} queries, and only "
+        f"{limits[row]} keys.",
+        "With causal=True or a window, the queries are the last positions of the keys' row. "
+        "Add the new keys and values to the cache first.",
+    )
+
+
 def fitting(offsets: Any, capacity: int) -> Any:
     """`offsets`, checked to end within `capacity`."""
     end = end_of(offsets)
-    return checked(offsets, end > capacity, explain_capacity, end, capacity)
+    return _known.like(checked(offsets, end > capacity, explain_capacity, end, capacity), offsets)
 
 
 def explain_capacity(count: Any, capacity: Any) -> TreeError:
@@ -185,8 +247,11 @@ def explain_capacity(count: Any, capacity: Any) -> TreeError:
 
 def no_longer_than(offsets: Any, length: int) -> Any:
     """`offsets`, checked to have no row longer than `length`."""
+    if is_traced(offsets) and _known.lengths(offsets).high <= length:
+        return offsets
     lengths = lengths_of(offsets)
-    return checked(offsets, (lengths > length).any(), _explain_long_row, lengths, length)
+    bad = (lengths > length).any()
+    return _known.like(checked(offsets, bad, _explain_long_row, lengths, length), offsets)
 
 
 def _explain_long_row(lengths: Any, length: Any) -> TreeError:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from treekit._core.errors import tree_error
-from treekit.ragged import _offsets
+from treekit.ragged import _known, _offsets
+from treekit.ragged._checks import Array
 from treekit.ragged._values import resized, where
 
 
@@ -45,8 +46,13 @@ class Packed(NamedTuple):
         """The levels, with every spare row empty."""
         levels = list(self.levels[:1])
         for offsets in self.levels[1:]:
-            levels.append(_offsets.emptied_from(offsets, _offsets.end_of(levels[-1])))
+            levels.append(_offsets.tightened(offsets, levels[-1]))
         return levels
+
+    def split(self, axis: int) -> tuple[Packed, Array, Packed]:
+        """The levels outside the ragged `axis`, its own tight offsets, and the entries along it."""
+        outer = Packed(self.levels[: axis - 1], self.values)
+        return outer, self.tight()[axis - 1], Packed(self.levels[axis:], self.values)
 
     def spans(self, axis: int) -> Any:
         """The offsets, into `values`, of the entries along `axis`."""
@@ -85,7 +91,7 @@ def with_lengths_of(reference: Packed, other: Packed, depth: int) -> Packed:
             "Ragged arrays combine only where every row has the same length in both.",
         )
     levels = list(reference.levels)
-    if any(ours is not theirs for ours, theirs in zip(levels[:depth], other.levels)):
+    if not all(map(_known.equal, levels[:depth], other.levels)):
         for index, ours, theirs in zip(range(depth), reference.tight(), other.tight()):
             theirs = _offsets.with_rows(theirs, len(ours) - 1)
             levels[index] = _offsets.if_equal(levels[index], ours, theirs, index + 1)

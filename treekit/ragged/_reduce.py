@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,14 @@ from treekit._core.leaves import float_info, value_range
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._casts import has_infinity
+from treekit.ragged._checks import Array, jit
+from treekit.ragged._offsets import MAX_ELEMENTS
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import scalar, where
 
 Axis = int | tuple[int, ...] | None
+Extreme = Literal["max", "min"]
 
 
 class _Axes(NamedTuple):
@@ -61,6 +64,8 @@ class _Groups(NamedTuple):
 
     def var(self, values: jax.Array) -> jax.Array:
         centred = values - self.spread(self.mean(values))
+        # The mean was rounded, which matters where it is far larger than the deviations.
+        centred = centred - self.spread(jax.lax.stop_gradient(self.mean(centred)))
         return self.mean((centred * centred.conj()).real)
 
     def std(self, values: jax.Array) -> jax.Array:
@@ -80,12 +85,7 @@ def reduce(name: str, packed: Packed, axis: Axis, keepdims: bool, initial: Any =
     if initial is not None:
         initial = scalar(initial, packed.values.dtype, "initial")
     values = _reduce(name, axes.dense, packed.values, *_rows(packed, axes), initial)
-    kept = packed.depth if axes.first is None else max(axes.first - 1, 0)
-    if keepdims:
-        values = jnp.expand_dims(values, range(1, 1 + packed.depth - kept))
-    else:
-        values = values.squeeze((0, *axes.dense) if axes.first == 0 else axes.dense)
-    return Packed(packed.levels[:kept], values)
+    return _without_axes(packed, axes, values, keepdims)
 
 
 def softmax(packed: Packed, axis: Axis) -> Packed:
@@ -102,6 +102,24 @@ def cumsum(packed: Packed, axis: int) -> Packed:
     return packed._replace(values=values)
 
 
+def arg_extreme(name: Extreme, packed: Packed, axis: int | None, keepdims: bool) -> Packed:
+    if isinstance(axis, tuple | list):
+        raise tree_error(None, f"arg{name} can't run along axis={axis}.", "Give one axis, or None.")
+    axes = _parse(packed, axis, f"arg{name}")
+    offsets, end = _rows(packed, axes)
+    values = _arg_extreme(name, axes.dense, packed.values, offsets, end)
+    return _without_axes(packed, axes, values, keepdims)
+
+
+def _without_axes(packed: Packed, axes: _Axes, values: jax.Array, keepdims: bool) -> Packed:
+    kept = packed.depth if axes.first is None else max(axes.first - 1, 0)
+    if keepdims:
+        values = jnp.expand_dims(values, range(1, 1 + packed.depth - kept))
+    else:
+        values = values.squeeze((0, *axes.dense) if axes.first == 0 else axes.dense)
+    return Packed(packed.levels[:kept], values)
+
+
 def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
     ndim, depth = packed.ndim, packed.depth
     listed = range(ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
@@ -115,7 +133,8 @@ def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
         )
     outer = [each for each in axes if each <= depth]
     if outer and outer != list(range(outer[0], depth + 1)):
-        together = "" if name == "cumsum" else f" or axis={tuple(range(outer[0], depth + 1))}"
+        several = f" or axis={tuple(range(outer[0], depth + 1))}"
+        together = "" if name in ("cumsum", "argmax", "argmin") else several
         raise tree_error(
             None,
             f"{name} along axis={axis} of the shape {packed.shape} would line up rows of different "
@@ -193,6 +212,24 @@ def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax
     if initial is None:
         return result
     return jnp.maximum(result, initial) if name == "max" else jnp.minimum(result, initial)
+
+
+@jit(0, 1)
+def _arg_extreme(
+    name: Extreme, dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
+) -> jax.Array:
+    groups, in_use = _prepare(dense, jax.lax.stop_gradient(values), offsets, end)
+    best = groups.spread(_extreme(name, groups, jax.lax.stop_gradient(values), None))
+    # Each value's index within its group. As in jnp.argmax, the first NaN wins.
+    position = jnp.zeros(values.shape, np.int32)
+    if groups.segments is not None:
+        position += groups.segments.positions.reshape(-1, *[1] * (values.ndim - 1))
+    for axis in dense:
+        along = jax.lax.broadcasted_iota(np.int32, values.shape, axis)
+        position = position * values.shape[axis] + along
+    wins = where(in_use, (values == best) | (values != values))
+    first = groups.extreme("min", jnp.where(wins, position, MAX_ELEMENTS), MAX_ELEMENTS)
+    return jnp.where(first == MAX_ELEMENTS, -1, first).astype(jax.dtypes.canonicalize_dtype(int))
 
 
 @functools.partial(jax.jit, static_argnums=0)

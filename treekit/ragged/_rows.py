@@ -6,7 +6,6 @@ Concrete rows are copied on the host, since XLA would compile anew for every set
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,7 +131,7 @@ def to_rows(packed: Packed, start: int, stop: int) -> list[Packed]:
     return [_cut(inner, values, *bound) for bound in bounds]
 
 
-def _row_range(packed: Packed, start: int, stop: int) -> Packed:
+def row_range(packed: Packed, start: int, stop: int) -> Packed:
     """The rows from `start` up to `stop` as one array, with its capacity in a bucket."""
     part = _cut(_concrete_levels(packed), readable(packed.values), start, stop)
     levels, size = [], stop - start
@@ -159,31 +158,13 @@ def _concrete_levels(packed: Packed) -> list[Any]:
         raise tree_error(
             None,
             "the offsets are traced, so a row has no static shape.",
-            "Take rows apart outside jit and vmap, or use to_padded(length) and index that.",
+            "Take rows apart outside jit and vmap. Inside, r[i : i + 1] gives a Ragged of one row.",
         )
     return [np.asarray(offsets) for offsets in packed.levels]
 
 
-def index(packed: Packed, key: Any) -> Packed:
-    """`packed[key]`, for the keys that `Ragged.__getitem__` takes."""
+def row(packed: Packed, number: int) -> Packed:
     rows = packed.shape[0]
-    if isinstance(key, slice) and key.step in (None, 1):
-        start, stop, _ = key.indices(rows)
-        return _row_range(packed, start, max(start, stop))
-    if isinstance(key, tuple) and key and key[0] is ...:
-        basic = all(part is None or isinstance(part, int | np.integer | slice) for part in key[1:])
-        if basic and sum(part is not None for part in key[1:]) < packed.values.ndim:
-            np.broadcast_to(0, packed.values.shape)[key]  # JAX would clamp an index out of range.
-            return packed._replace(values=packed.values[key])
-    try:
-        row = operator.index(key)
-    except TypeError:
-        raise tree_error(
-            None,
-            f"the shape {packed.shape} can't be indexed by {show_value(key)}.",
-            "Use r[i] with a concrete int, r[start:stop], or r[..., key] for an element's axes. "
-            "For anything else, index r.to_rows() or r.to_padded().",
-        ) from None
-    if not -rows <= row < rows:
-        raise IndexError(f"row {row} is out of range for {rows} rows")
-    return to_rows(packed, row % rows, row % rows + 1)[0]
+    if not -rows <= number < rows:
+        raise IndexError(f"row {number} is out of range for {rows} rows")
+    return to_rows(packed, number % rows, number % rows + 1)[0]

@@ -7,20 +7,24 @@ whatever it holds stays there.
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from treekit.ragged._checks import Array, jit
 from treekit.ragged._values import resized, where
+
+Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
 # Up to this capacity, taking a row's elements one by one is fast enough.
 _SMALL_CAPACITY = 4096
-# This many float32 terms, added one by one, keep about four digits at worst.
-_MOST_TERMS = 2**14
-_BLOCK = 8
-# A running total takes this many terms one by one before it starts afresh.
-_RUN = 256
+# Rounding error grows with the number of terms that are added one by one. So sums are taken over
+# blocks of this size, then over blocks of those sums, and so on.
+_BLOCK = 16
 
 
 def on_cpu() -> bool:
@@ -28,19 +32,31 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def accumulator(dtype: Any) -> Any:
+def accumulator(dtype: np.dtype) -> np.dtype:
     """The dtype in which to add up values of `dtype`: in bfloat16, 256 + 1 is 256."""
     if dtype == jnp.bool_:
-        return jnp.int32
-    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+        return np.dtype(np.int32)
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
 
 
-def segment_ids(offsets: Any, capacity: int) -> jax.Array:
-    return _segment_ids(offsets, capacity, on_cpu())  # type: ignore[no-any-return]
+def indices(count: int) -> jax.Array:
+    return jnp.arange(count, dtype=jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _segment_ids(offsets: Any, capacity: int, stepwise: bool) -> jax.Array:
+def lookup(table: jax.Array, index: jax.Array) -> jax.Array:
+    """`table[index]`, where an index out of range gives some entry, or zero if there are none."""
+    if not len(table):
+        return jnp.zeros_like(table, shape=index.shape + table.shape[1:])
+    return jnp.take(table, index, axis=0, mode="clip")
+
+
+def segment_ids(offsets: Array, capacity: int) -> jax.Array:
+    return _segment_ids(offsets, capacity, on_cpu())
+
+
+@jit(1, 2)
+def _segment_ids(offsets: Array, capacity: int, stepwise: bool) -> jax.Array:
     ends = jnp.zeros(capacity, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     if not stepwise:
         return jnp.cumsum(ends, dtype=jnp.int32)
@@ -53,7 +69,7 @@ class Segments(NamedTuple):
     ids: jax.Array
 
     @classmethod
-    def of(cls, offsets: Any, capacity: int) -> Segments:
+    def of(cls, offsets: Array, capacity: int) -> Segments:
         return cls(jnp.asarray(offsets), segment_ids(offsets, capacity))
 
     @property
@@ -64,84 +80,134 @@ class Segments(NamedTuple):
     def in_use(self) -> jax.Array:
         return self.ids < self.rows
 
+    @property
+    def positions(self) -> jax.Array:
+        """Each element's index in its row."""
+        return indices(len(self.ids)) - lookup(self.offsets, self.ids)
+
     def spread(self, per_row: jax.Array) -> jax.Array:
         """Each element's entry of `per_row`, and zero in the spare capacity."""
         table = resized(per_row, self.rows + 1)
-        return table.at[self.ids].get(mode="promise_in_bounds", indices_are_sorted=True)
+        if jnp.issubdtype(table.dtype, jnp.inexact) and len(self.ids) > _BLOCK:
+            return _spread(self.ids, table)
+        return lookup(table, self.ids)
 
     def sum(self, values: jax.Array) -> jax.Array:
-        return (
-            _sum_by_blocks(self, values)
-            if self._suits_blocks(values)
-            else self._sum_in_parts(values)
-        )
+        if self._suits_blocks(values):
+            return _sum_by_blocks(self, values)
+        return _add_up(self.ids, values, self._filled(values, 0))[:-1]
 
-    def extreme(self, name: str, values: jax.Array, identity: Any) -> jax.Array:
-        """Each row's "max" or "min". Nothing is differentiated through it."""
+    def extreme(
+        self, name: Literal["max", "min"], values: jax.Array, identity: ArrayLike
+    ) -> jax.Array:
+        """Each row's largest or smallest value. Nothing is differentiated through it."""
         values = jax.lax.stop_gradient(values)
-        if not self._suits_blocks(values):
-            return self._scatter(name, values, identity)
-        combine = jnp.maximum if name == "max" else jnp.minimum
-        heads, blocks, segments = self._blocks(combine, values, identity)
-        return segments._scatter(name, blocks, heads)
+        if self._suits_blocks(values):
+            combine = jnp.maximum if name == "max" else jnp.minimum
+            ids, values, result = self._blocks(combine, values, identity)
+        else:
+            ids, result = self.ids, self._filled(values, identity)
+        update = result.at[ids].max if name == "max" else result.at[ids].min
+        return update(values, mode="promise_in_bounds", indices_are_sorted=True)[:-1]
+
+    def _filled(self, values: jax.Array, initial: ArrayLike) -> jax.Array:
+        return jnp.full_like(values, initial, shape=(self.rows + 1, *values.shape[1:]))
 
     def _suits_blocks(self, values: jax.Array) -> bool:
         large = len(values) > max(_SMALL_CAPACITY, 2 * _BLOCK * self.rows)
         return large and jnp.issubdtype(values.dtype, jnp.floating)
 
-    def _blocks(self, combine: Any, values: jax.Array, identity: Any) -> tuple[Any, Any, Segments]:
+    def _blocks(
+        self, combine: Combine, values: jax.Array, identity: ArrayLike
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Reduce aligned blocks densely, which is faster than scattering every element.
 
         A block counts for the row that it starts in, up to that row's end. That leaves each row's
-        head, the elements before its first block. Returns the heads, the blocks, and their rows.
+        head, the elements before its first block. Returns the blocks' rows, the blocks and the
+        heads, with one for the spare capacity.
         """
         count = -(-len(values) // _BLOCK)
-        segments = Segments.of(-(-self.offsets // _BLOCK), count)
-        starts, ends = self.offsets[:-1], self.offsets[1:]
-        head_length = jnp.minimum(-starts % _BLOCK, ends - starts)
-        block_length = segments.spread(ends) - jnp.arange(count, dtype=jnp.int32) * _BLOCK
-        padding = [(0, count * _BLOCK - len(values))] + [(0, 0)] * (values.ndim - 1)
-        grid = jnp.pad(values, padding).reshape(count, _BLOCK, *values.shape[1:])
-        # Spelled out, these fuse into one pass. XLA's own reduction would first store the masks.
-        heads = (
-            where(head_length > i, values.at[starts + i].get(mode="clip"), identity)
-            for i in range(_BLOCK - 1)
-        )
-        blocks = (where(block_length > i, grid[:, i], identity) for i in range(_BLOCK))
-        return functools.reduce(combine, heads), functools.reduce(combine, blocks), segments
+        starts, ends = self.offsets, jnp.append(self.offsets[1:], self.offsets[-1])
+        head_length = -starts & (_BLOCK - 1)
+        ids = segment_ids(jax.lax.div(starts + head_length, np.int32(_BLOCK)), count)
+        first = indices(count) * _BLOCK
 
-    def _sum_in_parts(self, values: jax.Array, initial: Any = 0) -> jax.Array:
-        """Rounding error grows with the number of terms, so a long row is added up in parts."""
-        capacity = len(values)
-        if capacity <= _MOST_TERMS or not jnp.issubdtype(values.dtype, jnp.inexact):
-            return self._scatter("add", values, initial)
-        # A new part starts at each row, and at each multiple of 2 ** shift.
-        shift = max(10, capacity.bit_length() // 2)
-        part_ids = self.ids + (jnp.arange(capacity, dtype=jnp.int32) >> shift)
-        part_count = self.rows + (capacity >> shift) + 1
-        parts = jax.ops.segment_sum(
-            values, part_ids, part_count, indices_are_sorted=True, mode="promise_in_bounds"
-        )
-        part_offsets = jnp.arange(self.rows + 1, dtype=jnp.int32) + (self.offsets >> shift)
-        return Segments.of(part_offsets, part_count)._scatter("add", parts, initial)
+        def reduced(first: jax.Array, length: jax.Array, most: int) -> jax.Array:
+            # Spelled out, this fuses into one pass. XLA's own reduction would store the masks.
+            terms = (where(length > i, lookup(values, first + i), identity) for i in range(most))
+            return _pairwise(combine, terms)
 
-    def _scatter(self, name: str, values: jax.Array, initial: Any) -> jax.Array:
-        # The heads go in here. Combined afterwards, XLA would redo them for each use of a result.
-        result = jnp.full_like(values, initial, shape=(self.rows, *values.shape[1:]))
-        result = resized(result, self.rows + 1)
-        update = getattr(result.at[self.ids], name)
-        result = update(values, mode="promise_in_bounds", indices_are_sorted=True)
-        return result[:-1]  # type: ignore[no-any-return]
+        blocks = reduced(first, lookup(ends, ids) - first, _BLOCK)
+        return ids, blocks, reduced(starts, jnp.minimum(head_length, ends - starts), _BLOCK - 1)
 
     def cumsum(self, values: jax.Array, stepwise: bool) -> jax.Array:
         """Restarts in each row: subtracting from one long sum would cost digits and spread NaNs."""
         if stepwise:
-            return _cumsum_by_runs(self.ids, values)
+            return _cumsum_by_blocks(self.ids, values)
 
-        def join(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+        def join(
+            left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]
+        ) -> tuple[jax.Array, ...]:
             return left[0] & right[0], where(right[0], left[1]) + right[1]
 
-        return jax.lax.associative_scan(join, (_continues(self.ids), values))[1]  # type: ignore[no-any-return]
+        totals: jax.Array = jax.lax.associative_scan(join, (_continues(self.ids), values))[1]
+        return totals
+
+
+def _pairwise(combine: Combine, terms: Iterable[jax.Array]) -> jax.Array:
+    parts = list(terms)
+    while len(parts) > 1:
+        parts = [functools.reduce(combine, parts[i : i + 2]) for i in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _add_up(ids: jax.Array, values: jax.Array, totals: jax.Array) -> jax.Array:
+    """`totals.at[ids].add(values)` for sorted `ids`, adding up a tree of blocks.
+
+    A value goes to its block if the block starts in its row, and else straight to the row's total.
+    The blocks are the values of the next round, and lie after the totals in one buffer.
+    """
+    sizes = [len(values)]
+    while sizes[-1] > _BLOCK and jnp.issubdtype(values.dtype, jnp.inexact):
+        sizes.append(-(-sizes[-1] // _BLOCK))
+    rows = start = len(totals)
+    totals = resized(totals, rows + sum(sizes[1:]))
+    for size in sizes[1:]:
+        block = jax.lax.div(indices(len(ids)), np.int32(_BLOCK))
+        target = jnp.where(ids == lookup(ids, block * _BLOCK), start + block, ids)
+        totals = totals.at[target].add(values, mode="promise_in_bounds")
+        ids, values, start = ids[::_BLOCK], totals[start : start + size], start + size
+    return totals.at[ids].add(values, mode="promise_in_bounds")[:rows]
+
+
+@jax.custom_jvp
+def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
+    return _add_up(*segments._blocks(jnp.add, values, 0))[:-1]
+
+
+# A scatter transposes to one gather, where the dense blocks would take many scatters.
+@_sum_by_blocks.defjvp
+def _sum_by_blocks_jvp(
+    primals: tuple[Segments, jax.Array], tangents: tuple[Segments, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    segments, change = primals[0], tangents[1]
+    return _sum_by_blocks(*primals), _add_up(segments.ids, change, segments._filled(change, 0))[:-1]
+
+
+@jax.custom_jvp
+def _spread(ids: jax.Array, table: jax.Array) -> jax.Array:
+    return lookup(table, ids)
+
+
+# The gradient of spreading is a sum over each row, which should be as accurate as any other.
+@_spread.defjvp
+def _spread_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (ids, table), change = primals, tangents[1]
+    zeros = jnp.zeros_like(table, shape=(len(ids), *table.shape[1:]))
+    spread = jax.vjp(lambda values: _add_up(ids, values, jnp.zeros_like(table)), zeros)[1]
+    return _spread(ids, table), spread(change)[0]
 
 
 def _continues(ids: jax.Array) -> jax.Array:
@@ -149,31 +215,19 @@ def _continues(ids: jax.Array) -> jax.Array:
     return jnp.zeros_like(ids, bool).at[1:].set(ids[1:] == ids[:-1])
 
 
-def _cumsum_by_runs(ids: jax.Array, values: jax.Array) -> jax.Array:
-    """Totals within short runs, plus what earlier runs carry over. One long run would drift."""
+def _cumsum_by_blocks(ids: jax.Array, values: jax.Array) -> jax.Array:
+    """Running totals within blocks, plus what earlier blocks carry over."""
 
-    def step(total: jax.Array, element: Any) -> tuple[jax.Array, jax.Array]:
+    def step(total: jax.Array, element: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         total = where(element[0], total) + element[1]
         return total, total
 
-    position = jnp.arange(len(values), dtype=jnp.int32)
+    position = indices(len(values))
     zero = jnp.zeros_like(values, shape=values.shape[1:])
-    totals = jax.lax.scan(step, zero, (_continues(ids) & (position % _RUN != 0), values))[1]
-    if len(values) <= _RUN:
+    totals = jax.lax.scan(step, zero, (_continues(ids) & (position % _BLOCK != 0), values))[1]
+    if len(values) <= _BLOCK:
         return totals
-    last_ids = ids[_RUN - 1 :: _RUN]
-    carried = _cumsum_by_runs(last_ids, totals[_RUN - 1 :: _RUN])
-    previous = position // _RUN - 1
+    last_ids = ids[_BLOCK - 1 :: _BLOCK]
+    carried = _cumsum_by_blocks(last_ids, totals[_BLOCK - 1 :: _BLOCK])
+    previous = position // _BLOCK - 1
     return totals + where((previous >= 0) & (last_ids[previous] == ids), carried[previous])
-
-
-@jax.custom_jvp
-def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
-    heads, blocks, block_segments = segments._blocks(jnp.add, values, 0)
-    return block_segments._sum_in_parts(blocks, heads)
-
-
-# A scatter transposes to one gather, where the blocks would take many scatters.
-@_sum_by_blocks.defjvp
-def _sum_by_blocks_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _sum_by_blocks(*primals), primals[0]._sum_in_parts(tangents[1])

@@ -36,7 +36,8 @@ class TileSum:
 
     `mask[i, j]` says whether left element `i` meets right element `j`. `inputs` and `outputs` say
     which side each array is on, and `tile` has each side's tile size. One step works on `lanes`
-    left tiles. With `causal` both sides have the same offsets, and no element meets a later one.
+    left tiles. With the ends of the two rows lined up, a left element meets the right ones from
+    `reach[0]` places before it to `reach[1]` places after it. None sets no limit.
 
     An output is the sum of its tiles, or what `merge` makes of them, starting from zeros. It must
     then be on the left, and can't be differentiated.
@@ -47,7 +48,7 @@ class TileSum:
     outputs: tuple[int, ...]
     tile: tuple[int, int]
     lanes: int
-    causal: bool = False
+    reach: tuple[int | None, int | None] = (None, None)
     one_right_tile: bool = False
     merge: Callable[..., Sequence[jax.Array]] | None = None
 
@@ -93,7 +94,10 @@ class _Window:
 
 
 def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -> tuple[Any, Any]:
-    """For each step and lane, the start and end on each side; and the number of steps."""
+    """A table with an entry for each step and lane, and the number of steps.
+
+    An entry has the start and end on each side, and how far the right row's end is past the left's.
+    """
     size = plan.tile[LEFT]
     counts = (jnp.diff(left) + size - 1) // size
     first_tile = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
@@ -104,14 +108,18 @@ def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -
     following = jnp.minimum(row + 1, len(counts))
     position = (jnp.arange(most, dtype=jnp.int32) - first_tile[row]) * size
     position = where(row < len(counts), position)
-    right_end = right[following]
-    if plan.causal:
-        right_end = right[row] + jnp.minimum(right_end - right[row], position + size)
-    table = jnp.stack([left[row] + position, left[following], right[row], right_end], axis=1)
+    start, end = left[row] + position, left[following]
+    right_start, right_end = right[row], right[following]
+    shift, (before, after) = right_end - end, plan.reach
+    if before is not None:
+        right_start = jnp.maximum(right_start, start + shift - before)
+    if after is not None:
+        right_end -= jnp.maximum(jnp.maximum(end - start - size, 0) - after, 0)
+    table = jnp.stack([start, end, right_start, right_end, shift], axis=1)
     if lanes > 1 and not plan.one_right_tile:
         # A step lasts as long as its longest lane, so like lengths go together.
-        table = table[jnp.argsort(right[row] - right_end, stable=True)]
-    return table.reshape(-1, lanes, 4), (first_tile[-1] + lanes - 1) // lanes
+        table = table[jnp.argsort(right_start - right_end, stable=True)]
+    return table.reshape(-1, lanes, 5), (first_tile[-1] + lanes - 1) // lanes
 
 
 def _zero_outputs(plan: TileSum, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -142,7 +150,7 @@ def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -
     table, steps = _schedule(plan, left, right, capacity[LEFT])
 
     def left_tile(step: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
-        start, end, right_start, right_end = table[step].T
+        start, end, right_start, right_end, shift = table[step].T
         ours = _Window(start, end, plan.tile[LEFT], capacity[LEFT])
         left_tiles = {i: ours.read(arrays[i]) for i, side in enumerate(plan.inputs) if side == LEFT}
 
@@ -150,8 +158,9 @@ def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -
             size = plan.tile[RIGHT]
             theirs = _Window(right_start + number * size, right_end, size, capacity[RIGHT])
             mask = ours.real[:, :, None] & theirs.real[:, None, :]
-            if plan.causal:
-                mask &= ours.index[:, :, None] >= theirs.index[:, None, :]
+            ahead = theirs.index[:, None, :] - (ours.index + shift[:, None])[:, :, None]
+            for distance, limit in zip((-ahead, ahead), plan.reach):
+                mask = mask if limit is None else mask & (distance <= limit)
             tiles = [
                 left_tiles[i] if side == LEFT else theirs.read(arrays[i])
                 for i, side in enumerate(plan.inputs)

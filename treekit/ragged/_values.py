@@ -14,6 +14,7 @@ from treekit._core.errors import tree_error
 from treekit._core.leaves import dtype_kind, float_info, is_python_number, native_dtype
 from treekit._core.paths import show_value
 from treekit.ragged._casts import cast, is_inexact
+from treekit.ragged._checks import Array
 
 # On a CPU, JAX adopts memory that starts on this boundary, and copies any other.
 _ALIGNMENT = 64
@@ -119,6 +120,35 @@ def scalar(value: Any, dtype: Any, name: str) -> jax.Array:
     return adopt(cast(numeric(value), dtype).copy())
 
 
+def fill_value(value: object, dtype: np.dtype, shape: tuple[int, ...], name: str) -> jax.Array:
+    """The argument `name` as an array of `dtype`, which must hold it, that broadcasts to `shape`."""
+    given = value if isinstance(value, jax.Array) else numeric(value)
+    if given.ndim > len(shape) or any(
+        n not in (1, m) for n, m in zip(given.shape[::-1], shape[::-1])
+    ):
+        raise tree_error(
+            None,
+            f"{name} has the shape {given.shape}, which does not broadcast to {shape}.",
+            "Pass one number, or one element.",
+        )
+    if dtype_kind(dtype) != "key":
+        return to_jax(cast(given, dtype))
+    if given.dtype != dtype:
+        raise tree_error(None, f"{name} is no {dtype}.", "Pass a key of the same kind.")
+    return to_jax(given)
+
+
+def common_dtype(arrays: Sequence[Array]) -> np.dtype:
+    """The dtype that `arrays` promote to. A weakly typed one gives way to the others."""
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) > 1 and any(map(is_key, arrays)):
+        raise tree_error(
+            None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        return dtypes.pop() if is_key(arrays[0]) else jnp.result_type(*arrays)
+
+
 def resized(values: jax.Array, size: int) -> jax.Array:
     """`values` cut to `size` elements, or extended with zeros."""
     if len(values) >= size:
@@ -130,5 +160,8 @@ def resized(values: jax.Array, size: int) -> jax.Array:
 def where(mask: Any, values: Any, other: Any = None) -> jax.Array:
     """`values` where `mask`, which covers their leading axes, and `other` or zero elsewhere."""
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
-    other = jnp.zeros_like(values) if other is None else jnp.full_like(values, other)
+    if is_key(other):
+        other = jnp.broadcast_to(other, values.shape)
+    else:
+        other = jnp.zeros_like(values) if other is None else jnp.full_like(values, other)
     return jax.lax.select(jnp.broadcast_to(mask, values.shape), values, other)

@@ -1,0 +1,129 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+
+import treekit as tk
+from tests.ragged import cases
+from tests.ragged.cases import WIDTH, Differentiated, assert_close, nested, normal, ragged
+from treekit.ragged import Ragged
+
+directions = pytest.mark.parametrize("reverse", [False, True])
+
+
+def cell(xp, w, state, x):
+    """Its gradient is NaN at x = 0, so zeros in the spare capacity would not be harmless."""
+    state = xp.tanh(state @ w + x / xp.sqrt((x * x).sum()))
+    return state, 2 * state
+
+
+def loop(function, init, row, reverse):
+    carry, ys = init, np.zeros(row.shape)
+    for i in range(len(row))[:: -1 if reverse else 1]:
+        carry, ys[i] = function(carry, row[i])
+    return carry, ys
+
+
+@functools.cache
+def recurrent(reverse):
+    def operation(x, w, init):
+        carries, ys = x.scan(functools.partial(cell, jnp, w), init, reverse)
+        return tk.ragged.concatenate([ys, carries[:, None]])
+
+    def by_loop(rows, w, init):
+        results = [loop(functools.partial(cell, np, w), init, row, reverse) for row in rows]
+        return [np.concatenate([ys, carry[None]]) for carry, ys in results]
+
+    return Differentiated(operation, by_loop)
+
+
+@directions
+@given(x=cases.one_level())
+@example(x=ragged([0, 0, 0, 0]))
+@example(x=ragged([0, 24, 0, 0]))
+@example(x=ragged([1, 0, 1, 2]))
+@settings(max_examples=20)
+def test_values_and_derivatives_match_a_loop(reverse, x):
+    recurrent(reverse).check(x, normal(1, WIDTH, WIDTH) / 2, normal(2, WIDTH))
+
+
+@directions
+def test_a_row_never_affects_its_neighbours(reverse):
+    clean, others = ragged([3, 4, 5, 0]), (normal(1, WIDTH, WIDTH), normal(2, WIDTH))
+    outcomes = []
+    for x in clean, clean.with_values(clean.values.at[3:7].set(np.nan)):
+        result, gradients, _ = recurrent(reverse).run((x, *others), [np.asarray(x.values), *others])
+        arrays = nested(result), nested(x.with_values(gradients[0]))
+        outcomes.append([rows[i] for rows in arrays for i in (0, 2, 3)])
+    assert_close(*outcomes, tolerance=0)
+
+
+def discount(later, reward):
+    return (reward + 0.5 * later,) * 2
+
+
+@given(x=cases.two_levels())
+@settings(max_examples=10)
+def test_the_innermost_rows_of_two_levels(x):
+    carries, ys = returns(x)
+    expected = [[loop(discount, np.zeros(WIDTH), row, True) for row in rows] for rows in nested(x)]
+    assert_close(carries, [[carry for carry, _ in rows] for rows in expected])
+    assert_close(ys, [[y for _, y in rows] for rows in expected])
+
+
+returns = jax.jit(lambda x: x.scan(discount, 0, reverse=True))
+
+
+def test_vmap_with_offsets_of_their_own():
+    members = [ragged([2, 0, 1, 3], 1), ragged([0, 24, 0, 0], 2)]
+    for ys, member in zip(tk.unstack(jax.vmap(returns)(tk.stack(members))[1]), members):
+        assert_close(ys, [loop(discount, 0, row, True)[1] for row in nested(member)])
+
+
+def test_pytrees_and_keys_as_carry_and_y():
+    def step(carry, x):
+        key, _ = jax.random.split(carry["key"])
+        return {"key": key, "count": carry["count"] + 1}, (x > 1, None, carry["count"])
+
+    key = jax.random.key(0)
+    carries, ys = Ragged.from_rows([[1, 2], [], [3]]).scan(step, {"key": key, "count": 0})
+    assert carries["count"].tolist() == [2, 0, 1]
+    assert carries["key"][1] == key
+    assert carries["key"][2] == jax.random.split(key)[0]
+    assert [row.tolist() for row in ys[0]] == [[False, True], [], [True]]
+    assert ys[1] is None
+    assert [row.tolist() for row in ys[2]] == [[0, 1], [], [0]]
+
+
+@pytest.mark.parametrize(("capacity", "offsets"), [(0, [0]), (0, [0, 0, 0]), (2, [0]), (2, [0, 0])])
+def test_nothing_to_scan(capacity, offsets):
+    def loss(scale, offsets):
+        x = Ragged(jnp.full(capacity, jnp.nan), offsets)
+        carries, ys = x.scan(lambda c, x: (jnp.log(-scale * x * c),) * 2, scale)
+        return carries.sum() + ys.sum(axis=None)
+
+    for run in jax.grad(loss), jax.jit(jax.grad(loss)):
+        assert run(2.0, np.array(offsets)) == len(offsets) - 1
+
+
+@pytest.mark.parametrize(
+    ("function", "init", "message"),
+    [
+        (lambda c, x: c, 0.0, "Return a pair"),
+        (lambda c, x: ((c, c), x), 0.0, "init's structure"),
+        (lambda c, x: (x, x), {"h": jnp.zeros(3)}, "init's structure"),
+        (
+            lambda c, x: ({"h": x}, x),
+            {"h": jnp.zeros((4, 3))},
+            r"\['h'\] starts as float32\[4, 3\]",
+        ),
+        (lambda c, x: (x, x), jnp.zeros(3, int), r"returns float32\[3\]"),
+        (lambda c, x: (0.5, x), jnp.int32(0), r"returns float32\[\]"),
+    ],
+)
+def test_a_carry_that_changes(function, init, message):
+    with pytest.raises(tk.TreeError, match=message):
+        ragged([1, 2, 0, 1]).scan(function, init)

@@ -1,0 +1,121 @@
+"""Joins ragged arrays along any axis."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from treekit._core.errors import TreeError, tree_error
+from treekit._core.paths import show_value
+from treekit.ragged import _elementwise, _known, _offsets
+from treekit.ragged._array import Ragged, close_ragged, open_array
+from treekit.ragged._checks import Array, is_traced, namespace
+from treekit.ragged._gather import Choice, gather
+from treekit.ragged._packed import Packed, with_lengths_of
+from treekit.ragged._values import cast, common_dtype
+
+
+def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
+    """Join each row with the same row of the other arrays, or with `axis=0`, join the batches.
+
+    >>> r = tk.ragged.Ragged.from_rows([[1, 2], [], [3]])
+    >>> start = jnp.full((3, 1), 9)
+    >>> [row.tolist() for row in tk.ragged.concatenate([start, r])]
+    [[9, 1, 2], [9], [9, 3]]
+
+    A dense array stands for rows that all have one length. The axes before `axis` must agree.
+    The result's capacity is the sum of the arrays' capacities.
+    """
+    if isinstance(arrays, Ragged | Array) or not isinstance(arrays, Iterable):
+        raise tree_error(
+            None,
+            f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
+            "Write concatenate([a, b], axis=1).",
+        )
+    parts = [open_array(array) for array in arrays]
+    if not any(part.depth for part in parts):
+        raise tree_error(
+            None, "concatenate was given no Ragged.", "For dense arrays, use jnp.concatenate."
+        )
+    ndim, depth = parts[0].ndim, max(part.depth for part in parts)
+    if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
+        raise tree_error(
+            None,
+            f"axis={show_value(axis)} does not suit the shape {parts[0].shape}.",
+            f"Give one axis from {-ndim} to {ndim - 1}.",
+        )
+    axis = int(axis) % ndim
+    _check_shapes(parts, axis, depth)
+    dtype = common_dtype([part.values for part in parts])
+    parts = [_with_depth(part, depth) for part in parts]
+    parts = [
+        part if part.values.dtype == dtype else part._replace(values=cast(part.zeroed(), dtype))
+        for part in parts
+    ]
+    if axis > depth:
+        first, values = _elementwise.map_elements(
+            lambda *elements: jnp.concatenate(elements, axis - depth - 1), parts
+        )
+        return close_ragged(first._replace(values=values))
+    if axis:
+        return close_ragged(_join_rows(parts, axis))
+    # Each batch is the one row of a further level.
+    rows = [
+        Packed((_offsets.uniform(1, part.shape[0]), *part.levels), part.values) for part in parts
+    ]
+    return close_ragged(_join_rows(rows, 1).split(1)[2])
+
+
+def _check_shapes(parts: Sequence[Packed], axis: int, depth: int) -> None:
+    def fixed(part: Packed) -> list[int | None]:
+        return [size for at, size in enumerate(part.shape) if at != axis and not 0 < at <= depth]
+
+    for part in parts:
+        if part.ndim != parts[0].ndim or fixed(part) != fixed(parts[0]):
+            raise _mismatch(parts[0], part, axis)
+
+
+def _mismatch(first: Packed, other: Packed, axis: int) -> TreeError:
+    return tree_error(
+        None,
+        f"the shapes {first.shape} and {other.shape} can't be joined along axis {axis}.",
+        "Make all other axes agree. To add one element to each row, pass [rows, 1, ...], as from "
+        "x[:, None] or jnp.broadcast_to.",
+    )
+
+
+def _with_depth(packed: Packed, depth: int) -> Packed:
+    """`packed` with its first dense axes as ragged ones, up to `depth` levels."""
+    while packed.depth < depth:
+        rows, length, *element = packed.values.shape
+        levels = (*packed.levels, _offsets.uniform(rows, length))
+        packed = Packed(levels, packed.values.reshape(rows * length, *element))
+    return packed
+
+
+def _join_rows(parts: Sequence[Packed], axis: int) -> Packed:
+    first = parts[0]
+    for part in parts[1:]:
+        first = with_lengths_of(first, part, axis - 1)
+    outer = first.split(axis)[0]
+    rows = first.capacities[axis - 1]
+    inner = [part.split(axis)[2] for part in parts]
+    levels = [_offsets.with_rows(part.split(axis)[1], rows) for part in (first, *parts[1:])]
+    capacity = _offsets.check_count(sum(part.shape[0] for part in inner))
+
+    # Row i of the result is one run from each part, in turn.
+    xp = namespace(*levels)
+    bases = itertools.accumulate((part.shape[0] for part in inner), initial=0)
+    starts = xp.stack([xp.asarray(level)[:-1] + base for level, base in zip(levels, bases)], 1)
+    lengths = xp.stack([_offsets.lengths_of(level) for level in levels], 1)
+    runs = _offsets.running(lengths.reshape(-1))
+    offsets = runs[:: len(parts)]
+    if is_traced(offsets):
+        _known.note_total(offsets, levels)
+    choice = Choice.of_runs(starts.reshape(-1), runs, capacity, concrete=inner[0].depth > 0)
+    result = gather(inner, choice, ["join", *levels])
+    return Packed((*outer.levels, offsets, *result.levels), result.values)

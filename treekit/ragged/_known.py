@@ -1,0 +1,144 @@
+"""What is known of traced offsets before the program runs.
+
+A check on traced offsets needs a host callback to raise its error, and `jax.export` and the
+compilation cache refuse a program that holds one. So operations note how the offsets that they make
+follow from their inputs, and a check that these notes settle is left out: `r[:, 1:]` and
+`r[:, :-1]` have the same lengths, whatever `r`'s are.
+
+A note lives as long as its tracer, and holds no array.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from treekit._core.compat import is_tracer
+from treekit.ragged._checks import Array
+
+T = TypeVar("T")
+A = TypeVar("A", bound=Array)
+
+
+class Lengths(NamedTuple):
+    """Each row has the length `clip(n + shift, low, high)`, where `n` is its length in `source`.
+
+    Arrays that have equal `Lengths` are equal. Others may be, too.
+    """
+
+    source: str
+    shift: int = 0
+    low: int = 0
+    high: float = math.inf
+
+    def changed(self, by: int, at_most: float = math.inf) -> Lengths:
+        """These lengths plus `by`, kept between 0 and `at_most`."""
+        low, high = (min(max(limit + by, 0), at_most) for limit in (self.low, self.high))
+        return Lengths(self.source, self.shift + by, int(low), high)
+
+
+class _Notes(Generic[T]):
+    """A weak dictionary by identity, since a tracer can't be hashed."""
+
+    def __init__(self) -> None:
+        self._notes: dict[int, tuple[weakref.ref[object], T]] = {}
+
+    def get(self, tracer: object) -> T | None:
+        return self._notes.get(id(tracer), (None, None))[1]
+
+    def setdefault(self, tracer: object, note: T) -> T:
+        key, notes = id(tracer), self._notes
+        return notes.setdefault(key, (weakref.ref(tracer, lambda _: notes.pop(key, None)), note))[1]
+
+
+_lengths = _Notes[Lengths]()
+_capacities = _Notes[int]()
+_serial_numbers = itertools.count()
+
+
+def lengths(offsets: Array) -> Lengths:
+    if is_tracer(offsets):
+        return _lengths.setdefault(offsets, Lengths(str(next(_serial_numbers))))
+    sizes = np.diff(np.asarray(offsets)).tolist() or [0]
+    return Lengths(_name(offsets), 0, min(sizes), max(sizes))
+
+
+def result_of(*recipe: object) -> Lengths:
+    """The lengths that an operation gives. `recipe` is its name and all that they depend on."""
+    return Lengths(_digest(" ".join(map(_name, recipe)).encode()))
+
+
+def noted(offsets: A, note: Lengths) -> A:
+    if is_tracer(offsets):
+        _lengths.setdefault(offsets, note)
+    return offsets
+
+
+def derived(offsets: A, *recipe: object) -> A:
+    """`offsets`, noted as the result of `recipe`."""
+    return noted(offsets, result_of(*recipe)) if is_tracer(offsets) else offsets
+
+
+def like(offsets: A, original: Array) -> A:
+    """`offsets`, noted to be a copy of `original`."""
+    return noted(offsets, lengths(original)) if is_tracer(offsets) else offsets
+
+
+def note_total(offsets: Array, parts: Sequence[Array]) -> None:
+    """Note that each row of `offsets` is as long as that row of all `parts` together."""
+    notes = [lengths(part) for part in parts]
+    varying = sorted(note for note in notes if note.low != note.high)
+    total = varying[0] if len(varying) == 1 else result_of("total", len(offsets), *varying)
+    if len(varying) != 1:
+        total = total._replace(low=sum(note.low for note in varying))
+    noted(offsets, total.changed(sum(note.low for note in notes if note.low == note.high)))
+
+
+def noted_tight(tight: A, offsets: Array, outer: Array) -> A:
+    """`tight`, noted to be `offsets` with the rows emptied that `outer` leaves as spare."""
+    note, suffix = lengths(offsets), f" within {result_of(outer).source}"
+    was_tight = note.low == 0 and note.source.endswith(suffix)
+    return noted(tight, note if was_tight else Lengths(result_of(offsets).source + suffix))
+
+
+def never_longer(left: Array, right: Array) -> bool:
+    """Whether no row of `left` can be longer than that row of `right`."""
+    a, b = lengths(left), lengths(right)
+    by_form = a.source == b.source and a.shift <= b.shift and a.low <= b.low and a.high <= b.high
+    return by_form or a.high <= b.low
+
+
+def equal(left: Array, right: Array) -> bool:
+    """Whether two arrays are sure to be equal, without looking at their values."""
+    traced = is_tracer(left) or is_tracer(right)
+    return left is right or (traced and lengths(left) == lengths(right))
+
+
+def note_capacity(offsets: Array, capacity: int) -> None:
+    """Note that `offsets` are a `Ragged`'s, so they are valid and end within `capacity`."""
+    if is_tracer(offsets):
+        _capacities.setdefault(offsets, capacity)
+
+
+def fits(offsets: object, capacity: int) -> bool:
+    needed = _capacities.get(offsets)
+    return needed is not None and needed <= capacity
+
+
+def _name(part: object) -> str:
+    if not isinstance(part, jax.Array | np.ndarray):
+        return repr(part)
+    if is_tracer(part):
+        return repr(lengths(part))
+    return _digest(np.asarray(part, np.int64).tobytes()) + str(part.shape)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

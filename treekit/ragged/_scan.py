@@ -1,0 +1,128 @@
+"""`jax.lax.scan` within each row: one loop over the values, which starts afresh at each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.errors import tree_error
+from treekit._core.paths import show_value
+from treekit.ragged import _offsets
+from treekit.ragged._elementwise import constant_unless, with_harmless_spare
+from treekit.ragged._packed import Packed
+from treekit.ragged._segments import Segments
+from treekit.ragged._values import common_dtype, to_jax, where
+
+Carry = TypeVar("Carry")
+Y = TypeVar("Y")
+
+
+def scan(
+    packed: Packed,
+    function: Callable[[Carry, jax.Array], tuple[Carry, Y]],
+    init: Carry,
+    reverse: bool,
+) -> tuple[Carry, Y]:
+    """The last carry of each innermost row, and the values that `function` gives."""
+    offsets = packed.tight()[-1]
+    segments = Segments.of(offsets, len(packed.values))
+    element = jax.ShapeDtypeStruct(packed.values.shape[1:], packed.values.dtype)
+    init = _settled(init, _pair(jax.eval_shape(lambda *given: function(*given), init, element))[0])
+
+    # Each spare step repeats a real row's first step, so its derivatives are no worse than those.
+    end = _offsets.end_of(offsets)
+    values = with_harmless_spare(packed.values, segments.in_use, end - 1 if reverse else 0)
+    previous = jnp.roll(segments.ids, -1 if reverse else 1)
+    restarts = (segments.ids != previous) | ~segments.in_use
+
+    def step(
+        state: tuple[Carry, Carry], inputs: tuple[jax.Array, ...]
+    ) -> tuple[tuple[Carry, Carry], Y]:
+        (carry, finals), (row, restart, x) = state, inputs
+        carry = jax.tree.map(lambda start, leaf: jax.lax.select(restart, start, leaf), init, carry)
+        carry, y = function(carry, x)
+        carry = _like(init, carry)
+        finals = jax.tree.map(
+            lambda table, leaf: jax.lax.dynamic_update_index_in_dim(table, leaf, row, 0),
+            finals,
+            carry,
+        )
+        return (carry, finals), y
+
+    def run(values: jax.Array) -> tuple[Carry, Y]:
+        def blank(leaf: jax.Array, *rows: int) -> jax.Array:
+            # Under shard_map, a carry must vary over the devices from the start.
+            return jax.lax.select(
+                jnp.zeros_like(segments.ids, bool, ()),
+                *[jnp.broadcast_to(leaf, (*rows, *leaf.shape))] * 2,
+            )
+
+        start = jax.tree.map(blank, init), jax.tree.map(lambda x: blank(x, len(offsets)), init)
+        inputs = segments.ids, restarts, values
+        (_, finals), ys = jax.lax.scan(step, start, inputs, reverse=reverse)
+        return finals, ys
+
+    finals, ys = constant_unless(end > 0, run, [values])
+    has_elements = jnp.diff(segments.offsets) > 0
+    return (
+        jax.tree.map(lambda table, start: where(has_elements, table[:-1], start), finals, init),
+        jax.tree.map(lambda y: where(segments.in_use, y), ys),
+    )
+
+
+def _pair(result: object) -> tuple[object, object]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise tree_error(
+            None,
+            f"scan's function returned {show_value(result)}.",
+            "Return a pair, (carry, y). y may be None.",
+        )
+    return result[0], result[1]
+
+
+def _settled(init: Carry, result: object) -> Carry:
+    """`init` as arrays. A Python number takes the shape and dtype of the carry that follows it."""
+    _check_structure(init, result)
+
+    def settle(leaf: object, following: jax.ShapeDtypeStruct) -> jax.Array:
+        if not isinstance(leaf, int | float | complex) and not getattr(leaf, "weak_type", False):
+            return to_jax(leaf)
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(leaf, following.dtype)
+        return jnp.full(np.shape(leaf) or following.shape, leaf, dtype)
+
+    settled: Carry = jax.tree.map(settle, init, result)
+    return settled
+
+
+def _like(init: Carry, carry: Carry) -> Carry:
+    _check_structure(init, carry)
+
+    def fit(path: jax.tree_util.KeyPath, start: jax.Array, leaf: jax.Array) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        if leaf.dtype != start.dtype and leaf.weak_type:
+            leaf = leaf.astype(common_dtype([start, leaf]))
+        if (leaf.shape, leaf.dtype) != (start.shape, start.dtype):
+            raise tree_error(
+                None,
+                f"scan's carry{jax.tree_util.keystr(path)} starts as {start.dtype}"
+                f"{list(start.shape)}, but the function returns {leaf.dtype}{list(leaf.shape)}.",
+                "Give init the shape and dtype that the function returns. All rows start from it.",
+            )
+        return leaf
+
+    fitted: Carry = jax.tree_util.tree_map_with_path(fit, init, carry)
+    return fitted
+
+
+def _check_structure(init: object, carry: object) -> None:
+    if (before := jax.tree.structure(init)) != (after := jax.tree.structure(carry)):
+        raise tree_error(
+            None,
+            f"scan's carry starts as {before}, but the function returns {after}.",
+            "Return (carry, y), with a carry that has init's structure.",
+        )
