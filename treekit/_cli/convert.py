@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from treekit._cli.common import (
@@ -23,6 +24,7 @@ from treekit._core.numbered import fold_names, natural_key
 from treekit._core.paths import printable
 from treekit.checkpoint._convert import Conversion
 from treekit.checkpoint._entry import Entry
+from treekit.checkpoint._steps import merged_items
 from treekit.checkpoint._write import Destination
 from treekit.checkpoint.formats import WRITABLE
 from treekit.checkpoint.rules.apply import Move
@@ -85,6 +87,8 @@ def convert(
     else:
         with progress("Converting", total_bytes(after) * (1 + verify)) as advance:
             conversion.run(verify, advance)
+    if note := merged_items(before, conversion.format):
+        print(printable(note), file=sys.stderr)
     passes = _passes(conversion)
     if as_json:
         steps = [

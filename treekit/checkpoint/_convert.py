@@ -18,9 +18,11 @@ from treekit.checkpoint._entry import (
     Entry,
     unreadable_faults,
 )
+from treekit.checkpoint._like import for_like, nested_like
 from treekit.checkpoint._sources import apply_skipping, open_source
-from treekit.checkpoint._subtrees import At
+from treekit.checkpoint._subtrees import At, at_name
 from treekit.checkpoint._write import Destination
+from treekit.checkpoint.formats import eqx
 from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules, passes_of
 from treekit.checkpoint.storage.files import StrPath, file_error
@@ -37,6 +39,7 @@ def convert(
     *,
     at: At = None,
     skip: Selector = (),
+    like: object = None,
     storage_options: StorageOptions = None,
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
@@ -58,6 +61,8 @@ def convert(
         overwrite: Replace a checkpoint that is at `target`.
         at: Convert only the part under this name. It applies before `skip` and `rules`.
         skip: Patterns of names to leave out.
+        like: The tree that Flax, Orbax or Equinox will restore from the target, or its
+            `jax.eval_shape`. The target gets its containers, which the source may not know.
         storage_options: Options for a URL's fsspec file system, such as credentials.
         max_shard_size: Split a safetensors file into shards of at most this many bytes, or of a
             size such as `"5GB"`, as transformers does.
@@ -69,6 +74,8 @@ def convert(
         as_rules(rules),
         dtype,
         skip,
+        like,
+        at,
     ).run()
 
 
@@ -82,21 +89,24 @@ class Conversion:
         rules: Rules,
         dtype: DTypeLike | None,
         skip: Selector,
+        like: object = None,
+        at: At = None,
     ) -> None:
         self.destination = destination
         self.target, self.format = destination.path, destination.format
-        if self.format == "eqx":
+        if self.format == "eqx" and like is None:
             cause = (
                 "an .eqx file follows the order of a model's leaves, which only the model knows."
             )
-            raise file_error(self.target, cause, "Load it with like=model, then save that.")
+            raise file_error(self.target, cause, "In Python, convert it with like=model.")
         float_dtype = None if dtype is None else _casts.parse_dtype(dtype)
         if float_dtype is not None and dtype_kind(float_dtype) != "float":
             cause = f"dtype casts floats only, and {float_dtype} is no float."
             raise tree_error(None, cause, "To cast particular tensors, give a rule a dtype.")
-        self.source, self.passes = open(), passes_of(rules)
+        self.source, self.passes = for_like(open(), like, rules), passes_of(rules)
         _check_apart(self.source, self.target)
-        self.result, self.moves, faults, _ = apply_skipping(self.source, rules, skip)
+        applied = apply_skipping(self.source, rules, skip)
+        self.result, self.moves, faults, _ = applied
         raise_faults(faults + unreadable_faults(self.result))
         if float_dtype is not None:
             typed = _typed_names(rules, self.moves)
@@ -105,6 +115,10 @@ class Conversion:
                 for name, entry in self.result.items()
             }
             self.result = dataclasses.replace(self.result, entries=entries)
+        if like is not None:
+            self.result = nested_like(applied._replace(result=self.result), like, at_name(at))
+        if self.format == "eqx":
+            self.result = eqx.in_record_order(self.result, like)
 
     def check(self) -> None:
         """Raise what `run` would before it reads any data."""

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,12 @@ class Entry:
         if self.form == "key":
             return jax.random.wrap_key_data(jnp.asarray(array), impl=self.detail)
         return array if self.form == "array" else array.item()
+
+    @property
+    def distributed(self) -> jax.Array | None:
+        """The array itself, if it has parts on other hosts."""
+        is_here = not isinstance(self.leaf, jax.Array) or self.leaf.sharding.is_fully_addressable
+        return None if is_here else cast(jax.Array, self.leaf)
 
     @property
     def nbytes(self) -> int:
@@ -172,6 +178,9 @@ class Checkpoint(Mapping[str, Entry]):
     paths: tuple[Location, ...] = ()
     # The names are only positions, as in an .eqx file from elsewhere.
     nameless: bool = False
+    # The kind of each item of an Orbax step; and its only item, if the names leave that out.
+    step_items: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    lone_item: str = ""
 
     @property
     def origin(self) -> str:

@@ -15,6 +15,7 @@ from treekit._core.patterns import Selector, mark_leaves, selectors
 from treekit.checkpoint import _nesting
 from treekit.checkpoint._entry import Checkpoint, unreadable_faults
 from treekit.checkpoint._fitting import Fit, Fitter, unchanged_leaves
+from treekit.checkpoint._like import for_like
 from treekit.checkpoint._matching import has_rules, pair_names
 from treekit.checkpoint._placing import read_entries, read_leaves
 from treekit.checkpoint._sources import apply_skipping, is_path, open_source, picks_nothing
@@ -91,7 +92,8 @@ def load(
         cause = f"expected a path, got {type(path).__name__}."
         raise tree_error(None, cause, "The path comes first, as in load(path, like).")
     rules = as_rules(rules)
-    applied = apply_skipping(open_source(path, at, storage_options, registry), rules, skip)
+    source = open_source(path, at, storage_options, registry)
+    applied = apply_skipping(for_like(source, like, rules, registry), rules, skip)
     checkpoint, faults = applied.result, applied.faults
     if like is None:
         raise_faults(faults + unreadable_faults(checkpoint))
@@ -99,7 +101,7 @@ def load(
 
     leaves, structure = flatten(like, registry)
     kept = _kept(like, leaves, structure, keep, faults)
-    names = pair_names(applied, leaves, structure, faults, kept, at_name(at))
+    names = pair_names(applied, leaves, structure, faults, kept, at_name(at), like)
     fitter = Fitter(checkpoint, cast, has_rules(applied))
     fits = {
         index: fitter.fit(name, leaves[index], structure.paths[index])

@@ -9,7 +9,9 @@ from treekit._core.errors import Fault, nearest
 from treekit._core.leaves import is_function_or_string, is_python_number, is_shaped
 from treekit._core.nodes.structure import Structure
 from treekit.checkpoint._entry import Checkpoint, name_path
+from treekit.checkpoint._metadata import warn_loss
 from treekit.checkpoint._suggestions import Suggester
+from treekit.checkpoint.formats import eqx
 from treekit.checkpoint.rules.apply import Applied, nameless_fault
 
 _MANY = 3
@@ -23,12 +25,13 @@ def pair_names(
     faults: list[Fault],
     kept: Collection[int] = (),
     at: str = "",
+    like: object = None,
 ) -> dict[str, int]:
     """For each name to read, in the checkpoint's order, the index of its leaf. Adds to `faults`."""
     checkpoint = applied.result
     moves = (move for each in applied.moves for move in each if move.targets)
     if checkpoint.nameless and all(list(move.targets) == list(move.sources) for move in moves):
-        return _by_position(checkpoint, leaves, kept, faults)
+        return _by_position(checkpoint, like, leaves, structure, kept, faults)
     found, absent = _by_name(checkpoint, structure)
     absent = [i for i in absent if i not in kept and not is_function_or_string(leaves[i])]
     if absent or len(found) < len(checkpoint):
@@ -58,12 +61,26 @@ def _by_name(checkpoint: Checkpoint, structure: Structure) -> tuple[dict[str, in
 
 
 def _by_position(
-    checkpoint: Checkpoint, leaves: Sequence[object], kept: Collection[int], faults: list[Fault]
+    checkpoint: Checkpoint,
+    like: object,
+    leaves: Sequence[object],
+    structure: Structure,
+    kept: Collection[int],
+    faults: list[Fault],
 ) -> dict[str, int]:
     """Equinox writes one record for each array or number. Kept leaves may have theirs or not."""
-    stored = [i for i, leaf in enumerate(leaves) if is_shaped(leaf) or is_python_number(leaf)]
-    for indices in (stored, [index for index in stored if index not in kept]):
+    every = [i for i, leaf in enumerate(leaves) if is_shaped(leaf) or is_python_number(leaf)]
+    recorded = eqx.recorded_names(like)
+    stored = [i for i, name in enumerate(structure.names()) if name in recorded] or every
+    unkept = [[index for index in indices if index not in kept] for indices in (stored, every)]
+    for indices in (stored, every, *unkept):
         if len(indices) == len(checkpoint):
+            cause = "Equinox can't see this array, so the file doesn't have it."
+            remedy = "It stays as `like` has it. Say so with keep=, or register its class with JAX."
+            unread = sorted({*every} - {*indices, *kept})
+            warn_loss(
+                [Fault(structure.paths[i], cause, remedy) for i in unread if is_shaped(leaves[i])]
+            )
             return {name: index for name, index in zip(checkpoint, indices) if index not in kept}
     cause = (
         f"{checkpoint.origin} has {len(checkpoint)} records, but `like` has {len(stored)} "

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import Path, show_value
-from treekit.checkpoint import _nesting
+from treekit.checkpoint import _nesting, _steps
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._nesting import FLAT, LEAF
 from treekit.checkpoint._suggestions import Suggester, node_names
@@ -26,6 +26,7 @@ def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
     name = at_name(at)
     if not name:
         return checkpoint
+    checkpoint = _steps.for_names(checkpoint, [name])
     entries = {
         inner[len(name) + 1 :]: entry
         for inner, entry in checkpoint.entries.items()
@@ -49,7 +50,9 @@ def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
         [nesting] = found
     else:
         nesting = FLAT
-    return dataclasses.replace(checkpoint, entries=entries, nesting=nesting)
+    return dataclasses.replace(
+        checkpoint, entries=entries, nesting=nesting, step_items={}, lone_item=""
+    )
 
 
 def _nodes_at(node: object, name: str) -> list[object]:
@@ -63,7 +66,8 @@ def _nodes_at(node: object, name: str) -> list[object]:
         elif name.startswith(f"{key!s}."):
             found += _nodes_at(child, name.removeprefix(f"{key!s}."))
         elif str(key).startswith(f"{name}."):
-            within[str(key).removeprefix(f"{name}.")] = child
+            rest = str(key).removeprefix(f"{name}.")
+            within[_nesting.WholeKey(rest) if type(key) is _nesting.WholeKey else rest] = child
     return [*found, within] if within else found
 
 

@@ -20,6 +20,7 @@ from treekit._core.leaves import dtype_kind, is_numpy, is_python_number, is_shap
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.nodes.walker import walk
+from treekit._core.paths import Path
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import (
     IN_MEMORY,
@@ -62,7 +63,7 @@ def from_tree(tree: object, registry: str) -> Checkpoint:
         elif not isinstance(leaf, Entry) and (refusal := _refusal(leaf)):
             faults.append(Fault(path, *refusal))
         else:
-            entries[name] = _leaf_entry(leaf)
+            entries[name] = _leaf_entry(leaf, path)
             ends.append(_nesting.LEAF)
     raise_faults(faults)
     nesting = nesting_of(structure, ends)
@@ -107,9 +108,7 @@ def _refusal(leaf: Any) -> tuple[str, str] | None:
         ):  # A key may wrap a NumPy array, which lacks these.
             if leaf.is_deleted():
                 return "this array was deleted or donated.", "Save the result that replaced it."
-            if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-                return "parts of this array are on other hosts.", "Gather it, or use Orbax itself."
-        if dtype_kind(leaf.dtype) == "key" and _key_impl(leaf.dtype) is None:
+        if dtype_kind(leaf.dtype) == "key" and key_impl(leaf.dtype) is None:
             return "its PRNG implementation has no name.", "Save jax.random.key_data of it."
         return None
     if isinstance(leaf, np.ma.MaskedArray):
@@ -126,19 +125,22 @@ def _refusal(leaf: Any) -> tuple[str, str] | None:
     )
 
 
-def _key_impl(dtype: Any) -> str | None:
+def key_impl(dtype: Any) -> str | None:
     impl = key_format(dtype).impl
     names = [impl] if isinstance(impl, str) else _KEY_IMPLS
     return next((name for name in names if key_data_type(name)[0] == dtype), None)
 
 
-def _leaf_entry(leaf: Any) -> Entry:
+def _leaf_entry(leaf: Any, path: Path) -> Entry:
     if isinstance(leaf, jax.Array) and dtype_kind(leaf.dtype) == "key":
         shape, words = plain_shape(leaf.shape, leaf.dtype), np.dtype(np.uint32)
-        data = _lazy.borrowed(shape, words, lambda: np.asarray(jax.random.key_data(leaf)))
-        return Entry(data, "key", _key_impl(leaf.dtype))
+        data = _lazy.borrowed(shape, words, lambda: _to_host(jax.random.key_data(leaf), path))
+        is_here = getattr(leaf, "is_fully_addressable", True)  # One that wraps NumPy's can't say.
+        return Entry(data, "key", key_impl(leaf.dtype), None if is_here else leaf)
     if isinstance(leaf, jax.Array):
-        return Entry(_lazy.borrowed(leaf.shape, leaf.dtype, lambda: _to_host(leaf)), leaf=leaf)
+        return Entry(
+            _lazy.borrowed(leaf.shape, leaf.dtype, lambda: _to_host(leaf, path)), leaf=leaf
+        )
     if _is_tensor(leaf):
         return dataclasses.replace(tensor_entry(sys.modules["torch"], leaf), leaf=leaf)
     if type(leaf) is np.ndarray and leaf.dtype.isnative:
@@ -149,9 +151,12 @@ def _leaf_entry(leaf: Any) -> Entry:
     return python_entry(value, "the tree")
 
 
-def _to_host(array: jax.Array) -> _lazy.Array:
-    if array.is_fully_replicated:
+def _to_host(array: jax.Array, path: Path) -> _lazy.Array:
+    if not isinstance(array, jax.Array) or array.is_fully_replicated:
         return np.asarray(array)
+    if not array.is_fully_addressable:
+        remedy = "Save it to Orbax as it is, from every process, or gather it first."
+        raise tree_error(path, "parts of this array are on other hosts.", remedy)
     # np.asarray would leave a gathered copy attached to the array, and so one of the whole model.
     result = np.empty(array.shape, array.dtype)
     for shard in array.addressable_shards:

@@ -14,7 +14,7 @@ from treekit._core.paths import show_value
 from treekit.checkpoint import _lazy, _metadata, _nesting, _open
 from treekit.checkpoint._entry import Checkpoint, name_path, same_value, unreadable_faults
 from treekit.checkpoint._trees import from_tree
-from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, shards
+from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, eqx, shards
 from treekit.checkpoint.storage import targets
 from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
@@ -63,6 +63,8 @@ def save(
     except PastLimit as error:
         raise tree_error(None, f"the tree can't be saved: {error}.", "Save it in parts.") from None
     raise_faults(unreadable_faults(checkpoint))
+    if destination.format == "eqx":
+        checkpoint = eqx.in_record_order(checkpoint, tree)
     destination.write(checkpoint)
 
 

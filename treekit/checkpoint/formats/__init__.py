@@ -48,6 +48,7 @@ FORMATS = {
     for row in (
         Format("safetensors", "safetensors", (".safetensors",), can_shard=True),
         Format("orbax", "Orbax", is_folder=True),
+        Format("orbax-step", "an Orbax step", is_folder=True),
         Format("msgpack", "Flax msgpack", (".msgpack",)),
         Format("npz", "npz", (".npz",)),
         Format("eqx", ".eqx", (".eqx",)),

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import BinaryIO
 
-from treekit.checkpoint import _lazy, _metadata
+import jax
+import numpy as np
+
+from treekit._core.errors import TreeError
+from treekit._core.nodes.structure import flatten
+from treekit.checkpoint import _lazy, _metadata, _nesting
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint.formats import Writer, npy
 from treekit.checkpoint.storage.files import (
@@ -73,6 +79,29 @@ def _rest_of_json(file: BinaryIO) -> str:
         check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
     file.seek(-len(line), 1)
     return text.decode().strip()
+
+
+def recorded_names(tree: object) -> set[str]:
+    """The leaves that Equinox has a record for: the arrays and numbers that JAX can see.
+
+    It can't see into a plain dataclass, for one, as treekit can.
+    """
+    try:
+        leaves, structure = flatten(tree, "jax")
+        names = structure.names()
+    except TreeError:  # Then Equinox can't open the tree at all.
+        return set()
+    kinds = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, int, float, complex)
+    return {name for name, leaf in zip(names, leaves) if isinstance(leaf, kinds)}
+
+
+def in_record_order(checkpoint: Checkpoint, tree: object) -> Checkpoint:
+    """Equinox reads its records in order and stops, so all other entries go after them."""
+    recorded = recorded_names(tree)
+    names = sorted(_nesting.separate(checkpoint.nesting)[1], key=lambda name: name not in recorded)
+    return dataclasses.replace(
+        checkpoint, entries={name: checkpoint.entries[name] for name in names}
+    )
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:

@@ -16,6 +16,7 @@ COMMIT_FILE = "commit_success.txt"
 MANIFEST = "manifest.ocdbt"
 OLD_TREE_FILE = "checkpoint"  # Before _METADATA, the structure was in this msgpack file.
 _JSON_FILES = ("metadata", "data.json")
+ARRAYS_FOLDER = "array_metadatas"
 KEY_FOLDER = "jax_random_key"
 UNFINISHED = ".orbax-checkpoint-tmp"
 _STEP_NAME = re.compile(r"(|.*[_-])([0-9]+)")

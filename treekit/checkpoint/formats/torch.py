@@ -138,9 +138,8 @@ def _load(
 
     def entry(leaf: object) -> Entry:
         if isinstance(leaf, StandIn):
-            return unreadable(
-                f"{source.path} has a {leaf.name} here, and loading that could run code."
-            )
+            cause = f"{source.path} has a {leaf.name} here, and loading that could run code."
+            return unreadable(cause)
         if not isinstance(leaf, torch.Tensor):
             return python_entry(leaf, source.path)
         return offsets.entry(torch, leaf, source) if offsets else tensor_entry(torch, leaf, source)

@@ -1,0 +1,54 @@
+"""Gives a checkpoint the names and the containers of the tree that it is meant for."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from treekit._core.errors import Fault, raise_faults
+from treekit._core.leaves import dtype_kind, is_shaped, show_leaf
+from treekit._core.nodes.structure import flatten
+from treekit.checkpoint import _nesting, _steps
+from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint._matching import pair_names
+from treekit.checkpoint._trees import key_impl, nesting_of
+from treekit.checkpoint.rules.apply import Applied
+from treekit.checkpoint.rules.rules import Rules, passes_of
+
+_KEEP = ", or take it from `like` with keep="  # A remedy that only `load` has.
+
+
+def for_like(source: Checkpoint, like: object, rules: Rules, registry: str = "auto") -> Checkpoint:
+    """`like` may have the name of a step's only item, or not. Rules see what `open` shows."""
+    if like is None or len(source.step_items) != 1 or any(each.rules for each in passes_of(rules)):
+        return source
+    return _steps.for_names(source, flatten(like, registry)[1].names())
+
+
+def nested_like(applied: Applied, like: object, at: str) -> Checkpoint:
+    """The same values under `like`'s names, and in its containers."""
+    leaves, structure = flatten(like, "auto")
+    faults: list[Fault] = []
+    paired = pair_names(applied, leaves, structure, faults, at=at, like=like)
+    sources = {index: applied.result.entries[name] for name, index in paired.items()}
+    names, entries = structure.names(), {}
+    for index, source in sources.items():
+        entry = entries[names[index]] = _as_kind(source, leaves[index])
+        if entry.shape != tuple(getattr(leaves[index], "shape", ())):
+            cause = f"the source has {source}, but `like` has {show_leaf(leaves[index])}."
+            faults.append(Fault(structure.paths[index], cause, "Change it with a rule."))
+    raise_faults([fault._replace(remedy=fault.remedy.replace(_KEEP, "")) for fault in faults])
+    ends = [_nesting.LEAF if index in sources else None for index in range(len(leaves))]
+    nesting = _nesting.as_written(nesting_of(structure, ends))
+    return dataclasses.replace(applied.result, entries=entries, nesting=nesting, nameless=False)
+
+
+def _as_kind(entry: Entry, like: object) -> Entry:
+    """Most formats hold only a PRNG key's data, and Orbax restores only the kind that it stored."""
+    if not is_shaped(like) or entry.data.dtype != np.uint32:
+        return entry
+    if dtype_kind(like.dtype) != "key":
+        return Entry(entry.data) if entry.form == "key" else entry
+    impl = key_impl(like.dtype)
+    return Entry(entry.data, "key", impl) if entry.form == "array" and impl else entry

@@ -1,0 +1,132 @@
+"""Reads the arrays of one Orbax pytree, or windows of them, a few at a time.
+
+Orbax says where each array is, and TensorStore decodes it. Nothing here waits in an event loop:
+when one read fails, those still running would report to a loop that has closed.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from treekit.checkpoint import _lazy
+from treekit.checkpoint._lazy import Array, Lazy, Need, Window
+from treekit.checkpoint.formats.orbax_library import release_buffers, ts
+from treekit.checkpoint.storage.files import check_shape, reading
+from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.storage.sources import Source
+
+Store = Any  # An open TensorStore.
+Spec = dict[str, Any]  # TensorStore's description of one.
+
+_AHEAD_BYTES = 32 << 20
+_AHEAD_COUNT = 64
+_TRIM_EVERY_BYTES = 64 << 20
+
+
+class Running(Protocol):
+    def result(self) -> object: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """A window of a stored array."""
+
+    name: str
+    store: Store
+    window: Window
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.stop - axis.start for axis in self.window)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.store.dtype.name)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * self.dtype.itemsize
+
+
+def copy(store: Store, window: Window, out: Array) -> Running:
+    """Start to decode a window straight into `out`."""
+    into = ts.array(out.view(store.dtype.numpy_dtype), copy=False, write=True)
+    running: Running = into.write(store[window].translate_to[0] if window else store)
+    return running
+
+
+class Arrays:
+    """`marker` is a file that any new save of the folder replaces."""
+
+    def __init__(
+        self, path: Location, marker: Source, start: Callable[[Part, Array], Running] | None = None
+    ) -> None:
+        self._path, self._marker = path, marker
+        self._start = start or (lambda part, out: copy(part.store, part.window, out))
+        self._lock = threading.Lock()
+        self._expected: collections.OrderedDict[Part, None] = collections.OrderedDict()
+        self._started: dict[Part, tuple[Array, Running]] = {}
+        self._untrimmed = 0
+
+    def lazy(self, name: str, store: Store) -> Lazy:
+        shape = check_shape(list(store.shape), np.dtype(store.dtype.name), name)
+        return self._lazy(Part(name, store, tuple(slice(0, size) for size in shape)))
+
+    def _lazy(self, part: Part) -> Lazy:
+        def narrow(window: Window) -> Lazy:
+            pairs = zip(part.window, window)
+            inner = tuple(slice(old.start + new.start, old.start + new.stop) for old, new in pairs)
+            return self._lazy(Part(part.name, part.store, inner))
+
+        read = functools.partial(self._read, part)
+        needs = (Need(self, part),)
+        return Lazy(part.shape, part.dtype, read, lambda: _lazy.slabs(read()), narrow, needs)
+
+    @contextlib.contextmanager
+    def expecting(self, requests: Sequence[Part]) -> Iterator[None]:
+        with self._lock:
+            self._expected.update(dict.fromkeys(requests))
+        try:
+            yield
+        finally:
+            with self._lock:
+                for part in requests:
+                    self._expected.pop(part, None)
+                    self._started.pop(part, None)
+
+    def _begin(self, part: Part) -> tuple[Array, Running]:
+        out = _lazy.allocate(part.shape, part.dtype)
+        return out, self._start(part, out)
+
+    def _read(self, part: Part) -> Array:
+        with reading(self._path):
+            try:
+                with self._lock:
+                    self._expected.pop(part, None)
+                    out, running = self._started.pop(part, None) or self._begin(part)
+                    self._read_ahead()
+                running.result()
+            finally:  # Without OCDBT, a new save's chunks have the same names as the old one's.
+                self._marker.check()
+        self._untrimmed += out.nbytes
+        if self._untrimmed >= _TRIM_EVERY_BYTES or not (self._expected or self._started):
+            release_buffers(self._untrimmed)
+            self._untrimmed = 0
+        return out
+
+    def _read_ahead(self) -> None:
+        free = _AHEAD_BYTES - sum(part.nbytes for part in self._started)
+        while self._expected and len(self._started) < _AHEAD_COUNT:
+            part = next(iter(self._expected))
+            if part.nbytes > free:
+                break
+            del self._expected[part]
+            self._started[part], free = self._begin(part), free - part.nbytes

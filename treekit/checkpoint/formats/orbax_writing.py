@@ -1,0 +1,196 @@
+"""Has Orbax write a checkpoint's entries, reading each one only as its turn comes."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import pathlib
+import posixpath
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core.errors import TreeError, tree_error
+from treekit.checkpoint import _metadata, _nesting, _processes
+from treekit.checkpoint._entry import Checkpoint, Entry, name_path
+from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint.formats import orbax_layout as layout
+from treekit.checkpoint.formats.orbax_library import (
+    handlers,
+    ocp,
+    outside_loop,
+    release_buffers,
+    ts,
+)
+from treekit.checkpoint.storage.files import first_line
+from treekit.checkpoint.storage.locations import Location
+
+# Given the folder that will be written, one of Orbax's handlers and the arguments of its `save`.
+Item = Callable[[Location], tuple[Any, object]]
+
+_BATCH_BYTES = 16 << 20  # Small arrays are written together, since each call has a fixed cost.
+_CHUNK_BYTES = 16 << 20
+_HOLDS_KEYS = tuple(map(int, ocp.__version__.split(".")[:2])) >= (0, 12)
+
+
+class _Uncopied(np.ndarray[Any, Any]):
+    """Orbax copies each array in case its owner changes it. These have no other owner."""
+
+    def __deepcopy__(self, memo: object) -> np.ndarray[Any, Any]:
+        return self.view(np.ndarray)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unwritten:
+    position: int
+    data: Lazy
+
+
+class _Draining(handlers.NumpyHandler):  # type: ignore[misc]
+    """Reads each array just before it is written, and waits until it has been."""
+
+    async def serialize(
+        self, values: Sequence[_Unwritten], infos: Sequence[object], args: object = None
+    ) -> list[object]:
+        if not _processes.is_first():  # Orbax has the first process write what all of them hold.
+            return []
+        batches: list[list[tuple[_Unwritten, object]]] = []
+        free = -1
+        for value, info in sorted(zip(values, infos), key=lambda pair: pair[0].position):
+            if value.data.nbytes > free:
+                batches.append([])
+                free = _BATCH_BYTES
+            batches[-1].append((value, info))
+            free -= value.data.nbytes
+        for batch in batches:
+            await self._write(batch)
+            release_buffers(sum(value.data.nbytes for value, _ in batch))
+        return []
+
+    async def _write(self, batch: list[tuple[_Unwritten, object]]) -> None:
+        arrays = [value.data.read().view(_Uncopied) for value, _ in batch]
+        options = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(batch)
+        for future in await super().serialize(arrays, [info for _, info in batch], options):
+            future.result()
+
+    def memory_size(self, values: Sequence[_Unwritten]) -> list[tuple[int, int]]:
+        return [(value.data.nbytes, value.data.nbytes) for value in values]
+
+
+def _array_handler() -> object:
+    """Orbax's own, except that no process waits for the first, which may have failed."""
+    standard = handlers.get_type_handler(jax.Array)
+
+    async def serialize(values: object, infos: Sequence[Any], args: object = None) -> object:
+        (infos[0].parent_dir / layout.ARRAYS_FOLDER).mkdir(parents=True, exist_ok=True)
+        return await standard.serialize(values, infos, args)
+
+    if _processes.is_alone():
+        return standard
+    handler = copy.copy(standard)
+    handler.serialize = serialize
+    return handler
+
+
+@functools.lru_cache(maxsize=64)
+def holds(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "SUMm" and isinstance(getattr(ts, dtype.name, None), ts.dtype)
+
+
+def _store(name: str, entry: Entry) -> Lazy | None:
+    if not entry.data.nbytes:  # Orbax refuses empty arrays.
+        return None
+    return entry.data if holds(entry.data.dtype) else _metadata.as_unsigned(entry.data)
+
+
+def device_array(entry: Entry) -> jax.Array:
+    """The entry as a JAX array that Orbax takes: one that every process has its part of."""
+    if entry.distributed is not None:
+        return entry.distributed
+    if entry.form != "key":
+        return _processes.replicated(entry.read())
+    return jax.random.wrap_key_data(_processes.replicated(entry.data.read()), impl=entry.detail)
+
+
+def warn_if_unsure(checkpoint: Checkpoint) -> None:
+    cause = (
+        'Flax stores a list or a tuple as a dict with the keys "0", "1" and so on. Orbax will see '
+        "a dict, and can't restore a list or a tuple from that."
+    )
+    _metadata.warn_if_unsure(checkpoint, _nesting.MaybeList, cause)
+
+
+def tree_item(checkpoint: Checkpoint) -> Item:
+    stored, record = _metadata.encode(checkpoint, _store)
+    places: dict[str, str] = {}
+    for name in stored:
+        # Orbax takes a name for a path, and would keep one value for both `a` and `a/`.
+        if (other := places.setdefault(name and posixpath.normpath(name), name)) != name:
+            cause = f"Orbax would store {other!r} and {name!r} in one place."
+            raise tree_error(name_path(name), cause, "Rename one of them.")
+
+    def leaf(position: int, name: str, entry: Entry) -> object:
+        if entry.form == "number" and entry.data.dtype.kind != "c":
+            return entry.read()
+        # Orbax files a string under a JSON pointer, in which these characters have meanings.
+        if isinstance(entry.detail, str) and entry.form == "constant" and not {*"/~"} & {*name}:
+            return entry.detail
+        if name not in stored:
+            return None
+        if entry.form == "key" and _HOLDS_KEYS:
+            return device_array(entry)
+        if entry.distributed is not None and holds(entry.data.dtype):
+            is_key = entry.form == "key"
+            return jax.random.key_data(entry.distributed) if is_key else entry.distributed
+        return _Unwritten(position, stored[name])
+
+    def item(path: Location) -> tuple[Any, object]:
+        leaves = {name: leaf(n, name, entry) for n, (name, entry) in enumerate(checkpoint.items())}
+        if "" in leaves:  # A tree that is one leaf. Old Orbax can't store an array with no name.
+            record["unnamed"] = "root" + "_" * max(map(len, leaves))
+            leaves[record["unnamed"]] = leaves.pop("")
+        tree = _nesting.for_library(checkpoint.nesting, leaves, lists=True)
+        scalars = handlers.ScalarHandler()
+        registry = handlers.create_type_handler_registry(
+            (jax.Array, _array_handler()),
+            (str, handlers.StringHandler()),
+            (_Unwritten, _Draining()),
+            (int, scalars),
+            (float, scalars),
+        )
+        # OCDBT ends by merging what all processes wrote, which it must find in one folder.
+        is_shared = not _processes.has_own_folder(path)
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=is_shared, type_handler_registry=registry)
+        custom = {**checkpoint.extra, _metadata.KEY: _metadata.dumps(record).decode()}
+        return handler, ocp.args.PyTreeSave(tree, custom_metadata=custom)
+
+    return item
+
+
+def save(path: Location, handler: Any, arguments: object, **options: object) -> None:
+    assert isinstance(path, pathlib.Path)  # A remote target is written locally, and then uploaded.
+    write_data = handler.save
+
+    def write_together(*given: object, **named: object) -> None:
+        # Orbax's next barrier would wait for good for a process that has failed.
+        with _processes.together():
+            try:
+                write_data(*given, **named)
+            except ValueError as error:
+                raise _write_error(error) from error
+
+    handler.save = write_together
+    try:
+        outside_loop(lambda: ocp.Checkpointer(handler).save(path, args=arguments, **options))
+    except ValueError as error:
+        raise _write_error(error) from error
+
+
+def _write_error(error: ValueError) -> Exception:
+    if isinstance(error, TreeError):
+        raise error
+    # TensorStore reports a full disk, like all else, as a ValueError.
+    return OSError(f"Orbax could not write it: {first_line(error)}")
