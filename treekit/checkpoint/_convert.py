@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -68,15 +69,12 @@ def convert(
             size such as `"5GB"`, as transformers does.
         metadata: Text to store beside the arrays, on top of the source's own.
     """
-    Conversion(
-        lambda: open_source(source, at, storage_options),
-        Destination.of(target, format, overwrite, storage_options, max_shard_size, metadata),
-        as_rules(rules),
-        dtype,
-        skip,
-        like,
-        at,
-    ).run()
+    destination = Destination.of(
+        target, format, overwrite, storage_options, max_shard_size, metadata
+    )
+    opener = functools.partial(open_source, source, at, storage_options)
+    with destination.together():
+        Conversion(opener, destination, as_rules(rules), dtype, skip, like, at).run()
 
 
 class Conversion:

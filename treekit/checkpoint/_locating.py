@@ -9,6 +9,7 @@ import re
 from treekit._core.errors import TreeError, nearest
 from treekit.checkpoint._recognising import distributed_torch_error, starts_as_msgpack
 from treekit.checkpoint.formats import SUFFIXES, orbax_layout
+from treekit.checkpoint.storage import uploading
 from treekit.checkpoint.storage.atomic import SET_ASIDE_SUFFIX
 from treekit.checkpoint.storage.files import MissingFileError, file_error
 from treekit.checkpoint.storage.locations import Location, children
@@ -174,6 +175,8 @@ def _is_step(path: Location, prefix: str) -> bool:
         return False
     # A trainer makes a step's folder before it has finished anything in it.
     names = [child.name for child in path.iterdir()]
+    if uploading.UNFINISHED in names:
+        return False
     return any(not n.startswith(".") and orbax_layout.UNFINISHED not in n for n in names)
 
 

@@ -7,10 +7,11 @@ reach next, and sends its error in place of a message.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from treekit._core.errors import TreeError, tree_error
 from treekit.checkpoint._lazy import Array
@@ -19,7 +20,8 @@ from treekit.checkpoint.storage.locations import Location
 
 _MESSAGE_BYTES = 8192
 _FAILED, _WELL = "!", " "
-_OWN_FOLDER_SUFFIX = ".treekit-own"
+_KNOWN_TO_ALL = "_known_to_all_processes"  # Set on an error that needs no more exchanges.
+OWN_FOLDER_SUFFIX = ".treekit-own"
 
 
 def is_alone() -> bool:
@@ -32,7 +34,7 @@ def is_first() -> bool:
 
 def has_own_folder(path: Location) -> bool:
     """Whether this process writes to a folder that the others can't see."""
-    return path.parent.name.endswith(_OWN_FOLDER_SUFFIX)
+    return path.parent.name.endswith(OWN_FOLDER_SUFFIX)
 
 
 def replicated(array: Array) -> jax.Array:
@@ -46,11 +48,15 @@ def replicated(array: Array) -> jax.Array:
 
 def exchange(message: str = "") -> list[str]:
     """Wait for every process, and return each one's message."""
-    messages = _gather(_WELL + message)
-    for index, text in enumerate(messages):
-        if text.startswith(_FAILED):
-            raise _stopped(f"process {index} failed: {text[1:]}.")
-    return [text[1:] for text in messages]
+    return _unless_failed(_gather(_WELL + message))
+
+
+def differing(checksums: Sequence[int]) -> list[bool]:
+    """Which of these are not the same in every process. Call it straight after an `exchange`."""
+    if not checksums:
+        return []
+    rows = np.asarray(multihost_utils.process_allgather(np.array(checksums, np.uint32)))
+    return list((rows != rows[0]).any(axis=0))
 
 
 @contextlib.contextmanager
@@ -62,32 +68,26 @@ def together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if getattr(error, "is_known_to_all", False):
+        if hasattr(error, _KNOWN_TO_ALL):
             raise
-        # Orbax's barriers fail so when another process arrives at ours.
-        is_mismatch = isinstance(error, AssertionError) and "sync_global_devices" in str(error)
-        try:
-            if is_mismatch:
-                messages = _gather(_WELL, is_past_barrier=True)
-                failed = next(
-                    (n for n, text in enumerate(messages) if text.startswith(_FAILED)), None
-                )
-                cause = "the processes are at different points of the program."
-                if failed is not None:
-                    cause = f"process {failed} failed: {messages[failed][1:]}."
-                raise _stopped(cause) from None
-            _gather(_FAILED + first_line(error))
-        except TreeError:
-            if is_mismatch or not isinstance(error, TreeError):
-                raise
-        error.is_known_to_all = True  # type: ignore[attr-defined]
+        # One of Orbax's barriers fails so when another process has come to ours in its place.
+        if isinstance(error, AssertionError) and "sync_global_devices" in str(error):
+            _unless_failed(_gather(_WELL, is_past_barrier=True))
+            raise _stopped("the processes are at different points of the program.") from error
+        _gather(_FAILED + first_line(error))
+        setattr(error, _KNOWN_TO_ALL, True)
         raise
     exchange()
 
 
-def _gather(text: str, is_past_barrier: bool = False) -> list[str]:
-    from jax.experimental import multihost_utils
+def _unless_failed(messages: list[str]) -> list[str]:
+    for index, text in enumerate(messages):
+        if text.startswith(_FAILED):
+            raise _stopped(f"process {index} failed: {text[1:]}.")
+    return [text[1:] for text in messages]
 
+
+def _gather(text: str, is_past_barrier: bool = False) -> list[str]:
     padded = text.encode(errors="surrogateescape")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
     try:
         if not is_past_barrier:
@@ -101,5 +101,5 @@ def _gather(text: str, is_past_barrier: bool = False) -> list[str]:
 
 def _stopped(cause: str) -> TreeError:
     error = tree_error(None, cause, "Every process has stopped here. Mend that one, and try again.")
-    error.is_known_to_all = True  # type: ignore[attr-defined]
+    setattr(error, _KNOWN_TO_ALL, True)
     return error

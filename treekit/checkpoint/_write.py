@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import numbers
 import re
 from collections.abc import Mapping
@@ -11,7 +13,7 @@ from typing import NamedTuple
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
-from treekit.checkpoint import _lazy, _metadata, _nesting, _open
+from treekit.checkpoint import _distributed, _lazy, _metadata, _nesting, _open, _processes
 from treekit.checkpoint._entry import Checkpoint, name_path, same_value, unreadable_faults
 from treekit.checkpoint._trees import from_tree
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, eqx, shards
@@ -26,6 +28,7 @@ from treekit.checkpoint.storage.files import (
     reading,
 )
 from treekit.checkpoint.storage.locations import Location, StorageOptions, location, real
+from treekit.checkpoint.storage.urls import Url
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([KMGT])(I?)B|B?)")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # What a byte that is not UTF-8 becomes in `sys.argv`.
@@ -58,14 +61,17 @@ def save(
     `like`.
     """
     destination = Destination.of(path, format, overwrite, storage_options, max_shard_size, metadata)
-    try:
-        checkpoint = from_tree(tree, registry)
-    except PastLimit as error:
-        raise tree_error(None, f"the tree can't be saved: {error}.", "Save it in parts.") from None
-    raise_faults(unreadable_faults(checkpoint))
-    if destination.format == "eqx":
-        checkpoint = eqx.in_record_order(checkpoint, tree)
-    destination.write(checkpoint)
+    with destination.together():
+        try:
+            checkpoint = from_tree(tree, registry)
+        except PastLimit as error:
+            raise tree_error(
+                None, f"the tree can't be saved: {error}.", "Save it in parts."
+            ) from None
+        raise_faults(unreadable_faults(checkpoint))
+        if destination.format == "eqx":
+            checkpoint = eqx.in_record_order(checkpoint, tree)
+        destination.write(checkpoint)
 
 
 class _Part(NamedTuple):
@@ -73,7 +79,7 @@ class _Part(NamedTuple):
 
     path: Location
     write: Writer
-    contents: Checkpoint | None  # None for an index.
+    contents: Checkpoint | None  # None for an index, and where another process reads it back.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,13 +121,30 @@ class Destination:
         old, parts = self._replaced_files(checkpoint), self._parts(checkpoint)
         new = [part.path for part in parts]
         if {*old, *new} == {self.path}:
-            is_folder = FORMATS[self.format].is_folder
-            with targets.replacing(self.path, self.overwrite, is_folder, verify) as place:
-                self._write_part(parts[0], place, verify)
+            self._write_whole(checkpoint, parts[0], verify)
             return
         with targets.replacing_set(FileSet(new, old), self.overwrite, verify) as places:
             for part, place in zip(parts, places):
                 self._write_part(part, place, verify)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Under `jax.distributed` all processes write a folder, so all fail if one does."""
+        return _processes.together() if FORMATS[self.format].is_folder else contextlib.nullcontext()
+
+    def _write_whole(self, checkpoint: Checkpoint, part: _Part, verify: bool) -> None:
+        row = FORMATS[self.format]
+        replacing = targets.replacing(self.path, self.overwrite, row.is_folder, verify, row.is_step)
+        if not row.is_folder or _processes.is_alone():
+            with replacing as place:
+                self._write_part(part, place, verify)
+            return
+        _distributed.check_alike(checkpoint, self.path, self.format)
+        own = part if _processes.is_first() else part._replace(contents=None)
+        write = functools.partial(self._write_part, own, verify=verify)
+        if isinstance(self.path, Url):
+            _distributed.write_remote(self.path, lambda: self._replaced_files(checkpoint), write)
+        else:
+            _distributed.write_shared(replacing, self.path, write)
 
     def _replaced_files(self, checkpoint: Checkpoint) -> list[Location]:
         row, old = FORMATS[self.format], []
@@ -129,7 +152,7 @@ class Destination:
             with reading(self.path):
                 old = shards.existing(self.path, self.max_shard_bytes is not None)
         for path in old or [self.path]:
-            targets.check_target(path, self.overwrite, row.is_folder)
+            targets.check_target(path, self.overwrite, row.is_folder, row.is_step)
         sources = set(map(real, checkpoint.paths))
         if old and real(shards.index_of(self.path)) not in sources:
             for path in old:

@@ -27,6 +27,7 @@ class Format:
     title: str  # As messages name it.
     suffixes: tuple[str, ...] = ()
     is_folder: bool = False
+    is_step: bool = False  # A folder of items, which may replace another.
     is_writable: bool = True
     can_shard: bool = False
 
@@ -48,7 +49,7 @@ FORMATS = {
     for row in (
         Format("safetensors", "safetensors", (".safetensors",), can_shard=True),
         Format("orbax", "Orbax", is_folder=True),
-        Format("orbax-step", "an Orbax step", is_folder=True),
+        Format("orbax-step", "an Orbax step", is_folder=True, is_step=True),
         Format("msgpack", "Flax msgpack", (".msgpack",)),
         Format("npz", "npz", (".npz",)),
         Format("eqx", ".eqx", (".eqx",)),

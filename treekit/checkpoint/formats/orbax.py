@@ -23,7 +23,7 @@ from treekit.checkpoint._entry import (
 )
 from treekit.checkpoint.formats import Writer, orbax_remote, orbax_writing
 from treekit.checkpoint.formats import orbax_layout as layout
-from treekit.checkpoint.formats.orbax_arrays import Arrays, Spec
+from treekit.checkpoint.formats.orbax_arrays import Arrays, Spec, copy
 from treekit.checkpoint.formats.orbax_library import handlers, ocp, orbax_path, outside_loop, ts
 from treekit.checkpoint.storage.files import MAX_DEPTH, MAX_ENTRIES, check_limit
 from treekit.checkpoint.storage.locations import Location, children
@@ -158,10 +158,11 @@ def _open_arrays(path: Location, marker: Source, unread: dict[str, _Unread]) -> 
     specs = {leaf.info.name: leaf.spec() for leaf in unread.values()}
     if isinstance(path, pathlib.Path):
         opening = [ts.open(specs[u.info.name], context=u.info.ts_context) for u in unread.values()]
-        arrays, stores = Arrays(path, marker), [future.result() for future in opening]
+        arrays = Arrays(path, lambda part, out: copy(part.store, part.window, out), marker.check)
+        stores = [future.result() for future in opening]
     else:
-        remote = orbax_remote.Chunks(path, specs)
-        arrays = Arrays(path, marker, remote.start)
+        remote = orbax_remote.Chunks(path, marker, specs)
+        arrays = Arrays(path, remote.start, lambda: None)
         stores = remote.open([leaf.info.name for leaf in unread.values()])
     marker.check()
     entries = {}

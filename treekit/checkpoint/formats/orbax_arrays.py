@@ -21,7 +21,6 @@ from treekit.checkpoint._lazy import Array, Lazy, Need, Window
 from treekit.checkpoint.formats.orbax_library import release_buffers, ts
 from treekit.checkpoint.storage.files import check_shape, reading
 from treekit.checkpoint.storage.locations import Location
-from treekit.checkpoint.storage.sources import Source
 
 Store = Any  # An open TensorStore.
 Spec = dict[str, Any]  # TensorStore's description of one.
@@ -64,13 +63,12 @@ def copy(store: Store, window: Window, out: Array) -> Running:
 
 
 class Arrays:
-    """`marker` is a file that any new save of the folder replaces."""
+    """`start` begins to read a part. `check` raises if the folder has been saved again."""
 
     def __init__(
-        self, path: Location, marker: Source, start: Callable[[Part, Array], Running] | None = None
+        self, path: Location, start: Callable[[Part, Array], Running], check: Callable[[], None]
     ) -> None:
-        self._path, self._marker = path, marker
-        self._start = start or (lambda part, out: copy(part.store, part.window, out))
+        self._path, self._start, self._check = path, start, check
         self._lock = threading.Lock()
         self._expected: collections.OrderedDict[Part, None] = collections.OrderedDict()
         self._started: dict[Part, tuple[Array, Running]] = {}
@@ -115,7 +113,7 @@ class Arrays:
                     self._read_ahead()
                 running.result()
             finally:  # Without OCDBT, a new save's chunks have the same names as the old one's.
-                self._marker.check()
+                self._check()
         self._untrimmed += out.nbytes
         if self._untrimmed >= _TRIM_EVERY_BYTES or not (self._expected or self._started):
             release_buffers(self._untrimmed)

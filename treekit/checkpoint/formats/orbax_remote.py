@@ -28,7 +28,7 @@ _REQUESTS = 16  # In flight at once.
 
 def _whole(file: Location) -> bytes:
     source = Source(file)
-    return bytes(source.read(0, source.size))
+    return source.read(0, source.size)
 
 
 @contextlib.contextmanager
@@ -51,8 +51,8 @@ def _in_memory(files: Mapping[str, bytes]) -> Any:
 class Chunks:
     """The stored chunks of one pytree's arrays. `specs` has Orbax's description of each array."""
 
-    def __init__(self, path: Location, specs: Mapping[str, Spec]) -> None:
-        self._path, self._specs = path, specs
+    def __init__(self, path: Location, marker: Source, specs: Mapping[str, Spec]) -> None:
+        self._path, self._marker, self._specs = path, marker, specs
         self._headers: dict[str, dict[str, bytes]] = {}
         self._source = functools.cache(self._file)
         # A read waits for its fetches, so the two can't share threads.
@@ -76,7 +76,7 @@ class Chunks:
         _, base, file, offset, size = place.split(":")
         source = self._source(base + file)
         source.require(int(offset) + int(size), "a chunk")
-        return bytes(source.read(int(offset), int(size)))
+        return source.read(int(offset), int(size))
 
     def _list(self, place: str, prefix: bytes, depth: int) -> Iterator[tuple[str, bytes | str]]:
         check_limit(depth, MAX_DEPTH, "its nesting")
@@ -122,8 +122,14 @@ class Chunks:
 
     def start(self, part: Part, out: Array) -> Running:
         def read() -> None:
-            chunks = self._values(part.name, _chunk_keys(part))
-            copy(self._store(part.name, chunks), part.window, out).result()
+            try:
+                chunks = self._values(part.name, _chunk_keys(part))
+                copy(self._store(part.name, chunks), part.window, out).result()
+            except Exception:
+                self._marker.check()  # A new save is the likeliest cause.
+                raise
+            if self._index is None:  # A new save's chunks have the same names as the old one's.
+                self._marker.check()
 
         return self._reads.submit(read)
 

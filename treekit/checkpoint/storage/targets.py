@@ -21,10 +21,10 @@ from treekit.checkpoint.storage.locations import Location, children, real
 from treekit.checkpoint.storage.urls import Url
 
 _ELSEWHERE = "Choose another path."
-_ORBAX_MARKS = ("manifest.ocdbt", "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
+ORBAX_MARKS = ("manifest.ocdbt", "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
-def check_target(path: Location, overwrite: bool, is_folder: bool) -> None:
+def check_target(path: Location, overwrite: bool, is_folder: bool, is_step: bool = False) -> None:
     """Refuse a target that must not be replaced, or can't be written."""
     with reading(path):
         target = real(path)
@@ -35,7 +35,7 @@ def check_target(path: Location, overwrite: bool, is_folder: bool) -> None:
         if target.is_dir():
             if is_folder and not children(target):
                 return
-            _check_folder(path, target)
+            _check_folder(path, target, is_step)
         if target.exists() and not overwrite:
             raise exists_error(path)
 
@@ -58,12 +58,12 @@ def _check_path(path: Location, target: pathlib.Path) -> None:
         raise file_error(path, f"{parent} is not a folder that can be written to.", _ELSEWHERE)
 
 
-def _check_folder(path: Location, target: Location) -> None:
+def _check_folder(path: Location, target: Location, is_step: bool) -> None:
     if isinstance(target, Url) and (target / uploading.UNFINISHED).exists():
         return
-    if items := orbax_layout.step_items(target):
+    if not is_step and (items := orbax_layout.step_items(target)):
         cause = "this step is made of items, and Orbax could not restore it without them."
-        remedy = f"Overwrite one item, such as {path / items[0].name}, or choose another path."
+        remedy = f'Overwrite one item, such as {path / items[0].name}, or use format="orbax-step".'
         raise file_error(path, cause, remedy, ExistingFileError)
     if reason := orbax_layout.foreign_content(target):
         cause = f"this folder is not one checkpoint ({reason}), so it is never overwritten."
@@ -77,7 +77,7 @@ def create(path: Location) -> contextlib.AbstractContextManager[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing(
-    path: Location, overwrite: bool, is_folder: bool, try_first: bool = False
+    path: Location, overwrite: bool, is_folder: bool, try_first: bool = False, is_step: bool = False
 ) -> Iterator[Location]:
     """A place to write to, which becomes `path` if the block ends well. A folder's is local.
 
@@ -85,14 +85,14 @@ def replacing(
     """
 
     def check() -> None:
-        check_target(path, overwrite, is_folder)
+        check_target(path, overwrite, is_folder, is_step)
 
     check()
     if not isinstance(path, Url):
         with atomic.replacing(path, overwrite, check) as place:
             yield place
     elif is_folder:
-        with uploading.replacing_folder(path, _ORBAX_MARKS) as place:
+        with uploading.replacing_folder(path, ORBAX_MARKS) as place:
             yield place
             check()
     else:

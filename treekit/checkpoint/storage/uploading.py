@@ -88,20 +88,20 @@ def replacing(files: FileSet[Url], try_first: bool) -> Iterator[list[Url]]:
     try:
         yield places
         if is_staged:
-            _remove(files.outdated_index())
+            remove(files.outdated_index())
             for place, url in zip(places, files.new):
-                url.ask(functools.partial(url.fs.mv, place.key, url.key))
+                move(place, url)
     except BaseException as error:
         if is_staged or not isinstance(error, FileExistsError):  # Else they are another writer's.
             with contextlib.suppress(TreeError):
-                _remove(place for place in reversed(places) if place not in files.old)
+                remove(place for place in reversed(places) if place not in files.old)
         raise
     finally:
         head.forget()
-    _remove(url for url in files.old if url not in files.new)
+    remove(url for url in files.old if url not in files.new)
     if is_staged:  # What a killed writer left.
         litter = (url for url in head.parent.iterdir() if url.name.startswith(prefix))
-        _remove([url for url in litter if url.name.endswith(STAGING_SUFFIX)])
+        remove([url for url in litter if url.name.endswith(STAGING_SUFFIX)])
 
 
 @contextlib.contextmanager
@@ -118,29 +118,44 @@ def replacing_folder(url: Url, marks: Sequence[str]) -> Iterator[pathlib.Path]:
 
 
 def _upload_folder(local: pathlib.Path, url: Url, marks: Sequence[str]) -> None:
-    def rank(file: Url) -> tuple[int, int]:
-        return marks.index(file.name) + 1 if file.name in marks else 0, -len(file.parts)
-
     url.forget()
     new = {url / file.relative_to(local): file for file in local.rglob("*") if file.is_file()}
     old = set(_files_in(url)) if url.is_dir() else set()
     # OCDBT gives data files new names, so they can go up while the old checkpoint still opens.
     early = {file for file in new if old and file not in old and file.parent.name == "d"}
     for file in early:
-        _upload(new[file], file)
-    if url.is_file():
-        _remove([url])
-    with create(url / UNFINISHED):
+        upload(new[file], file)
+    begin_replacing(url, marks, early)
+    for file in marks_last(new.keys() - early, marks):
+        upload(new[file], file)
+    remove([url / UNFINISHED])
+
+
+def begin_replacing(folder: Url, marks: Sequence[str], keep: Iterable[Url] = ()) -> None:
+    """Mark a folder as unfinished, and empty it."""
+    if folder.is_file():
+        remove([folder])
+    with create(folder / UNFINISHED):
         pass
-    _remove(sorted(old - {url / UNFINISHED}, key=rank, reverse=True))
-    for file in sorted(new.keys() - early, key=rank):
-        _upload(new[file], file)
-    _remove([url / UNFINISHED])
+    remove(reversed(marks_last(set(_files_in(folder)) - {folder / UNFINISHED, *keep}, marks)))
 
 
-def _upload(file: pathlib.Path, url: Url) -> None:
-    with file.open("rb") as data, create(url) as upload:
-        shutil.copyfileobj(data, upload, 1 << 20)
+def marks_last(files: Iterable[Url], marks: Sequence[str]) -> list[Url]:
+    def rank(file: Url) -> tuple[int, int]:
+        return marks.index(file.name) + 1 if file.name in marks else 0, -len(file.parts)
+
+    return sorted(files, key=rank)
+
+
+def move(old: Url, new: Url) -> None:
+    if not new.store.is_atomic:  # It may have real folders.
+        new.ask(lambda: new.fs.makedirs(new.parent.key, exist_ok=True))
+    new.ask(lambda: new.fs.mv(old.key, new.key))
+
+
+def upload(file: pathlib.Path, url: Url) -> None:
+    with file.open("rb") as data, create(url) as target:
+        shutil.copyfileobj(data, target, 1 << 20)
 
 
 def _files_in(folder: Url) -> Iterator[Url]:
@@ -148,7 +163,7 @@ def _files_in(folder: Url) -> Iterator[Url]:
         yield from _files_in(child) if child.is_dir() else [child]
 
 
-def _remove(urls: Iterable[Url]) -> None:
+def remove(urls: Iterable[Url]) -> None:
     for url in urls:
         with contextlib.suppress(FileNotFoundError):
             url.ask(functools.partial(url.fs.rm_file, url.key))

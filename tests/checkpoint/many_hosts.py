@@ -1,0 +1,174 @@
+"""One process of several under jax.distributed: `python -m ... PORT INDEX FOLDER [URL OPTIONS]`.
+
+It prints the name of each scenario that it gets through.
+"""
+
+import contextlib
+import json
+import os
+import pathlib
+import sys
+import warnings
+
+import jax
+import numpy as np
+
+PORT, INDEX, FOLDER = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+address = f"127.0.0.1:{PORT}"
+jax.distributed.initialize(address, 2, INDEX, coordinator_bind_address=address)
+
+import orbax.checkpoint as ocp  # noqa: E402
+import pytest  # noqa: E402
+import tensorstore  # noqa: E402
+from jax.experimental.multihost_utils import sync_global_devices  # noqa: E402
+from jax.sharding import Mesh, NamedSharding, PartitionSpec  # noqa: E402
+
+import treekit as tk  # noqa: E402
+from treekit import checkpoint as ck  # noqa: E402
+
+WEIGHT = np.random.default_rng(0).random((512, 512), np.float32)
+ROWS = Mesh(np.array(jax.devices()), ("x",))
+GRID = Mesh(np.array(jax.devices()).reshape(2, 2).T, ("a", "b"))
+KEYS = np.arange(8, dtype=np.uint32).reshape(4, 2)
+
+
+def spread(array, mesh, *axes):
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def state(scale=1, mesh=ROWS, axes=("x",)):
+    return {
+        "w": spread(WEIGHT * scale, mesh, *axes),
+        "b": spread(WEIGHT[0] * scale, mesh),
+        "keys": jax.random.wrap_key_data(spread(KEYS * scale, mesh, axes[0])),
+        "seed": jax.random.key(scale),
+        "host": np.arange(3) * scale,
+        "step": 7 * scale,
+        "name": f"run {scale}",
+    }
+
+
+def assert_same(got, want):
+    assert got.keys() == want.keys()
+    for name, one in got.items():
+        other = want[name]
+        if not isinstance(other, jax.Array):
+            np.testing.assert_array_equal(one, other)
+            continue
+        if jax.dtypes.issubdtype(other.dtype, jax.dtypes.prng_key):
+            assert one.dtype == other.dtype
+            one, other = jax.random.key_data(one), jax.random.key_data(other)
+        assert one.sharding.is_equivalent_to(other.sharding, other.ndim)
+        for ours, theirs in zip(one.addressable_shards, other.addressable_shards, strict=True):
+            np.testing.assert_array_equal(ours.data, theirs.data)
+
+
+def bytes_read():
+    [metric] = tensorstore.experimental_collect_matching_metrics(
+        "/tensorstore/kvstore/file/bytes_read", include_zero_metrics=True
+    )
+    return metric["values"][0]["value"]
+
+
+def round_trips():
+    ck.save(FOLDER / "m", state())
+    before = bytes_read()
+    assert_same(ck.load(FOLDER / "m", state(0)), state())
+    assert 0.3 < (bytes_read() - before) / WEIGHT.nbytes < 0.6
+    assert_same(ck.load(FOLDER / "m", state(0, GRID, ("a", "b"))), state(1, GRID, ("a", "b")))
+    assert len(list((FOLDER / "m").glob("ocdbt.process_*"))) == 2
+    with pytest.raises(tk.TreeError, match="w: parts of this array are on other hosts"):
+        ck.save(FOLDER / f"{INDEX}.safetensors", {"w": state()["w"]})
+
+
+def orbax_agrees():
+    arrays = {name: state()[name] for name in ("w", "b", "step")}
+    ck.save(FOLDER / "run/1", {"state": arrays, "config": {"rate": 0.1}}, format="orbax-step")
+    with ocp.CheckpointManager(FOLDER / "run") as manager:
+        like = {name: state(0)[name] for name in arrays}
+        items = {"state": ocp.args.StandardRestore(like), "config": ocp.args.JsonRestore()}
+        got = manager.restore(1, args=ocp.args.Composite(**items))
+        assert_same(got.state, arrays)
+        assert got.config == {"rate": 0.1}
+        manager.save(2, args=ocp.args.Composite(state=ocp.args.StandardSave(arrays)))
+    assert_same(ck.load(FOLDER / "run", like), arrays)
+
+
+@contextlib.contextmanager
+def failing_in(index, owner=None, name="", match="No space left"):
+    """The block fails in every process, having been made to in one."""
+
+    def full_disk(*arguments, **options):
+        raise OSError(28, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if owner and index == INDEX:
+            patch.setattr(owner, name, full_disk)
+        with pytest.raises(tk.TreeError, match=match) as caught:
+            yield
+    assert index == INDEX or f"process {index} failed" in str(caught.value)
+    sync_global_devices("cleaned up")
+
+
+def failures():
+    listing = sorted(os.listdir(FOLDER))
+    for index in (0, 1):
+        with failing_in(index, match="odd: .*can't be stored"):
+            ck.save(
+                FOLDER / "m", {**state(2), "odd": object() if index == INDEX else 0}, overwrite=True
+            )
+        for format in ("orbax", "orbax-step"):
+            with failing_in(index, ocp.type_handlers.ArrayHandler, "serialize"):
+                ck.save(FOLDER / "m", {"item": state(2)}, format, overwrite=True)
+    for owner, name in [
+        (ocp.type_handlers.NumpyHandler, "serialize"),
+        (ocp.Checkpointer, "_save_step_metadata"),
+        (ocp.PyTreeCheckpointHandler, "finalize"),
+        (os, "fsync"),
+    ]:
+        with failing_in(0, owner, name):
+            ck.save(FOLDER / "m", state(2), overwrite=True)
+    with pytest.raises(tk.TreeError, match="different targets, names, shapes or dtypes"):
+        ck.save(FOLDER / "m", {"w": np.ones(1 + INDEX)}, overwrite=True)
+    with pytest.raises(tk.TreeError, match="already exists"):
+        ck.save(FOLDER / "m", state(2))
+    with failing_in(1, match="no such file"):
+        ck.load(FOLDER / ("absent" if INDEX else "m"), state(0))
+    assert_same(ck.load(FOLDER / "m", state(0)), state())
+    assert sorted(os.listdir(FOLDER)) == listing
+
+
+def values_that_differ():
+    with pytest.warns(UserWarning, match="position: this differs between processes"):
+        ck.save(FOLDER / "own", {"same": 1, "position": INDEX})
+    assert ck.load(FOLDER / "own") == {"same": 1, "position": 0}
+
+
+def remote():
+    url, options = sys.argv[4], {"storage_options": json.loads(sys.argv[5])}
+    ck.save(f"{url}/m", state(3), **options)
+    ck.save(f"{url}/m", state(), overwrite=True, **options)
+    with failing_in(1, ck.storage.uploading, "upload"):
+        ck.save(f"{url}/m", state(2), overwrite=True, **options)
+    assert_same(ck.load(f"{url}/m", state(0), **options), state())
+    ck.save(f"{url}/1", {"state": state(), "config": {}}, "orbax-step", **options)
+    assert_same(ck.load(url, state(0), at="state", **options), state())
+
+
+def death():
+    if INDEX:
+        ocp.type_handlers.ArrayHandler.serialize = lambda *_: os._exit(0)
+    with pytest.raises(tk.TreeError, match="can't be reached"):
+        ck.save(FOLDER / "m", state(2), overwrite=True)
+
+
+warnings.filterwarnings("error", module="treekit|__main__")
+for scenario in (
+    [remote] if sys.argv[4:] else [round_trips, orbax_agrees, failures, values_that_differ, death]
+):
+    scenario()
+    print(scenario.__name__, flush=True)
+if not sys.argv[4:]:
+    os._exit(0)  # JAX would wait for the process that died.
