@@ -141,7 +141,7 @@ def failures():
 
 
 def values_that_differ():
-    with pytest.warns(UserWarning, match="position: this differs between processes"):
+    with pytest.warns(tk.LossWarning, match="position: this differs between processes"):
         ck.save(FOLDER / "own", {"same": 1, "position": INDEX})
     assert ck.load(FOLDER / "own") == {"same": 1, "position": 0}
 

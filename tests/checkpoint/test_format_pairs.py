@@ -1,4 +1,4 @@
-"""Whatever treekit writes, from any format, that format's own library restores into the user's tree."""
+"""Whatever treekit writes, that format's own library restores into the user's tree."""
 
 import dataclasses
 import itertools
@@ -17,6 +17,7 @@ import safetensors.numpy
 from flax import nnx
 from flax.training import train_state
 
+import treekit as tk
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from tests.support import require
 from treekit import checkpoint as ck
@@ -52,15 +53,9 @@ FRESH = {"linen": linen_state(0), "nnx": nnx_state(0), "equinox": equinox_model(
 
 def named(tree):
     """What a hand-written converter puts in a flat file."""
-
-    def name(path):
-        return ".".join(str(next(iter(dataclass_fields(key)))) for key in path)
-
-    def dataclass_fields(key):
-        return (getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
-
     pairs = jax.tree_util.tree_leaves_with_path(tree)
-    return {name(path): np.asarray(leaf) for path, leaf in pairs}
+    names = (".".join(str(key).strip(".[]'") for key in path) for path, _ in pairs)
+    return {name: np.asarray(leaf) for name, (_, leaf) in zip(names, pairs)}
 
 
 def from_named(arrays, like):
@@ -175,12 +170,12 @@ def test_without_like_an_unsure_container_is_told_of(tmp_path, source, target):
     write(tmp_path / name, TREES["linen"])
     ck.convert(tmp_path / name, tmp_path / "between.safetensors")
     for path in (name, "between.safetensors"):
-        with pytest.warns(UserWarning, match=r"(?s)opt_state.*like="):
+        with pytest.warns(tk.LossWarning, match=r"(?s)opt_state.*like="):
             ck.convert(tmp_path / path, tmp_path / file, overwrite=True)
     ck.convert(tmp_path / file, tmp_path / "back" / name)
     assert_restored(read_source(tmp_path / "back" / name, FRESH["linen"]), TREES["linen"])
     ck.convert(tmp_path / name, tmp_path / "params" / file, at="params")
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+    with warnings.catch_warnings(action="error"), pytest.raises(tk.LossWarning):
         ck.convert(tmp_path / name, tmp_path / "strict" / file)
     assert not (tmp_path / "strict" / file).exists()
 
@@ -242,5 +237,15 @@ def test_equinox_skips_a_plain_dataclass(tmp_path):
     ):
         assert (got.first, got.config.rate, got.last) == (1, 0.25, 2)
     assert ck.load(tmp_path / "ours.eqx", like).config.rate == 0.5
-    with pytest.warns(UserWarning, match="config.table: Equinox can't see this array"):
+    with pytest.warns(tk.LossWarning, match="config.table: Equinox can't see this array"):
         ck.load(tmp_path / "theirs.eqx", dataclasses.replace(like, config=Config(0.25, ramp(2))))
+
+
+@pytest.mark.parametrize("format", TARGETS)
+def test_a_lone_surrogate_is_kept_in_a_value_and_refused_in_a_name(tmp_path, format):
+    path = tmp_path / LIBRARIES[format][0]
+    for end in (ramp(2), None):
+        tree = {"a": {"b\ud800": end, "c": ramp(1)}}
+        assert "lone surrogate" in refusal(ck.save, path, tree, format)
+    ck.save(path, {"a": {"text": "\ud800", "w": ramp(2)}}, format)
+    assert ck.load(path)["a"]["text"] == "\ud800"

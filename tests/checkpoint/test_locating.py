@@ -13,6 +13,7 @@ import pytest
 import safetensors.numpy
 from flax.training import checkpoints
 
+import treekit as tk
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 
@@ -201,5 +202,5 @@ def test_a_tensor_that_another_tool_put_under_a_name_in_the_metadata(tmp_path, o
     if isinstance(old, np.ndarray) and not old.size:  # It had no note, so nothing is hidden.
         assert_identical(ck.load(tmp_path / "b.safetensors"), tensors)
         return
-    with pytest.warns(UserWarning, match="x: another tool stored a tensor here"):
+    with pytest.warns(tk.LossWarning, match="x: another tool stored a tensor here"):
         assert_identical(ck.load(tmp_path / "b.safetensors"), tensors)

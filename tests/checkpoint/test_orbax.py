@@ -127,6 +127,16 @@ def test_a_step_needs_names_that_can_be_folders(tmp_path, tree):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_step_replaces_a_step_but_nothing_else_in_it(tmp_path):
+    ck.save(tmp_path / "1", {"state": STATE, "config": CONFIG}, "orbax-step")
+    assert "already exists" in refusal(ck.save, tmp_path / "1", {"a": 1, "b": 2}, "orbax-step")
+    ck.save(tmp_path / "1", {"rng": jax.random.key(0), "w": ramp(2)}, "orbax-step", overwrite=True)
+    ck.save(tmp_path / "1", {"a": 1, "b": 2}, "orbax-step", overwrite=True)
+    assert ck.load(tmp_path / "1") == {"a": 1, "b": 2}
+    (tmp_path / "1" / "notes.txt").touch()
+    assert "notes.txt" in refusal(ck.save, tmp_path / "1", {"a": 1}, "orbax-step", overwrite=True)
+
+
 def test_numpy_scalars_keep_their_dtypes(tmp_path):
     tree = {"best": np.float32(1.5), "n": np.int8(3), "rate": 0.1}
     ocp.PyTreeCheckpointer().save(tmp_path / "a", tree)

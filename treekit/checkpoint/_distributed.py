@@ -14,10 +14,9 @@ import tempfile
 import zlib
 from collections.abc import Callable
 
-from treekit._core.errors import Fault, TreeError
+from treekit._core.errors import LossNotice, TreeError, raise_faults
 from treekit.checkpoint import _lazy, _processes
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path
-from treekit.checkpoint._metadata import warn_loss
 from treekit.checkpoint.formats import orbax_layout
 from treekit.checkpoint.storage import targets, uploading
 from treekit.checkpoint.storage.files import STAGING_SUFFIX, file_error
@@ -45,7 +44,9 @@ def check_alike(checkpoint: Checkpoint, target: Location, format: str) -> None:
     cause = "this differs between processes, and only the value of process 0 is stored."
     remedy = "Make it one global array, as jax.make_array_from_process_local_data does."
     differing = _processes.differing(checksums)
-    warn_loss([Fault(name_path(name), cause, remedy) for name, odd in zip(own, differing) if odd])
+    raise_faults(
+        [LossNotice(name_path(name), cause, remedy) for name, odd in zip(own, differing) if odd]
+    )
 
 
 def _checksum(entry: Entry) -> int:

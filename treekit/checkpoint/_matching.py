@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Sequence
 
-from treekit._core.errors import Fault, nearest
+from treekit._core.errors import Fault, LossNotice, nearest, raise_faults
 from treekit._core.leaves import is_function_or_string, is_python_number, is_shaped
 from treekit._core.nodes.structure import Structure
 from treekit.checkpoint._entry import Checkpoint, name_path
-from treekit.checkpoint._metadata import warn_loss
 from treekit.checkpoint._suggestions import Suggester
 from treekit.checkpoint.formats import eqx
 from treekit.checkpoint.rules.apply import Applied, nameless_fault
@@ -78,8 +77,12 @@ def _by_position(
             cause = "Equinox can't see this array, so the file doesn't have it."
             remedy = "It stays as `like` has it. Say so with keep=, or register its class with JAX."
             unread = sorted({*every} - {*indices, *kept})
-            warn_loss(
-                [Fault(structure.paths[i], cause, remedy) for i in unread if is_shaped(leaves[i])]
+            raise_faults(
+                [
+                    LossNotice(structure.paths[i], cause, remedy)
+                    for i in unread
+                    if is_shaped(leaves[i])
+                ]
             )
             return {name: index for name, index in zip(checkpoint, indices) if index not in kept}
     cause = (

@@ -18,12 +18,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from treekit._core.errors import Fault, raise_faults, tree_error, warn
+from treekit._core.dtypes import DType
+from treekit._core.errors import Fault, LossNotice, raise_faults
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import (
     NUMBER_DTYPES,
@@ -43,6 +45,7 @@ VERSION = 1
 KEY = "treekit"
 MAGIC = b"treekit metadata\n"  # Where the record sits among raw bytes.
 _BYTE, _VOID2 = np.dtype(np.uint8), np.dtype("V2")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MARK_NAMES = {
     _nesting.WholeKey: "WholeKey",
     _nesting.MaybeList: "MaybeList",
@@ -52,9 +55,9 @@ _MARK_NAMES = {
 Record = dict[str, Any]  # Parsed JSON, laid out as above.
 
 
-def warn_loss(faults: list[Fault]) -> None:
-    for fault in faults:
-        warn(str(tree_error(*fault)))
+def is_text(text: str) -> bool:
+    """Whether UTF-8 can hold it. The record can hold any string, since JSON escapes them."""
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def as_unsigned(data: Lazy) -> Lazy:
@@ -62,7 +65,7 @@ def as_unsigned(data: Lazy) -> Lazy:
     return _lazy.reinterpret(data, _bytes_shape(data.shape, data.dtype), _BYTE)
 
 
-def _bytes_shape(shape: _lazy.Shape, dtype: np.dtype[Any]) -> _lazy.Shape:
+def _bytes_shape(shape: _lazy.Shape, dtype: DType) -> _lazy.Shape:
     return shape if dtype.itemsize == 1 else (*shape, dtype.itemsize)
 
 
@@ -70,7 +73,13 @@ def encode(
     checkpoint: Checkpoint, store: Callable[[str, Entry], Lazy | None]
 ) -> tuple[dict[str, Lazy], Record]:
     """The arrays to write, and the record. `store` gives what the format holds of an entry."""
-    stored, notes, inline, faults = {}, {}, {}, []
+    stored, notes, inline = {}, {}, {}
+    names = [
+        *checkpoint,
+        *(name for name, _, node in _nesting.nodes(checkpoint.nesting) if not node),
+    ]
+    cause = "this name has a lone surrogate, which no file can hold."
+    faults = [Fault(name_path(name), cause, "Rename it.") for name in names if not is_text(name)]
     for name, entry in checkpoint.entries.items():
         if entry.form == "constant":
             inline[name] = _constant_to_json(entry.detail)
@@ -110,7 +119,7 @@ def warn_if_unsure(checkpoint: Checkpoint, kind: type, cause: str) -> None:
     if names := _nesting.marks(checkpoint.nesting).get(kind):
         others = f" The same holds in {len(names) - 1} more places." if names[1:] else ""
         remedy = "Convert with like=, the tree that you will restore."
-        warn_loss([Fault(name_path(names[0]), cause + others, remedy)])
+        raise_faults([LossNotice(name_path(names[0]), cause + others, remedy)])
 
 
 def dumps(record: Record) -> bytes:
@@ -136,7 +145,7 @@ def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -
         replaced += [n for n in notes if n in entries and not _describes(notes[n], entries[n].data)]
         cause = "another tool stored a tensor here, where treekit had saved something else."
         remedy = "The tensor is what loads. Save the file again to drop the old value."
-        warn_loss([Fault(name_path(name), cause, remedy) for name in replaced])
+        raise_faults([LossNotice(name_path(name), cause, remedy) for name in replaced])
         notes = {n: note for n, note in notes.items() if n in entries and n not in replaced}
         inline = {name: note for name, note in inline.items() if name not in entries}
     entries = dict(entries)

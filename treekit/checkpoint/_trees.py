@@ -142,7 +142,7 @@ def _leaf_entry(leaf: Any, path: Path) -> Entry:
             _lazy.borrowed(leaf.shape, leaf.dtype, lambda: _to_host(leaf, path)), leaf=leaf
         )
     if _is_tensor(leaf):
-        return dataclasses.replace(tensor_entry(sys.modules["torch"], leaf), leaf=leaf)
+        return dataclasses.replace(tensor_entry(leaf), leaf=leaf)
     if type(leaf) is np.ndarray and leaf.dtype.isnative:
         return Entry(_lazy.in_memory(leaf), leaf=leaf)
     value = leaf.value if isinstance(leaf, enum.Enum) else leaf

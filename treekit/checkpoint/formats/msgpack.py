@@ -219,6 +219,8 @@ def prepare(checkpoint: Checkpoint) -> Writer:
 
     def leaf(name: str, entry: Entry) -> Any:
         if entry.form == "constant":
+            if isinstance(entry.detail, str):
+                return entry.detail if _metadata.is_text(entry.detail) else None
             is_wide = isinstance(entry.detail, int) and not 0 <= entry.detail < 2**64
             return None if is_wide else entry.detail
         # Flax reads its chunked form as an array even at the root, where the metadata needs a map.

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from treekit._core.dtypes import DType
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._lazy import Array, Lazy, Need, Window
 from treekit.checkpoint.formats.orbax_library import release_buffers, ts
@@ -47,7 +48,7 @@ class Part:
         return tuple(axis.stop - axis.start for axis in self.window)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         return np.dtype(self.store.dtype.name)
 
     @functools.cached_property

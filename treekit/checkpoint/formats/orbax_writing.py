@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from treekit._core.dtypes import DType
 from treekit._core.errors import TreeError, tree_error
 from treekit.checkpoint import _metadata, _nesting, _processes
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path
@@ -96,7 +97,7 @@ def _array_handler() -> object:
 
 
 @functools.lru_cache(maxsize=64)
-def holds(dtype: np.dtype[Any]) -> bool:
+def holds(dtype: DType) -> bool:
     return dtype.kind not in "SUMm" and isinstance(getattr(ts, dtype.name, None), ts.dtype)
 
 
@@ -136,7 +137,7 @@ def tree_item(checkpoint: Checkpoint) -> Item:
         if entry.form == "number" and entry.data.dtype.kind != "c":
             return entry.read()
         # Orbax files a string under a JSON pointer, in which these characters have meanings.
-        if isinstance(entry.detail, str) and entry.form == "constant" and not {*"/~"} & {*name}:
+        if entry.type_name == "str" and not {*"/~"} & {*name} and _metadata.is_text(entry.detail):
             return entry.detail
         if name not in stored:
             return None

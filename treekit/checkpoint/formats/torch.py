@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from treekit._core import peers
 from treekit._core.errors import import_extra
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import Checkpoint, Entry, python_entry, unreadable
@@ -21,6 +22,8 @@ from treekit.checkpoint.formats.torch_pickles import SAVE_TENSORS, StandIn
 from treekit.checkpoint.storage.files import check_shape, file_error
 from treekit.checkpoint.storage.locations import Location
 from treekit.checkpoint.storage.sources import Source
+
+Tensor = Any  # PyTorch may not be installed.
 
 _FIRST_SAFE_VERSION = (2, 10)
 _SEVERAL = (
@@ -38,7 +41,8 @@ def read(path: Location) -> Checkpoint:
     source = Source(path)
     with source.open() as file:
         members = _check_file(source, file)
-        is_plain = bool(members) and all(m.compress_type == zipfile.ZIP_STORED for m in members)
+        # The tensors' bytes can be used where they lie, unless they need inflating or swapping.
+        is_plain = bool(members) and not any(map(_needs_decoding, members))
         # torch.load would hand a path with this suffix to the safetensors library.
         maps = is_plain and isinstance(path, pathlib.Path) and path.suffix != ".safetensors"
         if is_plain and not maps:
@@ -48,6 +52,11 @@ def read(path: Location) -> Checkpoint:
         if not members and file.tell() < source.size and file.read(1) == b"\x80":
             raise file_error(path, *_SEVERAL)
         return checkpoint
+
+
+def _needs_decoding(member: zipfile.ZipInfo) -> bool:
+    is_big_endian = member.filename.endswith("/byteorder") and member.file_size == len("big")
+    return is_big_endian or member.compress_type != zipfile.ZIP_STORED
 
 
 def _check_file(source: Source, file: BinaryIO) -> list[zipfile.ZipInfo]:
@@ -84,12 +93,12 @@ class _Offsets:
         self._members = sorted(members, key=lambda member: member.header_offset)
         self._starts = [member.header_offset for member in self._members]
 
-    def entry(self, torch: ModuleType, tensor: Any, source: Source) -> Entry:
-        name = str(tensor.dtype).removeprefix("torch.")
-        is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        if not is_dense or name not in np.sctypeDict or tensor.is_conj() or tensor.is_neg():
+    def entry(self, tensor: Tensor, source: Source) -> Entry:
+        dtype = peers.tensor_dtype(tensor.dtype)
+        is_dense = str(tensor.layout) == "torch.strided" and not tensor.is_nested
+        if not is_dense or not isinstance(dtype, np.dtype) or tensor.is_conj() or tensor.is_neg():
             raise _NoOffsets
-        storage, dtype = tensor.untyped_storage(), np.dtype(name)
+        storage = tensor.untyped_storage()
         start = getattr(storage, "_checkpoint_offset", None) or 0
         after = bisect.bisect(self._starts, start - 1)
         # PyTorch works the offset out, so compare it with the zip's own directory.
@@ -132,7 +141,7 @@ def _load(
 
     root, stood_in = torch_pickles.load(torch, source.path, call)
     nesting, leaves = _nesting.separate(root, torch_pickles.plain_value)
-    if stood_in and not any(isinstance(leaf, torch.Tensor) for leaf in leaves.values()):
+    if stood_in and not any(peers.is_tensor(leaf) for leaf in leaves.values()):
         if unknown := [leaf.name for leaf in leaves.values() if isinstance(leaf, StandIn)]:
             raise torch_pickles.needs_code(source.path, unknown[0])
 
@@ -140,27 +149,21 @@ def _load(
         if isinstance(leaf, StandIn):
             cause = f"{source.path} has a {leaf.name} here, and loading that could run code."
             return unreadable(cause)
-        if not isinstance(leaf, torch.Tensor):
+        if not peers.is_tensor(leaf):
             return python_entry(leaf, source.path)
-        return offsets.entry(torch, leaf, source) if offsets else tensor_entry(torch, leaf, source)
+        return offsets.entry(leaf, source) if offsets else tensor_entry(leaf, source)
 
     return Checkpoint({name: entry(leaf) for name, leaf in leaves.items()}, nesting)
 
 
-def tensor_entry(torch: Any, tensor: Any, source: Source | None = None) -> Entry:
-    name = str(tensor.dtype).removeprefix("torch.")
-    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    if not is_dense or name not in np.sctypeDict:
-        place = f"in {source.path}, " if source else ""
-        return unreadable(f"{place}this {name} tensor ({tensor.layout}) has no NumPy form.")
-    dtype = np.dtype(name)
+def tensor_entry(tensor: Tensor, source: Source | None = None) -> Entry:
+    if obstacle := peers.tensor_obstacle(tensor):
+        return unreadable(f"in {source.path}, {obstacle[0]}" if source else obstacle[0])
+    dtype = peers.tensor_dtype(tensor.dtype)
 
     def view() -> Array:
         if source:
             source.check()  # Touching the map of a file that was cut would crash the process.
-        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
-        if dtype.isbuiltin == 2:  # bfloat16 and float8 have no .numpy().
-            plain = plain.view(getattr(torch, f"int{8 * dtype.itemsize}"))
-        return np.asarray(plain.numpy().view(dtype))
+        return peers.tensor_to_numpy(tensor)
 
     return Entry(_lazy.borrowed(check_shape(list(tensor.shape), dtype, "a tensor"), dtype, view))
