@@ -60,14 +60,15 @@ def write_shared(
     replacing: contextlib.AbstractContextManager[Location], target: Location, write: Write
 ) -> None:
     """All write into the one folder that the first process makes, and then moves into place."""
-    with replacing if _processes.is_first() else contextlib.nullcontext() as own:
-        with _processes.together():  # So that nobody is still writing when the folder is removed.
-            place = pathlib.Path(_processes.exchange(str(own))[0])
-            if not place.parent.is_dir():
-                cause = "this process can't see the folder that process 0 writes to."
-                raise file_error(target, cause, "Use a shared file system, or a bucket's URL.")
-            _processes.exchange()
-            write(place)
+    staging = replacing if _processes.is_first() else contextlib.nullcontext()
+    # In this order, so that nobody is still writing when the folder is removed.
+    with staging as own, _processes.together():
+        place = pathlib.Path(_processes.exchange(str(own))[0])
+        if not place.parent.is_dir():
+            cause = "this process can't see the folder that process 0 writes to."
+            raise file_error(target, cause, "Use a shared file system, or a bucket's URL.")
+        _processes.exchange()
+        write(place)
 
 
 def write_remote(target: Url, check: Callable[[], object], write: Write) -> None:
@@ -77,14 +78,14 @@ def write_remote(target: Url, check: Callable[[], object], write: Write) -> None
     staged: dict[Url, Url] = {}
     try:
         with tempfile.TemporaryDirectory(_processes.OWN_FOLDER_SUFFIX) as folder:
-            with _processes.together():
-                write(pathlib.Path(folder, "new"))
-                for file in filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")):
-                    # Only the first process gives its folders their final names.
-                    parts = file.relative_to(folder).parts[1:]
-                    name = "/".join(part.partition(orbax_layout.UNFINISHED)[0] for part in parts)
-                    staged[target / name] = staging / name
-                    uploading.upload(file, staging / name)
+            write(pathlib.Path(folder, "new"))
+            for file in filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")):
+                # Only the first process gives its folders their final names.
+                parts = file.relative_to(folder).parts[1:]
+                name = "/".join(part.partition(orbax_layout.UNFINISHED)[0] for part in parts)
+                staged[target / name] = staging / name
+                uploading.upload(file, staging / name)
+        _processes.exchange()
         if _processes.is_first():
             check()
             uploading.begin_replacing(target, targets.ORBAX_MARKS)

@@ -6,8 +6,9 @@ import dataclasses
 
 import numpy as np
 
+from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import Fault, raise_faults
-from treekit._core.leaves import dtype_kind, is_shaped, show_leaf
+from treekit._core.leaves import LeafType, classify, show_leaf
 from treekit._core.nodes.structure import flatten
 from treekit.checkpoint import _nesting, _steps
 from treekit.checkpoint._entry import Checkpoint, Entry
@@ -32,10 +33,10 @@ def nested_like(applied: Applied, like: object, at: str) -> Checkpoint:
     faults: list[Fault] = []
     paired = pair_names(applied, leaves, structure, faults, at=at, like=like)
     sources = {index: applied.result.entries[name] for name, index in paired.items()}
-    names, entries = structure.names(), {}
+    names, types, entries = structure.names(), classify(leaves), {}
     for index, source in sources.items():
-        entry = entries[names[index]] = _as_kind(source, leaves[index])
-        if entry.shape != tuple(getattr(leaves[index], "shape", ())):
+        entry = entries[names[index]] = _as_kind(source, types[index])
+        if entry.shape != types[index].shape:
             cause = f"the source has {source}, but `like` has {show_leaf(leaves[index])}."
             faults.append(Fault(structure.paths[index], cause, "Change it with a rule."))
     raise_faults([fault._replace(remedy=fault.remedy.replace(_KEEP, "")) for fault in faults])
@@ -44,9 +45,9 @@ def nested_like(applied: Applied, like: object, at: str) -> Checkpoint:
     return dataclasses.replace(applied.result, entries=entries, nesting=nesting, nameless=False)
 
 
-def _as_kind(entry: Entry, like: object) -> Entry:
+def _as_kind(entry: Entry, like: LeafType) -> Entry:
     """Most formats hold only a PRNG key's data, and Orbax restores only the kind that it stored."""
-    if not is_shaped(like) or entry.data.dtype != np.uint32:
+    if not like.is_shaped or entry.data.dtype != np.uint32:
         return entry
     if dtype_kind(like.dtype) != "key":
         return Entry(entry.data) if entry.form == "key" else entry

@@ -186,7 +186,7 @@ def _is_flax_step(folder: Location) -> bool:
 
 
 def _rank(step: Location) -> int:
-    """2 if it holds a checkpoint; 1 for arrays that may be results; 0 for a logger's `version_0`."""
+    """2 for a checkpoint, 1 for arrays that may be results, and 0 for a logger's `version_0`."""
     if not step.is_dir() or orbax_layout.is_checkpoint(step) or _is_flax_step(step):
         return 2
     inside = children(step)

@@ -46,7 +46,7 @@ KEY = "treekit"
 MAGIC = b"treekit metadata\n"  # Where the record sits among raw bytes.
 _BYTE, _VOID2 = np.dtype(np.uint8), np.dtype("V2")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MARK_NAMES = {
+_MARK_NAMES: dict[type, str] = {
     _nesting.WholeKey: "WholeKey",
     _nesting.MaybeList: "MaybeList",
     _nesting.MaybeEmpty: "MaybeEmpty",

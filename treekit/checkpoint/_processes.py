@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -29,7 +30,7 @@ def is_alone() -> bool:
 
 
 def is_first() -> bool:
-    return jax.process_index() == 0
+    return not jax.process_index()
 
 
 def has_own_folder(path: Location) -> bool:
@@ -40,7 +41,7 @@ def has_own_folder(path: Location) -> bool:
 def replicated(array: Array) -> jax.Array:
     """`array`, which every process holds, as one JAX array."""
     if is_alone():
-        return jax.device_put(array)
+        return jnp.asarray(array)
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
     everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     return jax.make_array_from_callback(array.shape, everywhere, lambda _: array)

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -49,11 +50,11 @@ class Part:
 
     @property
     def dtype(self) -> DType:
-        return np.dtype(self.store.dtype.name)
+        return np.dtype(str(self.store.dtype.name))
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def copy(store: Store, window: Window, out: Array) -> Running:
@@ -110,7 +111,8 @@ class Arrays:
             try:
                 with self._lock:
                     self._expected.pop(part, None)
-                    out, running = self._started.pop(part, None) or self._begin(part)
+                    is_started = part in self._started
+                    out, running = self._started.pop(part) if is_started else self._begin(part)
                     self._read_ahead()
                 running.result()
             finally:  # Without OCDBT, a new save's chunks have the same names as the old one's.

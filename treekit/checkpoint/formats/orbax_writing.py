@@ -40,7 +40,7 @@ _HOLDS_KEYS = tuple(map(int, ocp.__version__.split(".")[:2])) >= (0, 12)
 class _Uncopied(np.ndarray[Any, Any]):
     """Orbax copies each array in case its owner changes it. These have no other owner."""
 
-    def __deepcopy__(self, memo: object) -> np.ndarray[Any, Any]:
+    def __deepcopy__(self, memo: object) -> Any:
         return self.view(np.ndarray)
 
 
@@ -113,7 +113,9 @@ def device_array(entry: Entry) -> jax.Array:
         return entry.distributed
     if entry.form != "key":
         return _processes.replicated(entry.read())
-    return jax.random.wrap_key_data(_processes.replicated(entry.data.read()), impl=entry.detail)
+    words = _processes.replicated(entry.data.read())
+    keys: jax.Array = jax.random.wrap_key_data(words, impl=entry.detail)
+    return keys
 
 
 def warn_if_unsure(checkpoint: Checkpoint) -> None:

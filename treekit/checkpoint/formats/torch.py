@@ -139,11 +139,11 @@ def _load(
         place = "meta" if offsets else "cpu"
         return torch.load(source.path if maps else file, place, weights_only=True, mmap=maps)
 
-    root, stood_in = torch_pickles.load(torch, source.path, call)
+    root = torch_pickles.load(torch, source.path, call)
     nesting, leaves = _nesting.separate(root, torch_pickles.plain_value)
-    if stood_in and not any(peers.is_tensor(leaf) for leaf in leaves.values()):
-        if unknown := [leaf.name for leaf in leaves.values() if isinstance(leaf, StandIn)]:
-            raise torch_pickles.needs_code(source.path, unknown[0])
+    unknown = next((leaf for leaf in leaves.values() if isinstance(leaf, StandIn)), None)
+    if unknown and not any(map(peers.is_tensor, leaves.values())):
+        raise torch_pickles.needs_code(source.path, unknown.name)
 
     def entry(leaf: object) -> Entry:
         if isinstance(leaf, StandIn):

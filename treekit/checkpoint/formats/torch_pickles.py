@@ -53,15 +53,15 @@ def _stand_in(name: str, container: type | None = None) -> type:
     return type(name, (StandIn,), fields)
 
 
-def load(torch: ModuleType, path: Location, call: Callable[[], object]) -> tuple[object, list[str]]:
-    """What `call`, which is torch.load, gives; and the names that needed a stand-in."""
+def load(torch: ModuleType, path: Location, call: Callable[[], object]) -> object:
+    """What `call`, which is torch.load, gives once every name that it refuses has a stand-in."""
     stand_ins: dict[str, type] = {}
     for _ in range(2 * _MAX_STAND_INS):
         # PyTorch's messages leave out the name of the builtins module.
         bound = [(c, n if "." in n else f"builtins.{n}") for n, c in stand_ins.items()]
         try:
             with _lock, torch.serialization.safe_globals(bound):
-                return call(), list(stand_ins)
+                return call()
         except pickle.UnpicklingError as error:
             text = str(error)
         except (TypeError, AttributeError):
