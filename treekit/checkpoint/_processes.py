@@ -26,7 +26,7 @@ OWN_FOLDER_SUFFIX = ".treekit-own"
 
 
 def is_alone() -> bool:
-    return jax.process_count() == 1
+    return int(jax.process_count()) == 1
 
 
 def is_first() -> bool:
