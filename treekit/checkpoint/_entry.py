@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ import numpy as np
 
 from treekit._core.errors import Fault, tree_error
 from treekit._core.leaves import show_array
+from treekit._core.dtypes import DType
+from treekit._core.names import short_names
 from treekit._core.paths import Path
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._lazy import Lazy, Shape
@@ -22,7 +24,7 @@ from treekit.checkpoint.storage.locations import Location
 
 Form = Literal["array", "number", "key", "constant", "unreadable"]
 IN_MEMORY = "tree"  # The format of a checkpoint that is made from a tree.
-NUMBER_DTYPES: dict[type, np.dtype[Any]] = {
+NUMBER_DTYPES: dict[type, DType] = {
     bool: np.dtype(np.bool_),
     int: np.dtype(np.int64),
     float: np.dtype(np.float64),
@@ -41,13 +43,15 @@ class Entry:
     detail: Any = None
     # The array in memory that this is, unchanged, so that loading it need not copy it.
     leaf: object = None
+    # In Equinox's State, the layer that it belongs to.
+    layer: str = ""
 
     @property
     def shape(self) -> Shape:
         return self.data.shape[:-1] if self.form == "key" else self.data.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return key_data_type(self.detail)[0] if self.form == "key" else self.data.dtype
 
     def read(self) -> Any:
@@ -84,7 +88,7 @@ class Entry:
 
 
 @functools.lru_cache(maxsize=16)
-def key_data_type(impl: str) -> tuple[Any, int]:
+def key_data_type(impl: str) -> tuple[DType, int]:
     """The dtype of a PRNG implementation's keys, and how many words each has."""
     key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
     return key.dtype, jax.eval_shape(jax.random.key_data, key).shape[-1]
@@ -99,7 +103,7 @@ def key_entry(data: Lazy, impl: str) -> Entry:
 def unreadable(reason: str) -> Entry:
     """Listed, so that the rest of the file can be used without it."""
 
-    def refuse() -> Any:
+    def refuse() -> NoReturn:
         raise tree_error(None, reason, _LEAVE_OUT)
 
     return Entry(Lazy((), np.dtype(object), refuse, refuse), "unreadable", reason)
@@ -140,28 +144,16 @@ def name_path(name: str) -> Path:
     return Path(name.split(".") if name else ())
 
 
-def dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: DType) -> str:
     return dtype.name if dtype.isbuiltin and dtype.kind not in "SUO" else dtype.str
 
 
-def named_dtype(name: str) -> np.dtype[Any]:
+def named_dtype(name: str) -> DType:
     """The dtype that a file names. Objects would be pointers, read from the file."""
     dtype = np.dtype(jnp.bfloat16 if name == "bfloat16" else str(name))
     if dtype.hasobject or dtype.subdtype or dtype.names is not None:
         raise TypeError(f"{name!r} is not the dtype of plain data")
     return dtype
-
-
-def short_names(names: Iterable[str]) -> dict[str, str]:
-    """`linear.kernel.value` -> `linear.kernel`, where `value` is an only child, as in NNX."""
-    names = list(names)
-    short = {name: name.removesuffix(".value") for name in names if name.endswith(".value")}
-    if not short:
-        return short
-    beneath = collections.Counter(
-        name[:end] for name in names for end, char in enumerate(f"{name}.") if char == "."
-    )
-    return {name: parent for name, parent in short.items() if beneath[parent] == 1}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -170,7 +162,7 @@ class Checkpoint(Mapping[str, Entry]):
 
     entries: dict[str, Entry]
     # The containers, as `_nesting` has them; FLAT where there are only names.
-    nesting: Any = FLAT
+    nesting: _nesting.Nesting = FLAT
     # Other tools' metadata, carried through a conversion.
     extra: dict[str, str] = dataclasses.field(default_factory=dict)
     format: str = ""
@@ -191,7 +183,7 @@ class Checkpoint(Mapping[str, Entry]):
     def long_names(self) -> dict[str, str]:
         return {short: name for name, short in short_names(self.entries).items()}
 
-    def tree(self) -> Any:
+    def tree(self) -> object:
         """The entries in their containers, or nested as their names spell."""
         nesting = _nesting.nest(self) if self.nesting is FLAT else self.nesting
         return _nesting.fill(nesting, lambda name, _: self.entries[name])

@@ -95,6 +95,8 @@ def encode(
             note.update(dtype=_VOID2.str, shape=list(data.shape))
         if entry.form != "array":
             note[entry.form] = entry.detail or True
+        if entry.layer:
+            note["layer"] = entry.layer
         if data is None:
             inline[name] = note
             continue
@@ -186,10 +188,11 @@ def _annotate(name: str, data: Lazy, note: Record) -> Entry:
     if "dtype" in note:
         dtype = named_dtype(note["dtype"])
         data = _lazy.reinterpret(data, check_shape(note["shape"], dtype, name), dtype)
+    layer = str(note.get("layer", ""))
     if "key" in note:
-        return key_entry(data, str(note["key"]))
+        return dataclasses.replace(key_entry(data, str(note["key"])), layer=layer)
     is_number = "number" in note and not data.shape and data.dtype in NUMBER_DTYPES.values()
-    return Entry(data, "number" if is_number else "array")
+    return Entry(data, "number" if is_number else "array", layer=layer)
 
 
 def _constant_to_json(value: str | bytes | int) -> dict[str, str]:

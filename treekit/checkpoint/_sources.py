@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+import itertools
 import os
+from collections.abc import Collection
 
 from treekit._core.errors import Fault, tree_error
 from treekit._core.paths import Path, show_value
-from treekit._core.patterns import Selector, mark_leaves, selectors
+from treekit._core.selection import Picked, Selector, pick_names
 from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._subtrees import At, subtree
@@ -40,26 +42,29 @@ def open_source(
         raise tree_error(None, f"the tree can't be read: {error}.", "Use a part of it.") from None
 
 
-def picks_nothing(argument: str, part: object, hint: str) -> Fault:
-    cause = f"{argument}={show_value(part, 200)} picks nothing.{hint}"
-    return Fault(None, cause, "Correct the pattern, or remove it.")
+def idle_faults(picked: Picked, argument: str, names: Collection[str]) -> list[Fault]:
+    """A fault for each part of `keep` or `skip` that picks none of `names`."""
+    patterns = [choice for choice in picked.idle if isinstance(choice, str | Path)]
+    others = [choice for choice in picked.idle if not isinstance(choice, str | Path)]
+    suggest, nodes = Suggester(), node_names(names if patterns else ())
+    causes = (f"{argument}={show_value(p, 200)} picks nothing.{suggest(str(p), nodes)}" for p in patterns)
+    faults = [Fault(None, cause, "Correct the pattern, or remove it.") for cause in causes]
+    return faults + picked._replace(idle=others).idle_faults(argument)
+
+
+def is_nothing(selector: Selector) -> bool:
+    return isinstance(selector, list | tuple) and not isinstance(selector, Path) and not selector
 
 
 def apply_skipping(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
     """A pattern that picks none of the source's names is tried on those that the rules make."""
-
-    def picked(checkpoint: Checkpoint, part: Selector) -> set[str]:
-        pattern = str(part) if isinstance(part, Path) else part
-        return {n.path[0] for n, yes in mark_leaves(checkpoint.entries, pattern, "jax") if yes}
-
-    before = [(part, picked(source, part)) for part in selectors(skip)]
-    applied = apply_rules(source, rules, {name for _, names in before for name in names})
-    after = [(part, picked(applied.result, part)) for part, names in before if not names]
-    for part, names in after:
-        if not names:
-            hint = Suggester()(str(part), node_names(source))
-            applied.faults.append(picks_nothing("skip", part, hint))
-    if late := {name for _, names in after for name in names}:
-        last = apply_rules(applied.result, Rules(), late)
-        return applied._replace(result=last.result, moves=applied.moves + last.moves)
-    return applied
+    if is_nothing(skip):
+        return apply_rules(source, rules)
+    early = pick_names(source.entries, skip, prefer_patterns=True)
+    applied = apply_rules(source, rules, set(itertools.compress(source, early.marks)))
+    if not early.idle:
+        return applied
+    late = pick_names(applied.result.entries, early.idle)
+    applied.faults.extend(idle_faults(late, "skip", source))
+    last = apply_rules(applied.result, Rules(), set(itertools.compress(applied.result, late.marks)))
+    return applied._replace(result=last.result, moves=applied.moves + last.moves)

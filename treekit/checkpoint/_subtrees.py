@@ -84,7 +84,7 @@ def beside(main: Checkpoint, others: Mapping[str, Checkpoint]) -> Checkpoint:
             raise tree_error(None, cause, "Choose another name for it.")
         entries.update((f"{prefix}.{name}" if name else prefix, e) for name, e in other.items())
         paths += other.paths
-    nesting = (
-        main.nesting if main.nesting is FLAT or not others else _nesting.nest(entries, main.nesting)
-    )
+    nesting = main.nesting
+    if others and nesting is not FLAT:
+        nesting = _nesting.renest(nesting, entries, lambda name: name)
     return dataclasses.replace(main, entries=entries, nesting=nesting, paths=paths)

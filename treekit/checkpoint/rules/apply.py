@@ -10,7 +10,7 @@ from typing import NamedTuple
 from treekit._core.errors import Fault, tree_error
 from treekit._core.numbered import fold_names
 from treekit.checkpoint import _nesting
-from treekit.checkpoint._entry import IN_MEMORY, Checkpoint, Entry, name_path, short_names
+from treekit.checkpoint._entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint._suggestions import Suggester
 from treekit.checkpoint.rules.applier import Applier, Match
 from treekit.checkpoint.rules.passes import Pass, pass_prefix
@@ -80,7 +80,7 @@ class _Run:
         self._index = TemplateIndex(
             (n, source) for n, applier in enumerate(self._appliers) for source in applier.sources
         )
-        self._short = short_names(checkpoint)
+        self._short = {name: short for short, name in checkpoint.long_names.items()}
         self.moves: list[Move] = []
         self.faults: list[Fault] = []
         self.broken: dict[Applier, None] = {}

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core.leaves import dtype_kind
+from treekit._core import casts
+from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import Entry
 from treekit.checkpoint._lazy import Array, Lazy, Shape, Window
 from treekit.checkpoint.rules import arrays, expressions
 from treekit.checkpoint.rules.steps import StepError, check_size
 
-DType = np.dtype[np.generic]
 _OWN_RULE = "Counters, keys and strings need a rule before this one, which keeps one or drops them."
 _LARGEST_EXACT_INTEGER = 2**53
 
@@ -69,32 +69,32 @@ class Computation:
     def _lazy(
         self, inputs: Mapping[str, Lazy], shape: Shape, work: DType, dtype: DType, name: str
     ) -> Lazy:
-        needs = _lazy.needs_of(inputs.values())
         is_elementwise = not callable(self._how) and self._how.is_elementwise
 
         def narrow(window: Window) -> Lazy:
             parts = {key: _broadcast_window(data, window) for key, data in inputs.items()}
             return self._lazy(parts, tuple(w.stop - w.start for w in window), work, dtype, name)
 
-        def blocks() -> Iterator[Array]:
+        def in_blocks() -> Iterator[Array]:
             for together in arrays.blocks_together(list(inputs.values())):
-                block = dict(zip(inputs, together))
-                result = self._result(functools.partial(_copy_of, block), work, name)
-                yield self._rounded(result, dtype, name)
+                yield self._result(functools.partial(_copy_of, dict(zip(inputs, together))), work, name)
 
-        if is_elementwise and all(data.shape == shape for data in inputs.values()):
-            return _lazy.from_blocks(shape, dtype, blocks, narrow, needs)
-
-        def blocks_of_whole() -> Iterator[Array]:
+        def whole() -> Iterator[Array]:
             result = self._result(lambda key: inputs[key].read(), work, name, inputs)
             if result.shape != shape:
                 cause = f"its function gave the shape {list(shape)}, and now {list(result.shape)}."
                 remedy = "The result's shape must depend on the sources' shapes alone."
                 raise _casts.refusal(name, self._context + cause, remedy)
-            return (self._rounded(block, dtype, name) for block in _lazy.slabs(result))
+            return _lazy.slabs(result)
 
+        is_aligned = is_elementwise and all(data.shape == shape for data in inputs.values())
+        results = in_blocks if is_aligned else whole
         return _lazy.from_blocks(
-            shape, dtype, blocks_of_whole, narrow if is_elementwise else None, needs
+            shape,
+            dtype,
+            lambda: self._rounded(results(), dtype, name),
+            narrow if is_elementwise else None,
+            _lazy.needs_of(inputs.values()),
         )
 
     def _result(
@@ -107,8 +107,8 @@ class Computation:
         def operand(key: str) -> Array:
             array = read(key)
             if dtype_kind(array.dtype) == "integer" and array.size:
-                self._check_exact(array, name)
-            return array.astype(work, copy=False)
+                self._exact(array, name)
+            return casts.cast(array, work)
 
         try:
             if not callable(self._how):
@@ -123,21 +123,19 @@ class Computation:
         # A sum may overflow float32 on the way to a mean that doesn't.
         return self._result(read, wider, name, keys)
 
-    def _check_exact(self, integers: Array, name: str) -> None:
+    def _exact(self, integers: Array, name: str) -> Array:
         largest = max(int(integers.max()), int(integers.min()), key=abs)
         if abs(largest) >= _LARGEST_EXACT_INTEGER:
             cause = f"{self._context}the integer {largest} is too large to be exact in float64."
             raise _casts.refusal(name, cause, _OWN_RULE)
+        return integers
 
-    def _rounded(self, block: Array, dtype: DType, name: str) -> Array:
-        is_integer = dtype_kind(dtype) in ("integer", "bool")
-        remedy = f'Add dtype = "float32". {_OWN_RULE}' if is_integer else None
-        result = _casts.cast_block(
-            block, dtype, name, rounding=True, context=self._context, remedy=remedy
-        )
-        if is_integer and block.dtype.kind == "f":
-            self._check_exact(result, name)
-        return result
+    def _rounded(self, blocks: Iterator[Array], dtype: DType, name: str) -> Iterator[Array]:
+        cast = _casts.Cast(dtype, name, context=self._context, counts_units=False)
+        if is_inexact(dtype):
+            return cast.blocks(blocks)
+        cast = cast._replace(remedy=f'Add dtype = "float32". {_OWN_RULE}')
+        return (self._exact(block, name) for block in cast.blocks(blocks))
 
 
 def _copy_of(blocks: Mapping[str, Array], key: str) -> Array:
@@ -145,9 +143,10 @@ def _copy_of(blocks: Mapping[str, Array], key: str) -> Array:
 
 
 def _working_dtype(dtype: DType) -> DType:
-    if dtype_kind(dtype) in ("integer", "bool"):
+    if not is_inexact(dtype):
         return np.dtype(np.float64 if dtype.itemsize > 1 else np.float32)
-    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+    narrowest = np.dtype(np.complex64 if dtype_kind(dtype) == "complex" else np.float32)
+    return max(narrowest, dtype, key=lambda each: each.itemsize)
 
 
 def _broadcast_window(data: Lazy, window: Window) -> Lazy:

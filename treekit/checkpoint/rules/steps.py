@@ -12,7 +12,8 @@ import numpy as np
 
 from treekit._core import recipes
 from treekit._core.errors import tree_error
-from treekit._core.leaves import dtype_kind, fit_number
+from treekit._core.casts import cast_number
+from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import Entry, name_path, same_value
 from treekit.checkpoint._lazy import Array, Lazy, Shape
@@ -45,7 +46,7 @@ def _leading(entry: Entry, step: str) -> int:
     return entry.shape[0]
 
 
-def check_size(shape: Shape, dtype: np.dtype[np.generic], step: str) -> None:
+def check_size(shape: Shape, dtype: DType, step: str) -> None:
     if len(shape) > MAX_AXES:
         raise StepError(f"{step} would make {len(shape)} axes, past the limit of {MAX_AXES}")
     if math.prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
@@ -194,13 +195,13 @@ def pad(entry: Entry, lengths: Sequence[int], fill: float | str | None) -> Entry
         raise StepError(f"{what} would shrink {entry}", f"Write {keys} instead.")
     check_size(shape, data.dtype, what)
     if isinstance(fill, str):
-        if dtype_kind(data.dtype) not in ("float", "complex") or not data.size:
+        if not is_inexact(data.dtype) or not data.size:
             raise StepError(
                 f'fill = "mean" needs some floats, and this is {entry}', "Use a number."
             )
         return Entry(arrays.padded(data, shape, None))
-    value = fit_number(0 if fill is None else fill, data.dtype)
-    if value is None or (fill and not value):
+    value, loss = cast_number(0 if fill is None else fill, data.dtype)
+    if loss:
         raise StepError(f"{data.dtype} can't hold pad's fill, {fill or 0}", "Choose another fill.")
     return Entry(arrays.padded(data, shape, value))
 
@@ -216,12 +217,13 @@ def resizing(have: Shape, want: Shape) -> list[str]:
     return [f'take="{", ".join(cuts)}"'] * bool(cuts) + [f"pad={lengths}"] * bool(lengths)
 
 
-def cast(entry: Entry, dtype: np.dtype[np.generic], name: str, label: str) -> Entry:
+def cast(entry: Entry, dtype: DType, name: str, label: str) -> Entry:
     if not _casts.is_castable(entry.dtype, dtype):
         raise StepError(f"{entry} can't be cast to {dtype}")
     if entry.dtype == dtype and entry.form == "array":
         return entry
-    return Entry(_casts.cast(entry.data, dtype, name, rounding=True, context=f"{label}: dtype: "))
+    data = _casts.Cast(dtype, name, context=f"{label}: dtype: ").of(entry.data)
+    return Entry(data, layer=entry.layer)
 
 
 def merge_copies(copies: Mapping[str, Entry]) -> Entry:
