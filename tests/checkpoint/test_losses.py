@@ -1,0 +1,221 @@
+"""Saving and loading keep what a tree holds, or say what they lose."""
+
+import collections
+import dataclasses
+import warnings
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import treekit as tk
+from tests.checkpoint.support import (
+    assert_identical,
+    assert_same_tree,
+    every_suffix,
+    ramp,
+    refusal,
+)
+from tests.support import require
+from treekit import checkpoint as ck
+from treekit.checkpoint import Rule
+
+FLOATS = sorted(name for name in dir(ml_dtypes) if "float" in name)
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Model:
+    def __init__(self):
+        self.w = jnp.ones(2)
+
+    def __call__(self, x):
+        return self.w * x
+
+
+def test_a_callable_that_holds_weights_is_no_mere_function():
+    for tree in (Model(), {"model": Model()}):
+        assert "no registry opens this Model" in refusal(ck.save, "m.npz", tree)
+    ck.save("m.npz", {"step": 1, "act": jax.nn.relu})
+    like = {"step": 0, "act": jax.nn.relu, "model": Model()}
+    assert "model: no registry opens this Model" in refusal(ck.load, "m.npz", like)
+    assert ck.load("m.npz", like, keep="model") == {**like, "step": 1}
+    w = jnp.ones(2)
+    with pytest.warns(tk.LossWarning, match="f: this function holds arrays"):
+        ck.save("f.npz", {"f": lambda x: w * x})
+
+
+def test_an_nnx_model_is_stored_or_refused():
+    model, other = (nnx.Linear(2, 3, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    if jax.tree.leaves(model) == [model]:  # Before Flax 0.11, a module is no pytree.
+        assert "nnx.state(model)" in refusal(ck.save, "m.npz", model)
+    else:
+        ck.save("m.npz", model)
+        assert_same_tree(nnx.state(ck.load("m.npz", other)), nnx.state(model))
+
+
+@dataclasses.dataclass
+class Averaged:
+    w: np.ndarray
+
+    def __post_init__(self):
+        self.ema = np.zeros(2)
+
+
+def test_an_attribute_that_is_no_field_is_stored_or_told():
+    tree = Averaged(ramp(2))
+    tree.ema += 1
+    with pytest.warns(tk.LossWarning, match="ema"):
+        ck.save("m.npz", tree)
+    with pytest.warns(tk.LossWarning, match="w"):
+        ck.save("chain.npz", collections.ChainMap({"w": ramp(2)}, {"w": ramp(3)}))
+
+
+class Metres(np.ndarray):
+    pass
+
+
+def test_an_array_subclass_is_told():
+    length = ramp(2).view(Metres)
+    with pytest.warns(tk.LossWarning, match="x: this Metres"):
+        ck.save("m.npz", {"x": length})
+    length.unit = "m"
+    assert "x: this Metres has more than values (unit)" in refusal(ck.save, "n.npz", {"x": length})
+    with pytest.warns(tk.LossWarning, match="x: `like` has a Metres"):
+        assert_identical(ck.load("m.npz", {"x": length}), {"x": ramp(2)})
+
+
+def test_every_float_is_cast():
+    tree = {name: np.ones(2, getattr(ml_dtypes, name)) for name in FLOATS}
+    ck.convert(tree, "m.npz", dtype="float32")
+    assert_identical(ck.load("m.npz"), dict.fromkeys(FLOATS, np.ones(2, np.float32)))
+    rules = [Rule(name, dtype=name) for name in FLOATS]
+    assert_identical(ck.load("m.npz", rules=rules), tree)
+
+
+def test_underflow_is_told_for_every_tensor_in_two_warnings():
+    tree = {f"t{n}": np.full(300_000, 1e-9, np.float32) for n in range(4)}
+    like = jax.tree.map(np.float16, tree)
+    for call in (lambda: ck.convert(tree, "m.npz", dtype="f16"), lambda: ck.load(tree, like, cast=True)):
+        with pytest.warns(tk.LossWarning, match="underflows in float16") as caught:
+            call()
+        assert [str(each.message).count("underflows") for each in caught] == [1, 3]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(tk.LossWarning):
+            ck.convert({"t": tree["t0"]}, "m.npz", dtype="f16", overwrite=True)
+    assert len(ck.open("m.npz")) == 4
+
+
+def test_a_timestamp_is_not_rounded_in_silence():
+    source, like = {"t": 1766000001.0}, {"t": jnp.float32(0)}
+    assert "cast=True" in refusal(ck.load, source, like)
+    with pytest.warns(tk.LossWarning, match="t: .*whole units"):
+        ck.load(source, like, cast=True)
+
+
+def test_torch_tensors_in_like_come_back_as_tensors():
+    torch = require("torch")
+    tree = {
+        "a": torch.arange(3.0),
+        "half": torch.ones(2, 1, dtype=torch.bfloat16),
+        "count": torch.tensor(7),
+        "p": torch.nn.Parameter(torch.ones(2)),
+    }
+    ck.save("m.safetensors", tree)
+    for source in ("m.safetensors", tree):
+        got = ck.load(source, tree)
+        torch.testing.assert_close(got, tree, rtol=0, atol=0)
+        assert type(got["p"]) is torch.nn.Parameter
+    assert got["a"] is tree["a"]
+    assert ck.load("m.safetensors", tree, keep="a")["a"] is tree["a"]
+    assert np.shares_memory(ck.load(tree)["a"], tree["a"].numpy())
+    meta = {**tree, "a": torch.empty(3, device="meta")}
+    torch.testing.assert_close(ck.load("m.safetensors", meta), tree)
+    assert "only its shape" in refusal(ck.load, "m.safetensors", meta, keep="a")
+    assert "state_dict()" in refusal(ck.load, torch.nn.Linear(1, 1))
+    assert ck.load({**tree, "a": tree["a"].to_sparse()}, skip="a").keys() == tree.keys() - {"a"}
+
+
+def test_a_tuple_in_keep_or_skip_is_a_path_or_patterns_as_in_select():
+    like = {"head": {"w": 0, "b": 0}, "body": 0}
+    source = {"head": {"w": 1, "b": 1}, "body": 1}
+    assert ck.load(source, like, keep=("head", "w")) == {"head": {"w": 0, "b": 1}, "body": 1}
+    assert ck.load(source, like, keep=("head", "body")) == like
+    assert ck.load(source, skip=("head", "w")) == {"head": {"b": 1}, "body": 1}
+    with pytest.warns(tk.LossWarning, match="taken as patterns"):
+        assert ck.load({**source, "w": 1}, {**like, "w": 0}, keep=("head", "w"))["w"] == 0
+
+
+def test_a_class_in_keep_picks_its_instances():
+    old, new = (nnx.BatchNorm(2, rngs=nnx.Rngs(0)) for _ in range(2))
+    source = jax.tree.map(lambda x: x + 5, nnx.state(old))
+    got = ck.load(source, nnx.state(new), keep=nnx.BatchStat)
+    assert [float(x[0]) for x in jax.tree.leaves(got)] == [5, 0, 6, 1]  # bias, mean, scale, var
+
+
+def normalised(*fields, inside=None):
+    """A model with a BatchNorm in each field, and a state whose statistics say whose they are."""
+    cls = type("Net", (eqx.Module,), {"__annotations__": dict.fromkeys(fields, eqx.nn.BatchNorm)})
+    options = {"mode": "ema"} if "mode" in eqx.nn.BatchNorm.__init__.__code__.co_varnames or eqx.__version__ > "0.12" else {}
+
+    def make():
+        net = cls(*(eqx.nn.BatchNorm(2, "batch", **options) for _ in fields))
+        return {inside: net} if inside else net
+
+    model, state = eqx.nn.make_with_state(make)()
+    return model, state
+
+
+def statistics(net, state, field):
+    layer = getattr(net, field)
+    return state.get(getattr(layer, "ema_state_index", None) or layer.state_index)
+
+
+def trained(*fields, inside=None):
+    model, state = normalised(*fields, inside=inside)
+    leaves, treedef = jax.tree.flatten(state)
+    return model, treedef.unflatten([x if x.dtype == bool else x + n for n, x in enumerate(leaves)])
+
+
+@every_suffix
+def test_equinox_statistics_follow_their_layers(suffix):
+    old = trained("a", "b", "c")
+    ck.save(f"m{suffix}", {"run": old})
+    new = ck.load(f"m{suffix}", normalised("c", "a", "b"), at="run")
+    for field in "abc":
+        assert_identical(statistics(*new, field), statistics(*old, field))
+
+
+def test_equinox_statistics_follow_through_a_conversion_and_a_renamed_parent():
+    old = trained("a", "b", inside="old")
+    ck.convert(old, "m.npz", Rule("0.old.{**p}", "0.new.{**p}"), dtype="float64")
+    model, state = ck.load("m.npz", normalised("b", "a", inside="new"))
+    for field in "ab":
+        assert_identical(statistics(model["new"], state, field), statistics(old[0]["old"], old[1], field))
+
+
+def test_equinox_layers_that_cannot_be_followed_are_told():
+    rules = [Rule("0.a.{**p}", "0.x.{**p}"), Rule("0.b.{**p}", "0.y.{**p}")]
+    with pytest.warns(tk.LossWarning, match="statistics go by order"):
+        ck.load(trained("a", "b"), normalised("y", "x"), rules)
+
+
+@pytest.mark.standard_promotion
+def test_a_fused_state_saves_and_loads_under_its_leaves_names():
+    params = {"a": {"w": jnp.arange(6.0).reshape(2, 3)}, "b": jnp.ones(2)}
+    plain, fused = ((p, optax.adam(1.0).init(p)) for p in (params, tk.fuse(params)))
+    ck.save("fused.npz", fused)
+    assert_same_tree(ck.load("fused.npz", plain), plain)
+    for like in (jax.tree.map(jnp.zeros_like, fused), jax.eval_shape(lambda: fused)):
+        assert_same_tree(ck.load(plain, like), fused)
+    zeros = jax.tree.map(jnp.zeros_like, fused[0])
+    assert_same_tree(ck.load(params, zeros, keep="b").unfuse(), {**params, "b": jnp.zeros(2)})
