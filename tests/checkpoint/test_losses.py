@@ -104,7 +104,10 @@ def test_every_float_is_cast():
 def test_underflow_is_told_for_every_tensor_in_two_warnings():
     tree = {f"t{n}": np.full(300_000, 1e-9, np.float32) for n in range(4)}
     like = jax.tree.map(np.float16, tree)
-    for call in (lambda: ck.convert(tree, "m.npz", dtype="f16"), lambda: ck.load(tree, like, cast=True)):
+    for call in (
+        lambda: ck.convert(tree, "m.npz", dtype="f16"),
+        lambda: ck.load(tree, like, cast=True),
+    ):
         with pytest.warns(tk.LossWarning, match="underflows in float16") as caught:
             call()
         assert [str(each.message).count("underflows") for each in caught] == [1, 3]
@@ -142,7 +145,7 @@ def test_torch_tensors_in_like_come_back_as_tensors():
     torch.testing.assert_close(ck.load("m.safetensors", meta), tree)
     assert "only its shape" in refusal(ck.load, "m.safetensors", meta, keep="a")
     assert "state_dict()" in refusal(ck.load, torch.nn.Linear(1, 1))
-    assert ck.load({**tree, "a": tree["a"].to_sparse()}, skip="a").keys() == tree.keys() - {"a"}
+    assert "to_dense()" in refusal(ck.save, "s.npz", {"a": tree["a"].to_sparse()})
 
 
 def test_a_tuple_in_keep_or_skip_is_a_path_or_patterns_as_in_select():
@@ -165,7 +168,7 @@ def test_a_class_in_keep_picks_its_instances():
 def normalised(*fields, inside=None):
     """A model with a BatchNorm in each field, and a state whose statistics say whose they are."""
     cls = type("Net", (eqx.Module,), {"__annotations__": dict.fromkeys(fields, eqx.nn.BatchNorm)})
-    options = {"mode": "ema"} if "mode" in eqx.nn.BatchNorm.__init__.__code__.co_varnames or eqx.__version__ > "0.12" else {}
+    options = {} if eqx.__version__.startswith("0.11.") else {"mode": "ema"}
 
     def make():
         net = cls(*(eqx.nn.BatchNorm(2, "batch", **options) for _ in fields))
@@ -200,7 +203,9 @@ def test_equinox_statistics_follow_through_a_conversion_and_a_renamed_parent():
     ck.convert(old, "m.npz", Rule("0.old.{**p}", "0.new.{**p}"), dtype="float64")
     model, state = ck.load("m.npz", normalised("b", "a", inside="new"))
     for field in "ab":
-        assert_identical(statistics(model["new"], state, field), statistics(old[0]["old"], old[1], field))
+        assert_identical(
+            statistics(model["new"], state, field), statistics(old[0]["old"], old[1], field)
+        )
 
 
 def test_equinox_layers_that_cannot_be_followed_are_told():

@@ -63,7 +63,9 @@ def test_an_unchanged_array_still_goes_where_like_has_it():
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
     sharded = jax.device_put(ramp(8), sharding)
     assert ck.load([jnp.zeros(8)], [sharded])[0].sharding == sharding
-    assert ck.load([sharded], [jax.ShapeDtypeStruct((8,), "float32", sharding=sharding)])[0] is sharded
+    assert (
+        ck.load([sharded], [jax.ShapeDtypeStruct((8,), "float32", sharding=sharding)])[0] is sharded
+    )
     assert len(ck.load([sharded], [jnp.zeros(8)])[0].devices()) == 1
     assert ck.load([jnp.float32(1)], [jnp.asarray(2.0)])[0].weak_type
 
@@ -142,7 +144,9 @@ def test_params_alone_from_a_whole_state_is_one_fault():
     for at in (None, "state"):
         cause, remedy = refusal(ck.load, "m.npz", params, at=at).split("\n")
         assert "all differ by a prefix" in cause
-        assert re.findall('at="(.*?)"', remedy) == [f"state.{n}" for n in ("params", "opt.0.mu", "opt.0.nu")]
+        assert re.findall('at="(.*?)"', remedy) == [
+            f"state.{n}" for n in ("params", "opt.0.mu", "opt.0.nu")
+        ]
 
 
 @pytest.mark.parametrize("rules", [None, Rules([Rule("{**p}", "{**p}")])])
@@ -167,7 +171,9 @@ def test_params_alone_from_a_whole_state_is_one_fault():
 )
 def test_a_rule_that_an_error_suggests_works(source, like, rules):
     message = refusal(ck.load, source, like, rules)
-    suggested = eval(re.search(r"(rules\.then\()?Rule\(.*\)", message)[0], {"Rule": Rule, "rules": rules})
+    suggested = eval(
+        re.search(r"(rules\.then\()?Rule\(.*\)", message)[0], {"Rule": Rule, "rules": rules}
+    )
     assert jax.tree.structure(ck.load(source, like, suggested)) == jax.tree.structure(like)
 
 

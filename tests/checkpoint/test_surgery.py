@@ -166,7 +166,11 @@ def test_take_is_numpys_indexing(text, index):
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.complex64])
 def test_pad_is_numpys_pad(dtype):
     w, widths = ramp(3, 2, 2, dtype=dtype), [(0, 2), (0, 0), (0, 1)]
-    for fill, options in [(None, {}), (-1.5, {"constant_values": -1.5}), ("mean", {"mode": "mean"})]:
+    for fill, options in [
+        (None, {}),
+        (-1.5, {"constant_values": -1.5}),
+        ("mean", {"mode": "mean"}),
+    ]:
         want = np.pad(w.astype(np.complex128), widths, **options)
         want = (want if dtype is np.complex64 else want.real).astype(dtype)
         assert_identical(apply({"w": w}, Rule("w", pad=[5, -1, 3], fill=fill)), {"w": want})
@@ -204,7 +208,9 @@ def test_an_expression_means_what_it_means_in_python(text):
         np.testing.assert_allclose(apply(values, Rule(AB, "c", compute=text))["c"], want, 1e-9)
 
 
-@pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2)), ((5, 2, 3), (3, 1))])
+@pytest.mark.parametrize(
+    "shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2)), ((5, 2, 3), (3, 1))]
+)
 def test_matrix_products_have_numpys_shapes(shapes):
     a, b = (ramp(*shape) for shape in shapes)
     assert_identical(apply({"a": a, "b": b}, Rule(AB, compute="a @ b")), {"a": np.asarray(a @ b)})
@@ -224,7 +230,11 @@ def test_a_lora_is_merged_in_float32_and_rounded_once(compute):
     w, a, b = (random.normal(size=s).astype(jnp.bfloat16) for s in [(6, 5), (2, 5), (6, 2)])
     tree = {"base": {"q.weight": w, "k.weight": w, "step": 3}, "lora": {"q.A": a, "q.B": b}}
     rules = [
-        Rule({"w": "base.{p}.weight", "a": "lora.{p}.A", "b": "lora.{p}.B"}, "{p}.weight", compute=compute),
+        Rule(
+            {"w": "base.{p}.weight", "a": "lora.{p}.A", "b": "lora.{p}.B"},
+            "{p}.weight",
+            compute=compute,
+        ),
         Rule("base.{**p}", "{**p}"),
     ]
     wide = [x.astype(np.float32) for x in (w, a, b)]
@@ -280,7 +290,9 @@ def test_compute_refuses_to_lose_a_value(a, compute, cause):
 
 def test_compute_with_the_other_steps():
     tensors = {**layers(range(2), "a.{}"), **layers(range(2), "b.{}")}
-    rule = Rule({"a": "a.{n}", "b": "b.{n}"}, "{s}", compute="a + b", split={"s": ["x", "y"]}, stack="n")
+    rule = Rule(
+        {"a": "a.{n}", "b": "b.{n}"}, "{s}", compute="a + b", split={"s": ["x", "y"]}, stack="n"
+    )
     assert_identical(apply(tensors, rule), {"x": ramp(2) * 2, "y": ramp(2) * 2 + 2})
 
 
@@ -387,7 +399,9 @@ def test_a_malformed_rule(options, cause):
 
 def test_deep_brackets_need_no_deep_recursion():
     text = "(" * 990 + "a" + ")" * 990 + "+b"
-    assert_identical(apply({"a": ramp(2), "b": ramp(2)}, Rule(AB, compute=text)), {"a": 2 * ramp(2)})
+    assert_identical(
+        apply({"a": ramp(2), "b": ramp(2)}, Rule(AB, compute=text)), {"a": 2 * ramp(2)}
+    )
 
 
 @pytest.mark.parametrize(
@@ -477,7 +491,9 @@ part_names = st.lists(texts, min_size=1, max_size=3, unique=True)
 any_parts = part_names | st.dictionaries(texts, st.integers(1, 9), min_size=1, max_size=3)
 any_rule = st.one_of(
     st.builds(Rule, texts | part_names, st.none() | texts | part_names),
-    st.builds(Rule, st.just("h.{n}"), drop=st.just(True), range=st.sampled_from([{}, {"n": (1, 3)}])),
+    st.builds(
+        Rule, st.just("h.{n}"), drop=st.just(True), range=st.sampled_from([{}, {"n": (1, 3)}])
+    ),
     st.builds(Rule, st.just("{s}"), st.just("w"), concat=st.fixed_dictionaries({"s": any_parts})),
     st.builds(
         Rule,
@@ -551,7 +567,9 @@ def invertible(draw):
         axis=axis,
     )
     after = {
-        f"block_{scale * m + 1}": np.stack([einops.rearrange(x, pattern, **sizes) for x in whole[m]], axis)
+        f"block_{scale * m + 1}": np.stack(
+            [einops.rearrange(x, pattern, **sizes) for x in whole[m]], axis
+        )
         for m in range(2)
     }
     return before, Rules([rule]), after

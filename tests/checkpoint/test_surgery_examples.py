@@ -61,7 +61,10 @@ def test_three_orbax_steps_are_averaged(tmp_path):
     average = example("average_steps")["main"](tmp_path)
     steps = [
         ocp.PyTreeCheckpointer().restore(
-            path, restore_args={"params": jax.tree.map(lambda _: numpy, average)}, transforms={}, item={"params": average}
+            path,
+            restore_args={"params": jax.tree.map(lambda _: numpy, average)},
+            transforms={},
+            item={"params": average},
         )["params"]
         for path in sorted(tmp_path.glob("*/default"))
         for numpy in [ocp.RestoreArgs(restore_type=np.ndarray)]

@@ -92,3 +92,11 @@ def test_a_dry_run_shows_thirty_layers_on_one_line(run):
 def test_a_misused_flag(run, flags, cause):
     assert cause in run(f"m.npz out.npz {flags}", status=2)
     assert not pathlib.Path("out.npz").exists()
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_loss_is_a_plain_line_on_standard_error(run, capsys):
+    ck.save("tiny.npz", {"w": ramp(2) * 1e-9})
+    assert main(["convert", "tiny.npz", "out.npz", "--dtype", "float16", "--verify"]) == 0
+    [cause, _] = capsys.readouterr().err.splitlines()
+    assert cause == "treekit: warning: w: a float32 value underflows in float16."

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
@@ -58,12 +59,18 @@ def _version() -> str:
         return "treekit (not installed)"
 
 
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    print(f"treekit: warning: {message}", file=sys.stderr)
+
+
 @contextlib.contextmanager
 def _as_a_command() -> Iterator[None]:
     """Quiet, as Orbax logs a traceback for each error that it raises; and tidy when terminated."""
     with contextlib.ExitStack() as stack:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = _show_warning
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             stack.callback(signal.signal, signal.SIGTERM, before)

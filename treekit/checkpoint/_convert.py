@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
-import numpy as np
 from jax.typing import DTypeLike
 
+from treekit._core.dtypes import DType, dtype_kind
 from treekit._core.errors import raise_faults, tree_error
-from treekit._core.leaves import dtype_kind
-from treekit._core.patterns import Selector
+from treekit._core.selection import Selector
 from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import (
     Checkpoint,
@@ -131,7 +129,8 @@ class Conversion:
                 for name, entry in result.items()
             }
             result = dataclasses.replace(result, entries=entries)
-        self.destination.write(result, verify)
+        with _casts.gathering_notices():
+            self.destination.write(result, verify)
 
 
 def _typed_names(rules: Rules, moves: list[list[Move]]) -> set[str]:
@@ -147,10 +146,10 @@ def _typed_names(rules: Rules, moves: list[list[Move]]) -> set[str]:
     return typed
 
 
-def _cast(name: str, entry: Entry, dtype: np.dtype[Any]) -> Entry:
-    if entry.form != "array" or dtype_kind(entry.dtype) != "float":
+def _cast(name: str, entry: Entry, dtype: DType) -> Entry:
+    if entry.form != "array" or dtype_kind(entry.dtype) != "float" or entry.dtype == dtype:
         return entry
-    return Entry(_casts.cast(entry.data, dtype, name, rounding=True))
+    return Entry(_casts.Cast(dtype, name).of(entry.data), layer=entry.layer)
 
 
 def _check_apart(source: Checkpoint, target: Location) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.dtypes import DType
 from treekit._core.errors import Fault, tree_error
 from treekit._core.leaves import show_array
-from treekit._core.dtypes import DType
 from treekit._core.names import short_names
 from treekit._core.paths import Path
 from treekit.checkpoint import _lazy, _nesting

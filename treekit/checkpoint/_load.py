@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import warnings
+import contextlib
 from typing import Any, TypeVar, overload
 
+from jax.sharding import AbstractMesh
+
+from treekit._core import peers
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import is_array, is_shaped
-from treekit._core.nodes.statics import is_mutable
+from treekit._core.leaves import classify, is_array, leaf_type, to_numpy
 from treekit._core.nodes.structure import Structure, flatten
-from treekit._core.nodes.walker import walk
-from treekit._core.paths import Path, show_path
-from treekit._core.patterns import Selector, mark_leaves, selectors
-from treekit.checkpoint import _nesting
+from treekit._core.selection import Selector, pick
+from treekit.checkpoint import _casts, _nesting, _processes
 from treekit.checkpoint._entry import Checkpoint, unreadable_faults
-from treekit.checkpoint._fitting import Fit, Fitter, unchanged_leaves
+from treekit.checkpoint._fitting import Fitter, unchanged_leaves
 from treekit.checkpoint._like import for_like
 from treekit.checkpoint._matching import has_rules, pair_names
 from treekit.checkpoint._placing import read_entries, read_leaves
-from treekit.checkpoint._sources import apply_skipping, is_path, open_source, picks_nothing
+from treekit.checkpoint._sources import (
+    apply_skipping,
+    idle_faults,
+    is_nothing,
+    is_path,
+    open_source,
+)
+from treekit.checkpoint._states import follow_layers, state_layers
 from treekit.checkpoint._subtrees import At, at_name
-from treekit.checkpoint._suggestions import Suggester, node_names
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
 from treekit.checkpoint.storage.locations import StorageOptions
 
@@ -86,42 +92,51 @@ def load(
             `skip` and `rules`.
         storage_options: Options for a URL's fsspec file system, such as credentials.
     """
-    if like is None and selectors(keep):
+    if like is None and not is_nothing(keep):
         raise tree_error(None, "keep takes leaves from `like`, and there is none.", "Pass like=.")
     if is_path(like) and not is_path(path):
         cause = f"expected a path, got {type(path).__name__}."
         raise tree_error(None, cause, "The path comes first, as in load(path, like).")
-    rules = as_rules(rules)
-    source = open_source(path, at, storage_options, registry)
-    applied = apply_skipping(for_like(source, like, rules, registry), rules, skip)
-    checkpoint, faults = applied.result, applied.faults
-    if like is None:
-        raise_faults(faults + unreadable_faults(checkpoint))
-        return _as_builtins(checkpoint)
-
-    leaves, structure = flatten(like, registry)
-    kept = _kept(like, leaves, structure, keep, faults)
-    names = pair_names(applied, leaves, structure, faults, kept, at_name(at), like)
-    fitter = Fitter(checkpoint, cast, has_rules(applied))
-    fits = {
-        index: fitter.fit(name, leaves[index], structure.paths[index])
-        for name, index in names.items()
-    }
-    faults += [found for found in fits.values() if isinstance(found, Fault)]
-    ready = {index: found for index, found in fits.items() if isinstance(found, Fit)}
-    if faults:  # No value will be read, so a cast that is likely to be refused is named now.
-        raise_faults(faults + [found.doubt for found in ready.values() if found.doubt])
-    _warn_if_tied(like, registry)
-    for index, leaf in read_leaves({i: found.pending for i, found in ready.items()}).items():
-        leaves[index] = leaf
+    leaves, structure = flatten(like, registry, "rebuild")
+    with _together_if_shared(leaves), _casts.gathering_notices():
+        rules = as_rules(rules)
+        source = open_source(path, at, storage_options, registry)
+        applied = apply_skipping(for_like(source, like, rules, registry), rules, skip)
+        checkpoint, faults = applied.result, applied.faults
+        if like is None:
+            raise_faults(faults + unreadable_faults(checkpoint))
+            return _as_builtins(checkpoint)
+        checkpoint = follow_layers(checkpoint, state_layers(like, structure), faults)
+        applied = applied._replace(result=checkpoint)
+        kept = _kept(like, leaves, structure, keep, faults)
+        indices = pair_names(applied, leaves, structure, faults, kept, at_name(at), like)
+        pending = Fitter(checkpoint, leaves, structure, cast, has_rules(applied)).fit(
+            indices, faults
+        )
+        raise_faults(faults)
+        for index, leaf in read_leaves(pending).items():
+            leaves[index] = leaf
     return structure.unflatten(leaves)
 
 
-def _as_builtins(checkpoint: Checkpoint) -> Any:
-    shared = {n: v for n, v in unchanged_leaves(checkpoint).items() if is_array(v)}
-    values = read_entries({n: e for n, e in checkpoint.entries.items() if n not in shared})
-    if shared:
-        values = {name: shared[name] if name in shared else values[name] for name in checkpoint}
+def _together_if_shared(leaves: list[object]) -> contextlib.AbstractContextManager[None]:
+    """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
+    shardings = () if _processes.is_alone() else (found.sharding for found in classify(leaves))
+    # An abstract mesh has no devices to ask about.
+    concrete = (
+        s for s in shardings if s and not isinstance(getattr(s, "mesh", None), AbstractMesh)
+    )
+    is_shared = any(not sharding.is_fully_addressable for sharding in concrete)
+    return _processes.together() if is_shared else contextlib.nullcontext()
+
+
+def _as_builtins(checkpoint: Checkpoint) -> object:
+    if unchanged := unchanged_leaves(checkpoint):
+        read = read_entries({n: e for n, e in checkpoint.entries.items() if n not in unchanged})
+        read.update((name, x if is_array(x) else to_numpy(x)) for name, x in unchanged.items())
+        values = {name: read[name] for name in checkpoint}
+    else:
+        values = read_entries(checkpoint.entries)
     nesting = checkpoint.nesting
     if nesting is _nesting.FLAT:
         if checkpoint.format not in ("msgpack", "orbax"):
@@ -131,34 +146,18 @@ def _as_builtins(checkpoint: Checkpoint) -> Any:
 
 
 def _kept(
-    like: Any, leaves: list[Any], structure: Structure, keep: Selector, faults: list[Fault]
+    like: object, leaves: list[object], structure: Structure, keep: Selector, faults: list[Fault]
 ) -> set[int]:
-    kept: set[int] = set()
-    for part in selectors(keep):
-        marks = mark_leaves(like, part, structure.registry)
-        picked = {index for index, (_, yes) in enumerate(marks) if yes}
-        if not picked:
-            hint = Suggester()(str(part), node_names(structure.names()))
-            faults.append(picks_nothing("keep", part, hint))
-        kept |= picked
-    for index in sorted(kept):
-        if is_shaped(leaves[index]) and not is_array(leaves[index]):
+    if is_nothing(keep):
+        return set()
+    picked = pick(like, keep, structure.registry, prefer_patterns=True)
+    faults += idle_faults(picked, "keep", structure.names())
+    for index in picked.indices:
+        if leaf_type(leaves[index]).kind in ("struct", "spec") or _is_meta(leaves[index]):
             cause = "keep picks it, but `like` has only its shape."
             faults.append(Fault(structure.paths[index], cause, "Give `like` a real array there."))
-    return kept
+    return set(picked.indices)
 
 
-def _warn_if_tied(like: Any, registry: str) -> None:
-    first: dict[int, Any] = {}
-    ties: list[tuple[Path, Path]] = []
-    for node in walk(like, registry):
-        if node.kind != "record" or first.setdefault(id(node.value), node) is node:
-            continue
-        is_inside_a_tie = bool(ties) and node.path[: len(ties[-1][1])] == ties[-1][1]
-        has_leaves = any(below.is_leaf for below in walk(node.value, registry))
-        if has_leaves and not is_inside_a_tie and is_mutable(node.value):
-            ties.append((first[id(node.value)].path, node.path))
-    if ties:
-        pairs = "; ".join(f"{show_path(one)} and {show_path(other)}" for one, other in ties[:5])
-        message = f"`like` holds one object at {pairs}. They come back untied: tie them again."
-        warnings.warn(message, stacklevel=3)
+def _is_meta(leaf: object) -> bool:
+    return peers.is_tensor(leaf) and getattr(leaf, "is_meta", False)

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from treekit._core.errors import Fault, LossNotice, nearest, raise_faults
-from treekit._core.leaves import is_function_or_string, is_python_number, is_shaped
+from treekit._core.leaves import is_code, is_python_number, is_shaped, leaf_type, reading_fault
+from treekit._core.names import pair_names as names_for
 from treekit._core.nodes.structure import Structure
 from treekit.checkpoint._entry import Checkpoint, name_path
 from treekit.checkpoint._suggestions import Suggester
@@ -31,8 +32,13 @@ def pair_names(
     moves = (move for each in applied.moves for move in each if move.targets)
     if checkpoint.nameless and all(list(move.targets) == list(move.sources) for move in moves):
         return _by_position(checkpoint, like, leaves, structure, kept, faults)
-    found, absent = _by_name(checkpoint, structure)
-    absent = [i for i in absent if i not in kept and not is_function_or_string(leaves[i])]
+    paired = names_for(structure, checkpoint.entries)
+    found = {name: index for index, name in enumerate(paired) if name is not None}
+    absent = [i for i, name in enumerate(paired) if name is None and i not in kept]
+    absent = [index for index in absent if not is_code(leaves[index])]
+    if holders := {index for index in absent if leaf_type(leaves[index]).kind == "holder"}:
+        faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
+        absent = [index for index in absent if index not in holders]
     if absent or len(found) < len(checkpoint):
         if checkpoint.nameless and nameless_fault(checkpoint) not in faults:
             faults.insert(0, nameless_fault(checkpoint))
@@ -40,23 +46,6 @@ def pair_names(
         shifted = _prefix_fault(applied, structure, absent, at) if absent and is_all else None
         faults += [shifted] if shifted else _leftovers(applied, leaves, structure, absent, found)
     return {name: found[name] for name in checkpoint if name in found and found[name] not in kept}
-
-
-def _by_name(checkpoint: Checkpoint, structure: Structure) -> tuple[dict[str, int], list[int]]:
-    names, entries = structure.names(), checkpoint.entries
-    found = {name: index for index, name in enumerate(names) if name in entries}
-    absent = []
-    for index, name in enumerate(names):
-        if name in entries:
-            continue
-        # Either side may have the `value` that an NNX variable adds.
-        short = str(structure.short_paths[index])
-        other = short if short in entries else checkpoint.long_names.get(name)
-        if other is not None and other not in found:
-            found[other] = index
-        else:
-            absent.append(index)
-    return found, absent
 
 
 def _by_position(

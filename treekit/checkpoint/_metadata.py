@@ -5,7 +5,8 @@ Version 1 is a JSON object:
     version   1
     nesting   the containers (`_nesting.to_json`)
     notes     by name, how a stored array differs from the value: its `dtype` and `shape`, a PRNG
-              implementation under `key`, or `number` for a Python number
+              implementation under `key`, or `number` for a Python number; and in Equinox's State,
+              the `layer` that it belongs to
     inline    by name, the values that are not stored as arrays: a `str`, `bytes` or `int`, the
               last two in hexadecimal, or a note for an array of no elements
     extra     other tools' metadata

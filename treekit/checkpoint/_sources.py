@@ -47,7 +47,9 @@ def idle_faults(picked: Picked, argument: str, names: Collection[str]) -> list[F
     patterns = [choice for choice in picked.idle if isinstance(choice, str | Path)]
     others = [choice for choice in picked.idle if not isinstance(choice, str | Path)]
     suggest, nodes = Suggester(), node_names(names if patterns else ())
-    causes = (f"{argument}={show_value(p, 200)} picks nothing.{suggest(str(p), nodes)}" for p in patterns)
+    causes = (
+        f"{argument}={show_value(p, 200)} picks nothing.{suggest(str(p), nodes)}" for p in patterns
+    )
     faults = [Fault(None, cause, "Correct the pattern, or remove it.") for cause in causes]
     return faults + picked._replace(idle=others).idle_faults(argument)
 

@@ -13,9 +13,9 @@ from collections.abc import Mapping, Sequence
 
 from treekit._core import peers
 from treekit._core.errors import Fault, LossNotice
+from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import walk_values
-from treekit._core.nodes.registries import Openers
 from treekit._core.paths import Path
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path
 

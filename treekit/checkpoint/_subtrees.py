@@ -71,10 +71,6 @@ def _nodes_at(node: object, name: str) -> list[object]:
     return [*found, within] if within else found
 
 
-def nesting_in_a_tree(checkpoint: Checkpoint) -> object:
-    return dict.fromkeys(checkpoint, LEAF) if checkpoint.nesting is FLAT else checkpoint.nesting
-
-
 def beside(main: Checkpoint, others: Mapping[str, Checkpoint]) -> Checkpoint:
     """`main` as it is, and each of the `others` under its prefix."""
     entries, paths = dict(main.entries), main.paths

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import enum
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +10,12 @@ import jax
 import numpy as np
 
 from treekit._core.bits import key_format, plain_shape
-from treekit._core.compat import is_tracer
-from treekit._core.editing import replace
-from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import dtype_kind, is_numpy, is_python_number, is_shaped, show_leaf
+from treekit._core.dtypes import DType, dtype_kind
+from treekit._core.errors import Fault, errors_among, raise_faults, tree_error
+from treekit._core.leaves import LeafType, classify, leaf_type, reading_fault, show_leaf, to_numpy
+from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure, flatten
-from treekit._core.nodes.walker import walk
 from treekit._core.paths import Path
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import (
@@ -30,61 +26,54 @@ from treekit.checkpoint._entry import (
     key_data_type,
     python_entry,
 )
-from treekit.checkpoint._subtrees import nesting_in_a_tree
-from treekit.checkpoint.formats.torch import tensor_entry
+from treekit.checkpoint._nesting import FLAT, LEAF, Nesting
+from treekit.checkpoint._states import note_layers, state_layers
 
 _KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Opened:
-    """An opened checkpoint, as one leaf of a tree."""
-
-    checkpoint: Checkpoint
-    shape = dtype = None
-
-
 def from_tree(tree: object, registry: str) -> Checkpoint:
-    leaves, structure = flatten(tree, registry)
-    if any(shell.type is Checkpoint for shell, *_ in structure.branches):
-        nodes = walk(tree, registry, lambda value: isinstance(value, Checkpoint))
-        opened = {n.path: _Opened(n.value) for n in nodes if isinstance(n.value, Checkpoint)}
-        leaves, structure = flatten(replace(tree, opened, registry=registry), registry)
+    """An opened checkpoint inside `tree` stays unread. It warns of whatever is left out."""
+    leaves, structure = flatten(tree, Registry(registry, (Checkpoint, Entry)), "export")
+    inside = [leaf for leaf in leaves if isinstance(leaf, Checkpoint)]
+    types = classify(None if isinstance(leaf, Checkpoint | Entry) else leaf for leaf in leaves)
     entries: dict[str, Entry] = {}
-    faults, ends = [], list[object]()
-    for name, path, leaf in zip(structure.names(), structure.paths, leaves):
+    faults: list[Fault] = []
+    ends: list[Nesting] = []
+    for name, path, leaf, found in zip(structure.names(), structure.paths, leaves, types):
         _nesting.check_name(name)
-        if isinstance(leaf, _Opened):
-            for inner, entry in leaf.checkpoint.items():
-                entries[f"{name}.{inner}" if name and inner else name or inner] = entry
-            ends.append(nesting_in_a_tree(leaf.checkpoint))
-        elif callable(leaf) and not is_shaped(leaf):
-            ends.append(None)
-        elif not isinstance(leaf, Entry) and (refusal := _refusal(leaf)):
-            faults.append(Fault(path, *refusal))
-        else:
-            entries[name] = _leaf_entry(leaf, path)
-            ends.append(_nesting.LEAF)
+        if isinstance(leaf, Checkpoint):
+            start = f"{name}." if path else ""
+            entries.update(
+                {name if leaf.nesting is LEAF else start + n: e for n, e in leaf.items()}
+            )
+            ends.append(dict.fromkeys(leaf, LEAF) if leaf.nesting is FLAT else leaf.nesting)
+            continue
+        own = [] if isinstance(leaf, Entry) else _faults(leaf, found, path)
+        faults += own
+        is_stored = found.kind not in ("function", "closure") and not errors_among(own)
+        if is_stored:
+            entries[name] = _leaf_entry(leaf, found, path)
+        ends.append(LEAF if is_stored else None)
     raise_faults(faults)
     nesting = nesting_of(structure, ends)
-    _nesting.separate(nesting)
-    inside = [leaf.checkpoint for leaf in leaves if isinstance(leaf, _Opened)]
+    try:
+        _nesting.separate(nesting)
+    except ValueError as error:
+        cause = f"with the checkpoints inside this tree, {error}."
+        raise tree_error(None, cause, "Put each under a key of its own.") from None
+    note_layers(entries, state_layers(tree, structure))
     extra = {key: text for part in reversed(inside) for key, text in part.extra.items()}
     paths = tuple(path for part in inside for path in part.paths)
     return Checkpoint(entries, nesting, extra, IN_MEMORY, paths)
 
 
-def nesting_of(structure: Structure, ends: Sequence[object]) -> object:
+def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
     """The tree's containers as builtins, with one of `ends` in place of each leaf."""
-    nodes: list[object] = [None] * structure.slot_count
-    for slot, end in zip(structure.leaf_slots, ends):
-        nodes[slot] = end
-    for shell, slot, start, stop in reversed(structure.branches):
-        nodes[slot] = _container(shell, nodes[start:stop], structure.slot_paths[slot])
-    return nodes[0]
+    return structure.fold(ends, _container)
 
 
-def _container(shell: Shell, children: list[Any], path: Any) -> Any:
+def _container(path: Path, shell: Shell, children: list[Nesting]) -> Nesting:
     if shell.kind == "none":
         return None
     keys = [_nesting.plain_key(key) for key in shell.keys]
@@ -95,60 +84,48 @@ def _container(shell: Shell, children: list[Any], path: Any) -> Any:
     return dict(zip(keys, children))
 
 
-def _is_tensor(leaf: Any) -> bool:
-    return "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].Tensor)
+def _faults(leaf: object, found: LeafType, path: Path) -> list[Fault]:
+    if fault := reading_fault(leaf, path):
+        return [fault]
+    if found.kind == "tracer":
+        return [Fault(path, "this is a tracer.", "Call this outside of jit, grad and vmap.")]
+    if dtype_kind(found.dtype) == "key" and key_impl(found.dtype) is None:
+        return [
+            Fault(path, "its PRNG implementation has no name.", "Use jax.random.key_data of it.")
+        ]
+    value = leaf_type(leaf.value) if isinstance(leaf, enum.Enum) else found
+    is_data = value.is_numeric or (value.is_array and not value.dtype.hasobject)
+    if is_data or value.kind == "text" or found.kind == "function":
+        return []
+    remedy = "Make it an array, a number, a string or a static field, or register it as a pytree."
+    return [Fault(path, f"{show_leaf(leaf)} can't be stored.", remedy)]
 
 
-def _refusal(leaf: Any) -> tuple[str, str] | None:
-    if is_tracer(leaf):
-        return "this is a tracer.", "Save outside of jit, grad and vmap."
-    if isinstance(leaf, jax.Array):
-        with contextlib.suppress(
-            AttributeError
-        ):  # A key may wrap a NumPy array, which lacks these.
-            if leaf.is_deleted():
-                return "this array was deleted or donated.", "Save the result that replaced it."
-        if dtype_kind(leaf.dtype) == "key" and key_impl(leaf.dtype) is None:
-            return "its PRNG implementation has no name.", "Save jax.random.key_data of it."
-        return None
-    if isinstance(leaf, np.ma.MaskedArray):
-        return "its mask would be lost.", "Save its .data and its .mask as two arrays."
-    value = leaf.value if isinstance(leaf, enum.Enum) else leaf
-    is_plain = is_python_number(value) or isinstance(value, str | bytes)
-    if is_plain or _is_tensor(leaf) or (is_numpy(leaf) and not leaf.dtype.hasobject):
-        return None
-    if is_shaped(leaf) and not is_numpy(leaf):
-        return f"this {type(leaf).__name__} has no values.", "Save real arrays."
-    return (
-        f"{show_leaf(leaf)} can't be stored.",
-        "Make it an array, a number, a string or a static field, or register it as a pytree.",
-    )
-
-
-def key_impl(dtype: Any) -> str | None:
+def key_impl(dtype: DType) -> str | None:
     impl = key_format(dtype).impl
     names = [impl] if isinstance(impl, str) else _KEY_IMPLS
     return next((name for name in names if key_data_type(name)[0] == dtype), None)
 
 
-def _leaf_entry(leaf: Any, path: Path) -> Entry:
-    if isinstance(leaf, jax.Array) and dtype_kind(leaf.dtype) == "key":
-        shape, words = plain_shape(leaf.shape, leaf.dtype), np.dtype(np.uint32)
-        data = _lazy.borrowed(shape, words, lambda: _to_host(jax.random.key_data(leaf), path))
-        is_here = getattr(leaf, "is_fully_addressable", True)  # One that wraps NumPy's can't say.
-        return Entry(data, "key", key_impl(leaf.dtype), None if is_here else leaf)
-    if isinstance(leaf, jax.Array):
-        return Entry(
-            _lazy.borrowed(leaf.shape, leaf.dtype, lambda: _to_host(leaf, path)), leaf=leaf
-        )
-    if _is_tensor(leaf):
-        return dataclasses.replace(tensor_entry(leaf), leaf=leaf)
+def _leaf_entry(leaf: Any, found: LeafType, path: Path) -> Entry:
+    shape, dtype = found.shape, found.dtype
+    if found.kind == "jax" and dtype_kind(dtype) == "key":
+        words = plain_shape(shape, dtype), np.dtype(np.uint32)
+        data = _lazy.borrowed(*words, lambda: _to_host(jax.random.key_data(leaf), path))
+        # Without a sharding it may wrap a NumPy array, which can't say where it is.
+        return Entry(data, "key", key_impl(dtype), found.sharding and leaf)
+    if found.kind == "jax":
+        return Entry(_lazy.borrowed(shape, dtype, lambda: _to_host(leaf, path)), leaf=leaf)
+    if found.kind in ("torch", "foreign"):
+        data = _lazy.borrowed(shape, dtype, lambda: to_numpy(leaf))
+        return Entry(data, leaf=leaf if found.kind == "torch" else None)
     if type(leaf) is np.ndarray and leaf.dtype.isnative:
         return Entry(_lazy.in_memory(leaf), leaf=leaf)
-    value = leaf.value if isinstance(leaf, enum.Enum) else leaf
-    if isinstance(value, str | bytes) or is_python_number(value):
-        value = next(cls for cls in (*NUMBER_DTYPES, str, bytes) if isinstance(value, cls))(value)
-    return python_entry(value, "the tree")
+    if isinstance(leaf, enum.Enum):
+        return _leaf_entry(leaf.value, leaf_type(leaf.value), path)
+    if found.kind in ("text", "number"):
+        leaf = next(cls for cls in (*NUMBER_DTYPES, str, bytes) if isinstance(leaf, cls))(leaf)
+    return python_entry(leaf, "the tree")
 
 
 def _to_host(array: jax.Array, path: Path) -> _lazy.Array:

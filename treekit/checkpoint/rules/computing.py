@@ -77,7 +77,9 @@ class Computation:
 
         def in_blocks() -> Iterator[Array]:
             for together in arrays.blocks_together(list(inputs.values())):
-                yield self._result(functools.partial(_copy_of, dict(zip(inputs, together))), work, name)
+                yield self._result(
+                    functools.partial(_copy_of, dict(zip(inputs, together))), work, name
+                )
 
         def whole() -> Iterator[Array]:
             result = self._result(lambda key: inputs[key].read(), work, name, inputs)

@@ -8,12 +8,10 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from treekit._core import recipes
-from treekit._core.errors import tree_error
 from treekit._core.casts import cast_number
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
+from treekit._core.errors import tree_error
 from treekit.checkpoint import _casts, _lazy
 from treekit.checkpoint._entry import Entry, name_path, same_value
 from treekit.checkpoint._lazy import Array, Lazy, Shape
