@@ -75,7 +75,7 @@ def test_an_attribute_that_is_no_field_is_stored_or_told():
     tree.ema += 1
     with pytest.warns(tk.LossWarning, match="ema"):
         ck.save("m.npz", tree)
-    with pytest.warns(tk.LossWarning, match="w"):
+    with pytest.warns(tk.LossWarning, match="ChainMap"):
         ck.save("chain.npz", collections.ChainMap({"w": ramp(2)}, {"w": ramp(3)}))
 
 

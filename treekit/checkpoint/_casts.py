@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ _SHORT_NAMES = {
     **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
     "bf16": "bfloat16",
 }
+_FULL_NAME = re.compile(r"bool$|(u?int|b?float|b?complex)[0-9]")
 _NUMBERS = ("bool", "integer", "float", "complex")
 _KEEP = "Choose a dtype that holds it, or leave it as it is."
 ACCEPT_ROUNDING = "Accept the rounding with cast=True, or give `like` the file's dtype."
@@ -41,18 +43,17 @@ def refusal(name: str, cause: str, remedy: str) -> CastError:
 
 
 def parse_dtype(value: object) -> DType:
-    known = {name: np.dtype(name) for name in np.sctypeDict if isinstance(name, str)}
     # Not any name that NumPy takes: its "f16" is 128 bits wide, and its "float" 64.
-    names = [n for n, dtype in known.items() if n == dtype.name and dtype_kind(dtype) in _NUMBERS]
+    names = [name for name in map(str, np.sctypeDict) if _FULL_NAME.match(name)]
     if isinstance(value, str):
         name = _SHORT_NAMES.get(value.lower(), value.lower())
     else:
         name = getattr(value, "__name__", None) or str(value).removeprefix("torch.")
     name = name.removesuffix("_")
-    if name not in names:
+    if name not in names or dtype_kind(np.dtype(name)) not in _NUMBERS:
         cause = f"{show_value(value)} is not a dtype of numbers.{nearest(name, names)}"
         raise tree_error(None, cause, 'Name one such as "bfloat16" or "float32".')
-    return known[name]
+    return np.dtype(name)
 
 
 def is_castable(source: DType, target: DType) -> bool:

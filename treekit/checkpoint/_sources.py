@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from treekit._core.errors import Fault, tree_error
 from treekit._core.paths import Path, show_value
-from treekit._core.selection import Picked, Selector, pick_names
+from treekit._core.selection import Choice, Picked, Selector, pick_names
 from treekit.checkpoint import _open
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._subtrees import At, subtree
@@ -45,7 +45,7 @@ def open_source(
 def idle_faults(picked: Picked, argument: str, names: Collection[str]) -> list[Fault]:
     """A fault for each part of `keep` or `skip` that picks none of `names`."""
     patterns = [choice for choice in picked.idle if isinstance(choice, str | Path)]
-    others = [choice for choice in picked.idle if not isinstance(choice, str | Path)]
+    others: list[Choice] = [c for c in picked.idle if not isinstance(c, str | Path)]
     suggest, nodes = Suggester(), node_names(names if patterns else ())
     causes = (
         f"{argument}={show_value(p, 200)} picks nothing.{suggest(str(p), nodes)}" for p in patterns

@@ -96,10 +96,8 @@ class _Run:
             except PastLimit as error:
                 raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
         old = self._checkpoint
-        if old.format == IN_MEMORY and self._appliers and _holds_flat_dicts(old.nesting):
-            nesting = _nesting.FLAT
-        else:
-            nesting = _nesting.renest(old.nesting, entries, self._rename)
+        is_flat = old.format == IN_MEMORY and self._appliers and _holds_flat_dicts(old.nesting)
+        nesting = _nesting.FLAT if is_flat else _nesting.renest(old.nesting, entries, self._rename)
         return dataclasses.replace(old, entries=entries, nesting=nesting)
 
     def _matches(self, name: str) -> Iterator[tuple[Applier, Match]]:
