@@ -1,6 +1,6 @@
 """Writing and sampling against reverb's own API on plain dicts, and a queue under load.
 
-Name the parts to run only some: `python -m tests.benchmarks.bench_reverb write sample queue load`.
+Name the parts to run only some: `python -m tests.benchmarks.bench_reverb write queue load`.
 """
 
 import contextlib
@@ -179,7 +179,7 @@ def queue(client):
     """treekit fetches nothing ahead from a queue. The peer does, and loses it when dropped."""
     for workload in WORKLOADS:
         table, steps = f"{workload} queue", steps_of(workload)
-        rounds, count, spare = 3, 10, 6
+        rounds, count, spare = 5, 10, 6
         for episode in (our_episode, plain_episode):
             fill = episode(client, table, steps, None)
             for _ in range(rounds * (WARM_UP + count + spare)):

@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 from tests.benchmarks import reverb_load
 from tests.support import EXAMPLES, require, run_python
 
 require("reverb")
+pytestmark = pytest.mark.slow
 
 
 def test_the_dqn_learns(tmp_path):
@@ -11,6 +14,14 @@ def test_the_dqn_learns(tmp_path):
     before, after = map(float, re.findall(r"mean return \w+: (\S+)", printed))
     assert before < 0
     assert after > 0.5
+
+
+def test_the_policy_gradient_learns_and_compiles_seldom(tmp_path):
+    printed = run_python(EXAMPLES / "reverb_policy_gradient.py", TMPDIR=str(tmp_path))
+    before, after = map(float, re.findall(r"mean length \w+: (\S+)", printed))
+    assert before > 20
+    assert after < 5  # The shortest ways take 3.4 steps on average.
+    assert printed.count("compiling") <= 6
 
 
 def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):

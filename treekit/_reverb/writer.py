@@ -171,7 +171,7 @@ class Writer(Generic[T]):
             unfinished = _finish(self._sender, self._episodes)
             self._wait(0, None)
             self._watch.check()
-        except Exception as failure:
+        except BaseException as failure:
             error = error or failure
             raise
         finally:
