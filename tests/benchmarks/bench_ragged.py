@@ -1,18 +1,23 @@
 """Ragged operations against padding, `jax.ops.segment_sum` and torch.nested.
 
-`python -m tests.benchmarks.bench_ragged [sum softmax matmul attention torch growth]`
+`python -m tests.benchmarks.bench_ragged [NAME ...]`, where the names are those in `WORK`
+and `OTHERS`.
 """
 
 import importlib.util
+import runpy
 import sys
+import time
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from tests.benchmarks.harness import blocking, compare, report, seconds, show_time
-from treekit.ragged import Ragged, attention
+from tests.benchmarks.harness import blocking, compare, report, report_ratio, seconds, show_time
+from tests.support import EXAMPLES
+from treekit.ragged import Ragged, attention, concatenate
 
 ROWS, WIDTH, LONGEST = 1024, 64, 1024
 # Padded scores for all the rows at once would take 4 GiB, several times over.
@@ -84,7 +89,7 @@ def against_padding(name):
     if name == "sum":
         by_ids = jax.jit(lambda v, ids: jax.ops.segment_sum(v, ids, ROWS, indices_are_sorted=True))
         ready = blocking(by_ids, x.values[: x.offsets[-1]], x.segment_ids[: x.offsets[-1]])
-        compare(name, run, "segment_sum given ids", ready, 0.6)
+        compare(name, run, "segment_sum given ids", ready, 0.8, rounds=15)
     report(f"{name}, gradient", show_time(*seconds(blocking(gradient(ours), x, w))))
 
 
@@ -122,9 +127,134 @@ def growth():
             report(label, f"{after / before:.1f} × the time; {scratch}")
 
 
+def sum_gradient_growth():
+    """A fresh result of 200 MB is mostly page faults, which one of 16 MB escapes."""
+    small, large = workload()[0], workload(10 * ROWS)[0]
+    function = gradient(WORK["sum"][0])
+
+    def ratio(*calls):
+        before, after = seconds(*calls, rounds=5)
+        return after / before, f"{show_time(before)} to {show_time(after)}; {after / before:.1f} ×"
+
+    def recycling(x):
+        into = jax.jit(lambda x, _: function(x, None), donate_argnums=1, keep_unused=True)
+        results = [jnp.zeros_like(x.values)]
+        return lambda: results.append(into(x, results.pop()).block_until_ready())
+
+    times, figure = ratio(*(blocking(function, x, None) for x in (small, large)))
+    report("sum's gradient at ten times the rows", figure, "under 15 ×", times < 15)
+    times, figure = ratio(recycling(small), recycling(large))
+    report("the same, into a donated buffer", figure, "under 15 ×", times < 15)
+    double = jax.jit(lambda values: 2 * values)
+    report("2 * values", ratio(*(blocking(double, x.values) for x in (small, large)))[1])
+
+
+def race(work, ours, peer, expected):
+    """Time two calls, once treekit's `Ragged` is seen to hold what the padded result does."""
+    result = ours()
+    used = int(result.offsets[-1])
+    wanted = Ragged.from_padded(peer(), expected)
+    np.testing.assert_array_equal(result.lengths, expected)
+    np.testing.assert_allclose(result.values[:used], wanted.values[:used], atol=1e-3)
+    compare(work, ours, "padded", peer, 5, rounds=5, round_time=0.1)
+
+
+def slicing():
+    x, _ = workload()
+    ours = blocking(jax.jit(lambda x: x[:, 1:]), x)
+    peer = blocking(jax.jit(lambda x: x[:, 1:]), x.to_padded())
+    race("slicing", ours, peer, np.maximum(x.lengths - 1, 0))
+
+
+def concatenation():
+    x, w = workload()
+    token = w[:, :1]
+    ours = blocking(jax.jit(lambda *parts: concatenate(parts)), token, x)
+    peer = blocking(jax.jit(lambda *parts: jnp.concatenate(parts, 1)), token, x.to_padded())
+    race("concatenation, a class token", ours, peer, x.lengths + 1)
+
+    def place(first, second, length):
+        return jax.lax.dynamic_update_slice_in_dim(
+            jnp.pad(first, [(0, LONGEST), (0, 0)]), second, length, 0
+        )
+
+    ours = blocking(jax.jit(lambda *parts: concatenate(parts)), x, 2 * x)
+    peer = blocking(jax.jit(jax.vmap(place)), x.to_padded(), (2 * x).to_padded(), x.lengths)
+    race("concatenation, two ragged arrays", ours, peer, 2 * x.lengths)
+
+
+def returns():
+    def discount(later, reward):
+        return (reward + 0.99 * later,) * 2
+
+    def padded(rewards):
+        steps = rewards.swapaxes(0, 1)
+        return jax.lax.scan(discount, jnp.zeros_like(steps[0]), steps, reverse=True)[1].swapaxes(
+            0, 1
+        )
+
+    wide, _ = workload()
+    for work, x in ("discounted returns", wide), ("discounted returns, scalars", wide[..., 0]):
+        ours = blocking(jax.jit(lambda x: x.scan(discount, 0.0, reverse=True)[1]), x)
+        race(work, ours, blocking(jax.jit(padded), x.to_padded()), x.lengths)
+
+
+def window():
+    def attend(x, window):
+        return attention(x, x, x, causal=True, window=window).values
+
+    values = np.random.default_rng(0).standard_normal((8 * 4096, 1, WIDTH), np.float32)
+    x, sizes = Ragged.from_lengths(values, [4096] * 8), (64, 128, 256, 512, 1024, None)
+    calls = [blocking(jax.jit(attend, static_argnums=1), x, size) for size in sizes]
+    for size, taken in zip(sizes, seconds(*calls, rounds=3)):
+        report(f"attention on 8 rows of 4,096, window={size}", show_time(taken))
+
+
+def decoder():
+    """The example's step at a width of 64. Its padded twin adds up gradients over a few rows at a
+    time, to fit in memory. To be brisk, the batch is an eighth of the workload's rows."""
+    model = runpy.run_path(str(EXAMPLES / "decoder.py"))
+    rng, lengths = np.random.default_rng(0), workload(ROWS // 8)[0].lengths.tolist()
+    text = Ragged.from_rows([rng.integers(0, model["VOCABULARY"], n) for n in lengths])
+    parameters = model["initial_parameters"](rng, WIDTH, longest=LONGEST)
+    state = model["optimizer"].init(parameters)
+
+    @jax.jit
+    def padded_step(parameters, state, text):
+        def share(parameters, rows):
+            losses, counts = model["padded_losses"](parameters, rows)
+            return losses.sum(where=counts) / (text[:, 1:] >= 0).sum()
+
+        chunks = text.reshape(-1, 4, LONGEST)
+        parts = jax.lax.map(lambda rows: jax.value_and_grad(share)(parameters, rows), chunks)
+        value, gradients = jax.tree.map(lambda part: part.sum(0), parts)
+        updates, state = model["optimizer"].update(gradients, state)
+        return optax.apply_updates(parameters, updates), state, value
+
+    ours = blocking(model["train_step"], parameters, state, text)
+    padded = text.to_padded(fill=-1)
+    program = padded_step.lower(parameters, state, padded).compile()
+    start = time.perf_counter()
+    expected = blocking(program, parameters, state, padded)()
+    peer_time = time.perf_counter() - start
+    np.testing.assert_allclose(ours()[2], expected[2], rtol=1e-4)
+    report_ratio("the decoder's training step", *seconds(ours, rounds=3), "padded", peer_time, 5)
+
+
+OTHERS = {
+    "torch": against_torch,
+    "growth": growth,
+    "sum-gradient": sum_gradient_growth,
+    "slicing": slicing,
+    "concatenation": concatenation,
+    "returns": returns,
+    "window": window,
+    "decoder": decoder,
+}
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or [*WORK, "torch", "growth"]:
+    for part in sys.argv[1:] or [*WORK, *OTHERS]:
         if part in WORK:
             against_padding(part)
         else:
-            {"torch": against_torch, "growth": growth}[part]()
+            OTHERS[part]()

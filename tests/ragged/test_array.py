@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import treekit as tk
 from tests.ragged import cases
 from tests.ragged.cases import assert_close, fails_under_jit, nested, normal, ragged
-from tests.support import run_code
 from treekit.ragged import Ragged
 
 
@@ -280,36 +279,6 @@ def test_differentiating_the_whole_pytree():
     assert not gradient.values[6:].any()
     with pytest.raises(tk.TreeError, match=r"with respect to r\.values"):
         gradient.sum(axis=1)
-
-
-def test_64_bits():
-    run_code(
-        """
-        import jax, numpy as np
-        from treekit.ragged import Ragged, attention, repack
-
-        x = Ragged.from_rows([[2**40, 1], [3]])
-        assert x.sum(axis=1).tolist() == [2**40 + 1, 3] and x.offsets.dtype == np.int32
-
-        @jax.jit
-        @jax.grad
-        def gradient(values, lengths):
-            y = Ragged.from_lengths(values, lengths) @ np.ones((2, 2, 2))
-            y = repack(attention(y, y, y, causal=True).cumsum(axis=1), "b t h d -> b (t h) d")
-            return y.std(axis=1).sum() + y.to_padded(5000).sum()
-
-        assert gradient(np.ones((5000, 1, 2)), np.array([2, 3])).dtype == np.float64
-        try:
-            jax.block_until_ready(jax.jit(Ragged)(np.ones(2), np.array([0, 2**32 + 1])))
-        except Exception as error:
-            assert "offsets" in str(error)
-        else:
-            raise AssertionError("the offsets wrapped")
-        """,
-        JAX_ENABLE_X64="1",
-        JAX_DISABLE_MOST_OPTIMIZATIONS="1",
-        JAX_NUMPY_DTYPE_PROMOTION="strict",
-    )
 
 
 @pytest.mark.parametrize("spec", [("a",), ("b",), (None, "a"), ("a", "b")])

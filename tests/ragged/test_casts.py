@@ -47,11 +47,21 @@ def test_a_number_that_would_change_is_refused(build):
 
 
 def test_floats_round_and_keep_their_infinities():
-    numbers = [0.1, 1e-300, np.inf, -np.inf, np.nan, 2**30]
+    numbers = [0.1, np.inf, -np.inf, np.nan, 2**30]
     np.testing.assert_array_equal(R([numbers])[0], np.array(numbers, np.float32))
     assert ones(np.float16).to_padded(fill=-65510.0).tolist() == [[1], [-65504]]
     assert (ones(jnp.bfloat16) * 257)[0].tolist() == [256]
     assert (ones(np.uint8) / 512)[0].tolist() == [1 / 512]
+
+
+@pytest.mark.parametrize("number", [1e-300, 1766000001.0])
+def test_rounding_that_loses_a_number_or_its_units_warns(number):
+    for build in R, lambda rows: Ragged(rows[0], [0, 1]), lambda rows: R([np.array(rows[0])]):
+        with pytest.warns(tk.LossWarning, match="underflows|whole units"):
+            assert build([[number]]).values[0] == np.float32(number)
+    for leaf in number, np.array([number]):
+        with pytest.warns(tk.LossWarning, match=r"^log\.time: "):
+            pack([{"log": {"time": leaf}}])
 
 
 def test_empty_rows_of_a_dtype_with_no_infinity():

@@ -1,6 +1,8 @@
+"""Whole programs, each in a process of its own."""
+
 import pytest
 
-from tests.support import EXAMPLES, require, run_python
+from tests.support import EXAMPLES, require, run_code, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -24,3 +26,38 @@ def test_the_decoder_matches_padding_trains_and_generates():
         "A cache holds the keys and values of the tokens so far.",
         "Every row sees only itself, however long its neighbours are.",
     ]
+
+
+def test_64_bits():
+    run_code(
+        """
+        import jax, numpy as np
+        from treekit.ragged import Ragged, attention, concatenate, repack
+
+        x = Ragged.from_rows([[2**40, 1], [3]])
+        assert x.sum(axis=1).tolist() == [2**40 + 1, 3] and x.offsets.dtype == np.int32
+
+        @jax.jit
+        @jax.grad
+        def gradient(values, lengths):
+            y = Ragged.from_lengths(values, lengths) @ np.ones((2, 2, 2))
+            y = repack(attention(y, y, y, causal=True).cumsum(axis=1), "b t h d -> b (t h) d")
+            y = concatenate([y[:, 1:], y.filter(y[..., 0] > 0).reverse()])[lengths % 2]
+            y = y.scan(lambda total, x: (total + x,) * 2, 0)[1]
+            y *= y.positions.astype(float)[..., None]
+            assert y.argmax().dtype == np.int64 and y.offsets.dtype == np.int32
+            y += y[:, :1].last(0)[:, None]
+            return y.std(axis=1).sum() + y.to_padded(5000).sum()
+
+        assert gradient(np.ones((5000, 1, 2)), np.array([2, 3])).dtype == np.float64
+        try:
+            jax.block_until_ready(jax.jit(Ragged)(np.ones(2), np.array([0, 2**32 + 1])))
+        except Exception as error:
+            assert "offsets" in str(error)
+        else:
+            raise AssertionError("the offsets wrapped")
+        """,
+        JAX_ENABLE_X64="1",
+        JAX_DISABLE_MOST_OPTIMIZATIONS="1",
+        JAX_NUMPY_DTYPE_PROMOTION="strict",
+    )

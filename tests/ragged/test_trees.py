@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import treekit as tk
 from tests.ragged.cases import assert_close, nested, normal, ragged
+from tests.support import require
 from treekit.ragged import Ragged, pack, unpack
 
 
@@ -95,6 +96,33 @@ def test_a_registry_of_optree():
 def test_trees_that_do_not_agree(other, message):
     with pytest.raises(tk.TreeError, match=message):
         pack([episode(1), other])
+
+
+def test_torch_tensors_are_rows():
+    torch = require("torch")
+    rows = [torch.ones(2, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.bfloat16)]
+    batch = pack([{"x": row, "first": row[0]} for row in rows])
+    assert batch["x"].dtype == Ragged.from_rows(rows).dtype == jnp.bfloat16
+    assert (batch["x"].to_padded().tolist(), batch["first"].tolist()) == ([[1, 1], [0, 0]], [1, 0])
+    with pytest.raises(tk.TreeError, match=r"^x: "):
+        pack([{"x": torch.ones(2, device="meta")}])
+
+
+def test_leaves_that_can_not_be_read_whole():
+    class Measured(np.ndarray):
+        pass
+
+    measured, deleted = np.ones(2).view(Measured), jnp.ones(2)
+    measured.unit = "m"
+    deleted.delete()
+    for leaf, message in (measured, "unit"), (deleted, "deleted"):
+        with pytest.raises(tk.TreeError, match=f"^x: this .*{message}"):
+            pack([{"x": leaf}])
+        for build in (lambda x: Ragged.from_rows([x])), (lambda x: Ragged(x, [0, 1])):
+            with pytest.raises(tk.TreeError, match=message):
+                build(leaf)
+    with pytest.raises(tk.TreeError, match=r"^x: this .*deleted"):
+        unpack({"x": deleted})
 
 
 def test_other_bad_input():

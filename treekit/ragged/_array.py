@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from treekit._core.dtypes import Array, DType, PyTree, dtype_kind
 from treekit._core.errors import tree_error
-from treekit._core.leaves import dtype_kind
 from treekit._core.paths import show_value
 from treekit.ragged import (
     _arrow,
@@ -26,24 +26,27 @@ from treekit.ragged import (
     _rows,
     _scan,
 )
-from treekit.ragged._casts import cast
-from treekit.ragged._checks import Array, is_traced
+from treekit.ragged._checks import is_traced
+from treekit.ragged._elementwise import Operator
 from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, numeric, to_jax
+from treekit.ragged._values import adopt, cast, read, to_jax
 
 Carry = TypeVar("Carry")
+Data: TypeAlias = ArrayLike | Sequence[object]
+RaggedOrArray: TypeAlias = Any
+"""Which one it is depends on the number of ragged levels, which a type does not say."""
 _DENSE_REMEDY = "Use r.map(function) on its elements, its methods along its rows, or r.to_padded()."
 
 
-def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Ragged]:
-    def method(self: Ragged, other: Any) -> Any:
+def _binary(function: Operator, reflected: bool = False) -> Callable[..., Ragged]:
+    def method(self: Ragged, other: object) -> Ragged:
         if isinstance(other, Ragged | jax.Array | np.ndarray | np.generic):
-            other = open_array(other)
+            operand: Packed | _elementwise.Number = open_array(other)
         elif isinstance(other, _elementwise.Number):
-            _check_number(function, self.dtype, other)
+            _check_number(function, self.dtype, operand := other)
         elif isinstance(other, list | tuple | range):
             raise tree_error(
                 None,
@@ -51,32 +54,32 @@ def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[.
                 "Convert it first, with Ragged.from_rows(rows) or jnp.array(numbers).",
             )
         else:
-            return NotImplemented
-        operands = (other, open_array(self)) if reflected else (open_array(self), other)
-        return close_array(_elementwise.apply(function, operands))
+            return NotImplemented  # type: ignore[no-any-return]
+        operands = (operand, open_array(self)) if reflected else (open_array(self), operand)
+        return close_ragged(_elementwise.apply(function, operands))
 
     return method
 
 
-def _check_number(function: Callable[..., Any], dtype: Any, number: Any) -> None:
+def _check_number(function: Operator, dtype: DType, number: complex) -> None:
     """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
     if dtype_kind(dtype) == "key":
         return
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(dtype, 1.0 if function is jnp.true_divide else 0, number)
     may_round = isinstance(number, int) and dtype_kind(dtype) != "integer"
-    cast(numeric(float(number) if may_round else number), dtype)
+    cast(read(float(number.real) if may_round else number), dtype, warn=False)
 
 
-def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Ragged], Callable[..., Ragged]]:
+def _both_ways(function: Operator) -> tuple[Callable[..., Ragged], Callable[..., Ragged]]:
     return _binary(function), _binary(function, reflected=True)
 
 
-def _unary(function: Callable[..., Any]) -> Callable[..., Ragged]:
+def _unary(function: Operator) -> Callable[..., Ragged]:
     return lambda self: close_ragged(_elementwise.apply(function, [open_array(self)]))
 
 
-def _refuse_as_dense(*_: Any, **__: Any) -> NoReturn:
+def _refuse_as_dense(*_: object, **__: object) -> NoReturn:
     raise tree_error(
         None,
         "a Ragged is not a dense array, and a function of one would see its spare capacity.",
@@ -112,15 +115,15 @@ class Ragged:
     """
 
     __slots__ = ("__weakref__", "_offsets", "_values")
-    _values: Any
-    _offsets: Any
+    _values: RaggedOrArray
+    _offsets: jax.Array
 
-    def __init__(self, values: Any, offsets: Any) -> None:
+    def __init__(self, values: Data | Ragged, offsets: Data) -> None:
         self._values = _storable(values)
         self._offsets = adopt(_offsets.valid_offsets(offsets, len(self._values)))
 
     @classmethod
-    def from_rows(cls, rows: Iterable[Any], capacity: Sizes = None) -> Ragged:
+    def from_rows(cls, rows: Iterable[object], capacity: Sizes = None) -> Ragged:
         """Pack arrays that differ along their first axis.
 
         >>> r = tk.ragged.Ragged.from_rows([np.ones((10, 3)), np.ones((20, 3))])
@@ -130,10 +133,10 @@ class Ragged:
         A row may also be a list or a `Ragged`; each level of lists is a ragged level. Unless it is
         given, each level's capacity is the first of 8, 12, 16, 24, 32, 48, ... that is enough.
         """
-        return close_ragged(_rows.from_rows(list(rows), capacity, _open_row))
+        return close_ragged(_rows.from_rows(list(rows), capacity, open_row))
 
     @classmethod
-    def from_lengths(cls, values: Any, lengths: Any) -> Ragged:
+    def from_lengths(cls, values: Data | Ragged, lengths: Data) -> Ragged:
         """Cut packed `values` into rows. Any that are left over are the spare capacity.
 
         >>> tk.ragged.Ragged.from_lengths(jnp.arange(4), [1, 2]).offsets.tolist()
@@ -143,7 +146,7 @@ class Ragged:
         return assemble((values, adopt(_offsets.from_lengths(lengths, len(values)))))
 
     @classmethod
-    def from_padded(cls, x: Any, lengths: Any) -> Ragged:
+    def from_padded(cls, x: Data, lengths: Data) -> Ragged:
         """Take the first `lengths[i]` elements of each `x[i]`. The capacity is all that `x` holds.
 
         >>> tk.ragged.Ragged.from_padded(jnp.array([[1, 0], [2, 3]]), [1, 2]).values.tolist()
@@ -154,7 +157,7 @@ class Ragged:
         return close_ragged(_padded.from_padded(x, lengths))
 
     @classmethod
-    def from_arrow(cls, a: Any, dtype: Any = None) -> Ragged:
+    def from_arrow(cls, a: _arrow.Arrow, dtype: DTypeLike | None = None) -> Ragged:
         """Read a pyarrow array of lists, or a chunked one, sharing its memory where JAX can.
 
         >>> import pyarrow as pa
@@ -165,11 +168,11 @@ class Ragged:
         """
         return close_ragged(_arrow.from_arrow(a, dtype))
 
-    def to_rows(self) -> list[Any]:
+    def to_rows(self) -> list[RaggedOrArray]:
         """Each row as an array, or as a `Ragged` if there are more levels."""
         return [close_array(row) for row in _rows.to_rows(open_array(self), 0, len(self))]
 
-    def to_padded(self, length: Sizes = None, fill: Any = 0) -> jax.Array:
+    def to_padded(self, length: Sizes = None, fill: ArrayLike = 0) -> jax.Array:
         """A dense array, with every row filled up to `length` or to the longest row.
 
         >>> tk.ragged.Ragged.from_rows([[1], [2, 3]]).to_padded(fill=-1).tolist()
@@ -179,7 +182,7 @@ class Ragged:
         """
         return _padded.to_padded(open_array(self), length, fill)
 
-    def to_arrow(self) -> Any:
+    def to_arrow(self) -> _arrow.Arrow:
         """A pyarrow `ListArray`, which on a CPU shares this array's memory."""
         return _arrow.to_arrow(open_array(self))
 
@@ -187,7 +190,7 @@ class Ragged:
         """The same rows with room for `n` elements. A tuple sets each level, outermost first."""
         return close_ragged(open_array(self).with_capacity(n))
 
-    def with_values(self, values: ArrayLike | Ragged) -> Ragged:
+    def with_values(self, values: Data | Ragged) -> Ragged:
         """The same rows over other `values`, which have the length of `r.values`.
 
         >>> tokens = tk.ragged.Ragged.from_rows([[1, 2], [3]])
@@ -213,7 +216,7 @@ class Ragged:
         return close_ragged(packed._replace(values=packed.zeroed().astype(dtype)))
 
     @property
-    def values(self) -> Any:
+    def values(self) -> RaggedOrArray:
         """The rows end to end, then the spare capacity."""
         return self._values
 
@@ -254,19 +257,22 @@ class Ragged:
 
     @property
     def ndim(self) -> int:
+        """The number of axes, ragged ones included."""
         return len(self.shape)
 
     @property
-    def dtype(self) -> Any:
-        return self._values.dtype
+    def dtype(self) -> DType:
+        """The dtype of the values."""
+        dtype: DType = self._values.dtype
+        return dtype
 
     def __len__(self) -> int:
         return int(self._offsets.shape[-1]) - 1
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[RaggedOrArray]:
         return iter(self.to_rows())
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> RaggedOrArray:
         """Index as in NumPy. Along a ragged axis, an index or a slice applies to each row.
 
         >>> r = tk.ragged.Ragged.from_rows([[1, 2, 3], [4]])
@@ -278,7 +284,7 @@ class Ragged:
         """
         return close_array(_index.index(open_array(self), index))
 
-    def take(self, rows: ArrayLike | Sequence[int], capacity: Sizes = None) -> Ragged:
+    def take(self, rows: Data, capacity: Sizes = None) -> Ragged:
         """`r[rows]` with room for `capacity` elements, since rows that repeat may need more.
 
         >>> tk.ragged.Ragged.from_rows([[1, 2, 3], [4]]).take([0, 0, 0, 1], capacity=10)
@@ -288,7 +294,7 @@ class Ragged:
         """
         return close_ragged(_index.take(open_array(self), rows, capacity))
 
-    def first(self, fill: ArrayLike) -> Any:
+    def first(self, fill: ArrayLike) -> RaggedOrArray:
         """The first element of each innermost row, or `fill` for an empty one.
 
         >>> tk.ragged.Ragged.from_rows([[1, 2], []]).first(-1).tolist()
@@ -296,7 +302,7 @@ class Ragged:
         """
         return close_array(_index.edge(open_array(self), fill, last=False))
 
-    def last(self, fill: ArrayLike) -> Any:
+    def last(self, fill: ArrayLike) -> RaggedOrArray:
         """The last element of each innermost row, or `fill` for an empty one."""
         return close_array(_index.edge(open_array(self), fill, last=True))
 
@@ -318,10 +324,10 @@ class Ragged:
 
     def scan(
         self,
-        fn: Callable[[Carry, jax.Array], tuple[Carry, Any]],
+        fn: Callable[[Carry, jax.Array], tuple[Carry, PyTree]],
         init: Carry,
         reverse: bool = False,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """`jax.lax.scan` within each innermost row. Every row starts from `init`.
 
         >>> rewards = tk.ragged.Ragged.from_rows([[0.0, 0.0, 4.0], [1.0]])
@@ -339,7 +345,7 @@ class Ragged:
         carries, ys = _scan.scan(packed, fn, init, bool(reverse))
         return _over(packed.levels[:-1], carries), _over(packed.levels, ys)
 
-    def map(self, fn: Callable[..., Any], *others: Ragged) -> Any:
+    def map(self, fn: Callable[..., PyTree], *others: Ragged) -> PyTree:
         """Call `fn` on each element, under `jax.vmap`.
 
         >>> r = tk.ragged.Ragged.from_rows([np.ones((2, 3)), np.ones((1, 3))])
@@ -352,7 +358,7 @@ class Ragged:
         packed, outputs = _elementwise.map_elements(fn, [*map(open_array, (self, *others))])
         return _over(packed.levels, outputs)
 
-    def sum(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+    def sum(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """Add up each row, or along other axes as in NumPy. An empty row gives 0.
 
         >>> r = tk.ragged.Ragged.from_rows([[1, 2], [3]])
@@ -364,19 +370,23 @@ class Ragged:
         """
         return self._reduced("sum", axis, keepdims)
 
-    def mean(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+    def mean(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """The mean, with axes as in `sum`. An empty row gives 0."""
         return self._reduced("mean", axis, keepdims)
 
-    def max(self, axis: Axis = 1, keepdims: bool = False, initial: Any = None) -> Any:
+    def max(
+        self, axis: Axis = 1, keepdims: bool = False, initial: ArrayLike | None = None
+    ) -> RaggedOrArray:
         """The largest of `initial` and the values. By default `initial` is the dtype's lowest."""
         return self._reduced("max", axis, keepdims, initial)
 
-    def min(self, axis: Axis = 1, keepdims: bool = False, initial: Any = None) -> Any:
+    def min(
+        self, axis: Axis = 1, keepdims: bool = False, initial: ArrayLike | None = None
+    ) -> RaggedOrArray:
         """The smallest of `initial` and the values. By default `initial` is the dtype's highest."""
         return self._reduced("min", axis, keepdims, initial)
 
-    def argmax(self, axis: int | None = 1, keepdims: bool = False) -> Any:
+    def argmax(self, axis: int | None = 1, keepdims: bool = False) -> RaggedOrArray:
         """Where in each row its first largest value is. An empty row gives -1.
 
         >>> tk.ragged.Ragged.from_rows([[1, 5, 5], [], [2]]).argmax().tolist()
@@ -384,19 +394,19 @@ class Ragged:
         """
         return close_array(_reduce.arg_extreme("max", open_array(self), axis, keepdims))
 
-    def argmin(self, axis: int | None = 1, keepdims: bool = False) -> Any:
+    def argmin(self, axis: int | None = 1, keepdims: bool = False) -> RaggedOrArray:
         """Where in each row its first smallest value is. An empty row gives -1."""
         return close_array(_reduce.arg_extreme("min", open_array(self), axis, keepdims))
 
-    def var(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+    def var(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """The population variance, with axes as in `sum`. An empty row gives 0."""
         return self._reduced("var", axis, keepdims)
 
-    def std(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+    def std(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """The root of `var`. Where that is 0, so is the derivative."""
         return self._reduced("std", axis, keepdims)
 
-    def logsumexp(self, axis: Axis = 1, keepdims: bool = False) -> Any:
+    def logsumexp(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """`log(sum(exp(r)))` without overflow, with axes as in `sum`. An empty row gives -inf."""
         return self._reduced("logsumexp", axis, keepdims)
 
@@ -408,17 +418,19 @@ class Ragged:
         """Running totals along the last ragged axis, or along a dense one."""
         return close_ragged(_reduce.cumsum(open_array(self), axis))
 
-    def _reduced(self, name: str, axis: Axis, keepdims: bool, initial: Any = None) -> Any:
+    def _reduced(
+        self, name: _reduce.Reduction, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
+    ) -> RaggedOrArray:
         return close_array(_reduce.reduce(name, open_array(self), axis, keepdims, initial))
 
-    def __matmul__(self, w: Any) -> Ragged:
+    def __matmul__(self, w: Data | Ragged) -> Ragged:
         """Every element times `w`, `[d, e]`; or each row times its own matrix.
 
         Those are `[rows, d, e]`, or a `Ragged` whose rows are all `[d, e]`.
         """
         return close_ragged(_matmul.matmul(open_array(self), open_array(w)))
 
-    def __rmatmul__(self, w: Any) -> NoReturn:
+    def __rmatmul__(self, w: object) -> NoReturn:
         raise tree_error(
             None, "w @ r needs a dense r.", "Write r @ w.T, or r.map(lambda element: w @ element)."
         )
@@ -445,7 +457,7 @@ class Ragged:
     __array_priority__ = 1000  # NumPy's operators defer to ours.
     __array__ = __array_function__ = _refuse_as_dense
 
-    def __jax_array__(self) -> Any:
+    def __jax_array__(self) -> _NotDense:
         return _NotDense()
 
     def __bool__(self) -> NoReturn:
@@ -468,45 +480,49 @@ class Ragged:
         return f"Ragged({self.dtype}{list(self.shape)}, lengths={lengths}, capacity={capacity})"
 
 
-def _over(levels: tuple[Array, ...], tree: object) -> Any:
+def _over(levels: tuple[Array, ...], tree: PyTree) -> PyTree:
     """Each leaf of `tree` as the values of these levels. They share their offsets."""
     shared = tuple(map(adopt, levels))
     return jax.tree.map(lambda values: close_array(Packed(shared, values)), tree)
 
 
 def _is_level(offsets: object) -> bool:
-    return isinstance(offsets, Array) and offsets.ndim == 1 and offsets.dtype.kind in "iu"
+    return (
+        isinstance(offsets, jax.Array | np.ndarray)
+        and offsets.ndim == 1
+        and offsets.dtype.kind in "iu"
+    )
 
 
-def _open_row(row: Any) -> Any:
+def open_row(row: object) -> object:
     return open_array(row) if isinstance(row, Ragged) else row
 
 
-def _storable(values: Any) -> Any:
+def _storable(values: object) -> Ragged | jax.Array:
     if isinstance(values, Ragged):
         return values
-    if getattr(values, "shape", ()):
-        _offsets.check_count(values.shape[0])
+    if isinstance(values, np.ndarray | jax.Array) and values.ndim:
+        _offsets.check_count(len(values))
     array = to_jax(values)
     if not array.ndim:
         raise tree_error(None, "values is a scalar.", "Pass the rows' elements along a first axis.")
     return array
 
 
-def assemble(children: Iterable[Any]) -> Ragged:
+def assemble(children: Iterable[PyTree]) -> Ragged:
     ragged = object.__new__(Ragged)
     ragged._values, ragged._offsets = children
     return ragged
 
 
-def open_array(array: Any) -> Packed:
+def open_array(array: object) -> Packed:
     """A `Ragged` or a dense array as a `Packed`.
 
     Tree tools rebuild a `Ragged` around any leaves, so concrete ones are checked again here.
     """
     if not isinstance(array, Ragged):
         return Packed((), to_jax(array))
-    offsets = array._offsets
+    offsets: Array = array._offsets
     if not _is_level(offsets):
         raise tree_error(
             None,
@@ -516,7 +532,7 @@ def open_array(array: Any) -> Packed:
         )
     inner = open_array(_storable(array._values))
     if not is_traced(offsets) or offsets.dtype != np.int32:
-        offsets = _offsets.valid_offsets(offsets, inner.shape[0])
+        offsets = _offsets.valid_offsets(offsets, inner.rows)
     return Packed((offsets, *inner.levels), inner.values)
 
 
@@ -525,7 +541,7 @@ def close_ragged(packed: Packed) -> Ragged:
     return assemble((close_array(Packed(tuple(inner), packed.values)), adopt(outer)))
 
 
-def close_array(packed: Packed) -> Any:
+def close_array(packed: Packed) -> RaggedOrArray:
     """A `Ragged`, or an array if `packed` has no levels."""
     return close_ragged(packed) if packed.levels else packed.values
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
+from treekit._core.dtypes import Array
 from treekit._core.errors import import_extra, tree_error
+from treekit._core.memory import aligned_empty
 from treekit.ragged import _offsets
-from treekit.ragged._casts import cast
 from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed
-from treekit.ragged._values import adopt, aligned_zeros
+from treekit.ragged._values import adopt, cast
+
+Arrow: TypeAlias = Any
+"""A pyarrow array. pyarrow is optional, and has no type stubs."""
 
 
-def from_arrow(array: Any, dtype: Any) -> Packed:
+def from_arrow(array: Arrow, dtype: DTypeLike | None) -> Packed:
     pa = import_extra("pyarrow", "pyarrow", "Ragged.from_arrow")
     if not isinstance(array, pa.Array | pa.ChunkedArray):
         raise tree_error(
@@ -29,7 +35,7 @@ def from_arrow(array: Any, dtype: Any) -> Packed:
     chunks = [chunk for chunk in chunks if len(chunk)] or [pa.array([], array.type)]
     lists = pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType
     # Each level's offsets, or its one length if it is a fixed-size list; and its number of rows.
-    levels: list[tuple[Any, int]] = []
+    levels: list[tuple[Array | int, int]] = []
     while True:
         _refuse_nulls(chunks, len(levels))
         kind, rows = chunks[0].type, sum(map(len, chunks))
@@ -47,16 +53,15 @@ def from_arrow(array: Any, dtype: Any) -> Packed:
             "Pass an array of lists. For an extension type, pass its storage.",
         )
     shape = [rows]
-    while len(levels) > 1 and isinstance(levels[-1][0], int):
-        size, rows = levels.pop()
-        shape[:1] = rows, size
+    while len(levels) > 1 and isinstance(size := levels[-1][0], int):
+        shape[:1] = levels.pop()[1], size
     offsets = [
         _offsets.uniform(rows, level) if isinstance(level, int) else level for level, rows in levels
     ]
     return Packed(tuple(offsets), adopt(_read_values(pa, chunks, dtype).reshape(shape)))
 
 
-def _refuse_nulls(chunks: list[Any], axis: int) -> None:
+def _refuse_nulls(chunks: list[Arrow], axis: int) -> None:
     if nulls := sum(chunk.null_count for chunk in chunks):
         raise tree_error(
             None,
@@ -65,10 +70,10 @@ def _refuse_nulls(chunks: list[Any], axis: int) -> None:
         )
 
 
-def _read_offsets(pa: Any, chunks: list[Any]) -> Any:
+def _read_offsets(pa: ModuleType, chunks: list[Arrow]) -> Array:
     first = chunks[0]
     if len(chunks) == 1 and len(first) and isinstance(first, pa.ListArray):
-        offsets = first.offsets.to_numpy()
+        offsets: Array = first.offsets.to_numpy()
         if offsets[0] == 0:
             _offsets.valid_offsets(offsets, len(first.values))
             return offsets
@@ -76,7 +81,7 @@ def _read_offsets(pa: Any, chunks: list[Any]) -> Any:
     return _offsets.from_lengths(lengths, int(lengths.sum(dtype=np.int64)))
 
 
-def _read_values(pa: Any, chunks: list[Any], dtype: Any) -> Any:
+def _read_values(pa: ModuleType, chunks: list[Arrow], dtype: DTypeLike | None) -> Array:
     kind = chunks[0].type
     if pa.types.is_null(kind):  # Arrow's type for lists that are all empty.
         pieces = [np.zeros(0, jax.dtypes.canonicalize_dtype(float))]
@@ -95,13 +100,13 @@ def _read_values(pa: Any, chunks: list[Any], dtype: Any) -> Any:
             f"JAX would narrow {dtype} values to {narrow}.",
             f"Ask for that with dtype=jnp.{narrow}, or turn on jax_enable_x64.",
         )
-    pieces = [cast(piece, dtype) for piece in pieces]
-    if len(pieces) == 1:
-        return pieces[0]
-    return np.concatenate(pieces, out=aligned_zeros((sum(map(len, pieces)),), dtype))
+    parts = [cast(piece, dtype) for piece in pieces]
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts, out=aligned_empty((sum(map(len, pieces)),), dtype))
 
 
-def to_arrow(packed: Packed) -> Any:
+def to_arrow(packed: Packed) -> Arrow:
     pa = import_extra("pyarrow", "pyarrow", "Ragged.to_arrow")
     if is_traced(packed.values, *packed.levels):
         raise tree_error(None, "a traced Ragged has no data to export.", "Export it outside jit.")
@@ -110,9 +115,9 @@ def to_arrow(packed: Packed) -> Any:
         raise tree_error(
             None,
             f"Arrow has no type for {dtype}.",
-            "Convert the values first, as in r.map(lambda x: x.astype(jnp.float32)).",
+            "Convert the values first, as in r.astype(jnp.float32).",
         )
-    levels, count = [], packed.shape[0]
+    levels, count = [], packed.rows
     for offsets in packed.levels:
         levels.append(np.asarray(offsets)[: count + 1])
         count = int(levels[-1][-1])

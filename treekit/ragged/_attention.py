@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from treekit._core.dtypes import Array, PyTree, dtype_kind
 from treekit._core.errors import tree_error
-from treekit._core.leaves import dtype_kind
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
@@ -54,7 +53,8 @@ def attention(
     right = _offsets.with_rows(key.tight()[-1], len(left) - 1)
     if reach != (None, None):
         left = _offsets.no_longer(left, right, query.depth)
-    tile = tuple(tile_size(len(x.values), len(left) - 1, 16, largest=64) for x in (query, key))
+    height, width = (tile_size(len(x.values), len(left) - 1, 16, largest=64) for x in (query, key))
+    tile = height, width
     lanes = ACCELERATOR_LANES
     if _segments.on_cpu():
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
@@ -89,9 +89,9 @@ def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
         q.depth == k.depth == v.depth > 0
         and q.values.ndim == k.values.ndim == v.values.ndim == 3
         and q.shape[0] == k.shape[0] == v.shape[0]
-        and q.shape[-1] == k.shape[-1] > 0
-        and k.shape[-2] == v.shape[-2] > 0
-        and q.shape[-2] % k.shape[-2] == 0
+        and q.values.shape[2] == k.values.shape[2] > 0
+        and k.values.shape[1] == v.values.shape[1] > 0
+        and q.values.shape[1] % k.values.shape[1] == 0
     ):
         raise tree_error(
             None,
@@ -108,8 +108,8 @@ def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    left: Any,
-    right: Any,
+    left: Array,
+    right: Array,
     scale: ArrayLike,
     reach: tuple[int | None, int | None],
     tile: tuple[int, int],
@@ -122,25 +122,28 @@ def _attend(
     # The spare capacity must not reach the gradient of `scale`.
     q = where(_segments.indices(capacity) < left[-1], q) * jnp.asarray(scale, q.dtype)
     grouped = q.reshape(capacity, k.shape[1], heads // k.shape[1], size)
-    plan = functools.partial(TileSum, tile=tile, lanes=lanes, reach=reach)
-    weighted, total, _ = _softmax_sums(plan, *varying_alike(left, right, grouped, k, v))
+    loop = functools.partial(TileSum, tile=tile, lanes=lanes, reach=reach)
+    weighted, total, _ = _softmax_sums(loop, *varying_alike(left, right, grouped, k, v))
     result = weighted / where(total != 0, total, 1)[..., None]
     return jnp.reshape(result, (capacity, heads, v.shape[-1])).astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _softmax_sums(plan: Any, left: Any, right: Any, q: Any, k: Any, v: Any) -> Any:
-    """Each query's sums of `exp(score - peak) * v` and of `exp(score - peak)`, and its `peak`."""
-    online = plan(_sums_and_peak, (LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
-    return tuple(online(left, right, q, k, v))
+def _softmax_sums(loop: Callable[..., TileSum], *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Each query's sums of `exp(score - peak) * v` and of `exp(score - peak)`, and its `peak`.
+
+    `arrays` are the offsets of each side, then `q`, `k` and `v`.
+    """
+    online = loop(_sums_and_peak, (LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
+    return tuple(online(*arrays))
 
 
 @_softmax_sums.defjvp
-def _softmax_sums_jvp(plan: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _softmax_sums_jvp(loop: Callable[..., TileSum], primals: PyTree, tangents: PyTree) -> PyTree:
     # The peak cancels from the result, so it counts as a constant. Given it, the sums are plain.
     left, right, *qkv = primals
-    weighted, total, peak = _softmax_sums(plan, *primals)
-    plain = plan(_sums, (LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT))
+    weighted, total, peak = _softmax_sums(loop, *primals)
+    plain = loop(_sums, (LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT))
     _, changes = jax.jvp(functools.partial(plain, left, right, peak), qkv, list(tangents[2:]))
     return (weighted, total, peak), (*changes, jnp.zeros_like(peak))
 
@@ -156,11 +159,13 @@ def _weigh(scores: jax.Array, peak: jax.Array, v: jax.Array) -> list[jax.Array]:
     return [jnp.einsum("hqgk,khd->qhgd", weights, v), weights.sum(-1).swapaxes(0, 1)]
 
 
-def _sums(mask: jax.Array, peak: jax.Array, q: Any, k: Any, v: Any) -> list[jax.Array]:
+def _sums(
+    mask: jax.Array, peak: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
+) -> list[jax.Array]:
     return _weigh(_scores(mask, q, k), peak.swapaxes(0, 1), v)
 
 
-def _sums_and_peak(mask: jax.Array, q: Any, k: Any, v: Any) -> list[jax.Array]:
+def _sums_and_peak(mask: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
     scores = _scores(mask, q, k)
     peak = scores.max(-1)
     peak = where(peak != -jnp.inf, peak)

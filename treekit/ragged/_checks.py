@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from types import ModuleType
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from treekit._core.compat import is_tracer
+from treekit._core.dtypes import Array, PyTree
 from treekit._core.errors import TreeError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Array = jax.Array | np.ndarray
-"""Offsets and what comes from them stay in NumPy for as long as they are concrete."""
+Explain = Callable[..., TreeError]
 
 
 def jit(*static: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -28,12 +29,14 @@ def is_traced(*arrays: object) -> bool:
     return any(map(is_tracer, arrays))
 
 
-def namespace(*arrays: object) -> Any:
+def namespace(*arrays: object) -> ModuleType:
     """NumPy where it can serve: it compiles nothing, and its results stay concrete under `jit`."""
     return jnp if is_traced(*arrays) else np
 
 
-def checked(offsets: Any, bad: Any, explain: Callable[..., TreeError], *evidence: Any) -> Any:
+def checked(
+    offsets: Array, bad: Array | np.bool_ | bool, explain: Explain, *evidence: ArrayLike
+) -> Array:
     """`offsets`, unless `bad`: then raise `explain(*evidence)`, with the evidence as NumPy arrays.
 
     XLA drops a check that no output depends on, so go on with the offsets that this returns.
@@ -45,14 +48,14 @@ def checked(offsets: Any, bad: Any, explain: Callable[..., TreeError], *evidence
     return offsets
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _zero_or_raise(explain: Callable[..., TreeError], bad: Any, evidence: Sequence[Any]) -> Any:
-    def fail(bad: Any, evidence: Sequence[Any]) -> None:
+@jit(0)
+def _zero_or_raise(explain: Explain, bad: ArrayLike, evidence: Sequence[ArrayLike]) -> jax.Array:
+    def fail(bad: Array, evidence: Sequence[Array]) -> None:
         first = tuple(np.argwhere(np.asarray(bad))[0])
         raise explain(*(np.asarray(array)[first] for array in evidence))
 
     @jax.custom_batching.custom_vmap
-    def guard(bad: Any, evidence: Sequence[Any]) -> Any:
+    def guard(bad: jax.Array, evidence: Sequence[jax.Array]) -> PyTree:
         zero = jax.ShapeDtypeStruct((), np.int32)
         return jax.lax.cond(
             bad.any(), lambda: jax.pure_callback(fail, zero, bad, evidence), lambda: np.int32(0)
@@ -60,10 +63,10 @@ def _zero_or_raise(explain: Callable[..., TreeError], bad: Any, evidence: Sequen
 
     # A batched `cond` would run both branches, so the whole batch shares one predicate.
     @guard.def_vmap
-    def guard_batch(size: int, batched: Any, *arguments: Any) -> tuple[Any, bool]:
-        def with_batch_axis(array: Any, has_one: bool) -> Any:
+    def guard_batch(size: int, batched: PyTree, *arguments: PyTree) -> tuple[jax.Array, bool]:
+        def with_batch_axis(array: jax.Array, has_one: bool) -> jax.Array:
             return array if has_one else jnp.broadcast_to(array, (size, *array.shape))
 
         return guard(*jax.tree.map(with_batch_axis, list(arguments), list(batched))), False
 
-    return guard(bad, evidence)
+    return jnp.asarray(guard(jnp.asarray(bad), [*map(jnp.asarray, evidence)]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -13,7 +14,7 @@ from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _elementwise, _known, _offsets
 from treekit.ragged._array import Ragged, close_ragged, open_array
-from treekit.ragged._checks import Array, is_traced, namespace
+from treekit.ragged._checks import is_traced, namespace
 from treekit.ragged._gather import Choice, gather
 from treekit.ragged._packed import Packed, with_lengths_of
 from treekit.ragged._values import cast, common_dtype
@@ -30,7 +31,7 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
     A dense array stands for rows that all have one length. The axes before `axis` must agree.
     The result's capacity is the sum of the arrays' capacities.
     """
-    if isinstance(arrays, Ragged | Array) or not isinstance(arrays, Iterable):
+    if isinstance(arrays, Ragged | jax.Array | np.ndarray) or not isinstance(arrays, Iterable):
         raise tree_error(
             None,
             f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
@@ -53,7 +54,9 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
     dtype = common_dtype([part.values for part in parts])
     parts = [_with_depth(part, depth) for part in parts]
     parts = [
-        part if part.values.dtype == dtype else part._replace(values=cast(part.zeroed(), dtype))
+        part
+        if part.values.dtype == dtype
+        else part._replace(values=jnp.asarray(cast(part.zeroed(), dtype)))
         for part in parts
     ]
     if axis > depth:
@@ -64,9 +67,7 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
     if axis:
         return close_ragged(_join_rows(parts, axis))
     # Each batch is the one row of a further level.
-    rows = [
-        Packed((_offsets.uniform(1, part.shape[0]), *part.levels), part.values) for part in parts
-    ]
+    rows = [Packed((_offsets.uniform(1, part.rows), *part.levels), part.values) for part in parts]
     return close_ragged(_join_rows(rows, 1).split(1)[2])
 
 
@@ -105,11 +106,11 @@ def _join_rows(parts: Sequence[Packed], axis: int) -> Packed:
     rows = first.capacities[axis - 1]
     inner = [part.split(axis)[2] for part in parts]
     levels = [_offsets.with_rows(part.split(axis)[1], rows) for part in (first, *parts[1:])]
-    capacity = _offsets.check_count(sum(part.shape[0] for part in inner))
+    capacity = _offsets.check_count(sum(part.rows for part in inner))
 
     # Row i of the result is one run from each part, in turn.
     xp = namespace(*levels)
-    bases = itertools.accumulate((part.shape[0] for part in inner), initial=0)
+    bases = itertools.accumulate((part.rows for part in inner), initial=0)
     starts = xp.stack([xp.asarray(level)[:-1] + base for level, base in zip(levels, bases)], 1)
     lengths = xp.stack([_offsets.lengths_of(level) for level in levels], 1)
     runs = _offsets.running(lengths.reshape(-1))

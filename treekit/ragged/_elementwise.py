@@ -6,35 +6,34 @@ NaN is still a NaN.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets
-from treekit.ragged._casts import is_inexact
-from treekit.ragged._checks import Array, is_traced
+from treekit.ragged._checks import is_traced, jit
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import where
 
 Number = bool | int | float | complex
+Operator = Callable[..., jax.Array]
 
 
-def apply(operator: Callable[..., Any], operands: Sequence[Packed | Number]) -> Packed:
+def apply(operator: Operator, operands: Sequence[Packed | Number]) -> Packed:
     """`operator` on operands that broadcast together. At least one of them is ragged."""
     arrays = [operand for operand in operands if isinstance(operand, Packed)]
     result = max(arrays, key=lambda array: array.depth)
     for array in arrays:
         _check_broadcast(result, array)
     axes: list[int | None] = []
-    values: list[Any] = []
-    entries: Any
+    values: list[jax.Array | Number] = []
+    entries: jax.Array | Number
     for operand in operands:
         if isinstance(operand, Packed):
             result, axis, entries = _aligned(result, operand)
@@ -84,8 +83,10 @@ def _aligned(result: Packed, operand: Packed) -> tuple[Packed, int | None, jax.A
     return result, operand.depth if missing and not shared else None, values
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(operator: Any, operands: list[Any], spans: list[Any], in_use: jax.Array) -> jax.Array:
+@jit(0)
+def _apply(
+    operator: Operator, operands: PyTree, spans: list[Array | None], in_use: jax.Array
+) -> jax.Array:
     safe = []
     for operand, offsets in zip(operands, spans):
         if offsets is not None:
@@ -99,12 +100,14 @@ def _apply(operator: Any, operands: list[Any], spans: list[Any], in_use: jax.Arr
     return where(in_use, operator(*safe))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _integer_power(base: jax.Array, in_use: jax.Array, exponent: int) -> jax.Array:
-    return where(in_use, where(in_use, base, 1) ** exponent)
+@jit(2)
+def _integer_power(base: jax.Array | Number, in_use: jax.Array, exponent: int) -> jax.Array:
+    return where(in_use, where(in_use, jnp.asarray(base), 1) ** exponent)
 
 
-def map_elements(function: Callable[..., Any], arrays: Sequence[Packed]) -> tuple[Packed, Any]:
+def map_elements(
+    function: Callable[..., PyTree], arrays: Sequence[Packed]
+) -> tuple[Packed, PyTree]:
     """The first array with checked offsets, and the tree of values that `function` gives."""
     result, columns = arrays[0], []
     for array in arrays:
@@ -123,7 +126,9 @@ def map_elements(function: Callable[..., Any], arrays: Sequence[Packed]) -> tupl
     return result, jax.tree.map(lambda values: where(in_use, values), outputs)
 
 
-def constant_unless(wanted: Any, function: Callable[..., Any], columns: list[Any]) -> Any:
+def constant_unless(
+    wanted: Array, function: Callable[..., PyTree], columns: list[jax.Array]
+) -> PyTree:
     """`function(*columns)`, with no gradient for what it closes over unless `wanted`.
 
     With no real element to copy, `function` sees made-up ones, and may give NaN for them.
@@ -132,7 +137,7 @@ def constant_unless(wanted: Any, function: Callable[..., Any], columns: list[Any
         outputs = function(*columns)
         return outputs if wanted else jax.lax.stop_gradient(outputs)
 
-    def gated(x: Any) -> Any:
+    def gated(x: object) -> object:
         if is_traced(x) and isinstance(x, jax.Array) and is_inexact(x.dtype):
             return jnp.where(wanted, x, jax.lax.stop_gradient(x))
         return x
@@ -142,7 +147,7 @@ def constant_unless(wanted: Any, function: Callable[..., Any], columns: list[Any
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-@jax.jit
+@jit()
 def with_harmless_spare(values: jax.Array, in_use: jax.Array, real: Array | int) -> jax.Array:
     """Zeros would not do, as normalising them gives NaN gradients. The element `real` is safe."""
     if not len(values):

@@ -10,18 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.dtypes import Array
 from treekit.ragged import _known, _offsets
-from treekit.ragged._checks import Array, is_traced, jit, namespace
+from treekit.ragged._checks import is_traced, jit, namespace
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import indices, lookup, segment_ids
 from treekit.ragged._values import where
 
 
 class Choice(NamedTuple):
-    """The index of each entry to copy. Those from `count` on are spare, and come out empty."""
+    """The index of each entry to copy. Those from `used` on are spare, and come out empty."""
 
     source: Array
-    count: Array | int
+    used: Array | int
 
     @classmethod
     def of_runs(
@@ -61,7 +62,7 @@ def gather(
         starts = xp.concatenate([xp.asarray(part)[:-1] + base for part, base in zip(parts, bases)])
         lengths = xp.concatenate([_offsets.lengths_of(part) for part in parts])
         starts, lengths = (_offsets.take(each, choice.source) for each in (starts, lengths))
-        lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.count, lengths, 0)
+        lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.used, lengths, 0)
         if capacities is None:
             offsets, capacity = _offsets.running(lengths), _offsets.check_count(sum(room))
         else:

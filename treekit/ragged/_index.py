@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known, _offsets, _rows
-from treekit.ragged._checks import Array, checked, is_traced, jit, namespace
+from treekit.ragged._checks import checked, is_traced, jit, namespace
 from treekit.ragged._gather import Choice, gather
 from treekit.ragged._offsets import MAX_ELEMENTS, Sizes
 from treekit.ragged._packed import Packed, matched
@@ -137,7 +138,7 @@ def _index_elements(values: jax.Array, key: tuple[object, ...]) -> jax.Array:
 
 
 def _slice_rows(packed: Packed, part: slice) -> Packed:
-    rows = range(packed.shape[0])[_static_slice(part)]
+    rows = range(packed.rows)[_static_slice(part)]
     if rows.step == 1 and not is_traced(*packed.levels):
         return _rows.row_range(packed, rows.start, max(rows.start, rows.stop))
     return take(packed, rows, None)
@@ -151,7 +152,7 @@ def take(packed: Packed, rows: object, capacity: Sizes) -> Packed:
     except _BadKeyError:
         raise tree_error(
             None,
-            f"{show_value(rows)} does not pick from {packed.shape[0]} rows.",
+            f"{show_value(rows)} does not pick from {packed.rows} rows.",
             "Pass a vector of integers, or a concrete one that has a bool for each row.",
         ) from None
     return _entries(packed, source, _offsets.per_level(capacity, packed.depth, "capacity"))
@@ -166,10 +167,10 @@ def _entries(packed: Packed, source: Array, capacities: Sequence[int | None]) ->
 
 def _row_numbers(rows: object, packed: Packed) -> Array:
     """`rows` as numbers from 0, checked to be in range."""
-    count = packed.shape[0]
-    is_mask = isinstance(rows, Array) and rows.dtype == bool
+    count = packed.rows
+    is_mask = isinstance(rows, jax.Array | np.ndarray) and rows.dtype == bool
     if is_mask or (isinstance(rows, list) and {*map(type, rows)} in ({bool}, {np.bool_})):
-        if is_traced(rows) or np.shape(rows) != (count,):
+        if is_traced(rows) or np.asarray(rows).shape != (count,):
             raise _BadKeyError
         rows = np.flatnonzero(np.asarray(rows))
     given = _integers(rows)
@@ -179,7 +180,7 @@ def _row_numbers(rows: object, packed: Packed) -> Array:
     return _known.derived(numbers, "rows", given, count)
 
 
-def _explain_row(outside: np.ndarray, rows: np.ndarray, count: np.ndarray) -> TreeError:
+def _explain_row(outside: HostArray, rows: HostArray, count: HostArray) -> TreeError:
     return tree_error(
         None,
         f"row {rows[outside][0]} is out of range for {count} rows.",
@@ -227,7 +228,7 @@ def _located(offsets: Array, rows: Array, position: Array, count: Array | int, a
 
 
 def _explain_short(
-    short: np.ndarray, rows: np.ndarray, lengths: np.ndarray, index: np.ndarray, axis: np.ndarray
+    short: HostArray, rows: HostArray, lengths: HostArray, index: HostArray, axis: HostArray
 ) -> TreeError:
     at = short.argmax()
     return tree_error(
@@ -243,7 +244,7 @@ def slice_along(packed: Packed, axis: int, part: slice) -> Packed:
     outer, offsets, inner = packed.split(axis)
     step = _static_slice(slice(None, None, part.step)).step or 1
     step = min(max(step, -MAX_ELEMENTS), MAX_ELEMENTS)
-    shapes: list[tuple[int, ...]] = [(), packed.shape[:1]] if axis == 1 else [()]
+    shapes: list[tuple[int, ...]] = [(), (packed.rows,)] if axis == 1 else [()]
     given = [None if n is None else _integers(n, shapes) for n in (part.start, part.stop)]
     xp = namespace(offsets, *given)
     lengths = _offsets.lengths_of(offsets)
@@ -259,11 +260,12 @@ def slice_along(packed: Packed, axis: int, part: slice) -> Packed:
         new = packed.levels[axis - 1]
     elif is_traced(new):
         _known.noted(
-            new, _sliced(_known.lengths(offsets), *given, step) or _known.result_of(*recipe)
+            new,
+            _sliced(_known.lengths(offsets), given[0], given[1], step) or _known.result_of(*recipe),
         )
     starts = _offsets.take(offsets, np.arange(len(lengths), dtype=np.int32)) + start
     runs = offsets if new is packed.levels[axis - 1] else new
-    choice = Choice.of_runs(starts, runs, inner.shape[0], step, concrete=inner.depth > 0)
+    choice = Choice.of_runs(starts, runs, inner.rows, step, concrete=inner.depth > 0)
     result = gather([inner], choice, recipe)
     return Packed((*outer.levels, new, *result.levels), result.values)
 
@@ -312,15 +314,15 @@ def filter_by(packed: Packed, mask: Packed) -> Packed:
 def edge(packed: Packed, fill: object, last: bool) -> Packed:
     """The first or last element of each innermost row, and `fill` for an empty one."""
     outer, offsets, inner = packed.split(packed.depth)
-    shape = (len(offsets) - 1, *inner.shape[1:])
+    shape = (len(offsets) - 1, *inner.values.shape[1:])
     filling = fill_value(fill, packed.values.dtype, shape[1:] if outer.depth else shape, "fill")
     return Packed(outer.levels, _edge(inner.values, offsets, filling, last))
 
 
 @jit(3)
-def _edge(values: jax.Array, offsets: jax.Array, fill: jax.Array, last: bool) -> jax.Array:
+def _edge(values: jax.Array, offsets: Array, fill: jax.Array, last: bool) -> jax.Array:
     starts, ends = offsets[:-1], offsets[1:]
-    return where(starts < ends, lookup(values, ends - 1 if last else starts), fill)
+    return where(starts < ends, lookup(values, jnp.asarray(ends - 1 if last else starts)), fill)
 
 
 def positions(packed: Packed) -> Packed:

@@ -21,7 +21,7 @@ import jax
 import numpy as np
 
 from treekit._core.compat import is_tracer
-from treekit.ragged._checks import Array
+from treekit._core.dtypes import Array
 
 T = TypeVar("T")
 A = TypeVar("A", bound=Array)

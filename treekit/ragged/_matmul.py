@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit.ragged import _elementwise, _offsets, _segments
-from treekit.ragged._checks import checked, namespace
+from treekit.ragged._checks import checked, jit, namespace
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
 from treekit.ragged._values import resized, where
@@ -38,7 +37,7 @@ def matmul(x: Packed, w: Packed) -> Packed:
         return x._replace(values=_times_shared(x.values, shared, x.in_use()))
     if w.depth:
         x, matrices = matched(x, w)
-    elif batch[0] == x.shape[0]:
+    elif batch[0] == x.rows:
         matrices = w.values
     else:
         raise mismatch
@@ -66,7 +65,7 @@ def _as_matrices(w: Packed, height: int) -> Packed:
     return Packed(w.levels[:-1], values.reshape(rows, height, values.shape[-1]))
 
 
-def _explain_height(wrong: Any, lengths: Any, height: Any) -> TreeError:
+def _explain_height(wrong: HostArray, lengths: HostArray, height: int) -> TreeError:
     row = wrong.argmax()
     return tree_error(
         None,
@@ -75,20 +74,20 @@ def _explain_height(wrong: Any, lengths: Any, height: Any) -> TreeError:
     )
 
 
-@jax.jit
+@jit()
 def _times_shared(values: jax.Array, matrix: jax.Array, in_use: jax.Array) -> jax.Array:
     return where(in_use, jnp.tensordot(where(in_use, values), matrix, 1))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _times_own(values: jax.Array, matrices: jax.Array, offsets: Any, lanes: int) -> jax.Array:
+@jit(3)
+def _times_own(values: jax.Array, matrices: jax.Array, offsets: Array, lanes: int) -> jax.Array:
     dtype = jnp.result_type(values, matrices)
     wide = _segments.accumulator(dtype)
     tile = tile_size(len(values), len(matrices), smallest=4, largest=64)
-    plan = TileSum(_tile_product, (LEFT, RIGHT), (LEFT,), (tile, 1), lanes, one_right_tile=True)
+    loop = TileSum(_tile_product, (LEFT, RIGHT), (LEFT,), (tile, 1), lanes, one_right_tile=True)
     one_each = jnp.arange(len(matrices) + 1, dtype=jnp.int32)
     inputs = varying_alike(offsets, one_each, values.astype(wide), matrices.astype(wide))
-    return plan(*inputs)[0].astype(dtype)
+    return loop(*inputs)[0].astype(dtype)
 
 
 def _tile_product(mask: jax.Array, values: jax.Array, matrix: jax.Array) -> list[jax.Array]:

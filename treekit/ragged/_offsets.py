@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known
-from treekit.ragged._checks import Array, checked, is_traced, namespace
+from treekit.ragged._checks import checked, is_traced, namespace
+from treekit.ragged._values import read
 
 Sizes = int | tuple[int | None, ...] | None
 MAX_ELEMENTS = 2**31 - 1
@@ -35,7 +37,7 @@ def check_count(count: int) -> int:
     return count
 
 
-def per_level(sizes: Any, depth: int, name: str) -> list[int | None]:
+def per_level(sizes: Sizes, depth: int, name: str) -> list[int | None]:
     """The argument `name`, a size or a tuple of them, as one size or None for each level."""
     given = list(sizes) if isinstance(sizes, tuple | list) else [sizes] + [None] * (depth - 1)
     try:
@@ -51,10 +53,10 @@ def per_level(sizes: Any, depth: int, name: str) -> list[int | None]:
     return static
 
 
-def integer_vector(vector: Any, name: str) -> Any:
+def integer_vector(vector: object, name: str) -> Array:
     """`vector` in a type that is safe to compute with: int64 in NumPy, or int32 if traced."""
     xp = namespace(*jax.tree.leaves(vector))
-    array = xp.asarray(vector)
+    array: Array = xp.asarray(vector if xp is not np else read(vector))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise tree_error(
             None,
@@ -66,10 +68,10 @@ def integer_vector(vector: Any, name: str) -> Any:
     narrow = array.astype(np.int32)
     if array.dtype.itemsize <= 4:
         return narrow
-    return xp.where(narrow.astype(array.dtype) == array, narrow, -1)  # No check accepts -1.
+    return jnp.where(narrow.astype(array.dtype) == array, narrow, -1)  # No check accepts -1.
 
 
-def valid_offsets(offsets: Any, capacity: int) -> Any:
+def valid_offsets(offsets: object, capacity: int) -> Array:
     """A user's offsets as int32, checked. They are the same object if they already were."""
     check_count(capacity)
     if isinstance(offsets, jax.Array) and _known.fits(offsets, capacity):
@@ -85,7 +87,7 @@ def valid_offsets(offsets: Any, capacity: int) -> Any:
     return _known.like(vector, offsets) if isinstance(offsets, jax.Array) else vector
 
 
-def _explain_offsets(offsets: Any, capacity: Any) -> TreeError:
+def _explain_offsets(offsets: HostArray, capacity: int) -> TreeError:
     remedy = "Offsets start at 0, never fall, and end at or before len(values)."
     if offsets[0] != 0:
         return tree_error(None, f"offsets start at {offsets[0]}, not at 0.", remedy)
@@ -97,10 +99,10 @@ def _explain_offsets(offsets: Any, capacity: Any) -> TreeError:
     return tree_error(None, cause, remedy)
 
 
-def from_lengths(lengths: Any, capacity: int) -> Any:
+def from_lengths(given: object, capacity: int) -> Array:
     """The checked offsets of rows of these lengths."""
     check_count(capacity)
-    given, lengths = lengths, integer_vector(lengths, "lengths")
+    lengths = integer_vector(given, "lengths")
     offsets = running(lengths)
     # A sum that overflows is negative on the way.
     bad = (lengths < 0).any() | ((offsets < 0) | (offsets > capacity)).any()
@@ -129,7 +131,7 @@ def within(lengths: Array, capacity: int | None, otherwise: int) -> tuple[Array,
     return checked(offsets, bad, _explain_total, lengths, capacity).astype(np.int32), capacity
 
 
-def _explain_total(lengths: np.ndarray, capacity: np.ndarray) -> TreeError:
+def _explain_total(lengths: HostArray, capacity: HostArray) -> TreeError:
     count = sum(lengths.tolist())
     return tree_error(
         None,
@@ -138,7 +140,7 @@ def _explain_total(lengths: np.ndarray, capacity: np.ndarray) -> TreeError:
     )
 
 
-def _explain_lengths(lengths: Any, capacity: Any) -> TreeError:
+def _explain_lengths(lengths: HostArray, capacity: int) -> TreeError:
     if len(negative := np.flatnonzero(lengths < 0)):
         row = negative[0]
         return tree_error(
@@ -151,26 +153,30 @@ def _explain_lengths(lengths: Any, capacity: Any) -> TreeError:
     )
 
 
-def uniform(rows: int, length: int) -> Any:
+def uniform(rows: int, length: int) -> Array:
     check_count(rows * length)
     return np.arange(rows + 1, dtype=np.int32) * np.int32(length)
 
 
-def lengths_of(offsets: Any) -> Any:
-    offsets = namespace(offsets).asarray(offsets)
+def as_array(offsets: Array) -> Array:
+    return offsets if is_traced(offsets) else np.asarray(offsets)
+
+
+def lengths_of(offsets: Array) -> Array:
+    offsets = as_array(offsets)
     return offsets[1:] - offsets[:-1]
 
 
-def end_of(offsets: Any) -> Any:
-    return namespace(offsets).asarray(offsets)[-1]
+def end_of(offsets: Array) -> Array:
+    return as_array(offsets)[-1]
 
 
-def take(offsets: Any, rows: Any) -> Any:
+def take(offsets: Array, rows: Array) -> Array:
     """Where `rows` start. With outer offsets as `rows`, this merges two levels into one."""
     xp = namespace(offsets, rows)
     if not len(offsets):
-        return xp.zeros(np.shape(rows), np.int32)
-    taken = xp.take(xp.asarray(offsets), xp.asarray(rows), mode="clip")
+        return np.zeros(np.shape(rows), np.int32)
+    taken: Array = xp.take(xp.asarray(offsets), xp.asarray(rows), mode="clip")
     return _known.derived(taken, "take", offsets, rows)
 
 
@@ -181,17 +187,17 @@ def tightened(offsets: Array, outer: Array) -> Array:
     return tight if xp is np else _known.noted_tight(tight, offsets, outer)
 
 
-def with_rows(offsets: Any, rows: int) -> Any:
+def with_rows(offsets: Array, rows: int) -> Array:
     """`offsets` cut to `rows` rows, or extended with empty ones."""
     if len(offsets) == rows + 1:
         return offsets
     xp = namespace(offsets)
     kept = xp.asarray(offsets)[: rows + 1]
-    resized = xp.pad(kept, (0, rows + 1 - len(kept)), mode="edge")
+    resized: Array = xp.pad(kept, (0, rows + 1 - len(kept)), mode="edge")
     return _known.derived(resized, "with rows", offsets, rows)
 
 
-def if_equal(offsets: Any, left: Any, right: Any, axis: int) -> Any:
+def if_equal(offsets: Array, left: Array, right: Array, axis: int) -> Array:
     """`offsets`, once `left` and `right`, two arrays' offsets along `axis`, are seen to agree."""
     if _known.equal(left, right):
         return offsets
@@ -200,7 +206,7 @@ def if_equal(offsets: Any, left: Any, right: Any, axis: int) -> Any:
     return _known.like(checked(offsets, bad, _explain_unequal, left, right, axis), offsets)
 
 
-def _explain_unequal(offsets: Any, other: Any, axis: Any) -> TreeError:
+def _explain_unequal(offsets: HostArray, other: HostArray, axis: int) -> TreeError:
     left, right = np.diff(offsets), np.diff(other)
     row = np.argmax(left != right)
     return tree_error(
@@ -220,7 +226,7 @@ def no_longer(offsets: Array, other: Array, axis: int) -> Array:
     return _known.like(checked(offsets, bad, _explain_longer, lengths, limits, axis), offsets)
 
 
-def _explain_longer(lengths: np.ndarray, limits: np.ndarray, axis: np.ndarray) -> TreeError:
+def _explain_longer(lengths: HostArray, limits: HostArray, axis: HostArray) -> TreeError:
     row = np.argmax(lengths > limits)
     return tree_error(
         None,
@@ -231,13 +237,13 @@ def _explain_longer(lengths: np.ndarray, limits: np.ndarray, axis: np.ndarray) -
     )
 
 
-def fitting(offsets: Any, capacity: int) -> Any:
+def fitting(offsets: Array, capacity: int) -> Array:
     """`offsets`, checked to end within `capacity`."""
     end = end_of(offsets)
     return _known.like(checked(offsets, end > capacity, explain_capacity, end, capacity), offsets)
 
 
-def explain_capacity(count: Any, capacity: Any) -> TreeError:
+def explain_capacity(count: int, capacity: int) -> TreeError:
     return tree_error(
         None,
         f"a capacity of {capacity} is too small for {count} elements.",
@@ -245,7 +251,7 @@ def explain_capacity(count: Any, capacity: Any) -> TreeError:
     )
 
 
-def no_longer_than(offsets: Any, length: int) -> Any:
+def no_longer_than(offsets: Array, length: int) -> Array:
     """`offsets`, checked to have no row longer than `length`."""
     if is_traced(offsets) and _known.lengths(offsets).high <= length:
         return offsets
@@ -254,7 +260,7 @@ def no_longer_than(offsets: Any, length: int) -> Any:
     return _known.like(checked(offsets, bad, _explain_long_row, lengths, length), offsets)
 
 
-def _explain_long_row(lengths: Any, length: Any) -> TreeError:
+def _explain_long_row(lengths: HostArray, length: int) -> TreeError:
     row = np.argmax(lengths)
     return tree_error(
         None,

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from treekit._core.dtypes import Array
 from treekit._core.errors import tree_error
 from treekit.ragged import _known, _offsets
-from treekit.ragged._checks import Array
 from treekit.ragged._values import resized, where
 
 
@@ -20,7 +20,7 @@ class Packed(NamedTuple):
     offsets too: `tight` empties them.
     """
 
-    levels: tuple[Any, ...]
+    levels: tuple[Array, ...]
     values: jax.Array
 
     @property
@@ -28,10 +28,15 @@ class Packed(NamedTuple):
         return len(self.levels)
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int | None, ...]:
         if not self.levels:
             return self.values.shape
         return (len(self.levels[0]) - 1, *[None] * self.depth, *self.values.shape[1:])
+
+    @property
+    def rows(self) -> int:
+        """The length of the first axis."""
+        return len(self.levels[0]) - 1 if self.levels else len(self.values)
 
     @property
     def ndim(self) -> int:
@@ -42,7 +47,7 @@ class Packed(NamedTuple):
         """The number of rows, then each level's capacity."""
         return [*(len(offsets) - 1 for offsets in self.levels), len(self.values)]
 
-    def tight(self) -> list[Any]:
+    def tight(self) -> list[Array]:
         """The levels, with every spare row empty."""
         levels = list(self.levels[:1])
         for offsets in self.levels[1:]:
@@ -54,7 +59,7 @@ class Packed(NamedTuple):
         outer = Packed(self.levels[: axis - 1], self.values)
         return outer, self.tight()[axis - 1], Packed(self.levels[axis:], self.values)
 
-    def spans(self, axis: int) -> Any:
+    def spans(self, axis: int) -> Array:
         """The offsets, into `values`, of the entries along `axis`."""
         offsets, *inner = self.tight()[axis:]
         for level in inner:
@@ -63,16 +68,16 @@ class Packed(NamedTuple):
 
     def in_use(self) -> jax.Array:
         """A mask over `values` that is false in the spare capacity."""
-        end: jax.Array = _offsets.end_of(self.tight()[-1])
+        end = _offsets.end_of(self.tight()[-1])
         return jnp.arange(len(self.values), dtype=jnp.int32) < end
 
     def zeroed(self) -> jax.Array:
         """`values` with zeros in the spare capacity."""
         return where(self.in_use(), self.values)
 
-    def with_capacity(self, capacity: Any) -> Packed:
+    def with_capacity(self, capacity: _offsets.Sizes) -> Packed:
         wanted = _offsets.per_level(capacity, self.depth, "capacity")
-        levels, rows = [], self.shape[0]
+        levels, rows = [], self.rows
         for offsets, old, new in zip(self.tight(), self.capacities[1:], wanted):
             new = old if new is None else _offsets.check_count(new)
             offsets = _offsets.with_rows(offsets, rows)
@@ -84,7 +89,7 @@ class Packed(NamedTuple):
 
 def with_lengths_of(reference: Packed, other: Packed, depth: int) -> Packed:
     """`reference`, checked to have the lengths of `other` in its first `depth` levels."""
-    if reference.shape[0] != other.shape[0]:
+    if reference.rows != other.rows:
         raise tree_error(
             None,
             f"the shapes {reference.shape} and {other.shape} have different numbers of rows.",

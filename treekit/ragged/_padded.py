@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from treekit._core.dtypes import Array
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets
-from treekit.ragged._checks import is_traced
+from treekit.ragged._checks import is_traced, jit
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import Segments
-from treekit.ragged._values import adopt, is_key, scalar, to_jax, where
+from treekit.ragged._values import adopt, fill_value, is_key, to_jax, where
 
 
-def from_padded(padded: Any, lengths: Any) -> Packed:
-    several = isinstance(lengths, tuple) and len(lengths) > 0 and np.ndim(lengths[0]) > 0
-    outer, *inner = lengths if several else [lengths]
+def from_padded(padded: object, lengths: object) -> Packed:
+    given = lengths if isinstance(lengths, tuple) and lengths and np.ndim(lengths[0]) else [lengths]
     values = to_jax(padded)
-    outer = _offsets.integer_vector(outer, "lengths")
-    inner = [to_jax(level) for level in inner]
+    outer = _offsets.integer_vector(given[0], "lengths")
+    inner = [to_jax(level) for level in given[1:]]
     shapes = [level.shape for level in (outer, *inner)]
     if values.ndim <= len(shapes) or any(
         shape != values.shape[:axes] for axes, shape in enumerate(shapes, 1)
@@ -46,8 +44,8 @@ def from_padded(padded: Any, lengths: Any) -> Packed:
         outer, *inner = inner
 
 
-@jax.jit
-def _squeeze(arrays: list[jax.Array], offsets: Any) -> list[jax.Array]:
+@jit()
+def _squeeze(arrays: list[jax.Array], offsets: Array) -> list[jax.Array]:
     """Merge the first two axes of each array, with the padding gone and zeros at the end."""
     rows, length = arrays[0].shape[:2]
     segments = Segments.of(offsets, rows * length)
@@ -57,7 +55,7 @@ def _squeeze(arrays: list[jax.Array], offsets: Any) -> list[jax.Array]:
     return [where(segments.in_use, array[source] if len(array) else array) for array in merged]
 
 
-def to_padded(packed: Packed, length: Any, fill: Any) -> jax.Array:
+def to_padded(packed: Packed, length: _offsets.Sizes, fill: ArrayLike) -> jax.Array:
     values = packed.values
     if is_key(values):
         data = to_padded(packed._replace(values=jax.random.key_data(values)), length, fill)
@@ -74,11 +72,13 @@ def to_padded(packed: Packed, length: Any, fill: Any) -> jax.Array:
             wanted = int(_offsets.lengths_of(offsets).max(initial=0))
         levels.append(adopt(_offsets.no_longer_than(offsets, wanted)))
         lengths.append(wanted)
-    return _pad(values, levels, scalar(fill, values.dtype, "fill"), tuple(lengths))  # type: ignore[no-any-return]
+    return _pad(values, levels, fill_value(fill, values.dtype, (), "fill"), tuple(lengths))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _pad(values: jax.Array, levels: list[Any], fill: Any, lengths: tuple[int, ...]) -> jax.Array:
+@jit(3)
+def _pad(
+    values: jax.Array, levels: list[jax.Array], fill: jax.Array, lengths: tuple[int, ...]
+) -> jax.Array:
     source = jnp.arange(len(levels[0]) - 1, dtype=jnp.int32)
     real = jnp.ones(source.shape, bool)
     for offsets, length in zip(levels, lengths):

@@ -5,25 +5,26 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from treekit._core.dtypes import Array, DType, PyTree, float_format, value_range
 from treekit._core.errors import tree_error
-from treekit._core.leaves import float_info, value_range
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
-from treekit.ragged._casts import has_infinity
-from treekit.ragged._checks import Array, jit
+from treekit.ragged._checks import jit
 from treekit.ragged._offsets import MAX_ELEMENTS
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import Segments, accumulator
-from treekit.ragged._values import scalar, where
+from treekit.ragged._values import fill_value, where
 
 Axis = int | tuple[int, ...] | None
 Extreme = Literal["max", "min"]
+Reduction = Literal["sum", "mean", "var", "std", "logsumexp", Extreme]
 
 
 class _Axes(NamedTuple):
@@ -46,7 +47,7 @@ class _Groups(NamedTuple):
         values = values.sum(self.dense, keepdims=True)
         return values if self.segments is None else self.segments.sum(values)
 
-    def extreme(self, name: str, values: jax.Array, identity: Any) -> jax.Array:
+    def extreme(self, name: Extreme, values: jax.Array, identity: ArrayLike) -> jax.Array:
         values = jax.lax.stop_gradient(values)
         if self.dense:
             values = getattr(jnp, name)(values, self.dense, keepdims=True, initial=identity)
@@ -56,7 +57,7 @@ class _Groups(NamedTuple):
         return results if self.segments is None else self.segments.spread(results)
 
     def mean(self, values: jax.Array) -> jax.Array:
-        count: Any = math.prod(values.shape[axis] for axis in self.dense)
+        count = math.prod(values.shape[axis] for axis in self.dense)
         if self.segments is None:
             return self.sum(values) / max(count, 1)
         lengths = jnp.diff(self.segments.offsets).reshape(-1, *[1] * (values.ndim - 1))
@@ -80,10 +81,12 @@ class _Groups(NamedTuple):
         return where(total != 0, jnp.log(where(total != 0, total, 1)) + peak, -jnp.inf)
 
 
-def reduce(name: str, packed: Packed, axis: Axis, keepdims: bool, initial: Any = None) -> Packed:
+def reduce(
+    name: Reduction, packed: Packed, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
+) -> Packed:
     axes = _parse(packed, axis, name)
     if initial is not None:
-        initial = scalar(initial, packed.values.dtype, "initial")
+        initial = fill_value(initial, packed.values.dtype, (), "initial")
     values = _reduce(name, axes.dense, packed.values, *_rows(packed, axes), initial)
     return _without_axes(packed, axes, values, keepdims)
 
@@ -144,7 +147,7 @@ def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
     return _Axes(outer[0] if outer else None, tuple(each - depth for each in axes[len(outer) :]))
 
 
-def _rows(packed: Packed, axes: _Axes) -> tuple[Any, Any]:
+def _rows(packed: Packed, axes: _Axes) -> tuple[Array | None, Array]:
     """The offsets of the rows to reduce, if any, and the number of elements in use."""
     end = _offsets.end_of(packed.tight()[-1])
     if axes.first is None:
@@ -155,40 +158,48 @@ def _rows(packed: Packed, axes: _Axes) -> tuple[Any, Any]:
 
 
 def _prepare(
-    dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any
+    dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
 ) -> tuple[_Groups, jax.Array]:
     groups = _Groups(None if offsets is None else Segments.of(offsets, len(values)), dense)
     return groups, jnp.arange(len(values), dtype=jnp.int32) < end
 
 
-def _inexact(dtype: Any) -> Any:
-    return jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), dtype)).dtype
+def _inexact(dtype: DType) -> DType:
+    inexact: DType = jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), dtype)).dtype
+    return inexact
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _reduce(
-    name: str, dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any, initial: Any
+    name: Reduction,
+    dense: tuple[int, ...],
+    values: jax.Array,
+    offsets: Array | None,
+    end: Array,
+    initial: ArrayLike | None,
 ) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
     # Masking costs a pass over the values, and these along rows are safe without it.
     if offsets is None or name not in ("sum", "mean", "max", "min"):
         values = where(in_use, values)
-    if name in ("max", "min"):
+    if name == "max" or name == "min":
         return _extreme(name, groups, values, initial)
     dtype = values[:0].sum().dtype if name == "sum" else _inexact(values.dtype)
     result: jax.Array = getattr(groups, name)(values.astype(accumulator(dtype)))
-    if name == "logsumexp" and not has_infinity(dtype):
+    if name == "logsumexp" and not float_format(dtype).has_infinity:
         result = jnp.maximum(result, value_range(dtype)[0])
-    return result.astype(float_info(dtype).dtype if name in ("var", "std") else dtype)
+    return result.astype(float_format(dtype).dtype if name in ("var", "std") else dtype)
 
 
-def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax.Array:
+def _extreme(
+    name: Extreme, groups: _Groups, values: jax.Array, initial: ArrayLike | None
+) -> jax.Array:
     dtype = values.dtype
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise tree_error(None, f"complex numbers have no {name}.", "Take abs(r) first.")
     limits = value_range(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
-        limits = (-jnp.inf, jnp.inf) if has_infinity(dtype) else limits
+        limits = (-jnp.inf, jnp.inf) if float_format(dtype).has_infinity else limits
         values = values.astype(accumulator(dtype))
     identity = np.array(limits[name == "min"], values.dtype)
 
@@ -198,7 +209,7 @@ def _extreme(name: str, groups: _Groups, values: jax.Array, initial: Any) -> jax
 
     # Ties share the derivative, as in jnp.max.
     @extreme.defjvp
-    def extreme_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def extreme_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
         (values, segments), result = primals, extreme(*primals)
         sets = _Groups(segments, groups.dense)
         wins = values == sets.spread(result)
@@ -232,17 +243,21 @@ def _arg_extreme(
     return jnp.where(first == MAX_ELEMENTS, -1, first).astype(jax.dtypes.canonicalize_dtype(int))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _softmax(dense: tuple[int, ...], values: jax.Array, offsets: Any, end: Any) -> jax.Array:
+@jit(0)
+def _softmax(
+    dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
+) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
     dtype = _inexact(values.dtype)
     values = values.astype(accumulator(dtype))
-    return _normalised_exp(dense, values, groups.segments, in_use).astype(dtype)  # type: ignore[no-any-return]
+    return _normalised_exp(dense, values, groups.segments, in_use).astype(dtype)
 
 
 # With a rule of its own it needs no masked copy of the values, and stores only its result.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _normalised_exp(dense: tuple[int, ...], values: jax.Array, segments: Any, in_use: Any) -> Any:
+def _normalised_exp(
+    dense: tuple[int, ...], values: jax.Array, segments: Segments | None, in_use: jax.Array
+) -> jax.Array:
     groups = _Groups(segments, dense)
     weights = jnp.exp(values - groups.spread(groups.extreme("max", values, -jnp.inf)))
     total = groups.sum(weights)
@@ -250,16 +265,18 @@ def _normalised_exp(dense: tuple[int, ...], values: jax.Array, segments: Any, in
 
 
 @_normalised_exp.defjvp
-def _normalised_exp_jvp(dense: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _normalised_exp_jvp(
+    dense: tuple[int, ...], primals: PyTree, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
     _, segments, in_use = primals
     groups, result = _Groups(segments, dense), _normalised_exp(dense, *primals)
     change = where(in_use, tangents[0])
     return result, where(in_use, result * (change - groups.spread(groups.sum(result * change))))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _cumsum(
-    dense: tuple[int, ...], stepwise: bool, values: jax.Array, offsets: Any, end: Any
+    dense: tuple[int, ...], stepwise: bool, values: jax.Array, offsets: Array | None, end: Array
 ) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
     dtype = jnp.cumsum(values[:0]).dtype

@@ -8,41 +8,46 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from treekit._core import recipes
+from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets
-from treekit.ragged._array import close_array, open_array
+from treekit.ragged._array import Data, Ragged, RaggedOrArray, close_array, open_array
 from treekit.ragged._checks import checked, namespace
 from treekit.ragged._packed import Packed
 from treekit.ragged._values import resized
+
+_DENSE = np.zeros(0, np.int32)
 
 
 class _Axis(NamedTuple):
     """A dense axis has a `size`. A ragged one has `offsets`, and its `size` is its capacity."""
 
     size: int
-    offsets: Any = None
+    offsets: Array = _DENSE
 
     @property
     def dense(self) -> bool:
-        return self.offsets is None
+        return self.offsets is _DENSE
 
     def entries(self, parents: int) -> int:
         return parents * self.size if self.dense else self.size
 
-    def spelled_out(self, parents: int) -> Any:
+    def spelled_out(self, parents: int) -> Array:
         if self.dense:
             return _offsets.uniform(parents, self.size)
         return _offsets.with_rows(self.offsets, parents)
 
 
-def repack(x: Any, recipe: str, /, like: Any = None, **sizes: int) -> Any:
+def repack(
+    x: Ragged | Data, recipe: str, /, like: Ragged | Data | None = None, **sizes: int
+) -> RaggedOrArray:
     """Merge and split axes by an einops recipe, with new offsets over the same values.
 
     >>> x = tk.ragged.Ragged.from_rows([[[1, 2], [3]], [[4]]])
@@ -101,9 +106,9 @@ def _in_order(recipe: recipes.Recipe) -> recipes.Recipe:
 
 def _axes(packed: Packed) -> list[_Axis]:
     if not packed.depth:
-        return [_Axis(size) for size in packed.shape]
+        return [_Axis(size) for size in packed.values.shape]
     ragged = map(_Axis, packed.capacities[1:], packed.tight())
-    return [_Axis(packed.shape[0]), *ragged, *map(_Axis, packed.values.shape[1:])]
+    return [_Axis(packed.rows), *ragged, *map(_Axis, packed.values.shape[1:])]
 
 
 def _merge(axes: Sequence[_Axis], parents: int) -> _Axis:
@@ -178,7 +183,7 @@ def _split_evenly(axis: _Axis, sizes: list[int | None]) -> list[_Axis]:
     return [found if size is None else _Axis(size) for size in sizes]
 
 
-def _explain_uneven(lengths: Any, size: Any) -> TreeError:
+def _explain_uneven(lengths: HostArray, size: int) -> TreeError:
     length = lengths[np.flatnonzero(lengths % size)[0]]
     return tree_error(
         None,
@@ -212,7 +217,7 @@ def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> li
     return parts
 
 
-def _explain_count(expected: Any, found: Any) -> TreeError:
+def _explain_count(expected: int, found: int) -> TreeError:
     return tree_error(
         None,
         f"like= has {expected} entries in the axes to split, but the array has {found}.",
@@ -222,7 +227,7 @@ def _explain_count(expected: Any, found: Any) -> TreeError:
 
 def _with_spare_rows_empty(axes: list[_Axis], split: int) -> list[_Axis]:
     """`axes`, checked to have no values in the rows that their first `split` leave as spare."""
-    used: Any = 1
+    used: Array = np.ones((), np.int32)
     for number, axis in enumerate(axes):
         used = used * axis.size if axis.dense else _offsets.take(axis.offsets, used)
         if number >= split and not axis.dense:

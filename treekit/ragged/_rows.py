@@ -7,36 +7,44 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from treekit._core import peers
+from treekit._core.dtypes import Array, HostArray, canonical
 from treekit._core.errors import tree_error
-from treekit._core.paths import show_value
+from treekit._core.memory import aligned_empty
+from treekit._core.paths import Keys, show_value
 from treekit.ragged import _offsets
-from treekit.ragged._casts import cast
 from treekit.ragged._checks import is_traced
 from treekit.ragged._packed import Packed
-from treekit.ragged._values import adopt, aligned_zeros, is_key, joined, numeric, resized, to_jax
+from treekit.ragged._values import adopt, cast, common_dtype, is_key, joined, read, resized, to_jax
 
 _MAX_DEPTH = 32
 
 
-def from_rows(rows: Sequence[Any], capacity: Any, open_row: Callable[[Any], Any]) -> Packed:
-    """Pack arrays, lists of numbers or of rows, and what `open_row` turns into a `Packed`."""
+def from_rows(
+    rows: Sequence[object],
+    capacity: _offsets.Sizes,
+    open_row: Callable[[object], object],
+    path: Keys | None = None,
+) -> Packed:
+    """Pack arrays, lists of numbers or of rows, and what `open_row` turns into a `Packed`.
+
+    `path` is where they are in the user's trees, for warnings.
+    """
     lengths: list[list[int]] = [[] for _ in range(_MAX_DEPTH)]
-    pieces: list[Any] = []
+    pieces: list[Array] = []
     depths: set[int] = set()
 
-    def visit(row: Any, level: int) -> None:
+    def visit(row: object, level: int) -> None:
         if level >= _MAX_DEPTH:
             raise tree_error(
                 None, f"the rows nest over {_MAX_DEPTH} levels deep.", "Does a list hold itself?"
             )
         if isinstance(row := open_row(row), Packed):
-            count = row.shape[0]
+            count = row.rows
             lengths[level].append(count)
             for inner_level, offsets in enumerate(_concrete_levels(row), level + 1):
                 lengths[inner_level] += np.diff(offsets[: count + 1]).tolist()
@@ -50,12 +58,13 @@ def from_rows(rows: Sequence[Any], capacity: Any, open_row: Callable[[Any], Any]
                 f"{show_value(row)} stands where a row should, and has no length.",
                 "Make every row an array of one or more axes, or a list, all nested equally deep.",
             )
-        lengths[level].append(len(row))
-        if isinstance(row, list | tuple) and any(map(_is_row, row)):
+        if isinstance(row, list | tuple) and (not row or any(map(_is_row, row))):
+            lengths[level].append(len(row))
             for inner in row:
                 visit(inner, level + 1)
-        elif len(row) or not isinstance(row, list | tuple):
-            pieces.append(_piece(row))
+        else:
+            pieces.append(_piece(row, path))
+            lengths[level].append(len(pieces[-1]))
             depths.add(level + 1)
 
     for row in rows:
@@ -76,22 +85,22 @@ def from_rows(rows: Sequence[Any], capacity: Any, open_row: Callable[[Any], Any]
         offsets = _offsets.with_rows(_offsets.from_lengths(np.array(level), count), size)
         levels.append(offsets)
         size = _offsets.bucket(count) if wanted is None else _offsets.check_count(wanted)
-    return Packed(tuple(levels), concatenate(pieces, size))
+    return Packed(tuple(levels), concatenate(pieces, size, path))
 
 
-def _is_row(item: Any) -> bool:
-    return isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ()))
+def _is_row(item: object) -> bool:
+    if isinstance(item, list | tuple | range):
+        return True
+    return bool(peers.tensor_shape(item) if peers.is_tensor(item) else getattr(item, "shape", ()))
 
 
-def _piece(row: Any) -> Any:
-    if isinstance(row, jax.Array):
-        return row
+def _piece(row: object, path: Keys | None) -> Array:
     if isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0])):
-        return to_jax(row)
-    return numeric(row)
+        return to_jax(row, path)
+    return read(row, path)
 
 
-def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
+def concatenate(pieces: Sequence[Array], size: int, path: Keys | None = None) -> jax.Array:
     """JAX or NumPy `pieces` end to end, then zeros up to `size` elements."""
     # An empty row has no say in the dtype, nor in the shape if it is a bare `np.array([])`.
     typical = [piece for piece in pieces if len(piece)]
@@ -110,16 +119,19 @@ def concatenate(pieces: Sequence[Any], size: int) -> jax.Array:
                 None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
             )
         data = concatenate([jax.random.key_data(piece) for piece in keys], size)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys[0]))  # type: ignore[no-any-return]
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes))
+        wrapped: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys[0]))
+        return wrapped
+    dtype = common_dtype([*map(canonical, dtypes)])
     if is_traced(*typical):
-        parts = [cast(piece if is_traced(piece) else np.asarray(piece), dtype) for piece in typical]
-        return resized(joined(parts), size)
-    values, start = aligned_zeros((size, *shapes[0]), dtype), 0
-    for piece in typical:
-        values[start : start + len(piece)] = cast(np.asarray(piece), dtype)
-        start += len(piece)
+        return resized(joined([cast(readable(piece), dtype, path) for piece in typical]), size)
+    values, start = aligned_empty((size, *shapes[0]), dtype), 0
+    # Rows are checked in runs, since checking many short ones costs more than one more copy.
+    for source, run in itertools.groupby(typical, lambda piece: piece.dtype):
+        parts = [*map(np.asarray, run)]
+        for part in parts if source == dtype else [cast(np.concatenate(parts), dtype, path)]:
+            values[start : start + len(part)] = part
+            start += len(part)
+    values[start:].view(np.uint8)[...] = 0
     return adopt(values)
 
 
@@ -141,7 +153,7 @@ def row_range(packed: Packed, start: int, stop: int) -> Packed:
     return Packed(tuple(levels), concatenate([part.values], size))
 
 
-def _cut(levels: Sequence[Any], values: Any, start: int, stop: int) -> Packed:
+def _cut(levels: Sequence[HostArray], values: Array, start: int, stop: int) -> Packed:
     rebased = []
     for offsets in levels:
         rebased.append(offsets[start : stop + 1] - offsets[start])
@@ -149,11 +161,11 @@ def _cut(levels: Sequence[Any], values: Any, start: int, stop: int) -> Packed:
     return Packed(tuple(rebased), adopt(values[start:stop]))
 
 
-def readable(values: jax.Array) -> Any:
+def readable(values: Array) -> Array:
     return values if is_traced(values) or is_key(values) else np.asarray(values)
 
 
-def _concrete_levels(packed: Packed) -> list[Any]:
+def _concrete_levels(packed: Packed) -> list[HostArray]:
     if is_traced(*packed.levels):
         raise tree_error(
             None,
@@ -164,7 +176,7 @@ def _concrete_levels(packed: Packed) -> list[Any]:
 
 
 def row(packed: Packed, number: int) -> Packed:
-    rows = packed.shape[0]
+    rows = packed.rows
     if not -rows <= number < rows:
         raise IndexError(f"row {number} is out of range for {rows} rows")
     return to_rows(packed, number % rows, number % rows + 1)[0]

@@ -8,6 +8,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
@@ -88,7 +89,7 @@ def _settled(init: Carry, result: object) -> Carry:
     """`init` as arrays. A Python number takes the shape and dtype of the carry that follows it."""
     _check_structure(init, result)
 
-    def settle(leaf: object, following: jax.ShapeDtypeStruct) -> jax.Array:
+    def settle(leaf: ArrayLike, following: jax.ShapeDtypeStruct) -> jax.Array:
         if not isinstance(leaf, int | float | complex) and not getattr(leaf, "weak_type", False):
             return to_jax(leaf)
         with jax.numpy_dtype_promotion("standard"):
@@ -102,7 +103,7 @@ def _settled(init: Carry, result: object) -> Carry:
 def _like(init: Carry, carry: Carry) -> Carry:
     _check_structure(init, carry)
 
-    def fit(path: jax.tree_util.KeyPath, start: jax.Array, leaf: jax.Array) -> jax.Array:
+    def fit(path: tuple[object, ...], start: jax.Array, leaf: jax.Array) -> jax.Array:
         leaf = jnp.asarray(leaf)
         if leaf.dtype != start.dtype and leaf.weak_type:
             leaf = leaf.astype(common_dtype([start, leaf]))
@@ -120,7 +121,8 @@ def _like(init: Carry, carry: Carry) -> Carry:
 
 
 def _check_structure(init: object, carry: object) -> None:
-    if (before := jax.tree.structure(init)) != (after := jax.tree.structure(carry)):
+    before: object = jax.tree.structure(init)
+    if before != (after := jax.tree.structure(carry)):
         raise tree_error(
             None,
             f"scan's carry starts as {before}, but the function returns {after}.",

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit.ragged._checks import Array, jit
+from treekit._core.dtypes import Array, DType
+from treekit.ragged._checks import jit
 from treekit.ragged._values import resized, where
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
@@ -32,7 +33,7 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def accumulator(dtype: np.dtype) -> np.dtype:
+def accumulator(dtype: DType) -> DType:
     """The dtype in which to add up values of `dtype`: in bfloat16, 256 + 1 is 256."""
     if dtype == jnp.bool_:
         return np.dtype(np.int32)

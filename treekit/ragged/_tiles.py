@@ -15,15 +15,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
+from treekit._core.dtypes import Array, PyTree
 from treekit.ragged._segments import segment_ids
 from treekit.ragged._values import where
+
+_Operand: TypeAlias = Any
+"""What JAX gives a primitive's rules: an array, its type, a symbolic zero or an unknown."""
 
 LEFT, RIGHT = 0, 1
 # How many tiles an accelerator works on in one step.
@@ -52,9 +56,9 @@ class TileSum:
     one_right_tile: bool = False
     merge: Callable[..., Sequence[jax.Array]] | None = None
 
-    def __call__(self, left: Any, right: Any, *arrays: Any) -> list[jax.Array]:
+    def __call__(self, left: Array, right: Array, *arrays: jax.Array) -> list[jax.Array]:
         """The outputs, given the offsets of each side and the inputs."""
-        return list(_primitive.bind(left, right, *arrays, plan=self))
+        return list(_primitive.bind(left, right, *arrays, loop=self))
 
 
 def tile_size(capacity: int, rows: int, smallest: int, largest: int) -> int:
@@ -63,10 +67,10 @@ def tile_size(capacity: int, rows: int, smallest: int, largest: int) -> int:
     return max(1, min(max(1 << (mean.bit_length() - 1), smallest), largest, capacity))
 
 
-def varying_alike(*arrays: jax.Array) -> list[jax.Array]:
+def varying_alike(*arrays: Array) -> list[jax.Array]:
     """The same arrays. Under `shard_map` they now vary over the same mesh axes, as inputs must."""
     one = math.prod(jnp.ones_like(array, jnp.int32, ()) for array in arrays)
-    return [array * jnp.asarray(one).astype(array.dtype) for array in arrays]
+    return [jnp.asarray(array) * jnp.asarray(one).astype(array.dtype) for array in arrays]
 
 
 class _Window:
@@ -93,16 +97,18 @@ class _Window:
         return jax.lax.dynamic_update_slice_in_dim(array, total, self.first[0], 0)
 
 
-def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -> tuple[Any, Any]:
+def _schedule(
+    loop: TileSum, left: jax.Array, right: jax.Array, capacity: int
+) -> tuple[jax.Array, jax.Array]:
     """A table with an entry for each step and lane, and the number of steps.
 
     An entry has the start and end on each side, and how far the right row's end is past the left's.
     """
-    size = plan.tile[LEFT]
+    size = loop.tile[LEFT]
     counts = (jnp.diff(left) + size - 1) // size
     first_tile = jnp.concatenate([jnp.zeros(1, jnp.int32), jnp.cumsum(counts, dtype=jnp.int32)])
     most = min(capacity // size + len(counts), capacity)
-    lanes = min(plan.lanes, most)
+    lanes = min(loop.lanes, most)
     most += -most % lanes
     row = segment_ids(first_tile, most)
     following = jnp.minimum(row + 1, len(counts))
@@ -110,154 +116,162 @@ def _schedule(plan: TileSum, left: jax.Array, right: jax.Array, capacity: int) -
     position = where(row < len(counts), position)
     start, end = left[row] + position, left[following]
     right_start, right_end = right[row], right[following]
-    shift, (before, after) = right_end - end, plan.reach
+    shift, (before, after) = right_end - end, loop.reach
     if before is not None:
         right_start = jnp.maximum(right_start, start + shift - before)
     if after is not None:
         right_end -= jnp.maximum(jnp.maximum(end - start - size, 0) - after, 0)
     table = jnp.stack([start, end, right_start, right_end, shift], axis=1)
-    if lanes > 1 and not plan.one_right_tile:
+    if lanes > 1 and not loop.one_right_tile:
         # A step lasts as long as its longest lane, so like lengths go together.
         table = table[jnp.argsort(right_start - right_end, stable=True)]
     return table.reshape(-1, lanes, 5), (first_tile[-1] + lanes - 1) // lanes
 
 
-def _zero_outputs(plan: TileSum, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    capacity = {side: len(array) for side, array in zip(plan.inputs, arrays)}
+def _zero_outputs(loop: TileSum, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    capacity = {side: len(array) for side, array in zip(loop.inputs, arrays)}
     tiles = [
-        jax.ShapeDtypeStruct((plan.tile[side], *array.shape[1:]), array.dtype)
-        for side, array in zip(plan.inputs, arrays)
+        jax.ShapeDtypeStruct((loop.tile[side], *array.shape[1:]), array.dtype)
+        for side, array in zip(loop.inputs, arrays)
     ]
-    outputs = jax.eval_shape(plan.function, jax.ShapeDtypeStruct(plan.tile, bool), *tiles)
+    outputs = jax.eval_shape(loop.function, jax.ShapeDtypeStruct(loop.tile, bool), *tiles)
     return [
         jnp.zeros_like(arrays[0], tile.dtype, (capacity[side], *tile.shape[1:]))
-        for side, tile in zip(plan.outputs, outputs)
+        for side, tile in zip(loop.outputs, outputs)
     ]
 
 
-def _each_lane(function: Callable[..., Any], lanes: int, *arguments: Any) -> Any:
+def _each_lane(function: Callable[..., PyTree], lanes: int, *arguments: PyTree) -> PyTree:
     if lanes > 1:
         return jax.vmap(function)(*arguments)
     result = function(*jax.tree.map(lambda tiles: tiles[0], arguments))
     return jax.tree.map(lambda tile: tile[None], result)
 
 
-def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, plan: TileSum) -> list[jax.Array]:
-    outputs = _zero_outputs(plan, arrays)
-    capacity = {side: len(array) for side, array in zip(plan.inputs, arrays)}
+def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, loop: TileSum) -> list[jax.Array]:
+    outputs = _zero_outputs(loop, arrays)
+    capacity = {side: len(array) for side, array in zip(loop.inputs, arrays)}
     if not all(capacity.values()) or len(left) == 1:
         return outputs
-    table, steps = _schedule(plan, left, right, capacity[LEFT])
+    table, steps = _schedule(loop, left, right, capacity[LEFT])
 
     def left_tile(step: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
         start, end, right_start, right_end, shift = table[step].T
-        ours = _Window(start, end, plan.tile[LEFT], capacity[LEFT])
-        left_tiles = {i: ours.read(arrays[i]) for i, side in enumerate(plan.inputs) if side == LEFT}
+        ours = _Window(start, end, loop.tile[LEFT], capacity[LEFT])
+        left_tiles = {i: ours.read(arrays[i]) for i, side in enumerate(loop.inputs) if side == LEFT}
 
-        def pair(number: Any) -> tuple[_Window, list[jax.Array]]:
-            size = plan.tile[RIGHT]
+        def pair(number: jax.Array | int) -> tuple[_Window, list[jax.Array]]:
+            size = loop.tile[RIGHT]
             theirs = _Window(right_start + number * size, right_end, size, capacity[RIGHT])
             mask = ours.real[:, :, None] & theirs.real[:, None, :]
             ahead = theirs.index[:, None, :] - (ours.index + shift[:, None])[:, :, None]
-            for distance, limit in zip((-ahead, ahead), plan.reach):
+            for distance, limit in zip((-ahead, ahead), loop.reach):
                 mask = mask if limit is None else mask & (distance <= limit)
             tiles = [
                 left_tiles[i] if side == LEFT else theirs.read(arrays[i])
-                for i, side in enumerate(plan.inputs)
+                for i, side in enumerate(loop.inputs)
             ]
-            return theirs, list(_each_lane(plan.function, len(start), mask, *tiles))
+            return theirs, list(_each_lane(loop.function, len(start), mask, *tiles))
 
         # The totals are this tile of each left output, and the whole of each right output.
-        def add_pair(number: Any, totals: list[jax.Array]) -> list[jax.Array]:
+        def add_pair(number: jax.Array | int, totals: list[jax.Array]) -> list[jax.Array]:
             theirs, tiles = pair(number)
-            if plan.merge:
-                return list(_each_lane(plan.merge, len(start), totals, tiles))
+            if loop.merge:
+                return list(_each_lane(loop.merge, len(start), totals, tiles))
             return [
                 total + tile if side == LEFT else theirs.add(total, tile)
-                for side, total, tile in zip(plan.outputs, totals, tiles)
+                for side, total, tile in zip(loop.outputs, totals, tiles)
             ]
 
         totals = [
             jnp.zeros_like(output, shape=ours.index.shape + output.shape[1:])
             if side == LEFT
             else output
-            for side, output in zip(plan.outputs, outputs)
+            for side, output in zip(loop.outputs, outputs)
         ]
-        if plan.one_right_tile:
+        if loop.one_right_tile:
             totals = add_pair(0, totals)
         else:
-            pairs = ((right_end - right_start).max() + plan.tile[RIGHT] - 1) // plan.tile[RIGHT]
+            pairs = ((right_end - right_start).max() + loop.tile[RIGHT] - 1) // loop.tile[RIGHT]
             totals = jax.lax.fori_loop(jnp.int32(0), pairs, add_pair, totals)
         return [
             ours.add(output, total) if side == LEFT else total
-            for side, output, total in zip(plan.outputs, outputs, totals)
+            for side, output, total in zip(loop.outputs, outputs, totals)
         ]
 
     return list(jax.lax.fori_loop(jnp.int32(0), steps, left_tile, outputs))
 
 
-def _abstract(left: Any, right: Any, *arrays: Any, plan: TileSum) -> list[Any]:
-    return list(jax.make_jaxpr(functools.partial(_zero_outputs, plan))(arrays).out_avals)
+def _abstract(left: _Operand, right: _Operand, *arrays: _Operand, loop: TileSum) -> list[_Operand]:
+    return list(jax.make_jaxpr(functools.partial(_zero_outputs, loop))(arrays).out_avals)
 
 
 def _restricted(
-    plan: TileSum, mask: jax.Array, tiles: Sequence[Any], free: Sequence[int]
+    loop: TileSum, mask: jax.Array, tiles: Sequence[jax.Array | None], free: Sequence[int]
 ) -> Callable[..., list[jax.Array]]:
-    """`plan.function` as a function of the inputs numbered `free`, with the others as `tiles`."""
+    """`loop.function` as a function of the inputs numbered `free`, with the others as `tiles`."""
 
     def function(*given: jax.Array) -> list[jax.Array]:
         chosen = dict(zip(free, given))
-        return list(plan.function(mask, *(chosen.get(i, tile) for i, tile in enumerate(tiles))))
+        return list(loop.function(mask, *(chosen.get(i, tile) for i, tile in enumerate(tiles))))
 
     return function
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: TileSum) -> tuple[Any, Any]:
-    assert plan.merge is None
-    tangents, count = tangents[2:], len(plan.inputs)
+def _jvp(
+    primals: Sequence[_Operand], tangents: Sequence[_Operand], *, loop: TileSum
+) -> tuple[_Operand, _Operand]:
+    assert loop.merge is None
+    tangents, count = tangents[2:], len(loop.inputs)
     free = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
-    def derivative(mask: jax.Array, *tiles: jax.Array) -> Any:
-        function = _restricted(plan, mask, tiles[:count], free)
+    def derivative(mask: jax.Array, *tiles: jax.Array) -> PyTree:
+        function = _restricted(loop, mask, tiles[:count], free)
         return jax.jvp(function, tuple(tiles[i] for i in free), tiles[count:])[1]
 
-    inputs = plan.inputs + tuple(plan.inputs[i] for i in free)
-    linear = dataclasses.replace(plan, function=derivative, inputs=inputs)
-    return plan(*primals), linear(*primals, *(tangents[i] for i in free))
+    inputs = loop.inputs + tuple(loop.inputs[i] for i in free)
+    linear = dataclasses.replace(loop, function=derivative, inputs=inputs)
+    return loop(*primals), linear(*primals, *(tangents[i] for i in free))
 
 
 def _transpose(
-    cotangents: Sequence[Any], left: Any, right: Any, *arrays: Any, plan: TileSum
-) -> list[Any]:
+    cotangents: Sequence[_Operand],
+    left: _Operand,
+    right: _Operand,
+    *arrays: _Operand,
+    loop: TileSum,
+) -> list[_Operand]:
     free = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     known = [i for i in range(len(arrays)) if i not in free]
     avals = [arrays[i].aval for i in free]
 
-    def transposed(mask: jax.Array, *tiles: jax.Array) -> Any:
+    def transposed(mask: jax.Array, *tiles: jax.Array) -> PyTree:
         given = dict(zip(known, tiles))
-        function = _restricted(plan, mask, [given.get(i) for i in range(len(plan.inputs))], free)
+        function = _restricted(loop, mask, [given.get(i) for i in range(len(loop.inputs))], free)
         zeros = [
-            jnp.zeros_like(mask, aval.dtype, (plan.tile[plan.inputs[i]], *aval.shape[1:]))
+            jnp.zeros_like(mask, aval.dtype, (loop.tile[loop.inputs[i]], *aval.shape[1:]))
             for i, aval in zip(free, avals)
         ]
         return jax.vjp(function, *zeros)[1](list(tiles[len(known) :]))
 
     results = dataclasses.replace(
-        plan,
+        loop,
         function=transposed,
-        inputs=tuple(plan.inputs[i] for i in known) + plan.outputs,
-        outputs=tuple(plan.inputs[i] for i in free),
+        inputs=tuple(loop.inputs[i] for i in known) + loop.outputs,
+        outputs=tuple(loop.inputs[i] for i in free),
     )(left, right, *(arrays[i] for i in known), *map(ad.instantiate_zeros, cotangents))
     return [None, None, *map(dict(zip(free, results)).get, range(len(arrays)))]
 
 
-def _batch(arguments: Sequence[Any], axes: Sequence[Any], *, plan: TileSum) -> tuple[Any, Any]:
+def _batch(
+    arguments: Sequence[_Operand], axes: Sequence[int | None], *, loop: TileSum
+) -> tuple[_Operand, _Operand]:
     """One member at a time: a batched `while_loop` would copy its outputs at every step."""
     mapped = {
         i: jnp.moveaxis(arguments[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
     results = jax.lax.map(
-        lambda member: plan(*(member.get(i, shared) for i, shared in enumerate(arguments))), mapped
+        lambda member: loop(*(member.get(i, shared) for i, shared in enumerate(arguments))), mapped
     )
     return results, [0] * len(results)
 

@@ -1,66 +1,132 @@
-"""Brings a user's numbers into JAX arrays without changing an integer or overflowing."""
+"""Brings a user's numbers into JAX arrays, and tells of any that change on the way."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from treekit._core.compat import concatenate, is_tracer
-from treekit._core.errors import tree_error
-from treekit._core.leaves import dtype_kind, float_info, is_python_number, native_dtype
-from treekit._core.paths import show_value
-from treekit.ragged._casts import cast, is_inexact
-from treekit.ragged._checks import Array
+from treekit._core import casts
+from treekit._core.compat import concatenate
+from treekit._core.dtypes import (
+    Array,
+    DType,
+    HostArray,
+    Shape,
+    canonical,
+    dtype_kind,
+    float_format,
+    is_inexact,
+    jax_can_hold,
+    value_range,
+)
+from treekit._core.errors import TreeError, raise_faults, tree_error
+from treekit._core.leaves import is_python_number, reading_fault, to_numpy
+from treekit._core.memory import aligned_empty
+from treekit._core.paths import Keys, show_value
+from treekit.ragged._checks import checked, is_traced, jit
 
-# On a CPU, JAX adopts memory that starts on this boundary, and copies any other.
-_ALIGNMENT = 64
 # XLA is slow to compile one concatenation of very many arrays.
 _MOST_PARTS = 16
+_WIDER = "Use a dtype that holds it (64 bits need jax_enable_x64), or cast the data yourself."
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: object) -> TypeGuard[jax.Array]:
     return isinstance(array, jax.Array) and dtype_kind(array.dtype) == "key"
 
 
-def numeric(data: Any) -> Any:
-    """`data` as a native-endian NumPy array of numbers; a view, if it can be."""
-    if np.ma.is_masked(data):
+def read(data: object, path: Keys | None = None) -> Array:
+    """A JAX array as it is. Anything else as a NumPy array of numbers; a view, if it can be."""
+    if isinstance(data, np.ma.MaskedArray):
+        if np.ma.is_masked(data):
+            cause = "a Ragged can't hold masked values."
+            raise tree_error(path, cause, "Fill them in with array.filled(value).")
+        data = data.data
+    is_list = isinstance(data, list | tuple | range)
+    if not is_list and (fault := reading_fault(data, path)):
+        raise_faults([fault])
+    if isinstance(data, jax.Array):
+        return data
+    try:
+        array = to_numpy(data)
+    except (ValueError, TypeError, RuntimeError):  # Its items differ in shape, or can't be read.
+        array = np.empty((), object)
+    if not jax_can_hold(array.dtype):
         raise tree_error(
-            None, "a Ragged can't hold masked values.", "Fill them in with array.filled(value)."
-        )
-    array = np.asarray(data)
-    if dtype_kind(array.dtype) == "other":
-        raise tree_error(
-            None,
+            path,
             f"{show_value(data)} is not made of numbers that JAX can hold.",
-            "Pass bools, integers of up to 64 bits, floats or complex numbers.",
+            "Pass one array of bools, integers of up to 64 bits, floats or complex numbers.",
         )
-    if isinstance(data, list | tuple) and is_inexact(array.dtype):
-        _check_integers(data, array)
-    return array.astype(native_dtype(array.dtype), copy=False)
+    if is_list and is_inexact(array.dtype):
+        _check_integers(data, array, path)
+    return array
 
 
-def _check_integers(data: Any, floats: Any) -> None:
+def _check_integers(data: object, floats: HostArray, path: Keys | None) -> None:
     """Refuse the integers in the lists `data` that don't survive beside its floats."""
-    dtype = jax.dtypes.canonicalize_dtype(native_dtype(floats.dtype))
-    if (abs(floats) >= 2.0 ** (float_info(dtype).nmant + 1)).any():
+    dtype = canonical(floats.dtype)
+    if (abs(floats) >= 2.0 ** float_format(dtype).significant_bits).any():
         for leaf in jax.tree.leaves(data):
             if not isinstance(leaf, float):
-                cast(numeric(leaf), dtype)
+                cast(read(leaf, path), dtype, path)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Any:
-    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return np.ndarray(shape, dtype, memory, start)
+def cast(array: Array, dtype: DType, path: Keys | None = None, *, warn: bool = True) -> Array:
+    """`array` as `dtype`. A float may round, and any other change of a number is an error.
+
+    Rounding that loses whole units, or all of a small number, gives a warning if `warn`.
+    """
+    if array.dtype == dtype:
+        return array
+    if "key" in (dtype_kind(array.dtype), dtype_kind(dtype)):
+        cause = f"{array.dtype} values do not fit {dtype}."
+        raise tree_error(path, cause, "PRNG keys go only with keys of the same kind.")
+    if is_traced(array):
+        return _cast_traced(jnp.asarray(array), dtype)
+    if loss := casts.find_loss(np.asarray(array), dtype):
+        if not loss.is_rounding:
+            raise _misfit(loss.source, loss.value, dtype, path)
+        raise_faults([loss.notice(path, _WIDER)] if warn else [])
+    return casts.cast(array, dtype)  # type: ignore[type-var]
 
 
-def adopt(array: Any) -> jax.Array:
+@jit(1)
+def _cast_traced(array: jax.Array, dtype: DType) -> jax.Array:
+    result = casts.cast(array, dtype)
+    if (
+        not array.size
+        or casts.is_exact_cast(array.dtype, dtype)
+        or _only_rounds(array.dtype, dtype)
+    ):
+        return result
+    flat = jax.lax.stop_gradient(array).ravel()
+    with jax.numpy_dtype_promotion("standard"):
+        ruined = casts.ruined(flat, dtype)
+    zero = checked(np.zeros((), np.int32), ruined.any(), _explainer(dtype), flat[ruined.argmax()])
+    return jnp.where(zero == 0, result, jnp.zeros_like(result))
+
+
+def _only_rounds(source: DType, target: DType) -> bool:
+    floats = dtype_kind(source) == "float" and is_inexact(target)
+    in_range = floats and value_range(source)[1] <= value_range(target)[1]
+    return in_range and float_format(target).has_infinity
+
+
+@functools.lru_cache(maxsize=64)  # A traced check is compiled once for each function.
+def _explainer(dtype: DType) -> Callable[[HostArray], TreeError]:
+    return lambda value: _misfit(value.dtype, value, dtype, None)
+
+
+def _misfit(source: object, value: object, dtype: DType, path: Keys | None) -> TreeError:
+    return tree_error(path, f"the {source} value {value} does not fit {dtype}.", _WIDER)
+
+
+def adopt(array: Array) -> jax.Array:
     """An array that nobody will write to as a JAX array, concrete even under `jit`."""
     if isinstance(array, jax.Array):
         return array
@@ -69,84 +135,67 @@ def adopt(array: Any) -> jax.Array:
     return adopted
 
 
-def to_jax(data: Any) -> jax.Array:
+def to_jax(data: object, path: Keys | None = None) -> jax.Array:
     """As `jnp.asarray`, but a number that doesn't fit is an error."""
-    if isinstance(data, jax.Array):
-        return data
-    leaves = jax.tree.leaves(data)
-    if isinstance(data, list | tuple) and any(isinstance(leaf, jax.Array) for leaf in leaves):
-        if any(map(is_key, leaves)):
-            return jnp.asarray(data)
-        typed = [
-            x if isinstance(x, jax.Array) or is_python_number(x) else numeric(x) for x in leaves
-        ]
-        with jax.numpy_dtype_promotion("standard"):
-            return _stacked(data, jnp.result_type(*typed))
-    array = numeric(data)
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    copy = aligned_zeros(array.shape, dtype)
-    copy[...] = cast(array, dtype)
+    leaves = jax.tree.leaves(data) if isinstance(data, list | tuple) else []
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        typed = [leaf if is_python_number(leaf) else read(leaf, path) for leaf in leaves]
+        return _stacked(data, common_dtype(typed), path)
+    array = read(data, path)
+    if isinstance(array, jax.Array):
+        return array
+    copy = aligned_empty(array.shape, canonical(array.dtype))
+    copy[...] = cast(array, copy.dtype, path)
     return adopt(copy)
 
 
-def _stacked(data: Any, dtype: Any) -> jax.Array:
+def _stacked(data: object, dtype: DType, path: Keys | None) -> jax.Array:
     """Nested lists, which hold JAX arrays, as one array."""
     if not isinstance(data, list | tuple) or not data:
-        return jnp.asarray(cast(data if isinstance(data, jax.Array) else numeric(data), dtype))
-    parts = [_stacked(item, dtype) for item in data]
+        return jnp.asarray(cast(read(data, path), dtype, path))
+    parts = [_stacked(item, dtype, path) for item in data]
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
         raise tree_error(
-            None,
+            path,
             f"a list holds items of different shapes, {shapes[0]} and {shapes[1]}.",
             "Give them one shape. For rows of different lengths, use Ragged.from_rows.",
         )
     return joined([part[None] for part in parts])
 
 
-def joined(parts: Sequence[Any]) -> jax.Array:
+def common_dtype(arrays: Sequence[Array | DType | complex]) -> DType:
+    """The dtype that `arrays` promote to. A weakly typed one gives way to the others."""
+    typed = [array for array in arrays if not isinstance(array, int | float | complex)]
+    dtypes: list[DType] = [each if isinstance(each, np.dtype) else each.dtype for each in typed]
+    if keys := [dtype for dtype in dtypes if dtype_kind(dtype) == "key"]:
+        return keys[0]
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(*arrays)
+    except ValueError:
+        cause = f"JAX has no dtype that {' and '.join(sorted({*map(str, dtypes)}))} promote to."
+        raise tree_error(None, cause, "Cast them to one dtype.") from None
+
+
+def fill_value(value: object, dtype: DType, shape: Shape, name: str) -> jax.Array:
+    """The argument `name` as `dtype`, which must hold it. It must broadcast to `shape`."""
+    given = read(value)
+    sizes = zip(reversed(given.shape), reversed(shape))
+    if given.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise tree_error(
+            None,
+            f"{name} has the shape {given.shape}, which does not broadcast to {shape}.",
+            "Pass one number, or one element." if shape else "Pass one number.",
+        )
+    return to_jax(cast(given, dtype, warn=False))
+
+
+def joined(parts: Sequence[Array]) -> jax.Array:
     """Arrays of one dtype and one shape of element, end to end."""
     while len(parts) > 1:
         starts = range(0, len(parts), _MOST_PARTS)
         parts = [concatenate(parts[start : start + _MOST_PARTS], 0) for start in starts]
     return jnp.asarray(parts[0])
-
-
-def scalar(value: Any, dtype: Any, name: str) -> jax.Array:
-    """The argument `name` as a scalar of `dtype`, which must hold it."""
-    if np.ndim(value):
-        raise tree_error(None, f"{name} has the shape {np.shape(value)}.", "Pass one number.")
-    if is_tracer(value):
-        return jnp.asarray(cast(value, dtype), dtype)
-    return adopt(cast(numeric(value), dtype).copy())
-
-
-def fill_value(value: object, dtype: np.dtype, shape: tuple[int, ...], name: str) -> jax.Array:
-    """The argument `name` as an array of `dtype`, which must hold it, that broadcasts to `shape`."""
-    given = value if isinstance(value, jax.Array) else numeric(value)
-    if given.ndim > len(shape) or any(
-        n not in (1, m) for n, m in zip(given.shape[::-1], shape[::-1])
-    ):
-        raise tree_error(
-            None,
-            f"{name} has the shape {given.shape}, which does not broadcast to {shape}.",
-            "Pass one number, or one element.",
-        )
-    if dtype_kind(dtype) != "key":
-        return to_jax(cast(given, dtype))
-    if given.dtype != dtype:
-        raise tree_error(None, f"{name} is no {dtype}.", "Pass a key of the same kind.")
-    return to_jax(given)
-
-
-def common_dtype(arrays: Sequence[Array]) -> np.dtype:
-    """The dtype that `arrays` promote to. A weakly typed one gives way to the others."""
-    dtypes = {array.dtype for array in arrays}
-    if len(dtypes) > 1 and any(map(is_key, arrays)):
-        raise tree_error(
-            None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
-        )
-    with jax.numpy_dtype_promotion("standard"):
-        return dtypes.pop() if is_key(arrays[0]) else jnp.result_type(*arrays)
 
 
 def resized(values: jax.Array, size: int) -> jax.Array:
@@ -157,7 +206,7 @@ def resized(values: jax.Array, size: int) -> jax.Array:
     return joined([values, spare])
 
 
-def where(mask: Any, values: Any, other: Any = None) -> jax.Array:
+def where(mask: Array, values: jax.Array, other: ArrayLike | None = None) -> jax.Array:
     """`values` where `mask`, which covers their leading axes, and `other` or zero elsewhere."""
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
     if is_key(other):
