@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Literal, NoReturn, cast
 
 import jax
@@ -190,6 +190,12 @@ class Checkpoint(Mapping[str, Entry]):
     def __getitem__(self, name: str) -> Entry:
         name = str(Path(name)) if isinstance(name, tuple) else name
         return self.entries[name if name in self.entries else self.long_names.get(name, name)]
+
+    def items(self) -> ItemsView[str, Entry]:
+        return self.entries.items()
+
+    def values(self) -> ValuesView[Entry]:
+        return self.entries.values()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)

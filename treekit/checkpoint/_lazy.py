@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import io
 import itertools
@@ -16,7 +15,7 @@ import numpy as np
 
 from treekit.checkpoint.storage.files import Need as Need
 from treekit.checkpoint.storage.files import Reader
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.sources import keeping_pages
 
 DType = np.dtype[Any]
 Array = np.ndarray[Any, DType]
@@ -27,7 +26,6 @@ BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the rea
 _ALIGNMENT = 64  # On a CPU, JAX adopts a buffer aligned so, and copies any other.
 
 
-@dataclasses.dataclass(slots=True, eq=False)
 class Lazy:
     """`read` gives a new array, which the caller owns. `blocks` gives its elements in C order,
     as short contiguous vectors that must not be written to.
@@ -35,12 +33,20 @@ class Lazy:
     `narrow` gives a window without reading the whole, if that is possible. `needs` is only a hint.
     """
 
-    shape: Shape
-    dtype: DType
-    read: Callable[[], Array]
-    blocks: Callable[[], Iterator[Array]]
-    narrow: Callable[[Window], Lazy] | None = None
-    needs: tuple[Need, ...] = ()
+    __slots__ = ("blocks", "dtype", "narrow", "needs", "read", "shape")
+    has_cheap_rows = False  # Whether a window of the leading axis surely costs only its own bytes.
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        read: Callable[[], Array],
+        blocks: Callable[[], Iterator[Array]],
+        narrow: Callable[[Window], Lazy] | None = None,
+        needs: tuple[Need, ...] = (),
+    ) -> None:
+        self.shape, self.dtype, self.read, self.blocks = shape, dtype, read, blocks
+        self.narrow, self.needs = narrow, needs
 
     def window(self, index: Sequence[slice]) -> Lazy:
         """The part that `index` picks. Its slices have no step, and may leave out later axes."""
@@ -65,6 +71,10 @@ class Lazy:
         return self.size * self.dtype.itemsize
 
 
+def lengths(window: Sequence[slice]) -> Shape:
+    return tuple(part.stop - part.start for part in window)
+
+
 def needs_of(parts: Iterable[Lazy]) -> tuple[Need, ...]:
     return tuple(need for part in parts for need in part.needs)
 
@@ -75,7 +85,7 @@ def reading_ahead(parts: Iterable[Lazy]) -> Iterator[None]:
     requests: dict[Reader, list[object]] = {}
     for reader, request in needs_of(parts):
         requests.setdefault(reader, []).append(request)
-    with contextlib.ExitStack() as stack:
+    with keeping_pages(), contextlib.ExitStack() as stack:
         for reader, own in requests.items():
             stack.enter_context(reader.expecting(own))
         yield
@@ -177,79 +187,6 @@ def from_stream(
     return Lazy(shape, dtype, read, blocks, None, needs)
 
 
-def span(source: Source, offset: int, shape: Shape, dtype: DType) -> Lazy:
-    """An array that lies in a file in C order."""
-    stored = _Span(source, offset, shape, dtype)
-    needs = source.needs(stored.ranges()) if source.is_remote else ()
-    return Lazy(shape, dtype, stored.read, stored.blocks, stored.narrow, needs)
-
-
-@dataclasses.dataclass(slots=True)
-class _Span:
-    source: Source
-    offset: int
-    shape: Shape
-    dtype: DType
-
-    def ranges(self) -> list[tuple[int, int]]:
-        return [(self.offset, self.offset + math.prod(self.shape) * self.dtype.itemsize)]
-
-    def read(self) -> Array:
-        result = allocate(self.shape, self.dtype)
-        with self.source.ranges(self.ranges()) as fill:
-            fill(self.offset, as_bytes(result))
-        return result
-
-    def blocks(self) -> Iterator[Array]:
-        return _read_runs(self.source, self.ranges(), self.dtype, 1)
-
-    def narrow(self, window: Window) -> Lazy:
-        shape = tuple(part.stop - part.start for part in window)
-        strides = [math.prod(self.shape[n + 1 :]) * self.dtype.itemsize for n in range(len(shape))]
-        skips = [(full - own) * step for full, own, step in zip(self.shape, shape, strides)]
-        # A run of bytes for each index before `axis`. Later axes are read whole, and cut here.
-        axis = max(n for n, skip in enumerate(skips) if not n or skip >= self.source.cheap_gap)
-        first_cut = next((n for n in range(axis + 1, len(shape)) if skips[n]), len(shape))
-        starts = [self.offset + window[axis].start * strides[axis]]
-        for part, step in zip(window[:axis], strides):
-            starts = [at + index * step for at in starts for index in range(part.start, part.stop)]
-        if len(starts) == 1 and first_cut == len(shape):
-            return span(self.source, starts[0], shape, self.dtype)
-        runs = [(start, start + shape[axis] * strides[axis]) for start in starts]
-        row = self.shape[first_cut:]
-
-        def blocks() -> Iterator[Array]:
-            for block in _read_runs(self.source, runs, self.dtype, math.prod(row)):
-                yield block.reshape(-1, *row)[:, *window[first_cut:]].ravel()
-
-        def narrow(inner: Window) -> Lazy:
-            return self.narrow(
-                tuple(slice(w.start + i.start, w.start + i.stop) for w, i in zip(window, inner))
-            )
-
-        return from_blocks(shape, self.dtype, blocks, narrow, self.source.needs(runs))
-
-
-def _read_runs(
-    source: Source, runs: Sequence[tuple[int, int]], dtype: DType, row: int
-) -> Iterator[Array]:
-    """These ranges of a file, end to end, in blocks of whole rows of `row` elements."""
-    row_bytes = max(row * dtype.itemsize, 1)
-    step = (BLOCK_BYTES // row_bytes or 1) * row_bytes
-    left, free = sum(stop - start for start, stop in runs), memoryview(b"")
-    with source.ranges(runs) as fill:
-        for start, stop in runs:
-            while start < stop:
-                if not free:
-                    block = np.empty(min(step, left) // dtype.itemsize, dtype)
-                    free, left = as_bytes(block), left - block.nbytes
-                count = min(len(free), stop - start)
-                fill(start, free[:count])
-                free, start = free[count:], start + count
-                if not free:
-                    yield block
-
-
 def reinterpret(lazy: Lazy, shape: Shape, dtype: DType) -> Lazy:
     """The same bytes under another shape and dtype."""
     if math.prod(shape) * dtype.itemsize != lazy.nbytes:
@@ -261,8 +198,7 @@ def reinterpret(lazy: Lazy, shape: Shape, dtype: DType) -> Lazy:
         return lazy.read().reshape(-1).view(dtype).reshape(shape)
 
     def narrow(window: Window) -> Lazy:
-        sizes = tuple(part.stop - part.start for part in window)
-        return reinterpret(lazy.window(window), sizes, dtype)
+        return reinterpret(lazy.window(window), lengths(window), dtype)
 
     def blocks() -> Iterator[Array]:
         if lazy.dtype.itemsize % dtype.itemsize:  # An element could straddle two blocks.
@@ -275,11 +211,33 @@ def reinterpret(lazy: Lazy, shape: Shape, dtype: DType) -> Lazy:
 
 def join(parts: Sequence[Lazy], shape: Shape) -> Lazy:
     """Along the leading axis, which in C order is one part after another."""
-    return from_blocks(shape, parts[0].dtype, lambda: (b for part in parts for b in part.blocks()))
+    is_stack = all((len(parts), *part.shape) == shape for part in parts)
+
+    def narrow(window: Window) -> Lazy:
+        rows, *rest = window
+        if is_stack:
+            picked = [part.window(rest) for part in parts[rows]]
+        else:
+            starts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+            picked = [
+                part.window([slice(max(rows.start - start, 0), rows.stop - start), *rest])
+                for part, start in zip(parts, starts)
+                if start < rows.stop
+            ]
+        return join(picked, lengths(window))
+
+    def blocks() -> Iterator[Array]:
+        return (block for part in parts for block in part.blocks())
+
+    has_rows = is_stack or all(part.shape and part.shape[1:] == shape[1:] for part in parts)
+    return from_blocks(shape, parts[0].dtype, blocks, narrow if has_rows else None, needs_of(parts))
 
 
 def cut(lazy: Lazy, indices: Sequence[int | slice]) -> list[Lazy]:
-    """Parts of the leading axis. The whole is read once, and held until each part has been."""
+    """Parts of the leading axis.
+
+    Unless rows are cheap, the whole is read once, and held until each part has been.
+    """
     held: list[Array] = []
     waiting: set[int] = set()
     lock = threading.Lock()
@@ -293,14 +251,28 @@ def cut(lazy: Lazy, indices: Sequence[int | slice]) -> list[Lazy]:
             whole = held[0] if waiting else held.pop()
         return whole[indices[position], ...]
 
-    def shape(index: int | slice) -> Shape:
-        rows = (index.stop - index.start,) if isinstance(index, slice) else ()
-        return (*rows, *lazy.shape[1:])
+    def narrow(index: int | slice, window: Sequence[slice]) -> Lazy:
+        if isinstance(index, int):
+            row = lazy.window([slice(index, index + 1), *window])
+            return _without_leading_axis(row)
+        rows = range(index.start, index.stop)[window[0] if window else slice(None)]
+        return lazy.window([slice(rows.start, rows.stop), *window[1:]])
 
-    return [
-        borrowed(shape(index), lazy.dtype, functools.partial(take, position))
-        for position, index in enumerate(indices)
-    ]
+    def part(position: int, index: int | slice) -> Lazy:
+        if lazy.has_cheap_rows:
+            return narrow(index, ())
+        rows = (index.stop - index.start,) if isinstance(index, slice) else ()
+        get, own = functools.partial(take, position), functools.partial(narrow, index)
+        return borrowed((*rows, *lazy.shape[1:]), lazy.dtype, get, lazy.narrow and own, lazy.needs)
+
+    return [part(position, index) for position, index in enumerate(indices)]
+
+
+def _without_leading_axis(row: Lazy) -> Lazy:
+    def narrow(window: Window) -> Lazy:
+        return _without_leading_axis(row.window([slice(None), *window]))
+
+    return Lazy(row.shape[1:], row.dtype, lambda: row.read()[0, ...], row.blocks, narrow, row.needs)
 
 
 def watched(lazy: Lazy, advance: Callable[[int], None]) -> Lazy:

@@ -12,6 +12,7 @@ from treekit.checkpoint._recognising import recognise
 from treekit.checkpoint._subtrees import At, subtree
 from treekit.checkpoint.formats import FORMATS, shards
 from treekit.checkpoint.storage.files import (
+    MAX_DEPTH,
     MAX_ENTRIES,
     StrPath,
     check_limit,
@@ -59,7 +60,13 @@ def read(path: Location, format: str | None = None, *, is_shard: bool = False) -
         if format == "index":
             return shards.read(path, lambda shard: read(shard, is_shard=True))
         checkpoint = FORMATS[format].read(path)
-        check_limit(len(checkpoint), MAX_ENTRIES, "its number of entries")
-        for name in checkpoint:
-            _nesting.check_name(name)
+        check_names(checkpoint)
         return dataclasses.replace(checkpoint, format=format, paths=(path,))
+
+
+def check_names(checkpoint: Checkpoint) -> None:
+    """Against treekit's limits."""
+    check_limit(len(checkpoint), MAX_ENTRIES, "its number of entries")
+    for name in checkpoint:
+        if len(name) >= MAX_DEPTH:  # A shorter one is within them all.
+            _nesting.check_name(name)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,10 @@ from treekit._core.leaves import (
 from treekit._core.paths import Path
 from treekit.checkpoint import _casts
 from treekit.checkpoint._entry import Entry
-from treekit.checkpoint._lazy import Array, Lazy, reading_ahead
+from treekit.checkpoint._lazy import Array, DType, Lazy, Shape, reading_ahead
 
 K = TypeVar("K")
+Box = tuple[range, ...]  # The indices of a window, along each axis.
 
 
 class Pending(NamedTuple):
@@ -38,7 +40,57 @@ def pending_entry(entry: Entry, then: Callable[[Any], object] = lambda value: va
 
 def pending_array(data: Lazy, like: Any) -> Pending:
     """`data`, which has the shape and dtype of `like`, as that kind of leaf."""
-    return Pending(lambda: _as_kind(data.read(), like), (data,))
+    sharding = _sharding(like)
+    if not _spans_processes(sharding) or _is_too_wide(data.dtype):
+        return Pending(lambda: _as_kind(data.read(), like), (data,))
+    parts = _own_parts(data, sharding)
+    return Pending(
+        lambda: _as_strong_as(like, _from_own_parts(parts, data.shape, sharding)),
+        tuple(parts.values()),
+    )
+
+
+def _own_parts(data: Lazy, sharding: jax.sharding.Sharding) -> dict[Box, Lazy]:
+    """The windows that this process's devices hold: as one, if together they are a box."""
+    indices = sharding.addressable_devices_indices_map(data.shape).values()
+    boxes = list({_box(index or (), data.shape): None for index in indices})
+    hull = tuple(
+        range(min(r.start for r in axis), max(r.stop for r in axis)) for axis in zip(*boxes)
+    )
+    if boxes and (not data.narrow or _size(hull) == sum(map(_size, boxes))):
+        boxes = [hull]
+    return {box: data.window([slice(axis.start, axis.stop) for axis in box]) for box in boxes}
+
+
+def _from_own_parts(
+    parts: dict[Box, Lazy], shape: Shape, sharding: jax.sharding.Sharding
+) -> jax.Array:
+    arrays = {box: part.read() for box, part in parts.items()}
+
+    def shard(index: tuple[slice, ...] | None) -> Array:
+        wanted = _box(index or (), shape)
+        box = wanted if wanted in arrays else next(iter(arrays))
+        within = (slice(w.start - b.start, w.stop - b.start) for w, b in zip(wanted, box))
+        return arrays[box][*within, ...]
+
+    return jax.make_array_from_callback(shape, sharding, shard)
+
+
+def _box(index: tuple[slice, ...], shape: Shape) -> Box:
+    return tuple(range(size)[part] for size, part in zip(shape, index))
+
+
+def _size(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def _spans_processes(sharding: object) -> TypeGuard[jax.sharding.Sharding]:
+    return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_addressable
+
+
+def _is_too_wide(dtype: DType) -> bool:
+    """JAX would narrow 64 bits without a word, so a struct that asks for them gets NumPy."""
+    return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
 
 
 def pending_key(data: Lazy, like: Any) -> Pending:
@@ -71,11 +123,9 @@ def _as_kind(array: Array, like: Any) -> Any:
     if isinstance(like, np.generic):
         return array[()]
     is_jax = isinstance(like, jax.Array | jax.ShapeDtypeStruct)
-    # JAX would narrow 64 bits without a word, so a struct that asks for them gets NumPy.
-    if not is_jax or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+    if not is_jax or _is_too_wide(array.dtype):
         return array
-    placed = _place(array, like)
-    return _weaken(placed, like) if getattr(like, "weak_type", False) else placed
+    return _as_strong_as(like, _place(array, like))
 
 
 def _sharding(like: Any) -> Any:
@@ -103,17 +153,16 @@ def sharding_fault(like: Any, path: Path) -> Fault | None:
     return None
 
 
-def _place(array: Array | jax.Array, like: Any) -> Any:
-    sharding = _sharding(like)
-    if isinstance(array, np.ndarray) and not getattr(sharding, "is_fully_addressable", True):
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-    return jax.device_put(array, sharding)
+def _place(array: Array | jax.Array, like: Any) -> jax.Array:
+    placed: jax.Array = jax.device_put(array, _sharding(like))
+    return placed
 
 
-def _weaken(array: jax.Array, like: Any) -> Any:
+def _as_strong_as(like: Any, array: jax.Array) -> jax.Array:
     """A strongly typed counter in place of a weak one would recompile the training step."""
+    if not getattr(like, "weak_type", False):
+        return array
     weak = jnp.asarray(array.dtype.type(0).item())
     if weak.dtype != array.dtype:
         return array
-    weakened = jnp.vectorize(lambda value: jax.lax.full_like(weak, value))(array)
-    return _place(weakened, like)
+    return _place(jnp.vectorize(lambda value: jax.lax.full_like(weak, value))(array), like)

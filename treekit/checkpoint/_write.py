@@ -13,17 +13,15 @@ from typing import NamedTuple
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
-from treekit.checkpoint import _distributed, _lazy, _metadata, _nesting, _open, _processes
+from treekit.checkpoint import _distributed, _lazy, _metadata, _open, _processes
 from treekit.checkpoint._entry import Checkpoint, name_path, same_value, unreadable_faults
 from treekit.checkpoint._trees import from_tree
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, eqx, shards
 from treekit.checkpoint.storage import targets
 from treekit.checkpoint.storage.files import (
-    MAX_ENTRIES,
     FileSet,
     PastLimit,
     StrPath,
-    check_limit,
     file_error,
     reading,
 )
@@ -166,9 +164,7 @@ class Destination:
         extra = {key: text for key, text in checkpoint.extra.items() if key != shards.MARK}
         checkpoint = dataclasses.replace(checkpoint, extra={**extra, **self.metadata})
         try:
-            check_limit(len(checkpoint), MAX_ENTRIES, "its number of entries")
-            for name in checkpoint:
-                _nesting.check_name(name)
+            _open.check_names(checkpoint)
             if not (split := limit and shards.split(checkpoint, self.path, limit)):
                 return [_Part(self.path, prepare(checkpoint), checkpoint)]
             parts = [_Part(path, prepare(shard), shard) for path, shard in split.shards.items()]

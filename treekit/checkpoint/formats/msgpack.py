@@ -24,6 +24,7 @@ from treekit.checkpoint._entry import (
     unreadable,
 )
 from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint._spans import Span
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.storage.files import (
     MAX_DEPTH,
@@ -146,7 +147,7 @@ class _Scanner:
             return unreadable(f"{self.source.path} stores it as {name}, an unknown dtype.")
         dtype, offset = named_dtype(name), tag + 1 + _TAGS[head[tag]][1]
         shape = check_shape(shape, dtype, where)
-        data = _lazy.span(self.source, extension.start + 1 + offset, shape, dtype)
+        data = Span(self.source, extension.start + 1 + offset, shape, dtype)
         claimed = int.from_bytes(head[tag + 1 : offset], "big")
         if not data.nbytes == claimed == extension.size - offset:
             raise ValueError(f"the shape of {where} does not fit its bytes")

@@ -14,6 +14,7 @@ from numpy.lib import format as npy
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import Entry, named_dtype
 from treekit.checkpoint._lazy import Array, DType, Lazy, Shape
+from treekit.checkpoint._spans import Span
 from treekit.checkpoint.storage.files import check_limit, check_shape
 from treekit.checkpoint.storage.sources import Source
 
@@ -73,7 +74,7 @@ def read_header(stream: IO[bytes], name: str) -> Header:
 
 def entry_at(header: Header, source: Source, offset: int) -> Entry:
     """The array whose data starts at `offset`."""
-    return entry(header, _lazy.span(source, offset, header.stored_shape, header.dtype))
+    return entry(header, Span(source, offset, header.stored_shape, header.dtype))
 
 
 def entry(header: Header, raw: Lazy) -> Entry:

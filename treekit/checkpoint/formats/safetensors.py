@@ -14,6 +14,7 @@ from treekit._core.errors import tree_error
 from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint._spans import Span
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.storage.files import (
     MAX_ENTRIES,
@@ -21,6 +22,7 @@ from treekit.checkpoint.storage.files import (
     check_limit,
     check_shape,
     parse_json,
+    unique,
 )
 from treekit.checkpoint.storage.locations import Location
 from treekit.checkpoint.storage.sources import Source
@@ -43,6 +45,7 @@ _DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_NUMPY_DTYPES = {code: np.dtype(name) for code, name in _DTYPES.items() if name in np.sctypeDict}
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
@@ -55,12 +58,11 @@ def read(path: Location) -> Checkpoint:
         source.require(start, "its header")
         text = file.read(start - 8)
     check_limit(text.count(b'"data_offsets"'), MAX_ENTRIES, "its number of entries")
-    header = parse_json(text)
+    header = parse_json(text, _make_object)
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
     extra = {key: str(value) for key, value in (header.pop(_RESERVED, None) or {}).items()}
-    entries = {name: _entry(source, start, name, fields) for name, fields in header.items()}
-    _check_coverage(source, start, header)
+    entries = _entries(source, start, header)
     if _metadata.KEY not in extra:
         return Checkpoint(entries, extra=extra)
     record = _metadata.loads(extra.pop(_metadata.KEY).encode(), path)
@@ -70,24 +72,48 @@ def read(path: Location) -> Checkpoint:
     return _metadata.decode(entries, {**record, "extra": extra}, edited=True)
 
 
-def _entry(source: Source, start: int, name: str, fields: dict[str, Any]) -> Entry:
-    begin, end = fields["data_offsets"]
-    if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
-        raise ValueError(f"{name!r} has impossible offsets")
-    code = fields["dtype"]
-    if _DTYPES.get(code) not in np.sctypeDict:
-        return unreadable(f"{source.path} stores it as {code}, for which NumPy has no dtype.")
-    dtype = np.dtype(_DTYPES[code])
-    data = _lazy.span(source, start + begin, check_shape(fields["shape"], dtype, name), dtype)
-    if data.nbytes != end - begin:
-        spanned = f"its offsets span {end - begin:,}"
-        raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
-    return Entry(data)
+def _make_object(pairs: list[tuple[str, Any]]) -> object:
+    """A tensor's fields become a tuple, which the garbage collector soon learns to pass over."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs) or type(offsets := fields.get("data_offsets")) is not list:
+        return unique(pairs)
+    begin, end = offsets
+    shape = fields["shape"]
+    return begin, end, fields["dtype"], tuple(shape) if type(shape) is list else shape
+
+
+def _entries(source: Source, start: int, header: dict[str, Any]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    checked_shapes: dict[object, _lazy.Shape] = {}
+    reached, is_in_order = 0, True
+    for name, fields in header.items():
+        if type(fields) is not tuple:
+            raise ValueError(f"'data_offsets' is missing from {name!r}")
+        begin, end, code, shape = fields
+        if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
+            raise ValueError(f"{name!r} has impossible offsets")
+        reached, is_in_order = end, is_in_order and begin == reached
+        if (dtype := _NUMPY_DTYPES.get(code)) is None:
+            reason = f"{source.path} stores it as {code}, for which NumPy has no dtype."
+            entries[name] = unreadable(reason)
+            continue
+        try:
+            shape = checked_shapes[shape]
+        except (KeyError, TypeError):
+            shape = checked_shapes[shape] = check_shape(shape, dtype, name)
+        data = Span(source, start + begin, shape, dtype)
+        if data.stop != start + end:
+            spanned = f"its offsets span {end - begin:,}"
+            raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
+        entries[name] = Entry(data)
+    if not is_in_order or start + reached != source.size:
+        _check_coverage(source, start, header)
+    return entries
 
 
 def _check_coverage(source: Source, start: int, header: dict[str, Any]) -> None:
     reached, previous = 0, ""
-    for (begin, end), name in sorted((f["data_offsets"], name) for name, f in header.items()):
+    for (begin, end), name in sorted((fields[:2], name) for name, fields in header.items()):
         if begin < reached:
             raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
         if begin > reached:

@@ -17,6 +17,7 @@ from treekit._core.errors import import_extra
 from treekit.checkpoint import _lazy, _nesting
 from treekit.checkpoint._entry import Checkpoint, Entry, python_entry, unreadable
 from treekit.checkpoint._lazy import Array
+from treekit.checkpoint._spans import Span
 from treekit.checkpoint.formats import npz, torch_pickles
 from treekit.checkpoint.formats.torch_pickles import SAVE_TENSORS, StandIn
 from treekit.checkpoint.storage.files import check_shape, file_error
@@ -115,8 +116,8 @@ class _Offsets:
         if tensor.numel() and first + extent > self._members[after - 1].file_size:
             raise ValueError("a tensor reaches past the end of its storage")
         if tensor.is_contiguous():
-            return Entry(_lazy.span(source, start + first, shape, dtype))
-        raw = _lazy.span(source, start + first, (extent,), np.dtype(np.uint8))
+            return Entry(Span(source, start + first, shape, dtype))
+        raw = Span(source, start + first, (extent,), np.dtype(np.uint8))
         return Entry(
             _lazy.borrowed(
                 shape,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -249,8 +248,9 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
             check()
             return parts[0].blocks()
 
-        return dataclasses.replace(
-            parts[0],
+        return Lazy(
+            parts[0].shape,
+            parts[0].dtype,
             read=read,
             blocks=blocks,
             narrow=lambda window: checked([part.window(window) for part in parts]),

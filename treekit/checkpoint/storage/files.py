@@ -7,7 +7,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -25,6 +25,8 @@ _MAX_JSON_VALUES = 24 * MAX_ENTRIES
 STAGING_SUFFIX = ".treekit-partial"
 
 F = TypeVar("F")
+K = TypeVar("K")
+V = TypeVar("V")
 StrPath = str | os.PathLike[str]
 
 
@@ -129,7 +131,7 @@ def check_limit(amount: int, limit: int, what: str) -> None:
         raise PastLimit(what, limit)
 
 
-def check_shape(shape: Any, dtype: np.dtype[Any], name: str) -> tuple[int, ...]:
+def check_shape(shape: object, dtype: np.dtype[Any], name: str) -> tuple[int, ...]:
     if not isinstance(shape, list | tuple) or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError(f"{name!r} has the impossible shape {show_value(shape)}")
     check_limit(len(shape), MAX_AXES, "an array's number of axes")
@@ -138,7 +140,7 @@ def check_shape(shape: Any, dtype: np.dtype[Any], name: str) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+def unique(pairs: list[tuple[K, V]]) -> dict[K, V]:
     result = dict(pairs)
     if len(result) != len(pairs):
         [(name, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
@@ -146,12 +148,12 @@ def unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return result
 
 
-def parse_json(text: bytes) -> Any:
+def parse_json(text: bytes, make_object: Callable[[list[tuple[str, Any]]], object] = unique) -> Any:
     check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
     # Counting is far quicker than parsing, and allocates nothing.
     check_limit(text.count(b",") + text.count(b"["), _MAX_JSON_VALUES, "its number of JSON values")
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=make_object)
     except RecursionError:
         raise PastLimit("its nesting", MAX_DEPTH) from None
     except json.JSONDecodeError as error:

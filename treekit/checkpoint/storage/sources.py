@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import io
 import os
@@ -14,6 +15,21 @@ from treekit.checkpoint.storage.downloading import Fill, Range, RemoteFile
 from treekit.checkpoint.storage.files import Need, changed_error, parse_json, read_header, reading
 from treekit.checkpoint.storage.locations import Location
 from treekit.checkpoint.storage.urls import Url
+
+SMALL_BYTES = 1 << 10
+_PAGE_BYTES = 8 << 10
+_MOST_PAGES = 1 << 10
+_pages = contextvars.ContextVar[dict[tuple["Source", int], bytes] | None]("pages", default=None)
+
+
+@contextlib.contextmanager
+def keeping_pages() -> Iterator[None]:
+    """For a run of reads, since opening a file for each small array would take most of the time."""
+    token = _pages.set({})
+    try:
+        yield
+    finally:
+        _pages.reset(token)
 
 
 class Source:
@@ -48,6 +64,18 @@ class Source:
         with self.ranges([(offset, offset + len(buffer))]) as fill:
             fill(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def page(self, offset: int) -> tuple[bytes, int] | None:
+        """Bytes that hold the `SMALL_BYTES` at `offset`, and where; if pages are being kept."""
+        if self.is_remote or (pages := _pages.get()) is None:
+            return None
+        within = offset % _PAGE_BYTES
+        if (page := pages.get((self, offset - within))) is None:
+            if len(pages) >= _MOST_PAGES:
+                pages.clear()
+            page = self.read(offset - within, _PAGE_BYTES + SMALL_BYTES)
+            pages[self, offset - within] = page
+        return page, within
 
     def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
         """For `Lazy.needs`, so that these ranges can be fetched ahead."""
