@@ -28,12 +28,13 @@ def s3_port(cloud_environment, tmp_path_factory):
 
 @pytest.fixture
 def s3(s3_port):
-    """An empty folder in a bucket. `options` reach it through a relay, and `client` directly."""
+    """An empty folder in a bucket. `options` reach it through a relay, whose `traffic` it has."""
     client = require("s3fs").S3FileSystem(**servers.s3_options(s3_port), use_listings_cache=False)
     with servers.relay(s3_port) as traffic:
         yield types.SimpleNamespace(
             url=f"s3://{servers.BUCKET}/{uuid.uuid4().hex}",
             options=servers.s3_options(traffic.port),
+            direct_options=servers.s3_options(s3_port),
             client=client,
             traffic=traffic,
         )

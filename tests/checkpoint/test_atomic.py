@@ -33,7 +33,7 @@ def listing(folder):
 
 # Forks a writer for each n, which is killed at the n-th file operation that Python audits.
 KILLER = """
-    import itertools, os, pathlib, shutil, signal, sys
+    import itertools, os, pathlib, signal, sys
     import numpy as np
     from treekit import checkpoint as ck
 
@@ -59,9 +59,7 @@ KILLER = """
             assert os.WTERMSIG(status) == signal.SIGKILL
             outcomes.append(want is new)
             ck.save(path, old, overwrite=True)
-            for leftover in pathlib.Path(path).parent.glob(".*"):
-                assert all(file.stat().st_size == 0 for file in leftover.iterdir())
-                shutil.rmtree(leftover)
+            assert not list(pathlib.Path(path).parent.glob(".*"))
         assert True in outcomes and False in outcomes
 """
 
@@ -254,3 +252,18 @@ def test_links_and_permissions_are_kept(tmp_path):
     assert_identical(ck.load(tmp_path / "real.npz"), NEW)
     with pytest.raises(tk.TreeError, match="plain"):
         ck.save(tmp_path / "plain" / "m.npz", NEW)
+
+
+def test_a_folder_keeps_its_mode(tmp_path):
+    (tmp_path / "m").mkdir(0o700)
+    for _ in range(2):
+        ck.save(tmp_path / "m", OLD, overwrite=True)
+        assert (tmp_path / "m").stat().st_mode & 0o777 == 0o700
+
+
+def test_the_next_write_clears_what_an_interrupted_clean_up_left(tmp_path):
+    (tmp_path / ".m.npz.a.treekit-partial").mkdir()
+    (tmp_path / ".m.npz.b.treekit-partial" / "new").mkdir(parents=True)
+    (tmp_path / ".m.npz.b.treekit-partial" / "new" / "data").write_text("large")
+    ck.save(tmp_path / "m.npz", OLD)
+    assert listing(tmp_path) == ["m.npz"]
