@@ -66,7 +66,9 @@ def seaweedfs(folder):
 
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "tests", "credentials": credentials, "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": ["Read"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")  # Quicker than 7.
     parts = ("s3", "master", "volume", "filer")
     names = [f"{part}.{kind}" for part in parts for kind in ("port", "port.grpc")]
     ports = dict(zip(names, free_ports(len(names))))

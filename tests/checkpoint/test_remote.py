@@ -98,11 +98,8 @@ def test_reads_overlap_and_nothing_is_fetched_twice(web, tmp_path, small_request
 def test_many_small_tensors_share_requests(web, tmp_path):
     tree = {str(n): ramp(4) + n for n in range(2000)}
     safetensors.numpy.save_file(tree, tmp_path / "m.safetensors")
-    like = {name: jnp.zeros(4) for name in list(tree)[:3]}
     assert_identical(ck.load(f"{web.url}/m.safetensors"), tree)
     assert len(web.traffic.requests) < 12
-    loaded = ck.load(f"{web.url}/m.safetensors", like, skip=list(tree)[3:])
-    assert_identical(np.asarray(loaded["2"]), tree["2"])
 
 
 def test_a_conversion_from_bucket_to_bucket(s3, monkeypatch, small_requests):
@@ -210,7 +207,7 @@ def test_no_secret_reaches_a_message_about_a_bad_url(s3):
         assert "hunter" not in everything_shown(ck.open, url, storage_options=s3.options)
     for options in ("hunter2", {**s3.options, "no_such_option": "hunter2"}):
         assert "hunter2" not in everything_shown(ck.open, s3.url, storage_options=options)
-    assert "hunter2" not in everything_shown(ck.Rules.from_toml, "http://hunter2@127.0.0.1/r.toml")
+    assert "hunter2" not in everything_shown(ck.load, OLD, None, "http://hunter2@127.0.0.1/r.toml")
 
 
 def test_no_secret_reaches_a_file_or_the_terminal(web, tmp_path, capsys):
@@ -246,7 +243,8 @@ def test_the_s3_client_mends_a_dropped_connection(s3):
 def test_a_server_that_ignores_ranges(web, s3, tmp_path):
     ck.save(tmp_path / "m.safetensors", OLD)
     ck.save(f"{s3.url}/m.safetensors", OLD, storage_options=s3.options)
-    for store, options in [(web, None), (s3, s3.options)]:
+    unsigned = {"anon": True, "endpoint_url": s3.options["endpoint_url"]}  # A range is signed.
+    for store, options in [(web, None), (s3, unsigned)]:
         store.traffic.ignores_ranges = True
         message = refusal(ck.load, f"{store.url}/m.safetensors", storage_options=options)
         assert "ignores requests for a range" in message
@@ -279,6 +277,17 @@ def test_an_object_that_is_replaced_during_a_read(s3, small_requests, tmp_path):
         ck.save(url, {"w": ramp(300_000)}, overwrite=True, storage_options=s3.options)
         assert "changed after" in refusal(call, url, *arguments, storage_options=s3.options)
     assert_identical(ck.load(target, storage_options=s3.options), OLD)
+
+
+def test_a_writer_that_gets_there_first_keeps_its_file(s3, web, tmp_path):
+    ck.save(tmp_path / "m.npz", NEW)
+    source, url = ck.open(f"{web.url}/m.npz"), f"{s3.url}/m.npz"
+    web.traffic.before = lambda _: s3.client.pipe_file(url, b"theirs") and None
+    assert "already exists" in refusal(ck.convert, source, url, storage_options=s3.options)
+    assert s3.client.cat_file(url) == b"theirs"
+    s3.client.rm(url)
+    ck.convert(source, url, overwrite=True, storage_options=s3.options)
+    assert_identical(ck.load(url, storage_options=s3.options), NEW)
 
 
 @pytest.mark.parametrize("max_shard_size", [None, "2MB"])

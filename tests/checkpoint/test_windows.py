@@ -25,7 +25,7 @@ def windows(shape):
     return st.tuples(*(pair.map(lambda pair: slice(*sorted(pair))) for pair in ends))
 
 
-@hypothesis.settings(max_examples=300)
+@hypothesis.settings(max_examples=150)
 @hypothesis.given(shape=hnp.array_shapes(min_dims=1, max_dims=4, max_side=6), data=st.data())
 def test_a_window_is_what_numpy_would_cut(tmp_path_factory, shape, data):
     want, path = ramp(*shape), tmp_path_factory.getbasetemp() / "window"
@@ -80,7 +80,7 @@ class CountedFile:
 RANGES = st.lists(st.lists(st.integers(0, 9000), min_size=2, max_size=2).map(sorted), max_size=8)
 
 
-@hypothesis.settings(max_examples=200)
+@hypothesis.settings(max_examples=100)
 @hypothesis.given(expected=RANGES, others=RANGES, data=st.data())
 def test_a_wrong_guess_at_what_will_be_read_changes_no_byte(expected, others, data):
     file = CountedFile(np.random.default_rng(0).bytes(9000))

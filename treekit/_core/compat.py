@@ -180,3 +180,12 @@ def static_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:
         return (), ()
     state = jitted.__getstate__()  # the one place that has them in every version
     return state["static_argnums"], state["static_argnames"]
+
+
+def current_mesh() -> jax.sharding.Mesh | None:
+    """The mesh that `jax.set_mesh` has set, where JAX can tell."""
+    try:
+        mesh: jax.sharding.Mesh = jax.sharding.get_mesh()
+    except (AttributeError, ValueError):  # It is new, and refuses to answer inside jit.
+        return None
+    return None if mesh.empty else mesh

@@ -9,21 +9,22 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, BinaryIO
+from typing import IO, BinaryIO, TypeAlias
 
 import numpy as np
 
+from treekit._core.dtypes import DType as DType
+from treekit._core.dtypes import HostArray, native_dtype
+from treekit._core.dtypes import Shape as Shape
+from treekit._core.memory import aligned_empty
 from treekit.checkpoint.storage.files import Need as Need
 from treekit.checkpoint.storage.files import Reader
 from treekit.checkpoint.storage.sources import keeping_pages
 
-DType = np.dtype[Any]
-Array = np.ndarray[Any, DType]
-Shape = tuple[int, ...]
+Array: TypeAlias = HostArray
 Window = tuple[slice, ...]  # One slice an axis, each with its start and stop, and no step.
 
 BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the read and the write.
-_ALIGNMENT = 64  # On a CPU, JAX adopts a buffer aligned so, and copies any other.
 
 
 class Lazy:
@@ -92,11 +93,9 @@ def reading_ahead(parts: Iterable[Lazy]) -> Iterator[None]:
 
 
 def allocate(shape: Shape, dtype: DType) -> Array:
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < 4096:
-        return np.empty(shape, dtype)
-    buffer = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
+    """JAX can adopt a large one without a copy."""
+    is_small = math.prod(shape) * dtype.itemsize < 4096
+    return np.empty(shape, dtype) if is_small else aligned_empty(shape, dtype)
 
 
 def as_bytes(contiguous: Array) -> memoryview:
@@ -136,11 +135,9 @@ def borrowed(
 
 
 def in_memory(array: Array) -> Lazy:
-    return borrowed(array.shape, native(array.dtype), lambda: array, lambda w: in_memory(array[w]))
-
-
-def native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    return borrowed(
+        array.shape, native_dtype(array.dtype), lambda: array, lambda w: in_memory(array[w])
+    )
 
 
 def from_blocks(

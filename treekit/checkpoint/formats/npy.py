@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib import format as npy
 
+from treekit._core.dtypes import native_dtype
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._entry import Entry, named_dtype
 from treekit.checkpoint._lazy import Array, DType, Lazy, Shape
@@ -80,7 +81,7 @@ def entry_at(header: Header, source: Source, offset: int) -> Entry:
 def entry(header: Header, raw: Lazy) -> Entry:
     """`raw` is the data as it is stored."""
     shape, fortran_order, dtype, *_ = header
-    native = _lazy.native(dtype)
+    native = native_dtype(dtype)
     if fortran_order:
         return Entry(_lazy.borrowed(shape, native, lambda: raw.read().T, needs=raw.needs))
     if dtype.isnative:

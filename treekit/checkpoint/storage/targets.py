@@ -43,7 +43,6 @@ def check_target(path: Location, overwrite: bool, is_folder: bool, is_step: bool
 def _check_url(url: Url, is_folder: bool) -> None:
     if url.protocol == "http":
         raise file_error(url, "a web address can only be read.", "Write to a bucket or a disk.")
-    url.forget()
     if url.is_dir() and not is_folder:
         raise file_error(url, "this is a folder.", "Name a file inside it.", ExistingFileError)
 
@@ -94,9 +93,11 @@ def replacing(
     elif is_folder:
         with uploading.replacing_folder(path, ORBAX_MARKS) as place:
             yield place
+            path.forget()
             check()
     else:
-        with uploading.replacing(FileSet([path], [path] * path.exists()), try_first) as [url]:
+        files = FileSet([path], [path] if path.exists() else [])
+        with uploading.replacing(files, overwrite, try_first) as [url]:
             yield url
 
 
@@ -105,5 +106,5 @@ def replacing_set(
 ) -> contextlib.AbstractContextManager[Sequence[Location]]:
     """As `replacing`, with a place for each of `files.new`. Write them in that order."""
     if isinstance(files.new[0], Url):
-        return uploading.replacing(cast(FileSet[Url], files), try_first)
+        return uploading.replacing(cast(FileSet[Url], files), overwrite, try_first)
     return atomic.replacing_set(cast(FileSet[pathlib.Path], files), overwrite)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import io
 import pathlib
@@ -58,11 +59,11 @@ class _Upload(io.BufferedIOBase):
 def create(url: Url) -> Iterator[BinaryIO]:
     if not url.store.is_atomic:  # It may have real folders.
         url.ask(lambda: url.fs.makedirs(url.parent.key, exist_ok=True))
-    before, upload = url.current_stamp(), _Upload(url)
+    upload = _Upload(url)
     try:
         yield upload  # type: ignore[misc]
         check_what_was_read()
-        if url.store.is_atomic and before is None and url.current_stamp() is not None:
+        if url.must_be_new and url.current_stamp() is not None:
             raise exists_error(url)
         upload.commit()
     except BaseException:
@@ -73,13 +74,13 @@ def create(url: Url) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing(files: FileSet[Url], try_first: bool) -> Iterator[list[Url]]:
+def replacing(files: FileSet[Url], overwrite: bool, try_first: bool) -> Iterator[list[Url]]:
     """Where to write each of `files.new`, in order. The old files stay until all are written."""
     *shards, head = files.new
     overlaps = not set(shards).isdisjoint(files.old)
     is_staged = overlaps or not head.store.is_atomic or (try_first and bool(files.old))
     prefix = f".{head.name[:40]}."
-    places = files.new
+    places = [dataclasses.replace(url, must_be_new=not overwrite) for url in files.new]
     if is_staged:
         token = secrets.token_hex(4)
         places = [
@@ -88,6 +89,8 @@ def replacing(files: FileSet[Url], try_first: bool) -> Iterator[list[Url]]:
     try:
         yield places
         if is_staged:
+            if not overwrite and head.current_stamp() is not None:
+                raise exists_error(head)
             remove(files.outdated_index())
             for place, url in zip(places, files.new):
                 move(place, url)

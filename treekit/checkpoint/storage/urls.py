@@ -36,6 +36,8 @@ class Url:
     # What follows the path: an HTTP query, and the rest of a chain of file systems, as shown.
     query: str = dataclasses.field(default="", compare=False)
     chained: str = ""
+    # Writing it is refused if another writer gets there first.
+    must_be_new: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def parse(cls, text: str, options: Mapping[str, object]) -> Url:
