@@ -142,6 +142,15 @@ def test_the_command_line_takes_urls(s3, monkeypatch, tmp_path, capsys):
     require("s3fs").S3FileSystem.clear_instance_cache()
 
 
+def test_credentials_for_one_folder_are_enough(s3):
+    folder = f"{s3.url}/allowed"
+    s3.traffic.before = lambda request: None if "allowed" in request.path else 403
+    ck.save(f"{folder}/model.safetensors", OLD, storage_options=s3.options, max_shard_size=4000)
+    s3.traffic.requests.clear()
+    assert_identical(ck.load(folder, storage_options=s3.options), OLD)
+    assert len(s3.traffic.requests) < 30
+
+
 def test_a_missing_object_or_bucket(s3, web):
     for url, options in [
         (f"{s3.url}/m.safetensors", s3.options),

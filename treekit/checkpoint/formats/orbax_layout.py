@@ -9,6 +9,7 @@ import re
 
 from treekit.checkpoint.storage.locations import Location, children
 from treekit.checkpoint.storage.sources import Source, read_json
+from treekit.checkpoint.storage.urls import Url
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
@@ -89,13 +90,21 @@ def is_checkpoint(folder: Location) -> bool:
     """Whether this is a pytree or a step, as opposed to a run or anything else."""
     if is_tree(folder) or (folder / STEP_FILE).is_file():
         return True
-    is_in_a_step = (folder.resolve().parent / STEP_FILE).is_file()
-    if is_in_a_step and ((folder / KEY_FOLDER).exists() or json_file(folder)):
+    if _is_in_a_step(folder) and ((folder / KEY_FOLDER).exists() or json_file(folder)):
         return True
     # Steps had no file of their own at first.
     return is_step_name(folder.resolve().name) and any(
         is_tree(item) and not (item / STEP_FILE).exists() for item in items(folder)
     )
+
+
+def _is_in_a_step(folder: Location) -> bool:
+    if isinstance(folder, Url) and folder.is_root:
+        return False
+    try:
+        return (folder.resolve().parent / STEP_FILE).is_file()
+    except PermissionError:  # Credentials often cover one folder only.
+        return False
 
 
 def is_bookkeeping(item: Location) -> bool:

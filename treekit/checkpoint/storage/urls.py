@@ -85,6 +85,13 @@ class Url:
         return dataclasses.replace(self, path=posixpath.dirname(self.path), shown=shown)
 
     @property
+    def is_root(self) -> bool:
+        """Whether this is a whole bucket or repository, so that its parent is no folder."""
+        if self.protocol != "hf":
+            return len(self.parts) == 1
+        return len(self.parts) <= (3 if self.parts[0] in ("datasets", "spaces", "buckets") else 2)
+
+    @property
     def parts(self) -> tuple[str, ...]:
         return tuple(self.shown.rpartition("://")[2].split("/"))
 
@@ -163,6 +170,8 @@ class Url:
     def _known(self) -> Info | None:
         folder, name = posixpath.split(self.path)
         if self.path not in self.store.infos:
+            if name and (self.store.infos.get(folder) or {}).get("type") == "directory":
+                self.parent.iterdir()  # One request, where a folder's files are tried in turn.
             if name and folder in self.store.listings:
                 return self.store.listings[folder].get(name)
             self.current_stamp()
