@@ -13,6 +13,7 @@ from treekit._core.paths import Path
 from treekit._core.selection import is_inexact_array
 from treekit._core.stacking import stack, unstack
 from treekit._pickles import register_moved_modules as _register_moved_modules
+from treekit._ravel.fused import Fused, fuse
 from treekit._ravel.layout import Layout, ravel, ravel_bytes
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Codec",
     "Difference",
+    "Fused",
     "Layout",
     "LossWarning",
     "Node",
@@ -42,6 +44,7 @@ __all__ = [
     "explain_recompiles",
     "from_builtins",
     "from_flat",
+    "fuse",
     "get",
     "is_inexact_array",
     "label",

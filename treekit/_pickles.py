@@ -16,6 +16,8 @@ _MOVED = {
     "_debug.outline": ["_debug.describe.outline"],
     "_debug.parts": ["_debug.tree"],
     "_debug.problems": ["_debug.check.problems"],
+    "_ravel.packing": ["_ravel.stored"],
+    "_ravel.specs": ["_ravel.stored"],
     "checkpoint._rule": ["checkpoint.rules.rule"],
     "checkpoint._rules": ["checkpoint.rules.rules"],
     "checkpoint._templates": ["checkpoint.rules.templates"],

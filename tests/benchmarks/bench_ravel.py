@@ -56,7 +56,7 @@ def first_call():
 
 
 def warm():
-    for leaves in (300, 1_000):
+    for leaves, target in ((300, 0.9), (1_000, 0.8)):
         tree = jax_tree(leaves)
         layout = tk.Layout(tree)
         unravel = ravel_pytree(tree)[1]
@@ -71,7 +71,7 @@ def warm():
             rounds=15,
         )
         report_ratio(f"warm, {leaves:,} leaves", our_time, "eager ravel_pytree", eager, 5)
-        report_ratio(f"warm, {leaves:,} leaves", our_time, "jitted ravel_pytree", jitted, 0.8)
+        report_ratio(f"warm, {leaves:,} leaves", our_time, "jitted ravel_pytree", jitted, target)
         compare(
             f"ravel(tree) afresh, {leaves:,} leaves",
             lambda tree=tree: tk.ravel(tree)[0].block_until_ready(),

@@ -129,6 +129,7 @@ def test_layouts_compare_by_value():
             assert i != j or hash(left) == hash(right)
 
 
+@pytest.mark.slow
 def test_a_layout_pickles_to_a_worker(tmp_path):
     tree = {"linear": mlp().layers, "act": jax.nn.relu, "nnx": real_trees()["nnx_state"]}
     flat, layout = tk.ravel(tree)
@@ -151,6 +152,15 @@ def test_a_layout_pickles_to_a_worker(tmp_path):
         cwd=tmp_path,
     )
     assert printed.splitlines() == [str(jax.nn.relu(mlp().layers[0](X)).tolist()), "8 13.0"]
+
+
+def test_a_pickle_has_a_version_and_names_no_private_module():
+    for layout in (tk.Layout(mlp().layers), tk.ravel_bytes({"key": jax.random.key(0), "w": X})[1]):
+        data = pickle.dumps(layout)
+        assert b"treekit._" not in data
+        assert pickle.loads(data) == layout
+    with pytest.raises(tk.TreeError, match="version 99"):
+        object.__new__(tk.Layout).__setstate__(layout.__getstate__() | {"version": 99})
 
 
 def test_rest_supplies_newer_numbers_and_is_checked():

@@ -12,14 +12,15 @@ import pytest
 
 import treekit as tk
 from tests.trees import contents
-from treekit._ravel import device, host, joining, planning, traced, unravelling
+from treekit._core.memory import aligned_empty
+from treekit._ravel import device, host, traced
 from treekit._ravel import strategy as strategies
 
 SIZES = [16, 2**19]  # either side of the size at which the host changes its method
 
 
 def aligned_ones(size):
-    array = host.aligned_empty((size,), np.dtype(np.float32))
+    array = aligned_empty((size,), np.dtype(np.float32))
     array[:] = 1
     return array
 
@@ -115,19 +116,53 @@ def test_caches_are_bounded_and_hold_no_arrays(strategy):
     del tree, flat
     gc.collect()
     assert [reference() for reference in held] == [None] * 5
-    modules = (device, joining, planning, traced, unravelling)
-    caches = [x for module in modules for x in vars(module).values() if hasattr(x, "cache_info")]
-    assert len(caches) > 5
-    assert all(cache.cache_info().maxsize for cache in caches)
+    segments = weakref.ref(layout._segments)
+    del layout
+    ravel_other_trees()
+    gc.collect()
+    assert segments() is None
+
+
+def ravel_other_trees():
+    with strategies.forced("auto"):
+        for size in range(140):
+            flat, layout = tk.ravel(jax.device_put([np.ones((size, 1, 1), np.float32)]))
+            layout(flat)
+
+
+@pytest.mark.parametrize("name", ["auto", "accelerator"])
+def test_what_compile_built_outlasts_other_layouts_and_other_batches(name):
+    tree = jax.device_put([np.ones((17, len(name)), np.float32), np.ones(2, np.int32)])
+    with strategies.forced(name):
+        layout = tk.Layout(tree).compile()
+    ravel_other_trees()
+    for rows in range(100):
+        layout(np.zeros((rows, layout.size), np.float32))
+    gc.collect()
+    with strategies.forced(name), compilations() as events:
+        for _ in range(300):
+            layout(layout.ravel(tree))
+            flat, afresh = tk.ravel(tree)
+            afresh(flat)
+    assert not events
+
+
+def test_a_failure_of_the_compiled_program_is_raised(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(traced, "join", fail)
+    with strategies.forced("compiled"), pytest.raises(RuntimeError, match="out of memory"):
+        tk.ravel([jnp.ones((19, 1))])
 
 
 @pytest.mark.parametrize("ravel", [tk.ravel, tk.ravel_bytes])
 def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
     """With a GPU this runs on it. A CPU guards less, so there the host's code is taken away."""
     tree = [jnp.ones((3, 2)), jnp.ones(4, jnp.bfloat16), jnp.arange(3)] * 50
-    for name in ("ravel", "views", "from_bytes", "encode"):
+    for name in ("join", "views", "cut", "encode"):
         monkeypatch.delattr(host, name)
-    monkeypatch.delattr(device, "fetch")
+    monkeypatch.setattr(device, "fetch", None)
     is_cpu = jax.default_backend() == "cpu"
     with strategies.forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
         flat, layout = ravel(tree)

@@ -1,6 +1,8 @@
 import contextlib
+import importlib
 import pathlib
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import treekit as tk
-from tests.support import python_environment
+from tests.support import JAX_VERSION, python_environment
 from tests.trees import contents
 
 
@@ -162,3 +164,43 @@ def test_two_processes():
         for worker in workers:
             worker.kill()
     assert all("round trips agree" in output for output in outputs), "\n".join(outputs)
+
+
+def test_fuse_leaves_sharded_leaves_alone_and_never_gathers(mesh):
+    tree = make_tree(mesh) | {"rows": put(mesh, (4, 2), "x"), "also": put(mesh, (2, 2), None, None)}
+    tree = dict(sorted(tree.items()))
+    fused = tk.fuse(tree)
+    assert len(jax.tree.leaves(fused)) == len(tree) - 1
+    assert_same_with_shardings(fused.unfuse(), tree)
+    zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), tree)
+    assert_same_with_shardings(fused.full({}, 0).unfuse(), zeros)
+    double = jax.jit(lambda fused: jax.tree.map(lambda x: x + x, fused.unfuse()))
+    assert_same_with_shardings(double(fused), jax.tree.map(lambda x: x + x, tree))
+    programs = [double.lower(fused)]
+    if JAX_VERSION >= (0, 10):  # older tracers don't tell that they are on a mesh
+        programs.append(jax.jit(tk.fuse).lower(tree))
+    for program in programs:
+        assert not re.search("all-gather|all-reduce|collective", program.compile().as_text())
+
+
+def test_many_like_leaves_of_a_sharded_vector(mesh):
+    tree = [put(mesh, (4, 2), "x") + i for i in range(8)]
+    flat, layout = tk.ravel(tree)
+    assert contents(jax.jit(layout)(flat)) == contents(layout(flat)) == contents(tree)
+    gradient = jax.jit(jax.grad(lambda flat: sum((x**2).sum() for x in layout(flat)[1:]) / 2))(flat)
+    assert gradient.tolist() == [0] * 8 + flat.tolist()[8:]
+
+
+def test_inside_shard_map():
+    mesh = Mesh(np.array(jax.devices("cpu")), ("x",))
+    shard_map = getattr(jax, "shard_map", None)
+    shard_map = shard_map or importlib.import_module("jax.experimental.shard_map").shard_map
+    layout = tk.Layout([jnp.ones(2)] * 6)
+
+    def total(shared, own):
+        products = [a * b for a, b in zip(layout(shared)[1:], layout(own[0]))]
+        return jax.lax.psum(sum(products).sum(), "x")
+
+    mapped = shard_map(total, mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
+    shared, own = jax.jit(jax.grad(mapped, (0, 1)))(jnp.ones(12), jnp.ones((4, 12)))
+    assert (shared.tolist(), own.tolist()) == ([0] * 2 + [4] * 10, [[1] * 10 + [0] * 2] * 4)

@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import equinox as eqx
@@ -6,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+from jax import export
+from jax.experimental import jet
 from jax.flatten_util import ravel_pytree
 
 import treekit as tk
+from tests.support import JAX_VERSION
 from tests.trees import assert_same_leaves, contents
 
 pytestmark = pytest.mark.standard_promotion
@@ -19,6 +23,8 @@ def make_tree():
         "b": jnp.arange(2.0),
         "h": jnp.ones(2, jnp.bfloat16),
         "w": jnp.arange(6.0).reshape(2, 3),
+        "x": jnp.array([2.0, 1.0]),  # enough leaves of one size to share a kernel
+        "y": jnp.array([[1.0, 3.0]]),
     }
 
 
@@ -43,12 +49,49 @@ def total(function):
         lambda f, tree: jax.jvp(f, (tree,), (tree,)),
         lambda f, tree: jax.vmap(f)(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), tree)),
         lambda f, tree: jax.lax.scan(lambda carry, _: (f(carry), None), tree, length=2),
+        lambda f, tree: jax.jit(jax.grad(total(jax.checkpoint(f))))(tree),
+        lambda f, tree: jax.jit(jax.hessian(total(f)))(tree),
     ],
-    ids=["jit", "grad", "grad of grad", "jvp", "vmap", "scan"],
+    ids=["jit", "grad", "grad of grad", "jvp", "vmap", "scan", "remat", "hessian"],
 )
 def test_transformations_agree_with_ravel_pytree(transform):
     tree = make_tree()
     assert_same_leaves(transform(step(tk.ravel), tree), transform(step(ravel_pytree), tree))
+
+
+def like_leaves(count):
+    return tk.Layout([jax.ShapeDtypeStruct((2, 2), "float32")] * count)
+
+
+def test_the_gradient_of_an_unravel_is_a_concatenation():
+    layout, flat = like_leaves(6), jnp.arange(24.0)
+    gradient = jax.grad(lambda flat: sum(x.sum() for x in layout(flat)[1:]))
+    assert gradient(flat).tolist() == [0] * 4 + [1] * 20
+    transposed = jax.linear_transpose(layout, flat)
+    assert contents(transposed(layout(flat))[0]) == contents(flat)
+    text = str(jax.make_jaxpr(transposed)(layout(flat)))
+    assert "pad" not in text
+    assert "add" not in text
+
+
+@pytest.mark.skipif(JAX_VERSION < (0, 10), reason="older versions of XLA share no kernels")
+def test_leaves_of_one_shape_share_a_kernel():
+    """XLA compiles fusions with the same body once, so no body may hold a leaf's offset."""
+    text = jax.jit(like_leaves(40)).lower(jnp.zeros(160)).compile().as_text()
+    bodies = re.findall(r"^%(?:fused|wrapped)\S* .*?^}", text, re.DOTALL | re.MULTILINE)
+    assert bodies
+    assert not any(re.search(r" (constant|slice)\(", body) for body in bodies)
+
+
+def test_vmap_over_any_axis_export_and_jet():
+    layout, rows = like_leaves(5), np.arange(60, dtype=np.float32).reshape(3, 20)
+    expected = contents([rows[:, i : i + 4].reshape(3, 2, 2) for i in range(0, 20, 4)])
+    assert contents(jax.vmap(layout, in_axes=1)(rows.T)) == expected
+    batch = jax.ShapeDtypeStruct(export.symbolic_shape("b, 20"), "float32")
+    exported = export.export(jax.jit(layout), platforms=["cpu", "cuda"])(batch)
+    assert contents(exported.call(rows)) == expected
+    _, series = jet.jet(lambda flat: layout(flat)[1] ** 2, (rows[0],), ((rows[1],),))
+    assert series[0].ravel().tolist() == (2 * rows[0] * rows[1])[4:8].tolist()
 
 
 def test_a_layout_passes_into_and_out_of_jit():

@@ -1,5 +1,6 @@
 """What goes into the vector and what comes back, under every strategy."""
 
+import contextlib
 import types
 
 import jax
@@ -24,8 +25,8 @@ from tests.trees import (
     real_trees,
     trees,
 )
+from treekit._core.casts import ruined
 from treekit._ravel import strategy as strategies
-from treekit._ravel.exactness import changed_by_ravel, changed_by_unravel
 
 STRATEGIES = ["host", "compiled", "accelerator"]
 
@@ -75,12 +76,10 @@ def test_one_dtype_keeps_every_bit(arrays):
     assert under_each_strategy(round_trip) == [expected] * 3
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning:tests")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:tests", "ignore::treekit.LossWarning")
 @settings(max_examples=40)
 @given(any_bits(shapes=[(8,)]), st.sampled_from(ALL_DTYPES))
 def test_strategies_agree_on_every_cast(array, dtype):
-    if dtype == "bool":  # XLA's CPU backend reads a subnormal as zero
-        array = np.where(np.abs(array.astype(np.complex64)) < 1e-30, np.zeros_like(array), array)
     tree = [jax.device_put(array)]
 
     def with_one_nan(values):
@@ -159,7 +158,11 @@ def test_a_value_that_promotion_would_change_is_refused(make, strategy):
         tk.ravel(tree)
     with pytest.raises(tk.TreeError, match="not survive"):
         tk.Layout(tree).ravel(tree)
-    assert tk.ravel(tree, dtype=tree[1].dtype)[0].dtype == tree[1].dtype
+    dtype = tree[1].dtype
+    limits = jnp.iinfo(dtype) if dtype.kind == "i" else jnp.finfo(dtype)
+    overflows = np.max(tree[0]).item() > float(limits.max)  # more than the rounding asked for
+    with pytest.warns(tk.LossWarning, match="overflow") if overflows else contextlib.nullcontext():
+        assert tk.ravel(tree, dtype=dtype)[0].dtype == dtype
     buffer, layout = tk.ravel_bytes(tree)
     assert contents(layout(buffer)) == contents(tree)
 
@@ -178,10 +181,9 @@ def test_the_exactness_checks_agree_with_python_integers(source, target):
         )
     expected = [float(after) != int(before) for before, after in zip(values, cast)]
     fits = [np.isfinite(float(x)) and -128 <= float(x) <= 127 for x in cast]
-    for xp, run in ((np, lambda f: f), (jnp, jax.jit)):
-        assert run(lambda v, xp=xp: changed_by_ravel(xp, v, target))(values).tolist() == expected
-        changed = run(lambda v, xp=xp: changed_by_unravel(xp, v, np.dtype("int8")))(cast)
-        assert (~changed).tolist() == fits
+    for check in (ruined, jax.jit(ruined, static_argnums=1)):
+        assert check(values, target).tolist() == expected
+        assert (~check(cast, np.dtype("int8"))).tolist() == fits
 
 
 def test_leaves_with_no_place_in_a_vector():

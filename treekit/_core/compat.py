@@ -189,3 +189,31 @@ def current_mesh() -> jax.sharding.Mesh | None:
     except (AttributeError, ValueError):  # It is new, and refuses to answer inside jit.
         return None
     return None if mesh.empty else mesh
+
+
+SHARES_KERNELS = jax.__version_info__ >= (0, 10)
+"""Whether XLA's CPU backend compiles identical kernels once."""
+
+
+def hide_constants(scalars: list[Any]) -> list[jax.Array]:
+    """Traced scalars whose values XLA won't build into the kernels that use them."""
+    hide: Any = jax.lax.optimization_barrier
+    if not scalars or jax.__version_info__ >= (0, 12):
+        return list(hide(scalars))
+    # Older versions see through a barrier by the time that they make kernels, but not a branch.
+    zeros = [0 * scalar for scalar in scalars]
+    return list(jax.lax.cond(hide(True), lambda: hide(scalars), lambda: hide(zeros)))
+
+
+def allow_in_shard_map(primitive: Any) -> None:
+    """Until types said which mesh axes a value varies over, each primitive needed two rules."""
+    if jax.__version_info__ < (0, 6):
+        shard_map = importlib.import_module("jax.experimental.shard_map")
+        shard_map.register_standard_check(primitive)
+        shard_map.register_standard_rewrite(primitive)
+
+
+def may_be_split(tracer: Any) -> bool:
+    """Whether a tracer is on a mesh with automatic axes, along which its type can't say more."""
+    mesh: Any = getattr(getattr(tracer.aval, "sharding", None), "mesh", None)
+    return has_axes(mesh, "Auto") and mesh.size > 1

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Self
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 from typing_extensions import TypeVar
 
 from treekit._core.compat import is_tracer
-from treekit._core.errors import Fault, raise_faults, tree_error, warn
-from treekit._core.leaves import show_leaf
-from treekit._core.nodes import stored
+from treekit._core.dtypes import DType, PyTree, Shape
+from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.leaves import LeafType, classify, reading_fault, show_leaf
 from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.structure import picker, plan
+from treekit._core.nodes.structure import Structure, capture, picker
 from treekit._core.paths import Path, show_value
-from treekit._core.patterns import Selector, mark_leaves
-from treekit._ravel import device, placement, ravelling, unravelling
-from treekit._ravel.joining import joiner
-from treekit._ravel.packing import bytes_per_element
-from treekit._ravel.planning import plan_packing
-from treekit._ravel.rest import Rest, hides_numbers
-from treekit._ravel.specs import signatures
+from treekit._core.selection import Selector, pick
+from treekit._ravel import (
+    device,
+    filling,
+    matrices,
+    placement,
+    positions,
+    stored,
+    to_leaves,
+    to_vector,
+)
+from treekit._ravel.options import JAX_KINDS, Options, segments_for
+from treekit._ravel.rest import Rest
+from treekit._ravel.segments import Segments
+from treekit._ravel.to_vector import REFERENCE
 
 T = TypeVar("T", default=Any)
-_LAYOUT = "the layout"
+Vector = Any
+"""A NumPy or a JAX array, as the tree decides. A union would make every caller narrow it."""
 
 
 @jax.tree_util.register_static
@@ -42,95 +50,90 @@ class Layout(Generic[T]):
     >>> layout(jnp.arange(6.0) < 3)["w"]
     Array([[ True, False], [False, False]], dtype=bool)
 
-    It is planned from shapes and dtypes alone, with the options of `ravel`. It compares and
-    hashes by value, passes into and out of `jit`, and may be shared between threads.
+    It needs only the shapes and dtypes of `like`, and takes the options of `ravel`. It compares
+    and hashes by value, passes into and out of `jit`, and may be shared between threads.
     """
+
+    __module__ = "treekit"  # the one name that a pickle holds
+    _structure: Structure
+    _has_warned = False
 
     def __init__(
         self,
         like: T,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         where: Selector | None = None,
         batch_dims: int = 0,
         pad_to: int = 1,
         *,
         registry: str = "auto",
+        real: bool = False,
     ) -> None:
-        self._plan(like, dtype, where, batch_dims, pad_to, registry, as_bytes=False)
+        options = Options(dtype, batch_dims, pad_to, "real" if real else "numbers")
+        self._lay_out(like, where, options, registry)
 
-    def _plan(
-        self,
-        like: Any,
-        dtype: Any,
-        where: Selector | None,
-        batch_dims: int,
-        pad_to: int,
-        registry: str,
-        as_bytes: bool,
-    ) -> Sequence[Any]:
+    def _lay_out(
+        self, like: PyTree, where: Selector | None, options: Options, registry: str
+    ) -> Sequence[object]:
         """Returns the leaves that go into the vector."""
-        leaves, self._structure = plan(like, registry)
-        found: list[Any] = signatures(leaves)
+        leaves, self._structure = capture(like, registry)
+        types = classify(leaves)
+        numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
         wanted: Sequence[int] = range(len(leaves))
         if where is not None:
-            wanted = [i for i, (_, mark) in enumerate(mark_leaves(like, where, registry)) if mark]
-        self._picked = [index for index in wanted if found[index]]
-        hidden = [index for index in wanted if not found[index] and hides_numbers(leaves[index])]
-        raise_faults([_unreadable(self._structure.paths[i], leaves[i]) for i in hidden])
+            wanted = pick(like, where, self._structure.registry).indices
+        self._picked = list(wanted)
+        if not numeric.issuperset(types):
+            self._picked = [index for index in wanted if types[index] in numeric]
+            paths, others = self._structure.paths, [i for i in wanted if types[i] not in numeric]
+            faults = [_unreadable(paths[i], leaves[i], types[i]) for i in others]
+            raise_faults(list(filter(None, faults)))
         if where is not None and not self._picked:
             cause = f"where={show_value(where)} picks no number."
             raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
+        kinds = {leaf.kind for leaf in numeric} - {"number"}
+        picked = self._pick(types)
+        is_numpy = bool(kinds) and not kinds & JAX_KINDS
+        self._segments: Segments = segments_for(picked, options, is_numpy, self._path_of)
+        left_out = sorted(set(range(len(leaves))).difference(self._picked))
+        self._rest = Rest.of(leaves, types, left_out, options.batch_dims)
         self._is_whole = where is None
-        homes = {signature[0] for signature in found if signature} - {"python"}
-        picked = self._pick(found)
-        self._packing = plan_packing(
-            picked,
-            self._path_of,
-            dtype=dtype,
-            batch_dims=batch_dims,
-            pad_to=pad_to,
-            as_bytes=as_bytes,
-            is_numpy=bool(homes) and "jax" not in homes,
-        )
-        others = sorted(set(range(len(leaves))).difference(self._picked))
-        self._rest = Rest({index: leaves[index] for index in others}, batch_dims)
-        self._checks_promotion = dtype is None and not as_bytes
-        self._planned_leading: tuple[int, ...] = picked[0][1][:batch_dims] if picked else ()
-        self._has_warned = False
+        self._is_promoted = options.dtype is None and options.encoding != "bytes"
+        self._leading: Shape = picked[0].shape[: options.batch_dims] if picked else ()
         return self._pick(leaves)
 
     @property
     def size(self) -> int:
         """The vector's length, padding included."""
-        return self._packing.size
+        return self._segments.size
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._packing.dtype
+    def dtype(self) -> DType:
+        """The vector's dtype."""
+        return self._segments.dtype
 
     @functools.cached_property
-    def slices(self) -> dict[str, slice]:
-        """Each leaf's place in the vector, by name."""
-        names = self._pick(self._structure.names())
-        return {name: cut for name, (cut, _) in zip(names, self._packing.cuts)}
+    def slices(self) -> dict[Any, slice]:
+        """Each leaf's place in the vector, by name. A subtree's name or a `Path` works too.
 
-    def locate(self, index: Any) -> tuple[Path, tuple[int, ...]]:
+        >>> layout = tk.Layout({"head": np.zeros(3), "body": {"b": np.zeros(2), "w": np.zeros(4)}})
+        >>> layout.slices["body.w"], layout.slices["body"]
+        (slice(2, 6, None), slice(0, 6, None))
+        """
+        names, paths = self._pick(self._structure.names()), self._pick(self._structure.paths)
+        return positions.Slices(names, paths, self._segments.cuts)
+
+    def locate(self, index: ArrayLike | Sequence[int]) -> Any:
         """The leaf that `vector[index]` belongs to, and its index inside that leaf.
 
         >>> tk.Layout({"b": np.zeros(2), "w": np.zeros((2, 2))}).locate(4)
         (Path(('w',)), (1, 0))
-        """
-        packing, index = self._packing, operator.index(index)
-        position, used = index + self.size if index < 0 else index, packing.offsets[-1]
-        if not 0 <= position < used:
-            where = "in the padding" if 0 <= position < self.size else "outside the vector"
-            raise tree_error(None, f"index {index} is {where}.", f"Pass one below {used}.")
-        leaf = bisect.bisect_right(packing.offsets, position) - 1
-        spec, inside = packing.specs[leaf], position - packing.offsets[leaf]
-        inside //= bytes_per_element(spec.dtype) if packing.as_bytes else 1
-        return self._path_of(leaf), tuple(map(int, np.unravel_index(inside, spec.shape)))
 
-    def ravel(self, tree: Any) -> Any:
+        An array of indices gives a list of such pairs.
+        """
+        return positions.locate(self._segments, index, self._path_of)
+
+    def ravel(self, tree: PyTree) -> Vector:
         """The vector of another tree like the first, with any leading axes that its leaves share.
 
         Only the picked leaves are needed, so a filtered gradient serves.
@@ -138,67 +141,116 @@ class Layout(Generic[T]):
         leaves = self._structure.split(tree)
         faults: list[Fault] = []
         if leaves is None or type(None) in set(map(type, self._pick(leaves))):
-            leaves, faults = match(self._structure, tree, "statics", _LAYOUT)
+            leaves, faults = match(self._structure, tree, "statics", REFERENCE)
             absent = [index for index in self._picked if leaves[index] is ABSENT]
-            faults = [missing(self._structure.paths[i], _LAYOUT) for i in absent] + faults
+            faults = [missing(self._structure.paths[i], REFERENCE) for i in absent] + faults
         if self._is_whole:
             faults += self._rest.changes(self._structure, leaves)
         raise_faults(faults)
-        return self._ravel_leaves(self._pick(leaves))
+        return self._join(self._pick(leaves))
 
-    def unravel(self, flat: Any, cast: bool | None = None, rest: Any = None) -> T:
-        """The tree that `flat`, of shape `[..., size]`, stands for.
+    def unravel(self, flat: Vector, cast: bool | None = None, rest: PyTree = None) -> T:
+        """The tree that `flat`, of shape `[..., size]`, stands for. `layout(flat)` is the same.
 
         A vector of the layout's kind (bool, integer, float or complex) gives the original dtypes,
         and one of another kind gives leaves of its own dtype. `cast=True` or `False` forces the
         one or the other. `rest`, a tree like the original, supplies the arrays left out.
         """
-        leaves = unravelling.unravel(self._packing, flat, cast, self._path_of)
-        if self._rest.indices:
-            leaves = self._in_tree_order(leaves + self._rest.leaves(self._structure, rest))
-        return self._structure.unflatten(leaves)  # type: ignore[no-any-return]
+        leaves = to_leaves.to_leaves(self._segments, flat, cast, self._path_of)
+        others = self._rest.leaves(self._structure, rest) if self._rest.indices else []
+        tree: T = self._tree(leaves, others)
+        return tree
 
     __call__ = unravel
 
+    def full(
+        self,
+        values: Mapping[Selector, ArrayLike],
+        default: ArrayLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Vector:
+        """A vector with a value for each pattern, such as bounds, a mask or learning rates.
+
+        >>> layout = tk.Layout({"dense": {"bias": jnp.zeros(2), "kernel": jnp.zeros((1, 2))}})
+        >>> layout.full({"**.bias": 0.0}, default=1.0)
+        Array([0., 0., 1., 1.], dtype=float32)
+
+        A leaf gets the value of the first key that picks it, or else `default`. A value is a
+        number, or an array that broadcasts to the leaf. Bools alone give a bool vector; other
+        values give the layout's dtype if it is of their kind or a wider one. Padding is zero.
+        """
+        held = dict(zip(self._picked, self._segments.types))
+        held |= {i: LeafType("jax", shape, self.dtype) for i, shape in self._rest.shapes.items()}
+        others = [_struct(held[i]) for i in self._rest.shapes] + [*self._rest.constants.values()]
+        like = self._tree(list(map(_struct, self._segments.types)), others)
+        chosen = filling.choose(like, self._structure, self._picked, values, default)
+        return filling.vector(self._segments, chosen, dtype, self._path_of)
+
+    def blocks(self, matrix: Vector) -> PyTree:
+        """A `[size, size]` matrix as a tree of trees, like the result of `jax.hessian`.
+
+        >>> layout = tk.Layout({"b": jnp.zeros(2), "w": jnp.zeros((3, 4))})
+        >>> layout.blocks(jnp.eye(14))["w"]["b"].shape
+        (3, 4, 2)
+
+        Blocks keep the matrix's dtype and leading axes. Leaves outside the vector are `None`.
+        """
+        nones = [None] * len(self._rest.indices)
+        rows = matrices.to_blocks(self._segments, matrix)
+        return self._tree([self._tree(row, nones) for row in rows], nones)
+
+    def matrix(self, trees: PyTree) -> Vector:
+        """The `[size, size]` matrix of a tree of trees. It is the inverse of `blocks`.
+
+        >>> params = {"a": jnp.ones(()), "b": jnp.ones(1)}
+        >>> tk.Layout(params).matrix(jax.hessian(lambda p: p["a"] * p["b"].sum())(params))
+        Array([[0., 1.], [1., 0.]], dtype=float32)
+        """
+        rows = matrices.find_blocks(self._structure, self._picked, trees)
+        return matrices.from_blocks(self._segments, rows, self._path_of)
+
     def compile(self) -> Self:
         """Compile now what a long loop would compile by itself later. Returns the layout."""
-        packing, leading = self._packing, self._planned_leading
-        if packing.jax_indices:
-            sharding = packing.vector_sharding(leading)
-            sharding = None if placement.is_abstract(sharding) else sharding
-            zeros = device.put(np.zeros((*leading, self.size), self.dtype), sharding)
+        segments, leading = self._segments, self._leading
+        if segments.jax_indices:
+            home = placement.concrete(segments.vector_sharding(leading))
+            zeros = device.put(np.zeros((*leading, self.size), self.dtype), home)
             if not is_tracer(zeros):  # inside a trace, the caller's jit does the compiling
-                unravelling.stop_counting(packing, zeros)
-                joiner(packing).calls_left = 0
-                self._ravel_leaves(unravelling.unravel(packing, zeros, None, self._path_of))
+                to_leaves.long_loop(segments, leading, self.dtype, True, home).calls_left = 0
+                to_vector.long_loop(segments).calls_left = 0
+                self._join(to_leaves.to_leaves(segments, zeros, None, self._path_of))
+                segments.pin()
         return self
 
-    def _ravel_leaves(self, leaves: Sequence[Any]) -> Any:
-        return ravelling.ravel(
-            self._packing, leaves, self._path_of, self._checks_promotion, self._warn_once
-        )
+    def _join(self, leaves: Sequence[object]) -> Vector:
+        warn_once = self._warn_once if self._is_promoted else None
+        return to_vector.to_vector(self._segments, leaves, self._path_of, warn_once)
 
-    def _warn_once(self, message: str) -> None:
+    def _tree(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
+        leaves = self._in_tree_order([*picked, *others]) if others else picked
+        return self._structure.unflatten(leaves)
+
+    def _warn_once(self, notice: Fault) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(message)
+            raise_faults([notice])
 
     def _path_of(self, position: int) -> Path:
         return self._structure.paths[self._picked[position]]
 
     @functools.cached_property
     def _pick(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        takes_all = len(self._picked) == len(self._structure.leaf_slots)
+        takes_all = len(self._picked) == self._structure.leaf_count
         return (lambda leaves: leaves) if takes_all else picker(self._picked)
 
     @functools.cached_property
-    def _in_tree_order(self) -> Any:
+    def _in_tree_order(self) -> Callable[[Sequence[object]], Sequence[object]]:
         indices = [*self._picked, *self._rest.indices]
         return picker(sorted(range(len(indices)), key=indices.__getitem__))
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self._packing, self._structure.digest()))
+        return hash((self._segments.types, self.size, self._structure.digest()))
 
     def __hash__(self) -> int:
         return self._hash
@@ -206,9 +258,9 @@ class Layout(Generic[T]):
     def __eq__(self, other: object) -> bool:
         return self is other or (
             isinstance(other, Layout)
-            and self._packing == other._packing
+            and self._segments is other._segments
             and self._picked == other._picked
-            and self._checks_promotion == other._checks_promotion
+            and self._is_promoted == other._is_promoted
             and self._structure.equals(other._structure)
             and self._rest.shapes == other._rest.shapes
             and same_static(self._rest.constants, other._rest.constants)
@@ -217,18 +269,29 @@ class Layout(Generic[T]):
     def __repr__(self) -> str:
         return f"Layout({len(self._picked)} leaves as {self.dtype}[{self.size}])"
 
-    def __getstate__(self) -> dict[str, Any]:
-        stored.store(self._structure, self._rest.constants)
-        cached = ("slices", "_pick", "_in_tree_order", "_hash")
-        return {name: value for name, value in vars(self).items() if name not in cached}
+    def __getstate__(self) -> dict[str, object]:
+        return stored.store(self)
 
-    def __deepcopy__(self, memo: Any = None) -> Self:
+    def __setstate__(self, state: dict[str, object]) -> None:
+        stored.restore(self, state)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
         return self
 
     __copy__ = __deepcopy__
 
 
-def _unreadable(path: Path, leaf: Any) -> Fault:
+def _struct(leaf: LeafType) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+
+def _unreadable(path: Path, leaf: object, found: LeafType) -> Fault | None:
+    """What is wrong with leaving a leaf in the layout, as functions and strings are."""
+    if found.kind == "closure":
+        return reading_fault(leaf, path)
+    is_text = getattr(found.dtype, "kind", None) in ("U", "S")
+    if found.kind != "holder" and (is_text or not found.is_shaped):
+        return None
     return Fault(
         path,
         f"this is {show_leaf(leaf)}, whose values can't go in a vector.",
@@ -239,13 +302,14 @@ def _unreadable(path: Path, leaf: Any) -> Fault:
 
 def ravel(
     tree: T,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     where: Selector | None = None,
     batch_dims: int = 0,
     pad_to: int = 1,
     *,
     registry: str = "auto",
-) -> tuple[Any, Layout[T]]:
+    real: bool = False,
+) -> tuple[Vector, Layout[T]]:
     """All of a tree's numbers in one vector, and the `Layout` that leads back.
 
     >>> flat, layout = tk.ravel({"w": jnp.ones(2), "step": jnp.int32(7)})
@@ -256,9 +320,11 @@ def ravel(
 
     A value that promotion would change is an error, unless `dtype` asks for the cast. `where`
     picks leaves as `select` does. `batch_dims` leading axes stay apart, and `pad_to` pads the
-    vector with zeros to a multiple.
+    vector with zeros to a multiple. With `real`, the vector is real: a complex number takes two
+    places, its real part and then its imaginary part.
     """
-    return _ravel(tree, dtype, where, batch_dims, pad_to, registry, False)
+    options = Options(dtype, batch_dims, pad_to, "real" if real else "numbers")
+    return _ravel(tree, where, options, registry)
 
 
 def ravel_bytes(
@@ -268,19 +334,21 @@ def ravel_bytes(
     pad_to: int = 1,
     *,
     registry: str = "auto",
-) -> tuple[Any, Layout[T]]:
+) -> tuple[Vector, Layout[T]]:
     """Every bit of a tree in one uint8 vector, whatever its dtypes, and the `Layout` back.
 
     >>> buffer, layout = tk.ravel_bytes([jnp.int32(2**24 + 1), jax.random.key(0)])
     >>> buffer.shape, layout.unravel(buffer)[0]
     ((12,), Array(16777217, dtype=int32))
     """
-    return _ravel(tree, None, where, batch_dims, pad_to, registry, True)
+    return _ravel(tree, where, Options(None, batch_dims, pad_to, "bytes"), registry)
 
 
-def _ravel(tree: Any, *options: Any) -> tuple[Any, Layout[Any]]:
-    layout: Layout[Any] = object.__new__(Layout)
-    leaves = layout._plan(tree, *options)
+def _ravel(
+    tree: T, where: Selector | None, options: Options, registry: str
+) -> tuple[Vector, Layout[T]]:
+    layout: Layout[T] = object.__new__(Layout)
+    leaves = layout._lay_out(tree, where, options, registry)
     if leaves and all(type(leaf) is jax.ShapeDtypeStruct for leaf in leaves):
-        return jax.ShapeDtypeStruct((*layout._planned_leading, layout.size), layout.dtype), layout
-    return layout._ravel_leaves(leaves), layout
+        return jax.ShapeDtypeStruct((*layout._leading, layout.size), layout.dtype), layout
+    return layout._join(leaves), layout

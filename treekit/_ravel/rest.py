@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from treekit._core.compat import is_tracer
+from treekit._core.dtypes import PyTree, Shape
 from treekit._core.errors import Fault, raise_faults
-from treekit._core.leaves import dtype_kind, is_array, is_python_number, is_shaped, show_leaf
+from treekit._core.leaves import LeafType, is_array, is_python_number, show_leaf
 from treekit._core.nodes.matching import ABSENT, changed, match
 from treekit._core.nodes.statics import same_static, snapshot
 from treekit._core.nodes.structure import Structure
-from treekit._core.pickling import ByName
 
 
 class Rest:
     """Arrays come back from the caller's `rest`. The other leaves are kept, as constants."""
 
-    def __init__(self, leaves: dict[int, Any], batch_dims: int) -> None:
-        """`leaves` are keyed by their index in the tree."""
-        self.shapes = {i: tuple(x.shape[batch_dims:]) for i, x in leaves.items() if _has_numbers(x)}
-        self.constants = {i: snapshot(leaf) for i, leaf in leaves.items() if i not in self.shapes}
-        self.indices = [*self.shapes, *self.constants]
+    def __init__(self, shapes: dict[int, Shape], constants: dict[int, object]) -> None:
+        """Both are keyed by the leaf's index in the tree."""
+        self.shapes, self.constants = shapes, constants
+        self.indices = [*shapes, *constants]
 
-    def leaves(self, structure: Structure, rest: Any) -> list[Any]:
+    @classmethod
+    def of(
+        cls,
+        leaves: Sequence[object],
+        types: Sequence[LeafType],
+        indices: Sequence[int],
+        batch_dims: int,
+    ) -> Rest:
+        arrays = [i for i in indices if types[i].is_shaped and types[i].is_numeric]
+        shapes = {i: types[i].shape[batch_dims:] for i in arrays if types[i].kind != "torch"}
+        return cls(shapes, {i: snapshot(leaves[i]) for i in indices if i not in shapes})
+
+    def leaves(self, structure: Structure, rest: PyTree) -> list[object]:
         """A leaf for each of `indices`."""
         if rest is None:
-            given: Sequence[Any] = [ABSENT] * len(structure.leaf_slots)
+            given: Sequence[object] = [ABSENT] * structure.leaf_count
         else:
             given = structure.split(rest) or match(structure, rest)[0]
         faults = []
@@ -46,7 +56,7 @@ class Rest:
             for index, constant in self.constants.items()
         ]
 
-    def changes(self, structure: Structure, leaves: Sequence[Any]) -> list[Fault]:
+    def changes(self, structure: Structure, leaves: Sequence[object]) -> list[Fault]:
         """A fault for each constant that `leaves` has otherwise. A filtered tree has None."""
         return [
             changed(structure.paths[index], "this", leaf, constant, "the layout")
@@ -56,32 +66,12 @@ class Rest:
             and not same_static(leaf, constant)
         ]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"constants": {i: ByName.wrap(c) for i, c in self.constants.items()}}
 
-
-def _has_numbers(leaf: Any) -> bool:
-    return is_shaped(leaf) and dtype_kind(leaf.dtype) != "other"
-
-
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     return is_array(leaf) or is_python_number(leaf)
 
 
-def _supersedes(leaf: Any, constant: Any) -> bool:
+def _supersedes(leaf: object, constant: object) -> bool:
     """A counter that began as a Python number has moved on. A flag must stay untraced."""
     is_traced_flag = isinstance(constant, bool) and is_tracer(leaf)
     return is_python_number(constant) and _is_numeric(leaf) and not is_traced_flag
-
-
-def hides_numbers(leaf: Any, depth: int = 6) -> bool:
-    """Whether a leaf that can't go in the vector is an array, or an object that holds one."""
-    if is_shaped(leaf):
-        return getattr(leaf.dtype, "kind", None) not in ("U", "S")
-    if depth == 0 or isinstance(leaf, type) or hasattr(leaf, "__name__"):
-        return False
-    if isinstance(leaf, (list, tuple)):
-        held: Any = leaf
-    else:
-        held = (leaf if isinstance(leaf, dict) else getattr(leaf, "__dict__", {})).values()
-    return any(hides_numbers(item, depth - 1) for item in held)

@@ -1,13 +1,14 @@
-"""Who does the work, the host or the device. Every choice gives the same bits."""
+"""Which executor works outside a trace, the host or the device. Both give the same bits."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
+from jax.sharding import Sharding
 
 from treekit._ravel import placement
 
@@ -30,7 +31,7 @@ def forced(strategy: Strategy) -> Iterator[None]:
         _forced.reset(token)
 
 
-def host_serves(sharding: Any) -> bool:
+def host_serves(sharding: Sharding | None) -> bool:
     """Whether data with this sharding is in the host's memory already, and in one piece."""
     return (
         current() != "accelerator"
@@ -39,6 +40,13 @@ def host_serves(sharding: Any) -> bool:
     )
 
 
-def calls_that_pay_for_compiling(leaves: int, leaves_to_compile: int) -> int:
-    """Compiling a leaf takes about as long as 300 uncompiled unravels of it."""
-    return min(MOST_UNCOMPILED_CALLS, 300 * leaves_to_compile // max(leaves, 1))
+class Countdown:
+    """Counts calls on a CPU until they have paid for compiling."""
+
+    def __init__(self, calls: int = MOST_UNCOMPILED_CALLS) -> None:
+        self.calls_left = min(calls, MOST_UNCOMPILED_CALLS)
+
+    def is_due(self) -> bool:
+        self.calls_left -= 1  # a race between threads only shifts the moment
+        forced = current()
+        return self.calls_left < 0 if forced == "auto" else forced != "host"

@@ -27,15 +27,21 @@ Strictness = Literal["names", "statics", "classes"]
 
 
 def match(
-    structure: Structure, tree: PyTree, strictness: Strictness = "names", reference: str = "`like`"
+    structure: Structure,
+    tree: PyTree,
+    strictness: Strictness = "names",
+    reference: str = "`like`",
+    *,
+    subtrees: bool = False,
 ) -> tuple[Sequence[Any], list[Fault]]:
     """What `tree` has under each of the structure's leaf names, and the faults.
 
     A leaf that `tree` lacks is `ABSENT`, and no fault: `missing` makes one. With "statics", nodes
     of one class must have the same static data; with "classes" they must be of one class too.
     Both need a structure from `capture`. Messages call the structure's own tree `reference`.
+    With `subtrees`, a node in a leaf's place is taken as it is.
     """
-    return _Matcher(structure, strictness, reference).run(tree)
+    return _Matcher(structure, strictness, reference).run(tree, subtrees)
 
 
 def missing(path: Keys, reference: str = "`like`") -> Fault:
@@ -68,7 +74,7 @@ class _Matcher:
         self.values = [ABSENT] * structure.slot_count
         self.faults: list[Fault] = []
 
-    def run(self, tree: PyTree) -> tuple[Sequence[Any], list[Fault]]:
+    def run(self, tree: PyTree, subtrees: bool) -> tuple[Sequence[Any], list[Fault]]:
         values = self.values
         values[0] = tree
         names_only = self.strictness == "names"
@@ -85,7 +91,7 @@ class _Matcher:
             self._match_node(shell, slot, start, node)
         leaves = self.structure.pick_leaves(values)
         one_of_each_type = dict(zip(map(type, leaves), leaves))
-        if any(self.openers.opener(leaf) for leaf in one_of_each_type.values()):
+        if not subtrees and any(self.openers.opener(leaf) for leaf in one_of_each_type.values()):
             leaves = [self._as_leaf(*pair) for pair in zip(self.structure.leaf_slots, leaves)]
         return leaves, self.faults
 

@@ -1,0 +1,159 @@
+"""Arrays with a value for each pattern: the work of `Layout.full` and `Fused.full`."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, Sharding
+from jax.typing import ArrayLike, DTypeLike
+
+from treekit._core import compat
+from treekit._core.casts import cast, cast_number, find_loss
+from treekit._core.dtypes import Array, DType, PyTree, Shape, canonical, dtype_kind
+from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.leaves import LeafType, is_python_number, leaf_type
+from treekit._core.nodes.structure import Structure
+from treekit._core.paths import Path, show_value
+from treekit._core.patterns import Patterns
+from treekit._core.selection import Selector, pick
+from treekit._ravel import device, placement
+from treekit._ravel.options import requested_dtype
+from treekit._ravel.segments import PathOf, Segments
+from treekit._ravel.to_leaves import read_numbers
+
+Value = Array | complex
+_KINDS = ["bool", "integer", "float", "complex"]  # each holds the ones before it
+
+
+def choose(
+    like: PyTree,
+    structure: Structure,
+    indices: Sequence[int],
+    values: Mapping[Selector, ArrayLike],
+    default: ArrayLike | None,
+) -> list[Value]:
+    """The value for each of `like`'s leaves at `indices`."""
+    if not isinstance(values, Mapping):
+        cause = f"{show_value(values)} is not a dict from patterns to values."
+        raise tree_error(None, cause, 'Pass one such as {"**.bias": 0.0}, or {} with default=.')
+    # One pass over the names serves all the patterns, of which there may be one for each leaf.
+    patterns = Patterns({n: where for n, where in enumerate(values) if isinstance(where, str)})
+    named = collections.defaultdict(list)
+    for index in indices:
+        for number in patterns.matches(str(structure.paths[index])):
+            named[number].append(index)
+    chosen: dict[int, Value] = {}
+    faults = []
+    for number, (where, given) in enumerate(values.items()):
+        picked, idle = named[number], []
+        if not picked:
+            found = pick(like, where, structure.registry)
+            picked, idle = [i for i in indices if found.marks[i]], found.idle_faults("pattern")
+        if new := [index for index in picked if index not in chosen]:
+            chosen |= dict.fromkeys(new, _read(given))
+            faults += idle
+        elif picked:
+            cause = f"earlier keys take every leaf that {show_value(where)} picks."
+            faults.append(Fault(None, cause, "The first key wins, so put this one before them."))
+        else:
+            cause = f"{show_value(where)} picks only leaves that have no place to fill."
+            faults += idle or [Fault(None, cause, "Take it out.")]
+    if default is None:
+        unpicked = [structure.paths[index] for index in indices if index not in chosen]
+        faults += [
+            Fault(path, "no key picks it.", "Add one, or pass default=.") for path in unpicked
+        ]
+    raise_faults(faults)
+    fallback = 0 if default is None else _read(default)
+    return [chosen.get(index, fallback) for index in indices]
+
+
+def _read(given: Any) -> Value:
+    return given if is_python_number(given) else read_numbers(given, "value")
+
+
+def widest_kind(values: Sequence[Value]) -> str:
+    kinds = {dtype_kind(leaf_type(v).dtype) for v in {id(v): v for v in values}.values()}
+    return max(kinds, key=_KINDS.index, default="float")
+
+
+def dtype_for(kind: str, usual: DType, is_numpy: bool) -> DType:
+    """`usual`, unless values of this kind are a mask or wouldn't fit."""
+    if kind != "bool" and dtype_kind(usual) in _KINDS[_KINDS.index(kind) :]:
+        return usual
+    dtype = np.dtype((bool, int, float, complex)[_KINDS.index(kind)])
+    return dtype if is_numpy else canonical(dtype)
+
+
+def vector(
+    segments: Segments, values: Sequence[Value], dtype: DTypeLike | None, path_of: PathOf
+) -> Array:
+    if dtype is None:
+        dtype = dtype_for(widest_kind(values), segments.dtype, segments.is_numpy)
+    dtype = requested_dtype(dtype, segments.is_numpy)
+    paths = list(map(path_of, range(len(values))))
+    parts = [
+        part.reshape(-1).repeat(count // max(math.prod(part.shape), 1))
+        for part, count in zip(broadcast(values, segments.shapes, dtype, paths), segments.counts)
+    ]
+    joined = join([*parts, np.zeros(segments.padding, dtype)])
+    return joined if segments.is_numpy else place(joined, segments.vector_sharding(()))
+
+
+def broadcast(
+    values: Sequence[Value], shapes: Sequence[Shape], dtype: DType, paths: Sequence[Path]
+) -> list[Array]:
+    """Each value in its leaf's shape: a NumPy view, unless the value is traced."""
+    faults, arrays = [], []
+    converted: dict[int, Any] = {}
+    for value, shape, path in zip(values, shapes, paths):
+        if id(value) not in converted:
+            if isinstance(value, jax.core.Tracer):
+                converted[id(value)], loss = cast(value, dtype), None
+            elif isinstance(value, (np.ndarray, jax.Array)):
+                host = np.asarray(value)
+                converted[id(value)], loss = cast(host, dtype), find_loss(host, dtype)
+            else:
+                converted[id(value)], loss = cast_number(value, dtype)
+            faults += [loss.fault(path, "Pass a dtype= that can hold it.")] if loss else []
+        array = converted[id(value)]
+        if array.ndim > len(shape) or any(
+            have not in (1, want) for have, want in zip(array.shape[::-1], shape[::-1])
+        ):
+            cause = f"the value's shape {array.shape} doesn't broadcast to this leaf's, {shape}."
+            faults.append(Fault(path, cause, "Pass a number, or an array of the leaf's shape."))
+        else:
+            arrays.append((jnp if compat.is_tracer(array) else np).broadcast_to(array, shape))
+    raise_faults(faults)
+    return arrays
+
+
+def join(parts: Sequence[Array]) -> Array:
+    xp = jnp if any(map(compat.is_tracer, parts)) else np
+    joined: Array = xp.concatenate([part.reshape(-1) for part in parts])
+    return joined
+
+
+def place(array: Array, sharding: Sharding | None) -> jax.Array:
+    if not isinstance(array, jax.core.Tracer):
+        return device.put(array, placement.concrete(sharding))
+    return compat.constrain(array, sharding) if isinstance(sharding, NamedSharding) else array
+
+
+def like(array: Array, leaf: LeafType, is_numpy: bool) -> Array:
+    """`array`, broadcast to a leaf's shape and put where that leaf is."""
+    if compat.is_tracer(array):
+        return place(jnp.broadcast_to(array, leaf.shape), leaf.sharding)
+    array = np.broadcast_to(array, leaf.shape)
+    if is_numpy:
+        return array.copy()
+    if leaf.kind == "tracer" and array.size and not any(array.strides):
+        # Not as a constant of the leaf's size, which would be compiled into the program.
+        return place(jnp.full(leaf.shape, array.flat[0], array.dtype), leaf.sharding)
+    return place(array.copy(), leaf.sharding)
