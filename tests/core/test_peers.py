@@ -10,6 +10,7 @@ import pytest
 from flax import linen, nnx, struct
 from flax.core import FrozenDict
 
+import treekit as tk
 from tests.support import require
 from tests.trees import Keyed, Scaled
 from treekit._core import peers
@@ -97,3 +98,23 @@ def test_tensors_without_a_numpy_form_are_recognised():
     assert all(map(peers.tensor_obstacle, [*odd, torch.empty(1, dtype=torch.bits8)]))
     assert peers.tensor_shape(jagged) == (2, -1)
     assert "state_dict" in peers.arrays_remedy(torch.nn.Linear(1, 1))
+
+
+def test_a_torch_module_gives_its_own_tensors_and_its_submodules():
+    torch = require("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.LazyLinear(2))
+    tensors, classes = peers.torch_contents(model)
+    assert tensors["0.weight"] is model[0].weight
+    assert classes == {"": torch.nn.Sequential, "0": torch.nn.Linear, "1": torch.nn.LazyLinear}
+    assert peers.tensor_shape(tensors["1.weight"]) == (-1,)
+    assert peers.tensor_obstacle(tensors["1.weight"])
+
+
+def test_what_the_libraries_put_on_every_node_is_noise():
+    param = nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))["bias"]
+    index = eqx.nn.StateIndex(jnp.ones(1))
+    assert all(peers.is_noise(param, *item) for item in next(tk.walk(param)).static.items())
+    assert peers.is_noise(index, "marker", index.marker)
+    assert not peers.is_noise(Scaled(1, 2), "marker", 2)
+    module = next(tk.walk(nnx.Dropout(0.5)))
+    assert all(peers.is_nnx_ledger(key) for key in module.keys if key.startswith("_"))

@@ -152,6 +152,8 @@ def test_equinox_names_its_static_leaves():
     "run",
     [
         lambda: jax.lax.scan(lambda total, x: (total + x, x), 0.0, X),
+        # JAX compiles a cast of this weakly typed carry first.
+        lambda: jax.lax.scan(lambda total, x: (total + x, x), jnp.full(29, 0.0), X),
         lambda: jax.lax.fori_loop(0, 3, lambda i, x: x + 1, X),
         lambda: jax.lax.while_loop(lambda n: n < 3, lambda n: n + 1, 0),
         lambda: jax.lax.cond(True, lambda x: x, lambda x: -x, X),

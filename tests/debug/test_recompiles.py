@@ -116,6 +116,11 @@ def fresh():
             *(Custom(X, collections.OrderedDict.fromkeys(keys)) for keys in ("ab", "ba")),
             "state: static data of Custom: OrderedDict(",
         ),
+        (
+            *(Custom(X, [{Opaque(1): 0}]) for _ in range(2)),
+            "state: static data of Custom: is a fresh",
+        ),
+        (*({Opaque(1): X} for _ in range(2)), "state: a key is a fresh Opaque"),
         (*(Custom(X, NeverEqual()) for _ in range(2)), "state: static data of Custom: is a fresh"),
         (
             *(Scaled(X, optax.adam(rate)) for rate in (0.25, 0.125)),

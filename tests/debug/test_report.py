@@ -163,6 +163,7 @@ def train_state(apply_fn=None, tx=optax.sgd(0.1)):  # noqa: B008
         (lambda: Scaled(X, np.ones(2)), "scale: static holds an array"),
         (lambda: [Custom(X, (1, Opaque(2)))], "0: static is a fresh Opaque"),
         (lambda: collections.defaultdict(lambda: 0, a=X), "default_factory: static is a fresh"),
+        (lambda: [{Opaque(1): X}], "0: static is a fresh Opaque"),
         (lambda: train_state(abs), None),
         (lambda: Scaled(X, linen.Dense(2)), None),
         (lambda: [Opaque(1), lambda x: x], None),

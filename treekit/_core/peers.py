@@ -34,7 +34,8 @@ def is_variable_state_of(value: object, cls: type) -> bool:
     """Before Flax 0.11, `nnx.state` holds a `VariableState` that names the variable's class."""
     if not _is_instance(value, "flax.nnx", "VariableState"):
         return False
-    return issubclass(vars(value).get("type", type(value)), cls)
+    named = getattr(value, "type", None)
+    return isinstance(named, type) and issubclass(named, cls)
 
 
 def is_flax_id(value: object) -> bool:

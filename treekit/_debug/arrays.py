@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from treekit._core.bits import key_format
-from treekit._core.compat import enable_x64, is_ref
+from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
 from treekit._core.dtypes import HostArray, dtype_kind, number_dtype
 from treekit._core.hidden import attributes
 from treekit._core.leaves import (
@@ -36,20 +36,16 @@ _TYPE_FIELDS = frozenset({"shape", "dtype", "ndim", "size", "weak_type", "shardi
 
 def array_type(value: Shaped) -> LeafType | None:
     """The type of an array, with its sharding even if JAX may move it. None for other leaves."""
+    if type(value) in CONCRETE_ARRAY_TYPES:
+        return LeafType(*leaf_type(value)[:4], value.sharding)
     if isinstance(value, jax.core.ShapedArray):
         return LeafType("struct", value.shape, value.dtype, value.weak_type)
-    try:
-        found = leaf_type(value) if is_shaped(value) else None
-    except Exception:  # a leaf's own attribute failed, which must not stop a report
+    if not (type(value) is np.ndarray or is_shaped(value)):
         return None
-    if found is None:
-        return None
-    if found.kind == "jax" or is_ref(value):
-        kind = found.kind if isinstance(value, jax.Array) else "foreign"
-        return LeafType(
-            kind, found.shape, found.dtype, found.weak, getattr(value, "sharding", None)
-        )
-    return found
+    found = leaf_type(value)
+    if found.kind == "jax":  # PRNG keys
+        return found._replace(sharding=getattr(value, "sharding", None))
+    return found._replace(kind="foreign") if found.kind == "spec" and is_ref(value) else found
 
 
 def number_type(number: complex) -> LeafType:
@@ -91,7 +87,7 @@ def other_state(value: object) -> dict[str, object] | None:
 
 def subclass_attributes(leaf: object) -> dict[str, object]:
     """What a subclass of an array or a number carries beside its values, such as a unit."""
-    if not (isinstance(leaf, np.ndarray) or is_python_number(leaf)):
+    if type(leaf) is np.ndarray or not (isinstance(leaf, np.ndarray) or is_python_number(leaf)):
         return {}
     is_known = isinstance(leaf, (np.ma.MaskedArray, np.memmap, np.matrix, jax.Array))
     return {} if is_known or type(leaf).__module__.startswith("jax") else attributes(leaf)
@@ -113,6 +109,8 @@ def call_apart(function: Callable[..., T], array: Shaped, *more: object) -> T:
 
 def read(array: Shaped) -> HostArray:
     """The elements, on the host. A PRNG key gives its data, which has one more axis."""
+    if type(array) in CONCRETE_ARRAY_TYPES:
+        return np.asarray(array)
     if is_ref(array):
         array = call_apart(operator.getitem, array, ...)
     if isinstance(array, jax.Array) and dtype_kind(array.dtype) == "key":

@@ -80,7 +80,7 @@ class Snapshot:
                 self.get = functools.partial(_identity, value)
         if (self.parts or is_cut) and not (callable(value) and wording.name_of(value)):
             self.text = wording.show_type(self.cls)
-            self.text += f" of {len(self.parts):,}" if self.is_container and not is_cut else ""
+            self.text += f" of {len(value):,}" if isinstance(value, _CONTAINERS) else ""
         else:
             self.text = wording.show_brief(value) if is_array(value) else wording.full_text(value)
 
@@ -141,7 +141,9 @@ class Snapshot:
                     return here
             elif _plain(left.text) != _plain(right.text) or hasattr(left.cls, "__array__"):
                 return here
-        return None
+        values = self.get(), other.get()  # they may differ where the parts don't reach
+        is_alive = values[0] is not _GONE and values[1] is not _GONE
+        return Change("", self, other) if is_alive and not same_static(*values) else None
 
     def show_change(self, other: Snapshot, joint: str) -> str | None:
         """`change` in words: both values if their texts show it, and if not, the changed part."""
@@ -156,9 +158,10 @@ class Snapshot:
         return f"{printable(where, 100)}: {words}" if where else words
 
     def contrast(self, other: Snapshot, joint: str) -> str:
-        if self.text != other.text:
-            return joint.join(wording.contrast(self.text, other.text))
-        text = printable(self.text, 60)
+        texts = _plain(self.text), _plain(other.text)
+        if texts[0] != texts[1]:
+            return joint.join(wording.contrast(*texts))
+        text = printable(texts[0], 60)
         if self.cls is not other.cls:
             return f"{text}, {joint.join(wording.contrast_types(self.cls, other.cls))}"
         return f"{text}{joint}one that prints the same but is not equal"
@@ -210,8 +213,11 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     """What a value is made of, each with words for its place."""
     owner = type(value).__name__
     if isinstance(value, dict):
-        yield from ((f"[{show_value(key, 1000)}]", item) for key, item in dict.items(value))
-    elif isinstance(value, (tuple, list)):
+        for key, item in dict.items(value):
+            yield f"[{show_value(key, 1000)}]", item
+            if not isinstance(key, (str, int)):
+                yield f"the key {show_value(key, 1000)}", key
+    elif isinstance(value, (tuple, list, collections.deque)):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif type(value) is types.MethodType:
         yield from (("the method", value.__func__), ("its owner", value.__self__))

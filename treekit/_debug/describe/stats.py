@@ -82,8 +82,8 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
 
 
 def _is_small_cpu_array(array: Shaped) -> bool:
-    platforms = [device.platform for device in array.sharding.device_set]
-    return array.size < _COMPILE_FROM and platforms == ["cpu"]
+    first, *others = array.sharding.device_set
+    return not others and first.platform == "cpu" and array.size < _COMPILE_FROM
 
 
 def _on_host(array: HostArray) -> Stats | None:
@@ -103,7 +103,8 @@ def _chunk(given: HostArray, kind: str) -> Stats:
     low, high = float(x.min(initial=np.inf)), float(x.max(initial=-np.inf))
     peak = max(high, -low, 0)
     unit = peak if peak and not 1e-100 < peak < 1e100 else 1  # so that the squares stay in range
-    norm = unit * math.sqrt(np.square(x if unit == 1 else x / unit).sum())
+    scaled = x if unit == 1 else x / unit
+    norm = unit * math.sqrt(scaled.dot(scaled))
     if given.dtype.kind in "iu":  # which a float would round
         low, high = int(given.min()), int(given.max())
     elif kind in ("bool", "integer"):

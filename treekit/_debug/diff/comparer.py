@@ -29,6 +29,7 @@ from treekit._debug.snapshots import Snapshot, are_equal
 from treekit._debug.tree import Tree
 
 Pair = tuple[Place, Node, Node]
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _NO_DATA = (dict, list, tuple, type(None), collections.OrderedDict)
 
 
@@ -128,6 +129,8 @@ class Comparer(LeafComparer):
         elif shared != sorted(shared) and _order_matters(a):
             texts = wording.contrast(wording.full_text([*keys]), wording.full_text([*right_keys]))
             self.note(path, "static", keys, right_keys, f"key order {self.joint.join(texts)}")
+        elif same_keys and a.type in _DICTS and not are_equal(keys, right_keys):
+            self.note_refusal(path, keys, right_keys)
         if a.type not in _NO_DATA or b.type not in _NO_DATA:
             if "static" not in self.ignore:
                 self._compare_statics(path, left, right, a, b, same_keys)
@@ -169,19 +172,19 @@ class Comparer(LeafComparer):
                 self.note((*path, name), "static", x, y, f"static {self.contrast(x, y)}")
                 is_explained = True
             elif jax_compares and not self.jax_agrees(x, y):
-                self._note_refusal((*path, name), x, y)
+                self.note_refusal((*path, name), x, y)
                 is_explained = True
         # With other keys the data differs anyway, since it often holds them.
         if is_explained or not (same_class and same_keys):
             return
         if same_data:
-            self._note_refusal(path, a.data, b.data)
+            self.note_refusal(path, a.data, b.data)
         elif not (one_treedef and a.kind == "namedtuple"):  # a treedef has the class as its data
             words = f"static data of {wording.show_type(a.type)}: {self.contrast(a.data, b.data)}"
             self.note(path, "static", a.data, b.data, words)
 
-    def _note_refusal(self, path: Place, left: object, right: object) -> None:
-        if not self.is_skipped(path):
+    def note_refusal(self, path: Place, left: object, right: object) -> None:
+        if "static" not in self.ignore and not self.is_skipped(path):
             words = Snapshot(left).show_inequality(Snapshot(right), "the same as on the left")
             self.refused.append(Difference(Path(path), "static", left, right, f"static {words}"))
 

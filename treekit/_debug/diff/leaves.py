@@ -134,8 +134,9 @@ class LeafComparer:
         """With `is_converted`, a change of type is on record, and its rounding is not news."""
         if "value" in self.ignore or is_valueless(left, a) or is_valueless(right, b):
             return
-        tensors = (leaf for leaf, found in ((left, a), (right, b)) if found.kind == "torch")
-        raise_faults([fault for leaf in tensors if (fault := reading_fault(leaf, path))][:1])
+        for leaf, found in ((left, a), (right, b)):
+            if found.kind == "torch" and (fault := reading_fault(leaf, path)):
+                raise_faults([fault])
         keys = dtype_kind(a.dtype) == "key", dtype_kind(b.dtype) == "key"
         words = None
         if is_deleted(left) or is_deleted(right):

@@ -147,6 +147,11 @@ class _CallComparer(Comparer):
     def jax_agrees(self, left: object, right: object) -> bool:
         return True
 
+    def note_refusal(self, path: Place, left: object, right: object) -> None:
+        self.note(
+            path, "static", left, right, f"a key {self.contrast(Snapshot(left), Snapshot(right))}"
+        )
+
     def show_leaf(self, value: object) -> str:
         return show_argument(value)
 

@@ -32,6 +32,7 @@ _JIT_OPTIONS = (
     "in_shardings_leaves",
     "out_shardings_leaves",
 )
+_LOOPS = ("scan", "while", "cond")
 _LOOP_OPTIONS = ("length", "lower", "upper", "unroll", "reverse")
 
 
@@ -81,8 +82,9 @@ def find_call(start: types.FrameType | None) -> JitCall | None:
     above = [f for f in frames[frames.index(miss) + 1 :] if "traceback_util" not in module_of(f)]
     names, direct = miss.f_locals, module_of(above[0]) if above else ""
     function, info = names["fun"], names["jit_info"]
-    if loops := [frame for frame in in_jax if ".control_flow." in module_of(frame)]:
-        return _loop_call(loops[-1], caller)
+    if direct.startswith("jax.") and name_of(function) in _LOOPS:
+        entries = (frame for frame in reversed(in_jax) if ".control_flow." in module_of(frame))
+        return next(filter(None, (_loop_call(frame, caller) for frame in entries)), None)
     options = {name: show_value(getattr(info, name, None), 200) for name in _JIT_OPTIONS}
     options = {name.removesuffix("_leaves"): text for name, text in options.items()}
     signature = Signature(function, info.static_argnums, info.static_argnames)
