@@ -81,14 +81,14 @@ def needs_of(parts: Iterable[Lazy]) -> tuple[Need, ...]:
 
 
 @contextlib.contextmanager
-def reading_ahead(parts: Iterable[Lazy]) -> Iterator[None]:
-    """The block will read `parts`, in this order."""
+def reading_ahead(parts: Iterable[Lazy], keeps: bool = True) -> Iterator[None]:
+    """The block will read `parts`, in this order. One that `keeps` them has room for more."""
     requests: dict[Reader, list[object]] = {}
     for reader, request in needs_of(parts):
         requests.setdefault(reader, []).append(request)
     with keeping_pages(), contextlib.ExitStack() as stack:
         for reader, own in requests.items():
-            stack.enter_context(reader.expecting(own))
+            stack.enter_context(reader.expecting(own, keeps))
         yield
 
 

@@ -177,13 +177,15 @@ class Destination:
         if part is None:
             write(place)
             return
-        with _lazy.reading_ahead(entry.data for entry in part.entries.values()):
+        with _lazy.reading_ahead((entry.data for entry in part.entries.values()), keeps=False):
             write(place)
         # Whatever the reader would refuse later is refused now.
         written = _open.read(place, self.format)
         pairs = {n: (entry, written[n]) for n, entry in part.items() if n in written.entries}
         if verify:
-            with _lazy.reading_ahead(entry.data for pair in pairs.values() for entry in pair):
+            with _lazy.reading_ahead(
+                (e.data for pair in pairs.values() for e in pair), keeps=False
+            ):
                 same = {name for name, pair in pairs.items() if same_value(*pair)}
         else:
             same = {name for name, (ours, theirs) in pairs.items() if str(ours) == str(theirs)}

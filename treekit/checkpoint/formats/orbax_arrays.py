@@ -28,8 +28,8 @@ Store = Any  # An open TensorStore.
 Spec = dict[str, Any]  # TensorStore's description of one.
 
 _AHEAD_BYTES = 32 << 20
+_MOST_AHEAD_BYTES = 2 << 30
 _AHEAD_COUNT = 64
-_TRIM_EVERY_BYTES = 64 << 20
 
 
 class Running(Protocol):
@@ -74,7 +74,7 @@ class Arrays:
         self._lock = threading.Lock()
         self._expected: collections.OrderedDict[Part, None] = collections.OrderedDict()
         self._started: dict[Part, tuple[Array, Running]] = {}
-        self._untrimmed = 0
+        self._room, self._untrimmed = _AHEAD_BYTES, 0
 
     def lazy(self, name: str, store: Store) -> Lazy:
         shape = check_shape(list(store.shape), np.dtype(store.dtype.name), name)
@@ -91,9 +91,17 @@ class Arrays:
         return Lazy(part.shape, part.dtype, read, lambda: _lazy.slabs(read()), narrow, needs)
 
     @contextlib.contextmanager
-    def expecting(self, requests: Sequence[Part]) -> Iterator[None]:
+    def expecting(self, requests: Sequence[Part], keeps: bool) -> Iterator[None]:
         with self._lock:
             self._expected.update(dict.fromkeys(requests))
+            self._room = _AHEAD_BYTES
+            if keeps:
+                # A chunk is decoded by one thread, and Orbax makes a whole array one chunk. So
+                # the largest starts first, and there is room for several to run beside it.
+                largest = max(requests, key=lambda part: part.nbytes)
+                self._expected.move_to_end(largest, last=False)
+                quarter = sum(part.nbytes for part in requests) // 4
+                self._room += largest.nbytes + min(quarter, _MOST_AHEAD_BYTES)
         try:
             yield
         finally:
@@ -118,13 +126,13 @@ class Arrays:
             finally:  # Without OCDBT, a new save's chunks have the same names as the old one's.
                 self._check()
         self._untrimmed += out.nbytes
-        if self._untrimmed >= _TRIM_EVERY_BYTES or not (self._expected or self._started):
+        if self._untrimmed >= 2 * self._room or not (self._expected or self._started):
             release_buffers(self._untrimmed)
             self._untrimmed = 0
         return out
 
     def _read_ahead(self) -> None:
-        free = _AHEAD_BYTES - sum(part.nbytes for part in self._started)
+        free = self._room - sum(part.nbytes for part in self._started)
         while self._expected and len(self._started) < _AHEAD_COUNT:
             part = next(iter(self._expected))
             if part.nbytes > free:

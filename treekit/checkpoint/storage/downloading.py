@@ -103,7 +103,7 @@ class _Reader:
     """One for all remote files, so that a model's shards share one order and one bound."""
 
     @contextlib.contextmanager
-    def expecting(self, requests: Sequence[Wanted]) -> Iterator[None]:
+    def expecting(self, requests: Sequence[Wanted], keeps: bool = False) -> Iterator[None]:
         shared = _Shared(Prefetcher(requests), set())
         token = _shared.set(shared)
         try:

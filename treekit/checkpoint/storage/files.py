@@ -48,7 +48,9 @@ class RefusedError(DiskError, PermissionError):
 
 
 class Reader(Protocol):
-    def expecting(self, requests: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    def expecting(
+        self, requests: Sequence[Any], keeps: bool
+    ) -> contextlib.AbstractContextManager[None]:
         """The block will probably ask for these, in this order, so they can be fetched ahead."""
 
 
