@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import pathlib
 import posixpath
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +37,12 @@ Item = Callable[[Location], tuple[Any, object]]
 _BATCH_BYTES = 16 << 20  # Small arrays are written together, since each call has a fixed cost.
 _CHUNK_BYTES = 16 << 20
 _HOLDS_KEYS = tuple(map(int, ocp.__version__.split(".")[:2])) >= (0, 12)
+# Orbax ends by merging and comparing what all processes wrote, which it must find in one folder.
+# Without OCDBT there is nothing to merge, and their trees have been compared already.
+_UNSHARED = {
+    "use_ocdbt": False,
+    "array_metadata_validator": types.SimpleNamespace(validate_all_array_metadatas=lambda _: None),
+}
 
 
 class _Uncopied(np.ndarray[Any, Any]):
@@ -164,9 +172,8 @@ def tree_item(checkpoint: Checkpoint) -> Item:
             (int, scalars),
             (float, scalars),
         )
-        # OCDBT ends by merging what all processes wrote, which it must find in one folder.
-        is_shared = not _processes.has_own_folder(path)
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=is_shared, type_handler_registry=registry)
+        options = _UNSHARED if _processes.has_own_folder(path) else {}
+        handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options)
         custom = {**checkpoint.extra, _metadata.KEY: _metadata.dumps(record).decode()}
         return handler, ocp.args.PyTreeSave(tree, custom_metadata=custom)
 
@@ -179,21 +186,19 @@ def save(path: Location, handler: Any, arguments: object, **options: object) -> 
 
     def write_together(*given: object, **named: object) -> None:
         # Orbax's next barrier would wait for good for a process that has failed.
-        with _processes.together():
-            try:
-                write_data(*given, **named)
-            except ValueError as error:
-                raise _write_error(error) from error
+        with _processes.together(), _disk_errors():
+            write_data(*given, **named)
 
     handler.save = write_together
-    try:
+    with _disk_errors():
         outside_loop(lambda: ocp.Checkpointer(handler).save(path, args=arguments, **options))
-    except ValueError as error:
-        raise _write_error(error) from error
 
 
-def _write_error(error: ValueError) -> Exception:
-    if isinstance(error, TreeError):
-        raise error
-    # TensorStore reports a full disk, like all else, as a ValueError.
-    return OSError(f"Orbax could not write it: {first_line(error)}")
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except TreeError:
+        raise
+    except ValueError as error:  # TensorStore reports a full disk, like all else, as one.
+        raise OSError(f"Orbax could not write it: {first_line(error)}") from error
