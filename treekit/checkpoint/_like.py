@@ -13,6 +13,7 @@ from treekit._core.nodes.structure import flatten
 from treekit.checkpoint import _nesting, _steps
 from treekit.checkpoint._entry import Checkpoint, Entry
 from treekit.checkpoint._matching import pair_names
+from treekit.checkpoint._states import follow_layers, state_layers
 from treekit.checkpoint._trees import key_impl, nesting_of
 from treekit.checkpoint.rules.apply import Applied
 from treekit.checkpoint.rules.rules import Rules, passes_of
@@ -31,6 +32,8 @@ def nested_like(applied: Applied, like: object, at: str) -> Checkpoint:
     """The same values under `like`'s names, and in its containers."""
     leaves, structure = flatten(like, "auto")
     faults: list[Fault] = []
+    layers = state_layers(like, structure)
+    applied = applied._replace(result=follow_layers(applied.result, layers, faults))
     paired = pair_names(applied, leaves, structure, faults, at=at, like=like)
     sources = {index: applied.result.entries[name] for name, index in paired.items()}
     names, types, entries = structure.names(), classify(leaves), {}

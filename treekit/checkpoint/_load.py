@@ -121,7 +121,7 @@ def load(
 
 def _together_if_shared(leaves: list[object]) -> contextlib.AbstractContextManager[None]:
     """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
-    shardings = () if _processes.is_alone() else (found.sharding for found in classify(leaves))
+    shardings = (found.sharding for found in classify(leaves))
     # An abstract mesh has no devices to ask about.
     concrete = (
         s for s in shardings if s and not isinstance(getattr(s, "mesh", None), AbstractMesh)

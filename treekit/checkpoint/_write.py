@@ -17,7 +17,7 @@ from treekit.checkpoint import _distributed, _lazy, _metadata, _open, _processes
 from treekit.checkpoint._entry import Checkpoint, name_path, same_value, unreadable_faults
 from treekit.checkpoint._trees import from_tree
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, eqx, shards
-from treekit.checkpoint.storage import targets
+from treekit.checkpoint.storage import atomic, targets
 from treekit.checkpoint.storage.files import (
     FileSet,
     PastLimit,
@@ -119,7 +119,8 @@ class Destination:
         old, parts = self._replaced_files(checkpoint), self._parts(checkpoint)
         new = [part.path for part in parts]
         if {*old, *new} == {self.path}:
-            self._write_whole(checkpoint, parts[0], verify)
+            with atomic.writing(self.path):  # A folder goes to a local disk first, even for a URL.
+                self._write_whole(checkpoint, parts[0], verify)
             return
         with targets.replacing_set(FileSet(new, old), self.overwrite, verify) as places:
             for part, place in zip(parts, places):

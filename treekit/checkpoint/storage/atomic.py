@@ -37,7 +37,7 @@ def replacing(
 ) -> Iterator[pathlib.Path]:
     """A path to write to, which becomes `path` if the block ends well and `check` still passes."""
     target = pathlib.Path(os.path.realpath(path))
-    with _writing(path), _staging(target) as folder:
+    with writing(path), _staging(target) as folder:
         new = folder / "new"
         yield new
         _sync_tree(new)
@@ -51,7 +51,7 @@ def replacing(
 def replacing_set(files: FileSet[pathlib.Path], overwrite: bool) -> Iterator[list[pathlib.Path]]:
     """A path for each of `files.new`. A link among the old files is replaced, not followed."""
     head = files.new[-1]
-    with _writing(head), _staging(head) as folder:
+    with writing(head), _staging(head) as folder:
         places = [folder / f"new-{number}" for number in range(len(files.new))]
         yield places
         for place, path in zip(places, files.new):
@@ -99,7 +99,7 @@ def _turn_in(folder: pathlib.Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _writing(path: pathlib.Path) -> Iterator[None]:
+def writing(path: object) -> Iterator[None]:
     try:
         yield
     except TreeError:
