@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import sys
+import traceback
 import warnings
 
 import jax
@@ -165,10 +166,13 @@ def death():
 
 
 warnings.filterwarnings("error", module="treekit|__main__")
-for scenario in (
-    [remote] if sys.argv[4:] else [round_trips, orbax_agrees, failures, values_that_differ, death]
-):
-    scenario()
-    print(scenario.__name__, flush=True)
+local = [round_trips, orbax_agrees, failures, values_that_differ, death]
+try:
+    for scenario in [remote] if sys.argv[4:] else local:
+        scenario()
+        print(scenario.__name__, flush=True)
+except BaseException:
+    traceback.print_exc()
+    os._exit(1)  # At a normal exit, JAX would wait for the other process.
 if not sys.argv[4:]:
-    os._exit(0)  # JAX would wait for the process that died.
+    os._exit(0)

@@ -69,7 +69,7 @@ def together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if hasattr(error, _KNOWN_TO_ALL):
+        if _is_known_to_all(error):
             raise
         # One of Orbax's barriers fails so when another process has come to ours in its place.
         if isinstance(error, AssertionError) and "sync_global_devices" in str(error):
@@ -79,6 +79,13 @@ def together() -> Iterator[None]:
         setattr(error, _KNOWN_TO_ALL, True)
         raise
     exchange()
+
+
+def _is_known_to_all(error: BaseException | None) -> bool:
+    """An error may be reworded on its way out."""
+    return error is not None and (
+        hasattr(error, _KNOWN_TO_ALL) or _is_known_to_all(error.__cause__)
+    )
 
 
 def _unless_failed(messages: list[str]) -> list[str]:
