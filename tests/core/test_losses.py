@@ -58,7 +58,7 @@ def test_a_changed_counter_is_told_about_too():
 
 def test_a_tie_is_named_once_at_its_top():
     shared = Variable([Variable(values(1))])
-    with pytest.warns(tk.LossWarning, match="^b: this is the same object as a,"):
+    with pytest.warns(tk.LossWarning, match="^b: a and b are one object"):
         tk.replace({"a": shared, "b": shared}, {})
 
 

@@ -98,14 +98,6 @@ class Codec(Generic[T]):
 
     __copy__ = __deepcopy__
 
-    # TRANSITION
-    _columns = property(lambda self: self._own_wire.columns)
-    _structure = property(lambda self: self._own_wire.structure)
-    _constants = property(lambda self: self._own_wire.constants)
-    _wire = property(lambda self: self._own_wire._containers)
-    _encode_columns = property(lambda self: self._own_wire.encode)
-    _decode_columns = property(lambda self: self._own_wire.decode)
-
 
 def wire_of(codec: Codec[Any]) -> Wire:
     """For the parts of treekit that handle a codec's columns one by one."""

@@ -68,8 +68,8 @@ def jax_can_hold(dtype: DType) -> bool:
     """ml_dtypes has some dtypes that JAX lacks. Asking starts no backend."""
     if dtype_kind(dtype) in ("key", "other") or not is_extension(dtype):
         return dtype_kind(dtype) != "other"
-    # JAX has names for the 6-bit floats, but no backend that computes with them.
-    return jax.dtypes.issubdtype(dtype, np.number) and bit_width(dtype) != 6
+    # JAX has names for those of 1 and 6 bits, but XLA can't compute with them.
+    return jax.dtypes.issubdtype(dtype, np.number) and bit_width(dtype) not in (1, 6)
 
 
 def number_dtype(number: complex, *, wide: bool = False) -> DType:

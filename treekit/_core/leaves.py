@@ -300,24 +300,3 @@ def show_leaf(value: object) -> str:
         found = leaf_type(value)
         return show_array(found.shape, found.dtype)
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-# TRANSITION: these go once their last user has moved.
-from treekit._core.dtypes import value_range as value_range  # noqa: E402
-
-
-def float_info(dtype: Any) -> Any:
-    import ml_dtypes
-
-    return ml_dtypes.finfo(dtype)
-
-
-def fit_number(number: Any, dtype: Any) -> HostArray | None:
-    if dtype_kind(dtype) in ("key", "other"):
-        return None
-    array, loss = cast_number(number, dtype)
-    return array if loss is None or loss.is_rounding else None
-
-
-def is_function_or_string(value: object) -> bool:
-    return isinstance(value, (str, bytes)) or (callable(value) and not is_shaped(value))

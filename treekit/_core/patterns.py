@@ -98,16 +98,3 @@ def _fits(pieces: tuple[str, ...], segment: str) -> bool:
             return False
         position += len(piece)
     return True
-
-
-def __getattr__(name):  # type: ignore[no-untyped-def]  # TRANSITION
-    from treekit._core import selection as s
-
-    return {
-        "Selector": s.Selector,
-        "is_inexact_array": s.is_inexact_array,
-        "mark_leaves": lambda tree, where, registry: zip(*s.pick(tree, where, registry)[:2]),
-        "selectors": lambda where, tree=None, registry="auto": s.choices_in(
-            where, lambda choices: s._pick(tree, choices, registry), False
-        ),
-    }.get(name) or object.__getattribute__(s, name)

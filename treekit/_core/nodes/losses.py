@@ -87,7 +87,7 @@ def can_be_tied(shell: Shell, node: object) -> bool:
 
 
 def tie_notice(path: Keys, first: Keys) -> LossNotice:
-    cause = f"this is the same object as {show_path(first)}, and they come back untied."
+    cause = f"{show_path(first)} and {show_path(path)} are one object, and come back untied."
     return LossNotice(path, cause, "Tie them again afterwards. With NNX, pass nnx.state(model).")
 
 

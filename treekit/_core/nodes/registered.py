@@ -13,7 +13,6 @@ from treekit._core import compat
 from treekit._core.nodes.shells import Kind, Opened, Opener, Shell, is_namedtuple
 from treekit._core.nodes.statics import same_static, static_fields
 from treekit._core.paths import Key
-from treekit._core.pickling import ByName
 
 _KEY_ATTRIBUTES: dict[type, str] = {
     tree_util.GetAttrKey: "name",
@@ -111,11 +110,6 @@ class JaxShell(_RegisteredShell):
         twin.entries, twin.is_dict_like, twin._unflatten = self.entries, self.is_dict_like, None
         twin.restores_fields = self.restores_fields
         return twin
-
-    def __getstate__(self) -> Any:  # TRANSITION
-        kept = ("type", "kind", "keys", "is_dict_like", "restores_fields")
-        state = {name: getattr(self, name) for name in kept}
-        return None, {**state, "data": ByName.wrap(self.data), "entries": None, "_unflatten": None}
 
 
 def open_jax_node(node: object) -> Opened:

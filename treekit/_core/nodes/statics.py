@@ -75,7 +75,10 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
             return True
     except Exception:
         pass  # an `==` that meets an array raises; the attributes below still decide
-    return _is_plain_object(left) and _same(vars(left), vars(right), seen)
+    if _is_plain_object(left):
+        return _same(vars(left), vars(right), seen)
+    slots = attributes(left) if cls.__new__ is object.__new__ else {}
+    return bool(slots) and _same(slots, attributes(right), seen)
 
 
 def _same_globals(

@@ -169,13 +169,6 @@ class Structure:
         self.statics, self.mutable_slots = state["statics"], state["mutable_slots"]
         self.watched_slots = state.get("watched_slots", set())
 
-    def __getstate__(self) -> dict[str, Any]:  # TRANSITION
-        from treekit._core.pickling import ByName
-
-        kept = ("branches", "leaf_slots", "registry", "mutable_slots", "watched_slots")
-        statics = {s: {n: ByName.wrap(v) for n, v in f.items()} for s, f in self.statics.items()}
-        return {name: getattr(self, name) for name in kept} | {"statics": statics}
-
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], Sequence[T]]:
     """`itemgetter`, except that it gives a sequence for one index or none."""
@@ -219,9 +212,6 @@ def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any],
             structure.branches[index] = (kept, slot, start, stop)
             structure.mutable_slots.add(slot)
     return [values[slot] for slot in structure.leaf_slots], structure
-
-
-plan = capture  # TRANSITION
 
 
 def _warn_of_losses(structure: Structure, values: list[Any], purpose: losses.Purpose) -> None:
