@@ -1,6 +1,7 @@
 """The package keeps the shape that its documentation gives it."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -8,12 +9,19 @@ import pytest
 import treekit as tk
 from tests.support import ROOT
 
+SOURCE = ROOT / "treekit"
+FILES = sorted(SOURCE.rglob("*.py"))
 LEVELS = [
-    {"_core"},
+    {"_core", "_pickles"},
     {"_convert", "_ravel", "ragged"},
-    {"_debug", "checkpoint", "reverb", "_reverb"},
-    {"acme", "_cli"},
+    {"_debug", "checkpoint", "_reverb"},
+    {"reverb", "acme", "_cli"},
+    {"__init__", "__main__"},
 ]
+
+
+def module_name(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
 def imported_modules(file):
@@ -21,20 +29,52 @@ def imported_modules(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_point_one_way_and_never_at_private_jax():
     level = {part: number for number, parts in enumerate(LEVELS) for part in parts}
     wrong = []
-    for file in (ROOT / "treekit").glob("*/**/*.py"):
-        own = file.relative_to(ROOT).parts[1]
+    for file in FILES:
+        own = file.relative_to(SOURCE).parts[0].removesuffix(".py")
         for module in imported_modules(file):
             package, part, *_ = [*module.split("."), ""]
-            is_upward = package == "treekit" and part != own and level[part] >= level[own]
+            theirs = level.get(part, len(LEVELS))  # `import treekit` is above them all
+            is_upward = package == "treekit" and part != own and theirs >= level[own]
             if is_upward or (package == "jax" and part.startswith("_")):
                 wrong.append((file.name, module))
     assert wrong == []
+
+
+def test_the_core_has_no_import_circle():
+    core = {module_name(file): file for file in FILES if "_core" in file.parts}
+    imports = {
+        name: {m if m in core else m.rpartition(".")[0] for m in imported_modules(file)}
+        for name, file in core.items()
+    }
+    assert set(graphlib.TopologicalSorter(imports).static_order()) >= set(core)
+
+
+@pytest.mark.parametrize(
+    ("owner", "pattern"),
+    [
+        ("_core/nodes/", r"\.(branches|leaf_slots|slot_paths|slot_count)\b"),
+        ("_convert/", r"\._own_wire\b"),
+        ("_core/peers.py", r"""["'](equinox|flax)[.\w]*["']\)|__module__.*(equinox|flax|torch)"""),
+    ],
+)
+def test_insides_stay_with_their_owner(owner, pattern):
+    users = [file for file in FILES if re.search(pattern, file.read_text())]
+    assert users
+    assert [str(file) for file in users if owner not in file.as_posix()] == []
+
+
+def test_constraints_hold_versions_only():
+    files = set((ROOT / "constraints").glob("*.txt")) - {ROOT / "constraints" / "known-bad.txt"}
+    lines = [line for file in files for line in file.read_text().splitlines()]
+    assert lines
+    assert [line for line in lines if not re.fullmatch(r"[\w.-]+==[\w.]+", line)] == []
 
 
 @pytest.mark.parametrize("module", [tk, tk.checkpoint, tk.ragged], ids=lambda m: m.__name__)

@@ -1,13 +1,12 @@
-"""What the pickles beside this file hold. `python -m tests.stored.pickled FILE` writes a new one.
+"""What the pickles beside this file hold. `write(file)` makes the one of a new version.
 
-Write it in the oldest environment, so that all of them can read it.
+Call it in the oldest environment, so that all of them can read the result.
 """
 
 import collections
 import dataclasses
 import pathlib
 import pickle
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +64,6 @@ def objects():
     }
 
 
-if __name__ == "__main__":
+def write(file):
     made = {name: pickle.dumps(value, 4) for name, value in objects().items()}
-    pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(made, 4))
+    pathlib.Path(file).write_bytes(pickle.dumps(made, 4))
