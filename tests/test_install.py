@@ -26,8 +26,9 @@ def test_a_wheel_and_a_git_url_each_run_the_quick_start(tmp_path):
     run(python, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path)
     shutil.copy(EXAMPLES / "quickstart.py", tmp_path)
 
+    pins = ("-c", ROOT / "constraints" / "py.txt")
     for package in (*tmp_path.glob("treekit-*.whl"), f"git+{source.as_uri()}"):
-        run(python, "-m", "pip", "install", "--no-compile", package, cwd=tmp_path)
+        run(python, "-m", "pip", "install", "--no-compile", *pins, package, cwd=tmp_path)
         assert "Both came back exactly." in run(python, "-I", "quickstart.py", cwd=tmp_path)
         assert "convert" in run(python.with_name("treekit"), "--help", cwd=tmp_path)
         assert list(tmp_path.glob("venv/lib/*/site-packages/treekit/py.typed"))

@@ -1,0 +1,26 @@
+"""Pin the test environments to the newest versions that resolve.
+
+Run it with the Python that has tox: `.venv/bin/python constraints/refresh.py [environment ...]`.
+Then run the tests. If a new release breaks them, list it in known-bad.txt and refresh again.
+"""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+FOLDER = pathlib.Path(__file__).resolve().parent
+ENVIRONMENTS = ("lint", "docs", "py", "latest", "reverb")
+
+for name in sys.argv[1:] or ENVIRONMENTS:
+    subprocess.run(
+        [sys.executable, "-m", "tox", "run", "--recreate", "--notest", "-e", name],
+        env=os.environ | {"TREEKIT_PINS": "known-bad"},
+        cwd=FOLDER.parent,
+        check=True,
+    )
+    python = FOLDER.parent / ".tox" / name / "bin" / "python"
+    listing = [python, "-m", "pip", "list", "--format=freeze", "--exclude=pip", "--exclude=treekit"]
+    # A build's local label, as in torch's +cpu, is only on some indexes.
+    pins = [line.partition("+")[0] for line in subprocess.check_output(listing, text=True).split()]
+    (FOLDER / f"{name}.txt").write_text("".join(f"{pin}\n" for pin in pins))
