@@ -19,6 +19,7 @@ from treekit._core.leaves import LeafType, classify, leaf_type, reading_fault, s
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path, show_value
 from treekit.checkpoint import _casts
+from treekit.checkpoint._collector import collector_paused
 from treekit.checkpoint._entry import IN_MEMORY, Checkpoint, Entry, unreadable_faults
 from treekit.checkpoint._matching import suggested_rule
 from treekit.checkpoint._placing import (
@@ -50,6 +51,7 @@ class Fitter:
         # What will be wrong, unless the values happen to survive a narrower dtype.
         self._doubts: list[Fault] = []
 
+    @collector_paused()
     def fit(self, indices: Mapping[str, int], faults: list[Fault]) -> dict[int, Pending]:
         """`indices` has the leaf for each name. Adds to `faults`."""
         entries, unchanged = self._checkpoint.entries, unchanged_leaves(self._checkpoint)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from treekit._core.errors import Fault, tree_error
 from treekit._core.numbered import fold_names
 from treekit.checkpoint import _nesting
+from treekit.checkpoint._collector import collector_paused
 from treekit.checkpoint._entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint._suggestions import Suggester
 from treekit.checkpoint.rules.applier import Applier, Match
@@ -39,6 +40,7 @@ class Applied(NamedTuple):
     unmade: list[Template]
 
 
+@collector_paused()
 def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) -> Applied:
     """The checkpoint that `rules` make, less the `skipped` names, and every fault on the way."""
     passes = passes_of(rules)

@@ -74,6 +74,8 @@ class Template:
             raise ValueError(f"in {text!r}, {{**name}} must stand alone between dots")
         for position, slot in enumerate(self.slots, 1):
             self.literals[position] = self.literals[position][slot.spans :]
+        is_crowded = any(segment.count("{") > 1 for segment in text.split("."))
+        self._fits_one_way = not is_crowded and sum(slot.spans for slot in self.slots) < 2
         self._groups = list(dict.fromkeys(self.slots))
         self._regexes: dict[object, re.Pattern[str]] = {}
 
@@ -118,7 +120,7 @@ class Template:
         if found is None:
             return None
         values = self._values(found.groups())
-        if values is not None:
+        if values is not None or self._fits_one_way:
             return values
         # An index is out of its range. Another number in the name may be the one that is meant.
         other = self._regex("" if laziness else "?", ()).fullmatch(f"{name}.")
@@ -146,7 +148,7 @@ class Template:
 
     def other_match(self, name: str, values: Values) -> Values | None:
         """A second way in which `name` fits, if there is one."""
-        found = self._match(name, "?") if len(values) > 1 else None
+        found = None if self._fits_one_way else self._match(name, "?")
         return None if found == values else found
 
     def fill(self, values: Mapping[str, str]) -> str:
