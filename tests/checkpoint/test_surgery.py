@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import treekit as tk
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 from treekit.checkpoint import Rule, Rules, _lazy
@@ -273,6 +274,7 @@ def test_masks_survive_an_average():
         (np.float32([3e38]), "a + b", "would overflow float32"),
         (np.float32([3e38]), lambda a, b: a + b, "would overflow float32"),
         (np.float32([[3e30]]), "a @ b", "would overflow float32"),
+        (np.float32([3e38]), lambda a, b: jnp.add(a, b), "overflowed"),
         (np.float64([1e308]), "a + b", "overflow"),
         (np.float32([0]), "a / b", "invalid"),
         (np.float32([1]), "a / (a - b)", "divide by zero"),
@@ -286,6 +288,30 @@ def test_compute_refuses_to_lose_a_value(a, compute, cause):
     message = refusal(apply, {"a": a, "b": a}, Rule(AB, compute=compute))
     assert re.match(r"a: rule 1 \(.*\): compute: ", message)
     assert cause in message
+
+
+def test_what_is_too_small_for_float32_is_kept_or_told():
+    values = {"a": np.float32([1e30]), "b": np.float32([1e-30])}
+    got = apply(values, Rule(AB, compute="a * 1e-50 + b * b * a"))
+    np.testing.assert_allclose(got["a"], 1e-20, rtol=1e-6)
+    with pytest.warns(tk.LossWarning, match="a: rule 1 .*compute: .*underflows in float32"):
+        apply(values, Rule(AB, compute="b / a"))
+
+
+def test_an_average_keeps_the_containers_of_its_first_source():
+    rule = Rule({"a": "a.{**p}", "b": "b.{**p}"}, "{**p}", compute="(a + b) / 2")
+    got = ck.load({"a": (1.0, [2.0], None), "b": (3.0, [4.0], None)}, rules=rule)
+    assert_identical(got, (2.0, [3.0], None))
+
+
+@pytest.mark.parametrize(
+    ("index", "kept"), [("i-2", [2, 3, 4]), ("2*i-3", [2, 3, 4]), ("2-i", [0, 1, 2])]
+)
+def test_the_rule_that_an_index_below_zero_suggests_works(index, kept):
+    tree, rule = {"h": list(range(5))}, Rule("h.{i}", f"g{{{index}}}")
+    keys = re.search("source = .*", refusal(ck.load, tree, rules=rule))[0]
+    suggested = Rule(**tomllib.loads(f"rule = {{ {keys} }}")["rule"])
+    assert list(ck.load(tree, rules=[suggested, rule]).values()) == kept
 
 
 def test_compute_with_the_other_steps():

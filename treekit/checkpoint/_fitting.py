@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
+import operator
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -89,14 +91,14 @@ class Fitter:
             return None if entry.shape else pending_entry(entry, np.ndarray.item)
         if not (wanted.is_array or wanted.is_numeric):
             return None
-        if wanted.sharding is not None and (fault := sharding_fault(like, self._path(index))):
+        if wanted.sharding is not None and (fault := sharding_fault(wanted, self._path(index))):
             self._faults.append(fault)
             return pending_entry(entry)
         if dtype_kind(dtype) == "key":
             # Many tools store a key's bare data, and can't say that it was one.
             is_same = entry.dtype == dtype if entry.form == "key" else data.dtype == np.uint32
             is_whole = data.shape == plain_shape(wanted.shape, dtype)
-            return pending_key(data, like) if is_same and is_whole else None
+            return pending_key(data, wanted) if is_same and is_whole else None
         if data.shape != wanted.shape or (entry.form == "key" and dtype != np.uint32):
             return None
         # A Python int has no width, so it takes any integer as it is.
@@ -117,7 +119,7 @@ class Fitter:
         if is_subclass and reading_fault(like, None):
             cause = f"`like` has a {type(like).__name__}, and gets plain values in its place."
             self._faults.append(LossNotice(self._path(index), cause, "Wrap them again afterwards."))
-        return pending_array(data, like)
+        return pending_array(data, wanted)
 
     def _mismatch(self, name: str, like: object, wanted: LeafType, path: Path) -> Fault:
         entry = self._checkpoint.entries[name]
@@ -157,7 +159,7 @@ def _reshaping(have: Shape, want: Shape) -> list[str]:
         return []
     old, new = ([size for size in shape if size != 1] for shape in (have, want))
     if sorted(old) != sorted(new):
-        return resizing(have, want) if len(have) == len(want) else []
+        return resizing(have, want) if len(have) == len(want) else _regrouping(have, want)
     names = string.ascii_letters[: len(old)]
     by_size: dict[int, list[str]] = {}
     for name, size in zip(names, old):
@@ -168,6 +170,22 @@ def _reshaping(have: Shape, want: Shape) -> list[str]:
         for shape, order in zip((have, want), orders)
     )
     return [f'rearrange="{left} -> {right}"']
+
+
+def _regrouping(have: Shape, want: Shape) -> list[str]:
+    """Axes that are split or merged, as attention's heads are."""
+    ends = [list(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (have, want)]
+    cuts = sorted({*ends[0], *ends[1]})
+    if ends[0][-1] != ends[1][-1] or any(b % a for a, b in itertools.pairwise(cuts)):
+        return []
+    names = string.ascii_letters
+    sides = (
+        [" ".join(names[cuts.index(a) : cuts.index(b)]) for a, b in itertools.pairwise(side)]
+        for side in ends
+    )
+    left, right = (" ".join(a if len(a) == 1 else f"({a})" for a in side) for side in sides)
+    axes = ", ".join(f'"{n}": {b // a}' for n, (a, b) in zip(names, itertools.pairwise(cuts)))
+    return [f'rearrange="{left} -> {right}"', f"axes={{{axes}}}"]
 
 
 def _member(cls: type[enum.Enum], value: object, path: Path) -> enum.Enum:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any, TypeVar, overload
 
-from jax.sharding import AbstractMesh
-
 from treekit._core import peers
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import classify, is_array, leaf_type, to_numpy
@@ -17,7 +15,7 @@ from treekit.checkpoint._entry import Checkpoint, unreadable_faults
 from treekit.checkpoint._fitting import Fitter, unchanged_leaves
 from treekit.checkpoint._like import for_like
 from treekit.checkpoint._matching import has_rules, pair_names
-from treekit.checkpoint._placing import read_entries, read_leaves
+from treekit.checkpoint._placing import read_entries, read_leaves, spans_processes
 from treekit.checkpoint._sources import (
     apply_skipping,
     idle_faults,
@@ -121,12 +119,7 @@ def load(
 
 def _together_if_shared(leaves: list[object]) -> contextlib.AbstractContextManager[None]:
     """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
-    shardings = (found.sharding for found in classify(leaves))
-    # An abstract mesh has no devices to ask about.
-    concrete = (
-        s for s in shardings if s and not isinstance(getattr(s, "mesh", None), AbstractMesh)
-    )
-    is_shared = any(not sharding.is_fully_addressable for sharding in concrete)
+    is_shared = any(map(spans_processes, classify(leaves)))
     return _processes.together() if is_shared else contextlib.nullcontext()
 
 

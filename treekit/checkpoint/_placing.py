@@ -102,6 +102,11 @@ def sharding_fault(like: object, path: Path) -> Fault | None:
     return None
 
 
+def spans_processes(wanted: LeafType) -> bool:
+    sharding = _sharding(wanted)
+    return isinstance(sharding, Sharding) and not sharding.is_fully_addressable
+
+
 def _type_of(like: object) -> LeafType:
     return like if isinstance(like, LeafType) else leaf_type(like)
 

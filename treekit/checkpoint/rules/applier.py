@@ -84,9 +84,16 @@ class Applier:
         try:
             return self._apply(group, entries)
         except BelowZero as error:
-            remedy = "Leave those indices out with range, as in range = { n = [1, 12] }."
-            side = "target" if any(repr(t.text) in str(error) for t in self.targets) else "source"
-            raise StepError(f"its {side} {error}, which is below zero", remedy) from None
+            if error.template not in self.targets:
+                remedy = "Start its range where that index is 0."
+                raise StepError(f"its source {error}, which is below zero", remedy) from None
+            name, _, scale, offset = error.slot
+            bounds = [0, -(offset // scale)] if scale > 0 else [offset // -scale + 1, 1_000_000]
+            remedy = (
+                f"If those are to go, drop them with a rule before this one: source = "
+                f'"{self.sources[0].text}", range = {{ {name} = {bounds} }}, drop = true'
+            )
+            raise StepError(f"its target {error}, which is below zero", remedy) from None
 
     def _apply(self, group: Mapping[str, Match], entries: Entries) -> list[tuple[str, Entry]]:
         free = self.free(next(iter(group.values())))

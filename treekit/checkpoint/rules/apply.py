@@ -99,8 +99,19 @@ class _Run:
                 raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
         old = self._checkpoint
         is_flat = old.format == IN_MEMORY and self._appliers and _holds_flat_dicts(old.nesting)
-        nesting = _nesting.FLAT if is_flat else _nesting.renest(old.nesting, entries, self._rename)
+        nesting = _nesting.FLAT if is_flat else self._renested(entries)
         return dataclasses.replace(old, entries=entries, nesting=nesting)
+
+    def _renested(self, names: Collection[str]) -> _nesting.Nesting:
+        old = self._checkpoint.nesting
+        new = _nesting.renest(old, names, self._rename)
+        if type(new) is dict and new and set(new) == set(map(str, range(len(new)))):
+            # A sequence whose prefix a rule takes off is still a sequence, now at the root.
+            for name, _, node in _nesting.nodes(old):
+                if name and type(node) in (list, tuple) and self._rename(name) == "":
+                    items = [new[str(position)] for position in range(len(new))]
+                    return items if isinstance(node, list) else tuple(items)
+        return new
 
     def _matches(self, name: str) -> Iterator[tuple[Applier, Match]]:
         spellings = (name, self._short[name]) if name in self._short else (name,)

@@ -40,22 +40,20 @@ def reshaped(data: Lazy, shape: Shape) -> Lazy:
             lengths.append(last - first)
             stretches.append(slice(start - first, stop - first))
         part = data.window(inner)
-        if part.size == math.prod(_lengths(window)):
-            return reshaped(part, _lengths(window))
+        if part.size == math.prod(_lazy.lengths(window)):
+            return reshaped(part, _lazy.lengths(window))
         within = tuple(slice(w.start - o.start, w.stop - o.start) for w, o in zip(window, outer))
 
         def get() -> Array:
-            return part.read().reshape(lengths)[tuple(stretches)].reshape(_lengths(outer))[within]
+            return (
+                part.read().reshape(lengths)[tuple(stretches)].reshape(_lazy.lengths(outer))[within]
+            )
 
-        return _lazy.borrowed(_lengths(window), data.dtype, get, needs=part.needs)
+        return _lazy.borrowed(_lazy.lengths(window), data.dtype, get, needs=part.needs)
 
     return Lazy(
         shape, data.dtype, lambda: data.read().reshape(shape), data.blocks, narrow, data.needs
     )
-
-
-def _lengths(window: Sequence[slice]) -> Shape:
-    return tuple(part.stop - part.start for part in window)
 
 
 def _mixed_axes(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
@@ -124,12 +122,12 @@ def padded(data: Lazy, shape: Shape, fill: Array | None) -> Lazy:
             slice(0, new) if fill is None and part.stop > old else part  # A mean needs its axis.
             for part, old, new in zip(window, data.shape, shape)
         ]
-        grown = padded(data.window(wanted), _lengths(wanted), fill)
+        grown = padded(data.window(wanted), _lazy.lengths(wanted), fill)
         within = tuple(slice(w.start - g.start, w.stop - g.start) for w, g in zip(window, wanted))
-        if grown.shape == _lengths(window):
+        if grown.shape == _lazy.lengths(window):
             return grown
         return _lazy.borrowed(
-            _lengths(window), data.dtype, lambda: grown.read()[within], needs=grown.needs
+            _lazy.lengths(window), data.dtype, lambda: grown.read()[within], needs=grown.needs
         )
 
     return Lazy(shape, data.dtype, read, lambda: _lazy.slabs(read()), narrow, data.needs)

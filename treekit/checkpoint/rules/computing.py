@@ -73,7 +73,7 @@ class Computation:
 
         def narrow(window: Window) -> Lazy:
             parts = {key: _broadcast_window(data, window) for key, data in inputs.items()}
-            return self._lazy(parts, tuple(w.stop - w.start for w in window), work, dtype, name)
+            return self._lazy(parts, _lazy.lengths(window), work, dtype, name)
 
         def in_blocks() -> Iterator[Array]:
             for together in arrays.blocks_together(list(inputs.values())):
@@ -112,17 +112,16 @@ class Computation:
                 self._exact(array, name)
             return casts.cast(array, work)
 
+        wider = np.result_type(work, np.float64)
         try:
             if not callable(self._how):
-                return self._how.evaluate(operand)
-            with np.errstate(over="raise"):
-                return np.asarray(self._how(**{key: operand(key) for key in keys or ()}))
+                return self._how.evaluate(operand, is_narrow=work != wider)
+            return _call(self._how, {key: operand(key) for key in keys or ()})
         except FloatingPointError as error:
-            wider = np.result_type(work, np.float64)
             if wider == work:
                 remedy = "Change the rule, or put a more specific one before it."
                 raise _casts.refusal(name, f"{self._context}{error}.", remedy) from None
-        # A sum may overflow float32 on the way to a mean that doesn't.
+        # A sum may overflow float32 on the way to a mean that doesn't. If not, the cast will tell.
         return self._result(read, wider, name, keys)
 
     def _exact(self, integers: Array, name: str) -> Array:
@@ -138,6 +137,15 @@ class Computation:
             return cast.blocks(blocks)
         cast = cast._replace(remedy=f'Add dtype = "float32". {_OWN_RULE}')
         return (self._exact(block, name) for block in cast.blocks(blocks))
+
+
+def _call(function: Callable[..., ArrayLike], inputs: Mapping[str, Array]) -> Array:
+    were_finite = all(np.isfinite(array).all() for array in inputs.values())
+    with np.errstate(all="ignore", over="raise"):
+        result = np.asarray(function(**inputs))
+    if were_finite and not np.isfinite(result).all():  # JAX and BLAS set no flags.
+        raise FloatingPointError("its function overflowed, or made a NaN from finite values")
+    return result
 
 
 def _copy_of(blocks: Mapping[str, Array], key: str) -> Array:

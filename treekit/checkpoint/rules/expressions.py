@@ -13,6 +13,7 @@ import numpy as np
 from treekit.checkpoint._lazy import Array, Shape
 
 MAX_LENGTH = 2_000
+_TINY = float(np.finfo(np.float32).tiny)
 T = TypeVar("T")
 
 _TOKEN = re.compile(
@@ -82,17 +83,23 @@ class Expression(NamedTuple):
         self._fold(operand, apply)
         return found
 
-    def evaluate(self, read: Callable[[str], Array]) -> Array:
+    def evaluate(self, read: Callable[[str], Array], is_narrow: bool) -> Array:
         """`read` gives a new array each time, which is written over.
 
-        It raises `FloatingPointError` where an infinity or a NaN arises from numbers.
+        It raises `FloatingPointError` where an infinity or a NaN arises from numbers; and, if
+        the arrays are of float32 (`is_narrow`), where a number is too small for them.
         """
 
         def operand(step: str | float) -> Array | float:
             return read(step) if isinstance(step, str) else step
 
-        with np.errstate(over="raise", divide="raise", invalid="raise", under="ignore"):
-            return np.asarray(self._fold(operand, _apply))
+        def apply(operator: str, *operands: Array | float) -> Array | float:
+            if is_narrow and any(isinstance(x, float) and 0 < abs(x) < _TINY for x in operands):
+                raise FloatingPointError("underflow")
+            return _apply(operator, *operands)
+
+        with np.errstate(all="raise", under="raise" if is_narrow else "ignore"):
+            return np.asarray(self._fold(operand, apply))
 
 
 def _combined(operator: str, left: Shape, right: Shape) -> Shape:

@@ -23,6 +23,11 @@ _PRODUCT = rf"(?:[0-9]{{1,18}}|{_NAME})(?:\*(?:[0-9]{{1,18}}|{_NAME}))?"
 class BelowZero(Exception):
     """Index arithmetic gave a negative number."""
 
+    def __init__(self, template: Template, slot: Slot, value: int) -> None:
+        index = slot.scale * value + slot.offset
+        super().__init__(f"{template.text!r} gives the index {index} for {slot.name}={value}")
+        self.template, self.slot = template, slot
+
 
 class Slot(NamedTuple):
     """One placeholder. With arithmetic, a name has `scale * value + offset` in its place."""
@@ -158,7 +163,7 @@ class Template:
             if slot.has_arithmetic:
                 index = slot.scale * int(text) + slot.offset
                 if index < 0:
-                    raise BelowZero(f"{self.text!r} gives the index {index} for {slot.name}={text}")
+                    raise BelowZero(self, slot, int(text))
                 text = str(index)
             pieces += text, literal
         return "".join(pieces)[:-1]
