@@ -1,5 +1,7 @@
 """Ragged inputs of a few fixed shapes, so that the tests share what XLA compiles."""
 
+import functools
+import importlib
 import itertools
 
 import jax
@@ -142,3 +144,15 @@ def fails_under_jit(function, *arguments, match):
     program = jax.jit(function).lower(*arguments).compile()
     with pytest.raises(RUNTIME_ERROR, match=match):
         jax.block_until_ready(program(*arguments))
+
+
+def over_two_devices(function):
+    """`function` under `shard_map`, which shares its first argument and splits the other two."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["data"])
+    split, whole = jax.sharding.PartitionSpec("data"), jax.sharding.PartitionSpec()
+    if hasattr(jax, "shard_map"):
+        shard_map = jax.shard_map
+    else:
+        experimental = importlib.import_module("jax.experimental.shard_map")
+        shard_map = functools.partial(experimental.shard_map, check_rep=False)
+    return shard_map(function, mesh=mesh, in_specs=(whole, split, split), out_specs=split)

@@ -102,7 +102,6 @@ def differentiated(operation, loop):
 def check_every_way(operation, loop, x, other):
     with_derivatives, batched = differentiated(operation, loop)
     with_derivatives.check(x)
-    assert_close(operation(x), loop(nested(x)))
     for result, member in zip(tk.unstack(batched(tk.stack([x, other]))), (x, other)):
         assert_close(result, loop(nested(member)))
 
@@ -116,11 +115,21 @@ def test_one_level_matches_a_loop(name, x):
     check_every_way(*ONE_LEVEL[name], x, ragged([1, 0, 5, 2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TWO_LEVELS)
 @given(x=cases.two_levels(), other=cases.two_levels())
 @settings(max_examples=8)
 def test_two_levels_match_a_loop(name, x, other):
     check_every_way(*TWO_LEVELS[name], x, other)
+
+
+@pytest.mark.parametrize("table", [ONE_LEVEL, TWO_LEVELS], ids=["one level", "two levels"])
+@pytest.mark.slow
+def test_concrete_offsets_match_a_loop(table):
+    x = ragged([3, 0, 1, 5, 2, 0, 4, 6])
+    x = ragged([3, 0, 1, 5]) if table is ONE_LEVEL else Ragged.from_lengths(x, [2, 0, 4, 1])
+    for operation, loop in table.values():
+        assert_close(operation(x), loop(nested(x)))
 
 
 @given(x=cases.one_level(), part=slices)
@@ -201,6 +210,7 @@ def test_one_position_at_either_of_two_levels(wrap):
     assert x[0, 1].tolist() == [3]
 
 
+@pytest.mark.slow
 def test_keys_and_empty_capacities():
     keys = jax.random.split(jax.random.key(0), 4)
     x = Ragged(keys, [0, 1, 1, 3])
@@ -218,6 +228,11 @@ def test_with_values_and_astype():
     x = Ragged.from_rows([[1.5, -2.5], [3.0]])
     assert_close(x.astype(jnp.int8), [np.array([1, -2]), np.array([3])])
     assert x.astype("bfloat16").dtype == jnp.bfloat16
+    with pytest.warns(tk.LossWarning, match="would overflow float16"):
+        assert (x * 1e5).astype(jnp.float16)[1] == np.inf
+    with pytest.warns(tk.LossWarning, match="would overflow uint8"):
+        x.astype(jnp.uint8)
+    assert Ragged(np.array([1.0, 1e9]), [0, 1]).astype(jnp.int8)[0] == 1
     assert_close(x.with_values(np.arange(8)), [np.array([0, 1]), np.array([2])])
     for wrong in np.arange(3), x:
         with pytest.raises(tk.TreeError, match="but the capacity is 8"):
@@ -255,6 +270,7 @@ def test_joining_promotes_and_loses_nothing():
         (lambda x: x[:, [0, 1]], "can't be indexed"),
         (lambda x: x[[0, 1], [0, 0, 0]], "can't be indexed"),
         (lambda x: x[np.ones(3, bool)], "can't be indexed"),
+        (lambda x: x.astype("text"), "can't be cast"),
         (lambda x: x.take(0), "vector of integers"),
         (lambda x: x.take([0], capacity=-1), "does not suit"),
         (lambda x: x.first(np.ones(2)), "does not broadcast"),

@@ -39,6 +39,7 @@ SETTLED = {
     "rows": lambda x, y: x[1:] + (2 * x)[1:],
     "scan": lambda x, y: x.scan(lambda c, a: (c + a, c), 0.0)[1] + x,
     "padding": lambda x, y: x[:, :4].to_padded(4),
+    "cache": lambda x, y: attention(heads(y), *[heads(concatenate([x, y]))] * 2, causal=True),
     "attention": lambda x, y: attention(heads(x[:, 1:]), heads(x), heads(x), True, window=2),
 }
 

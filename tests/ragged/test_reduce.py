@@ -156,6 +156,7 @@ ROWS_THAT_LOSE_DIGITS = {
 @pytest.mark.parametrize(
     ("length", "short_rows"), [(300, 1), (4000, 1), (4000, 5000), (100_003, 1)]
 )
+@pytest.mark.slow
 def test_reductions_are_as_accurate_as_jnp(length, short_rows):
     dense = {"logsumexp": jax.nn.logsumexp, "softmax": jax.nn.softmax}
     listed = [name for name in ORACLES if name not in ("max", "min")]

@@ -83,6 +83,24 @@ def test_vmap_with_offsets_of_their_own():
         assert_close(ys, [loop(discount, 0, row, True)[1] for row in nested(member)])
 
 
+def test_gradients_of_shared_weights_under_shard_map():
+    def loss(w, values, offsets):
+        x = Ragged(values[0], offsets[0])[:, 1:].map(lambda element: element * w)
+        carries, ys = x.scan(lambda c, e: (c * w + e,) * 2, 0.0)
+        return (carries.sum() + (ys - ys.mean(keepdims=True)).last(w).sum())[None]
+
+    def by_loop(w):
+        rows = [row[1:] * w for member in members for row in nested(member)]
+        results = [loop(lambda c, e: (c * w + e,) * 2, 0, row, False) for row in rows]
+        return sum(np.sum(c + (ys[-1] - ys.mean(0) if len(ys) else w)) for c, ys in results)
+
+    members = [ragged([30, 0, 5], 0, capacity=40), ragged([2, 20, 1], 1, capacity=40)]
+    batch, w, direction = tk.stack(members), normal(2, WIDTH) / 4, normal(3, WIDTH)
+    sharded = cases.over_two_devices(loss)
+    gradient = jax.jit(jax.grad(lambda w: sharded(w, batch.values, batch.offsets).sum()))(w)
+    assert_close(np.vdot(gradient, direction), cases.slope(by_loop, w, direction), 1e-3)
+
+
 def test_pytrees_and_keys_as_carry_and_y():
     def step(carry, x):
         key, _ = jax.random.split(carry["key"])

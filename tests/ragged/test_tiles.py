@@ -1,7 +1,6 @@
 """Matmul and attention, and the loop over tiles that they share."""
 
 import functools
-import importlib
 import operator
 
 import jax
@@ -311,14 +310,7 @@ def test_gradients_under_shard_map():
         x = Ragged(values[0], offsets[0]) @ w
         return cases.total(attention(x, x, x).softmax(axis=1))[None]
 
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["data"])
-    split, whole = jax.sharding.PartitionSpec("data"), jax.sharding.PartitionSpec()
-    if hasattr(jax, "shard_map"):
-        shard_map = jax.shard_map
-    else:
-        experimental = importlib.import_module("jax.experimental.shard_map")
-        shard_map = functools.partial(experimental.shard_map, check_rep=False)
-    sharded = shard_map(loss, mesh=mesh, in_specs=(whole, split, split), out_specs=split)
+    sharded = cases.over_two_devices(loss)
     members = [ragged([9, 2], 0, (1, 3)), ragged([0, 20], 1, (1, 3))]
     batch, w, direction = tk.stack(members), normal(2, 2, 3, 3) / 2, normal(3, 2, 3, 3)
     gradient = jax.jit(jax.grad(lambda w: sharded(w, batch.values, batch.offsets).sum()))(w)

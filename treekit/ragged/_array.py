@@ -32,7 +32,7 @@ from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, cast, read, to_jax
+from treekit.ragged._values import adopt, as_dtype, cast, read, to_jax
 
 Carry = TypeVar("Carry")
 Data: TypeAlias = ArrayLike | Sequence[object]
@@ -211,9 +211,13 @@ class Ragged:
         return assemble((stored, self._offsets))
 
     def astype(self, dtype: DTypeLike) -> Ragged:
-        """The same rows as `dtype`. Values round, wrap and overflow as in `jax.Array.astype`."""
+        """The same rows as `dtype`. The values are those that `jax.Array.astype` gives.
+
+        Outside `jit`, a `LossWarning` tells of a value that overflows, or that loses more than a
+        fraction or its last digits.
+        """
         packed = open_array(self)
-        return close_ragged(packed._replace(values=packed.zeroed().astype(dtype)))
+        return close_ragged(packed._replace(values=as_dtype(packed.zeroed(), dtype)))
 
     @property
     def values(self) -> RaggedOrArray:
@@ -223,12 +227,8 @@ class Ragged:
     @property
     def offsets(self) -> jax.Array:
         """Where each row starts in `values`, and where the last one ends."""
-        if (
-            is_traced(self._offsets)
-            and _is_level(self._offsets)
-            and self._offsets.dtype == np.int32
-        ):
-            _known.note_capacity(self._offsets, open_array(self).capacities[1])
+        if _is_level(self._offsets) and (shape := getattr(self._values, "shape", ())):
+            _known.note_capacity(self._offsets, shape[0])
         return self._offsets
 
     @property

@@ -139,7 +139,9 @@ def constant_unless(
 
     def gated(x: object) -> object:
         if is_traced(x) and isinstance(x, jax.Array) and is_inexact(x.dtype):
-            return jnp.where(wanted, x, jax.lax.stop_gradient(x))
+            gate = jnp.where(wanted, x, jax.lax.stop_gradient(x))
+            # Under shard_map, what all devices share must stay shared.
+            return gate if gate.aval == x.aval else x
         return x
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*columns)

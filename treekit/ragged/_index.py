@@ -38,7 +38,7 @@ def index(packed: Packed, key: object) -> Packed:
             None,
             f"the shape {packed.shape} can't be indexed by {show_value(key)}.",
             "Index the rows with an int, a slice or a vector, and later axes with ints and slices. "
-            "To pick elements by a Ragged of bools, use r.filter(mask).",
+            "For a traced row, write r[jnp.array([i])]. For a Ragged of bools, r.filter(mask).",
         ) from None
 
 

@@ -60,6 +60,7 @@ class _Notes(Generic[T]):
 
 _lengths = _Notes[Lengths]()
 _capacities = _Notes[int]()
+_parts = _Notes[list[Lengths]]()
 _serial_numbers = itertools.count()
 
 
@@ -93,7 +94,7 @@ def like(offsets: A, original: Array) -> A:
 
 def note_total(offsets: Array, parts: Sequence[Array]) -> None:
     """Note that each row of `offsets` is as long as that row of all `parts` together."""
-    notes = [lengths(part) for part in parts]
+    notes = _parts.setdefault(offsets, [lengths(part) for part in parts])
     varying = sorted(note for note in notes if note.low != note.high)
     total = varying[0] if len(varying) == 1 else result_of("total", len(offsets), *varying)
     if len(varying) != 1:
@@ -112,7 +113,7 @@ def never_longer(left: Array, right: Array) -> bool:
     """Whether no row of `left` can be longer than that row of `right`."""
     a, b = lengths(left), lengths(right)
     by_form = a.source == b.source and a.shift <= b.shift and a.low <= b.low and a.high <= b.high
-    return by_form or a.high <= b.low
+    return by_form or a.high <= b.low or a in (_parts.get(right) or ())
 
 
 def equal(left: Array, right: Array) -> bool:
@@ -123,7 +124,7 @@ def equal(left: Array, right: Array) -> bool:
 
 def note_capacity(offsets: Array, capacity: int) -> None:
     """Note that `offsets` are a `Ragged`'s, so they are valid and end within `capacity`."""
-    if is_tracer(offsets):
+    if is_tracer(offsets) and offsets.dtype == np.int32:
         _capacities.setdefault(offsets, capacity)
 
 

@@ -42,10 +42,13 @@ class _Groups(NamedTuple):
 
     segments: Segments | None
     dense: tuple[int, ...]
+    of_tangents: bool = False
 
     def sum(self, values: jax.Array) -> jax.Array:
         values = values.sum(self.dense, keepdims=True)
-        return values if self.segments is None else self.segments.sum(values)
+        if self.segments is None:
+            return values
+        return self.segments.scatter(values) if self.of_tangents else self.segments.sum(values)
 
     def extreme(self, name: Extreme, values: jax.Array, identity: ArrayLike) -> jax.Array:
         values = jax.lax.stop_gradient(values)
@@ -54,7 +57,9 @@ class _Groups(NamedTuple):
         return values if self.segments is None else self.segments.extreme(name, values, identity)
 
     def spread(self, results: jax.Array) -> jax.Array:
-        return results if self.segments is None else self.segments.spread(results)
+        if self.segments is None:
+            return results
+        return (self.segments.unscatter if self.of_tangents else self.segments.spread)(results)
 
     def mean(self, values: jax.Array) -> jax.Array:
         count = math.prod(values.shape[axis] for axis in self.dense)
@@ -214,7 +219,7 @@ def _extreme(
         sets = _Groups(segments, groups.dense)
         wins = values == sets.spread(result)
         winners = jnp.maximum(sets.sum(wins.astype(values.dtype)), 1)
-        return result, sets.sum(where(wins, tangents[0])) / winners
+        return result, sets._replace(of_tangents=True).sum(where(wins, tangents[0])) / winners
 
     if jnp.issubdtype(dtype, jnp.floating):
         result = extreme(values, groups.segments).astype(dtype)
@@ -269,7 +274,7 @@ def _normalised_exp_jvp(
     dense: tuple[int, ...], primals: PyTree, tangents: PyTree
 ) -> tuple[jax.Array, jax.Array]:
     _, segments, in_use = primals
-    groups, result = _Groups(segments, dense), _normalised_exp(dense, *primals)
+    groups, result = _Groups(segments, dense, of_tangents=True), _normalised_exp(dense, *primals)
     change = where(in_use, tangents[0])
     return result, where(in_use, result * (change - groups.spread(groups.sum(result * change))))
 

@@ -54,14 +54,13 @@ def scan(
         )
         return (carry, finals), y
 
-    def run(values: jax.Array) -> tuple[Carry, Y]:
-        def blank(leaf: jax.Array, *rows: int) -> jax.Array:
-            # Under shard_map, a carry must vary over the devices from the start.
-            return jax.lax.select(
-                jnp.zeros_like(segments.ids, bool, ()),
-                *[jnp.broadcast_to(leaf, (*rows, *leaf.shape))] * 2,
-            )
+    def blank(leaf: jax.Array, *rows: int) -> jax.Array:
+        # Under shard_map, a carry must vary over the devices from the start, as the inputs do.
+        never = jnp.zeros_like(restarts, shape=()) & jnp.zeros_like(values, bool, ())
+        leaf = jnp.broadcast_to(leaf, (*rows, *leaf.shape))
+        return jax.lax.select(never, leaf, leaf)
 
+    def run(values: jax.Array) -> tuple[Carry, Y]:
         start = jax.tree.map(blank, init), jax.tree.map(lambda x: blank(x, len(offsets)), init)
         inputs = segments.ids, restarts, values
         (_, finals), ys = jax.lax.scan(step, start, inputs, reverse=reverse)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core.dtypes import Array, DType
+from treekit._core.dtypes import Array, DType, is_inexact
 from treekit.ragged._checks import jit
 from treekit.ragged._values import resized, where
 
@@ -26,6 +26,7 @@ _SMALL_CAPACITY = 4096
 # Rounding error grows with the number of terms that are added one by one. So sums are taken over
 # blocks of this size, then over blocks of those sums, and so on.
 _BLOCK = 16
+_MOST_TERMS = 24
 
 
 def on_cpu() -> bool:
@@ -88,31 +89,34 @@ class Segments(NamedTuple):
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """Each element's entry of `per_row`, and zero in the spare capacity."""
-        table = resized(per_row, self.rows + 1)
-        if jnp.issubdtype(table.dtype, jnp.inexact) and len(self.ids) > _BLOCK:
-            return _spread(self.ids, table)
-        return lookup(table, self.ids)
+        if is_inexact(per_row.dtype) and len(self.ids) > _MOST_TERMS:
+            return _spread(self, per_row)
+        return lookup(resized(per_row, self.rows + 1), self.ids)
 
     def sum(self, values: jax.Array) -> jax.Array:
-        if self._suits_blocks(values):
-            return _sum_by_blocks(self, values)
-        return _add_up(self.ids, values, self._filled(values, 0))[:-1]
+        return _sum_by_blocks(self, values) if self._suits_blocks(values) else self.scatter(values)
+
+    def scatter(self, values: jax.Array) -> jax.Array:
+        """`sum` for tangents. It transposes to one gather, where blocks take many scatters."""
+        return _add_up(self.ids, values, self.rows)
+
+    def unscatter(self, per_row: jax.Array) -> jax.Array:
+        """`spread` for tangents. It transposes to `scatter`, which keeps a long row's digits."""
+        zeros = jnp.zeros_like(per_row, shape=(len(self.ids), *per_row.shape[1:]))
+        spread: jax.Array = jax.vjp(self.scatter, zeros)[1](per_row)[0]
+        return spread
 
     def extreme(
         self, name: Literal["max", "min"], values: jax.Array, identity: ArrayLike
     ) -> jax.Array:
         """Each row's largest or smallest value. Nothing is differentiated through it."""
-        values = jax.lax.stop_gradient(values)
+        ids, values = self.ids, jax.lax.stop_gradient(values)
         if self._suits_blocks(values):
             combine = jnp.maximum if name == "max" else jnp.minimum
-            ids, values, result = self._blocks(combine, values, identity)
-        else:
-            ids, result = self.ids, self._filled(values, identity)
+            ids, values = self._blocks(combine, values, identity)
+        result = jnp.full_like(values, identity, shape=(self.rows + 1, *values.shape[1:]))
         update = result.at[ids].max if name == "max" else result.at[ids].min
         return update(values, mode="promise_in_bounds", indices_are_sorted=True)[:-1]
-
-    def _filled(self, values: jax.Array, initial: ArrayLike) -> jax.Array:
-        return jnp.full_like(values, initial, shape=(self.rows + 1, *values.shape[1:]))
 
     def _suits_blocks(self, values: jax.Array) -> bool:
         large = len(values) > max(_SMALL_CAPACITY, 2 * _BLOCK * self.rows)
@@ -120,26 +124,23 @@ class Segments(NamedTuple):
 
     def _blocks(
         self, combine: Combine, values: jax.Array, identity: ArrayLike
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Reduce aligned blocks densely, which is faster than scattering every element.
+    ) -> tuple[jax.Array, jax.Array]:
+        """Cut each row into blocks and reduce those, which is faster than scattering every element.
 
-        A block counts for the row that it starts in, up to that row's end. That leaves each row's
-        head, the elements before its first block. Returns the blocks' rows, the blocks and the
-        heads, with one for the spare capacity.
+        Returns the row of each block, and its result. A row's last blocks may be short or empty.
         """
-        count = -(-len(values) // _BLOCK)
-        starts, ends = self.offsets, jnp.append(self.offsets[1:], self.offsets[-1])
-        head_length = -starts & (_BLOCK - 1)
-        ids = segment_ids(jax.lax.div(starts + head_length, np.int32(_BLOCK)), count)
-        first = indices(count) * _BLOCK
-
-        def reduced(first: jax.Array, length: jax.Array, most: int) -> jax.Array:
-            # Spelled out, this fuses into one pass. XLA's own reduction would store the masks.
-            terms = (where(length > i, lookup(values, first + i), identity) for i in range(most))
-            return _pairwise(combine, terms)
-
-        blocks = reduced(first, lookup(ends, ids) - first, _BLOCK)
-        return ids, blocks, reduced(starts, jnp.minimum(head_length, ends - starts), _BLOCK - 1)
+        count = len(values) // _BLOCK + self.rows
+        first_block = jax.lax.div(self.offsets, np.int32(_BLOCK)) + indices(self.rows + 1)
+        ids = segment_ids(first_block, count)
+        start = lookup(self.offsets - first_block * _BLOCK, ids) + indices(count) * _BLOCK
+        length = lookup(self.offsets, ids + 1) - start
+        # Spelled out, this fuses into one pass. XLA's own reduction would first store the terms.
+        # What is masked reads element 0, which stays in the cache.
+        terms = (
+            where(length > i, lookup(values, where(length > i, start + i)), identity)
+            for i in range(_BLOCK)
+        )
+        return ids, _pairwise(combine, terms)
 
     def cumsum(self, values: jax.Array, stepwise: bool) -> jax.Array:
         """Restarts in each row: subtracting from one long sum would cost digits and spread NaNs."""
@@ -155,6 +156,9 @@ class Segments(NamedTuple):
         return totals
 
 
+_Arguments = tuple[Segments, jax.Array]
+
+
 def _pairwise(combine: Combine, terms: Iterable[jax.Array]) -> jax.Array:
     parts = list(terms)
     while len(parts) > 1:
@@ -162,17 +166,17 @@ def _pairwise(combine: Combine, terms: Iterable[jax.Array]) -> jax.Array:
     return parts[0]
 
 
-def _add_up(ids: jax.Array, values: jax.Array, totals: jax.Array) -> jax.Array:
-    """`totals.at[ids].add(values)` for sorted `ids`, adding up a tree of blocks.
+def _add_up(ids: jax.Array, values: jax.Array, rows: int) -> jax.Array:
+    """`jax.ops.segment_sum` for sorted `ids`, adding up a tree of blocks.
 
     A value goes to its block if the block starts in its row, and else straight to the row's total.
     The blocks are the values of the next round, and lie after the totals in one buffer.
     """
     sizes = [len(values)]
-    while sizes[-1] > _BLOCK and jnp.issubdtype(values.dtype, jnp.inexact):
+    while sizes[-1] > _MOST_TERMS and is_inexact(values.dtype):
         sizes.append(-(-sizes[-1] // _BLOCK))
-    rows = start = len(totals)
-    totals = resized(totals, rows + sum(sizes[1:]))
+    start = rows + 1
+    totals = jnp.zeros_like(values, shape=(start + sum(sizes[1:]), *values.shape[1:]))
     for size in sizes[1:]:
         block = jax.lax.div(indices(len(ids)), np.int32(_BLOCK))
         target = jnp.where(ids == lookup(ids, block * _BLOCK), start + block, ids)
@@ -183,32 +187,22 @@ def _add_up(ids: jax.Array, values: jax.Array, totals: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
-    return _add_up(*segments._blocks(jnp.add, values, 0))[:-1]
+    return _add_up(*segments._blocks(jnp.add, values, 0), segments.rows)
 
 
-# A scatter transposes to one gather, where the dense blocks would take many scatters.
 @_sum_by_blocks.defjvp
-def _sum_by_blocks_jvp(
-    primals: tuple[Segments, jax.Array], tangents: tuple[Segments, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    segments, change = primals[0], tangents[1]
-    return _sum_by_blocks(*primals), _add_up(segments.ids, change, segments._filled(change, 0))[:-1]
+def _sum_by_blocks_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[jax.Array, jax.Array]:
+    return _sum_by_blocks(*primals), primals[0].scatter(tangents[1])
 
 
 @jax.custom_jvp
-def _spread(ids: jax.Array, table: jax.Array) -> jax.Array:
-    return lookup(table, ids)
+def _spread(segments: Segments, per_row: jax.Array) -> jax.Array:
+    return lookup(resized(per_row, segments.rows + 1), segments.ids)
 
 
-# The gradient of spreading is a sum over each row, which should be as accurate as any other.
 @_spread.defjvp
-def _spread_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (ids, table), change = primals, tangents[1]
-    zeros = jnp.zeros_like(table, shape=(len(ids), *table.shape[1:]))
-    spread = jax.vjp(lambda values: _add_up(ids, values, jnp.zeros_like(table)), zeros)[1]
-    return _spread(ids, table), spread(change)[0]
+def _spread_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[jax.Array, jax.Array]:
+    return _spread(*primals), primals[0].unscatter(tangents[1])
 
 
 def _continues(ids: jax.Array) -> jax.Array:

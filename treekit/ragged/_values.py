@@ -9,7 +9,7 @@ from typing import TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from treekit._core import casts
 from treekit._core.compat import concatenate
@@ -124,6 +124,23 @@ def _explainer(dtype: DType) -> Callable[[HostArray], TreeError]:
 
 def _misfit(source: object, value: object, dtype: DType, path: Keys | None) -> TreeError:
     return tree_error(path, f"the {source} value {value} does not fit {dtype}.", _WIDER)
+
+
+def as_dtype(array: jax.Array, given: DTypeLike) -> jax.Array:
+    """The cast that a user asks for by name, so what it loses gives a warning at most."""
+    try:
+        dtype = None if given is None else canonical(np.dtype(given))
+    except TypeError:
+        dtype = None
+    if dtype is None or not jax_can_hold(dtype) or is_key(array):
+        cause = f"{array.dtype} values can't be cast to {show_value(given)}."
+        raise tree_error(None, cause, "Cast numbers, to a dtype that JAX has.")
+    if not is_traced(array) and dtype_kind(dtype) != "bool":
+        host = np.asarray(array)
+        drops_fractions = dtype_kind(array.dtype) == "float" and dtype_kind(dtype) == "integer"
+        if loss := casts.find_loss(np.trunc(host) if drops_fractions else host, dtype):
+            raise_faults([loss.notice(None, "Choose a dtype that holds it, or clip the values.")])
+    return casts.cast(array, dtype)
 
 
 def adopt(array: Array) -> jax.Array:
