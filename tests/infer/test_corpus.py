@@ -1,0 +1,72 @@
+"""The corpus, and the promise that no wrong tensor goes without a doubt."""
+
+import collections
+import random
+import re
+
+import pytest
+
+from tests.infer.corpus import Model, Pair, pairs
+from tests.infer.grading import grade
+
+FAMILIES = collections.defaultdict(list)
+for each in pairs():
+    if not each.set_aside:
+        FAMILIES["twins" if each.alike else each.name.split(":")[0]].append(each)
+BY_NAME = {pair.name: pair for pair in pairs()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shapes_are_right_or_in_doubt(family):
+    grades = {pair.name: grade(pair, "shapes") for pair in FAMILIES[family]}
+    assert {name: each.silent for name, each in grades.items() if each.silent} == {}
+    assert max(len(each.port.doubts) for each in grades.values()) <= 8
+    # BigCode fuses its projections head by head, and no name says so.
+    assert [name for name, each in grades.items() if each.wrong and "bigcode" not in name] == []
+
+
+@pytest.mark.parametrize("evidence", ["distance", "all or nothing", "values"])
+@pytest.mark.parametrize("name", ["gpt:bigcode>haiku", "gpt:nnx>bigcode", "gpt:bigcode>equinox"])
+def test_more_evidence_mends_a_wrong_guess(name, evidence):
+    assert grade(BY_NAME[name], "shapes").wrong
+    assert not grade(BY_NAME[name], evidence).wrong
+
+
+@pytest.mark.slow
+def test_values_settle_everything():
+    for pair in [pair for pair in pairs() if not pair.alike][::5]:
+        found = grade(pair, "values")
+        assert not found.wrong, pair.name
+        assert [d for d in found.port.doubts if "do without" not in d.question] == [], pair.name
+
+
+def disguised(model, seed):
+    """The same model with some of its modules' words replaced by nonsense, and sorted."""
+    rng = random.Random(seed)
+    known = {"params", "batch_stats", "state", "mean_ema", "var_ema"}
+    modules = {
+        name: re.fullmatch(r"(.*?)(\.[^.]+(?:\.value)?)?", name).groups("") for name in model.leaves
+    }
+    words = {word for module, _ in modules.values() for word in re.findall(r"[^\W\d]+", module)}
+    new = {
+        word: "".join(rng.choices("jmxyz", k=6)) if rng.random() < 0.6 else word
+        for word in sorted(words - known)
+    }
+    names = {
+        name: re.sub(r"[^\W\d]+", lambda found: new.get(found[0], found[0]), module) + leaf
+        for name, (module, leaf) in modules.items()
+    }
+    return Model(dict(sorted((names[name], leaf) for name, leaf in model.leaves.items())))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_names_that_mean_nothing_give_doubts_and_not_wrong_guesses(seed):
+    pair = random.Random(seed).choice(
+        [p for p in pairs() if not p.alike and "net" not in p.name and not p.set_aside]
+    )
+    pair = Pair(*pair[:4], disguised(pair.target, seed))
+    found = grade(pair, "shapes")
+    assert found.silent == set(), pair.name
+    assert len(found.port.doubts) <= 8
+    assert not grade(pair, "values").wrong, pair.name

@@ -1,0 +1,200 @@
+"""Asks in what order a tensor's axes are, where more than one order fits its shape."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+
+from treekit.checkpoint.inference import layouts
+from treekit.checkpoint.inference.conventions import outputs
+from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
+from treekit.checkpoint.inference.layers import Layer
+from treekit.checkpoint.inference.layouts import Reading
+from treekit.checkpoint.inference.pairing import Pair, form, usual_reading
+from treekit.checkpoint.inference.rivals import are_namesakes
+
+_MAX_OPTIONS = 12
+
+
+def _usual(source: Layer, target: Layer) -> Reading:
+    return usual_reading(form(source), form(target))
+
+
+def _fits(source: Layer, target: Layer, reading: Reading) -> bool:
+    return layouts.between(source.main.shape, target.main.shape, reading) is not None
+
+
+def _readings(source: Layer, target: Layer) -> tuple[Reading, ...]:
+    return layouts.readings(source.main.shape, target.main.shape, _usual(source, target))
+
+
+def _is_matrix(source: Layer, target: Layer) -> bool:
+    has_two_axes = 2 in (len(source.main.shape), len(target.main.shape))
+    return has_two_axes and min(source.rank, target.rank) > 1
+
+
+def _transposed(source: Layer, target: Layer) -> Reading:
+    ours, theirs, _ = _usual(source, target)
+    return Reading(ours[::-1], theirs) if len(ours) == 2 else Reading(ours, theirs[::-1])
+
+
+def defy_conventions(pairs: Sequence[Pair]) -> bool:
+    return any(_is_matrix(*pair) and not _fits(*pair, _usual(*pair)) for pair in pairs)
+
+
+def families(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    """The pairs that have more than one axis, with the repeats of each together."""
+    found = collections.defaultdict(list)
+    for pair in pairs:
+        if max(layer.rank for layer in pair) > 1:
+            found[tuple((layer.family, form(layer)) for layer in pair)].append(pair)
+    return list(found.values())
+
+
+def questions(families: list[list[Pair]]) -> Iterator[Question]:
+    yield from _squares(families)
+    yield from _axes(families)
+
+
+def _squares(families: list[list[Pair]]) -> Iterator[Question]:
+    """A matrix that fits both ways follows those of its kind that fit only one."""
+    votes: dict[tuple[str, str, bool], list[bool]] = collections.defaultdict(list)
+    squares: dict[tuple[str, str, bool], list[list[Pair]]] = collections.defaultdict(list)
+    for family in families:
+        source, target = pair = family[0]
+        if _is_matrix(*pair):
+            kind = (source.leaf, target.leaf, source.is_table or target.is_table)
+            as_usual, transposed = _fits(*pair, _usual(*pair)), _fits(*pair, _transposed(*pair))
+            if as_usual and transposed:
+                squares[kind].append(family)
+            elif as_usual or transposed:
+                votes[kind].append(as_usual)
+    for kind, group in squares.items():
+        if unsure := [family for family in group if not _is_sure(*family[0], votes[kind])]:
+            yield _transposed_or_not(unsure, 2 * sum(votes[kind]) >= len(votes[kind]))
+
+
+def _transposed_or_not(families: list[list[Pair]], is_usual: bool) -> Question:
+    def turned(chosen: list[list[Pair]]) -> Choices:
+        ways = [(_usual if is_usual != (f in chosen) else _transposed, f) for f in families]
+        return Choices(readings={t: way(s, t) for way, family in ways for s, t in family})
+
+    options = [Option("as the rules have it", turned([]))]
+    options.append(Option("the other way round", turned(families)))
+    for family in families[: _MAX_OPTIONS if families[1:] else 0]:
+        options.append(Option(f"only {shown(family[0][1])} the other way", turned([family])))
+    names = [target.main.name for family in families for _, target in family]
+    return Question("Are these transposed? They fit either way.", names, options)
+
+
+def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
+    if not all(votes):
+        return False
+    is_alike = source.leaf == target.leaf and form(source) == form(target)
+    if is_alike and (source.leaf or source.path[-1:] == target.path[-1:]):
+        return source.is_orientation_sure == target.is_orientation_sure
+    if source.is_table or target.is_table:
+        return all(x.is_table or x.leaf in ("weight", "kernel") for x in (source, target))
+    return bool(votes) and source.is_orientation_sure and target.is_orientation_sure
+
+
+def _axes(families: list[list[Pair]]) -> Iterator[Question]:
+    """Tensors of more than two axes that no convention covers."""
+    found: dict[object, Question] = {}
+    # One that shows nothing, since it is square, is taken to be like others of its name.
+    shown_to_be = [family[0] for family in families if is_transposed_convolution(*family[0])]
+    likely = {(source.family, target.family) for source, target in shown_to_be}
+    for family in families:
+        source, target = family[0]
+        is_square = (
+            _fits(source, target, _swapped(source, target))
+            if is_convolution(source, target)
+            else False
+        )
+        is_likely = family[0] in shown_to_be or (
+            is_square and (source.family, target.family) in likely
+        )
+        if ways := _as_transposed_convolution(source, target, is_likely):
+            text = "Are these transposed convolutions? Frameworks lay those out differently."
+        elif len(_readings(source, target)) > 1 and not _is_conventional(source, target):
+            text = "In what order are the axes of these? Several fit."
+            ways = list(_readings(source, target)[:_MAX_OPTIONS])
+        else:
+            continue
+        laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]
+        spelled = [layouts.pattern(layout) for layout in laid if layout]
+        texts = [
+            (text or "as it is") + ", window reversed" * bool(take) for text, _, take in spelled
+        ]
+        question = Question(text, [], [Option(each, Choices()) for each in texts])
+        question = found.setdefault((text, *texts), question)
+        question.names.extend(target.main.name for _, target in family)
+        for option, way in zip(question.options, ways):
+            option.choices.readings.update({target: way for _, target in family})
+    yield from found.values()
+
+
+def _is_conventional(source: Layer, target: Layer) -> bool:
+    ranks = [len(x.main.shape) for x in (source, target)]
+    if max(source.rank, target.rank) == 2 and 2 in ranks:
+        return True  # Only a transposition is in question.
+    if not _fits(source, target, _usual(source, target)):
+        return False
+    if source.main.shape == target.main.shape and source.leaf == target.leaf:
+        return True
+    if source.rank == target.rank:
+        return source.rank == 2 or all(x.is_orientation_sure for x in (source, target))
+    finer = max(source, target, key=lambda layer: layer.rank)
+    return finer.leaf == "kernel" and (finer.rank == 3 or bool(finer.main.cut))
+
+
+def is_convolution(source: Layer, target: Layer) -> bool:
+    if not (len(source.main.shape) == len(target.main.shape) > 2 and source.leaf and target.leaf):
+        return False
+    # With three axes, it may be a projection that is split into heads.
+    is_headed = (source.words | target.words) & {"q", "k", "v", "qkv", "attn"}
+    return (
+        len(source.main.shape) > 3 or not is_headed or source.outputs_first != target.outputs_first
+    )
+
+
+def _swapped(source: Layer, target: Layer) -> Reading:
+    """With a convolution's inputs and outputs changing places."""
+    usual = _usual(source, target)
+    *window, inputs, outputs = usual.target
+    return usual._replace(target=(*window, outputs, inputs))
+
+
+def is_transposed_convolution(source: Layer, target: Layer) -> bool:
+    """PyTorch's and Haiku's have their inputs where a convolution has its outputs."""
+    if not is_convolution(source, target):
+        return False
+    biases = [(x.tensors["bias"].size, outputs(x)) for x in (source, target) if "bias" in x.tensors]
+    if any(size != length for size, length in biases):
+        return True
+    if not _fits(source, target, _usual(source, target)):
+        return _fits(source, target, _swapped(source, target))
+    return "transpose" in source.words | target.words
+
+
+def _as_transposed_convolution(source: Layer, target: Layer, is_likely: bool) -> list[Reading]:
+    """The ways, likeliest first, if it may be one. Only PyTorch reverses the window."""
+    kinds = [(x.leaf, [piece.shape for piece in x.tensors.values()]) for x in (source, target)]
+    is_alike = kinds[0] == kinds[1]
+    if not is_convolution(source, target) or (is_alike and are_namesakes(source, target)):
+        return []
+    usual, swapped = _usual(source, target), _swapped(source, target)
+    fitting = [way for way in (swapped, usual) if _fits(source, target, way)]
+    window = [target.main.shape[axis] for axis in usual.target[:-2]]
+    named = source.words | target.words
+    is_even = all(length % 2 == 0 for length in window) and not named & {"shortcut", "down"}
+    is_hinted = (is_even and len(fitting) == 2) or bool(named & {"up", "decoder", "generator"})
+    if not (is_likely or (is_hinted and math.prod(window) > 1 and len(fitting) == 2)):
+        return []
+    leaves = {source.leaf, target.leaf}
+    if is_alike or not is_likely or leaves == {"w", "weight"}:
+        fitting.reverse()
+    flips = is_likely and not is_alike and "weight" in leaves
+    choices = (flips, not flips) if math.prod(window) > 1 else (False,)
+    return [way._replace(flips=each) for each in choices for way in fitting]

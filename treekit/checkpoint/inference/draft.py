@@ -1,0 +1,185 @@
+"""The best guess at a port, the choices that could change it, and the tensors that it moves."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from treekit.checkpoint.inference import conventions, layouts, pairing, stacks
+from treekit.checkpoint.inference.fusions import Cutting, Fusion, cut_up
+from treekit.checkpoint.inference.layers import Layer, Tensor, put_in_order, read_layers
+from treekit.checkpoint.inference.layouts import Layout, Reading, Shuffle
+from treekit.checkpoint.inference.pairing import Pair, form
+from treekit.checkpoint.inference.pieces import Piece
+
+
+class Link(NamedTuple):
+    source: Piece
+    target: Piece
+    layout: Layout
+
+
+@dataclasses.dataclass
+class Choices:
+    # The source of each target layer.
+    partners: dict[Layer, Layer | None] = dataclasses.field(default_factory=dict)
+    readings: dict[Layer, Reading] = dataclasses.field(default_factory=dict)
+    shuffles: dict[Layer, Shuffle] = dataclasses.field(default_factory=dict)
+    cuttings: dict[Fusion, Cutting] = dataclasses.field(default_factory=dict)
+
+    def update(self, *others: Choices) -> Choices:
+        for other in others:
+            for key, changes in vars(other).items():
+                vars(self)[key].update(changes)
+        return self
+
+
+class Option(NamedTuple):
+    text: str
+    choices: Choices
+
+
+class Question(NamedTuple):
+    text: str
+    names: list[str]  # The target's tensors that depend on the answer.
+    options: list[Option]  # The likeliest first.
+
+
+def tensor_names(layers: Iterable[Layer]) -> list[str]:
+    return list({p.name: 0 for x in layers for p in (*x.tensors.values(), *x.buffers.values())})
+
+
+def shown(layer: Layer) -> str:
+    piece = layer.main
+    name = piece.name.removesuffix(".value").removesuffix(f".{layer.leaf}")
+    return name + "".join(f"[{each}]" for each in (*piece.place, *layer.guessed))
+
+
+class Draft:
+    """Both models as layers. Index 0 is the source, and 1 the target."""
+
+    def __init__(self, source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> None:
+        self.tensors = (source, target)
+        models = [read_layers(source), read_layers(target)]
+        stacks.unstack(*models)
+        for layers in models:
+            conventions.orient(layers)
+            conventions.attach_buffers(layers)
+        conventions.attach_norms(*models)
+        self.layers = (put_in_order(models[0]), put_in_order(models[1]))
+        self.choices = Choices()
+        self.fusions: list[Fusion] = []
+        # Tensors that are paired on their own, and the layer and role that each came from.
+        self.loose: dict[Layer, tuple[Layer, str]] = {}
+        # Targets that copy a source which has a partner already, and what else they might copy.
+        self.ties: dict[Layer, list[Layer]] = {}
+        self.proven: set[Layer] = set()  # By their values.
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return [(source, target) for target, source in self.choices.partners.items() if source]
+
+    def add(self, pairs: Iterable[Pair]) -> None:
+        self.choices.partners |= {target: source for source, target in pairs}
+
+    def pair_by_names(self) -> None:
+        self.fusions += cut_up(self.layers)
+        self.add(pairing.pair(*self.layers))
+        self.pair_the_rest(*self.loosen())
+
+    def pair_the_rest(self, source: Sequence[Layer], target: Sequence[Layer]) -> None:
+        self.add(pairing.pair(source, target))
+        self._tie([layer for layer in target if layer not in self.choices.partners])
+
+    def loosen(self) -> tuple[list[Layer], list[Layer]]:
+        """A layer for each tensor that has no partner yet."""
+        taken = {
+            x for pair in self.pairs for roles in shared_roles(*pair) for x in zip(pair, roles)
+        }
+        found: tuple[list[Layer], list[Layer]] = ([], [])
+        for layers, alone in zip(self.layers, found):
+            for layer in layers:
+                for role, piece in layer.tensors.items():
+                    if (layer, role) not in taken:
+                        own = {role.removeprefix("norm "): piece}
+                        alone.append(dataclasses.replace(layer, tensors=own, buffers={}))
+                        self.loose[alone[-1]] = (layer, role)
+        return found
+
+    def _tie(self, unpaired: Sequence[Layer]) -> None:
+        """A head or a second table that the source lacks is probably tied to a table."""
+        tables = [layer for layer in self.layers[0] if layer.is_table and layer.rank == 2]
+        rows = {max(layer.main.shape) for layer in tables}
+        used = {piece.name for pair in self.pairs for piece in pair[0].tensors.values()}
+        offers = collections.defaultdict(list)
+        for layer in self.layers[0]:
+            is_head_bias = layer.tensors.keys() == {"bias"} and layer.main.size in rows
+            if (is_head_bias or (layer.is_table and layer.rank == 2)) and layer.main.name in used:
+                offers[layer.main.size].append(layer)
+        for layer in unpaired:
+            is_likely = layer.is_table or "#" not in "".join(layer.skeleton[:-1])
+            sources = [
+                source
+                for source in (offers[layer.main.size] if is_likely and not layer.buffer else ())
+                if not (source.main.cut or source.main.axes)
+                and sorted(source.main.shape) == sorted(layer.main.shape)
+                and source.tensors.keys() >= layer.tensors.keys()
+            ]
+            if sources:
+                self.ties[layer] = sorted(sources, key=lambda x: -len(x.words & layer.words))
+                self.add([(self.ties[layer][0], layer)])
+
+    def links(self, choices: Choices) -> list[Link]:
+        """What `choices` move. A target with a piece missing gets nothing."""
+        recut = {x: parts for f, cut in choices.cuttings.items() for x, parts in f.pieces(cut)}
+
+        def piece(layer: Layer, role: str) -> Piece:
+            owner, role = self.loose.get(layer, (layer, role))
+            return recut[owner][role] if owner in recut else owner.tensors[role]
+
+        found: dict[Piece, Link] = {}
+        for target, source in choices.partners.items():
+            if source is None:
+                continue
+            moved = [(piece(source, a), piece(target, b)) for a, b in shared_roles(source, target)]
+            moved += [
+                (p, target.buffers[k]) for k, p in source.buffers.items() if k in target.buffers
+            ]
+            for place, pieces in enumerate(moved):
+                if layout := layout_of(source, target, *pieces, choices, is_main=place == 0):
+                    found.setdefault(pieces[1], Link(*pieces, layout))
+        filled: collections.Counter[str] = collections.Counter()
+        for each in found:
+            filled[each.name] += each.size
+        sizes = {name: math.prod(self.tensors[1][name].shape) for name in filled}
+        return [x for x in found.values() if filled[x.target.name] == sizes[x.target.name]]
+
+
+def shared_roles(source: Layer, target: Layer) -> Iterator[tuple[str, str]]:
+    """The main tensors, and the others that have one role and one size."""
+    first = next(iter(source.tensors)), next(iter(target.tensors))
+    yield first
+    for role, piece in source.tensors.items():
+        if role not in first and role in target.tensors and target.tensors[role].size == piece.size:
+            yield role, role
+
+
+def layout_of(
+    source: Layer, target: Layer, ours: Piece, theirs: Piece, choices: Choices, is_main: bool
+) -> Layout | None:
+    shapes = ours.shape, theirs.shape
+    shuffle = choices.shuffles.get(target) or choices.shuffles.get(source)
+    if is_main:
+        forms = (form(x)._replace(shape=shape) for x, shape in zip((source, target), shapes))
+        usual = pairing.usual_reading(*forms)
+    else:
+        usual = layouts.in_place(*shapes)
+    chosen = choices.readings.get(target, usual) if is_main else usual
+    for attempt in ((chosen, shuffle), (chosen, None), (usual, None)):
+        if layout := layouts.between(*shapes, *attempt):
+            return layout
+    others = layouts.readings(*shapes, usual)
+    return layouts.between(*shapes, others[0]) if others else None

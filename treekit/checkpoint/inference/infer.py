@@ -1,0 +1,128 @@
+"""`infer`: a draft from the evidence, the questions that it leaves, their answers, and rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from treekit._core.errors import tree_error
+from treekit._core.paths import show_value
+from treekit.checkpoint._entry import Checkpoint
+from treekit.checkpoint._load import load
+from treekit.checkpoint._sources import is_path
+from treekit.checkpoint.inference import questions, search
+from treekit.checkpoint.inference.draft import Choices, Draft, Question
+from treekit.checkpoint.inference.models import read_model
+from treekit.checkpoint.inference.port import Doubt, Port
+from treekit.checkpoint.inference.trials import PROBES, Score, Trials
+from treekit.checkpoint.inference.values import Values, pair_by_values
+from treekit.checkpoint.inference.writing import write_rules
+from treekit.checkpoint.storage.locations import StorageOptions
+
+MAX_DOUBTS = 8
+
+
+def infer(
+    source: object,
+    like: object,
+    score: Score | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> Port:
+    """Work out the rules that load `source` into a model whose names and layouts differ.
+
+    >>> theirs = {"fc.weight": np.ones((4, 3), np.float32), "fc.bias": np.ones(4, np.float32)}
+    >>> like = {"Dense_0": {"kernel": jnp.zeros((3, 4)), "bias": jnp.zeros(4)}}
+    >>> port = tk.checkpoint.infer(theirs, like)
+    >>> port
+    <Port with rules: 2, doubts: 0, missing: 0, unused: 0>
+    >>> tk.checkpoint.load(theirs, like, port.rules)["Dense_0"]["kernel"].shape
+    (3, 4)
+
+    The result has `rules`, `doubts`, `missing`, `unused` and `score`, and prints as a rule file.
+    Wherever the rules are only a guess, a doubt names the tensors.
+
+    Args:
+        source: A checkpoint's path or URL, or a tree such as a PyTorch `state_dict`.
+        like: The target: a tree, its `jax.eval_shape`, or a checkpoint's path. From shapes alone,
+            no tensor is read. If it holds the source's own weights, their values decide.
+        score: Settles doubts by the model's outputs. It takes a tree like `like`, filled from
+            `source`, and returns a distance that is near 0 when the port is right. It is called
+            at most 200 times.
+        storage_options: Options for a URL's fsspec file system, such as credentials.
+    """
+    if score is not None and not callable(score):
+        cause = f"score is {show_value(score)}, which is not a function."
+        raise tree_error(None, cause, "Pass one that takes the model and returns a distance.")
+    ours, theirs = read_model(source, storage_options), read_model(like, storage_options)
+    if score is not None and len(ours.entries) < len(ours.tensors):
+        raise tree_error(None, "the source has only shapes to score.", "Pass its real weights.")
+    draft = Draft(ours.tensors, theirs.tensors)
+    values = Values(ours.weights, theirs.weights)
+    has_values = bool(ours.weights and theirs.weights) and pair_by_values(draft, values)
+    if not has_values:
+        draft.pair_by_names()
+    asked = questions.ask(draft, has_values)
+
+    def choices(answers: Iterable[int]) -> Choices:
+        taken = (question.options[k].choices for question, k in zip(asked, answers))
+        return Choices().update(draft.choices, *taken)
+
+    outcome = search.Outcome((0,) * len(asked), 0, True, set())
+    if score is not None:
+        if is_path(like) or isinstance(like, Checkpoint):
+            like = load(like, storage_options=storage_options)
+        trials = Trials(draft, ours, like, score)
+        outcome = search.search(
+            [len(question.options) for question in asked],
+            lambda answers: trials.score(choices(answers)),
+            lambda answers: trials.scrambled(choices(answers)),
+            PROBES,
+        )
+    links = draft.links(choices(outcome.answers))
+    filled, used = {link.target.name for link in links}, {link.source.name for link in links}
+    doubts = [
+        _doubt(question, answer)
+        for number, (question, answer) in enumerate(zip(asked, outcome.answers))
+        if number not in outcome.settled or len(question.options) == 1
+    ]
+    doubts += [_doubt(question, 0) for question in questions.about_dropped(draft, links, ours.ties)]
+    if not outcome.is_low:
+        doubts.insert(0, _high_score(outcome.score, [n for n in theirs.tensors if n in filled]))
+    return Port(
+        write_rules(links, list(ours.tensors)),
+        _at_most(doubts),
+        [n for n, tensor in theirs.tensors.items() if n not in filled and tensor.kind != "string"],
+        [name for name in ours.tensors if name not in used],
+        None if score is None else outcome.score,
+    )
+
+
+def _doubt(question: Question, answer: int) -> Doubt:
+    options = [option.text for option in question.options]
+    return Doubt(
+        list(dict.fromkeys(question.names)), question.text, [options.pop(answer), *options]
+    )
+
+
+def _high_score(score: float, names: list[str]) -> Doubt:
+    question = (
+        f"The score stays high, at {score:.3g}: scrambling a matrix makes it little worse. Does "
+        "the port need something that names and shapes don't show, such as a permutation or a "
+        "scale, or do the two models compute differently?"
+    )
+    return Doubt(names, question, ["the best port that was tried"])
+
+
+def _at_most(doubts: Sequence[Doubt]) -> list[Doubt]:
+    """Joins doubts until they are few: first those that ask the same, then the last."""
+    found = list(doubts)
+    while len(found) > MAX_DOUBTS:
+        asked = [doubt.question for doubt in found]
+        repeats = [k for k, question in enumerate(asked) if question in asked[:k]]
+        last = found.pop(repeats[-1] if repeats else -1)
+        place = asked.index(last.question) if repeats else -1
+        first = found[place]
+        question = " ".join(dict.fromkeys([first.question, last.question]))
+        options = [f"{first.options[0]}; {last.options[0]}", *first.options[1:], *last.options[1:]]
+        found[place] = Doubt(list(dict.fromkeys(first.names + last.names)), question, options)
+    return found

@@ -1,0 +1,238 @@
+"""Reads a model's names as layers: which tensors belong together, and in what order they come."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from treekit._core.dtypes import Shape
+from treekit._core.names import short_names
+from treekit._core.numbered import natural_key
+from treekit.checkpoint.inference import words as vocabulary
+from treekit.checkpoint.inference.pieces import Piece, squeezed
+from treekit.checkpoint.inference.words import Words, words
+
+Segments = tuple[str, ...]
+_NUMBER = re.compile(r"[0-9]+(?![0-9A-Za-z])")  # Those in `conv2d` and `T5Block` count nothing.
+_COLLECTIONS = ("params", "batch_stats")
+_AFFIXES = [
+    re.compile(r"(?P<rest>.+)_(?P<leaf>weight|kernel|scale|bias|gamma|beta|w|b|g)"),
+    re.compile(r"(?P<leaf>weight|kernel|bias|w|b)_(?P<rest>.+)"),
+    re.compile(r"(?P<leaf>[wb])(?P<rest>[0-9]+|[qkvo]|qkv|kv)"),
+]
+# Haiku's and Equinox's running statistics.
+_AVERAGE = re.compile(r"/~/(mean|var)_ema\.average$|\.\w*state_index\.init\.([01])$")
+
+
+class Tensor(NamedTuple):
+    """`kind` is "float", "string" (which `load` doesn't insist on), or another dtype's kind."""
+
+    shape: Shape
+    kind: str
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Layer:
+    path: Segments
+    tensors: dict[str, Piece]  # By role: weight, bias, mean, var. The first is the main one.
+    leaf: str  # What the main tensor is called, such as "kernel"; empty for a bare parameter.
+    buffer: str = ""  # For what isn't a weight: its kind and its own name, which a partner shares.
+    guessed: Words = frozenset()  # Words that its name doesn't have, but that probably apply.
+    # What a norm keeps beside its weights, such as a count of batches. It goes where they go.
+    buffers: dict[str, Piece] = dataclasses.field(default_factory=dict)
+    position: float = 0
+    block: Segments = ()  # The outermost numbered module that it is in.
+    outputs_first: bool = False
+    is_orientation_sure: bool = False
+
+    @property
+    def main(self) -> Piece:
+        return next(iter(self.tensors.values()))
+
+    @property
+    def rank(self) -> int:
+        return len(squeezed(self.main.shape))
+
+    @property
+    def skeleton(self) -> Segments:
+        return _folded(self.path)[0]
+
+    @property
+    def family(self) -> Segments:
+        """The path without the numbers that count repeats. `fc1` and `fc2` stay apart."""
+        return _folded(self.path)[1]
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return _folded(self.path)[2]
+
+    @property
+    def repeat(self) -> tuple[int, ...]:
+        """Which member of its family it is."""
+        return self.numbers[: "".join(self.family).count("#")]
+
+    @property
+    def words(self) -> Words:
+        return _words(self.skeleton, self.leaf)
+
+    @property
+    def is_table(self) -> bool:
+        if self.leaf.startswith("embedding"):
+            return True
+        is_plain = self.leaf != "kernel" and "bias" not in self.tensors and self.rank <= 2
+        return is_plain and not vocabulary.TABLES.isdisjoint(words(*self.skeleton[-1:]))
+
+    @property
+    def is_norm(self) -> bool:
+        named = any(map(vocabulary.names_a_norm, self.skeleton[-1:]))
+        return named or self.leaf in ("scale", "gamma") or "mean" in self.tensors
+
+
+@functools.lru_cache(maxsize=2**18)
+def _folded(path: Segments) -> tuple[Segments, Segments, tuple[int, ...]]:
+    text = ".".join(path)
+    numbers = tuple(int(digits[:18]) for digits in _NUMBER.findall(text))
+    skeleton = tuple(_NUMBER.sub("#", text).split(".")) if path else ()
+    is_in_a_block = any("#" in segment for segment in skeleton[:-1])
+    return skeleton, (*skeleton[:-1], path[-1]) if is_in_a_block else skeleton, numbers
+
+
+@functools.lru_cache(maxsize=8192)
+def _words(skeleton: Segments, leaf: str) -> Words:
+    return words(*skeleton) | (words(leaf) & {"embed"})
+
+
+def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
+    short = short_names(tensors)
+    statistics = _equinox_statistics(tensors)
+    layers: dict[Segments, Layer] = {}
+    alone = []
+    for name, (shape, kind) in tensors.items():
+        if kind == "string":
+            continue
+        text = statistics.get(name) or short.get(name, name)
+        text = _AVERAGE.sub(lambda m: f".{m[1] or ('mean', 'var')[int(m[2])]}", text)
+        parts = [part for part in re.split("[./]", text) if not part.startswith("~")] or [""]
+        *module, own = [part for part in parts[:-1] if part not in _COLLECTIONS] + parts[-1:]
+        piece = Piece(name, shape)
+        is_mask = own == "bias" and len(shape) == 4 and shape[:2] == (1, 1) and shape[2] > 1
+        if kind != "float" or is_mask or vocabulary.BUFFER.search(text):
+            alone.append(Layer((*module, own), {"weight": piece}, "", f"{kind} {own}"))
+            continue
+        rest, leaf = _role_in(own)
+        path, role = (*module, *rest), vocabulary.ROLES.get(leaf, "weight")
+        layer = layers.setdefault(path, Layer(path, {}, leaf))
+        if role in layer.tensors:
+            alone.append(Layer((*module, own), {role: piece}, ""))
+        elif role == "weight":
+            layer.tensors, layer.leaf = {role: piece, **layer.tensors}, leaf
+        else:
+            layer.tensors[role] = piece
+    found = [*_with_statistics(layers), *alone]
+    firsts = unnumbered_firsts(layer.path for layer in found)
+    for layer in found if firsts else ():
+        layer.path = with_zeros(layer.path, firsts)
+    _unnumber_the_only(found)
+    return found
+
+
+@functools.lru_cache(maxsize=8192)
+def _role_in(own: str) -> tuple[Segments, str]:
+    """`in_proj_weight` is the `weight` of a layer `in_proj`, and `w1` the `w` of a layer `1`."""
+    if own.lower() in vocabulary.ROLES:
+        return (), own.lower()
+    for affix in _AFFIXES:
+        if found := affix.fullmatch(own.lower()):
+            return (found["rest"],), found["leaf"]
+    return (own,), ""
+
+
+def _equinox_statistics(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """An `eqx.nn.State` has only numbers for names: a mean and a variance for each BatchNorm."""
+    norms = [name.removesuffix("axis_name") for name in tensors if name.endswith(".axis_name")]
+    found = [re.fullmatch(r"((?:[^.]+\.)?[0-9]+\.)0", name) for name in tensors] if norms else []
+    pairs = sorted((m[1] for m in found if m and f"{m[1]}1" in tensors), key=natural_key)
+    if [tensors.get(f"{norm}weight") for norm in norms] != [tensors[f"{p}0"] for p in pairs]:
+        return {}
+    return {
+        f"{pair}{place}": f"{norm}{role}"
+        for norm, pair in zip(norms, pairs)
+        for place, role in enumerate(("mean", "var"))
+    }
+
+
+def _with_statistics(layers: dict[Segments, Layer]) -> Iterator[Layer]:
+    """Joins statistics that are in a tree of their own, as in `(params, state)`, to their norms."""
+    norms = {
+        tail: layer
+        for path, layer in layers.items()
+        if "weight" in layer.tensors and "mean" not in layer.tensors and layer.rank <= 1
+        for tail in (path[1:], path)
+    }
+    for path, layer in layers.items():
+        owner = norms.get(path[1:]) if layer.tensors.keys() == {"mean", "var"} else None
+        if owner is not None and "mean" not in owner.tensors:
+            owner.tensors |= layer.tensors
+        else:
+            yield layer
+
+
+def unnumbered_firsts(paths: Iterable[Segments]) -> set[Segments]:
+    """Haiku counts `linear`, `linear_1`, `linear_2`. These are the nodes like the first."""
+    nodes = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+    seconds = (node for node in nodes if node[-1].endswith("_1"))
+    firsts = ((*node[:-1], node[-1].removesuffix("_1")) for node in seconds)
+    return {x for x in firsts if x in nodes and (*x[:-1], f"{x[-1]}_0") not in nodes}
+
+
+def with_zeros(path: Segments, firsts: set[Segments]) -> Segments:
+    return tuple(segment + "_0" * (path[:end] in firsts) for end, segment in enumerate(path, 1))
+
+
+def _unnumber_the_only(layers: Sequence[Layer]) -> None:
+    """Flax calls its only encoder `Encoder_0`, which is no repeat."""
+    spellings = collections.defaultdict(set)
+    for path, skeleton in {(layer.path, layer.skeleton) for layer in layers}:
+        for end, segment in enumerate(path, 1):
+            if segment.endswith("_0") or skeleton[end - 1].endswith("_#"):
+                spellings[skeleton[:end]].add(segment)
+    only = {key for key, found in spellings.items() if len(found) == 1}
+    for layer in layers if only else ():
+        places = [layer.skeleton[:end] in only for end in range(1, len(layer.path) + 1)]
+        layer.path = tuple(s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
+
+
+def put_in_order(layers: Iterable[Layer]) -> list[Layer]:
+    """The order in which the layers probably run. Sorted keys hide it, so words count too."""
+    ordered = list(_in_order(list(layers), 0))
+    for position, layer in enumerate(ordered):
+        layer.position = position
+        ends = (end for end, segment in enumerate(layer.skeleton[:-1], 1) if "#" in segment)
+        layer.block = layer.path[: next(ends, 0)]
+    return ordered
+
+
+def _in_order(layers: list[Layer], depth: int) -> Iterator[Layer]:
+    children: dict[str, list[Layer]] = collections.defaultdict(list)
+    for layer in layers:
+        if len(layer.path) == depth:
+            yield layer
+        else:
+            children[layer.path[depth]].append(layer)
+    stems = {segment: _NUMBER.sub("#", segment) for segment in children}
+    ranks = {stem: vocabulary.rank(stem) for stem in stems.values()}
+    if list(ranks) == sorted(ranks) and any(len(below) > 3 for below in children.values()):
+        # Beside a model's blocks, a convolution is its stem, and a norm or a matrix its end.
+        for segment, (layer, *others) in children.items():
+            is_plain = not vocabulary.has_a_place(segment) and stems[segment] != "#"
+            if is_plain and not others and len(layer.path) == depth + 1:
+                is_stem = (len(layer.main.shape) > 2 and layer.rank > 1) or "mean" in layer.tensors
+                ranks[stems[segment]] = 0.5 if is_stem else 8.5
+    keys = {stem: (rank, seen) for seen, (stem, rank) in enumerate(ranks.items())}
+    for segment in sorted(children, key=lambda s: (keys[stems[s]], _folded((s,))[2])):
+        below = children[segment]
+        yield from below if len(below) == 1 else _in_order(below, depth + 1)

@@ -1,0 +1,206 @@
+"""The ways in which one shape can become another, and their einops patterns."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import string
+from typing import NamedTuple
+
+import numpy as np
+
+from treekit._core.dtypes import HostArray, Shape
+
+Order = tuple[int, ...]
+Side = tuple[tuple[int, ...], ...]  # Axes, each a product of factors.
+_MAX_RANK = 5
+
+
+class Shuffle(NamedTuple):
+    """Turns a flat index (…, a, b, inner) into (…, b, a, inner)."""
+
+    a: int
+    b: int
+    inner: int = 1
+
+
+class Reading(NamedTuple):
+    """Two tensors have their numbers in one order, once their axes are in these orders."""
+
+    source: Order
+    target: Order
+    flips: bool = False  # A transposed convolution's window may be reversed.
+
+
+class Layout(NamedTuple):
+    sides: tuple[Side, Side]  # The source's axes and the target's.
+    sizes: tuple[int, ...]  # Each factor's length.
+    flipped: tuple[int, ...] = ()
+    labels: tuple[tuple[int, str], ...] = ()  # Factors that have a name of their own.
+
+    def shape(self, side: int) -> Shape:
+        return tuple(math.prod(self.sizes[f] for f in axis) for axis in self.sides[side])
+
+    def view(self, array: HostArray) -> HostArray:
+        """`array` in the target's order, with an axis for each factor."""
+        left, right = ([factor for axis in side for factor in axis] for side in self.sides)
+        array = array.reshape([self.sizes[factor] for factor in left])
+        array = np.flip(array, tuple(map(left.index, self.flipped))) if self.flipped else array
+        return np.asarray(array).transpose([left.index(factor) for factor in right])
+
+    def with_side(self, side: int, axes: Side) -> Layout:
+        return self._replace(sides=(self.sides[0], axes) if side else (axes, self.sides[1]))
+
+    def with_factor(self, size: int, label: str) -> tuple[Layout, int]:
+        factor = len(self.sizes)
+        labels = (*self.labels, (factor, label))
+        return self._replace(sizes=(*self.sizes, size), labels=labels), factor
+
+    def divided(self, factors: tuple[int, ...], outer: int) -> tuple[Layout, Order, Order] | None:
+        """Parts a run of factors where its outer ones multiply to `outer`, if it can be."""
+        for place, factor in enumerate((*factors, -1)):
+            if outer == 1:
+                return self, factors[:place], factors[place:]
+            size = self.sizes[factor]
+            if outer % size == 0:
+                outer //= size
+            elif size % outer:
+                break
+            else:
+                new = len(self.sizes)
+                sizes = (*self.sizes[:factor], outer, *self.sizes[factor + 1 :], size // outer)
+                left, right = (
+                    tuple(_followed(axis, factor, new) for axis in side) for side in self.sides
+                )
+                layout = self._replace(sides=(left, right), sizes=sizes)
+                return layout, factors[: place + 1], (new, *factors[place + 1 :])
+        return None
+
+
+def _followed(axis: Order, factor: int, new: int) -> Order:
+    return tuple(each for f in axis for each in ((f, new) if f == factor else (f,)))
+
+
+def usual_order(rank: int, outputs_first: bool) -> Order:
+    """The axes as JAX has them: the window, the inputs, the outputs."""
+    return (*range(2, rank), 1, 0) if outputs_first and rank > 1 else tuple(range(rank))
+
+
+def in_place(source: Shape, target: Shape) -> Reading:
+    return Reading(tuple(range(len(source))), tuple(range(len(target))))
+
+
+def _ends(lengths: Shape) -> set[int]:
+    return {1, *itertools.accumulate(lengths, operator.mul)}
+
+
+@functools.lru_cache(maxsize=8192)
+def between(
+    source: Shape, target: Shape, reading: Reading, shuffle: Shuffle | None = None
+) -> Layout | None:
+    """None unless one shape's axes are merges of the other's."""
+    if (len(reading.source), len(reading.target)) != (len(source), len(target)):
+        return None
+    ours = tuple(source[axis] for axis in reading.source)
+    theirs = tuple(target[axis] for axis in reading.target)
+    if ours == theirs and shuffle is None:
+        left = tuple((reading.source.index(axis),) for axis in range(len(source)))
+        right = tuple((reading.target.index(axis),) for axis in range(len(target)))
+        return Layout((left, right), ours, tuple(range(len(ours) - 2)) if reading.flips else ())
+    is_nested = _ends(ours) <= _ends(theirs) or _ends(theirs) <= _ends(ours)
+    total = math.prod(ours)
+    if total != math.prod(theirs) or not total or reading.flips or not (is_nested or shuffle):
+        return None
+
+    def deal(layout: Layout, lengths: Shape) -> tuple[Layout, list[Order]] | None:
+        """Deals out the factors of the target's last axis, in runs of these lengths."""
+        runs, rest = [], layout.sides[1][-1]
+        for length in lengths:
+            if (found := layout.divided(rest, length)) is None:
+                return None
+            layout, run, rest = found
+            runs.append(run)
+        return layout, runs
+
+    axes: Side = tuple((axis,) if length > 1 else () for axis, length in enumerate(source))
+    layout = Layout((axes, (tuple(f for axis in reading.source for f in axes[axis]),)), source)
+    if shuffle is not None:
+        outer, remainder = divmod(total, math.prod(shuffle))
+        if remainder or (dealt := deal(layout, (outer, *shuffle))) is None:
+            return None
+        layout, (first, a, b, last) = dealt
+        layout = layout.with_side(1, (first + b + a + last,))
+    if (dealt := deal(layout, theirs)) is None:
+        return None
+    layout, runs = dealt
+    return layout.with_side(1, tuple(runs[reading.target.index(k)] for k in range(len(target))))
+
+
+@functools.lru_cache(maxsize=8192)
+def readings(source: Shape, target: Shape, usual: Reading) -> tuple[Reading, ...]:
+    """Every reading that fits and gives a result of its own, the nearest to `usual` first."""
+
+    def orders(shape: Shape, order: Order) -> list[tuple[int, Order]]:
+        if len(shape) > _MAX_RANK:
+            return [(0, order)]
+        places = itertools.permutations(range(len(shape)))
+        return [(_inversions(p), tuple(order[place] for place in p)) for p in places]
+
+    # The shape with more axes is the one to reorder. A matrix may be transposed as well.
+    is_finer = sum(n > 1 for n in source) >= sum(n > 1 for n in target)
+    ours, theirs = orders(source, usual.source), orders(target, usual.target)
+    if is_finer and len(target) > 2:
+        theirs = theirs[:1]
+    elif not is_finer and len(source) > 2:
+        ours = ours[:1]
+    found: dict[object, Reading] = {}
+    for _, reading in sorted((a + b, Reading(s, t)) for a, s in ours for b, t in theirs):
+        if layout := between(source, target, reading):
+            found.setdefault(_effect(layout), reading)
+    return tuple(found.values())
+
+
+def _inversions(order: Order) -> int:
+    return sum(a > b for a, b in itertools.combinations(order, 2))
+
+
+def _effect(layout: Layout) -> object:
+    """The length and the source's stride of each of the target's factors."""
+    left, right = (
+        [f for axis in side for f in axis if layout.sizes[f] > 1] for side in layout.sides
+    )
+    return tuple(
+        (layout.sizes[f], math.prod(layout.sizes[g] for g in left[left.index(f) + 1 :]))
+        for f in right
+    )
+
+
+@functools.lru_cache(maxsize=8192)
+def pattern(layout: Layout) -> tuple[str, tuple[tuple[str, int], ...], str]:
+    """A rule's `rearrange`, `axes` and `take` for this layout. Each may be empty."""
+    left, right = layout.sides
+    labels = dict(layout.labels)
+    unnamed = sorted({factor for axis in left for factor in axis} - labels.keys())
+    is_plain = all(len(axis) == 1 for axis in left + right)
+    usual = {2: "io", 3: "wio", 4: "hwio"}.get(len(unnamed), "") if is_plain else ""
+    letters = usual or [x for x in string.ascii_lowercase if x not in labels.values()]
+    if not usual:
+        unnamed = [factor for axis in left for factor in axis if factor not in labels]
+    names = {**dict(zip(unnamed, letters)), **labels}
+
+    def spelled(axis: Order) -> str:
+        text = " ".join(names[factor] for factor in axis) or "1"
+        return f"({text})" if len(axis) > 1 else text
+
+    slices = ["::-1" if set(axis) & set(layout.flipped) else ":" for axis in right]
+    take = ", ".join(slices) if layout.flipped else ""
+    if left == right:
+        return "", (), take
+    # The lengths of merged axes are given too, so that the rule has an inverse.
+    known = {factor for factor, label in labels.items() if label == "s"}
+    for axis in left + right:
+        known |= set([factor for factor in axis if factor not in known][:-1])
+    axes = tuple((names[f], layout.sizes[f]) for f in sorted(known) if names[f] != "s")
+    return " -> ".join(" ".join(map(spelled, side)) for side in layout.sides), axes, take

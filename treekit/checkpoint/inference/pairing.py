@@ -1,0 +1,178 @@
+"""Pairs the layers of two models, as an assignment problem among the layers of each size."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treekit._core.dtypes import HostArray, Shape
+from treekit.checkpoint.inference import layouts
+from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.layouts import Reading
+from treekit.checkpoint.inference.words import PLACES, Words, words
+
+Pair = tuple[Layer, Layer]
+IMPOSSIBLE = 1e6
+_MAX_ONE_BY_ONE = 1200  # Past this, whole families are paired first.
+_UNUSUAL = 1.5
+
+
+class Form(NamedTuple):
+    """All that decides whether a layer could stand for another."""
+
+    shape: Shape
+    outputs_first: bool
+    sizes: tuple[tuple[str, int], ...]
+    is_bare: bool
+
+
+def form(layer: Layer) -> Form:
+    sizes = tuple((role, piece.size) for role, piece in layer.tensors.items())
+    return Form(layer.main.shape, layer.outputs_first, sizes, not layer.leaf)
+
+
+def usual_reading(source: Form, target: Form) -> Reading:
+    if source.is_bare and target.is_bare and source.shape == target.shape:
+        return layouts.in_place(source.shape, target.shape)
+    first, second = (layouts.usual_order(len(x.shape), x.outputs_first) for x in (source, target))
+    return Reading(first, second)
+
+
+@functools.lru_cache(maxsize=8192)
+def misfit(source: Form, target: Form) -> float:
+    """0 for layers that fit as their frameworks' conventions say, with the same tensors."""
+    usual = usual_reading(source, target)
+    is_same_role = source.sizes[0][0] == target.sizes[0][0]
+    if not (is_same_role or source.is_bare or target.is_bare):
+        return IMPOSSIBLE
+    ours, theirs = dict(source.sizes), dict(target.sizes)
+    cost = 0.3 * len(ours.keys() ^ theirs.keys())
+    cost += 2 * any(ours[role] != theirs[role] for role in ours.keys() & theirs.keys())
+    if layouts.between(source.shape, target.shape, usual) is None:
+        cost += _UNUSUAL if layouts.readings(source.shape, target.shape, usual) else IMPOSSIBLE
+    is_vector = [sum(length > 1 for length in x.shape) <= 1 for x in (source, target)]
+    return cost + 2 * _UNUSUAL * (is_vector[0] != is_vector[1])
+
+
+def evidence(layer: Layer) -> Words:
+    """The words that can be trusted to mean the same in another model."""
+    return _evidence(layer.family, layer.words, layer.rank <= 1)
+
+
+@functools.lru_cache(maxsize=8192)
+def _evidence(family: Segments, found: Words, is_vector: bool) -> Words:
+    tail = ".".join(family[-2:]).lower()
+    # Numbers may count from 0 or 1, so an ending that has one says nothing.
+    ending = set() if any(char.isdigit() for char in tail) else {f"…{tail}"}
+    ending |= {f"={family[-1]}"} if is_vector and ending and words(*family[-1:]) else set()
+    return (found - PLACES if is_vector else found - {"in"}) | ending
+
+
+def _hints(layer: Layer) -> Words:
+    own = {f"own {word}" for word in words(*layer.skeleton[-1:]) | layer.guessed}
+    place = "repeated" if "#" in "".join(layer.skeleton[:-1]) else "single"
+    return (layer.words & PLACES) | layer.guessed | own | {place, f"table: {layer.is_table}"}
+
+
+def classes(
+    source: Sequence[Layer], target: Sequence[Layer], key: Callable[[int, Layer], Hashable]
+) -> Iterator[tuple[list[Layer], list[Layer]]]:
+    found: dict[Hashable, tuple[list[Layer], list[Layer]]] = {}
+    for side, layers in enumerate((source, target)):
+        for layer in sorted(layers, key=lambda layer: layer.position):
+            group = found.setdefault((layer.main.size, layer.buffer, key(side, layer)), ([], []))
+            group[side].append(layer)
+    return (group for group in found.values() if all(group))
+
+
+def pair(
+    source: Sequence[Layer],
+    target: Sequence[Layer],
+    key: Callable[[int, Layer], Hashable] = lambda side, layer: None,
+) -> list[Pair]:
+    """The likeliest pairs, among layers that have one size and one `key`."""
+    return [found for group in classes(source, target, key) for found in _pair_class(*group)]
+
+
+def _pair_class(source: list[Layer], target: list[Layer]) -> list[Pair]:
+    pairs: list[Pair] = []
+    for unit in (_alone, _by_family, _by_path, _alone):
+        ours, theirs = unit(source), unit(target)
+        if unit is _by_path:
+            pairs += [(ours[k][0], theirs[k][0]) for k in ours if k in theirs]
+        elif ours and theirs and max(len(ours), len(theirs)) <= _MAX_ONE_BY_ONE:
+            pairs += _assign(list(ours.values()), list(theirs.values()))
+            if unit is _alone:
+                return pairs
+        taken = {layer for found in pairs for layer in found}
+        source, target = ([x for x in layers if x not in taken] for layers in (source, target))
+    return pairs + [(s, t) for s, t in zip(source, target) if misfit(form(s), form(t)) < IMPOSSIBLE]
+
+
+def _grouped(
+    layers: Sequence[Layer], key: Callable[[Layer], Hashable]
+) -> dict[Hashable, list[Layer]]:
+    found = collections.defaultdict(list)
+    for layer in layers:
+        found[key(layer)].append(layer)
+    return found
+
+
+_alone = functools.partial(_grouped, key=id)
+_by_family = functools.partial(_grouped, key=lambda layer: (layer.family, form(layer)))
+_by_path = functools.partial(_grouped, key=lambda layer: (layer.path, form(layer)))
+
+
+def _assign(source: list[list[Layer]], target: list[list[Layer]]) -> list[Pair]:
+    """Each unit is a layer, or a family whose members are paired in order."""
+    from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped]  # Slow.
+
+    firsts = [[unit[0] for unit in units] for units in (source, target)]
+    cost = _table(firsts, form, misfit)
+    cost -= _overlap(firsts, evidence) + 0.15 * _overlap(firsts, _hints)
+
+    # Layers that are in as many blocks as each other are likelier to be partners.
+    cost -= 0.8 * np.equal.outer(*map(_repeats, firsts))
+    # A convex cost keeps layers in order wherever nothing else tells them apart.
+    apart = np.subtract.outer(np.arange(len(source)), np.arange(len(target)))
+    cost += 0.5 * (apart / max(cost.shape)) ** 2
+    cost += IMPOSSIBLE * np.not_equal.outer(list(map(len, source)), list(map(len, target)))
+    return [
+        found
+        for row, column in zip(*linear_sum_assignment(cost))
+        if cost[row, column] < IMPOSSIBLE / 2
+        for found in zip(source[row], target[column])
+    ]
+
+
+def _repeats(layers: Sequence[Layer]) -> list[int]:
+    parents = {(layer.skeleton, layer.path[:-1]) for layer in layers}
+    blocks = collections.Counter(skeleton for skeleton, _ in parents)
+    members = collections.Counter(layer.skeleton for layer in layers)
+    return [(blocks if "#" in "".join(x.skeleton[:-1]) else members)[x.skeleton] for x in layers]
+
+
+def _table(
+    layers: list[list[Layer]], key: Callable[[Layer], Form], value: Callable[[Form, Form], float]
+) -> HostArray:
+    keys: list[dict[Form, int]] = [{}, {}]
+    places = [[seen.setdefault(key(x), len(seen)) for x in xs] for seen, xs in zip(keys, layers)]
+    table = np.array([[value(a, b) for b in keys[1]] for a in keys[0]])
+    return table[np.ix_(*places)]
+
+
+def _overlap(layers: list[list[Layer]], tokens: Callable[[Layer], Words]) -> HostArray:
+    """The words that each two layers share, less a little for those that they don't."""
+    sets = [[tokens(layer) for layer in side] for side in layers]
+    common = sorted(frozenset().union(*sets[0]) & frozenset().union(*sets[1]))
+    columns = {word: column for column, word in enumerate(common)}
+    ours, theirs = (np.zeros((len(side), len(common))) for side in sets)
+    for has, side in zip((ours, theirs), sets):
+        for row, found in enumerate(side):
+            has[row, [columns[word] for word in found if word in columns]] = 1
+    lengths = [list(map(len, side)) for side in sets]
+    return np.asarray(ours @ theirs.T - 0.05 * np.add.outer(*lengths))

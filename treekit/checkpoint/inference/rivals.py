@@ -1,0 +1,272 @@
+"""Asks about pairs of layers that could as well have been paired another way.
+
+The assignment weighs every hint. Here only evidence that can be trusted settles a pair.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, shown, tensor_names
+from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, form, misfit
+
+_MAX_STRANDS = 100  # Of one size. Past this they are all in doubt, with no options.
+_MAX_OPTIONS = 36
+
+
+class Strand(NamedTuple):
+    """One pair of layers, and its repeats in other blocks. Either side may be empty."""
+
+    sources: list[Layer]
+    targets: list[Layer]
+    is_whole: bool  # No other layer of this size is in its families.
+
+    @property
+    def length(self) -> int:
+        return max(len(self.sources), len(self.targets))
+
+    @property
+    def is_pair(self) -> bool:
+        return bool(self.sources and self.targets)
+
+    @property
+    def is_namesake(self) -> bool:
+        return (
+            self.is_pair and self.is_whole and all(map(are_namesakes, self.sources, self.targets))
+        )
+
+
+def are_namesakes(source: Layer, target: Layer) -> bool:
+    """Whether the paths are the same, but for a prefix such as `transformer.`."""
+    short, long = sorted((source.path, target.path), key=len)
+    is_suffix = long[len(long) - len(short) :] == short and source.numbers == target.numbers
+    return is_suffix and (len(short) == len(long) or len(short) > 1)
+
+
+def _strands(draft: Draft) -> Iterator[list[Strand]]:
+    """The strands of each size."""
+    pairs = [pair for pair in draft.pairs if pair[1] not in draft.ties]
+    taken = {layer for pair in pairs for layer in pair} | draft.ties.keys()
+    taken |= {draft.loose[layer][0] for layer in taken if layer in draft.loose}
+    rows: list[tuple[Layer | None, Layer | None]] = [p for p in pairs if p[1] not in draft.proven]
+    rows += [(x, None) for x in draft.layers[0] if x not in taken and x not in draft.proven]
+    rows += [(None, x) for x in draft.layers[1] if x not in taken]
+    by_size: dict[object, dict[object, tuple[list[Layer], list[Layer]]]] = {}
+    for row in rows:
+        any_one = next(filter(None, row))
+        strands = by_size.setdefault((any_one.main.size, any_one.buffer), {})
+        key = tuple(layer and (layer.family, form(layer)) for layer in row)
+        for layers, layer in zip(strands.setdefault(key, ([], [])), row):
+            layers += [layer] if layer else []
+    for strands in by_size.values():
+        uses = collections.Counter(
+            (side, xs[0].family, form(xs[0]))
+            for both in strands.values()
+            for side, xs in enumerate(both)
+            if xs
+        )
+        found = [
+            Strand(
+                *both,
+                all(
+                    uses[side, x.family, form(x)] == 1
+                    for side, xs in enumerate(both)
+                    for x in xs[:1]
+                ),
+            )
+            for both in strands.values()
+        ]
+        if all(strand.is_pair for strand in found) or len(found) > _MAX_STRANDS:
+            found = [strand for strand in found if not strand.is_namesake]
+        yield sorted(found, key=lambda s: (not s.targets, (s.targets or s.sources)[0].position))
+
+
+def is_monotonic(pairs: Sequence[Pair]) -> bool:
+    numbers = [target for _, target in sorted((s.numbers, t.numbers) for s, t in pairs)]
+    return numbers == sorted(numbers)
+
+
+class _Judge:
+    def __init__(self, pairs: Sequence[Pair], distrusts_shapes: bool) -> None:
+        runs: dict[tuple[Segments, Segments], list[Pair]] = collections.defaultdict(list)
+        for source, target in pairs:
+            runs[source.skeleton, target.skeleton].append((source, target))
+        self._roles = {key: len({s.family for s, _ in run}) for key, run in runs.items()}
+        self._in_order = {key for key, run in runs.items() if is_monotonic(run)}
+        self._distrusts_shapes = distrusts_shapes
+
+    def may_swap(self, one: Strand, other: Strand) -> bool:
+        pairs = [strand for strand in (one, other) if strand.is_pair]
+        if not pairs or (len(pairs) == 2 and any(strand.is_namesake for strand in pairs)):
+            return False
+        if pairs[0].is_namesake and not _has_the_same_claim(one, other):
+            return False
+        now = [(s, t) for x in (one, other) for s, t in zip(x.sources[:1], x.targets[:1])]
+        swapped = [
+            (s, t)
+            for a, b in ((one, other), (other, one))
+            for s, t in zip(a.sources[:1], b.targets[:1])
+        ]
+        before, after = (
+            sum(misfit(form(s), form(t)) for s, t in pairs) for pairs in (now, swapped)
+        )
+        if after >= IMPOSSIBLE:
+            return False
+        if after < before - 1:
+            return True
+        layers = [layer for pair in now + swapped for layer in pair]
+        are_shapes_sure = not self._distrusts_shapes and all(x.is_orientation_sure for x in layers)
+        if (are_shapes_sure and after > before + 1) or (before == 0 and 0 < after < 1.4):
+            return False
+        if _repeats_settle(one, other):
+            return False
+        return not (_words_settle(one, other) or (len(now) == 2 and self._numbers_settle(*now)))
+
+    def _numbers_settle(self, one: Pair, other: Pair) -> bool:
+        """`norm1` and `norm2` are `LayerNorm_0` and `LayerNorm_1`. `w1` and `w3` may not be."""
+        source, target = one
+        key = (source.skeleton, target.skeleton)
+        if key != (other[0].skeleton, other[1].skeleton) or key not in self._in_order:
+            return False
+        is_convolution = min(len(source.main.shape), len(target.main.shape)) > 2
+        is_norm = source.rank <= 1 and self._roles[key] <= 2
+        return is_convolution or is_norm or source.skeleton[-1:] == target.skeleton[-1:]
+
+
+def _has_the_same_claim(one: Strand, other: Strand) -> bool:
+    """Whether a spare layer is a namesake too, as in `model.fc` and `ema.fc`."""
+    paired, spare = (one, other) if one.is_pair else (other, one)
+    source, target = (spare.sources + paired.sources)[0], (spare.targets + paired.targets)[0]
+    return are_namesakes(source, target) and paired.sources[0].path != paired.targets[0].path
+
+
+def _repeats_settle(one: Strand, other: Strand) -> bool:
+    """A layer that every block has is not one that only some have, unless numbers name them."""
+    if one.length == other.length or not (one.is_whole and other.is_whole):
+        return False
+    both = [(a[0], b[0]) for a, b in zip(one[:2], other[:2]) if a and b]
+    repeats = any(strand.is_pair and strand.length > 1 for strand in (one, other))
+    return repeats and all(a.skeleton != b.skeleton for a, b in both)
+
+
+def _words_settle(one: Strand, other: Strand) -> bool:
+    """Whether words that tell the sources apart tell the targets apart too, and none dissents."""
+    (s1, t1), (s2, t2) = (
+        [evidence(layers[0]) if layers else frozenset() for layers in strand[:2]]
+        for strand in (one, other)
+    )
+    agree = len((s1 - s2) & (t1 - t2)) + len((s2 - s1) & (t2 - t1))
+    dissent = len((s1 - s2) & (t2 - t1)) + len((s2 - s1) & (t1 - t2))
+    return agree > 2 * dissent
+
+
+def questions(draft: Draft, distrusts_shapes: bool) -> list[Question]:
+    judge = _Judge(draft.pairs, distrusts_shapes)
+    # The same layers in another stage have another size, and the same answer.
+    found: dict[object, Question] = {}
+    for strands in _strands(draft):
+        for group, edges in _groups(strands, judge):
+            question = _question(group, edges)
+            families = [[xs[0].family for xs in strand[:2] if xs] for strand in group]
+            first = found.setdefault((repr(families), len(question.options)), question)
+            if first is not question:
+                first.names.extend(question.names)
+                for option, more in zip(first.options, question.options):
+                    option.choices.update(more.choices)
+    return list(found.values())
+
+
+def _groups(
+    strands: list[Strand], judge: _Judge
+) -> Iterator[tuple[list[Strand], set[tuple[int, int]]]]:
+    from scipy.sparse import csgraph  # type: ignore[import-untyped]  # Slow to import.
+
+    if len(strands) > _MAX_STRANDS:
+        yield from [(strands, set())] if any(strand.is_pair for strand in strands) else []
+        return
+    edges = np.zeros((len(strands),) * 2, bool)
+    for (i, one), (j, other) in itertools.combinations(enumerate(strands), 2):
+        edges[i, j] = edges[j, i] = judge.may_swap(one, other)
+    if edges.any():
+        count, labels = csgraph.connected_components(edges)
+        for members in (np.flatnonzero(labels == label) for label in range(count)):
+            if len(members) > 1:
+                among = {(int(i), int(j)) for i, j in np.argwhere(edges[np.ix_(members, members)])}
+                yield [strands[k] for k in members], among
+
+
+def _question(group: list[Strand], edges: set[tuple[int, int]]) -> Question:
+    def spelled(order: Sequence[int], places: Sequence[int]) -> str:
+        pairs = [(group[order[k]].sources, group[k].targets) for k in places if group[k].targets]
+        return ", ".join(f"{shown(s[0]) if s else 'nothing'} -> {shown(t[0])}" for s, t in pairs)
+
+    places = range(len(group))
+    options = [Option(spelled(places, places[:8]) + (", …" if group[8:] else ""), Choices())]
+    options += _rotations(group)
+    for i, j in sorted(edges):
+        if i < j and group[i].length != group[j].length:
+            options += _swap_where_both_are(group[i], group[j])
+    edges = {(i, j) for i, j in edges if group[i].length == group[j].length}
+    for order in _orders(len(group), edges):
+        moved = [k for k in places if order[k] != k]
+        partners = {
+            target: source
+            for k in moved
+            for target, source in itertools.zip_longest(group[k].targets, group[order[k]].sources)
+            if target
+        }
+        options.append(Option(spelled(order, moved), Choices(partners)))
+    text = "Which layer is which? Their shapes are alike, and their names don't settle it."
+    return Question(text, tensor_names(x for strand in group for x in strand.targets), options)
+
+
+def _swap_where_both_are(one: Strand, other: Strand) -> Iterator[Option]:
+    """Swaps two layers in the blocks that have both."""
+    if not (one.is_pair and other.is_pair):
+        return
+    side = int(bool(one.targets[0].block))
+    fellows = {pair[side].repeat: pair for pair in zip(*other[:2])}
+    partners: dict[Layer, Layer | None] = {}
+    for pair in zip(*one[:2]):
+        if fellow := fellows.get(pair[side].repeat):
+            partners |= {pair[1]: fellow[0], fellow[1]: pair[0]}
+    if partners:
+        first, second = list(partners)[:2]
+        yield Option(f"{shown(first)} and {shown(second)} change places", Choices(partners))
+
+
+def _orders(count: int, edges: set[tuple[int, int]]) -> list[tuple[int, ...]]:
+    """Other orders, those that move the least first."""
+    if count <= 6:
+        orders = list(itertools.permutations(range(count)))[1:]
+    else:
+        orders = [tuple({i: j, j: i}.get(k, k) for k in range(count)) for i, j in edges if i < j]
+    orders = [
+        order for order in orders if all(i == j or (i, j) in edges for i, j in enumerate(order))
+    ]
+    orders.sort(key=lambda order: (sum(abs(i - j) for i, j in enumerate(order)), order[::-1]))
+    return orders[:_MAX_OPTIONS]
+
+
+def _rotations(group: list[Strand]) -> Iterator[Option]:
+    """Where one model numbers its layers straight through, an odd one may come first or last."""
+    pairs = [strand for strand in group if strand.is_pair]
+    longest = max(strand.length for strand in pairs)
+    for side, odd in itertools.product((0, 1), [s for s in pairs if s.length < longest]):
+        ours, theirs = (
+            sorted((x for strand in pairs for x in strand[:2][k]), key=lambda x: x.position)
+            for k in (side, 1 - side)
+        )
+        if len({layer.family for layer in theirs}) == 1:
+            moved = odd[:2][side]
+            others = [layer for layer in ours if layer not in moved]
+            for place, order in (("first", moved + others), ("last", others + moved)):
+                if order != ours:
+                    partners = dict(zip(order, theirs) if side else zip(theirs, order))
+                    yield Option(f"{shown(moved[0])} comes {place}", Choices({**partners}))

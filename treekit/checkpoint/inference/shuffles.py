@@ -1,0 +1,154 @@
+"""Asks about orders within one axis. No shape shows them, but they are known to differ."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+
+from treekit.checkpoint.inference.arrangements import is_convolution, is_transposed_convolution
+from treekit.checkpoint.inference.conventions import outputs
+from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
+from treekit.checkpoint.inference.fusions import head_counts, known_heads, named_parts
+from treekit.checkpoint.inference.layers import Layer
+from treekit.checkpoint.inference.layouts import Shuffle
+from treekit.checkpoint.inference.pairing import Pair
+from treekit.checkpoint.inference.words import words
+
+_MAX_GUESSES = 4  # At a number of heads or of channels.
+
+
+def questions(draft: Draft, families: list[list[Pair]]) -> Iterator[Question]:
+    heads = known_heads([layer for family in families for layer in family[0]])
+    yield from _feature_maps(draft, families)
+    yield from _interleaved(families, heads)
+    yield from _rotary(draft, families, heads)
+
+
+def _width(pair: Pair) -> int:
+    return outputs(min(pair, key=lambda layer: layer.rank))
+
+
+def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question]:
+    """A matrix that reads or writes a flattened map has the map's order: channels first or last."""
+    convolutions = [family[0] for family in families if is_convolution(*family[0])]
+    convolutions = [(s, t) for s, t in convolutions if s.outputs_first != t.outputs_first]
+    if not convolutions:
+        return
+    convolutions.sort(key=lambda pair: -pair[0].position)
+    is_source_first = convolutions[0][0].outputs_first
+    rank = len(convolutions[0][0].main.shape) - 2
+    channels = [(s if is_source_first else t).main.shape[:2] for s, t in convolutions]
+    has_decoder = any(is_transposed_convolution(*pair) for pair in convolutions)
+    # Widths that a plain vector has: a convolution's, a norm's, or a table's.
+    plain = {length for both in channels for length in both}
+    matrices = []
+    for layer in draft.layers[0]:
+        if len(layer.main.shape) == 2 and not (layer.is_table or layer.buffer):
+            matrices.append(layer)
+        elif not layer.buffer:
+            plain.update(layer.main.shape)
+    written = collections.Counter(map(outputs, matrices))
+    read = collections.Counter(layer.main.size // max(1, outputs(layer)) for layer in matrices)
+
+    for family in families:
+        source = family[0][0]
+        is_repeated = len({s.path[:-1] for s, _ in family}) > 1
+        if (
+            source not in matrices
+            or is_repeated
+            or ("mlp" in words(*source.skeleton[-2:-1]) and "#" in "".join(source.skeleton[:-2]))
+        ):
+            continue
+        columns = outputs(source)
+        rows = source.main.size // columns
+        ends = [("inputs", rows, columns)] if read[rows] > written[rows] else []
+        ends += [("outputs", columns, 1)] if written[columns] > read[columns] else []
+        for end, length, inner in [each for each in ends if each[1] not in plain]:
+            counts = (
+                [both[0] for both in channels]
+                if inner > 1 or end == "inputs"
+                else sorted(plain, reverse=True)
+            )
+            counts = [c for c in dict.fromkeys(counts) if 1 < c < length and length % c == 0]
+            even = [c for c in counts if round((length // c) ** (1 / rank)) ** rank == length // c]
+            if end == "outputs":
+                counts = even = [c for c in even if c > 3 and any(c in both for both in channels)]
+            options = []
+            for count in list(dict.fromkeys(even + counts))[:_MAX_GUESSES]:
+                a, b = (count, length // count)[:: 1 if is_source_first else -1]
+                shuffles = {target: Shuffle(a, b, inner) for _, target in family}
+                text = f"its {end} are reordered, as a map of {count} channels"
+                options.append(Option(text, Choices(shuffles=shuffles)))
+            if options:
+                is_likely = (
+                    has_decoder if end == "outputs" else "#" not in "".join(source.skeleton[:-1])
+                )
+                options.insert(int(is_likely), Option(f"its {end} stay in order", Choices()))
+                text = f"Are its {end} a flattened map? The channels are first in only one model."
+                names = (
+                    [t.main.name for _, t in family]
+                    if end == "inputs"
+                    else tensor_names(t for _, t in family)
+                )
+                yield Question(text, names, options)
+
+
+def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Question]:
+    """Two layers may both be fused, and yet not in the same way."""
+    groups: dict[tuple[tuple[str, ...], int], list[Layer]] = collections.defaultdict(list)
+    for family in families:
+        source, target = family[0]
+        parts = named_parts(source) or named_parts(target)
+        is_whole = not (source.main.cut or target.main.cut) and min(source.rank, target.rank) > 1
+        is_alike = source.path[-1:] == target.path[-1:] and source.rank == target.rank
+        if parts and is_whole and not is_alike:
+            groups[parts, _width(family[0])] += [target for _, target in family]
+    for (parts, width), targets in groups.items():
+        options = [Option("in the same order", Choices())]
+        counts = [width // 2] if "gate" in parts else head_counts(width // len(parts), heads)
+        for count in counts[:_MAX_GUESSES] if width % len(parts) == 0 else ():
+            for whose, a, b in (("source", count, len(parts)), ("target", len(parts), count)):
+                shuffles = dict.fromkeys(targets, Shuffle(a, b, width // (a * b)))
+                text = f"only the {whose} has them within each of {count} groups"
+                options.append(Option(text, Choices(shuffles=shuffles)))
+        text = f"Do both models fuse {', '.join(parts)} alike?"
+        yield Question(text, tensor_names(targets), options)
+
+
+def _has_positions(layers: Sequence[Layer]) -> bool:
+    weights = [layer for layer in layers if not layer.buffer]
+    tables = {layer.main.shape for layer in weights if layer.is_table}
+    return len(tables) > 1 or any(layer.words & {"pos", "relative"} for layer in weights)
+
+
+def _rotary(draft: Draft, families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Question]:
+    """Rotary embeddings pair a head's features as neighbours or as halves, and have no weights."""
+
+    def is_rotated(layer: Layer) -> bool:
+        own = words(*layer.skeleton[-1:]) | layer.guessed
+        return layer.rank > 1 and bool(own & {"q", "k", "qkv", "qk", "kv"})
+
+    def is_same_code(source: Layer, target: Layer) -> bool:
+        return source.path[-2:] == target.path[-2:] and not (source.main.cut or target.main.cut)
+
+    rotated = [family for family in families if any(map(is_rotated, family[0]))]
+    if all(is_same_code(*family[0]) for family in rotated) or any(
+        map(_has_positions, draft.layers)
+    ):
+        return
+    apart = [family for family in rotated if not any(map(named_parts, family[0]))]
+    # The shuffle goes with the layer that is named, whatever its partner turns out to be.
+    layers = [next(filter(is_rotated, pair)) for family in apart for pair in family]
+    widths = {_width(family[0]) for family in apart} or {1}
+    sizes = [max(widths) // count for count in [*head_counts(max(widths), heads), 1]]
+    sizes = [size for size in sizes if size > 2 and size % 2 == math.gcd(*widths) % size == 0]
+    options = [Option("they pair them alike, or have none", Choices())]
+    for size in sizes[:_MAX_GUESSES]:
+        for whose, a, b in (("source", 2, size // 2), ("target", size // 2, 2)):
+            text = f"only the {whose} pairs halves, in heads of {size}"
+            options.append(Option(text, Choices(shuffles=dict.fromkeys(layers, Shuffle(a, b)))))
+    text = (
+        "Do the models' rotary embeddings pair features alike? Some pair neighbours, some halves."
+    )
+    yield Question(text, tensor_names(t for family in rotated for _, t in family), options)

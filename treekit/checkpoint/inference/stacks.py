@@ -1,0 +1,113 @@
+"""Finds layers that are stacked along an axis, as by `scan` or `vmap`, and takes them apart."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from treekit.checkpoint.inference.layers import Layer, Segments
+
+_MAX_LENGTH = 4096
+Sizes = collections.Counter[int]
+Stacks = dict[Layer, int]  # The axis along which each is stacked.
+
+
+def _sizes(layers: Iterable[Layer]) -> Sizes:
+    return Sizes(p.size for layer in layers if not layer.buffer for p in layer.tensors.values())
+
+
+def unstack(source: list[Layer], target: list[Layer]) -> None:
+    models = (source, target)
+    # Where both are stacked, the sizes agree already, but an axis would pass for a window.
+    plain = [_plainly_stacked(layers) for layers in models]
+    for layers, stacks in zip(models, plain) if all(plain) else ():
+        _take_apart(layers, stacks)
+    for _ in ("layers", "experts"):
+        counts = list(map(len, models))
+        for layers, other in (models, models[::-1]):
+            _take_apart(layers, _stacked(layers, _sizes(other)))
+        if counts == list(map(len, models)):
+            break
+
+
+def _take_apart(layers: list[Layer], stacks: Stacks) -> None:
+    # The index goes where a list of blocks would have it: after the modules that hold only stacks.
+    below: dict[Segments, list[int]] = collections.defaultdict(lambda: [0, 0])
+    for layer in layers if stacks else ():
+        for end in range(len(layer.path) + 1 if not layer.buffer else 0):
+            below[layer.path[:end]][layer in stacks] += 1
+
+    def parts(layer: Layer) -> Iterator[Layer]:
+        above = [below[layer.path[:end]] for end in range(len(layer.path))]
+        if outermost := next((counts for counts in above if not counts[0]), None):
+            depth = max(end for end, counts in enumerate(above) if counts == outermost)
+        else:  # It lies among other layers. Stacks that are siblings share an index.
+            depth = len(above) - bool(above and above[-1][1] > 1)
+        for index in range(layer.main.shape[stacks[layer]]):
+            path = (*layer.path[:depth], str(index), *layer.path[depth:])
+            tensors = {role: p.layer(stacks[layer], index) for role, p in layer.tensors.items()}
+            yield dataclasses.replace(layer, path=path, tensors=tensors)
+
+    layers[:] = [part for x in layers for part in (parts(x) if x in stacks else [x])]
+
+
+def _length(layers: Iterable[Layer], axis: int) -> int:
+    """The length that every tensor has along `axis`, or 0."""
+    found = set()
+    for layer in layers:
+        found |= {p.shape[axis] if len(p.shape) > 1 else 0 for p in layer.tensors.values()}
+        if len(found) > 1:
+            return 0
+    length = found.pop()
+    return length if 1 < length <= _MAX_LENGTH else 0
+
+
+def _subtrees(layers: Sequence[Layer], taken: Stacks) -> Iterator[list[Layer]]:
+    """From the root down, with every repeat of a subtree together. Skips what is `taken`."""
+    for depth in range(max((len(layer.path) for layer in layers), default=0) + 1):
+        groups: dict[Segments, list[Layer]] = collections.defaultdict(list)
+        for layer in layers:
+            if len(layer.path) >= depth and layer not in taken and not layer.buffer:
+                is_own = len(layer.path) == depth
+                groups[layer.family if is_own else layer.skeleton[:depth]].append(layer)
+        yield from groups.values()
+
+
+def _plainly_stacked(layers: Sequence[Layer]) -> Stacks:
+    def is_telling(layer: Layer) -> bool:
+        return layer.rank == 2 if layer.is_norm else layer.rank == 3 and "expert" in layer.words
+
+    stacks: Stacks = {}
+    for group in _subtrees(layers, stacks) if any(map(is_telling, layers)) else ():
+        axis = next((axis for axis in (0, 1) if _length(group, axis)), None)
+        if axis is not None and any(map(is_telling, group)) and max(x.rank for x in group) > 2:
+            stacks |= dict.fromkeys(group, axis)
+    return stacks
+
+
+def _stacked(layers: Sequence[Layer], theirs: Sizes) -> Stacks:
+    """The subtrees whose layers, once apart, have more partners of their size."""
+    stacks: Stacks = {}
+    ours = _sizes(layers)
+    for group in _subtrees(layers, stacks) if theirs - ours else ():
+        whole = _sizes(group)
+        for axis in (0, 1):
+            if length := _length(group, axis):
+                apart = Sizes({size // length: n * length for size, n in whole.items()})
+                gain = ((ours - whole + apart) & theirs).total() - (ours & theirs).total()
+                # Layers that share an axis are a hint already. One alone needs every partner.
+                is_alone = len({layer.family for layer in group}) == 1
+                spare = theirs - (ours - whole)
+                if gain > 0 and (apart <= spare if is_alone else 4 * gain >= apart.total()):
+                    ours = ours - whole + apart
+                    stacks |= dict.fromkeys(group, axis)
+                    break
+    # A fused layer has no partner of its size either way, so it follows its siblings.
+    beside = {x.skeleton[:-1]: (axis, x.main.shape[axis]) for x, axis in stacks.items()}
+    for layer in layers if stacks else ():
+        axis, length = beside.get(layer.skeleton[:-1], (0, -1))
+        is_spare = layer not in stacks and ours[layer.main.size] > theirs[layer.main.size]
+        if is_spare and layer.rank > 2 and _length([layer], axis) == length:
+            stacks[layer] = axis
+    return stacks

@@ -1,0 +1,189 @@
+"""Pairs tensors by their values, where the target holds the source's own weights."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.dtypes import HostArray
+from treekit.checkpoint._entry import Entry
+from treekit.checkpoint.inference import layouts, pairing
+from treekit.checkpoint.inference.draft import Choices, Draft, layout_of, shared_roles
+from treekit.checkpoint.inference.fusions import cut_up, divisors
+from treekit.checkpoint.inference.layers import Layer
+from treekit.checkpoint.inference.layouts import Layout, Reading, Shuffle
+from treekit.checkpoint.inference.pieces import Piece
+
+_LEAST_SHARE = 0.2  # If fewer of the target's tensors are found, it holds other weights.
+_SAMPLES = 16
+
+
+class Fingerprint(NamedTuple):
+    """The same for the same numbers in any order."""
+
+    size: int
+    total: int
+    squares: int
+    is_varied: bool
+
+
+class Values:
+    """Reads both models in the narrowest float that either has, and keeps two tensors of each."""
+
+    def __init__(self, source: Mapping[str, Entry], target: Mapping[str, Entry]) -> None:
+        present = {entry.data.dtype for model in (source, target) for entry in model.values()}
+        narrow = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
+        self._dtype = next((dtype for dtype in narrow if dtype in present), np.dtype(np.float32))
+        self._models = (source, target)
+        self._read = [functools.lru_cache(2)(functools.partial(self._bits, k)) for k in (0, 1)]
+        self._fingerprints: dict[tuple[int, Piece], Fingerprint] = {}
+
+    def _bits(self, side: int, name: str) -> HostArray:
+        array = self._models[side][name].data.read()
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = np.asarray(array.real, self._dtype, order="C")
+        return rounded.view(f"u{self._dtype.itemsize}")
+
+    def has(self, side: int, layer: Layer) -> bool:
+        names = [piece.name for piece in layer.tensors.values()]
+        return not layer.buffer and all(name in self._models[side] for name in names)
+
+    def fingerprint(self, side: int, piece: Piece) -> Fingerprint:
+        if (side, piece) not in self._fingerprints:
+            bits = piece.view(self._read[side](piece.name))
+            total = squares = 0
+            for each in np.nditer(
+                bits,
+                ["external_loop", "buffered", "zerosize_ok"],
+                op_dtypes=[np.uint64],
+                buffersize=2**16,
+            ):
+                block = np.asarray(each)
+                total, squares = total + int(block.sum()), squares + int(block @ block)
+            is_varied = bool(bits.size and bits.min() != bits.max())
+            self._fingerprints[side, piece] = Fingerprint(
+                bits.size, total, squares % 2**64, is_varied
+            )
+        return self._fingerprints[side, piece]
+
+    def varied(self, side: int, layers: Sequence[Layer]) -> set[Fingerprint]:
+        pieces = [p for layer in layers if self.has(side, layer) for p in layer.tensors.values()]
+        pieces.sort(key=lambda piece: piece.name)  # So that a stack is read once.
+        return {found for p in pieces if (found := self.fingerprint(side, p)).is_varied}
+
+    def key(self, side: int, layer: Layer) -> Fingerprint | None:
+        if not self.has(side, layer):
+            return None
+        pieces = [layer.main, *(layer.tensors[role] for role in sorted(layer.tensors))]
+        found = [self.fingerprint(side, piece) for piece in pieces]
+        return next((each for each in found if each.is_varied), found[0])
+
+    def agree(self, source: Piece, target: Piece, layout: Layout | None) -> bool:
+        if layout is None or self.fingerprint(0, source) != self.fingerprint(1, target):
+            return False
+        ours = layout.view(source.view(self._read[0](source.name)))
+        theirs = target.view(self._read[1](target.name))
+        spread = np.linspace(0, ours.size - 1, min(ours.size, _SAMPLES)).astype(int)
+        is_likely = np.array_equal(ours.flat[spread], theirs.flat[spread])
+        return is_likely and np.array_equal(ours, theirs.reshape(ours.shape))
+
+
+def pair_by_values(draft: Draft, values: Values) -> bool:
+    """Pairs what the values can, and the rest by names. Does nothing if they are unrelated."""
+    theirs = values.varied(1, draft.layers[1])
+    if not theirs or len(theirs & values.varied(0, draft.layers[0])) < _LEAST_SHARE * len(theirs):
+        return False
+    _pair(draft, values, draft.layers)
+    loose = draft.loosen()
+    _pair(draft, values, loose)
+
+    # What is left is a copy of a tensor that has a partner, or else it differs.
+    originals = {values.key(0, s): s for s, t in draft.pairs if t in draft.proven}
+    for layer in _unpaired(draft, loose)[1]:
+        source = originals.get(values.key(1, layer))
+        if source and not (source.main.cut or source.main.axes):
+            _prove(draft, values, source, layer, [])
+    draft.proven |= {layer for layer in loose[0] if values.key(0, layer) in originals}
+    draft.pair_the_rest(*_unpaired(draft, loose))
+    return True
+
+
+def _unpaired(draft: Draft, models: Sequence[list[Layer]]) -> list[list[Layer]]:
+    taken = {layer for pair in draft.pairs for layer in pair} | draft.proven
+    return [[layer for layer in layers if layer not in taken] for layers in models]
+
+
+def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
+    known = [values.varied(side, layers) for side, layers in enumerate(models)]
+    strangers = [
+        [
+            x
+            for x in layers
+            if (key := values.key(side, x)) and key.is_varied and key not in known[1 - side]
+        ]
+        for side, layers in enumerate(models)
+    ]
+    fusions = cut_up(
+        strangers, lambda side, piece: values.fingerprint(side, piece) in known[1 - side]
+    )
+    parts = {whole: layers for fusion in fusions for whole, layers in fusion.parts.items()}
+    for side, layers in enumerate(models):
+        layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
+        values.varied(side, layers)
+
+    recent: list[tuple[Reading, Shuffle | None]] = []
+    pairs = pairing.pair(models[0], models[1], values.key)
+    for source, target in sorted(pairs, key=lambda p: (p[0].main.name, p[1].main.name)):
+        if values.key(1, target) is None:
+            draft.add([(source, target)] if target.buffer else [])
+        else:
+            _prove(draft, values, source, target, recent)
+
+
+def _prove(
+    draft: Draft,
+    values: Values,
+    source: Layer,
+    target: Layer,
+    recent: list[tuple[Reading, Shuffle | None]],
+) -> None:
+    """Pairs two layers if some layout gives the target's values. `recent` ones are tried early."""
+    roles = [(source.tensors[a], target.tensors[b]) for a, b in shared_roles(source, target)]
+    if any(values.fingerprint(0, a) != values.fingerprint(1, b) for a, b in roles):
+        return
+    usual = pairing.usual_reading(pairing.form(source), pairing.form(target))
+    for reading, shuffle in itertools.chain([(usual, None)], recent, _ways(*roles[0], usual)):
+        choices = Choices({target: source}, {target: reading}, {target: shuffle} if shuffle else {})
+        laid = (layout_of(source, target, a, b, choices, a is source.main) for a, b in roles)
+        if all(values.agree(*pieces, layout) for pieces, layout in zip(roles, laid)):
+            if (reading, shuffle) not in recent:
+                recent[:] = [(reading, shuffle), *recent[:7]]
+            draft.choices.update(choices)
+            if any(values.fingerprint(1, piece).is_varied for _, piece in roles):
+                draft.proven |= {source, target}
+            return
+
+
+def _ways(source: Piece, target: Piece, usual: Reading) -> Iterator[tuple[Reading, Shuffle | None]]:
+    """Every order of the axes; then with a reversed window; then with one axis shuffled."""
+    readings = layouts.readings(source.shape, target.shape, usual)
+    yield from ((reading, None) for reading in readings)
+    yield from ((reading._replace(flips=True), None) for reading in readings)
+    for reading in dict.fromkeys([usual, *readings[:2]]):
+        lengths = min(
+            [source.shape[axis] for axis in reading.source],
+            [target.shape[axis] for axis in reading.target],
+            key=len,
+        )
+        for axis in reversed(range(len(lengths))):
+            after = math.prod(lengths[axis + 1 :])
+            for a in divisors(lengths[axis])[1:]:
+                for b in divisors(lengths[axis] // a)[1:]:
+                    for inner in divisors(lengths[axis] // (a * b)):
+                        yield reading, Shuffle(a, b, inner * after)
