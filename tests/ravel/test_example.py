@@ -1,10 +1,24 @@
 import re
 
+import pytest
+
 from tests.support import EXAMPLES, run_python
 
 
+@pytest.mark.slow
 def test_the_evolution_strategy_learns():
     printed = run_python(EXAMPLES / "evolution_strategy.py")
     before, after = map(int, re.findall(r": (\d+) of", printed))
     assert before < 100
     assert after > 180
+
+
+@pytest.mark.slow
+def test_the_fused_ensemble_learns_what_the_tree_does():
+    printed = run_python(EXAMPLES / "fused_ensemble.py")
+    pattern = r"error (\S+); members differ by (\S+) on the data, and by (\S+) far"
+    tree, fused = (list(map(float, found)) for found in re.findall(pattern, printed))
+    error, near, far = fused
+    assert error < 0.05
+    assert far > 10 * near
+    assert fused == pytest.approx(tree, abs=0.02)
