@@ -136,7 +136,7 @@ def test_what_compile_built_outlasts_other_layouts_and_other_batches(name):
     with strategies.forced(name):
         layout = tk.Layout(tree).compile()
     ravel_other_trees()
-    for rows in range(100):
+    for rows in range(140):
         layout(np.zeros((rows, layout.size), np.float32))
     gc.collect()
     with strategies.forced(name), compilations() as events:

@@ -27,24 +27,28 @@ _THREADED_BYTES = 1 << 25
 
 def join(segments: Segments, leaves: Sequence[Array], leading: Shape, as_made: bool) -> HostArray:
     """A new vector. `as_made` says that the leaves have exactly the segments' shapes and dtypes."""
-    only_copies = as_made and segments.is_uniform
-    if only_copies and segments.size * segments.dtype.itemsize < SMALL_BYTES:
-        # The buffer protocol is three times as quick as np.asarray on small JAX arrays.
-        try:
-            joined = bytearray().join(leaves)  # type: ignore[arg-type]
-        except (TypeError, BufferError):  # a leaf with strides, or a dtype that buffers lack
-            pass
-        else:
-            joined += bytes(segments.padding * segments.dtype.itemsize)
-            return np.frombuffer(joined, segments.dtype)
-    vector = aligned_empty((*leading, segments.size), segments.dtype)
-    if only_copies:
+    dtype, dtypes = segments.dtype, set(segments.leaf_dtypes) if as_made else set()
+    is_plain = segments.is_uniform or segments.encoding == "numbers"
+    if len(dtypes) == 1 and is_plain and segments.size * dtype.itemsize < SMALL_BYTES:
+        vector = cast(end_to_end(leaves), dtype)
+        return np.append(vector, np.zeros(segments.padding, dtype)) if segments.padding else vector
+    vector = aligned_empty((*leading, segments.size), dtype)
+    if as_made and segments.is_uniform:
         _copy_each(views(segments, vector, range(len(leaves))), leaves, vector.nbytes)
     else:
         for leaf, cut in zip(leaves, segments.cuts):
             vector[..., cut] = encode(segments, leaf, leading)
     vector[..., segments.offsets[-1] :] = 0
     return vector
+
+
+def end_to_end(arrays: Sequence[Array]) -> HostArray:
+    """Small arrays of one dtype, flattened and joined."""
+    try:
+        # The buffer protocol is three times as quick as np.asarray on small JAX arrays.
+        return np.frombuffer(bytearray().join(arrays), arrays[0].dtype)  # type: ignore[arg-type]
+    except (TypeError, BufferError):  # an array with strides, or a dtype that buffers lack
+        return np.concatenate(list(map(np.asarray, arrays)), axis=None)
 
 
 def encode(segments: Segments, leaf: Array, leading: Shape) -> HostArray:
@@ -56,16 +60,17 @@ def encode(segments: Segments, leaf: Array, leading: Shape) -> HostArray:
     array = array.reshape(shape)
     if is_paired(array.dtype, segments.encoding):
         array = np.ascontiguousarray(array).view(float_format(array.dtype).dtype)
-    return cast(array, segments.dtype)
+    return array if array.dtype == segments.dtype else cast(array, segments.dtype)
 
 
 def views(segments: Segments, vector: HostArray, indices: Sequence[int]) -> list[HostArray]:
     """The leaves at `indices` as the vector holds them, in its own dtype and memory."""
-    cuts, held = segments.cuts, segments.held
+    places = segments.places
+    if len(indices) < len(places):
+        places = [places[index] for index in indices]
     if vector.ndim == 1:
-        return [vector[cuts[i]].reshape(held[i].shape) for i in indices]
-    leading = vector.shape[:-1]
-    return [vector[..., cuts[i]].reshape(leading + held[i].shape) for i in indices]
+        return [vector[cut].reshape(shape) for cut, shape in places]
+    return [vector[..., cut].reshape(vector.shape[:-1] + shape) for cut, shape in places]
 
 
 def cut(

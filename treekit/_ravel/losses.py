@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -13,8 +14,10 @@ from treekit._core.casts import Loss, find_loss, find_losses, is_exact_cast
 from treekit._core.dtypes import Array, DType, canonical, dtype_kind, is_inexact, value_range
 from treekit._core.errors import Fault, LossNotice, raise_faults
 from treekit._core.leaves import LeafType
-from treekit._ravel import device, strategy
+from treekit._ravel import device, host, strategy
 from treekit._ravel.segments import PathOf, Segments, as_held, is_paired, kept
+
+_FEW = 4096  # elements, which cost less to check than the call does
 
 
 def check_leaves(
@@ -39,7 +42,7 @@ def check_leaves(
     suspects = {
         index: _pairs(leaf, on_host) if is_paired(leaf.dtype, encoding) else leaf
         for index, leaf in enumerate(leaves if risky else ())
-        if leaf.dtype in risky and leaf.size
+        if leaf.dtype in risky and 0 not in leaf.shape
     }
     unseen = [index for index, leaf in suspects.items() if compat.is_tracer(leaf)]
     faults: list[Fault] = []
@@ -94,8 +97,10 @@ def check_vector(segments: Segments, vector: Array, restore: bool, path_of: Path
     parts: Sequence[Array] = ()
     if isinstance(vector, np.ndarray) or on_host:
         values = np.asarray(vector)
-        is_all_one = len(indices) == len(segments.types) and len(set(targets.values())) == 1
-        if is_all_one and find_loss(values, targets[0]) is None:
+        # Floats usually fit, and then one look at the whole vector is the quickest way to know.
+        target, *others = set(targets.values())
+        is_most = values.size < _FEW or 2 * len(indices) >= len(segments.types)
+        if is_most and not others and is_inexact(target) and find_loss(values, target) is None:
             return
         parts = [values[..., segments.cuts[index]] for index in indices]
     elif indices:
@@ -145,16 +150,17 @@ def _find(
 ) -> dict[int, Loss]:
     if on_host:
         # A check has a fixed cost, so small arrays are first checked all together.
-        small = collections.defaultdict(list)
-        arrays = {index: np.asarray(array) for index, array in arrays.items()}
+        small, cleared = collections.defaultdict(list), set()
         for index, array in arrays.items():
-            if array.size < 4096:
+            if math.prod(array.shape) < _FEW:
                 small[array.dtype, targets[index]].append(index)
         for (_, target), indices in small.items():
-            together = np.concatenate([arrays[index] for index in indices], axis=None)
+            together = host.end_to_end([arrays[index] for index in indices])
             if find_loss(together, target, exact=exact) is None:
-                for index in indices:
-                    del arrays[index]
+                cleared.update(indices)
+        arrays = {i: np.asarray(array) for i, array in arrays.items() if i not in cleared}
+    if not arrays:
+        return {}
     dtypes = [targets[index] for index in arrays]
     found = find_losses(list(arrays.values()), dtypes, exact=exact, fetch=device.fetch)
     return {index: loss for index, loss in zip(arrays, found) if loss is not None}

@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Concatenate, Literal, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import numpy as np
 from jax.sharding import Sharding
@@ -27,7 +27,7 @@ PathOf = Callable[[int], Path]
 Encoding = Literal["numbers", "real", "bytes"]
 """What the vector holds. With "real", a complex number takes two places: real, then imaginary."""
 
-_MOST_KEPT = 64
+_MOST_KEPT = 128
 _lock = threading.Lock()
 _in_use: weakref.WeakValueDictionary[Hashable, Segments] = weakref.WeakValueDictionary()
 
@@ -62,6 +62,7 @@ class Segments:
         self.offsets = [0, *itertools.accumulate(self.counts)]
         self.padding = size - self.offsets[-1]
         self.cuts = list(map(slice, self.offsets, self.offsets[1:]))
+        self.places = [(cut, leaf.shape) for cut, leaf in zip(self.cuts, self.held)]
         self.jax_indices = [i for i, t in enumerate(types) if t.kind == "jax"]
         self.numpy_indices = [i for i, t in enumerate(types) if t.kind != "jax"]
         self.scalar_indices = [i for i, t in enumerate(types) if t.kind == "numpy scalar"]
@@ -69,7 +70,7 @@ class Segments:
         """Whether every leaf has the vector's dtype, so that nothing is cast."""
         wide = [types.index(t) for t in held if t.kind == "jax" and _is_wide(t.dtype)]
         self._needs_x64 = wide or ([0] if types and not is_numpy and _is_wide(dtype) else [])
-        self._kept: dict[Hashable, object] = {}
+        self._kept: dict[Hashable, Any] = {}
         self._pinned: set[Hashable] = set()
 
     @classmethod
@@ -118,7 +119,7 @@ def kept(make: Callable[Concatenate[Segments, P], R]) -> Callable[Concatenate[Se
 
     def get(segments: Segments, /, *arguments: P.args, **_: P.kwargs) -> R:
         key = (make, arguments)
-        found = segments._kept.get(key)
+        found: R | None = segments._kept.get(key)
         if found is None:
             found = make(segments, *arguments, **_)
             with _lock:
@@ -126,7 +127,7 @@ def kept(make: Callable[Concatenate[Segments, P], R]) -> Callable[Concatenate[Se
                 if len(spare) >= _MOST_KEPT:
                     del segments._kept[spare[0]]
                 found = segments._kept.setdefault(key, found)
-        return cast(R, found)
+        return found
 
     return get
 

@@ -44,8 +44,10 @@ def to_leaves(segments: Segments, given: object, force: bool | None, path_of: Pa
     return leaves
 
 
-def read_numbers(given: object, noun: str) -> Array:
+def read_numbers(given: Any, noun: str) -> Array:
     """What a caller passed as a vector or a matrix, as a NumPy or JAX array."""
+    if type(given) in compat.CONCRETE_ARRAY_TYPES and not given.is_deleted():
+        return given  # type: ignore[no-any-return]
     if is_shaped(given) and (fault := reading_fault(given, None)):
         raise_faults([fault._replace(cause=f"the {noun}: {fault.cause}")])
     try:
