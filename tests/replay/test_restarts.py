@@ -1,9 +1,11 @@
+import contextlib
+import threading
 import time
 
 import pytest
 
 import treekit as tk
-from tests.replay.common import TIMEOUT, queue, replay, size, times_out, write
+from tests.replay.common import TIMEOUT, queue, replay, reverb, size, times_out, write
 from treekit._reverb.tables import Watch, blocked
 
 OLD, NEW = tk.Codec({"a": 0.0, "b": 0.0}), tk.Codec({"b": 0.0, "c": 0.0})
@@ -96,3 +98,30 @@ def test_a_table_that_lives_on_is_not_taken_for_a_new_one(serve):
     restart(serve, client, queue(tk.reverb.signature(OLD)))
     assert any(watch.check() for _ in range(TIMEOUT))
     assert watch.restarted
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The server stopped during a fetch")
+def test_a_queue_that_stops_in_the_middle_of_a_fetch_is_read_again_after_a_restart(serve):
+    """Nearly always, that fetch is left waiting on the stopped table."""
+    codec, count = tk.Codec(0), 20_000
+    client = serve(queue(tk.reverb.signature(codec), count))
+    write(client, range(count), codec)
+    samples = tk.reverb.batches(client, "table", codec, count, timeout=1)
+
+    def stop_once_begun():
+        while size(client) == count:
+            time.sleep(0.001)
+        serve.stop()
+
+    stopper = threading.Thread(target=stop_once_begun)
+    stopper.start()
+    with times_out("doesn't answer"):
+        list(samples)
+    stopper.join()
+    write(restart(serve, client, queue(tk.reverb.signature(codec))), [-1, -2], codec)
+    got = []
+    with contextlib.suppress(reverb.DeadlineExceededError):
+        for sample in samples:
+            got += sample.data.tolist()
+    assert got[-2:] == [-1, -2]

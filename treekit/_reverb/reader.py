@@ -233,8 +233,13 @@ class _Taker:
         old, self._stream = self._stream, self._connect()
         self._watch.restarted = False
         old.close()
-        if self._uses_up and old.pending and old.wait(4 * _PAUSE):
-            self._pieces += old.pieces
+        if self._uses_up and old.pending:
+            self._pieces += old.pieces if old.wait(4 * _PAUSE) else []
+            message = (
+                f"The server stopped during a fetch from {self._table!r}, which may have lost "
+                "less than one batch of items. Reading goes on from the new server."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _too_slow(self, info: TableInfo | None) -> reverb.DeadlineExceededError:
         if info is None:
