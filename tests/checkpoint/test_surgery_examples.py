@@ -58,18 +58,13 @@ def test_a_lora_merges_as_peft_merges_it(tmp_path, monkeypatch):
 def test_three_orbax_steps_are_averaged(tmp_path):
     import orbax.checkpoint as ocp
 
-    average = example("average_steps")["main"](tmp_path)
-    steps = [
-        ocp.PyTreeCheckpointer().restore(
-            path,
-            restore_args={"params": jax.tree.map(lambda _: numpy, average)},
-            transforms={},
-            item={"params": average},
-        )["params"]
-        for path in sorted(tmp_path.glob("*/default"))
-        for numpy in [ocp.RestoreArgs(restore_type=np.ndarray)]
-    ]
-    assert len(steps) == 3
+    script = example("average_steps")
+    average = script["main"](tmp_path)
+    restore = ocp.args.StandardRestore(
+        {"params": average, "moments": script["OPTIMISER"].init(average)}
+    )
+    with ocp.CheckpointManager(tmp_path) as manager:
+        steps = [jax.device_get(manager.restore(n, args=restore)["params"]) for n in (10, 20, 30)]
     assert_same_tree(jax.device_get(average), jax.tree.map(lambda a, b, c: (a + b + c) / 3, *steps))
 
 

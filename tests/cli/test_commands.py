@@ -22,6 +22,7 @@ from tests.support import python_environment, run_code
 from treekit import checkpoint as ck
 from treekit._cli import main
 from treekit.checkpoint import _lazy
+from treekit.checkpoint._spans import Span
 
 MODEL = {**{f"h.{n}.w": ramp(2, 3) + n for n in range(6)}, "mask": ramp(4), "step": 7}
 RULES = """
@@ -60,8 +61,9 @@ def run(capsys):
 
 def test_show_folds_layers_and_reads_no_tensor(run, monkeypatch):
     read = []
-    allocate = _lazy.allocate
-    monkeypatch.setattr(_lazy, "allocate", lambda *args: read.append(args[0]) or allocate(*args))
+    whole, blocks = Span.read, Span.blocks
+    monkeypatch.setattr(Span, "read", lambda span: read.append(span.shape) or whole(span))
+    monkeypatch.setattr(Span, "blocks", lambda span: read.append(span.shape) or blocks(span))
     out = run("show m.safetensors")
     for expected in ("m.safetensors (safetensors)", "h.0 … 5", "w: float32[2,3]", "step: int 7"):
         assert expected in out

@@ -85,7 +85,7 @@ def _tell(notice: LossNotice) -> None:
 
 
 class Cast(NamedTuple):
-    """A cast of the tensor `name`. It refuses any loss but those of rounding, if that is allowed."""
+    """A cast of the tensor `name`. Rounding, if allowed, is at worst a warning."""
 
     dtype: DType
     name: str
