@@ -7,7 +7,7 @@ import pytest
 import treekit as tk
 from tests.support import EXAMPLES, require
 
-pytestmark = pytest.mark.standard_promotion
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

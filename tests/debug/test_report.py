@@ -262,3 +262,28 @@ def test_a_lone_surrogate_in_a_key_can_be_printed():
     reports = tk.diff(a, b), tk.diff(a, {}), tk.describe(a), *tk.check(a)
     for text in (*map(str, reports), *map(repr, reports), tk.describe(a)._repr_html_()):
         assert b"\\ud800" in text.encode()
+
+
+def test_torch_modules_differ_by_their_first_tensor():
+    torch = require("torch")
+    a, b = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    (line,) = lines(a, b)
+    assert "['weight']: values: 4 of 4 differ" in line
+    b.load_state_dict(a.state_dict())
+    assert not tk.diff(a, b)
+
+
+def test_a_fused_goes_by_its_leaves_names():
+    params = jax.tree.map(jnp.asarray, model(6, "bw"))
+    fused, changed = tk.fuse(params), tk.fuse(tk.replace(params, {"layer_3.w": 2 * jnp.asarray(X)}))
+    assert found({"p": fused}, {"p": changed}) == [("p.layer_3.w", "value")]
+    assert not found(fused, changed, skip="layer_3")
+    assert found(fused, params) == [("", "type")]
+    assert "layer_0 … layer_5: 6 × dict" in str(tk.describe(optax.adam(0.1).init(fused)))
+    assert str(tk.diff(fused, jax.eval_shape(lambda: fused))) == "No differences."
+    assert str(tk.diff(jax.tree.structure(fused), fused)) == "No differences."
+    assert found(tk.fuse([X, X]), tk.fuse((X, X))) == [("", "type")]
+    assert "JAX will refuse" in str(tk.diff(fused, tk.fuse(params, where="**.w")))
+    assert tk.check(tk.fuse(Layer(X))) == []
+    jax.jit(lambda fused: fused, donate_argnums=0)(changed)
+    assert "the right array was deleted" in str(tk.diff(fused, changed))

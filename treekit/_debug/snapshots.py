@@ -17,6 +17,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from treekit._core import peers
 from treekit._core.hidden import attributes
 from treekit._core.leaves import is_array
 from treekit._core.nodes.statics import same_static
@@ -82,7 +83,9 @@ class Snapshot:
             self.text = wording.show_type(self.cls)
             self.text += f" of {len(value):,}" if isinstance(value, _CONTAINERS) else ""
         else:
-            self.text = wording.show_brief(value) if is_array(value) else wording.full_text(value)
+            self.text = (
+                wording.show_brief(value) if is_any_array(value) else wording.full_text(value)
+            )
 
     @property
     def compares_by_identity(self) -> bool:
@@ -201,6 +204,10 @@ def are_equal(left: object, right: object) -> bool:
         return False
 
 
+def is_any_array(value: object) -> bool:
+    return is_array(value) or peers.is_tensor(value)
+
+
 def _identity(value: object) -> object:
     return value
 
@@ -228,7 +235,7 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.compare)
         yield from ((f"{owner}.{name}", getattr(value, name, None)) for name in names)
-    elif not is_array(value):
+    elif not is_any_array(value):
         yield from ((f"{owner}.{name}", item) for name, item in attributes(value).items())
 
 
@@ -242,7 +249,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]
         yield f"{code.co_name} has a default for {name}", default
     for name in code.co_names:
         item = function.__globals__.get(name)
-        if type(item) in (bool, int, float, complex, str) or is_array(item):
+        if type(item) in (bool, int, float, complex, str) or is_any_array(item):
             yield f"{code.co_name} reads the global {name}", item
 
 

@@ -21,23 +21,23 @@ class StandIn(Protocol):
 class StandInShell(Shell):
     """The original's root, under the stand-in's class."""
 
-    __slots__ = ("_rebuild", "_root", "_static", "data", "keys", "kind", "registry", "type")
+    __slots__ = ("_rebuild", "_static", "data", "keys", "kind", "registry", "root", "type")
 
     def __init__(
         self, cls: type, root: Shell, original: PyTree, rebuild: Callable[[PyTree], StandIn]
     ) -> None:
-        self.type, self._root, self._rebuild = cls, root, rebuild
+        self.type, self.root, self._rebuild = cls, root, rebuild
         self.kind, self.keys, self.data, self.registry = root.kind, root.keys, root.data, "jax"
         self._static = root.static(original)
 
     def close(self, children: Sequence[Any]) -> StandIn:
-        return self._rebuild(self._root.close(children))
+        return self._rebuild(self.root.close(children))
 
     def static(self, node: object) -> dict[str, Any]:
         return dict(self._static)
 
     def key_entry(self, index: int) -> Key:
-        return self._root.key_entry(index)
+        return self.root.key_entry(index)
 
 
 def open_stand_in(

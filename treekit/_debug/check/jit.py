@@ -14,6 +14,7 @@ from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.hidden import attributes
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
+from treekit._core.nodes.losses import spare_attributes
 from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
@@ -262,10 +263,8 @@ def _is_on_host(value: object) -> bool:
 def _lost_attributes(
     node: object, twin: object, shell: Shell, children: Sequence[object]
 ) -> Iterator[str]:
-    kept, children_by_name = attributes(twin), set(map(str, shell.keys))
-    for field, value in attributes(node).items():
-        if field in children_by_name or any(value is child for child in children):
-            continue
+    kept = attributes(twin)
+    for field, value in spare_attributes(shell, node, children).items():
         if field not in kept:
             yield field
         elif kept[field] is not value and _differ(value, kept[field]):

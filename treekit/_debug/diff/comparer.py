@@ -7,13 +7,15 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from treekit._core import peers
+from treekit._core import compat, peers
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.hidden import attributes, holds_arrays
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.losses import spare_attributes
+from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.stand_ins import StandInShell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.treedefs import TreedefShell
 from treekit._core.nodes.walker import Node
@@ -64,6 +66,8 @@ class Comparer(LeafComparer):
                 self.compare_leaves(path, left.value, right.value)
             elif a is None or b is None:
                 self._note_branch_and_leaf(path, left, right)
+            elif a.type is b.type and isinstance(a, StandInShell) != isinstance(b, StandInShell):
+                self._compare_as_stored(path, left, right)
             elif not self._compare_ragged(path, left.value, right.value):
                 pending += reversed(self._compare_branches(path, left, right, a, b))
         return self.found
@@ -126,10 +130,14 @@ class Comparer(LeafComparer):
             self._note_node_types(path, left, right)
             if not shared and "type" not in self.ignore:
                 return []  # unrelated things: a list of their children would say no more
-        elif shared != sorted(shared) and _order_matters(a):
+        elif isinstance(a, StandInShell) and isinstance(b, StandInShell):
+            self._compare_stand_ins(path, left, right, a.root.type, b.root.type)
+        if a.type is b.type and shared != sorted(shared) and _order_matters(a):
             texts = wording.contrast(wording.full_text([*keys]), wording.full_text([*right_keys]))
             self.note(path, "static", keys, right_keys, f"key order {self.joint.join(texts)}")
-        elif same_keys and a.type in _DICTS and not are_equal(keys, right_keys):
+        elif (
+            same_keys and a.type is b.type and a.type in _DICTS and not are_equal(keys, right_keys)
+        ):
             self.note_refusal(path, keys, right_keys)
         if a.type not in _NO_DATA or b.type not in _NO_DATA:
             if "static" not in self.ignore:
@@ -184,9 +192,12 @@ class Comparer(LeafComparer):
             self.note(path, "static", a.data, b.data, words)
 
     def note_refusal(self, path: Place, left: object, right: object) -> None:
+        words = Snapshot(left).show_inequality(Snapshot(right), "the same as on the left")
+        self._refuse(path, left, right, f"static {words}")
+
+    def _refuse(self, path: Place, left: object, right: object, words: str) -> None:
         if "static" not in self.ignore and not self.is_skipped(path):
-            words = Snapshot(left).show_inequality(Snapshot(right), "the same as on the left")
-            self.refused.append(Difference(Path(path), "static", left, right, f"static {words}"))
+            self.refused.append(Difference(Path(path), "static", left, right, words))
 
     def _compare_unflattened(
         self, path: Place, left: Node, right: Node, a: Shell, b: Shell
@@ -199,9 +210,33 @@ class Comparer(LeafComparer):
         for name in _unflattened(left, a) | _unflattened(right, b):
             x, y = (attributes(node.value).get(name, UNSET) for node in (left, right))
             ours, theirs = Tree.of(x), Tree.of(y)
-            inner = Comparer(ours, theirs, self.tolerance, self.ignore, self.skips)
+            inner = self._beside(ours, theirs)
             inner._owners = self._owners | {id(left.value)}
             self.found += inner.run(((*path, name), ours.root, theirs.root))
+
+    def _compare_stand_ins(self, path: Place, left: Node, right: Node, a: type, b: type) -> None:
+        """What two `Fused`s have besides their leaves. `a` and `b` are their trees' classes."""
+        ours, theirs = (compat.flatten_one_level(node.value)[1] for node in (left, right))
+        if a is not b:
+            self.note_types(path, a, b)
+        elif not are_equal(ours, theirs):
+            self._refuse(path, ours, theirs, "the leaves are laid out in other buffers")
+
+    def _compare_as_stored(self, path: Place, left: Node, right: Node) -> None:
+        """A treedef or a donated `Fused` has no names to go by, so go by both sides' buffers."""
+        stored = Registry("auto", sees_originals=False)
+        sides = []
+        for tree, node in zip(self.trees, (left, right)):
+            if isinstance(node._shell, StandInShell):
+                tree = Tree.of(node.value, stored)
+                node = tree.root
+            sides.append((tree, node))
+        (ours, left), (theirs, right) = sides
+        self.found += self._beside(ours, theirs).run((path, left, right))
+
+    def _beside(self, left: Tree, right: Tree) -> Comparer:
+        """A comparer of other trees, with the same options."""
+        return Comparer(left, right, self.tolerance, self.ignore, self.skips)
 
     def _note_orphans(self, path: Place, olds: Orphans, news: Orphans) -> None:
         wants_hints = self._gives_hints and olds and news
@@ -268,6 +303,7 @@ def _unflattened(node: Node, shell: Shell) -> dict[str, object]:
 
 def _order_matters(shell: Shell) -> bool:
     """Whether JAX takes the same keys in another order for another structure."""
+    shell = shell.root if isinstance(shell, StandInShell) else shell
     if issubclass(shell.type, collections.OrderedDict):
         return True
     return shell.registry == "jax" and shell.type not in (dict, collections.defaultdict)

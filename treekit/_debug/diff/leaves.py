@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 
 import numpy as np
@@ -9,10 +10,10 @@ from jax.sharding import Sharding
 
 from treekit._core import compat
 from treekit._core.dtypes import HostArray, dtype_kind
-from treekit._core.errors import raise_faults
-from treekit._core.leaves import LeafType, is_array, is_deleted, is_python_number, reading_fault
+from treekit._core.errors import TreeError, raise_faults
+from treekit._core.leaves import LeafType, is_deleted, is_python_number, reading_fault
 from treekit._core.nodes.statics import same_static
-from treekit._core.paths import Path, show_path, show_value
+from treekit._core.paths import Path, printable, show_path, show_value
 from treekit._debug import wording
 from treekit._debug.arrays import (
     Shaped,
@@ -27,7 +28,7 @@ from treekit._debug.arrays import (
 from treekit._debug.diff.differences import Difference, DifferenceKind
 from treekit._debug.diff.skipping import Place, Skips
 from treekit._debug.diff.values import Tolerance, find_gap, is_cast, number_gap
-from treekit._debug.snapshots import Snapshot
+from treekit._debug.snapshots import Snapshot, is_any_array
 from treekit._debug.tree import UNKNOWN, Cycle, Word
 
 UNSET = Word("unset")
@@ -65,12 +66,15 @@ class LeafComparer:
 
     def contrast(self, left: object, right: object) -> str:
         """Two pieces of static data, or two leaves that aren't arrays, in words."""
-        if is_array(left) and is_array(right):
-            inner = LeafComparer()
-            inner.compare_leaves((), left, right)
-            if inner.found:
-                return "; ".join(difference._words for difference in inner.found)
         before, after = Snapshot(left), Snapshot(right)
+        where, ours, theirs = before.change(after) or ("", before, after)
+        x, y = (left, right) if ours is before else (ours.get(), theirs.get())
+        if is_any_array(x) and is_any_array(y):
+            inner = LeafComparer()
+            with contextlib.suppress(TreeError):  # the texts below will do
+                inner.compare_leaves((), x, y)
+            if words := "; ".join(difference._words for difference in inner.found):
+                return f"{printable(where, 100)}: {words}" if where else words
         return before.show_change(after, self.joint) or before.contrast(after, self.joint)
 
     def show_leaf(self, value: object) -> str:

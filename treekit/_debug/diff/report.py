@@ -56,9 +56,10 @@ def _fold(group: list[Difference], names: list[str]) -> Iterator[tuple[int, str]
         folds = fold_names(names, only_numbers=False)
         label = ", ".join(fold.label for fold in folds)
         if len(label) > _LONGEST_LABEL and group[0].kind in _WHOLESALE:
-            first = folds[0] if len(folds[0].label) <= _LONGEST_LABEL else fold_names(names)[0]
-            rest = len(group) - len(first.indices)
-            label = printable(first.label, _LONGEST_LABEL) + f" and {rest:,} more" * bool(rest)
+            short = [fold for fold in folds if len(fold.label) <= _LONGEST_LABEL]
+            most = max(short or fold_names(names), key=lambda fold: len(fold.indices))
+            rest = len(group) - len(most.indices)
+            label = printable(most.label, _LONGEST_LABEL) + f" and {rest:,} more" * bool(rest)
         if len(label) <= _LONGEST_LABEL or group[0].kind in _WHOLESALE:
             yield 0, f"{label}: {_summary(group)}"
             return
