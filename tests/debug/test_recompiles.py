@@ -307,6 +307,8 @@ def test_a_module_that_the_function_changes():
     first, second, third = (causes(step, module, jnp.ones(2)) for _ in range(3))
     assert first == third == []
     assert any(line.startswith("module.last: new") for line in second)
+    step = tk.explain_recompiles(nnx.jit(lambda module, n: n, static_argnums=1))
+    assert [causes(step, module, n) for n in (1, 2)] == [[], ["n: static 1 → 2"]]
 
 
 def test_a_compile_in_another_thread_is_not_heard():

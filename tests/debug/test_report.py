@@ -211,6 +211,9 @@ def test_an_attribute_that_flattening_drops_is_compared():
     b.ema, b.updates = b.ema + 1e-6, 1
     assert found([a], [b]) == [("0.ema", "value"), ("0.updates", "value")]
     assert not found(a, b, atol=1e-3, skip="updates")
+    a.history, b.history = [a, X], [b, X]
+    assert len(found(a, b)) == 2
+    del a.history
     assert found(a, Averaged(2 * X)) == [("w", "value")]
 
 
@@ -234,7 +237,8 @@ def test_the_unit_of_an_array_subclass():
 
 def test_an_array_that_a_chain_map_shadows():
     a, b = (collections.ChainMap({"w": X}, {"w": n * X}) for n in (1, 2))
-    assert tk.diff(a, b)
+    assert found(a, b) == [("maps.1.w", "value")]
+    assert found(a, collections.ChainMap({"w": 2 * X}, {"w": X})) == [("w", "value")]
     assert not tk.diff(a, collections.ChainMap({"w": X}, {"w": X.copy()}))
 
 

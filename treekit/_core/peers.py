@@ -193,3 +193,18 @@ def is_noise(node: object, name: str, value: object) -> bool:
         return index_marker(node) is not None
     is_default = name in _VARIABLE_DEFAULTS and value is _VARIABLE_DEFAULTS[name]
     return is_default and _is_from(type(node), "flax.nnx.")
+
+
+# Their own versions of jit. tests/debug/test_block.py holds these against the real ones.
+
+JIT_PACKAGES = ("equinox", "flax")
+
+
+def wraps_jit(module: str) -> bool:
+    """Whether a module that calls a jitted function may be `eqx.filter_jit`'s or `nnx.jit`'s."""
+    return module.startswith(("equinox.", "flax.nnx."))
+
+
+def inner_jit(jitted: object) -> object:
+    """The `jax.jit` function inside an `nnx.jit` one, which knows the static arguments."""
+    return getattr(jitted, "jitted_fn", jitted)

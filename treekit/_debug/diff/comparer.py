@@ -31,6 +31,7 @@ from treekit._debug.snapshots import Snapshot, are_equal
 from treekit._debug.tree import Tree
 
 Pair = tuple[Place, Node, Node]
+_PLAIN = (int, float, str, np.generic)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _NO_DATA = (dict, list, tuple, type(None), collections.OrderedDict)
 
@@ -53,7 +54,7 @@ class Comparer(LeafComparer):
         self.refused: list[Difference] = []
         """Static data that is alike on both sides, but which JAX tells apart."""
         self._gives_hints = True
-        self._owners: frozenset[int] = frozenset()
+        self._met: frozenset[int] = frozenset()
 
     def run(self, start: Pair | None = None) -> list[Difference]:
         pending = [start or ((), self.trees[0].root, self.trees[1].root)]
@@ -61,6 +62,8 @@ class Comparer(LeafComparer):
             path, left, right = pending.pop()
             a, b = left._shell, right._shell
             if self.is_skipped(path, a is None and b is None):
+                continue
+            if self._met and id(left.value) in self._met and id(right.value) in self._met:
                 continue
             if a is None and b is None:
                 self.compare_leaves(path, left.value, right.value)
@@ -205,13 +208,13 @@ class Comparer(LeafComparer):
         """Attributes that flattening drops, such as an average that `__post_init__` sets."""
         if left.type is not right.type or left.value is None or right.value is None:
             return
-        if id(left.value) in self._owners:  # an attribute leads back to its owner
-            return
         for name in _unflattened(left, a) | _unflattened(right, b):
             x, y = (attributes(node.value).get(name, UNSET) for node in (left, right))
             ours, theirs = Tree.of(x), Tree.of(y)
             inner = self._beside(ours, theirs)
-            inner._owners = self._owners | {id(left.value)}
+            # An attribute may lead back to its owner, or hold the owner's children again.
+            met = left.value, right.value, *left.children, *right.children
+            inner._met = self._met | {id(x) for x in met if not isinstance(x, _PLAIN)}
             self.found += inner.run(((*path, name), ours.root, theirs.root))
 
     def _compare_stand_ins(self, path: Place, left: Node, right: Node, a: type, b: type) -> None:
@@ -297,7 +300,7 @@ def _unflattened(node: Node, shell: Shell) -> dict[str, object]:
         for name, value in spare.items()
         if name not in node.static
         if holds_arrays(value, in_functions=False, besides={*map(id, node.children)})
-        or (isinstance(value, (int, float, str, np.generic)) and not name.startswith("_"))
+        or (isinstance(value, _PLAIN) and not name.startswith("_"))
     }
 
 

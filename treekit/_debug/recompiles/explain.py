@@ -101,7 +101,7 @@ class _Explained:
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         functools.update_wrapper(self, function, updated=())
-        static = compat.static_arguments(getattr(function, "jitted_fn", function))  # NNX's has it
+        static = compat.static_arguments(peers.inner_jit(function))
         self._signature = Signature(function, *static, peers.is_equinox(type(function)))
         self._calls: collections.deque[Call] = collections.deque(maxlen=REMEMBERED)
         self._compiling: dict[int, Call | str] = {}  # by thread
@@ -156,7 +156,7 @@ class _Explained:
             return None
         self._recompiles += 1
         unseen = NO_CHANGE
-        if not type(self._function).__module__.startswith(("jax", "equinox.")):
+        if not (self._signature.is_filtered or type(self._function).__module__.startswith("jax")):
             unseen = "treekit sees no change. It may be inside an object that JAX doesn't flatten."
         return message(self._function, self._recompiles, causes or [unseen])
 
