@@ -417,6 +417,7 @@ def test_an_unknown_target():
         tk.check({}, "dmtree")
 
 
+@pytest.mark.slow
 def test_it_imports_neither_reverb_nor_rich():
     code = """
         import sys, treekit as tk

@@ -217,6 +217,7 @@ def test_many_dotted_names_nest_and_a_few_stay_as_they_are():
     assert "0.5: int 1" in words({"0.5": 1, "0.1": 2})
 
 
+@pytest.mark.slow
 def test_torch_models():
     torch = require("torch")
     nn = torch.nn
@@ -331,6 +332,7 @@ def test_the_picture_keeps_no_array():
     assert "float64[2]" in repr(description)
 
 
+@pytest.mark.slow
 def test_colour_on_a_terminal_only():
     code = """
 import os, sys, treekit as tk

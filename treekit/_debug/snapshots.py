@@ -220,10 +220,11 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     """What a value is made of, each with words for its place."""
     owner = type(value).__name__
     if isinstance(value, dict):
-        for key, item in dict.items(value):
-            yield f"[{show_value(key, 1000)}]", item
+        for index, (key, item) in enumerate(dict.items(value)):
+            name = _ADDRESS.sub(f" {index}", show_value(key, 1000))
+            yield f"[{name}]", item
             if not isinstance(key, (str, int)):
-                yield f"the key {show_value(key, 1000)}", key
+                yield f"the key {name}", key
     elif isinstance(value, (tuple, list, collections.deque)):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif type(value) is types.MethodType:
