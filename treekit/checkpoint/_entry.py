@@ -31,7 +31,7 @@ NUMBER_DTYPES: dict[type, DType] = {
 }
 
 
-@dataclasses.dataclass(frozen=True, slots=True, repr=False, eq=False)
+@dataclasses.dataclass(slots=True, repr=False, eq=False)  # Frozen, it is slow to make many.
 class Entry:
     """A stored value: its `shape` and `dtype`, and `read()` to fetch it."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from treekit._core.errors import tree_error
 from treekit.checkpoint import _lazy, _metadata
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
-from treekit.checkpoint._lazy import Lazy
+from treekit.checkpoint._lazy import Lazy, Shape
 from treekit.checkpoint._spans import Span
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.storage.files import (
@@ -58,11 +58,12 @@ def read(path: Location) -> Checkpoint:
         source.require(start, "its header")
         text = file.read(start - 8)
     check_limit(text.count(b'"data_offsets"'), MAX_ENTRIES, "its number of entries")
-    header = parse_json(text, _make_object)
+    tensors = _Tensors(source, start)
+    header = parse_json(text, tensors.make_object)
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
     extra = {key: str(value) for key, value in (header.pop(_RESERVED, None) or {}).items()}
-    entries = _entries(source, start, header)
+    entries = tensors.entries(header)
     if _metadata.KEY not in extra:
         return Checkpoint(entries, extra=extra)
     record = _metadata.loads(extra.pop(_metadata.KEY).encode(), path)
@@ -72,56 +73,76 @@ def read(path: Location) -> Checkpoint:
     return _metadata.decode(entries, {**record, "extra": extra}, edited=True)
 
 
-def _make_object(pairs: list[tuple[str, Any]]) -> object:
-    """A tensor's fields become a tuple, which the garbage collector soon learns to pass over."""
-    fields = dict(pairs)
-    if len(fields) < len(pairs) or type(offsets := fields.get("data_offsets")) is not list:
+class _Tensors:
+    """Turns a header's fields into arrays that are not read yet."""
+
+    def __init__(self, source: Source, start: int) -> None:
+        self._source, self._start = source, start
+        self._checked_shapes: dict[tuple[object, ...], Shape] = {}
+
+    def make_object(self, pairs: list[tuple[str, Any]]) -> object:
+        """As the JSON is parsed, since keeping every tensor's dict and lists would cost most of
+        the time. Fields that are wrong stay as they are, until there is a name to blame."""
+        fields = dict(pairs)
+        if len(fields) == len(pairs):
+            try:
+                return self._span("", fields)
+            except (LookupError, TypeError, ValueError):
+                pass
         return unique(pairs)
-    begin, end = offsets
-    shape = fields["shape"]
-    return begin, end, fields["dtype"], tuple(shape) if type(shape) is list else shape
 
+    def entries(self, header: dict[str, Any]) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        reached, is_in_order = self._start, True
+        for name, found in header.items():
+            if type(found) is Span:
+                entries[name] = Entry(found)
+                reached, is_in_order = found.stop, is_in_order and found.offset == reached
+            elif (code := found["dtype"]) in _NUMPY_DTYPES:
+                entries[name], is_in_order = Entry(self._span(name, found)), False
+            else:
+                reason = f"{self._source.path} stores it as {code}, for which NumPy has no dtype."
+                entries[name], is_in_order = unreadable(reason), False
+        if not is_in_order or reached != self._source.size:
+            self._check_coverage(header)
+        return entries
 
-def _entries(source: Source, start: int, header: dict[str, Any]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    checked_shapes: dict[object, _lazy.Shape] = {}
-    reached, is_in_order = 0, True
-    for name, fields in header.items():
-        if type(fields) is not tuple:
-            raise ValueError(f"'data_offsets' is missing from {name!r}")
-        begin, end, code, shape = fields
-        if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
-            raise ValueError(f"{name!r} has impossible offsets")
-        reached, is_in_order = end, is_in_order and begin == reached
-        if (dtype := _NUMPY_DTYPES.get(code)) is None:
-            reason = f"{source.path} stores it as {code}, for which NumPy has no dtype."
-            entries[name] = unreadable(reason)
-            continue
+    def _span(self, name: str, fields: dict[str, Any]) -> Span:
+        (begin, end), dtype = self._bounds(name, fields), _NUMPY_DTYPES[fields["dtype"]]
+        axes = fields["shape"]
         try:
-            shape = checked_shapes[shape]
+            shape = self._checked_shapes[type(axes), *axes]
         except (KeyError, TypeError):
-            shape = checked_shapes[shape] = check_shape(shape, dtype, name)
-        data = Span(source, start + begin, shape, dtype)
-        if data.stop != start + end:
+            shape = check_shape(axes, dtype, name)
+            self._checked_shapes[type(axes), *axes] = shape
+        data = Span(self._source, begin, shape, dtype)
+        if data.stop != end:
             spanned = f"its offsets span {end - begin:,}"
             raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
-        entries[name] = Entry(data)
-    if not is_in_order or start + reached != source.size:
-        _check_coverage(source, start, header)
-    return entries
+        return data
 
+    def _bounds(self, name: str, fields: dict[str, Any]) -> tuple[int, int]:
+        begin, end = fields["data_offsets"]
+        if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
+            raise ValueError(f"{name!r} has impossible offsets")
+        return self._start + begin, self._start + end
 
-def _check_coverage(source: Source, start: int, header: dict[str, Any]) -> None:
-    reached, previous = 0, ""
-    for (begin, end), name in sorted((fields[:2], name) for name, fields in header.items()):
-        if begin < reached:
-            raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
-        if begin > reached:
-            raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
-        source.require(start + end, repr(name))
-        reached, previous = end, name
-    if start + reached < source.size:
-        raise ValueError(f"{source.size - start - reached:,} trailing bytes belong to no tensor")
+    def _check_coverage(self, header: dict[str, Any]) -> None:
+        bounds = {
+            name: (found.offset, found.stop) if type(found) is Span else self._bounds(name, found)
+            for name, found in header.items()
+        }
+        reached, previous = self._start, ""
+        for name in sorted(bounds, key=bounds.__getitem__):
+            begin, end = bounds[name]
+            if begin < reached:
+                raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
+            if begin > reached:
+                raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
+            self._source.require(end, repr(name))
+            reached, previous = end, name
+        if reached < self._source.size:
+            raise ValueError(f"{self._source.size - reached:,} trailing bytes belong to no tensor")
 
 
 def _store(name: str, entry: Entry) -> Lazy:

@@ -9,8 +9,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-_CHUNK_BYTES = 8 << 20
-_AHEAD_BYTES = 64 << 20
+import numpy as np
+
+_CHUNK_BYTES = 16 << 20
+_AHEAD_BYTES = 80 << 20
 _SMALL_GAP = 512  # A request's own headers are longer than this.
 THREADS = 16
 
@@ -63,7 +65,8 @@ class Prefetcher:
                 part = self._take(chunk, offset, len(buffer))
             else:
                 part = memoryview(file.fetch(offset, offset + min(len(buffer), _CHUNK_BYTES)))
-            buffer[: len(part)] = part
+            # NumPy lets go of the GIL, so the requests go on meanwhile.
+            np.frombuffer(buffer, np.uint8, len(part))[...] = np.frombuffer(part, np.uint8)
             buffer, offset = buffer[len(part) :], offset + len(part)
 
     def _find(self, file: File, offset: int) -> _Chunk | None:

@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 
 # A folder holds this file from the first change to the last, and is refused while it does.
 UNFINISHED = "upload" + STAGING_SUFFIX
+_LEAST_PART_BYTES = 16 << 20
 
 
 class _Upload(io.BufferedIOBase):
     def __init__(self, url: Url) -> None:
         self._url, self._size = url, 0
         self._file = url.ask(lambda: url.fs.open(url.key, "wb"))
+        # s3fs holds a few copies of a part, and its parts are large so that 10,000 of them suffice.
+        is_set = url.options.keys() & {"default_block_size", "fixed_upload_size"}
+        self._sizes_parts = url.protocol == "s3" and not is_set
 
     def writable(self) -> bool:
         return True
@@ -38,6 +42,8 @@ class _Upload(io.BufferedIOBase):
 
     def write(self, data: ReadableBuffer) -> int:
         count = memoryview(data).nbytes
+        if self._sizes_parts:
+            self._file.blocksize = max(_LEAST_PART_BYTES, self._size // 1000)
         self._url.ask(lambda: self._file.write(data))
         self._size += count
         return count
