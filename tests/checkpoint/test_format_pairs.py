@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+import pathlib
 import warnings
 
 import equinox as eqx
 import flax.linen as nn
 import flax.serialization
+import flax.traverse_util
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,8 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 from flax.training import train_state
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 import treekit as tk
 from tests.checkpoint.support import assert_identical, ramp, refusal
@@ -142,10 +146,10 @@ def test_every_format_to_every_other(tmp_path, kind, source):
         opened = ck.open(tmp_path / "source" / name)
         if target == "orbax-step" and source != target:
             opened = opened if source == "eqx" else {"default": opened}
-            given = {"default": like}
+            whole = {"default": like}
         else:
-            given = like
-        ck.convert(opened, tmp_path / target / file, format=target, like=given)
+            whole = like
+        ck.convert(opened, tmp_path / target / file, format=target, like=whole)
         assert_restored(read(tmp_path / target / file, like), want)
 
 
@@ -249,3 +253,28 @@ def test_a_lone_surrogate_is_kept_in_a_value_and_refused_in_a_name(tmp_path, for
         assert "lone surrogate" in refusal(ck.save, path, tree, format)
     ck.save(path, {"a": {"text": "\ud800", "w": ramp(2)}}, format)
     assert ck.load(path)["a"]["text"] == "\ud800"
+
+
+def test_a_stored_file_still_knows_what_flax_could_not_tell(tmp_path):
+    path = pathlib.Path(__file__).parent / "fixtures" / "v1-from-flax.safetensors"
+    with pytest.warns(tk.LossWarning, match="a.b: Flax stores a list"):
+        ck.convert(path, tmp_path / "m")
+    assert_identical(ocp.PyTreeCheckpointer().restore(tmp_path / "m"), {"a.b": {"0": ramp(2)}})
+
+
+FLAX_TREES = st.recursive(
+    st.sampled_from([ramp(2), 3, None, "text", {}]),
+    lambda inner: st.dictionaries(st.sampled_from(["a", "b", "0", "1", "a.b", "b.0.a"]), inner),
+    max_leaves=8,
+).filter(lambda tree: isinstance(tree, dict) and tree)
+
+
+@given(FLAX_TREES)
+def test_flax_gets_back_the_nesting_that_it_wrote(tmp_path_factory, tree):
+    nodes = {tuple(p[:n]) for p in flax.traverse_util.flatten_dict(tree, True) for n in range(9)}
+    assume(len({".".join(node) for node in nodes}) == len(nodes))  # No two have one name.
+    folder = tmp_path_factory.mktemp("flax")
+    (folder / "a.msgpack").write_bytes(flax.serialization.to_bytes({**tree, "extra": 1}))
+    ck.convert(folder / "a.msgpack", folder / "b.npz")
+    ck.convert(folder / "b.npz", folder / "c.msgpack", skip="extra")
+    assert_identical(flax.serialization.msgpack_restore((folder / "c.msgpack").read_bytes()), tree)

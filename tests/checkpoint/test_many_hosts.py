@@ -10,10 +10,14 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.checkpoint.servers import free_ports
-from tests.support import python_environment
+from tests.support import JAX_VERSION, python_environment
 from treekit import checkpoint as ck
 
-pytestmark = [pytest.mark.slow, pytest.mark.standard_promotion]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.standard_promotion,
+    pytest.mark.skipif(JAX_VERSION < (0, 5), reason="Orbax itself fails on many hosts with this JAX"),
+]
 
 WEIGHT = np.random.default_rng(0).random((512, 512), np.float32)
 
@@ -53,9 +57,8 @@ def test_two_hosts_save_to_a_bucket(tmp_path, s3):
     assert run_hosts(tmp_path, s3.url, json.dumps(s3.options)) == [["remote"]] * 2
     assert not [name for name in s3.client.find(s3.url) if "partial" in name or "tmp" in name]
     s3.client.get(f"{s3.url}/m", str(tmp_path / "copy"), recursive=True)
-    as_numpy = {"w": ocp.RestoreArgs(restore_type=np.ndarray)}
     names = ck.open(tmp_path / "copy")
-    options = {name: as_numpy["w"] if name != "name" else ocp.RestoreArgs() for name in names}
+    options = {name: ocp.RestoreArgs(str if name == "name" else np.ndarray) for name in names}
     restored = ocp.PyTreeCheckpointer().restore(tmp_path / "copy", restore_args=options)
     np.testing.assert_array_equal(restored["w"], WEIGHT)
     assert (restored["step"], restored["name"]) == (7, "run 1")

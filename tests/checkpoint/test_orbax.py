@@ -1,6 +1,7 @@
 """Orbax's steps and items, and its arrays read in windows or while they change."""
 
 import json
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -206,3 +207,9 @@ def test_the_command_says_when_it_merges_items(tmp_path, capsys):
     for option in (["--format", "orbax-step"], ["--at", "state"]):
         assert command(["convert", str(tmp_path / "1"), str(tmp_path / option[1]), *option]) == 0
         assert not capsys.readouterr().err
+
+
+def test_a_stored_step_keeps_opening():
+    path = pathlib.Path(__file__).parent / "fixtures" / "v1-step"
+    assert_identical(ck.load(path), {"state": {"w": ramp(2)}, "config": {"shape": (2, 3), 1: None}})
+    assert ck.open(path).extra == {"by": "test"}

@@ -106,7 +106,8 @@ class Chunks:
 
     def _store(self, name: str, chunks: Mapping[str, bytes]) -> Store:
         spec = {key: value for key, value in self._specs[name].items() if key != "kvstore"}
-        return ts.open(spec, kvstore=_in_memory({**self._headers[name], **chunks})).result()
+        files = _in_memory({**self._headers[name], **chunks})
+        return ts.open(spec, kvstore=files.spec(retain_context=True)).result()
 
     def open(self, names: Sequence[str]) -> list[Store]:
         """Stores that know their shapes and dtypes, and hold no data."""

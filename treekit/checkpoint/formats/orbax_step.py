@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import re
 from typing import Any
@@ -66,10 +67,12 @@ def prepare(checkpoint: Checkpoint) -> Writer:
 
 def _folder_options() -> dict[str, object]:
     """Have the items' folders made at once. In the background, a failure would go unheard."""
-    if not hasattr(ocp.AsyncOptions, "create_directories_asynchronously"):
+    # Not every version exports the class of these options.
+    options = inspect.signature(ocp.CompositeCheckpointHandler).parameters["composite_options"]
+    if not hasattr(options.default, "async_options"):
         return {}
     now = ocp.AsyncOptions(create_directories_asynchronously=False)
-    return {"composite_options": ocp.CompositeOptions(async_options=now)}
+    return {options.name: dataclasses.replace(options.default, async_options=now)}
 
 
 def _parts(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
