@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import sys
 import types
@@ -16,7 +17,7 @@ from tests.support import ROOT, require
 
 pytestmark = pytest.mark.standard_promotion
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\s*)?^```(python|pycon)\n(.*?)^```", re.M | re.S)
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 MODULES = [
@@ -61,7 +62,11 @@ def test_docstrings(name, tmp_path, monkeypatch):
         importlib.import_module("tests.replay.common")  # repairs Acme, or skips
     monkeypatch.chdir(tmp_path)
     scope = {"tk": tk, "jax": jax, "jnp": jnp, "np": np}
-    tests = doctest.DocTestFinder().find(importlib.import_module(name), globs=scope)
+    module, finder = importlib.import_module(name), doctest.DocTestFinder()
+    tests = finder.find(module, globs=scope)
+    for cls in re.findall(r"^class (\w+)", inspect.getsource(module), re.M):
+        if getattr(module, cls).__module__ != name:  # it goes by its public name, for pickles
+            tests += finder.find(getattr(module, cls), module=False, globs=scope)
     assert any(test.examples for test in tests)
     for test in tests:
         assert_passes(test)

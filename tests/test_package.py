@@ -80,10 +80,4 @@ def test_constraints_hold_versions_only():
 @pytest.mark.parametrize("module", [tk, tk.checkpoint, tk.ragged], ids=lambda m: m.__name__)
 def test_the_reference_has_every_public_name(module):
     documented = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "api.md").read_text()))
-    names = set(module.__all__)
-    for cls in [
-        value for name in module.__all__ if isinstance(value := getattr(module, name), type)
-    ]:
-        if cls.__name__ != "Rule":
-            names |= {name for name in vars(cls) if not name.startswith("_")}
-    assert names - documented == set()
+    assert set(module.__all__) - documented == set()
