@@ -129,6 +129,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_a_server_in_another_process_that_runs_dry_and_is_then_killed(tmp_path):
     """In its own process, reverb reads a table directly. This goes through gRPC."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -159,6 +160,7 @@ def test_dropping_the_iterator_ends_its_thread(serve):
     assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_wait_and_python_exits_cleanly_with_a_reader_open(tmp_path):
     printed = run_code(
         """

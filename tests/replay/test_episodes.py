@@ -92,6 +92,7 @@ def cut(episode, length, period):
     return full + [w for w in windows[len(full) :][:1] if set(w).difference(*full)]
 
 
+@pytest.mark.slow
 def test_any_episodes_are_cut_as_a_loop_cuts_them(serve):
     signatures = {n: tk.reverb.signature(CODEC, n, partial=True) for n in range(1, 6)}
     client = serve(*[queue(signature, name=str(n)) for n, signature in signatures.items()])
