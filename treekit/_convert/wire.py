@@ -141,7 +141,9 @@ class Wire:
     def from_builtins(self, value: PyTree, reference: str) -> PyTree:
         """The user's classes, from one step as `Codec.encode` or `to_builtins` gives it."""
         found, faults = match(self.structure, value, "statics", reference)
-        leaves = [self.constants.get(i, x) if x is ABSENT else x for i, x in enumerate(found)]
+        leaves: list[Any] = [
+            self.constants.get(i, x) if x is ABSENT else x for i, x in enumerate(found)
+        ]
         faults += [
             missing(p, reference) for p, x in zip(self.structure.paths, leaves) if x is ABSENT
         ]

@@ -104,8 +104,12 @@ def cast(array: A, dtype: DType) -> A:
         return array
     if isinstance(array, jax.Array):
         return _cast_on_device(array, dtype)
+    return _cast_on_host(np.asarray(array), dtype)
+
+
+def _cast_on_host(array: HostArray, dtype: DType) -> HostArray:
     with np.errstate(all="ignore"):
-        values = _widened(np.asarray(array))
+        values = _widened(array)
         if values.dtype.kind == "c" and dtype_kind(dtype) in ("integer", "float"):
             values = values.real
         if dtype_kind(dtype) == "integer" and values.dtype.kind == "f":
@@ -117,7 +121,7 @@ def _cast_on_device(array: jax.Array, dtype: DType) -> jax.Array:
     source, target = dtype_kind(array.dtype), dtype_kind(dtype)
     if target == "bool" and is_inexact(array.dtype):
         parts = [_is_nonzero(_widened(part)) for part in _parts(lax.stop_gradient(array))]
-        return functools.reduce(jnp.logical_or, parts)
+        return jnp.stack(parts).any(axis=0)
     if source == "complex" and target != "complex":
         array = lax.real(array)
     elif source == "integer" and target == "float" and dtype.itemsize < 4:
@@ -145,7 +149,8 @@ def cast_number(number: complex, dtype: DType) -> tuple[HostArray, Loss | None]:
         low, high = value_range(dtype)
         if low <= number <= high:
             return np.array(int(number), dtype), None
-    value = next(cls(number) for cls in (bool, int, float, complex) if isinstance(number, cls))
+    builtin: Any = next(cls for cls in (bool, int, float, complex) if isinstance(number, cls))
+    value = builtin(number)
     array = np.array(value)
     if array.dtype.hasobject:  # an integer past 64 bits, which only a float might hold
         fits = abs(value) <= value_range(dtype)[1]
@@ -271,7 +276,7 @@ def _safe_magnitudes(dtype: DType) -> tuple[float, float]:
 
 def _may_blur(floats: jax.Array, dtype: DType) -> jax.Array:
     floor, ceiling = _safe_magnitudes(dtype)
-    return _is_nonzero(floats) & ((abs(floats) < floor) | (abs(floats) >= ceiling))
+    return jnp.logical_and(_is_nonzero(floats), (abs(floats) < floor) | (abs(floats) >= ceiling))
 
 
 def ruined(array: A, dtype: DType) -> A:

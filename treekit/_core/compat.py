@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 from jax import tree_util
+from jax.typing import DTypeLike
 
 _registry: Any = tree_util.default_registry
 _LEAF = tree_util.tree_structure(0)
@@ -22,7 +23,7 @@ flatten_one_level: Callable[[Any], Any] = _registry.flatten_one_level
 """`(children, data)` of a JAX node; None for a leaf."""
 
 
-def flatten_one_level_with_keys(node: Any) -> tuple[Sequence[Any], Sequence[Any], Any]:
+def flatten_one_level_with_keys(node: object) -> tuple[Sequence[object], Sequence[object], object]:
     """`(key entries, children, data)` of a registered class. Not for JAX's built-in containers."""
     if hasattr(_registry, "flatten_one_level_with_keys"):
         keyed, data = _registry.flatten_one_level_with_keys(node)
@@ -38,7 +39,7 @@ def flatten_one_level_with_keys(node: Any) -> tuple[Sequence[Any], Sequence[Any]
     return [tree_util.FlattenedIndexKey(i) for i in range(len(children))], children, data
 
 
-def one_level_treedef(node_type: type, data: Any, arity: int) -> Any:
+def one_level_treedef(node_type: type, data: object, arity: int) -> tree_util.PyTreeDef:
     return _make_treedef(_registry, (node_type, data), [_LEAF] * arity)
 
 
@@ -63,7 +64,7 @@ is_committed: Callable[[Any], bool] = operator.attrgetter(
 """Whether someone chose a concrete array's devices. JAX moves any other to where it is needed."""
 
 
-def concatenate(parts: Sequence[Any], axis: int) -> Any:
+def concatenate(parts: Sequence[Any], axis: int) -> jax.Array:
     if jax.__version_info__ >= (0, 10) or jax.device_count() == 1:
         return jax.lax.concatenate(parts, axis)
     # On a mesh of several axes, older partitioners add up the copies of a concatenate's operands.
@@ -75,7 +76,7 @@ def concatenate(parts: Sequence[Any], axis: int) -> Any:
     return joined
 
 
-def to_narrow_integer(array: Any, dtype: Any) -> Any:
+def to_narrow_integer(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     if array.ndim == 0 and jax.__version_info__ < (0, 5):
         # XLA would move an earlier reshape after the cast, and then refuse to reshape an int4.
         barrier: Any = jax.lax.optimization_barrier
@@ -83,7 +84,7 @@ def to_narrow_integer(array: Any, dtype: Any) -> Any:
     return array.astype(dtype)
 
 
-def split_last_axis(array: Any, sizes: Sequence[int]) -> Sequence[Any]:
+def split_last_axis(array: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
     if hasattr(jax.lax, "split"):
         return jax.lax.split(array, sizes, axis=array.ndim - 1)
     stops = list(itertools.accumulate(sizes))
@@ -103,7 +104,7 @@ def explicit_sharding(array: Any) -> Any:
     return sharding if sharding is not None and has_axes(sharding.mesh, "Explicit") else None
 
 
-def has_axes(mesh: Any, axis_type: str) -> bool:
+def has_axes(mesh: object, axis_type: str) -> bool:
     return any(kind.name == axis_type for kind in getattr(mesh, "axis_types", None) or ())
 
 
@@ -120,13 +121,13 @@ def constrain(array: Any, sharding: Any) -> Any:
     return jax.sharding.reshard(array, _only_axes(sharding, typed))
 
 
-def _only_axes(sharding: Any, names: set[Any]) -> Any:
+def _only_axes(sharding: jax.sharding.NamedSharding, names: set[str]) -> jax.sharding.NamedSharding:
     partition: Any = jax.sharding.PartitionSpec
     spec = [tuple(n for n in spec_axes(entry) if n in names) or None for entry in sharding.spec]
     return jax.sharding.NamedSharding(sharding.mesh, partition(*spec))
 
 
-def spec_axes(entry: Any) -> tuple[Any, ...]:
+def spec_axes(entry: Any) -> tuple[str, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 

@@ -6,6 +6,7 @@ import functools
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -30,7 +31,7 @@ _NUMPY_KINDS: dict[str, DtypeKind] = {
 def dtype_kind(dtype: Any) -> DtypeKind:
     """The kind of number in `dtype`. "other" is text, objects, dates and long doubles."""
     try:
-        if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
             return "key"
         dtype = np.dtype(dtype)
     except TypeError:
@@ -69,7 +70,7 @@ def jax_can_hold(dtype: DType) -> bool:
     if dtype_kind(dtype) in ("key", "other") or not is_extension(dtype):
         return dtype_kind(dtype) != "other"
     # JAX has names for those of 1 and 6 bits, but XLA can't compute with them.
-    return jax.dtypes.issubdtype(dtype, np.number) and bit_width(dtype) not in (1, 6)
+    return jnp.issubdtype(dtype, np.number) and bit_width(dtype) not in (1, 6)
 
 
 def number_dtype(number: complex, *, wide: bool = False) -> DType:

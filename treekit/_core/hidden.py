@@ -21,7 +21,7 @@ _MOST_OBJECTS = 20_000  # a logger or a client can lead to most of the process
 
 def attributes(value: object) -> dict[str, Any]:
     """An instance's attributes and slots, less its caches. None of its own code runs."""
-    cls = type(value)
+    cls: Any = type(value)
     if issubclass(cls, (type, types.ModuleType, types.FunctionType)):
         return {}
     try:

@@ -191,7 +191,7 @@ def is_deleted(value: object) -> bool:
     if not isinstance(value, jax.Array) or compat.is_tracer(value):
         return False
     try:
-        return bool(value.is_deleted())  # type: ignore[attr-defined]
+        return bool(value.is_deleted())
     except AttributeError:  # keys may wrap a NumPy array
         return False
 

@@ -107,7 +107,7 @@ def tensor_dtype(dtype: Any) -> DType:
     """NumPy's dtype for a torch dtype. One that NumPy lacks, and any other value, stays."""
     name = str(dtype).removeprefix("torch.")
     is_known = type(dtype).__module__ == "torch" and name in np.sctypeDict
-    return np.dtype(name) if is_known else dtype  # type: ignore[no-any-return]
+    return np.dtype(name) if is_known else dtype
 
 
 def tensor_shape(tensor: Any) -> Shape:
@@ -151,7 +151,7 @@ def tensor_like(array: HostArray, like: Any) -> Any:
     """`array`, which has the dtype of `like`, as a tensor of its kind on its device."""
     torch = sys.modules["torch"]
     plain = array.view(f"int{8 * array.itemsize}") if is_extension(array.dtype) else array
-    tensor = torch.from_numpy(np.require(plain, requirements="CW")).view(like.dtype)
+    tensor = torch.from_numpy(np.require(plain, requirements=["C", "W"])).view(like.dtype)
     tensor = tensor if like.is_meta else tensor.to(like.device)
     if isinstance(like, torch.nn.Parameter):
         return torch.nn.Parameter(tensor, like.requires_grad)

@@ -201,7 +201,7 @@ def _slices(array: Array, axis: int) -> list[Any]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _row(array: jax.Array, index: int, axis: int) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(array, index, axis, keepdims=False)
+    return jnp.squeeze(jax.lax.dynamic_slice_in_dim(array, index, 1, axis), axis)
 
 
 def _no_axis(path: Path, leaf: object, axis: int) -> Fault:

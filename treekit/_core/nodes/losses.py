@@ -71,10 +71,10 @@ def dropped_notices(
 def static_notices(path: Keys, shell: Shell, node: object) -> Iterator[LossNotice]:
     if has_static_arrays(shell):
         fields = shell.static(node).items()
-        names = [(name,) for name, value in fields if holds_arrays(value, in_functions=False)]
-        for name in names or [()]:
+        names = [name for name, value in fields if holds_arrays(value, in_functions=False)]
+        for where in [(*path, name) for name in names] or [tuple(path)]:
             cause = "this holds an array, but is static data and not a leaf, so it is left out."
-            yield LossNotice((*path, *name), cause, "Make it an ordinary field.")
+            yield LossNotice(where, cause, "Make it an ordinary field.")
 
 
 def has_static_arrays(shell: Shell) -> bool:

@@ -52,7 +52,7 @@ class _RegisteredShell(Shell):
     __slots__ = ("data", "keys", "kind", "type")
     may_drop_attributes = True
 
-    def static(self, node: object) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, object]:
         if self.kind == "record" or (self.kind == "custom" and isinstance(self.data, Mapping)):
             return static_fields(node, self.keys, self.data)
         return {}
@@ -76,14 +76,14 @@ class JaxShell(_RegisteredShell):
         )
         self._unflatten: Any = None
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         node = (self._unflatten or self.construct)(children)
         if self.restores_fields:
             for name, child in zip(self.keys, children):
                 object.__setattr__(node, name, child)
         return node
 
-    def construct(self, children: Sequence[Any]) -> Any:
+    def construct(self, children: Sequence[object]) -> object:
         if self._unflatten is None:
             treedef = compat.one_level_treedef(self.type, self.data, len(self.keys))
             self._unflatten = treedef.unflatten
@@ -92,7 +92,7 @@ class JaxShell(_RegisteredShell):
     def reopen(self, node: object) -> Opened:
         return open_jax_node(node)
 
-    def split(self, node: Any) -> Sequence[Any] | None:
+    def split(self, node: Any) -> Sequence[object] | None:
         if type(node) is not self.type:
             return None
         children, data = compat.flatten_one_level(node)
@@ -156,7 +156,7 @@ class OptreeShell(_RegisteredShell):
     __slots__ = ("namespace",)
     registry = "optree"
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         import optree
 
         register: Any = optree.register_pytree_node

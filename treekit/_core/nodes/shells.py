@@ -45,11 +45,11 @@ class Shell:
     may_drop_attributes = False
     """Whether the node's class decides what is kept of it, and so may leave something out."""
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         """A node like the one that was opened, around `children`."""
         raise NotImplementedError
 
-    def construct(self, children: Sequence[Any]) -> Any:
+    def construct(self, children: Sequence[object]) -> object:
         """The node as JAX would rebuild it, with whatever its constructor does to `children`."""
         return self.type(*children) if self.kind == "namedtuple" else self.close(children)
 
@@ -57,7 +57,7 @@ class Shell:
         """Open another node of the same type, the same way."""
         raise NotImplementedError
 
-    def split(self, node: Any) -> Sequence[Any] | None:
+    def split(self, node: Any) -> Sequence[object] | None:
         """The children of `node` if it has exactly this shell; else None."""
         if type(node) is not self.type:
             return None
@@ -99,10 +99,10 @@ class NoneShell(Shell):
     __slots__ = ()
     type, kind, registry, keys, data = type(None), "none", "jax", (), None
 
-    def close(self, children: Sequence[Any]) -> None:
+    def close(self, children: Sequence[object]) -> None:
         return None
 
-    def split(self, node: Any) -> Sequence[Any] | None:
+    def split(self, node: Any) -> Sequence[object] | None:
         return () if node is None else None
 
 
@@ -123,10 +123,10 @@ class SequenceShell(Shell):
         self.type = cls
         self.keys = tuple(range(length))
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         return self.type(children)
 
-    def split(self, node: Any) -> Sequence[Any] | None:
+    def split(self, node: Any) -> Sequence[object] | None:
         cls: Any = self.type
         return node if type(node) is cls and len(node) == len(self.keys) else None
 
@@ -147,7 +147,7 @@ class NamedTupleShell(Shell):
     def __init__(self, cls: Any, registry: str, attributes: Any = None) -> None:
         self.type, self.keys, self.registry, self.data = cls, cls._fields, registry, attributes
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         # A subclass's constructor has run once already, and might change the values again.
         node: Any = tuple.__new__(self.type, children)
         if self.data:
@@ -160,7 +160,7 @@ class NamedTupleShell(Shell):
             return NamedTupleShell(self.type, self.registry, attributes or None), node
         return self, node
 
-    def static(self, node: object) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, object]:
         return dict(self.data or ())
 
 
@@ -178,14 +178,14 @@ class DictShell(Shell):
     def data(self) -> Any:
         return list(self.keys)
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         if self.order == self.keys:
             return dict(zip(self.keys, children))
         node = dict.fromkeys(self.order)
         node.update(zip(self.keys, children))
         return node
 
-    def split(self, node: Any) -> Sequence[Any] | None:
+    def split(self, node: Any) -> Sequence[object] | None:
         keys = self.keys
         if type(node) is not dict or len(node) != len(keys):
             return None
@@ -255,7 +255,7 @@ class OrderedDictShell(Shell):
     def data(self) -> Any:
         return self.keys
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         return collections.OrderedDict(zip(self.keys, children))
 
     def reopen(self, node: Any) -> Opened:
@@ -274,13 +274,14 @@ class DefaultDictShell(Shell):
         self.items, self.keys, self.registry = items, items.keys, items.registry
         self.data = (factory, items.keys)
 
-    def close(self, children: Sequence[Any]) -> Any:
-        return collections.defaultdict(self.data[0], self.items.close(children))
+    def close(self, children: Sequence[object]) -> object:
+        items: Any = self.items.close(children)
+        return collections.defaultdict(self.data[0], items)
 
     def reopen(self, node: Any) -> Opened:
         return open_default_dict(node)
 
-    def static(self, node: object) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, object]:
         return {"default_factory": self.data[0]}
 
 

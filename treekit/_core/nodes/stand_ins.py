@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError
@@ -30,10 +30,10 @@ class StandInShell(Shell):
         self.kind, self.keys, self.data, self.registry = root.kind, root.keys, root.data, "jax"
         self._static = root.static(original)
 
-    def close(self, children: Sequence[Any]) -> StandIn:
+    def close(self, children: Sequence[object]) -> StandIn:
         return self._rebuild(self.root.close(children))
 
-    def static(self, node: object) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, object]:
         return dict(self._static)
 
     def key_entry(self, index: int) -> Key:

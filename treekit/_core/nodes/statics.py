@@ -41,7 +41,7 @@ def same_static(left: object, right: object) -> bool:
 def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
     if left is right:
         return True
-    cls = type(left)
+    cls: type = type(left)
     if cls is not type(right):
         return False
     if cls in _ATOMS:
@@ -77,7 +77,8 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
         pass  # an `==` that meets an array raises; the attributes below still decide
     if _is_plain_object(left):
         return _same(vars(left), vars(right), seen)
-    slots = attributes(left) if cls.__new__ is object.__new__ else {}
+    is_python = cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
+    slots = attributes(left) if is_python else {}
     return bool(slots) and _same(slots, attributes(right), seen)
 
 

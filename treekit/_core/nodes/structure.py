@@ -45,7 +45,7 @@ class Structure:
         """Slots whose nodes have attributes that a later tree might lose."""
         self._splits = self._unflattens = 0
         self._split: Callable[[PyTree], Sequence[Any] | None] | None = None
-        self._unflatten: Callable[[Sequence[Any]], PyTree] | None = None
+        self._unflatten: Callable[[Sequence[object]], PyTree] | None = None
 
     def unflatten(self, leaves: Sequence[object]) -> PyTree:
         if self._unflatten is not None:
@@ -94,7 +94,7 @@ class Structure:
     def _should_unroll(self, uses: int) -> bool:
         return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= _MOST_SLOTS_TO_UNROLL
 
-    def _closer(self, shell: Shell, slot: int) -> Callable[[Sequence[Any]], PyTree]:
+    def _closer(self, shell: Shell, slot: int) -> Callable[[Sequence[object]], PyTree]:
         if slot not in self.mutable_slots:
             return shell.close
         return lambda children: shell.with_data(snapshot(shell.data)).close(children)

@@ -32,7 +32,7 @@ class TreedefShell(Shell):
         if self.kind == "namedtuple":
             self.keys = cls._fields
 
-    def static(self, node: object) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, object]:
         return dict(self.named)
 
 

@@ -49,7 +49,7 @@ class _PythonShell(Shell):
     def __init__(self, cls: type, keys: tuple[Key, ...], data: Attributes, registry: str) -> None:
         self.type, self.keys, self.data, self.registry = cls, keys, data or None, registry
 
-    def static(self, node: object) -> dict[str, Any]:
+    def static(self, node: object) -> dict[str, object]:
         return dict(self.data or ())
 
     def _restore_attributes(self, node: Any) -> Any:
@@ -62,7 +62,7 @@ class RecordShell(_PythonShell):
     __slots__ = ()
     kind = "record"
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         node: Any = object.__new__(self.type)
         for name, child in zip(self.keys, children):
             object.__setattr__(node, name, child)
@@ -87,7 +87,7 @@ class SequenceSubclassShell(_PythonShell):
     __slots__ = ()
     kind = "sequence"
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         cls: Any = self.type
         if issubclass(cls, list):
             node: Any = list.__new__(cls)
@@ -125,7 +125,7 @@ class MappingShell(_PythonShell):
     def may_drop_attributes(self) -> bool:  # type: ignore[override]
         return not (issubclass(self.type, dict) or self.stores or self.mirrored)
 
-    def close(self, children: Sequence[Any]) -> Any:
+    def close(self, children: Sequence[object]) -> object:
         items = dict.fromkeys(self.order)
         items.update(zip(self.keys, children))
         cls: Any = self.type

@@ -46,8 +46,8 @@ def unrolled_split(
 def unrolled_unflatten(
     branches: Sequence[Branch],
     leaf_slots: Sequence[int],
-    closer: Callable[[Shell, int], Callable[[Sequence[Any]], PyTree]],
-) -> Callable[[Sequence[Any]], PyTree]:
+    closer: Callable[[Shell, int], Callable[[Sequence[object]], PyTree]],
+) -> Callable[[Sequence[object]], PyTree]:
     """`Structure.unflatten`. `closer` gives the function that closes a shell in its slot."""
     lines = [f"[{_names(leaf_slots)}] = leaves"]
     scope: dict[str, object] = {}

@@ -34,7 +34,7 @@ class Node:
     _parent: Node | None
     _index: int
     _shell: Shell | None
-    _children: Sequence[Any]
+    _children: Sequence[object]
     _path: Path | None
 
     @property
