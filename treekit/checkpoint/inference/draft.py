@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference import conventions, layouts, pairing, stacks
@@ -61,10 +61,15 @@ def shown(layer: Layer) -> str:
 class Draft:
     """Both models as layers. Index 0 is the source, and 1 the target."""
 
-    def __init__(self, source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        source: Mapping[str, Tensor],
+        target: Mapping[str, Tensor],
+        unstack: Callable[[list[Layer], list[Layer]], None] = stacks.unstack,
+    ) -> None:
         self.tensors = (source, target)
         models = [read_layers(source), read_layers(target)]
-        stacks.unstack(*models)
+        unstack(*models)
         for layers in models:
             conventions.orient(layers)
             conventions.attach_buffers(layers)
@@ -131,6 +136,10 @@ class Draft:
             if sources:
                 self.ties[layer] = sorted(sources, key=lambda x: -len(x.words & layer.words))
                 self.add([(self.ties[layer][0], layer)])
+
+    def answered(self, questions: Sequence[Question], answers: Sequence[int]) -> Choices:
+        taken = (question.options[k].choices for question, k in zip(questions, answers))
+        return Choices().update(self.choices, *taken)
 
     def links(self, choices: Choices) -> list[Link]:
         """What `choices` move. A target with a piece missing gets nothing."""

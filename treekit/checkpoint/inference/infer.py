@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
@@ -10,11 +10,11 @@ from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._load import load
 from treekit.checkpoint._sources import is_path
 from treekit.checkpoint.inference import questions, search
-from treekit.checkpoint.inference.draft import Choices, Draft, Question
+from treekit.checkpoint.inference.draft import Draft, Question
 from treekit.checkpoint.inference.models import read_model
 from treekit.checkpoint.inference.port import Doubt, Port
-from treekit.checkpoint.inference.trials import PROBES, Score, Trials
-from treekit.checkpoint.inference.values import Values, pair_by_values
+from treekit.checkpoint.inference.trials import Score, Trials
+from treekit.checkpoint.inference.values import draft_by_values
 from treekit.checkpoint.inference.writing import write_rules
 from treekit.checkpoint.storage.locations import StorageOptions
 
@@ -56,44 +56,33 @@ def infer(
     ours, theirs = read_model(source, storage_options), read_model(like, storage_options)
     if score is not None and len(ours.entries) < len(ours.tensors):
         raise tree_error(None, "the source has only shapes to score.", "Pass its real weights.")
-    draft = Draft(ours.tensors, theirs.tensors)
-    values = Values(ours.weights, theirs.weights)
-    has_values = bool(ours.weights and theirs.weights) and pair_by_values(draft, values)
-    if not has_values:
+    draft = draft_by_values(ours, theirs)
+    if draft is None:
+        draft = Draft(ours.tensors, theirs.tensors)
         draft.pair_by_names()
-    asked = questions.ask(draft, has_values)
+    asked = questions.ask(draft)
 
-    def choices(answers: Iterable[int]) -> Choices:
-        taken = (question.options[k].choices for question, k in zip(asked, answers))
-        return Choices().update(draft.choices, *taken)
-
-    outcome = search.Outcome((0,) * len(asked), 0, True, set())
+    outcome = search.Outcome((0,) * len(asked), None, False, set())
     if score is not None:
         if is_path(like) or isinstance(like, Checkpoint):
             like = load(like, storage_options=storage_options)
-        trials = Trials(draft, ours, like, score)
-        outcome = search.search(
-            [len(question.options) for question in asked],
-            lambda answers: trials.score(choices(answers)),
-            lambda answers: trials.scrambled(choices(answers)),
-            PROBES,
-        )
-    links = draft.links(choices(outcome.answers))
+        outcome = search.search(asked, Trials(draft, asked, ours, like, score))
+    links = draft.links(draft.answered(asked, outcome.answers))
     filled, used = {link.target.name for link in links}, {link.source.name for link in links}
     doubts = [
         _doubt(question, answer)
         for number, (question, answer) in enumerate(zip(asked, outcome.answers))
-        if number not in outcome.settled or len(question.options) == 1
+        if number not in outcome.settled
     ]
     doubts += [_doubt(question, 0) for question in questions.about_dropped(draft, links, ours.ties)]
-    if not outcome.is_low:
+    if outcome.is_high and outcome.score is not None:
         doubts.insert(0, _high_score(outcome.score, [n for n in theirs.tensors if n in filled]))
     return Port(
         write_rules(links, list(ours.tensors)),
         _at_most(doubts),
         [n for n, tensor in theirs.tensors.items() if n not in filled and tensor.kind != "string"],
         [name for name in ours.tensors if name not in used],
-        None if score is None else outcome.score,
+        outcome.score,
     )
 
 

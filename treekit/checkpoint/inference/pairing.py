@@ -129,7 +129,7 @@ _by_path = functools.partial(_grouped, key=lambda layer: (layer.path, form(layer
 
 def _assign(source: list[list[Layer]], target: list[list[Layer]]) -> list[Pair]:
     """Each unit is a layer, or a family whose members are paired in order."""
-    from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped]  # Slow.
+    from scipy.optimize import linear_sum_assignment  # Slow to import.
 
     firsts = [[unit[0] for unit in units] for units in (source, target)]
     cost = _table(firsts, form, misfit)

@@ -29,7 +29,7 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if labels[most:] else "")
 
 
-def ask(draft: Draft, has_values: bool) -> list[Question]:
+def ask(draft: Draft) -> list[Question]:
     pairs = [(s, t) for s, t in draft.pairs if t not in draft.proven and not t.buffer]
     families = arrangements.families(pairs)
     found = [
@@ -41,7 +41,7 @@ def ask(draft: Draft, has_values: bool) -> list[Question]:
         *_disorder(pairs),
         *_keep_or_not("Do these belong here? They come from another block.", _strays(pairs)),
     ]
-    if has_values:
+    if draft.proven:
         differing = [(s, t) for s, t in pairs if t in draft.loose and t not in draft.ties]
         found += _keep_or_not("These are paired by name alone. Are they the same?", differing)
     else:

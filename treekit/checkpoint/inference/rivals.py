@@ -185,7 +185,7 @@ def questions(draft: Draft, distrusts_shapes: bool) -> list[Question]:
 def _groups(
     strands: list[Strand], judge: _Judge
 ) -> Iterator[tuple[list[Strand], set[tuple[int, int]]]]:
-    from scipy.sparse import csgraph  # type: ignore[import-untyped]  # Slow to import.
+    from scipy.sparse import csgraph  # Slow to import.
 
     if len(strands) > _MAX_STRANDS:
         yield from [(strands, set())] if any(strand.is_pair for strand in strands) else []

@@ -4,73 +4,102 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-BUDGET = 200  # Calls of the score.
-_CLEARLY = 10  # A wrong answer must score this many times worse for a question to be settled.
+from treekit.checkpoint.inference.draft import Question
+from treekit.checkpoint.inference.trials import Trials
+
+BUDGET = 200  # Calls of the score,
+_CHECKS = 20  # of which this many are kept for scrambled ports.
+_CLEARLY = 10  # A wrong port must score this many times worse to count as worse.
 
 Answers = tuple[int, ...]  # The option taken for each question.
 
 
 class Outcome(NamedTuple):
     answers: Answers
-    score: float
-    is_low: bool  # Whether the score is far below that of a port with a scrambled tensor.
+    score: float | None
+    is_high: bool  # Scrambling a matrix makes the score little worse.
     settled: set[int]
 
 
-def search(
-    counts: Sequence[int],
-    score: Callable[[Answers], float],
-    scrambled: Callable[[Answers], Iterator[float]],
-    probes: int,
-) -> Outcome:
-    """`counts` has each question's number of options. `scrambled` gives up to `probes` scores."""
+def search(questions: Sequence[Question], trials: Trials) -> Outcome:
+    counts = [len(question.options) for question in questions]
+    scores = _explore(counts, trials)
+    best = _best(scores)
+    low = scores[best]
+    scrambled = {family: trials.score(best, family) for family in trials.probes()}
+    worse = [score for score in scrambled.values() if score != low]
+    if not (worse and all(_is_clearly_below(low, score) for score in worse)):
+        return Outcome(best, low, True, set())
+
+    def is_seen(question: Question) -> bool:
+        """Whether a fault in each of its layers would show. If so, the low score proves them."""
+        families = trials.families(question.names)
+        if len(scores) + len(scrambled.keys() | families) > BUDGET:
+            return False
+        for family in families:
+            if family not in scrambled:
+                scrambled[family] = trials.score(best, family)
+            if not _is_clearly_below(low, scrambled[family]):
+                return False
+        return bool(families)
+
+    def is_settled(number: int) -> bool:
+        others = [each for each in _neighbours(best, counts, number) if each != best]
+        are_worse = all(_is_clearly_below(low, scores.get(each, math.nan)) for each in others)
+        return (bool(others) and are_worse) or is_seen(questions[number])
+
+    settled = set(filter(is_settled, range(len(questions))))
+    # Some answers compute the same function. Rounding must not choose among those.
+    equals = [each for each, score in scores.items() if score <= 3 * low]
+    answers = min(equals, key=_unlikelihood) if len(settled) == len(questions) else best
+    return Outcome(answers, scores[answers], False, settled)
+
+
+def _explore(counts: Sequence[int], trials: Trials) -> dict[Answers, float]:
+    """Starts afresh from each better port, so a graded score is followed downhill."""
     best: Answers = (0,) * len(counts)
-    scores = {best: score(best)}
-
-    def settled() -> set[int]:
-        return {
-            question
-            for question, count in enumerate(counts)
-            if all(
-                _is_clearly_below(scores[best], scores.get(_with(best, question, option), math.nan))
-                for option in range(count)
-                if option != best[question]
-            )
-        }
-
-    def neighbours() -> Iterator[Answers]:
-        for question, count in enumerate(counts):
-            yield from (_with(best, question, option) for option in range(count))
-
+    scores = {best: trials.score(best)}
     pending = _likeliest_first(best, counts)
-    while len(scores) < BUDGET - probes:
+    while len(scores) < BUDGET - _CHECKS:
+        around = [x for number in range(len(counts)) for x in _neighbours(best, counts, number)]
+        worst = max((score for score in scores.values() if score < math.inf), default=0)
         # Once the score has collapsed, all that is left is to check each answer.
-        is_found = 0 <= scores[best] <= 1e-4 * max(x for x in [0, *scores.values()] if x < math.inf)
-        is_found = (is_found and len(set(scores.values())) > 1) or len(settled()) == len(counts)
-        answers = next(
-            (x for x in (neighbours() if is_found else pending) if x not in scores), None
+        has_collapsed = 0 <= scores[best] <= 1e-4 * worst and len(set(scores.values())) > 1
+        is_alone = all(
+            each == best or _is_clearly_below(scores[best], scores.get(each, math.nan))
+            for each in around
         )
-        if answers is None:
+        untried = (x for x in (around if has_collapsed or is_alone else pending) if x not in scores)
+        if (answers := next(untried, None)) is None:
             break
-        scores[answers] = score(answers)
-        # Rounding alone must not displace a likelier answer.
-        if scores[answers] < scores[best] - 1e-3 * min(abs(scores[best]), 1e300):
+        scores[answers] = trials.score(answers)
+        if _best(scores) != best:
             best, pending = answers, _likeliest_first(answers, counts)
+    return scores
 
-    worse = [each for each in scrambled(best) if each != scores[best]]
-    is_low = all(_is_clearly_below(scores[best], each) for each in worse) and bool(worse)
-    return Outcome(best, scores[best], is_low, settled() if is_low else set())
+
+def _best(scores: dict[Answers, float]) -> Answers:
+    """Of those that score about the same, the one that was tried first."""
+    best = next(iter(scores))
+    for answers, score in scores.items():
+        if score < scores[best] - 1e-3 * min(abs(scores[best]), 1e300):
+            best = answers
+    return best
 
 
 def _is_clearly_below(low: float, high: float) -> bool:
     return 0 <= _CLEARLY * low < high
 
 
-def _with(answers: Answers, question: int, option: int) -> Answers:
-    return (*answers[:question], option, *answers[question + 1 :])
+def _neighbours(answers: Answers, counts: Sequence[int], number: int) -> list[Answers]:
+    return [(*answers[:number], k, *answers[number + 1 :]) for k in range(counts[number])]
+
+
+def _unlikelihood(ranks: Answers) -> float:
+    return sum(2 + math.log2(rank) for rank in ranks if rank)
 
 
 def _likeliest_first(centre: Answers, counts: Sequence[int]) -> Iterator[Answers]:
@@ -80,8 +109,7 @@ def _likeliest_first(centre: Answers, counts: Sequence[int]) -> Iterator[Answers
     while heap:
         _, ranks, last = heapq.heappop(heap)
         yield tuple(options[rank] for options, rank in zip(ranked, ranks))
-        for question in range(last, len(counts)):
-            if ranks[question] + 1 < counts[question]:
-                after = _with(ranks, question, ranks[question] + 1)
-                cost = sum(2 + math.log2(rank) for rank in after if rank)
-                heapq.heappush(heap, (cost, after, question))
+        for number in range(last, len(counts)):
+            if ranks[number] + 1 < counts[number]:
+                after = (*ranks[:number], ranks[number] + 1, *ranks[number + 1 :])
+                heapq.heappush(heap, (_unlikelihood(after), after, number))

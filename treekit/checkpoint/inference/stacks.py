@@ -22,16 +22,16 @@ def unstack(source: list[Layer], target: list[Layer]) -> None:
     # Where both are stacked, the sizes agree already, but an axis would pass for a window.
     plain = [_plainly_stacked(layers) for layers in models]
     for layers, stacks in zip(models, plain) if all(plain) else ():
-        _take_apart(layers, stacks)
+        take_apart(layers, stacks)
     for _ in ("layers", "experts"):
         counts = list(map(len, models))
         for layers, other in (models, models[::-1]):
-            _take_apart(layers, _stacked(layers, _sizes(other)))
+            take_apart(layers, _stacked(layers, _sizes(other)))
         if counts == list(map(len, models)):
             break
 
 
-def _take_apart(layers: list[Layer], stacks: Stacks) -> None:
+def take_apart(layers: list[Layer], stacks: Stacks) -> None:
     # The index goes where a list of blocks would have it: after the modules that hold only stacks.
     below: dict[Segments, list[int]] = collections.defaultdict(lambda: [0, 0])
     for layer in layers if stacks else ():
@@ -52,15 +52,15 @@ def _take_apart(layers: list[Layer], stacks: Stacks) -> None:
     layers[:] = [part for x in layers for part in (parts(x) if x in stacks else [x])]
 
 
-def _length(layers: Iterable[Layer], axis: int) -> int:
+def length(layers: Iterable[Layer], axis: int) -> int:
     """The length that every tensor has along `axis`, or 0."""
     found = set()
     for layer in layers:
         found |= {p.shape[axis] if len(p.shape) > 1 else 0 for p in layer.tensors.values()}
         if len(found) > 1:
             return 0
-    length = found.pop()
-    return length if 1 < length <= _MAX_LENGTH else 0
+    count = found.pop()
+    return count if 1 < count <= _MAX_LENGTH else 0
 
 
 def _subtrees(layers: Sequence[Layer], taken: Stacks) -> Iterator[list[Layer]]:
@@ -80,7 +80,7 @@ def _plainly_stacked(layers: Sequence[Layer]) -> Stacks:
 
     stacks: Stacks = {}
     for group in _subtrees(layers, stacks) if any(map(is_telling, layers)) else ():
-        axis = next((axis for axis in (0, 1) if _length(group, axis)), None)
+        axis = next((axis for axis in (0, 1) if length(group, axis)), None)
         if axis is not None and any(map(is_telling, group)) and max(x.rank for x in group) > 2:
             stacks |= dict.fromkeys(group, axis)
     return stacks
@@ -93,8 +93,8 @@ def _stacked(layers: Sequence[Layer], theirs: Sizes) -> Stacks:
     for group in _subtrees(layers, stacks) if theirs - ours else ():
         whole = _sizes(group)
         for axis in (0, 1):
-            if length := _length(group, axis):
-                apart = Sizes({size // length: n * length for size, n in whole.items()})
+            if count := length(group, axis):
+                apart = Sizes({size // count: n * count for size, n in whole.items()})
                 gain = ((ours - whole + apart) & theirs).total() - (ours & theirs).total()
                 # Layers that share an axis are a hint already. One alone needs every partner.
                 is_alone = len({layer.family for layer in group}) == 1
@@ -106,8 +106,8 @@ def _stacked(layers: Sequence[Layer], theirs: Sizes) -> Stacks:
     # A fused layer has no partner of its size either way, so it follows its siblings.
     beside = {x.skeleton[:-1]: (axis, x.main.shape[axis]) for x, axis in stacks.items()}
     for layer in layers if stacks else ():
-        axis, length = beside.get(layer.skeleton[:-1], (0, -1))
+        axis, count = beside.get(layer.skeleton[:-1], (0, -1))
         is_spare = layer not in stacks and ours[layer.main.size] > theirs[layer.main.size]
-        if is_spare and layer.rank > 2 and _length([layer], axis) == length:
+        if is_spare and layer.rank > 2 and length([layer], axis) == count:
             stacks[layer] = axis
     return stacks

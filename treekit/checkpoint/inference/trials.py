@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,44 +16,59 @@ from treekit._core.errors import tree_error
 from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
 from treekit.checkpoint._load import load
-from treekit.checkpoint.inference.draft import Choices, Draft, Link
+from treekit.checkpoint.inference.draft import Choices, Draft, Link, Question, tensor_names
+from treekit.checkpoint.inference.layers import Segments
 from treekit.checkpoint.inference.models import Model
+from treekit.checkpoint.inference.pairing import Pair
 
-PROBES = 4
+_PROBES = 4
 Score = Callable[[Any], Any]
 
 
 class Trials:
     """Holds the source's tensors, and the latest value of each of the target's."""
 
-    def __init__(self, draft: Draft, source: Model, like: object, score: Score) -> None:
-        self._draft, self._source, self._like, self._score = draft, source, like, score
+    def __init__(
+        self, draft: Draft, questions: Sequence[Question], source: Model, like: object, score: Score
+    ) -> None:
+        self._draft, self._questions = draft, questions
+        self._source, self._like, self._score = source, like, score
         leaves, structure = flatten(like, "auto")
         self._own = {n: x for n, x in zip(structure.names(), leaves) if n in draft.tensors[1]}
         self._arrays: dict[str, HostArray] = {}
         self._latest: dict[str, tuple[list[Link], object]] = {}
+        self._families: dict[Segments, list[Pair]] = collections.defaultdict(list)
+        for pair in draft.pairs:
+            if pair[1].rank and not pair[1].buffer:
+                self._families[pair[1].family].append(pair)
 
-    def score(self, choices: Choices) -> float:
-        return self._scored(self._leaves(choices))
+    def families(self, names: Iterable[str]) -> list[Segments]:
+        """Those of the target's families of layers that have one of these tensors."""
+        wanted = set(names)
+        return [
+            family
+            for family, pairs in self._families.items()
+            if not wanted.isdisjoint(tensor_names(target for _, target in pairs))
+        ]
 
-    def scrambled(self, choices: Choices) -> Iterator[float]:
-        """Scores with one matrix and its repeats out of order, to show what a fault looks like.
+    def probes(self) -> list[Segments]:
+        """Families to scramble, to see what a fault scores. A query's faults show the least."""
 
-        Queries come first, since a fault in attention's pattern changes the outputs least.
-        """
-        families = collections.defaultdict(list)
-        for source, target in self._draft.pairs:
-            if target.rank > 1 and not target.buffer:
-                is_query = bool((source.words | target.words) & {"q", "qkv"})
-                families[not is_query, target.family].append(target.main)
-        leaves = self._leaves(choices)
-        for key in sorted(families, key=lambda key: key[0])[:PROBES]:
-            pieces = [piece for piece in families[key] if self._latest.get(piece.name)]
-            changed = {name: np.array(leaves[name]) for name in {piece.name for piece in pieces}}
-            for piece in pieces:
-                view = piece.view(changed[piece.name])
-                view[...] = np.flip(view).copy()
-            yield self._scored(leaves | changed)
+        def place(family: Segments) -> tuple[bool, bool]:
+            source, target = self._families[family][0]
+            return target.rank < 2, not (source.words | target.words) & {"q", "qkv"}
+
+        return sorted(self._families, key=place)[:_PROBES]
+
+    def score(self, answers: Sequence[int], scrambled: Segments | None = None) -> float:
+        leaves = self._leaves(self._draft.answered(self._questions, answers))
+        pieces = [] if scrambled is None else [t.main for _, t in self._families[scrambled]]
+        pieces = [piece for piece in pieces if piece.name in self._latest]
+        changed = {name: np.array(leaves[name]) for name in {piece.name for piece in pieces}}
+        for piece in pieces:
+            view = piece.view(changed[piece.name])
+            view[...] = np.flip(view).copy()
+        return self._scored(leaves | changed)
 
     def _leaves(self, choices: Choices) -> dict[str, object]:
         by_target = collections.defaultdict(list)

@@ -13,11 +13,12 @@ import numpy as np
 
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint._entry import Entry
-from treekit.checkpoint.inference import layouts, pairing
+from treekit.checkpoint.inference import layouts, pairing, stacks
 from treekit.checkpoint.inference.draft import Choices, Draft, layout_of, shared_roles
 from treekit.checkpoint.inference.fusions import cut_up, divisors
 from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.layouts import Layout, Reading, Shuffle
+from treekit.checkpoint.inference.models import Model
 from treekit.checkpoint.inference.pieces import Piece
 
 _LEAST_SHARE = 0.2  # If fewer of the target's tensors are found, it holds other weights.
@@ -72,10 +73,11 @@ class Values:
             )
         return self._fingerprints[side, piece]
 
-    def varied(self, side: int, layers: Sequence[Layer]) -> set[Fingerprint]:
+    def varied(self, side: int, layers: Sequence[Layer]) -> dict[Fingerprint, str]:
+        """The tensors that aren't one number throughout, and their names."""
         pieces = [p for layer in layers if self.has(side, layer) for p in layer.tensors.values()]
         pieces.sort(key=lambda piece: piece.name)  # So that a stack is read once.
-        return {found for p in pieces if (found := self.fingerprint(side, p)).is_varied}
+        return {found: p.name for p in pieces if (found := self.fingerprint(side, p)).is_varied}
 
     def key(self, side: int, layer: Layer) -> Fingerprint | None:
         if not self.has(side, layer):
@@ -94,11 +96,51 @@ class Values:
         return is_likely and np.array_equal(ours, theirs.reshape(ours.shape))
 
 
-def pair_by_values(draft: Draft, values: Values) -> bool:
-    """Pairs what the values can, and the rest by names. Does nothing if they are unrelated."""
+def draft_by_values(source: Model, target: Model) -> Draft | None:
+    """Pairs what the values can, and the rest by names. None if they are unrelated."""
+    if not (source.weights and target.weights):
+        return None
+    values = Values(source.weights, target.weights)
+    draft = Draft(source.tensors, target.tensors)
     theirs = values.varied(1, draft.layers[1])
-    if not theirs or len(theirs & values.varied(0, draft.layers[0])) < _LEAST_SHARE * len(theirs):
-        return False
+    ours = values.varied(0, draft.layers[0]) if theirs else {}
+    found = {name for fingerprint, name in theirs.items() if fingerprint in ours}
+    if not found or len(found) < _LEAST_SHARE * len(set(theirs.values())):
+        return None
+    _fill(draft, values)
+    if left := _unproven(draft, values):  # The shapes may have misled it about what is stacked.
+        other = Draft(source.tensors, target.tensors, functools.partial(_unstack, values))
+        _fill(other, values)
+        return other if _unproven(other, values) < left else draft
+    return draft
+
+
+def _unproven(draft: Draft, values: Values) -> int:
+    """How many of the target's varied numbers have not been found."""
+    proven = {piece for layer in draft.proven for piece in layer.tensors.values()}
+    pieces = {p for x in draft.layers[1] if values.has(1, x) for p in x.tensors.values()}
+    cut = {piece.name for piece in proven if piece.cut}
+    left = (p for p in pieces - proven if p.name not in cut)
+    return sum(piece.size for piece in left if values.fingerprint(1, piece).is_varied)
+
+
+def _unstack(values: Values, *models: list[Layer]) -> None:
+    """Takes apart the layers whose first slice is one of the other model's tensors."""
+    known = [values.varied(side, layers) for side, layers in enumerate(models)]
+    for side, layers in enumerate(models):
+        found = {
+            layer: axis
+            for layer in layers
+            if values.has(side, layer)
+            and values.fingerprint(side, layer.main) not in known[1 - side]
+            for axis in (1, 0)
+            if stacks.length([layer], axis)
+            and values.fingerprint(side, layer.main.layer(axis, 0)) in known[1 - side]
+        }
+        stacks.take_apart(layers, found)
+
+
+def _fill(draft: Draft, values: Values) -> None:
     _pair(draft, values, draft.layers)
     loose = draft.loosen()
     _pair(draft, values, loose)
@@ -111,7 +153,6 @@ def pair_by_values(draft: Draft, values: Values) -> bool:
             _prove(draft, values, source, layer, [])
     draft.proven |= {layer for layer in loose[0] if values.key(0, layer) in originals}
     draft.pair_the_rest(*_unpaired(draft, loose))
-    return True
 
 
 def _unpaired(draft: Draft, models: Sequence[list[Layer]]) -> list[list[Layer]]:
