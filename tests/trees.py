@@ -189,6 +189,11 @@ def nnx_model():
     return nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), jax.nn.relu, nnx.BatchNorm(3, rngs=rngs))
 
 
+def nnx_variable():
+    """A parameter as `nnx.state` holds it, which is a pytree in every version of Flax."""
+    return nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))["bias"]
+
+
 @functools.cache
 def real_trees():
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import treekit as tk
 from tests.promise.cases import CASES, RegisteredAveraged, Variable, values
-from tests.trees import REAL, real_trees
+from tests.trees import REAL, nnx_variable, real_trees
 
 
 @pytest.mark.standard_promotion
@@ -63,7 +62,7 @@ def test_a_tie_is_named_once_at_its_top():
 
 
 def test_a_tied_nnx_variable_is_told_about():
-    shared = nnx.Param(jnp.ones(2))
+    shared = nnx_variable()
     with pytest.warns(tk.LossWarning, match="untied"):
         tk.update({"a": shared, "b": shared}, "a", lambda x: x * 2)
 

@@ -12,7 +12,7 @@ from flax.core import FrozenDict
 
 import treekit as tk
 from tests.support import require
-from tests.trees import Keyed, Scaled
+from tests.trees import Keyed, Scaled, nnx_variable
 from treekit._core import peers
 
 
@@ -31,12 +31,12 @@ class Stateful(eqx.Module):
 
 
 def test_an_nnx_variable_has_one_child_under_the_variable_key():
-    ((path, _),) = jax.tree_util.tree_leaves_with_path(nnx.Param(jnp.ones(1)))
+    ((path, _),) = jax.tree_util.tree_leaves_with_path(nnx_variable())
     assert path == (jax.tree_util.GetAttrKey(peers.VARIABLE_KEY),)
 
 
 def test_an_nnx_state_knows_its_variables_classes():
-    kernel = nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))["kernel"]
+    kernel = nnx_variable()
     assert isinstance(kernel, nnx.Param) or peers.is_variable_state_of(kernel, nnx.Param)
     assert not peers.is_variable_state_of(kernel, nnx.BatchStat)
 

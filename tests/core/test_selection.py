@@ -11,7 +11,7 @@ import pytest
 from flax import linen, nnx
 
 import treekit as tk
-from tests.trees import mlp, nnx_model
+from tests.trees import mlp, nnx_model, nnx_variable
 
 PARAMS = {"dense": {"kernel": np.ones(2), "bias": np.ones(1)}, "step": 3}
 
@@ -62,7 +62,7 @@ def test_choices_that_overlap_are_not_idle():
 
 
 def test_a_variables_value_is_optional_on_both_sides():
-    bare, wrapped = {"a": jnp.zeros(1)}, {"a": nnx.Param(jnp.zeros(1))}
+    bare, wrapped = {"a": jnp.zeros(1)}, {"a": nnx_variable()}
     for like in (bare, wrapped):
         for name in ("a", "a.value"):
             assert tk.get(like, name).shape == (1,)

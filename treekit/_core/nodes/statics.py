@@ -41,7 +41,7 @@ def same_static(left: object, right: object) -> bool:
 def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
     if left is right:
         return True
-    cls: type = type(left)
+    cls = type(left)
     if cls is not type(right):
         return False
     if cls in _ATOMS:
@@ -77,8 +77,7 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
         pass  # an `==` that meets an array raises; the attributes below still decide
     if _is_plain_object(left):
         return _same(vars(left), vars(right), seen)
-    is_python = cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
-    slots = attributes(left) if is_python else {}
+    slots = attributes(left) if _is_python_object(left) else {}
     return bool(slots) and _same(slots, attributes(right), seen)
 
 
@@ -141,12 +140,14 @@ def _content(array: Any) -> Any:
 
 def _is_plain_object(value: object) -> bool:
     """Whether all of its state is in `vars(value)`."""
+    has_slots = any(vars(base).get("__slots__") for base in type(value).__mro__)
+    return _is_python_object(value) and hasattr(value, "__dict__") and not has_slots
+
+
+def _is_python_object(value: object) -> bool:
+    """Whether it has no state in C."""
     cls: Any = type(value)
-    return (
-        cls.__new__ is object.__new__
-        and hasattr(value, "__dict__")
-        and not any(vars(base).get("__slots__") for base in cls.__mro__)
-    )
+    return cls.__new__ is object.__new__
 
 
 def is_constant(leaf: object) -> bool:
