@@ -1,6 +1,7 @@
 """Whatever treekit writes, that format's own library restores into the user's tree."""
 
 import dataclasses
+import functools
 import itertools
 import pathlib
 import warnings
@@ -51,8 +52,17 @@ def equinox_model(seed):
     return eqx.filter(mlp, eqx.is_array)
 
 
-TREES = {"linen": linen_state(2), "nnx": nnx_state(2), "equinox": equinox_model(2)}
-FRESH = {"linen": linen_state(0), "nnx": nnx_state(0), "equinox": equinox_model(0)}
+MAKERS = {"linen": linen_state, "nnx": nnx_state, "equinox": equinox_model}
+
+
+@functools.cache
+def trained(kind):
+    return MAKERS[kind](2)
+
+
+@functools.cache
+def fresh(kind):
+    return MAKERS[kind](0)
 
 
 def named(tree):
@@ -131,14 +141,15 @@ def assert_restored(got, want):
         assert_identical(np.asarray(jnp.asarray(one)), np.asarray(jnp.asarray(other)))
 
 
-@pytest.mark.parametrize(("kind", "source"), list(itertools.product(TREES, LIBRARIES)))
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "source"), list(itertools.product(MAKERS, LIBRARIES)))
 def test_every_format_to_every_other(tmp_path, kind, source):
     name, write, _ = LIBRARIES[source]
     (tmp_path / "source").mkdir()
-    write(tmp_path / "source" / name, TREES[kind])
+    write(tmp_path / "source" / name, trained(kind))
     for target in TARGETS:
         file, _, read = LIBRARIES[target]
-        want, like = TREES[kind], FRESH[kind]
+        want, like = trained(kind), fresh(kind)
         if target == "msgpack" and (kind, source) != ("equinox", "eqx"):
             want, like = for_flax(want), for_flax(like)
         elif target == "msgpack":  # The source has no names, and a flat dict has another order.
@@ -153,9 +164,10 @@ def test_every_format_to_every_other(tmp_path, kind, source):
         assert_restored(read(tmp_path / target / file, like), want)
 
 
-@pytest.mark.parametrize("kind", TREES)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MAKERS)
 def test_what_treekit_saved_needs_no_like(tmp_path, kind):
-    want, like = TREES[kind], FRESH[kind]
+    want, like = trained(kind), fresh(kind)
     targets = ["orbax", "safetensors", "npz"] + ["msgpack"] * (kind == "linen")
     for source in ("safetensors", "npz", "msgpack", "orbax", "eqx"):
         path = tmp_path / LIBRARIES[source][0]
@@ -171,13 +183,13 @@ def test_what_treekit_saved_needs_no_like(tmp_path, kind):
 @pytest.mark.parametrize(("source", "target"), [("orbax", "msgpack"), ("msgpack", "orbax")])
 def test_without_like_an_unsure_container_is_told_of(tmp_path, source, target):
     (name, write, read_source), (file, _, _) = LIBRARIES[source], LIBRARIES[target]
-    write(tmp_path / name, TREES["linen"])
+    write(tmp_path / name, trained("linen"))
     ck.convert(tmp_path / name, tmp_path / "between.safetensors")
     for path in (name, "between.safetensors"):
         with pytest.warns(tk.LossWarning, match=r"(?s)opt_state.*like="):
             ck.convert(tmp_path / path, tmp_path / file, overwrite=True)
     ck.convert(tmp_path / file, tmp_path / "back" / name)
-    assert_restored(read_source(tmp_path / "back" / name, FRESH["linen"]), TREES["linen"])
+    assert_restored(read_source(tmp_path / "back" / name, fresh("linen")), trained("linen"))
     ck.convert(tmp_path / name, tmp_path / "params" / file, at="params")
     with warnings.catch_warnings(action="error"), pytest.raises(tk.LossWarning):
         ck.convert(tmp_path / name, tmp_path / "strict" / file)

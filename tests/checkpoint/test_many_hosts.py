@@ -16,7 +16,9 @@ from treekit import checkpoint as ck
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.standard_promotion,
-    pytest.mark.skipif(JAX_VERSION < (0, 5), reason="Orbax itself fails on many hosts with this JAX"),
+    pytest.mark.skipif(
+        JAX_VERSION < (0, 5), reason="Orbax itself fails on many hosts with this JAX"
+    ),
 ]
 
 WEIGHT = np.random.default_rng(0).random((512, 512), np.float32)

@@ -176,17 +176,24 @@ def test_a_refused_checkpoint_prints_nothing_else(tmp_path):
     (tmp_path / "strings/_strings.json").write_text("{}")
     (tmp_path / "chunks/w0/0").write_text("?")
     code = """
-        import gc, os, sys, time, treekit as tk
+        import gc, os, resource, signal, sys, time, numpy as np, treekit as tk
         os.dup2(1, 2)
         for path in sys.argv[1:]:
             try:
                 tk.checkpoint.load(path)
             except tk.TreeError:
                 print("refused")
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        try:
+            tk.checkpoint.save(path + "-full", [*np.random.rand(50, 20_000), 1, "text"])
+        except tk.TreeError:
+            print("refused")
         time.sleep(0.3)
         gc.collect()
     """
-    assert run_code(code, *tmp_path.iterdir()).split() == ["refused"] * 3
+    assert run_code(code, *tmp_path.iterdir()).split() == ["refused"] * 4
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_steps_only_item_may_be_named_or_not(tmp_path):

@@ -408,6 +408,10 @@ def test_a_cloud_storage_emulator(cloud_environment, tmp_path):
         assert "changed after" in refusal(opened["w0"].read)
         with pytest.raises(FileNotFoundError):
             ck.open(f"{folder}/absent.npz", storage_options=options)
+        # TensorStore sees only local files and memory, so it has no credentials to look for.
+        step = {"state": OLD, "config": {"rate": 0.1}}
+        ck.save(f"{folder}s/3", step, "orbax-step", storage_options=options)
+        assert_identical(ck.load(f"{folder}s", storage_options=options), step)
 
 
 @pytest.mark.slow

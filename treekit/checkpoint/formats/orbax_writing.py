@@ -58,10 +58,41 @@ class _Unwritten:
     data: Lazy
 
 
-class _Draining(handlers.NumpyHandler):  # type: ignore[misc]
-    """Reads each array just before it is written, and waits until it has been."""
+class _Waiting(handlers.TypeHandler):  # type: ignore[misc]
+    """Returns or raises only once all its writes have ended.
 
-    async def serialize(
+    Orbax raises at the first that fails. The others would go on to write into a folder that is
+    being removed, and then report to an event loop that has closed.
+    """
+
+    _failure: Exception | None = None
+
+    async def serialize(self, values: object, infos: object, args: object = None) -> list[object]:
+        for future in await super().serialize(values, infos, args):
+            future.result()
+        if self._failure:
+            raise self._failure
+        return []
+
+    async def _open_and_write(self, *arguments: object, **options: object) -> None:
+        try:
+            await super()._open_and_write(*arguments, **options)
+        except ValueError as error:
+            self._failure = error
+
+
+class _Scalars(_Waiting, handlers.ScalarHandler):  # type: ignore[misc]
+    pass
+
+
+class _Strings(_Waiting, handlers.StringHandler):  # type: ignore[misc]
+    pass
+
+
+class _Draining(_Waiting, handlers.NumpyHandler):  # type: ignore[misc]
+    """Reads each array just before it is written."""
+
+    async def serialize(  # type: ignore[override]
         self, values: Sequence[_Unwritten], infos: Sequence[object], args: object = None
     ) -> list[object]:
         if not _processes.is_first():  # Orbax has the first process write what all of them hold.
@@ -82,23 +113,23 @@ class _Draining(handlers.NumpyHandler):  # type: ignore[misc]
     async def _write(self, batch: list[tuple[_Unwritten, object]]) -> None:
         arrays = [value.data.read().view(_Uncopied) for value, _ in batch]
         options = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(batch)
-        for future in await super().serialize(arrays, [info for _, info in batch], options):
-            future.result()
+        await super().serialize(arrays, [info for _, info in batch], options)
 
     def memory_size(self, values: Sequence[_Unwritten]) -> list[tuple[int, int]]:
         return [(value.data.nbytes, value.data.nbytes) for value in values]
 
 
 def _array_handler() -> object:
-    """Orbax's own, except that no process waits for the first, which may have failed."""
+    """Orbax's own, which returns only once it has written."""
     standard = handlers.get_type_handler(jax.Array)
 
     async def serialize(values: object, infos: Sequence[Any], args: object = None) -> object:
-        (infos[0].parent_dir / layout.ARRAYS_FOLDER).mkdir(parents=True, exist_ok=True)
-        return await standard.serialize(values, infos, args)
+        if not _processes.is_alone():  # Else it waits for the first process, which may have failed.
+            (infos[0].parent_dir / layout.ARRAYS_FOLDER).mkdir(parents=True, exist_ok=True)
+        for future in await standard.serialize(values, infos, args):
+            future.result()
+        return []
 
-    if _processes.is_alone():
-        return standard
     handler = copy.copy(standard)
     handler.serialize = serialize
     return handler
@@ -164,10 +195,10 @@ def tree_item(checkpoint: Checkpoint) -> Item:
             record["unnamed"] = "root" + "_" * max(map(len, leaves))
             leaves[record["unnamed"]] = leaves.pop("")
         tree = _nesting.for_library(checkpoint.nesting, leaves, lists=True)
-        scalars = handlers.ScalarHandler()
+        scalars = _Scalars()
         registry = handlers.create_type_handler_registry(
             (jax.Array, _array_handler()),
-            (str, handlers.StringHandler()),
+            (str, _Strings()),
             (_Unwritten, _Draining()),
             (int, scalars),
             (float, scalars),
