@@ -90,6 +90,8 @@ def against_padding(name):
         by_ids = jax.jit(lambda v, ids: jax.ops.segment_sum(v, ids, ROWS, indices_are_sorted=True))
         ready = blocking(by_ids, x.values[: x.offsets[-1]], x.segment_ids[: x.offsets[-1]])
         compare(name, run, "segment_sum given ids", ready, 0.8, rounds=15)
+    if name == "softmax":
+        report("jnp.exp of the values", show_time(*seconds(blocking(jax.jit(jnp.exp), x.values))))
     report(f"{name}, gradient", show_time(*seconds(blocking(gradient(ours), x, w))))
 
 

@@ -60,8 +60,8 @@ ONE_LEVEL = {
         lambda rows: joined(TOKEN, rows, [row[:1] for row in rows]),
     ),
     "join batches": (
-        lambda x: concatenate([x, TOKEN, x], axis=0),
-        lambda rows: [*rows, *TOKEN, *rows],
+        lambda x: concatenate([x, TOKEN, x, x[:1]], axis=0),
+        lambda rows: [*rows, *TOKEN, *rows, rows[0]],
     ),
     "join features": (
         lambda x: concatenate([x, x[..., :1]], axis=-1),

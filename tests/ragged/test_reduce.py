@@ -136,14 +136,16 @@ def test_cumsum_of_two_levels(x):
 
 
 @pytest.mark.parametrize("name", ["sum", "min", "softmax"])
+@pytest.mark.slow
 def test_the_kernels_for_large_arrays(name):
     operation = differentiated(name)
     for lengths in [3, 0, 0, 1, 4, 8, 9, 4000, 0, 975], [0] * 9 + [5003], [1] * 10:
         x = ragged(lengths, shape=(2,), capacity=5003)
         operation.check(Ragged(x.values / 64, x.offsets))
-    x = ragged([3, 0, 0, 1, 4, 8, 9, 4000, 0, 975], shape=(2,), capacity=5003)
-    x = Ragged(x.values.at[4:8].set(np.nan), x.offsets)
-    assert_close(getattr(x, name)(axis=1), by_loop(name, nested(x)), 1e-3)
+    for capacity in 5003, 5008:  # Whole blocks are read in another way.
+        x = ragged([3, 0, 0, 1, 4, 8, 9, 4000, 0, 975], shape=(2,), capacity=capacity)
+        x = Ragged(x.values.at[4:8].set(np.nan), x.offsets)
+        assert_close(getattr(x, name)(axis=1), by_loop(name, nested(x)), 1e-3)
 
 
 ROWS_THAT_LOSE_DIGITS = {

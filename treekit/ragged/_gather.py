@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.dtypes import Array
+from treekit._core.dtypes import Array, bit_width, dtype_kind
 from treekit.ragged import _known, _offsets
 from treekit.ragged._checks import is_traced, jit, namespace
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import indices, lookup, segment_ids
-from treekit.ragged._values import where
+from treekit.ragged._values import joined, where
+
+# Each element is looked up in every source, so more than these are joined first.
+_MOST_SOURCES = 3
 
 
 class Choice(NamedTuple):
@@ -81,6 +84,11 @@ def _expand(starts: Array, offsets: Array, capacity: int, step: int) -> jax.Arra
 
 @jit()
 def _copy(arrays: Sequence[jax.Array], source: Array, count: Array | int) -> jax.Array:
+    dtype = arrays[0].dtype
+    if dtype_kind(dtype) == "integer" and bit_width(dtype) < 8:  # Older XLA can't gather these.
+        return _copy([values.astype(np.int8) for values in arrays], source, count).astype(dtype)
+    if len(arrays) > _MOST_SOURCES:
+        arrays = [joined(arrays)]
     source = jnp.where(indices(len(source)) < count, source, -1)
     result = jnp.zeros_like(arrays[0], shape=(len(source), *arrays[0].shape[1:]))
     for values in arrays:

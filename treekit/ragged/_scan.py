@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from treekit._core.dtypes import is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets
@@ -37,21 +38,18 @@ def scan(
     # Each spare step repeats a real row's first step, so its derivatives are no worse than those.
     end = _offsets.end_of(offsets)
     values = with_harmless_spare(packed.values, segments.in_use, end - 1 if reverse else 0)
-    previous = jnp.roll(segments.ids, -1 if reverse else 1)
-    restarts = (segments.ids != previous) | ~segments.in_use
+    starts = (segments.positions == 0) | ~segments.in_use
+    ends = jnp.roll(starts, -1)
+    restarts, stops = (ends, starts) if reverse else (starts, ends)
 
     def step(
         state: tuple[Carry, Carry], inputs: tuple[jax.Array, ...]
     ) -> tuple[tuple[Carry, Carry], Y]:
-        (carry, finals), (row, restart, x) = state, inputs
+        (carry, finals), (row, restart, stop, x) = state, inputs
         carry = jax.tree.map(lambda start, leaf: jax.lax.select(restart, start, leaf), init, carry)
         carry, y = function(carry, x)
         carry = _like(init, carry)
-        finals = jax.tree.map(
-            lambda table, leaf: jax.lax.dynamic_update_index_in_dim(table, leaf, row, 0),
-            finals,
-            carry,
-        )
+        finals = jax.tree.map(lambda table, leaf: _kept(table, row, stop, leaf), finals, carry)
         return (carry, finals), y
 
     def blank(leaf: jax.Array, *rows: int) -> jax.Array:
@@ -61,8 +59,11 @@ def scan(
         return jax.lax.select(never, leaf, leaf)
 
     def run(values: jax.Array) -> tuple[Carry, Y]:
-        start = jax.tree.map(blank, init), jax.tree.map(lambda x: blank(x, len(offsets)), init)
-        inputs = segments.ids, restarts, values
+        start = (
+            jax.tree.map(blank, init),
+            jax.tree.map(lambda x: blank(_nothing(x), len(offsets)), init),
+        )
+        inputs = segments.ids, restarts, stops, values
         (_, finals), ys = jax.lax.scan(step, start, inputs, reverse=reverse)
         return finals, ys
 
@@ -72,6 +73,19 @@ def scan(
         jax.tree.map(lambda table, start: where(has_elements, table[:-1], start), finals, init),
         jax.tree.map(lambda y: where(segments.in_use, y), ys),
     )
+
+
+def _nothing(leaf: jax.Array) -> jax.Array:
+    """What changes no float that it is added to, not even a negative zero."""
+    return jnp.negative(jnp.zeros_like(leaf)) if is_inexact(leaf.dtype) else leaf
+
+
+def _kept(table: jax.Array, row: jax.Array, is_last: jax.Array, leaf: jax.Array) -> jax.Array:
+    """`table`, which in the end has each row's last carry."""
+    if not is_inexact(leaf.dtype):
+        return jax.lax.dynamic_update_index_in_dim(table, leaf, row, 0)
+    # The gradient of overwriting would copy the whole table at each step.
+    return table.at[row].add(where(is_last, leaf, _nothing(leaf)), mode="promise_in_bounds")
 
 
 def _pair(result: object) -> tuple[object, object]:

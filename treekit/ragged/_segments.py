@@ -98,7 +98,7 @@ class Segments(NamedTuple):
 
     def scatter(self, values: jax.Array) -> jax.Array:
         """`sum` for tangents. It transposes to one gather, where blocks take many scatters."""
-        return _add_up(self.ids, values, self.rows)
+        return _add_up(self.ids, values, self._filled(values, 0))
 
     def unscatter(self, per_row: jax.Array) -> jax.Array:
         """`spread` for tangents. It transposes to `scatter`, which keeps a long row's digits."""
@@ -110,13 +110,17 @@ class Segments(NamedTuple):
         self, name: Literal["max", "min"], values: jax.Array, identity: ArrayLike
     ) -> jax.Array:
         """Each row's largest or smallest value. Nothing is differentiated through it."""
-        ids, values = self.ids, jax.lax.stop_gradient(values)
+        values = jax.lax.stop_gradient(values)
         if self._suits_blocks(values):
             combine = jnp.maximum if name == "max" else jnp.minimum
-            ids, values = self._blocks(combine, values, identity)
-        result = jnp.full_like(values, identity, shape=(self.rows + 1, *values.shape[1:]))
+            ids, values, result = self._blocks(combine, values, identity)
+        else:
+            ids, result = self.ids, self._filled(values, identity)
         update = result.at[ids].max if name == "max" else result.at[ids].min
-        return update(values, mode="promise_in_bounds", indices_are_sorted=True)[:-1]
+        return update(values, mode="drop", indices_are_sorted=True)
+
+    def _filled(self, values: jax.Array, initial: ArrayLike) -> jax.Array:
+        return jnp.full_like(values, initial, shape=(self.rows, *values.shape[1:]))
 
     def _suits_blocks(self, values: jax.Array) -> bool:
         large = len(values) > max(_SMALL_CAPACITY, 2 * _BLOCK * self.rows)
@@ -124,23 +128,30 @@ class Segments(NamedTuple):
 
     def _blocks(
         self, combine: Combine, values: jax.Array, identity: ArrayLike
-    ) -> tuple[jax.Array, jax.Array]:
-        """Cut each row into blocks and reduce those, which is faster than scattering every element.
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Reduce aligned blocks densely, which is faster than scattering every element.
 
-        Returns the row of each block, and its result. A row's last blocks may be short or empty.
+        A block counts for the row that it starts in, up to that row's end. That leaves each row's
+        head, the elements before its first block. Returns the blocks' rows, the blocks, the heads.
         """
-        count = len(values) // _BLOCK + self.rows
-        first_block = jax.lax.div(self.offsets, np.int32(_BLOCK)) + indices(self.rows + 1)
-        ids = segment_ids(first_block, count)
-        start = lookup(self.offsets - first_block * _BLOCK, ids) + indices(count) * _BLOCK
-        length = lookup(self.offsets, ids + 1) - start
-        # Spelled out, this fuses into one pass. XLA's own reduction would first store the terms.
+        count = -(-len(values) // _BLOCK)
+        gap = -self.offsets & (_BLOCK - 1)
+        ids = segment_ids(jax.lax.div(self.offsets + gap, np.int32(_BLOCK)), count)
+        first, starts = indices(count) * _BLOCK, self.offsets[:-1]
+        if len(values) % _BLOCK:  # Padding would copy the values.
+            columns = [lookup(values, first + i) for i in range(_BLOCK)]
+        else:
+            columns = [jax.lax.slice_in_dim(values, i, None, _BLOCK) for i in range(_BLOCK)]
+        # Spelled out, these fuse into one pass. XLA's own reduction would first store the terms.
+        length = lookup(self.offsets, ids + 1) - first
+        blocks = (where(length > i, column, identity) for i, column in enumerate(columns))
         # What is masked reads element 0, which stays in the cache.
-        terms = (
-            where(length > i, lookup(values, where(length > i, start + i)), identity)
-            for i in range(_BLOCK)
+        head = jnp.minimum(gap[:-1], jnp.diff(self.offsets))
+        heads = (
+            where(head > i, lookup(values, where(head > i, starts + i)), identity)
+            for i in range(_BLOCK - 1)
         )
-        return ids, _pairwise(combine, terms)
+        return ids, _pairwise(combine, blocks), _pairwise(combine, heads)
 
     def cumsum(self, values: jax.Array, stepwise: bool) -> jax.Array:
         """Restarts in each row: subtracting from one long sum would cost digits and spread NaNs."""
@@ -166,8 +177,8 @@ def _pairwise(combine: Combine, terms: Iterable[jax.Array]) -> jax.Array:
     return parts[0]
 
 
-def _add_up(ids: jax.Array, values: jax.Array, rows: int) -> jax.Array:
-    """`jax.ops.segment_sum` for sorted `ids`, adding up a tree of blocks.
+def _add_up(ids: jax.Array, values: jax.Array, initial: jax.Array) -> jax.Array:
+    """`initial` plus `jax.ops.segment_sum` for sorted `ids`, adding up a tree of blocks.
 
     A value goes to its block if the block starts in its row, and else straight to the row's total.
     The blocks are the values of the next round, and lie after the totals in one buffer.
@@ -175,19 +186,20 @@ def _add_up(ids: jax.Array, values: jax.Array, rows: int) -> jax.Array:
     sizes = [len(values)]
     while sizes[-1] > _MOST_TERMS and is_inexact(values.dtype):
         sizes.append(-(-sizes[-1] // _BLOCK))
-    start = rows + 1
+    start = len(initial) + 1
     totals = jnp.zeros_like(values, shape=(start + sum(sizes[1:]), *values.shape[1:]))
     for size in sizes[1:]:
         block = jax.lax.div(indices(len(ids)), np.int32(_BLOCK))
         target = jnp.where(ids == lookup(ids, block * _BLOCK), start + block, ids)
         totals = totals.at[target].add(values, mode="promise_in_bounds")
         ids, values, start = ids[::_BLOCK], totals[start : start + size], start + size
-    return totals.at[ids].add(values, mode="promise_in_bounds")[:rows]
+    # A scatter comes last: XLA would redo a plain addition for each use of its result.
+    return (initial + totals[: len(initial)]).at[ids].add(values, mode="drop")
 
 
 @jax.custom_jvp
 def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
-    return _add_up(*segments._blocks(jnp.add, values, 0), segments.rows)
+    return _add_up(*segments._blocks(jnp.add, values, 0))
 
 
 @_sum_by_blocks.defjvp
