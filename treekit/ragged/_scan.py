@@ -77,7 +77,7 @@ def scan(
 
 def _nothing(leaf: jax.Array) -> jax.Array:
     """What changes no float that it is added to, not even a negative zero."""
-    return jnp.negative(jnp.zeros_like(leaf)) if is_inexact(leaf.dtype) else leaf
+    return jax.lax.neg(jnp.zeros_like(leaf)) if is_inexact(leaf.dtype) else leaf
 
 
 def _kept(table: jax.Array, row: jax.Array, is_last: jax.Array, leaf: jax.Array) -> jax.Array:
