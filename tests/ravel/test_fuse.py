@@ -199,6 +199,14 @@ def test_a_buffer_that_was_not_mapped_element_by_element():
     assert list(tk.to_flat(sums)) == ["arrays.buffer_0", "arrays.table"]
 
 
+def test_a_layout_of_a_fused_pickles():
+    fused = tk.fuse(params())
+    flat, layout = tk.ravel([fused, fused])
+    data = pickle.dumps(layout)
+    assert b"treekit._" not in data
+    assert_same_leaves(pickle.loads(data)(flat), [fused, fused])
+
+
 def test_full():
     tree = params() | {"steps": [jnp.int32(1), jnp.int32(2)], "name": "text"}
     fused = tk.fuse(tree)

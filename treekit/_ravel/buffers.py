@@ -131,7 +131,8 @@ def cut(fusion: Fusion, number: int, array: Any) -> Sequence[object]:
     """The leaves in the nth buffer, which is now `array`."""
     buffer, path_of, found = fusion.buffers[number], _path_of(fusion, number), leaf_type(array)
     shapes = buffer.shapes
-    if not found.is_shaped and (isinstance(array, bool) or not is_python_number(array)):
+    is_measure = type(array) is tuple or (is_python_number(array) and not isinstance(array, bool))
+    if not (found.is_shaped or is_measure):
         return [array] * len(shapes)  # None in a filtered gradient, or a mask, label or sharding
     count = sum(map(math.prod, shapes))
     if found.shape[-1:] != (count,):

@@ -22,7 +22,6 @@ from treekit._core.leaves import LeafType
 from treekit._core.nodes.structure import picker
 from treekit._ravel import placement, strategy, traced
 from treekit._ravel.segments import Segments, kept
-from treekit._ravel.split import split
 
 _CHUNK = 128
 LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
@@ -156,17 +155,14 @@ class Cutter:
         segments, types, restore = self._segments, self._types, self._restore
 
         def unravel_chunk(vector: jax.Array, offsets: jax.Array | None) -> list[jax.Array]:
+            bits, axis = to_plain(vector), vector.ndim - 1  # see `traced.join`
             if offsets is None:
-                parts = _parts(segments, vector, chunk)
-            else:  # as bits: see `traced.join`
-                bits, counts = to_plain(vector), [segments.counts[index] for index in chunk]
-                parts = [
-                    lax.dynamic_slice_in_dim(bits, offsets[i], count, vector.ndim - 1)
-                    for i, count in enumerate(counts)
-                ]
-                parts = [from_plain(part, vector.dtype) for part in parts]
+                parts = picker(chunk)(traced.segments_of(segments, bits))
+            else:
+                counts = enumerate(segments.counts[index] for index in chunk)
+                parts = [lax.dynamic_slice_in_dim(bits, offsets[i], n, axis) for i, n in counts]
             return [
-                traced.decode(part, types[index], segments.encoding, restore)
+                traced.decode(part, types[index], segments.encoding, restore, vector.dtype)
                 for part, index in zip(parts, chunk)
             ]
 
@@ -196,11 +192,6 @@ def _move(leaf: jax.Array, target: Sharding | None) -> jax.Array:
     return compat.as_weak(free) if getattr(leaf, "weak_type", False) else free
 
 
-def _parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> list[jax.Array]:
-    parts = split(traced.gathered(vector, vector.ndim - 1), [*segments.counts, segments.padding])
-    return [parts[index] for index in indices]
-
-
 def raw_parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> list[jax.Array]:
     """The segments at `indices` of a concrete vector, as they are."""
     with jax.ensure_compile_time_eval():
@@ -211,4 +202,4 @@ def raw_parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> 
 def _parts_program(
     segments: Segments, indices: tuple[int, ...]
 ) -> Callable[[jax.Array], list[jax.Array]]:
-    return jax.jit(lambda vector: _parts(segments, vector, indices))
+    return jax.jit(lambda vector: list(picker(indices)(traced.segments_of(segments, vector))))

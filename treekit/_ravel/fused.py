@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic
@@ -148,6 +150,14 @@ jax.tree_util.register_pytree_with_keys(
     _unflatten,
     lambda fused: ((fused._arrays,), fused._fusion),
 )
+
+
+def _pickle_fusion(fusion: Fusion) -> tuple[Callable[..., Fusion], tuple[object]]:
+    """A treedef or a `Layout` may hold one. It goes inside a `Fused`, whose name is public."""
+    return operator.attrgetter("_fusion"), (_assemble(fusion, [None] * len(fusion.buffers)),)
+
+
+copyreg.pickle(Fusion, _pickle_fusion)
 
 
 def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> Fused[T]:

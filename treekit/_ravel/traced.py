@@ -36,10 +36,12 @@ def cutter(segments: Segments, restore: bool) -> Callable[[jax.Array], list[jax.
     def unravel(vector: jax.Array) -> list[jax.Array]:
         leading = vector.shape[:-1]
         home, leaves = segments.vector_sharding(leading), []
-        parts = split(gathered(vector, len(leading)), [*segments.counts, segments.padding])
+        bits_of = vector.dtype if dtype_kind(vector.dtype) == "integer" else None  # see `join`
+        parts = segments_of(segments, vector if bits_of is None else to_plain(vector))
         for part, leaf, target in zip(parts, segments.types, segments.leaf_shardings(leading)):
             target = target if placement.same_devices(target, home) else None
-            leaves.append(_constrained(decode(part, leaf, segments.encoding, restore), target))
+            array = decode(part, leaf, segments.encoding, restore, bits_of)
+            leaves.append(_constrained(array, target))
         return leaves
 
     return jax.jit(unravel, inline=True)
@@ -82,17 +84,28 @@ def join(
     return from_plain(concatenate(parts), dtype) if as_bits else concatenate(parts)
 
 
-def decode(part: jax.Array, leaf: LeafType, encoding: Encoding, restore: bool) -> jax.Array:
-    """A leaf from its segment. `restore` gives it back its dtype and weak type."""
+def segments_of(segments: Segments, vector: jax.Array) -> list[jax.Array]:
+    return split(gathered(vector, vector.ndim - 1), [*segments.counts, segments.padding])[:-1]
+
+
+def decode(
+    part: jax.Array, leaf: LeafType, encoding: Encoding, restore: bool, bits_of: DType | None
+) -> jax.Array:
+    """A leaf from its segment. `restore` gives it back its dtype and weak type.
+
+    `bits_of` is the vector's dtype, if `part` has only its bits.
+    """
     shape, dtype = part.shape[:-1] + leaf.shape, canonical(leaf.dtype)
     if encoding == "bytes":
         array = _from_bytes(part, shape, leaf.dtype)
-    elif is_paired(dtype, encoding):
-        array = lax.reshape(part, (*shape, 2))
-        array = _from_pairs(cast(array, float_format(dtype).dtype)) if restore else array
     else:
-        array = lax.reshape(part, shape)
-        array = cast(array, dtype) if restore else array
+        is_pairs = is_paired(dtype, encoding)
+        array = lax.reshape(part, (*shape, 2) if is_pairs else shape)
+        array = array if bits_of is None else from_plain(array, bits_of)
+        if restore and is_pairs:
+            array = _from_pairs(cast(array, float_format(dtype).dtype))
+        elif restore:
+            array = cast(array, dtype)
     return compat.as_weak(array) if restore and leaf.weak else array
 
 

@@ -166,7 +166,7 @@ def is_mutable(record: object) -> bool:
         or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
         or getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"  # attrs
         or peers.is_equinox(cls)
-        or cls.__module__.startswith("treekit.")
+        or cls.__module__.partition(".")[0] == "treekit"
     )
 
 
