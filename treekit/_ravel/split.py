@@ -79,6 +79,13 @@ def _jvp(
     return split(primals[0], sizes), split(tangents[0], sizes)
 
 
+def _jet(
+    primals: Sequence[jax.Array], series: Sequence[Sequence[jax.Array]], *, sizes: tuple[int, ...]
+) -> tuple[list[jax.Array], list[list[jax.Array]]]:
+    terms = [split(term, sizes) for term in series[0]]
+    return split(primals[0], sizes), list(map(list, zip(*terms)))
+
+
 def _batch(
     vectors: Sequence[jax.Array], axes: Sequence[int], *, sizes: tuple[int, ...]
 ) -> tuple[list[jax.Array], list[int]]:
@@ -92,7 +99,7 @@ _split_p.def_abstract_eval(_shapes)
 ad.primitive_jvps[_split_p] = _jvp
 ad.primitive_transposes[_split_p] = _transpose
 batching.primitive_batchers[_split_p] = _batch
-jet.deflinear(_split_p)
+jet.jet_rules[_split_p] = _jet
 compat.allow_in_shard_map(_split_p)
 mlir.register_lowering(_split_p, mlir.lower_fun(_slices, multiple_results=True))
 _shared_slices = functools.partial(_slices, share=compat.SHARES_KERNELS)
