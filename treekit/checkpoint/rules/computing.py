@@ -90,7 +90,11 @@ class Computation:
             return _lazy.slabs(result)
 
         is_aligned = is_elementwise and all(data.shape == shape for data in inputs.values())
-        results = in_blocks if is_aligned else whole
+        # Orbax decodes an array whole, so blocks would hold every input, and a running sum two.
+        decoded = [
+            d for d in inputs.values() if d.needs and not d.has_cheap_rows and d.dtype == work
+        ]
+        results = in_blocks if is_aligned and len(decoded) < 3 else whole
         return _lazy.from_blocks(
             shape,
             dtype,
