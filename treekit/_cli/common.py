@@ -10,7 +10,6 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 from treekit._core.errors import tree_error
 from treekit._debug.wording import show_bytes, show_count
@@ -93,15 +92,15 @@ class Unread:
     def __init__(self, data: _lazy.Lazy) -> None:
         self.shape, self.dtype, self._read = data.shape, data.dtype, data.read
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> _lazy.Array:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> _lazy.Array:
         return self._read()
 
 
-def entry_json(entry: Entry) -> dict[str, Any]:
+def entry_json(entry: Entry) -> dict[str, object]:
     return {"shape": list(entry.shape), "dtype": entry.type_name, "bytes": entry.nbytes}
 
 
-def scalar_json(value: Any) -> Any:
+def scalar_json(value: object) -> object:
     """Strict JSON has no NaN, infinity, complex numbers or bytes: they become text."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
@@ -110,7 +109,7 @@ def scalar_json(value: Any) -> Any:
     return value if isinstance(value, str | None) else str(value)
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
