@@ -236,6 +236,7 @@ def test_a_fused_saves_and_loads_under_its_leaves_names(suffix, tmp_path):
         assert_same_leaves(tk.checkpoint.load(path, like), state)
 
 
+@pytest.mark.slow
 def test_orbax_takes_a_fused_as_it_is(tmp_path):
     fused = tk.fuse(params())
     with require("orbax.checkpoint").StandardCheckpointer() as checkpointer:

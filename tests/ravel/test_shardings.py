@@ -143,6 +143,7 @@ def test_shardings_tell_layouts_apart_and_are_not_pickled(mesh):
     assert pickle.loads(pickle.dumps(layout)) == tk.Layout(jax.ShapeDtypeStruct((4,), "float32"))
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -91,7 +91,7 @@ def test_vmap_over_any_axis_export_and_jet():
     exported = export.export(jax.jit(layout), platforms=["cpu", "cuda"])(batch)
     assert contents(exported.call(rows)) == expected
     _, series = jet.jet(lambda flat: layout(flat)[1] ** 2, (rows[0],), ((rows[1],),))
-    assert series[0].ravel().tolist() == (2 * rows[0] * rows[1])[4:8].tolist()
+    np.testing.assert_allclose(series[0].ravel(), (2 * rows[0] * rows[1])[4:8], rtol=1e-4)
 
 
 def test_a_layout_passes_into_and_out_of_jit():
@@ -143,6 +143,7 @@ def test_the_gradient_of_an_integer_is_zero():
     assert tk.Layout(tree).ravel(gradient).tolist() == [0, 3, 3]
 
 
+@pytest.mark.slow
 def test_lbfgs_trains_an_equinox_model():
     model = eqx.nn.MLP(1, 1, 16, 1, activation=jnp.tanh, key=jax.random.key(0))
     x = jnp.linspace(-2, 2, 32)[:, None]

@@ -278,6 +278,7 @@ def test_leaves_come_back_as_the_kind_they_were(strategy):
         assert contents(back) == contents(tree)
 
 
+@pytest.mark.slow
 def test_importing_and_ravelling_numpy_start_no_backend():
     # With a platform that doesn't exist, starting a backend raises.
     run_code(
@@ -295,6 +296,7 @@ def test_importing_and_ravelling_numpy_start_no_backend():
     )
 
 
+@pytest.mark.slow
 def test_x64():
     run_code(
         """

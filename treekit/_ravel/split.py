@@ -99,7 +99,7 @@ _split_p.def_abstract_eval(_shapes)
 ad.primitive_jvps[_split_p] = _jvp
 ad.primitive_transposes[_split_p] = _transpose
 batching.primitive_batchers[_split_p] = _batch
-jet.jet_rules[_split_p] = _jet
+jet.jet_rules[_split_p] = _jet  # type: ignore[assignment]
 compat.allow_in_shard_map(_split_p)
 mlir.register_lowering(_split_p, mlir.lower_fun(_slices, multiple_results=True))
 _shared_slices = functools.partial(_slices, share=compat.SHARES_KERNELS)
