@@ -115,6 +115,8 @@ def test_a_conversion_from_bucket_to_bucket(s3, monkeypatch, small_requests):
         assert opened["note"].read() == "text"
     ck.convert(url, url, dtype="bfloat16", overwrite=True, storage_options=s3.options)
     assert ck.open(url, storage_options=s3.options)["layers.0"].dtype == jnp.bfloat16
+    ck.convert(url, url, dtype="float32", overwrite=True, storage_options=s3.options)
+    assert ck.open(url, storage_options=s3.options)["layers.0"].dtype == np.float32
     assert names_in(s3) == ["in.safetensors", "m.msgpack", "m.safetensors"]
 
 
@@ -149,6 +151,23 @@ def test_credentials_for_one_folder_are_enough(s3):
     s3.traffic.requests.clear()
     assert_identical(ck.load(folder, storage_options=s3.options), OLD)
     assert len(s3.traffic.requests) < 30
+
+
+def test_a_signed_url(s3):
+    ck.save(f"{s3.url}/m.safetensors", OLD, storage_options=s3.options)
+    options = {**s3.options, "config_kwargs": {"signature_version": "s3v4"}}
+    url = require("s3fs").S3FileSystem(**options).url(f"{s3.url}/m.safetensors")
+    opened = ck.open(url)
+    assert_identical(ck.load(opened), OLD)
+    assert "?" not in str(opened.paths[0])
+
+
+def test_a_server_that_would_compress_is_asked_not_to(web, tmp_path):
+    ck.save(tmp_path / "m.npz", OLD)
+    web.traffic.before = lambda request: (
+        406 if "gzip" in request.headers["Accept-Encoding"] else None
+    )
+    assert_identical(ck.load(f"{web.url}/m.npz"), OLD)
 
 
 def test_a_missing_object_or_bucket(s3, web):
@@ -402,10 +421,12 @@ def test_a_cloud_storage_emulator(cloud_environment, tmp_path):
         assert_identical(ck.load(folder, storage_options=options), awkward_tree())
         url = f"{folder}/model.safetensors"
         ck.save(url, OLD, storage_options=options, max_shard_size=4000)
-        opened = ck.open(url, storage_options=options)
-        ck.save(url, NEW, overwrite=True, storage_options=options, max_shard_size=4000)
+        # Other names, since the emulator can't move an object.
+        ck.save(url, NEW, overwrite=True, storage_options=options, max_shard_size=2000)
         assert_identical(ck.load(url, storage_options=options), NEW)
-        assert "changed after" in refusal(opened["w0"].read)
+        opened = ck.open(f"{folder}/m.npz", storage_options=options)
+        ck.save(f"{folder}/m.npz", awkward_tree() | OLD, overwrite=True, storage_options=options)
+        assert "changed after" in refusal(opened["wide"].read)
         with pytest.raises(FileNotFoundError):
             ck.open(f"{folder}/absent.npz", storage_options=options)
         # TensorStore sees only local files and memory, so it has no credentials to look for.

@@ -69,6 +69,7 @@ def test_bad_arguments(tmp_path):
     for size in (0, -1, True, 0.5, float("inf"), float("nan"), "", "GB", "5XB", "1e9", "9" * 5000):
         assert "is not a size" in refusal(ck.save, path, OLD, max_shard_size=size)
     assert "splits safetensors" in refusal(ck.save, tmp_path / "m.npz", OLD, max_shard_size=9)
+    assert "no suffix" in refusal(ck.save, tmp_path / "m", OLD, "safetensors", max_shard_size=9)
     for metadata in ({"step": 1}, {1: "a"}, "a=b", {"a": "\udcff"}, {"treekit": "x"}):
         assert "metadata" in refusal(ck.save, path, OLD, metadata=metadata)
     assert not listing(tmp_path)

@@ -43,7 +43,8 @@ def open(path: StrPath, *, at: At = None, storage_options: StorageOptions = None
 
 def _or_its_index(path: Location) -> Location:
     """A model that was saved in shards opens by the path that it was saved to."""
-    if path.suffix and not path.exists():
+    is_root = isinstance(path, Url) and path.is_root
+    if path.suffix and not is_root and not path.exists():
         with contextlib.suppress(OSError):
             if (index := shards.index_of(path)).is_file():
                 return index

@@ -63,9 +63,8 @@ def save(
         try:
             checkpoint = from_tree(tree, registry)
         except PastLimit as error:
-            raise tree_error(
-                None, f"the tree can't be saved: {error}.", "Save it in parts."
-            ) from None
+            cause = f"the tree can't be saved: {error}."
+            raise tree_error(None, cause, "Save it in parts.") from None
         raise_faults(unreadable_faults(checkpoint))
         if destination.format == "eqx":
             checkpoint = eqx.in_record_order(checkpoint, tree)
@@ -105,7 +104,10 @@ class Destination:
         format = _target_format(target, format)
         if max_shard_size is not None and not FORMATS[format].can_shard:
             cause = f"max_shard_size splits safetensors files, and this is {FORMATS[format].title}."
-            raise file_error(target, cause, "Name a .safetensors file, or leave it out.")
+            raise file_error(target, cause, "Name a file such as model.safetensors, or drop it.")
+        if max_shard_size is not None and not target.suffix:
+            cause = "shards are named after a file, and this name has no suffix."
+            raise file_error(target, cause, f"Name one such as {target / 'model.safetensors'}.")
         limit = None if max_shard_size is None else _parse_size(max_shard_size)
         return cls(target, format, overwrite, limit, _checked_metadata(metadata))
 
@@ -147,11 +149,12 @@ class Destination:
 
     def _replaced_files(self, checkpoint: Checkpoint) -> list[Location]:
         row, old = FORMATS[self.format], []
+        targets.check_target(self.path, self.overwrite, row.is_folder, row.is_step)
         if row.can_shard:
             with reading(self.path):
                 old = shards.existing(self.path, self.max_shard_bytes is not None)
-        for path in old or [self.path]:
-            targets.check_target(path, self.overwrite, row.is_folder, row.is_step)
+        for path in old:
+            targets.check_target(path, self.overwrite, is_folder=False)
         sources = set(map(real, checkpoint.paths))
         if old and real(shards.index_of(self.path)) not in sources:
             for path in old:
@@ -191,7 +194,9 @@ class Destination:
         else:
             same = {name for name, (ours, theirs) in pairs.items() if str(ours) == str(theirs)}
         cause = f"it did not read back from {self.path} as written."
-        remedy = "The target is as it was. Check the disk, or choose another format."
+        remedy = "Check the disk, or choose another format."
+        if place != self.path:  # Else it was uploaded straight there.
+            remedy = f"The target is as it was. {remedy}"
         raise_faults([Fault(name_path(name), cause, remedy) for name in part if name not in same])
 
 

@@ -71,10 +71,14 @@ class RemoteFile:
         return data
 
     def _request(self, start: int, stop: int) -> bytes:
+        fs, key = self.url.fs, self.url.key
         if self.url.protocol not in ("http", "hf"):
-            return bytes(self.url.fs.cat_file(self.url.key, start=start, end=stop))
+            return bytes(fs.cat_file(key, start=start, end=stop))
         # Their `cat_file` reads far ahead, or takes the whole of a file whose range is ignored.
-        with self.url.fs.open(self.url.key, "rb", cache_type="none", size=self.size) as file:
+        options: dict[str, object] = {"cache_type": "none", "size": self.size}
+        if self.url.protocol == "http":  # A server that compresses a reply ignores its range.
+            options["headers"] = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+        with fs.open(key, "rb", **options) as file:
             file.seek(start)
             return bytes(file.read(stop - start))
 
