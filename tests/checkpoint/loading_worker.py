@@ -59,6 +59,15 @@ check({"x": w}, w.reshape(512, 8, 128), [None, "hosts"], [heads])
 for spec in (["hosts"], [None, None, "hosts"]):
     check({"x0": w, "x1": -w}, np.stack([w, -w]), spec, [ck.Rule("x{n}", "w", stack="n")])
 
+if hasattr(jax, "set_mesh"):  # eval_shape then gives shardings whose mesh has no devices.
+    explicit = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    ck.save(path, {"w": w}, overwrite=True)
+    with jax.set_mesh(explicit):
+        like = jax.eval_shape(lambda: {"w": jnp.zeros(w.shape, out_sharding=P("x"))})
+        before = bytes_read()
+        assert_holds(ck.load(path, like)["w"], w)
+        assert bytes_read() - before < 0.6 * w.nbytes
+
 keys = jax.random.split(jax.random.key(0), 4)
 ck.save(path, {"keys": keys, "step": np.int32(3), "none": ramp(0, 4)}, overwrite=True)
 like = {

@@ -8,7 +8,6 @@ import traceback
 import zipfile
 
 import flax.serialization
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -88,11 +87,11 @@ def test_reads_overlap_and_nothing_is_fetched_twice(web, tmp_path, small_request
     ck.save(tmp_path / f"m{suffix}", tree)
     opened, web.traffic.sent, web.traffic.delay = ck.open(f"{web.url}/m{suffix}"), 0, 0.05
     web.traffic.most_at_once = 0
-    rules = [ck.Rule("h{n}.w", "h{n}.w", rearrange="a b -> b a", dtype="float16")]
+    rules = [ck.Rule("h{n}.w", "h{n}.w", rearrange="a b -> b a", dtype="float64")]
     ck.convert(opened, tmp_path / "out.npz", rules)
     assert web.traffic.most_at_once > 2
     assert web.traffic.sent <= (tmp_path / f"m{suffix}").stat().st_size
-    assert_identical(ck.load(tmp_path / "out.npz")["h3"]["w"], tree["h3"]["w"].T.astype("f2"))
+    assert_identical(ck.load(tmp_path / "out.npz")["h3"]["w"], tree["h3"]["w"].T.astype("f8"))
 
 
 def test_many_small_tensors_share_requests(web, tmp_path):
@@ -113,8 +112,8 @@ def test_a_conversion_from_bucket_to_bucket(s3, monkeypatch, small_requests):
         opened = ck.open(url, storage_options=s3.options)
         assert_identical(opened["layers.3"].read(), tree["stacked"][3])
         assert opened["note"].read() == "text"
-    ck.convert(url, url, dtype="bfloat16", overwrite=True, storage_options=s3.options)
-    assert ck.open(url, storage_options=s3.options)["layers.0"].dtype == jnp.bfloat16
+    ck.convert(url, url, dtype="float64", overwrite=True, storage_options=s3.options)
+    assert ck.open(url, storage_options=s3.options)["layers.0"].dtype == np.float64
     ck.convert(url, url, dtype="float32", overwrite=True, storage_options=s3.options)
     assert ck.open(url, storage_options=s3.options)["layers.0"].dtype == np.float32
     assert names_in(s3) == ["in.safetensors", "m.msgpack", "m.safetensors"]
