@@ -155,8 +155,12 @@ def _latest_steps(inside: list[Location]) -> tuple[list[Location], bool]:
     ranked: dict[int, list[Location]] = {}
     for prefix, steps in series.items():
         steps.sort(key=lambda step: -step[0])
-        # Lazily, since each look into a step may be a request to a server.
-        finished = (step for step in steps if _is_step(step[1], prefix))
+        paths = [path for _, path in steps]
+        finished = (  # Lazily, since each look into a step may be a request to a server.
+            (number, path)
+            for number, path in steps
+            if _is_step(path, prefix) and not orbax_layout.was_cut_short(path, paths)
+        )
         if latest := next(finished, None):
             rank = _rank(latest[1]) or next(filter(None, (_rank(s) for _, s in finished)), 0)
             tied = [

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -60,7 +61,7 @@ _TAGS: dict[int, tuple[str, int, int]] = {
 }
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     return import_extra("msgpack", "msgpack", "Flax's msgpack format")
 
 
@@ -84,7 +85,7 @@ class _Scanner:
             raise EOFError(f"it ends inside a value, at byte {self.source.size:,}")
         return data
 
-    def value(self, depth: int) -> Any:
+    def value(self, depth: int) -> object:
         head = self.take(1)
         if head[0] not in _TAGS:
             raise ValueError(f"byte {self.file.tell() - 1:,} is not msgpack")
@@ -115,7 +116,7 @@ class _Scanner:
                 self.metadata, pairs = shadowed[len(_metadata.MAGIC) :], pairs[1:]
         return unique(pairs)
 
-    def resolve(self, node: Any) -> Any:
+    def resolve(self, node: object) -> Any:
         """Turn extensions into entries. It comes second so that a refusal comes quickly."""
         if isinstance(node, _Extension):
             return self.extension(node)
@@ -126,7 +127,7 @@ class _Scanner:
         node = {key: self.resolve(child) for key, child in node.items()}
         return _unchunk(node) if _CHUNKED in node else node
 
-    def extension(self, extension: _Extension) -> Any:
+    def extension(self, extension: _Extension) -> object:
         self.file.seek(extension.start)
         code = self.take(1)[0]
         if code == _TUPLE:
@@ -218,7 +219,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         outer = b"\xc9" + (len(inner) + nbytes).to_bytes(4, "big") + bytes([_ARRAY])
         return [outer + inner, _Room(name, nbytes)]
 
-    def leaf(name: str, entry: Entry) -> Any:
+    def leaf(name: str, entry: Entry) -> object:
         if entry.form == "constant":
             if isinstance(entry.detail, str):
                 return entry.detail if _metadata.is_text(entry.detail) else None
@@ -245,14 +246,14 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             "chunks": {str(n): array(name, (size,), size * width) for n, size in enumerate(sizes)},
         }
 
-    def pieces(node: Any) -> Iterator[bytes | _Room]:
+    def pieces(node: object) -> Iterator[bytes | _Room]:
         if isinstance(node, dict):
             yield packer.pack_map_header(len(node))
             yield from items(node)
         else:
             yield from node if isinstance(node, list) else [packer.pack(node)]
 
-    def items(node: dict[str, Any]) -> Iterator[bytes | _Room]:
+    def items(node: dict[str, object]) -> Iterator[bytes | _Room]:
         for key, child in node.items():
             yield packer.pack(key)
             yield from pieces(child)

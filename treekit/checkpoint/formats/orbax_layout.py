@@ -6,6 +6,7 @@ A run holds steps, a step holds items, and an item holds a pytree, JSON or a sin
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from treekit.checkpoint.storage.locations import Location, children
 from treekit.checkpoint.storage.sources import Source, read_json
@@ -67,6 +68,18 @@ def is_unfinished(folder: Location) -> bool:
     return not is_tree(folder) and any(
         (item / COMMIT_FILE).is_file() and not (item / STEP_FILE).exists() for item in items(folder)
     )
+
+
+def was_cut_short(step: Location, others: Iterable[Location]) -> bool:
+    """Older versions note no times. Then the sign is a run whose other steps have commit files."""
+    if not step.is_dir() or (step / COMMIT_FILE).is_file():
+        return False
+    has_gap = any(
+        not ((tree / TREE_FILE).is_file() or (tree / OLD_TREE_FILE).exists())
+        and any(is_array(c) or c.name.startswith("ocdbt.process_") for c in items(tree))
+        for tree in (step, *items(step))
+    )
+    return has_gap and any((other / COMMIT_FILE).is_file() for other in others)
 
 
 def json_file(item: Location) -> Location | None:
