@@ -129,7 +129,8 @@ def test_a_step_with_no_commit_file_yet_is_passed_over(tmp_path, monkeypatch):
     (tmp_path / "2" / "_CHECKPOINT_METADATA").write_text("")
     assert ck.load(tmp_path) == {"n": 1}
     ck.save(tmp_path / "3" / "default", {"w": ramp(2)})
-    (tmp_path / "3" / "default" / "_METADATA").unlink()  # As Orbax left one before it noted times.
+    for name in ("_METADATA", "commit_success.txt"):  # As Orbax left one before it noted times.
+        (tmp_path / "3" / "default" / name).unlink(missing_ok=True)
     assert ck.load(tmp_path) == {"n": 1}
     shutil.rmtree(tmp_path / "3")
     shutil.rmtree(tmp_path / "1")

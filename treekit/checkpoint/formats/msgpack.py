@@ -261,7 +261,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     def write(path: Location) -> None:
         leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
         is_array = checkpoint.nesting is _nesting.LEAF and "" in stored
-        root = (
+        root: _nesting.Json = (
             leaves[""]
             if is_array
             else _nesting.for_library(checkpoint.nesting, leaves, lists=False)

@@ -75,7 +75,7 @@ def was_cut_short(step: Location, others: Iterable[Location]) -> bool:
     if not step.is_dir() or (step / COMMIT_FILE).is_file():
         return False
     has_gap = any(
-        not ((tree / TREE_FILE).is_file() or (tree / OLD_TREE_FILE).exists())
+        not any((tree / name).exists() for name in (TREE_FILE, OLD_TREE_FILE, COMMIT_FILE))
         and any(is_array(c) or c.name.startswith("ocdbt.process_") for c in items(tree))
         for tree in (step, *items(step))
     )
