@@ -650,3 +650,32 @@ def test_half_of_a_result_reads_only_its_share(rule, name, axis, share):
     lazy = apply_rules(source, Rules([rule])).result[name].data
     lazy.window([slice(None)] * axis + [slice(lazy.shape[axis] // 2)]).read()
     assert 0 < sum(reads) <= share * 2 * 16 * 6
+
+
+def test_a_partner_that_is_left_over_is_told_to_be_dropped():
+    tensors = dict.fromkeys(["a.w", "b.w", "a.step", "b.step"], ramp(1))
+    keep = Rule("a.step", "step")
+    mean = Rule({"a": "a.{p}", "b": "b.{p}"}, "{p}", compute="(a + b) / 2")
+    assert "drop what is left over" in early_refusal(tensors, keep, mean)
+    assert apply(tensors, keep, Rule("b.step", drop=True), mean).keys() == {"w", "step"}
+
+
+@pytest.mark.parametrize(
+    ("skip", "rules", "expected"),
+    [
+        ("opt", None, {"model": {"w": 1.0, "b": None}}),
+        (("opt", 1), None, {"model": {"w": 1.0, "b": None}, "opt": ({},)}),
+        (["opt", "model.w"], None, {"model": {"b": None}}),
+        ("gone", Rule("opt.{**p}", "gone.{**p}"), {"model": {"w": 1.0, "b": None}}),
+    ],
+)
+def test_a_skipped_part_takes_its_empty_containers_with_it(tmp_path, skip, rules, expected):
+    tree = {"model": {"w": 1.0, "b": None}, "opt": ({}, {"count": 3, "mask": None})}
+    assert ck.load(tree, rules=rules, skip=skip) == expected
+    ck.convert(tree, tmp_path / "out.msgpack", rules, skip=skip)
+    assert ck.load(tmp_path / "out.msgpack") == expected
+
+
+def test_a_skip_that_still_has_the_prefix_of_at():
+    tree = {"parameters": {"w": 1.0, "b": 2.0}}
+    assert "Did you mean 'w'?" in refusal(ck.load, tree, at="parameters", skip="parameters.w")

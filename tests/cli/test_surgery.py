@@ -100,3 +100,12 @@ def test_a_loss_is_a_plain_line_on_standard_error(run, capsys):
     assert main(["convert", "tiny.npz", "out.npz", "--dtype", "float16", "--verify"]) == 0
     [cause, _] = capsys.readouterr().err.splitlines()
     assert cause == "treekit: warning: w: a float32 value underflows in float16."
+
+
+def test_an_average_of_only_the_parameters(run):
+    for step in (1, 2):
+        ck.save(f"{step}.npz", {"params": {"w": ramp(2) + step}, "step": step})
+    mean = Rule({"a": "{**p}", "b": "other.params.{**p}"}, compute="(a + b) / 2")
+    pathlib.Path("mean.toml").write_text(Rules([mean, Rule("other.{**p}", drop=True)]).to_toml())
+    run("1.npz out.npz --at params --with other=2.npz --rules mean.toml")
+    assert_identical(ck.load("out.npz"), {"w": ramp(2) + 1.5})

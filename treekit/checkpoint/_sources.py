@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import os
@@ -9,8 +10,8 @@ from collections.abc import Collection
 
 from treekit._core.errors import Fault, tree_error
 from treekit._core.paths import Path, show_value
-from treekit._core.selection import Choice, Picked, Selector, pick_names
-from treekit.checkpoint import _open
+from treekit._core.selection import Choice, Picked, Selector, choices_in, pick_names
+from treekit.checkpoint import _nesting, _open
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._subtrees import At, subtree
 from treekit.checkpoint._suggestions import Suggester, node_names
@@ -47,9 +48,13 @@ def idle_faults(picked: Picked, argument: str, names: Collection[str]) -> list[F
     patterns = [choice for choice in picked.idle if isinstance(choice, str | Path)]
     others: list[Choice] = [c for c in picked.idle if not isinstance(c, str | Path)]
     suggest, nodes = Suggester(), node_names(names if patterns else ())
-    causes = (
-        f"{argument}={show_value(p, 200)} picks nothing.{suggest(str(p), nodes)}" for p in patterns
-    )
+
+    def hint(pattern: str) -> str:
+        # With at=, it is easy to leave the prefix on.
+        ends = [name for name in nodes if pattern.endswith(f".{name}")]
+        return suggest(pattern, nodes) or (f" Did you mean {max(ends, key=len)!r}?" if ends else "")
+
+    causes = (f"{argument}={show_value(p, 200)} picks nothing.{hint(str(p))}" for p in patterns)
     faults = [Fault(None, cause, "Correct the pattern, or remove it.") for cause in causes]
     return faults + picked._replace(idle=others).idle_faults(argument)
 
@@ -62,11 +67,23 @@ def apply_skipping(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
     """A pattern that picks none of the source's names is tried on those that the rules make."""
     if is_nothing(skip):
         return apply_rules(source, rules)
-    early = pick_names(source.entries, skip, prefer_patterns=True)
-    applied = apply_rules(source, rules, set(itertools.compress(source, early.marks)))
+    choices = choices_in(skip, functools.partial(pick_names, source.entries), prefer_patterns=True)
+    early, skipped = _skipped(source, choices)
+    applied = apply_rules(source, rules, skipped)
     if not early.idle:
         return applied
-    late = pick_names(applied.result.entries, early.idle)
+    late, skipped = _skipped(applied.result, early.idle)
     applied.faults.extend(idle_faults(late, "skip", source))
-    last = apply_rules(applied.result, Rules(), set(itertools.compress(applied.result, late.marks)))
+    last = apply_rules(applied.result, Rules(), skipped)
     return applied._replace(result=last.result, moves=applied.moves + last.moves)
+
+
+def _skipped(checkpoint: Checkpoint, choices: list[Choice]) -> tuple[Picked, set[str]]:
+    """The names to leave out. A part takes its `None`s and empty containers with it."""
+    picked = pick_names(checkpoint.entries, choices)
+    names = set(itertools.compress(checkpoint, picked.marks))
+    patterns = [c for c in choices if isinstance(c, str | Path) and c not in picked.idle]
+    empty = {name: 0 for name, _, node in _nesting.nodes(checkpoint.nesting) if name and not node}
+    if patterns and empty:
+        names.update(itertools.compress(empty, pick_names(empty, patterns).marks))
+    return picked, names

@@ -144,20 +144,26 @@ class Applier:
             for i, part, s in itertools.islice((p for p in places if p not in found), 6)
         ]
         if absent:
-            raise self._missing(", ".join(absent[:5]) + (" and more" if absent[5:] else ""))
+            raise self._missing(", ".join(absent[:5]) + (" and more" if absent[5:] else ""), group)
         layers = [
             [[found[i, part, s] for s in sources] for part in part_names] for i in _product(spans)
         ]
         return tuple(map(len, spans)), layers
 
-    def _missing(self, names: str) -> StepError:
+    def _missing(self, names: str, group: Mapping[str, Match]) -> StepError:
         if not self._computation or self._gathered:
-            remedy = "stack needs every index from 0 up, concat every part, and a list every copy."
+            remedy = (
+                "stack needs every index from 0 up, or from the start of a range; concat needs "
+                "every part, and a list every copy."
+            )
             return StepError(f"missing {names}", remedy)
-        remedy = (
-            "Correct the sources. A first source with no partner at all can go to a later rule: "
-            f'source = "{self.sources[0].text}", target = "{self.targets[0].text}".'
-        )
+        if any(match.source for match in group.values()):
+            remedy = "Correct the sources, or drop what is left over with a rule before this one."
+        else:
+            remedy = (
+                "Correct the sources. A first source with no partner at all can go to a later "
+                f'rule: source = "{self.sources[0].text}", target = "{self.targets[0].text}".'
+            )
         return StepError(f"it has no partner for compute: missing {names}", remedy)
 
     def _transform(

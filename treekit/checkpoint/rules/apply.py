@@ -134,6 +134,8 @@ class _Run:
         return passed_over
 
     def _rename(self, name: str) -> str | None:
+        if name in self._skipped:
+            return None
         winner = self._winner(name)
         return name if winner is None else winner[0].rename(winner[1])
 

@@ -18,7 +18,10 @@ from treekit.checkpoint._lazy import Array, Lazy, Shape, Window
 from treekit.checkpoint.rules import arrays, expressions
 from treekit.checkpoint.rules.steps import StepError, check_size
 
-_OWN_RULE = "Counters, keys and strings need a rule before this one, which keeps one or drops them."
+_OWN_RULE = (
+    "Counters, keys and strings need rules before this one: one to keep a copy, and one to drop "
+    "the others."
+)
 _LARGEST_EXACT_INTEGER = 2**53
 
 
