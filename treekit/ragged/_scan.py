@@ -83,7 +83,7 @@ def _nothing(leaf: jax.Array) -> jax.Array:
 def _kept(table: jax.Array, row: jax.Array, is_last: jax.Array, leaf: jax.Array) -> jax.Array:
     """`table`, which in the end has each row's last carry."""
     if not is_inexact(leaf.dtype):
-        return jax.lax.dynamic_update_index_in_dim(table, leaf, row, 0)
+        return jnp.asarray(jax.lax.dynamic_update_index_in_dim(table, leaf, row, 0))
     # The gradient of overwriting would copy the whole table at each step.
     return table.at[row].add(where(is_last, leaf, _nothing(leaf)), mode="promise_in_bounds")
 
