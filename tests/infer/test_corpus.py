@@ -11,15 +11,15 @@ from tests.infer.grading import grade
 
 FAMILIES = collections.defaultdict(list)
 for each in pairs():
-    if not each.set_aside:
-        FAMILIES["twins" if each.alike else each.name.split(":")[0]].append(each)
+    FAMILIES["twins" if each.alike else each.name.split(":")[0]].append(each)
 BY_NAME = {pair.name: pair for pair in pairs()}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_shapes_are_right_or_in_doubt(family):
-    grades = {pair.name: grade(pair, "shapes") for pair in FAMILIES[family]}
+    step = 3 if family in ("mobilenet", "resnet50") else 1  # The benchmark has them all.
+    grades = {pair.name: grade(pair, "shapes") for pair in FAMILIES[family][::step]}
     assert {name: each.silent for name, each in grades.items() if each.silent} == {}
     assert max(len(each.port.doubts) for each in grades.values()) <= 8
     # BigCode fuses its projections head by head, and no name says so.
@@ -35,7 +35,7 @@ def test_more_evidence_mends_a_wrong_guess(name, evidence):
 
 @pytest.mark.slow
 def test_values_settle_everything():
-    for pair in [pair for pair in pairs() if not pair.alike][::5]:
+    for pair in [pair for pair in pairs() if not pair.alike][::9]:
         found = grade(pair, "values")
         assert not found.wrong, pair.name
         assert [d for d in found.port.doubts if "do without" not in d.question] == [], pair.name

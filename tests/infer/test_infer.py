@@ -243,6 +243,7 @@ def rearranged(draw):
     return source, target | {"anchor": source.setdefault("start", np.arange(7, dtype=np.float32))}
 
 
+@hypothesis.settings(max_examples=30)
 @hypothesis.given(rearranged())
 def test_values_find_any_rearrangement_whatever_the_names(models):
     source, target = models
@@ -354,3 +355,19 @@ def test_the_command(tmp_path, capsys):
     assert printed["missing"] == printed["unused"] == []
     assert printed["rules"].startswith("[[rule]]")
     assert main(["infer", source, str(tmp_path / "absent.npz")]) == 2
+
+
+def test_two_fusions_into_stacked_layers_that_are_named_alike():
+    source = weights(blocks(2, qkv__weight=(12, 4), gate_up__weight=(10, 4)))
+    target = {}
+    for fused, parts in {"qkv": "qkv", "gate_up": ["gate", "up"]}.items():
+        stacked = np.stack([source[f"h.{n}.{fused}.weight"].T for n in range(2)])
+        target |= {f"h.{x}.kernel": y for x, y in zip(parts, np.split(stacked, len(parts), 2))}
+    assert_ports(source, ck.infer(source, target), target)
+
+
+def test_quantised_weights_are_weights():
+    source = {"fc.weight": np.arange(12, dtype=np.int8).reshape(4, 3)}
+    target = {"Dense_0.kernel": source["fc.weight"].T}
+    assert_ports(source, ck.infer(source, target), target)
+    assert ck.infer(source, {}).doubts

@@ -84,6 +84,7 @@ def _convolutions_of_norms(layers: Sequence[Layer]) -> dict[Layer, Layer]:
         if len(layer.main.shape) > 2 and layer.rank > 1:
             siblings[layer.path[:-1]].append(layer)
     places = {layer: place for place, layer in enumerate(layers)}
+    counts = collections.Counter(norm.path[:-1] for norm in norms)
     owners = {}
     for norm in norms:
         near = siblings[norm.path[:-1]]
@@ -92,6 +93,8 @@ def _convolutions_of_norms(layers: Sequence[Layer]) -> dict[Layer, Layer]:
             near = [layer for layer in near if layer.numbers == before]
         elif len(near) > 1:
             named = [x for x in near if (x.numbers, x.words) == (norm.numbers, norm.words)]
+            # A convolution without a norm would put the two series of numbers out of step.
+            named = named if len(near) == counts[norm.path[:-1]] else []
             near = named or [x for x in near if places[x] == places[norm] - 1]
         if len(near) != 1 or outputs(near[0]) != norm.main.size:
             return {}

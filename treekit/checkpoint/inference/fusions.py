@@ -9,8 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from treekit.checkpoint.inference import words as vocabulary
-from treekit.checkpoint.inference.layers import Layer
+from treekit.checkpoint.inference.layers import Layer, named_parts
 from treekit.checkpoint.inference.pieces import Cut, Piece
 from treekit.checkpoint.inference.stacks import Sizes
 
@@ -56,11 +55,6 @@ def _bias_axis(whole: Layer, bias: Piece, axis: int) -> int | None:
 
 def sizes(layers: Iterable[Layer]) -> Sizes:
     return collections.Counter(layer.main.size for layer in layers if not layer.buffer)
-
-
-def named_parts(layer: Layer) -> tuple[str, ...]:
-    own = vocabulary.words(*layer.skeleton[-1:])
-    return next((parts for word, parts in vocabulary.FUSED.items() if word in own), ())
 
 
 def divisors(number: int) -> list[int]:

@@ -106,6 +106,12 @@ def _words(skeleton: Segments, leaf: str) -> Words:
     return words(*skeleton) | (words(leaf) & {"embed"})
 
 
+def named_parts(layer: Layer) -> tuple[str, ...]:
+    """What its name says is fused in it, such as q, k and v."""
+    own = words(*layer.skeleton[-1:])
+    return next((parts for word, parts in vocabulary.FUSED.items() if word in own), ())
+
+
 def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
     short = short_names(tensors)
     statistics = _equinox_statistics(tensors)
@@ -120,7 +126,8 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
         *module, own = [part for part in parts[:-1] if part not in _COLLECTIONS] + parts[-1:]
         piece = Piece(name, shape)
         is_mask = own == "bias" and len(shape) == 4 and shape[:2] == (1, 1) and shape[2] > 1
-        if kind != "float" or is_mask or vocabulary.BUFFER.search(text):
+        is_quantised = kind == "integer" and len(shape) > 1 and own.endswith(("weight", "kernel"))
+        if not (kind == "float" or is_quantised) or is_mask or vocabulary.BUFFER.search(text):
             alone.append(Layer((*module, own), {"weight": piece}, "", f"{kind} {own}"))
             continue
         rest, leaf = _role_in(own)

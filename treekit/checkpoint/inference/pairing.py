@@ -153,7 +153,9 @@ def _repeats(layers: Sequence[Layer]) -> list[int]:
     parents = {(layer.skeleton, layer.path[:-1]) for layer in layers}
     blocks = collections.Counter(skeleton for skeleton, _ in parents)
     members = collections.Counter(layer.skeleton for layer in layers)
-    return [(blocks if "#" in "".join(x.skeleton[:-1]) else members)[x.skeleton] for x in layers]
+    # A run of numbered layers is another thing than a layer in each of as many blocks.
+    runs = {skeleton: -count if count > 1 else 1 for skeleton, count in members.items()}
+    return [(blocks if "#" in "".join(x.skeleton[:-1]) else runs)[x.skeleton] for x in layers]
 
 
 def _table(

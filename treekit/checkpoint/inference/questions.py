@@ -25,7 +25,7 @@ _UNRELATED = 0.2  # The share of both models' layers that may go without a partn
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:
-    labels = [fold.label for fold in fold_names(list(names))]
+    labels = [fold.label for fold in fold_names(list(names))] if names[most:] else names
     return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if labels[most:] else "")
 
 

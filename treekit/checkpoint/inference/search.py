@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference.draft import Question
@@ -59,25 +60,28 @@ def search(questions: Sequence[Question], trials: Trials) -> Outcome:
 
 
 def _explore(counts: Sequence[int], trials: Trials) -> dict[Answers, float]:
-    """Starts afresh from each better port, so a graded score is followed downhill."""
+    """Takes turns between the likeliest ports and those near the best so far.
+
+    The second follows a graded score downhill. The first isn't misled by a score that is noise.
+    """
     best: Answers = (0,) * len(counts)
     scores = {best: trials.score(best)}
-    pending = _likeliest_first(best, counts)
+    likeliest, nearest = _likeliest_first(best, counts), _likeliest_first(best, counts)
     while len(scores) < BUDGET - _CHECKS:
-        around = [x for number in range(len(counts)) for x in _neighbours(best, counts, number)]
+        changes = (_neighbours(best, counts, number) for number in range(len(counts)))
+        around = [x for row in itertools.zip_longest(*changes) for x in row if x and x != best]
         worst = max((score for score in scores.values() if score < math.inf), default=0)
         # Once the score has collapsed, all that is left is to check each answer.
         has_collapsed = 0 <= scores[best] <= 1e-4 * worst and len(set(scores.values())) > 1
-        is_alone = all(
-            each == best or _is_clearly_below(scores[best], scores.get(each, math.nan))
-            for each in around
-        )
-        untried = (x for x in (around if has_collapsed or is_alone else pending) if x not in scores)
-        if (answers := next(untried, None)) is None:
+        is_alone = all(_is_clearly_below(scores[best], scores.get(x, math.nan)) for x in around)
+        order: Iterable[Answers] = around
+        if not (has_collapsed or is_alone):
+            order = likeliest if len(scores) % 2 else itertools.chain(around, nearest)
+        if (answers := next((each for each in order if each not in scores), None)) is None:
             break
         scores[answers] = trials.score(answers)
         if _best(scores) != best:
-            best, pending = answers, _likeliest_first(answers, counts)
+            best, nearest = answers, _likeliest_first(answers, counts)
     return scores
 
 

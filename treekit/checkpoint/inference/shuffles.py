@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from treekit.checkpoint.inference.arrangements import is_convolution, is_transposed_convolution
 from treekit.checkpoint.inference.conventions import outputs
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
-from treekit.checkpoint.inference.fusions import head_counts, known_heads, named_parts
-from treekit.checkpoint.inference.layers import Layer
+from treekit.checkpoint.inference.fusions import head_counts, known_heads
+from treekit.checkpoint.inference.layers import Layer, named_parts
 from treekit.checkpoint.inference.layouts import Shuffle
 from treekit.checkpoint.inference.pairing import Pair
+from treekit.checkpoint.inference.rivals import are_namesakes
 from treekit.checkpoint.inference.words import words
 
 _MAX_GUESSES = 4  # At a number of heads or of channels.
@@ -101,7 +102,7 @@ def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Q
         source, target = family[0]
         parts = named_parts(source) or named_parts(target)
         is_whole = not (source.main.cut or target.main.cut) and min(source.rank, target.rank) > 1
-        is_alike = source.path[-1:] == target.path[-1:] and source.rank == target.rank
+        is_alike = are_namesakes(source, target) and source.rank == target.rank
         if parts and is_whole and not is_alike:
             groups[parts, _width(family[0])] += [target for _, target in family]
     for (parts, width), targets in groups.items():

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
-from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.layers import Layer, Segments, named_parts
 
 _MAX_LENGTH = 4096
 Sizes = collections.Counter[int]
@@ -14,7 +14,14 @@ Stacks = dict[Layer, int]  # The axis along which each is stacked.
 
 
 def _sizes(layers: Iterable[Layer]) -> Sizes:
-    return Sizes(p.size for layer in layers if not layer.buffer for p in layer.tensors.values())
+    """Of each tensor. One that is named as fused counts as its parts."""
+    found = Sizes()
+    for layer in layers:
+        parts = len(named_parts(layer)) or 1
+        for piece in () if layer.buffer else layer.tensors.values():
+            count = 1 if piece.size % parts else parts
+            found[piece.size // count] += count
+    return found
 
 
 def unstack(source: list[Layer], target: list[Layer]) -> None:

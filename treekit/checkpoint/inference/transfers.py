@@ -37,6 +37,11 @@ class _Transfer(NamedTuple):
     steps: Steps
     names: tuple[tuple[str, Bindings], ...]
 
+    def names_at(self, side: int) -> list[str]:
+        """The tensors at one end, which are several once it has `{s}` in its name."""
+        name = self.ends[side].name
+        return [name.replace("{s}", part) for part, _ in self.steps.parts] or [name]
+
     def with_end(self, side: int, end: Piece) -> _Transfer:
         return self._replace(ends=(self.ends[0], end) if side else (end, self.ends[1]))
 
@@ -55,6 +60,7 @@ def passes(links: Sequence[Link], sources: Iterable[str]) -> list[list[Move]]:
     stages: tuple[list[Move], list[Move]] = ([], [])
     while isinstance(middle := _moves(transfers), _TooMuch):
         transfers, staging = _staged(transfers, *middle)
+        assert staging
         stages[middle.side].extend(staging)
 
     names, result = list(sources), []
@@ -130,18 +136,19 @@ def _moves(transfers: list[_Transfer]) -> list[Move] | _TooMuch:
             for transfer in transfers:
                 end = transfer.ends[side]
                 if end.cut if gather is _gather_parts else end.axes:
-                    groups[end.name, end.place if gather is _gather_parts else ()].append(transfer)
+                    place = end.place if gather is _gather_parts else ()
+                    groups[end.name, transfer.steps.parts, place].append(transfer)
                 else:
                     rest.append(transfer)
             gathered = {key: gather(group, side) for key, group in groups.items()}
-            if hard := {name for (name, _), transfer in gathered.items() if transfer is None}:
-                return _TooMuch(side, hard)
+            hard = [t for key, group in groups.items() if gathered[key] is None for t in group]
+            if hard:
+                return _TooMuch(side, {name for t in hard for name in t.names_at(side)})
             transfers = rest + [transfer for transfer in gathered.values() if transfer]
-    moves: dict[str, Move] = {}
+    moves: dict[object, Move] = {}
     for (source, target), layout, steps, names in transfers:
-        copies = moves[source.name].targets if source.name in moves else ()
-        targets = (*copies, target.name)
-        moves[source.name] = Move(source.name, targets, steps.laid_out(layout), names)
+        targets = (*(moves[names].targets if names in moves else ()), target.name)
+        moves[names] = Move(source.name, targets, steps.laid_out(layout), names)
     return list(moves.values())
 
 
