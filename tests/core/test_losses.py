@@ -1,5 +1,6 @@
 """Ties and state outside the leaves are told about, and ordinary trees are left in peace."""
 
+import collections
 import dataclasses
 import pickle
 import warnings
@@ -114,3 +115,79 @@ def test_functions_with_one_code_and_other_globals_differ():
     codec.encode({"f": second})
     with pytest.raises(tk.TreeError, match="f: this is"):
         codec.encode({"f": third})
+
+
+def test_an_ordered_dicts_attributes_are_told_about():
+    def make(ema):
+        node = collections.OrderedDict(w=jnp.ones(2))
+        node.ema, node._metadata = np.full(2, ema), {"version": ema}  # as a state_dict has
+        return {"a": node}
+
+    for call in (tk.to_flat, tk.Codec, tk.ravel):
+        with pytest.warns(tk.LossWarning, match=r"^a\.ema: .* dropped"):
+            call(make(1))
+    assert [d.path for d in tk.diff(make(1), make(2))] == [("a", "ema")]
+    plain = make(1)
+    del plain["a"].ema
+    assert list(tk.to_flat(plain)) == ["a.w"]
+    assert not tk.check(plain)
+    assert [problem.path for problem in tk.check(make(1))] == [("a", "ema")]
+
+
+def test_arrays_in_a_functions_attributes_are_told_about():
+    def make(scale):
+        def layer(x):
+            return x
+
+        layer.scale = np.full(2, scale)
+        return {"layer": layer, "w": jnp.ones(2)}
+
+    with pytest.warns(tk.LossWarning, match="layer: this function holds arrays"):
+        tk.ravel(make(1))
+    assert [d.path for d in tk.diff(make(1), make(2))] == [("layer",)]
+    assert not tk.diff(make(1), make(1))
+
+
+def test_a_codec_refuses_a_callable_with_arrays_in_its_slots():
+    class Layer:
+        __slots__ = ("w",)
+
+        def __call__(self, x):
+            return self.w * x
+
+    layer = Layer()
+    layer.w = np.ones(2)
+    with pytest.raises(tk.TreeError, match="layer: no registry opens a Layer"):
+        tk.Codec({"layer": layer})
+
+
+def test_unstack_refuses_a_raggeds_rows_even_if_values_and_offsets_are_as_long():
+    ragged = tk.ragged.Ragged.from_lengths(jnp.arange(3), [2, 1])
+    with pytest.raises(tk.TreeError, match=r"(?s)^r: .*ragged\.unpack"):
+        tk.unstack({"r": ragged})
+    tk.assert_same(tk.unstack(tk.stack([{"r": ragged}] * 2))[1], {"r": ragged})
+
+
+def test_keys_that_a_codec_decoded_can_be_unstacked():
+    keys = jax.random.split(jax.random.key(0), 3)
+    codec = tk.Codec({"key": keys[0]})
+    batch = codec.decode(codec.encode({"key": keys}))
+    assert not tk.check(batch)
+    tk.assert_same(tk.unstack(batch)[1], {"key": keys[1]})
+
+
+def test_the_remedy_for_a_none_in_one_step_is_an_array():
+    steps = [dm_env.restart(np.ones(2)), dm_env.transition(1.0, np.ones(2))]
+    with pytest.raises(tk.TreeError, match=r"(?s)reward: .*zeros for None"):
+        tk.stack(steps)
+
+
+def test_stack_never_passes_another_librarys_array_on_without_its_new_axis():
+    class Foreign:
+        shape, dtype = (2,), np.dtype("float32")
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2, "float32")
+
+    with pytest.raises(tk.TreeError, match=r"^a: stack takes NumPy and JAX arrays"):
+        tk.stack([{"a": Foreign()}] * 2)

@@ -1,6 +1,7 @@
 """One meaning for a name or a `where`, and `mask`, `label` and `update` with real optax."""
 
 import sys
+import types
 
 import equinox as eqx
 import jax
@@ -128,3 +129,33 @@ def test_optax_takes_masks_and_labels(name):
         assert jax.tree.all(jax.tree.map(np.array_equal, updates, expected))
     updated = jax.jit(lambda tree: tk.update(tree, matrices, lambda x: x * 7))(ones)
     assert jax.tree.all(jax.tree.map(np.array_equal, updated, expected))
+
+
+@pytest.mark.parametrize("where", [lambda path, leaf: True, nnx.Not(nnx.Param)])
+def test_a_predicate_of_two_arguments_is_refused(where):
+    with pytest.raises(tk.TreeError, match="can't be called with one argument"):
+        tk.mask(PARAMS, where)
+
+
+def test_a_predicate_that_fails_on_a_container_gets_a_hint():
+    with pytest.raises(AttributeError, match=r"Test node\.is_leaf first"):
+        tk.select(PARAMS, lambda node: node.value.ndim == 2)
+
+
+@pytest.mark.parametrize("where", ["**.kernel", nnx.Param, tk.is_inexact_array])
+def test_picking_nothing_blames_an_object_that_hides_arrays(where):
+    tree = {"model": types.SimpleNamespace(kernel=np.ones(2))}
+    with pytest.raises(tk.TreeError, match="No registry opens model, a SimpleNamespace"):
+        tk.mask(tree, where)
+
+
+@pytest.mark.standard_promotion
+def test_a_function_makes_the_mask_for_an_nnx_optimizer():
+    model = nnx.Linear(2, 2, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    kernel = np.array(model.kernel[...])
+    decay = optax.add_decayed_weights(1.0, mask=lambda params: tk.mask(params, "**.kernel"))
+    optimizer = nnx.Optimizer(model, decay, wrt=nnx.Param)
+    zeros = jax.tree.map(jnp.zeros_like, nnx.state(model))
+    optimizer.update(*([zeros] if hasattr(optimizer, "model") else [model, zeros]))
+    np.testing.assert_array_equal(model.kernel[...], 2 * kernel)
+    np.testing.assert_array_equal(model.bias[...], [1, 1])

@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from treekit._convert.builtins import key_clashes
 from treekit._convert.wire import Column, Wire
+from treekit._core import peers
 from treekit._core.bits import plain_dtype, plain_shape
 from treekit._core.dtypes import PyTree, canonical
 from treekit._core.errors import Fault, raise_faults
@@ -105,10 +106,11 @@ def wire_of(codec: Codec[Any]) -> Wire:
 
 
 def _opaque(path: Path, leaf: object) -> Fault:
+    remedy = peers.arrays_remedy(leaf)
     return Fault(
         path,
         f"no registry opens {show_leaf(leaf)}, so what it holds can't travel.",
-        "Make it a dataclass, register it with JAX or, if it never changes, name it in static=.",
+        f"{remedy} If it never changes, name it in static=.",
     )
 
 

@@ -101,7 +101,7 @@ def _held_by(value: object) -> Iterable[object]:
     elif isinstance(value, types.MappingProxyType):
         held = value.values()
     elif isinstance(value, types.FunctionType):
-        return value.__closure__, value.__defaults__, value.__kwdefaults__
+        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
     elif isinstance(value, types.MethodType):
         return value.__self__, value.__func__
     elif isinstance(value, functools.partial):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, KeysView, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,16 +12,18 @@ from typing import Any, NamedTuple, TypeAlias
 from treekit._core import peers
 from treekit._core.dtypes import PyTree, is_inexact
 from treekit._core.errors import Fault, LossNotice, nearest, raise_faults, tree_error
-from treekit._core.leaves import is_shaped
+from treekit._core.leaves import is_shaped, leaf_type, show_leaf
 from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.walker import Node, walk_values
-from treekit._core.paths import Path, show_value
+from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Matches, Patterns, State
 
 Choice: TypeAlias = str | Path | type | Callable[[Node], object]
 Selector: TypeAlias = "Choice | Iterable[Selector | int]"
 _Picker: TypeAlias = Callable[[list[Choice]], "Picked"]
-_GETS_A_NODE = "A predicate gets a Node, not a leaf: write lambda node: f(node.value)."
+_GETS_A_NODE = (
+    "A predicate gets a Node, not a leaf: write lambda node: node.is_leaf and f(node.value)."
+)
 _MOST_HINTS = 5  # each compares a name with all the others
 
 
@@ -54,6 +57,8 @@ class Picked(NamedTuple):
         Without `of_predicates`, a predicate may rightly pick nothing, unless it wants bare leaves.
         """
         faults = []
+        holders = (leaf for leaf in self.leaves if leaf_type(leaf.value).kind == "holder")
+        holder = next(holders, None) if self.idle else None
         for number, choice in enumerate(self.idle):
             hint, remedy = "", "List the leaves' names with to_flat(tree)."
             if isinstance(choice, (str, Path)):
@@ -64,6 +69,9 @@ class Picked(NamedTuple):
                 remedy = _GETS_A_NODE
             elif not of_predicates:
                 continue
+            if holder and not hint and remedy != _GETS_A_NODE:
+                hint = f" No registry opens {show_path(holder.path)}, {show_leaf(holder.value)}."
+                remedy = peers.arrays_remedy(holder.value)
             cause = f"{argument}={show_value(choice, 200)} picks no leaf.{hint}"
             faults.append(Fault(None, cause, remedy))
         return faults
@@ -195,6 +203,21 @@ def ask(predicate: Callable[[Node], object], node: Node) -> object:
     try:
         return predicate(node)
     except (AttributeError, TypeError) as error:
+        if _needs_more_arguments(predicate):
+            cause = f"{show_value(predicate, 200)} can't be called with one argument, a Node."
+            remedy = "Pass a pattern, a class, or a function that reads node.path and node.value."
+            raise tree_error(None, cause, remedy) from None
         if "Node" in str(error):
             error.add_note(_GETS_A_NODE)
+        elif not node.is_leaf:
+            error.add_note("A predicate is asked about containers too. Test node.is_leaf first.")
         raise
+
+
+def _needs_more_arguments(predicate: Callable[..., object]) -> bool:
+    """As NNX's filters do, and the functions that `jax.tree.map_with_path` takes."""
+    try:
+        inspect.signature(predicate).bind(None)
+    except (TypeError, ValueError) as error:  # a ValueError, if it has no signature
+        return isinstance(error, TypeError)
+    return False

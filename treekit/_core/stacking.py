@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,15 @@ from treekit._core.compat import is_tracer
 from treekit._core.dtypes import Array, PyTree, canonical
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.hidden import attributes
-from treekit._core.leaves import LeafType, classify, fit, reading_fault, show_array, show_leaf
+from treekit._core.leaves import (
+    LeafType,
+    classify,
+    fit,
+    leaf_type,
+    reading_fault,
+    show_array,
+    show_leaf,
+)
 from treekit._core.nodes.matching import ABSENT, changed, match, missing
 from treekit._core.nodes.registries import Registry, as_registry
 from treekit._core.nodes.statics import same_static
@@ -84,6 +93,10 @@ def _stack_column(
     faults: list[Fault],
 ) -> object:
     first = column[0]
+    if types[0].kind in ("torch", "foreign"):
+        cause = f"stack takes NumPy and JAX arrays, and this is a {type(first).__name__}."
+        faults.append(Fault(path, cause, "Convert it, as np.asarray does."))
+        return None
     if not types[0].is_array and not _is_number(types[0]):
         for number, leaf in enumerate(column):
             if not same_static(leaf, first):
@@ -160,7 +173,7 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
         elif found.is_shaped:
             cause = f"{show_leaf(leaf)} can't be sliced."
             faults.append(Fault(path, cause, "Make it a NumPy or JAX array."))
-    raise_faults(faults)
+    raise_faults(_ragged_faults(structure, arrays) or faults)
     if not arrays:
         raise tree_error((), "the tree has no array to unstack.", "Pass a tree that stack made.")
     first, length = show_path(arrays[0][0]), arrays[0][1].shape[axis]
@@ -179,6 +192,19 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     return [structure.unflatten(row) for row in zip(*columns)]
 
 
+def _ragged_faults(structure: Structure, arrays: list[tuple[Path, Array]]) -> list[Fault]:
+    """A `Ragged`'s rows aren't slices of its values and offsets, unless it was stacked."""
+    ragged = getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
+    if ragged is None:
+        return []
+    paths = {path for path, shell in structure.nodes() if shell.type is ragged}
+    return [
+        Fault(path[:-1], "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
+        for path, array in arrays
+        if array.ndim == 1 and path[-1:] == ("offsets",) and path[:-1] in paths
+    ]
+
+
 def _slicing_fault(path: Path, array: Array, axis: int) -> Fault | None:
     if not -array.ndim <= axis < array.ndim:
         return _no_axis(path, array, axis)
@@ -193,7 +219,8 @@ def _slices(array: Array, axis: int) -> list[Any]:
     if not isinstance(array, jax.Array):
         moved = np.moveaxis(array, axis, 0)
         return [moved[index, ...] for index in range(len(moved))]
-    if is_tracer(array) or len(array.sharding.device_set) > 1:
+    sharding = leaf_type(array).sharding
+    if is_tracer(array) or (sharding is not None and len(sharding.device_set) > 1):
         return list(jnp.moveaxis(array, axis, 0))
     # Iterating would compile a kernel for each row.
     return [_row(array, index, axis % array.ndim) for index in range(array.shape[axis])]

@@ -248,6 +248,9 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]
     defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
     for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
         yield f"{code.co_name} has a default for {name}", default
+    for name, item in vars(function).items():
+        if is_any_array(item):
+            yield f"{code.co_name}.{name}", item
     for name in code.co_names:
         item = function.__globals__.get(name)
         if type(item) in (bool, int, float, complex, str) or is_any_array(item):

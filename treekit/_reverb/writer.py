@@ -245,8 +245,9 @@ def _finish(sender: Sender, episodes: bool) -> str:
         sender.end_episode()
     elif sender.steps:
         # A learner would take it for a whole episode, and compute wrong returns.
+        steps = "1 step" if sender.steps == 1 else f"{sender.steps:,} steps"
         return (
-            f"The writer closed {sender.steps:,} steps into an episode, which is not written to "
+            f"The writer closed {steps} into an episode, which is not written to "
             f"{sender.table!r}. To keep an episode, call end_episode() after its last step."
         )
     return ""

@@ -22,11 +22,13 @@ def spare_attributes(shell: Shell, node: object, children: Sequence[object]) -> 
     """The attributes of a node that are neither its children nor its static data."""
     if not shell.may_drop_attributes or peers.keeps_books(shell.type):
         return {}
+    if not (found := attributes(node)):
+        return {}
     kept = {*map(id, children), *map(id, static_contents(shell.data))}
     names = set(map(str, shell.keys))
     return {
         name: value
-        for name, value in attributes(node).items()
+        for name, value in found.items()
         if name not in names and id(value) not in kept and not _only_lists(value, kept)
     }
 

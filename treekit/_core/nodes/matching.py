@@ -115,7 +115,9 @@ class _Matcher:
                     self._path(slot),
                     f"this is {show_leaf(node)}, but {self.reference} has "
                     + ("None." if shell.kind == "none" else f"a {shell.type.__name__}."),
-                    "It would come back as that class. Use the same classes throughout.",
+                    "None is an empty container. Use an array throughout, with zeros for None."
+                    if node is None or shell.kind == "none"
+                    else "It would come back as that class. Use the same classes throughout.",
                 )
             )
             if opened is None:

@@ -247,6 +247,7 @@ def dict_opener() -> Opener:
 class OrderedDictShell(Shell):
     __slots__ = ("keys",)
     type, kind, registry = collections.OrderedDict, "mapping", "jax"
+    may_drop_attributes = True  # unlike the other built-in containers, it can have some
 
     def __init__(self, keys: tuple[Key, ...]) -> None:
         self.keys = keys

@@ -19,7 +19,7 @@ import numpy as np
 from treekit._core import peers
 from treekit._core.bits import to_plain
 from treekit._core.compat import is_tracer
-from treekit._core.hidden import attributes
+from treekit._core.hidden import attributes, holds_arrays
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
@@ -109,7 +109,10 @@ def _parts(value: Any) -> Any:
         return peers.tensor_to_numpy(value)
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
-        return value.__module__, value.__code__, value.__defaults__, value.__kwdefaults__, cells
+        defaults = value.__defaults__, value.__kwdefaults__
+        # Its other attributes are the marks that decorators leave.
+        arrays = {n: x for n, x in vars(value).items() if holds_arrays(x, in_functions=False)}
+        return value.__module__, value.__code__, defaults, cells, arrays
     if isinstance(value, types.CellType):
         try:
             return (value.cell_contents,)
@@ -152,8 +155,10 @@ def _is_python_object(value: object) -> bool:
 
 def is_constant(leaf: object) -> bool:
     """Whether a leaf is a function or an immutable value, so can't change behind our back."""
-    if callable(leaf) and (hasattr(leaf, "__name__") or not _is_plain_object(leaf)):
-        return True
+    if callable(leaf):
+        has_state = _is_plain_object(leaf) or (_is_python_object(leaf) and holds_arrays(leaf))
+        if hasattr(leaf, "__name__") or not has_state:
+            return True
     hasher: Any = type(leaf).__hash__
     return leaf is None or type(leaf) is object or hasher not in (None, object.__hash__)
 

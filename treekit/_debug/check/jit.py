@@ -14,7 +14,7 @@ from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.hidden import attributes
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
-from treekit._core.nodes.losses import spare_attributes
+from treekit._core.nodes.losses import dropped_attributes, spare_attributes
 from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
@@ -56,6 +56,9 @@ class JitSurvey(Survey):
         elif node.type in builtin_openers():
             if has_unsortable_keys(node):
                 yield Problem(path, *unsortable("JAX", node))
+            elif node._shell is not None:  # an OrderedDict can have attributes
+                dropped = dropped_attributes(node._shell, node.value, node.children)
+                yield from (_lost_attribute(node, field) for field in dropped)
         else:
             yield from _static_problems(node)
             yield from _round_trip_problems(node, self._jax)
@@ -87,7 +90,7 @@ class JitSurvey(Survey):
     def _jax_array(self, path: Path, array: jax.Array) -> Verdict | None:
         if is_deleted(array):
             return deleted()
-        if compat.is_tracer(array) or not compat.is_committed(array):
+        if compat.is_tracer(array) or leaf_type(array).sharding is None:
             return None
         self._first_placed = self._first_placed or (path, array.sharding)
         first_path, first = self._first_placed
@@ -235,8 +238,14 @@ def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
         message = f"rebuilding the {name} takes this out of JAX, which fails on jit's tracers."
         yield Problem(Path((*path, key)), message, remedy)
     for field in _lost_attributes(node.value, twin, shell, children):
-        message = f"jit silently loses this attribute, which the {name} doesn't flatten."
-        yield Problem(Path((*path, field)), message, "Make it a child or a static field.")
+        yield _lost_attribute(node, field)
+
+
+def _lost_attribute(node: Node, field: str) -> Problem:
+    message = (
+        f"jit silently loses this attribute, which the {show_type(node.type)} doesn't flatten."
+    )
+    return Problem(Path((*node.path, field)), message, "Make it a child or a static field.")
 
 
 def _made_concrete(shell: Shell, children: Sequence[object], openers: Openers) -> list[Key]:

@@ -146,6 +146,8 @@ class Comparer(LeafComparer):
             if "static" not in self.ignore:
                 self._compare_statics(path, left, right, a, b, same_keys)
             self._compare_unflattened(path, left, right, a, b)
+        elif a.may_drop_attributes:
+            self._compare_unflattened(path, left, right, a, b)
         ours, theirs = self.trees[0].children(left), self.trees[1].children(right)
         if len(shared) < max(len(keys), len(right_keys)):
             taken = set(shared)
