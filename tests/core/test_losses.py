@@ -168,12 +168,14 @@ def test_unstack_refuses_a_raggeds_rows_even_if_values_and_offsets_are_as_long()
     tk.assert_same(tk.unstack(tk.stack([{"r": ragged}] * 2))[1], {"r": ragged})
 
 
-def test_keys_that_a_codec_decoded_can_be_unstacked():
+def test_keys_that_a_codec_decoded_go_through_the_other_calls():
     keys = jax.random.split(jax.random.key(0), 3)
     codec = tk.Codec({"key": keys[0]})
     batch = codec.decode(codec.encode({"key": keys}))
     assert not tk.check(batch)
     tk.assert_same(tk.unstack(batch)[1], {"key": keys[1]})
+    buffer, layout = tk.ravel_bytes(batch)
+    tk.assert_same(layout.unravel(buffer), {"key": keys})
 
 
 def test_the_remedy_for_a_none_in_one_step_is_an_array():

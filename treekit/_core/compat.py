@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,10 +57,12 @@ def _concrete_array_types() -> frozenset[type]:
 
 CONCRETE_ARRAY_TYPES = _concrete_array_types()
 
-is_committed: Callable[[Any], bool] = operator.attrgetter(
-    "committed" if hasattr(jax.Array, "committed") else "_committed"
-)
-"""Whether someone chose a concrete array's devices. JAX moves any other to where it is needed."""
+_COMMITTED = "committed" if hasattr(jax.Array, "committed") else "_committed"
+
+
+def is_committed(array: object) -> bool:
+    """Whether someone chose a concrete array's devices. JAX moves any other as it needs."""
+    return getattr(array, _COMMITTED, False)  # in older JAX, keys may wrap a NumPy array
 
 
 def concatenate(parts: Sequence[Any], axis: int) -> jax.Array:

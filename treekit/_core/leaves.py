@@ -111,10 +111,7 @@ def _read_jax(leaf: Any) -> LeafType:
 
 
 def _read_keys(leaf: Any) -> LeafType:
-    try:
-        sharding = leaf.sharding if compat.is_committed(leaf) else None
-    except AttributeError:  # keys may wrap a NumPy array
-        sharding = None
+    sharding = leaf.sharding if compat.is_committed(leaf) else None
     return LeafType("jax", leaf.shape, leaf.dtype, False, sharding)
 
 

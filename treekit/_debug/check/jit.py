@@ -90,7 +90,7 @@ class JitSurvey(Survey):
     def _jax_array(self, path: Path, array: jax.Array) -> Verdict | None:
         if is_deleted(array):
             return deleted()
-        if compat.is_tracer(array) or leaf_type(array).sharding is None:
+        if compat.is_tracer(array) or not compat.is_committed(array):
             return None
         self._first_placed = self._first_placed or (path, array.sharding)
         first_path, first = self._first_placed
