@@ -91,6 +91,9 @@ def against_padding(name):
         ready = blocking(by_ids, x.values[: x.offsets[-1]], x.segment_ids[: x.offsets[-1]])
         compare(name, run, "segment_sum given ids", ready, 0.8, rounds=15)
     if name == "softmax":
+        # Just after the peer has freed most of a gigabyte, new results must fault their pages in.
+        (our_time,), (peer_time,) = seconds(run, round_time=0.1), seconds(peer, rounds=5)
+        report_ratio("softmax, each timed alone", our_time, "padded", peer_time, target)
         report("jnp.exp of the values", show_time(*seconds(blocking(jax.jit(jnp.exp), x.values))))
     report(f"{name}, gradient", show_time(*seconds(blocking(gradient(ours), x, w))))
 
