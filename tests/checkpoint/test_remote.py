@@ -132,7 +132,7 @@ def test_the_command_line_takes_urls(s3, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.options["endpoint_url"])
     require("s3fs").S3FileSystem.clear_instance_cache()
     ck.save(tmp_path / "m.npz", OLD)
-    source, url = str(tmp_path / "m.npz"), f"{s3.url}/model.safetensors"
+    source, url = str(tmp_path / "m.npz"), f"{s3.url}/lr[1].safetensors"
     flags = ["--max-shard-size", "4KB", "--metadata", "step=7", "--verify", "--overwrite"]
     for _ in range(2):
         assert main(["convert", source, url, *flags]) == 0
@@ -382,7 +382,7 @@ def test_an_index_names_only_files_beside_it(web, tmp_path, home):
 
 def test_other_file_systems(tmp_path):
     memory = require("fsspec").filesystem("memory")
-    folder = f"memory://{tmp_path.name}"
+    folder = f"memory://{tmp_path.name}/lr[1]*"
     for size in (None, None, 2000, 2000, None):
         ck.save(f"{folder}/m.safetensors", OLD, overwrite=True, max_shard_size=size)
         assert_identical(ck.load(folder), OLD)

@@ -157,9 +157,17 @@ def marks_last(files: Iterable[Url], marks: Sequence[str]) -> list[Url]:
 
 
 def move(old: Url, new: Url) -> None:
+    from fsspec import AbstractFileSystem
+
+    fs = new.fs
     if not new.store.is_atomic:  # It may have real folders.
-        new.ask(lambda: new.fs.makedirs(new.parent.key, exist_ok=True))
-    new.ask(lambda: new.fs.mv(old.key, new.key))
+        new.ask(lambda: fs.makedirs(new.parent.key, exist_ok=True))
+    if not new.store.is_atomic and type(fs).mv is not AbstractFileSystem.mv:  # It can rename.
+        new.ask(lambda: fs.mv(old.key, new.key))
+        new.forget()
+    else:  # fsspec's own `mv` would take a name such as `lr[1]` for a pattern.
+        new.ask(lambda: fs.cp_file(old.key, new.key))
+        remove([old])
 
 
 def upload(file: pathlib.Path, url: Url) -> None:
