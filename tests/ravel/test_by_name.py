@@ -33,7 +33,7 @@ def test_slices_of_subtrees_and_paths():
     assert list(slices) == list(tk.to_flat(tree))
     assert pickle.loads(pickle.dumps(slices)) == slices
     for error in (KeyError, tk.TreeError):
-        with pytest.raises(error, match="^scael: .*Did you mean 'scale'"):
+        with pytest.raises(error, match=r"^scael: .*Did you mean 'scale'"):
             slices["scael"]
     assert tk.Layout(tree, where="**.kernel").slices["layers.1"] == slice(2, 4)
     assert tk.Layout({"h.1.w": flat, "h.10.w": flat}).slices["h.1"] == slice(0, flat.size)
@@ -188,9 +188,9 @@ def test_a_real_vector_keeps_every_bit(single, double):
 
 def test_a_real_vector_checks_both_parts(strategy):
     assert tk.Layout([jnp.ones(2)], real=True) == tk.Layout([jnp.ones(2)])
-    with pytest.raises(tk.TreeError, match="0: .* does not survive promotion"):
+    with pytest.raises(tk.TreeError, match=r"0: .* does not survive promotion"):
         tk.ravel([np.array([0.1j]), jnp.ones(1)], real=True)
-    with pytest.warns(tk.LossWarning, match="0: .*overflow"):
+    with pytest.warns(tk.LossWarning, match=r"0: .*overflow"):
         tk.ravel([jnp.array([7e4j])], dtype="float16", real=True)
     with pytest.raises(tk.TreeError, match="real=True asks for a real vector"):
         tk.ravel([1j], dtype=complex, real=True)

@@ -72,7 +72,7 @@ def test_a_subnormal_is_true_and_not_whole(strategy):
 def test_ties_and_dropped_attributes_warn(convert):
     param = nnx.Param(jnp.ones(2))
     if not jax.tree_util.all_leaves([param]):  # variables are pytrees from Flax 0.11 on
-        with pytest.warns(tk.LossWarning, match="b: .*same object as a"):
+        with pytest.warns(tk.LossWarning, match="b: .*untied"):
             convert({"a": param, "b": param})
 
     @dataclasses.dataclass

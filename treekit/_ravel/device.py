@@ -202,4 +202,9 @@ def raw_parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> 
 def _parts_program(
     segments: Segments, indices: tuple[int, ...]
 ) -> Callable[[jax.Array], list[jax.Array]]:
-    return jax.jit(lambda vector: list(picker(indices)(traced.segments_of(segments, vector))))
+    def cut_parts(vector: jax.Array) -> list[jax.Array]:
+        whole = traced.gathered(vector, vector.ndim - 1)
+        cuts = [segments.cuts[index] for index in indices]
+        return [lax.slice_in_dim(whole, cut.start, cut.stop, axis=-1) for cut in cuts]
+
+    return jax.jit(cut_parts)

@@ -19,6 +19,7 @@ from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, picker
 from treekit._core.paths import Path, show_value
+from treekit._core.peers import arrays_remedy
 from treekit._core.selection import Selector, pick
 from treekit._ravel import (
     device,
@@ -292,12 +293,11 @@ def _unreadable(path: Path, leaf: object, found: LeafType) -> Fault | None:
     is_text = getattr(found.dtype, "kind", None) in ("U", "S")
     if found.kind != "holder" and (is_text or not found.is_shaped):
         return None
-    return Fault(
-        path,
-        f"this is {show_leaf(leaf)}, whose values can't go in a vector.",
-        "Convert it to a NumPy or JAX array of numbers, register its class with JAX, or leave it "
-        "out with where=.",
-    )
+    what = f"a PyTorch tensor, {show_leaf(leaf)}" if found.kind == "torch" else show_leaf(leaf)
+    remedy = "Convert it to a NumPy or JAX array of numbers."
+    remedy = arrays_remedy(leaf) if found.kind == "holder" else remedy
+    cause = f"this is {what}, whose values can't go in a vector."
+    return Fault(path, cause, f"{remedy} Or leave it out with where=.")
 
 
 def ravel(
