@@ -1,8 +1,12 @@
 """Which checkpoint a folder means, and what a file that is not what its name says is taken for."""
 
+import bz2
+import gzip
 import json
+import lzma
 import pathlib
 import shutil
+import tarfile
 
 import equinox as eqx
 import flax.serialization
@@ -209,3 +213,22 @@ def test_a_tensor_that_another_tool_put_under_a_name_in_the_metadata(tmp_path, o
         return
     with pytest.warns(tk.LossWarning, match="x: another tool stored a tensor here"):
         assert_identical(ck.load(tmp_path / "b.safetensors"), tensors)
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".msgpack", ".bin"])
+def test_an_archive_under_a_checkpoints_suffix(tmp_path, suffix):
+    plain, path = tmp_path / "plain.safetensors", tmp_path / f"model{suffix}"
+    ck.save(plain, {"w": ramp(2)})
+    for name, library in {"gzip": gzip, "bzip2": bz2, "xz": lzma}.items():
+        path.write_bytes(library.compress(plain.read_bytes()))
+        assert f"compressed with {name}" in refusal(ck.open, path)
+    for format in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        with tarfile.open(path, "w", format=format) as archive:
+            archive.add(plain, plain.name)
+        assert "a tar archive" in refusal(ck.open, path)
+
+
+@pytest.mark.parametrize("data", ["Accès refusé".encode(), b"\x80\x04\x95" + bytes(range(1, 99))])
+def test_other_bytes_are_not_taken_for_a_huge_header(tmp_path, data):
+    (path := tmp_path / "model.safetensors").write_bytes(data)
+    assert "not a safetensors file" in refusal(ck.open, path)

@@ -17,6 +17,18 @@ _MSGPACK_MAP = re.compile(rb"[\x81-\x8f\xde\xdf]")
 _MSGPACK_NAMED_MAP = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)[\xa0-\xbf\xd9\xda]", re.DOTALL)
 _MSGPACK_ARRAY = re.compile(rb"(?:\xc7.|\xc8..|\xc9....|[\xd7\xd8])[\x01\x03]\x93", re.DOTALL)
 _TEXT = re.compile(rb"[\t\n\r -~]{2,}")
+_UNPACK = "Unpack it, and open what is inside."
+_EXPORT = "Save its weights as safetensors with the library that wrote it."
+# Files that are often given a checkpoint's suffix: how each starts, what it is, and what to do.
+_OTHER_FILES = (
+    (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
+    (rb"\x28\xb5\x2f\xfd", "compressed with zstd", _UNPACK),
+    (rb"\xfd7zXZ\x00", "compressed with xz", _UNPACK),
+    (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _UNPACK),
+    (rb"[\w./].{256}ustar(\x0000|  \x00)", "a tar archive", _UNPACK),
+    (rb"\x89HDF\r\n", "HDF5, which treekit doesn't read", _EXPORT),
+    (rb"GGUF.\x00\x00\x00", "GGUF, which treekit doesn't read", _EXPORT),
+)
 _MAX_FIRST_LINE = 1 << 20
 _AGAIN = "Download or copy it again."
 
@@ -50,6 +62,9 @@ def recognise(path: Location) -> str:
     if head.startswith(b"version https://git-lfs"):
         cause = "this is a Git LFS pointer, not the weights."
         raise file_error(path, cause, "Fetch them with `git lfs pull`.")
+    for start, what, remedy in _OTHER_FILES:
+        if re.match(start, head, re.DOTALL):
+            raise file_error(path, f"this file is {what}.", remedy)
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise file_error(path, "this is a web page, not the weights.", "Download the raw file.")
     if path.suffix.lower() == ".json" or (head.startswith(b"{") and not by_suffix):
@@ -61,6 +76,8 @@ def recognise(path: Location) -> str:
     if by_suffix and _TEXT.fullmatch(head) and not (by_suffix == "eqx" and head.startswith(b"{")):
         text = show_value(head.decode().strip(), 200)
         raise file_error(path, f"this file holds text, not weights: {text}.", _AGAIN)
+    if by_suffix == "safetensors" and any(head[4:8]) and head[8:9] not in b"{ ":
+        raise file_error(path, "this is not a safetensors file, despite its name.", _AGAIN)
     if by_suffix:
         return by_suffix
     formats = "safetensors, Orbax, Flax msgpack, npz, .eqx and PyTorch files"
