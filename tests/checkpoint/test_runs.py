@@ -93,3 +93,15 @@ def test_freed_memory_is_returned_after_large_transfers_only(tmp_path, monkeypat
         assert len(calls) == expected
         assert_identical(ck.load(tmp_path / name), {"w": ramp(size)})
         assert len(calls) == 2 * expected
+
+
+def test_rules_may_have_the_name_of_a_lone_item_or_not(tmp_path):
+    ck.save(tmp_path / "named" / "1", {"state": {"w": ramp(2)}}, format="orbax-step")
+    with ocp.CheckpointManager(tmp_path / "unnamed") as manager:
+        manager.save(1, args=ocp.args.Composite(state=ocp.args.StandardSave({"w": ramp(2)})))
+    for run in ("named", "unnamed"):
+        for name, like in {"w": {"w": ramp(1)}, "state.w": {"state": {"w": ramp(1)}}}.items():
+            assert f'Rule("{name}", take=":1")' in refusal(ck.load, tmp_path / run, like)
+            assert_identical(ck.load(tmp_path / run, like, ck.Rule(name, take=":1")), like)
+    rename = ck.Rule("{**p}", "model.{**p}")
+    assert ck.load(tmp_path / "unnamed", {"model": {"w": ramp(2)}}, rename)

@@ -679,3 +679,24 @@ def test_a_skipped_part_takes_its_empty_containers_with_it(tmp_path, skip, rules
 def test_a_skip_that_still_has_the_prefix_of_at():
     tree = {"parameters": {"w": 1.0, "b": 2.0}}
     assert "Did you mean 'w'?" in refusal(ck.load, tree, at="parameters", skip="parameters.w")
+
+
+def suggestion(message):
+    return eval(re.search(r"with a rule, (Rule\(.*\))", message)[1])
+
+
+def test_heads_of_another_size_are_regrouped_and_never_cut():
+    tensors, like = {"w": ramp(3, 2, 8)}, {"w": ramp(3, 4, 4)}
+    rule = suggestion(refusal(ck.load, tensors, like))
+    assert_identical(ck.load(tensors, like, rule), like)
+
+
+@pytest.mark.parametrize(("have", "want"), [((2, 6), (3, 4)), ((9, 4), (4, 11))])
+def test_no_cut_is_suggested_for_values_that_have_only_moved(have, want):
+    assert "take=" not in refusal(ck.load, {"w": ramp(*have)}, {"w": ramp(*want)})
+
+
+def test_the_rule_that_convert_suggests_for_like_works(tmp_path):
+    tensors, like, path = {"w": ramp(2, 3)}, {"w": ramp(2, 3).T}, tmp_path / "out.npz"
+    ck.convert(tensors, path, suggestion(refusal(ck.convert, tensors, path, like=like)), like=like)
+    assert_identical(ck.load(path), like)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import math
 import operator
 import string
 from collections.abc import Mapping, Sequence
@@ -126,9 +127,8 @@ class Fitter:
         holder = "the source" if self._checkpoint.format == IN_MEMORY else "the file"
         cause = f"{holder} has {entry}, but `like` has {show_leaf(like)}."
         remedy = "Take it from `like` with keep=, or give `like` what is stored."
-        is_plain = entry.form == "array" and _casts.is_castable(entry.dtype, wanted.dtype)
-        if is_plain and "{" not in name and (keys := _reshaping(entry.shape, wanted.shape)):
-            rule = suggested_rule(name, *keys, has_rules=self._has_rules)
+        is_castable = entry.form == "array" and _casts.is_castable(entry.dtype, wanted.dtype)
+        if is_castable and (rule := reshaping_rule(name, entry, wanted.shape, self._has_rules)):
             remedy = f"Change it with a rule, {rule}, or take it from `like` with keep=."
         return Fault(path, cause, remedy)
 
@@ -153,13 +153,24 @@ def _serves_as(leaf: Any, like: Any, wanted: LeafType) -> bool:
     return True
 
 
+def reshaping_rule(name: str, entry: Entry, shape: Shape, has_rules: bool) -> str:
+    """Python for a rule that would give `entry` this shape, or nothing."""
+    keys = _reshaping(entry.shape, shape) if entry.form == "array" and "{" not in name else []
+    return suggested_rule(name, *keys, has_rules=has_rules) if keys else ""
+
+
 def _reshaping(have: Shape, want: Shape) -> list[str]:
     """The keys of a rule that would turn one shape into the other, if there is a plain one."""
     if have == want or 0 in have + want:
         return []
     old, new = ([size for size in shape if size != 1] for shape in (have, want))
     if sorted(old) != sorted(new):
-        return resizing(have, want) if len(have) == len(want) else _regrouping(have, want)
+        if len(have) != len(want) or math.prod(have) == math.prod(want):
+            return _regrouping(have, want)
+        # A length that has moved means a transpose. Cutting and padding would fit, and be wrong.
+        before, after = zip(*((a, b) for a, b in zip(have, want) if a != b))
+        is_mixed = len({a < b for a, b in zip(before, after)}) > 1
+        return [] if is_mixed and {*before} & {*after} else resizing(have, want)
     names = string.ascii_letters[: len(old)]
     by_size: dict[int, list[str]] = {}
     for name, size in zip(names, old):

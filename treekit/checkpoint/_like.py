@@ -12,20 +12,28 @@ from treekit._core.leaves import LeafType, classify, show_leaf
 from treekit._core.nodes.structure import flatten
 from treekit.checkpoint import _nesting, _steps
 from treekit.checkpoint._entry import Checkpoint, Entry
-from treekit.checkpoint._matching import pair_names
+from treekit.checkpoint._fitting import reshaping_rule
+from treekit.checkpoint._matching import has_rules, pair_names
 from treekit.checkpoint._states import follow_layers, state_layers
 from treekit.checkpoint._trees import key_impl, nesting_of
-from treekit.checkpoint.rules.apply import Applied
+from treekit.checkpoint.rules.apply import Applied, apply_rules
 from treekit.checkpoint.rules.rules import Rules, passes_of
 
 _KEEP = ", or take it from `like` with keep="  # A remedy that only `load` has.
 
 
 def for_like(source: Checkpoint, like: object, rules: Rules, registry: str = "auto") -> Checkpoint:
-    """`like` may have the name of a step's only item, or not. Rules see what `open` shows."""
-    if like is None or len(source.step_items) != 1 or any(each.rules for each in passes_of(rules)):
+    """`like` may have the name of a step's only item, or not.
+
+    Rules see what `open` shows, unless they work only on the names as `like` has them.
+    """
+    if like is None or len(source.step_items) != 1:
         return source
-    return _steps.for_names(source, flatten(like, registry)[1].names())
+    renamed = _steps.for_names(source, flatten(like, registry)[1].names())
+    if renamed is source or not any(each.rules for each in passes_of(rules)):
+        return renamed
+    is_needed = apply_rules(source, rules).faults and not apply_rules(renamed, rules).faults
+    return renamed if is_needed else source
 
 
 def nested_like(applied: Applied, like: object, at: str) -> Checkpoint:
@@ -35,15 +43,18 @@ def nested_like(applied: Applied, like: object, at: str) -> Checkpoint:
     layers = state_layers(like, structure)
     applied = applied._replace(result=follow_layers(applied.result, layers, faults))
     paired = pair_names(applied, leaves, structure, faults, at=at, like=like)
-    sources = {index: applied.result.entries[name] for name, index in paired.items()}
     names, types, entries = structure.names(), classify(leaves), {}
-    for index, source in sources.items():
+    for name, index in paired.items():
+        source = applied.result.entries[name]
         entry = entries[names[index]] = _as_kind(source, types[index])
         if entry.shape != types[index].shape:
             cause = f"the source has {source}, but `like` has {show_leaf(leaves[index])}."
-            faults.append(Fault(structure.paths[index], cause, "Change it with a rule."))
+            rule = reshaping_rule(name, entry, types[index].shape, has_rules(applied))
+            remedy = f"Change it with a rule, {rule}." if rule else "Change it with a rule."
+            faults.append(Fault(structure.paths[index], cause, remedy))
     raise_faults([fault._replace(remedy=fault.remedy.replace(_KEEP, "")) for fault in faults])
-    ends = [_nesting.LEAF if index in sources else None for index in range(len(leaves))]
+    stored = set(paired.values())
+    ends = [_nesting.LEAF if index in stored else None for index in range(len(leaves))]
     nesting = _nesting.as_written(nesting_of(structure, ends))
     return dataclasses.replace(applied.result, entries=entries, nesting=nesting, nameless=False)
 
