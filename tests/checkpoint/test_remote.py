@@ -306,6 +306,18 @@ def test_an_object_that_is_replaced_during_a_read(s3, small_requests, tmp_path):
     assert_identical(ck.load(target, storage_options=s3.options), OLD)
 
 
+def test_shards_stay_where_copying_is_refused(s3):
+    url, options = (
+        f"{s3.url}/m.safetensors",
+        {"storage_options": s3.options, "max_shard_size": 4000},
+    )
+    ck.save(url, OLD, **options)
+    s3.traffic.before = lambda request: 403 if "x-amz-copy-source" in request.headers else None
+    assert "refused" in refusal(ck.save, url, NEW, overwrite=True, **options)
+    assert_identical(ck.load(url, storage_options=s3.options), OLD)
+    assert len(names_in(s3)) == 3
+
+
 def test_a_writer_that_gets_there_first_keeps_its_file(s3, web, tmp_path):
     ck.save(tmp_path / "m.npz", NEW)
     source, url = ck.open(f"{web.url}/m.npz"), f"{s3.url}/m.npz"

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 _CHUNK_BYTES = 16 << 20
-_AHEAD_BYTES = 80 << 20
+_AHEAD_BYTES = 64 << 20
 _SMALL_GAP = 512  # A request's own headers are longer than this.
 THREADS = 16
 

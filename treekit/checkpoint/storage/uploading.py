@@ -97,7 +97,8 @@ def replacing(files: FileSet[Url], overwrite: bool, try_first: bool) -> Iterator
         if is_staged:
             if not overwrite and head.current_stamp() is not None:
                 raise exists_error(head)
-            remove(files.outdated_index())
+            for index in files.outdated_index():  # Moved, so that a refusal to copy does no harm.
+                move(index, head.with_name(f"{prefix}{token}.old{STAGING_SUFFIX}"))
             for place, url in zip(places, files.new):
                 move(place, url)
     except BaseException as error:
