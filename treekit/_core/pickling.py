@@ -10,12 +10,32 @@ import traceback
 import types
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from treekit._core.errors import Fault, tree_error
 from treekit._core.paths import Keys, show_value
 
+_EXTENSION_DTYPES = [
+    (np.dtype(cls), np.dtype(cls).__reduce__()[2])
+    for cls in vars(ml_dtypes).values()
+    if isinstance(cls, type) and issubclass(cls, np.generic)
+]
+
+
+def _mend_dtypes() -> None:
+    """Unpickling bfloat16 or its like gives this process's dtype the flags of the writer's.
+
+    If those came from another version of ml_dtypes, JAX no longer recognises the dtype.
+    """
+    for dtype, state in _EXTENSION_DTYPES:
+        if dtype.__reduce__()[2] != state:
+            dtype.__setstate__(state)  # type: ignore[attr-defined]
+
 
 def pickled_version(state: dict[str, Any], newest: int, what: str) -> int:
-    """The version of a pickle's state. The first had no number."""
+    """The version of a pickle's state, which the first didn't record. Call this before all else."""
+    _mend_dtypes()
     version: int = state.get("version", 1)
     if version > newest:
         cause = f"this {what} was pickled in version {version}, and this treekit reads {newest}."
