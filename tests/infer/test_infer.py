@@ -371,3 +371,24 @@ def test_quantised_weights_are_weights():
     target = {"Dense_0.kernel": source["fc.weight"].T}
     assert_ports(source, ck.infer(source, target), target)
     assert ck.infer(source, {}).doubts
+
+
+@pytest.mark.parametrize(
+    "fuse",
+    [
+        lambda parts: np.concatenate(parts, -1),
+        lambda parts: np.stack(parts),
+        lambda parts: np.stack([x.reshape(*x.shape[:-1], 2, 4) for x in parts], -3),
+        lambda parts: np.concatenate([x.reshape(*x.shape[:-1], 2, 4) for x in parts], -1),
+    ],
+)
+def test_the_shapes_that_fused_projections_have(fuse):
+    apart = weights({f"{x}.{k}": s for x in "qkv" for k, s in [("weight", (8, 6)), ("bias", (8,))]})
+    fused = {
+        "qkv.kernel": fuse([apart[f"{x}.weight"].T for x in "qkv"]),
+        "qkv.bias": fuse([apart[f"{x}.bias"] for x in "qkv"]),
+    }
+    for source, target in [(apart, fused), (fused, apart)]:
+        port = ck.infer(source, structs(target))
+        assert_ports(source, port, target)
+        assert doubted(port) == set(target)

@@ -181,7 +181,9 @@ def layout_of(
 ) -> Layout | None:
     shapes = ours.shape, theirs.shape
     shuffle = choices.shuffles.get(target) or choices.shuffles.get(source)
-    if is_main:
+    if is_main and shapes == (source.main.shape, target.main.shape):
+        usual = pairing.usual_reading(form(source), form(target))
+    elif is_main:
         forms = (form(x)._replace(shape=shape) for x, shape in zip((source, target), shapes))
         usual = pairing.usual_reading(*forms)
     else:

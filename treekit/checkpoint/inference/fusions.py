@@ -50,6 +50,8 @@ def _bias_axis(whole: Layer, bias: Piece, axis: int) -> int | None:
     trailing = axis - len(shape) + len(bias.shape)
     if trailing >= 0 and bias.shape == shape[-len(bias.shape) :]:
         return trailing
+    if axis == 0 and len(bias.shape) > 1 and bias.shape == (shape[0], *shape[2:]):
+        return 0
     return bias.shape.index(bias.size) if bias.size == shape[axis] > 1 else None
 
 
@@ -166,7 +168,7 @@ def _cuttings(whole: Layer, shares: tuple[int, ...], heads: Sequence[int]) -> It
     axes = [
         axis
         for axis, length in enumerate(shape)
-        if axis != inputs
+        if (axis != inputs or (length == count and len(shape) > 2))
         and all(share * length % total == 0 for share in shares)
         and len(_cut(whole, Cut(axis, (1,)), 0)) == len(whole.tensors)
     ]
@@ -208,5 +210,5 @@ def _fusion(
             for place, label in enumerate(labels)
         ]
     for part, tensors in fusion.pieces(cuttings[0]):
-        part.tensors = tensors
+        part.hold(tensors)
     return fusion

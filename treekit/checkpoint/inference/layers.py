@@ -49,35 +49,36 @@ class Layer:
     outputs_first: bool = False
     is_orientation_sure: bool = False
 
-    @property
-    def main(self) -> Piece:
-        return next(iter(self.tensors.values()))
+    # These follow from the path and the tensors, and are read very often.
+    main: Piece = dataclasses.field(init=False)
+    rank: int = dataclasses.field(init=False)  # Axes of length 1 don't count.
+    skeleton: Segments = dataclasses.field(init=False)  # The path, with `#` for each number.
+    # The path without the numbers that count repeats. `fc1` and `fc2` stay apart.
+    family: Segments = dataclasses.field(init=False)
+    numbers: tuple[int, ...] = dataclasses.field(init=False)
+    words: Words = dataclasses.field(init=False)
 
-    @property
-    def rank(self) -> int:
-        return len(squeezed(self.main.shape))
+    def __post_init__(self) -> None:
+        self.move_to(self.path)
+        self.hold(self.tensors)
 
-    @property
-    def skeleton(self) -> Segments:
-        return _folded(self.path)[0]
+    def move_to(self, path: Segments) -> None:
+        self.path = path
+        folded = list(map(_folded, path))
+        self.skeleton = tuple([stem for stem, _ in folded])
+        self.numbers = tuple([number for _, numbers in folded for number in numbers])
+        is_in_a_block = bool(path) and len(self.numbers) > len(folded[-1][1])
+        self.family = (*self.skeleton[:-1], path[-1]) if is_in_a_block else self.skeleton
+        self.words = _words(self.skeleton, self.leaf)
 
-    @property
-    def family(self) -> Segments:
-        """The path without the numbers that count repeats. `fc1` and `fc2` stay apart."""
-        return _folded(self.path)[1]
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        return _folded(self.path)[2]
+    def hold(self, tensors: dict[str, Piece]) -> None:
+        self.tensors, self.main = tensors, next(iter(tensors.values()))
+        self.rank = len(squeezed(self.main.shape))
 
     @property
     def repeat(self) -> tuple[int, ...]:
         """Which member of its family it is."""
         return self.numbers[: "".join(self.family).count("#")]
-
-    @property
-    def words(self) -> Words:
-        return _words(self.skeleton, self.leaf)
 
     @property
     def is_table(self) -> bool:
@@ -92,13 +93,9 @@ class Layer:
         return named or self.leaf in ("scale", "gamma") or "mean" in self.tensors
 
 
-@functools.lru_cache(maxsize=2**18)
-def _folded(path: Segments) -> tuple[Segments, Segments, tuple[int, ...]]:
-    text = ".".join(path)
-    numbers = tuple(int(digits[:18]) for digits in _NUMBER.findall(text))
-    skeleton = tuple(_NUMBER.sub("#", text).split(".")) if path else ()
-    is_in_a_block = any("#" in segment for segment in skeleton[:-1])
-    return skeleton, (*skeleton[:-1], path[-1]) if is_in_a_block else skeleton, numbers
+@functools.lru_cache(maxsize=8192)
+def _folded(segment: str) -> tuple[str, tuple[int, ...]]:
+    return _NUMBER.sub("#", segment), tuple(int(x[:18]) for x in _NUMBER.findall(segment))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -132,17 +129,18 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
             continue
         rest, leaf = _role_in(own)
         path, role = (*module, *rest), vocabulary.ROLES.get(leaf, "weight")
-        layer = layers.setdefault(path, Layer(path, {}, leaf))
-        if role in layer.tensors:
+        if (layer := layers.get(path)) is None:
+            layers[path] = Layer(path, {role: piece}, leaf)
+        elif role in layer.tensors:
             alone.append(Layer((*module, own), {role: piece}, ""))
         elif role == "weight":
-            layer.tensors, layer.leaf = {role: piece, **layer.tensors}, leaf
+            layers[path] = Layer(path, {role: piece, **layer.tensors}, leaf)
         else:
             layer.tensors[role] = piece
     found = [*_with_statistics(layers), *alone]
     firsts = unnumbered_firsts(layer.path for layer in found)
     for layer in found if firsts else ():
-        layer.path = with_zeros(layer.path, firsts)
+        layer.move_to(with_zeros(layer.path, firsts))
     _unnumber_the_only(found)
     return found
 
@@ -210,7 +208,10 @@ def _unnumber_the_only(layers: Sequence[Layer]) -> None:
     only = {key for key, found in spellings.items() if len(found) == 1}
     for layer in layers if only else ():
         places = [layer.skeleton[:end] in only for end in range(1, len(layer.path) + 1)]
-        layer.path = tuple(s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
+        if any(places):
+            layer.move_to(
+                tuple(s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
+            )
 
 
 def put_in_order(layers: Iterable[Layer]) -> list[Layer]:
@@ -230,7 +231,7 @@ def _in_order(layers: list[Layer], depth: int) -> Iterator[Layer]:
             yield layer
         else:
             children[layer.path[depth]].append(layer)
-    stems = {segment: _NUMBER.sub("#", segment) for segment in children}
+    stems = {segment: _folded(segment)[0] for segment in children}
     ranks = {stem: vocabulary.rank(stem) for stem in stems.values()}
     if list(ranks) == sorted(ranks) and any(len(below) > 3 for below in children.values()):
         # Beside a model's blocks, a convolution is its stem, and a norm or a matrix its end.
@@ -240,6 +241,6 @@ def _in_order(layers: list[Layer], depth: int) -> Iterator[Layer]:
                 is_stem = (len(layer.main.shape) > 2 and layer.rank > 1) or "mean" in layer.tensors
                 ranks[stems[segment]] = 0.5 if is_stem else 8.5
     keys = {stem: (rank, seen) for seen, (stem, rank) in enumerate(ranks.items())}
-    for segment in sorted(children, key=lambda s: (keys[stems[s]], _folded((s,))[2])):
+    for segment in sorted(children, key=lambda s: (keys[stems[s]], _folded(s)[1])):
         below = children[segment]
         yield from below if len(below) == 1 else _in_order(below, depth + 1)

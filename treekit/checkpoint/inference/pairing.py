@@ -31,10 +31,11 @@ class Form(NamedTuple):
 
 
 def form(layer: Layer) -> Form:
-    sizes = tuple((role, piece.size) for role, piece in layer.tensors.items())
+    sizes = tuple([(role, piece.size) for role, piece in layer.tensors.items()])
     return Form(layer.main.shape, layer.outputs_first, sizes, not layer.leaf)
 
 
+@functools.lru_cache(maxsize=8192)
 def usual_reading(source: Form, target: Form) -> Reading:
     if source.is_bare and target.is_bare and source.shape == target.shape:
         return layouts.in_place(source.shape, target.shape)

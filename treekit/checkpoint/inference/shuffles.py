@@ -98,12 +98,14 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
 def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Question]:
     """Two layers may both be fused, and yet not in the same way."""
     groups: dict[tuple[tuple[str, ...], int], list[Layer]] = collections.defaultdict(list)
+    firsts: dict[tuple[tuple[str, ...], int], Pair] = {}
     for family in families:
         source, target = family[0]
         parts = named_parts(source) or named_parts(target)
         is_whole = not (source.main.cut or target.main.cut) and min(source.rank, target.rank) > 1
         is_alike = are_namesakes(source, target) and source.rank == target.rank
         if parts and is_whole and not is_alike:
+            firsts.setdefault((parts, _width(family[0])), family[0])
             groups[parts, _width(family[0])] += [target for _, target in family]
     for (parts, width), targets in groups.items():
         options = [Option("in the same order", Choices())]
@@ -113,6 +115,16 @@ def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Q
                 shuffles = dict.fromkeys(targets, Shuffle(a, b, width // (a * b)))
                 text = f"only the {whose} has them within each of {count} groups"
                 options.append(Option(text, Choices(shuffles=shuffles)))
+        # A shape of inputs, heads and the rest shows that its parts are within each head.
+        for side, layer in enumerate(firsts[parts, width]):
+            _, count, *last = (*layer.main.shape, 0)
+            is_headed = len(last) == 2 and count != len(parts) and last[0] % len(parts) == 0
+            if is_headed and firsts[parts, width][1 - side].rank == 2:
+                a, b = (count, len(parts))[:: -1 if side else 1]
+                shuffles = dict.fromkeys(targets, Shuffle(a, b, width // (a * b)))
+                options.insert(
+                    0, Option("head by head, as one shape suggests", Choices(shuffles=shuffles))
+                )
         text = f"Do both models fuse {', '.join(parts)} alike?"
         yield Question(text, tensor_names(targets), options)
 
