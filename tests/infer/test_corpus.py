@@ -24,8 +24,8 @@ def test_shapes_are_right_or_in_doubt(family):
     assert max(len(each.port.doubts) for each in grades.values()) <= 8
     # BigCode fuses its projections head by head, and no name says so.
     wrong = {name for name, each in grades.items() if each.wrong and "bigcode" not in name}
-    # Nor does any name say whether this pair's odd norm comes first or last.
-    assert wrong <= {"bert:haiku>linen"}
+    # Nor does any name say where the odd norms of these come.
+    assert wrong <= {"bert:haiku>linen", "convnext:torchvision>linen", "convnext:linen>torchvision"}
 
 
 @pytest.mark.parametrize("evidence", ["distance", "all or nothing", "values"])
