@@ -6,7 +6,7 @@ from sphinx.util import logging
 
 project = "treekit"
 release = importlib.metadata.version("treekit")
-extensions = ["myst_parser", "sphinx.ext.autodoc"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["examples"]
 html_theme = "furo"
 html_show_copyright = False

@@ -37,7 +37,7 @@ def diff(
 
     Floats are the same if `|a - b| <= atol + rtol * |b|`, and NaN equals NaN. Integers, PRNG keys
     and static fields compare exactly. `ignore` lists kinds of `Difference` to leave out, such as
-    "dtype". `skip` has patterns of paths to leave out, such as "**.rngs".
+    "dtype". `skip` has patterns of paths to leave out, such as `"**.rngs"`.
     """
     faults = [
         Fault(None, f"{name} is {show_value(value)}.", "Pass a number, 0 or more.")
