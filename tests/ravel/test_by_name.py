@@ -177,6 +177,20 @@ def test_a_real_vector_of_complex_leaves(strategy):
     np.testing.assert_allclose(gradient, [0, 0, 0, 2, 4, 6, 8], rtol=1e-6)
 
 
+def test_a_complex_value_fills_a_real_vector_with_its_parts():
+    tree = {"r": jnp.ones(1), "s": 2j, "z": jnp.zeros((2, 2), jnp.complex64)}
+    layout = tk.ravel(tree, real=True, pad_to=4)[1]
+    row = np.array([1 + 2j, 3 + 4j], np.complex64)
+
+    def fill(row):
+        return layout.full({"s": 5 - 6j, "z": row}, default=7.0)
+
+    expected = np.array([7, 5, -6, 1, 2, 3, 4, 1, 2, 3, 4, 0], np.float32)
+    assert contents(fill(row)) == contents(jax.jit(fill)(row)) == contents(expected)
+    with pytest.raises(tk.TreeError, match=r"s: .*float16"):
+        layout.full({"s": 1e6j}, default=0.0, dtype=jnp.float16)
+
+
 @settings(max_examples=10)
 @given(any_bits(["complex64"]), any_bits(["complex128"]))
 def test_a_real_vector_keeps_every_bit(single, double):

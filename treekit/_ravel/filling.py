@@ -94,6 +94,13 @@ def dtype_for(kind: str, usual: DType, is_numpy: bool) -> DType:
 def vector(
     segments: Segments, values: Sequence[Value], dtype: DTypeLike | None, path_of: PathOf
 ) -> Array:
+    imaginary = {
+        index: value.imag
+        for index, value in enumerate(values)
+        if segments.encoding == "real"
+        and dtype_kind(segments.leaf_dtypes[index]) == widest_kind([value]) == "complex"
+    }
+    values = [value.real if index in imaginary else value for index, value in enumerate(values)]
     if dtype is None:
         dtype = dtype_for(widest_kind(values), segments.dtype, segments.is_numpy)
     dtype = requested_dtype(dtype, segments.is_numpy)
@@ -102,6 +109,10 @@ def vector(
         part.reshape(-1).repeat(count // max(math.prod(part.shape), 1))
         for part, count in zip(broadcast(values, segments.shapes, dtype, paths), segments.counts)
     ]
+    for index, value in imaginary.items():
+        (second,) = broadcast([value], [segments.shapes[index]], dtype, [paths[index]])
+        xp = jnp if compat.is_tracer(second) else np
+        parts[index] = xp.stack([parts[index][::2], second.reshape(-1)], axis=-1)
     joined = join([*parts, np.zeros(segments.padding, dtype)])
     return joined if segments.is_numpy else place(joined, segments.vector_sharding(()))
 

@@ -179,6 +179,9 @@ class Layout(Generic[T]):
         A leaf gets the value of the first key that picks it, or else `default`. A value is a
         number, or an array that broadcasts to the leaf. Bools alone give a bool vector; other
         values give the layout's dtype if it is of their kind or a wider one. Padding is zero.
+
+        With `real=True`, a complex leaf's two places get a complex value's two parts. A real
+        value, such as a bound, goes in both.
         """
         held = dict(zip(self._picked, self._segments.types))
         held |= {i: LeafType("jax", shape, self.dtype) for i, shape in self._rest.shapes.items()}
