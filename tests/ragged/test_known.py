@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ragged.cases import fails_under_jit, ragged
+from tests.support import require
 from treekit.ragged import Ragged, _known, attention, concatenate, repack
 
 X, Y = ragged([3, 0, 1, 5], shape=()), ragged([3, 0, 2, 4], shape=())
@@ -53,6 +54,15 @@ def test_what_is_settled_can_be_exported(name):
     leaves, treedef = jax.tree.flatten((X, Y))
     exported = jax.export.export(jax.jit(lambda *flat: total(*treedef.unflatten(flat))))(*leaves)
     np.testing.assert_allclose(exported.call(*leaves), total(X, Y), rtol=1e-5)
+
+
+@pytest.mark.skipif(jax.__version_info__ <= (0, 4, 34), reason="it serialises no custom class")
+def test_an_exported_function_of_raggeds_can_be_stored():
+    require("flatbuffers")
+    x = Ragged.from_rows([[[1.0, 2.0, 3.0], []], [[4.0, 5.0]]])
+    stored = jax.export.export(jax.jit(lambda x: x[:, :, 1:]))(x).serialize()
+    result = jax.export.deserialize(stored).call(x * 2)
+    assert [[row.tolist() for row in rows] for rows in result] == [[[4, 6], []], [[10]]]
 
 
 def test_two_levels_are_settled_too():
