@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import treekit as tk
-from tests.support import run_code
+from tests.support import require, run_code
 from tests.trees import (
     ALL_DTYPES,
     PLAIN_DTYPES,
@@ -198,6 +198,16 @@ def test_leaves_with_no_place_in_a_vector():
     ]:
         with pytest.raises(tk.TreeError, match=message):
             tk.ravel(tree)
+
+
+def test_torch_is_refused_by_name_with_a_remedy_that_works():
+    torch = require("torch")
+    model = torch.nn.Linear(2, 1)
+    with pytest.raises(tk.TreeError, match=r"(?s)model: this is a Linear.*state_dict\(\)"):
+        tk.ravel({"model": model})
+    with pytest.raises(tk.TreeError, match=r"(?s)w: this is a PyTorch tensor.*NumPy"):
+        tk.ravel({"w": model.weight})
+    assert tk.ravel({"w": model.weight.detach().cpu().numpy()})[0].shape == (2,)
 
 
 def test_the_dtype_rule(strategy):
