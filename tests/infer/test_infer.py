@@ -392,3 +392,14 @@ def test_the_shapes_that_fused_projections_have(fuse):
         port = ck.infer(source, structs(target))
         assert_ports(source, port, target)
         assert doubted(port) == set(target)
+
+
+def test_a_list_in_which_only_some_items_are_stacks():
+    source, target = weights({"stem.weight": (4, 3)}), {}
+    target["net.0.fc.kernel"] = source["stem.weight"].T
+    for stage, width in [(1, 4), (2, 8)]:  # Two norms of one stage are the size of the next's one.
+        shapes = {"norm.scale": (width,), "fc.kernel": (width, 5)}
+        for name, x in weights({k: (2, *shape) for k, shape in shapes.items()}, stage).items():
+            target[f"net.{stage}.{name}"] = x
+            source |= {f"stage{stage}.{n}.{name}": x[n] for n in range(2)}
+    assert_ports(source, ck.infer(source, structs(target)), target)

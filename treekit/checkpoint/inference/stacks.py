@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from treekit.checkpoint.inference.layers import Layer, Segments, named_parts
 
 _MAX_LENGTH = 4096
+_MAX_ITEMS = 16
 Sizes = collections.Counter[int]
 Stacks = dict[Layer, int]  # The axis along which each is stacked.
 
@@ -78,7 +79,14 @@ def _subtrees(layers: Sequence[Layer], taken: Stacks) -> Iterator[list[Layer]]:
             if len(layer.path) >= depth and layer not in taken and not layer.buffer:
                 is_own = len(layer.path) == depth
                 groups[layer.family if is_own else layer.skeleton[:depth]].append(layer)
-        yield from groups.values()
+        for group in groups.values():
+            yield group
+            # In a short list, such as a `Sequential`, only some of the items may be stacks.
+            items = collections.defaultdict(list)
+            for layer in group if group[0] not in taken else ():
+                items[layer.path[:depth]].append(layer)
+            if 1 < len(items) <= _MAX_ITEMS:
+                yield from (x for x in items.values() if len({y.family for y in x}) > 1)
 
 
 def _plainly_stacked(layers: Sequence[Layer]) -> Stacks:
