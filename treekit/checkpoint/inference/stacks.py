@@ -114,7 +114,10 @@ def _stacked(layers: Sequence[Layer], theirs: Sizes) -> Stacks:
                 # Layers that share an axis are a hint already. One alone needs every partner.
                 is_alone = len({layer.family for layer in group}) == 1
                 spare = theirs - (ours - whole)
-                if gain > 0 and (apart <= spare if is_alone else 4 * gain >= apart.total()):
+                is_better = gain > 0 and (apart <= spare if is_alone else 4 * gain >= apart.total())
+                # A norm with two axes is a stack, even if whole it has a partner by chance.
+                has_norm = not is_alone and any(x.is_norm and x.rank == 2 for x in group)
+                if is_better or (has_norm and 2 * (apart & theirs).total() > apart.total()):
                     ours = ours - whole + apart
                     stacks |= dict.fromkeys(group, axis)
                     break
