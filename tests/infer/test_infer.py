@@ -62,6 +62,53 @@ def test_square_matrices_alone_are_in_doubt():
     assert_ports(source, port, target)
 
 
+def _in_blocks(theirs, ours, names):
+    return {f"{theirs}.{n}.{a}": f"{ours}.{n}.{b}" for n in range(2) for a, b in names.items()}
+
+
+GATED = {"w1.weight": "w2.weight", "w3.weight": "w1.weight"}
+TRAPS = {
+    "numbers that skip": (_in_blocks("layers", "h", GATED), (6, 4), (0, 1)),
+    "numbers that skip, in namesakes": (_in_blocks("h", "h", GATED), (6, 4), (0, 1)),
+    "the outer convolution is made first": (
+        _in_blocks("layers", "h", {f"conv{n}.weight": f"Conv_{2 - n}.kernel" for n in (1, 2)}),
+        (4, 4, 3, 3),
+        (2, 3, 1, 0),
+    ),
+    "the outer of two layers is made first": (
+        {f"fc{n}.weight": f"Dense_{2 - n}.kernel" for n in (1, 2)},
+        (6, 4),
+        (1, 0),
+    ),
+    "a way up that is numbered by level": (
+        {f"up.{n}.conv.weight": f"Up_{2 - n}.Conv_0.kernel" for n in range(3)},
+        (4, 8, 3, 3),
+        (2, 3, 1, 0),
+    ),
+    "a weight with its inputs first": (
+        {f"net.{2 * n}.weight": f"stack.{n}.weight" for n in range(3)},
+        (4, 4),
+        (1, 0),
+    ),
+    "a bare matrix": (_in_blocks("layers", "h", {"mix": "mix"}), (4, 4), (1, 0)),
+}
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_names_that_only_seem_to_agree_are_in_doubt(trap):
+    names, shape, order = TRAPS[trap]
+    source = weights(dict.fromkeys(names, shape))
+    target = {ours: source[theirs].transpose(order) for theirs, ours in names.items()}
+    assert doubted(ck.infer(source, structs(target))) == set(target)
+
+    def score(tree):
+        return sum(abs(tree[name] - right).sum() for name, right in target.items())
+
+    port = ck.infer(source, structs(target), score)
+    assert port.doubts == []
+    assert_ports(source, port, target)
+
+
 def test_the_same_model_needs_no_rules(tmp_path):
     model = BY_NAME["gpt:opt>equinox"].target
     port = ck.infer(model.shapes(), model.shapes())

@@ -92,7 +92,9 @@ def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
     if not all(votes):
         return False
     is_alike = source.leaf == target.leaf and form(source) == form(target)
-    if is_alike and (source.leaf or source.path[-1:] == target.path[-1:]):
+    # One author's `weight` is used as `x @ weight`, and another's as `weight @ x`.
+    is_known = bool(source.leaf) and (bool(votes) or source.leaf == "kernel" or source.is_table)
+    if is_alike and (is_known or are_namesakes(source, target)):
         return source.is_orientation_sure == target.is_orientation_sure
     if source.is_table or target.is_table:
         return all(x.is_table or x.leaf in ("weight", "kernel") for x in (source, target))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from treekit._core.numbered import fold_names
@@ -20,6 +21,7 @@ from treekit.checkpoint.inference.draft import (
 from treekit.checkpoint.inference.fusions import Cutting, Fusion
 from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.pairing import Pair, evidence, form
+from treekit.checkpoint.inference.words import words
 
 _UNRELATED = 0.2  # The share of both models' layers that may go without a partner.
 
@@ -39,6 +41,7 @@ def ask(draft: Draft) -> list[Question]:
         *shuffles.questions(draft, families),
         *_ties(draft),
         *_disorder(pairs),
+        *_way_up(pairs),
         *_keep_or_not("Do these belong here? They come from another block.", _strays(pairs)),
     ]
     if draft.proven:
@@ -104,16 +107,43 @@ def _disorder(pairs: Sequence[Pair]) -> Iterator[Question]:
         is_nested_alike = (
             min(map(len, spans)) < 2 or spans[0] != spans[1][::-1] or spans[0] == spans[1]
         )
-        if rivals.is_monotonic(family) and is_nested_alike:
+        if rivals.is_monotonic(family) and is_nested_alike and not _may_be_nested(family):
             continue
         alike = collections.defaultdict(list)
         for source, target in family:
             alike[form(source), form(target)].append((source, target))
-        runs = [run for run in alike.values() if len(run) > 1]
-        backwards = {t: s for run in runs for (s, _), (_, t) in zip(run[::-1], run)}
-        options = [Option("in order", Choices()), Option("in reverse", Choices({**backwards}))]
         text = "In what order do these come? The two models number their layers differently."
-        yield from [Question(text, tensor_names(backwards), options)] if runs else []
+        yield from _maybe_reversed(text, alike.values())
+
+
+def _may_be_nested(family: Sequence[Pair]) -> bool:
+    """In `Dense(8)(relu(Dense(8)(x)))`, linen's `Dense_0` runs last."""
+    if len(family) != 2 or any(x.block or x.rank < 2 for x in family[0]):
+        return False
+    ours, theirs = (re.fullmatch(r"[A-Z]\w*_#", "".join(x.skeleton[-1:])) for x in family[0])
+    return bool(ours) != bool(theirs)
+
+
+def _maybe_reversed(text: str, runs: Iterable[list[Pair]]) -> Iterator[Question]:
+    backwards = {t: s for run in runs if run[1:] for (s, _), (_, t) in zip(run[::-1], run)}
+    if backwards:
+        options = [Option("in order", Choices()), Option("in reverse", Choices({**backwards}))]
+        yield Question(text, tensor_names(backwards), options)
+
+
+def _way_up(pairs: Sequence[Pair]) -> Iterator[Question]:
+    """A U-Net's way up is numbered as it runs, or by level. Only unlike widths show which."""
+    if not any(arrangements.is_convolution(*pair) for pair in pairs):
+        return
+    runs = collections.defaultdict(list)
+    for source, target in sorted(pairs, key=lambda pair: pair[0].numbers):
+        goes_up = words(*source.block, *target.block) & {"up", "decoder"}
+        if goes_up and source.block and target.block and not rivals.are_namesakes(source, target):
+            runs[source.skeleton, source.path[len(source.block) :]].append((source, target))
+    even = [run for run in runs.values() if len({form(source) for source, _ in run}) == 1]
+    if any(arrangements.is_convolution(*run[0]) for run in even):
+        text = "In what order do these come? A way up may be numbered from either end."
+        yield from _maybe_reversed(text, even)
 
 
 def _strays(pairs: Sequence[Pair]) -> list[Pair]:

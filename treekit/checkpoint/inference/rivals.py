@@ -26,6 +26,7 @@ class Strand(NamedTuple):
     sources: list[Layer]
     targets: list[Layer]
     is_whole: bool  # No other layer of this size is in its families.
+    is_renumbered: bool = False
 
     @property
     def length(self) -> int:
@@ -37,9 +38,17 @@ class Strand(NamedTuple):
 
     @property
     def is_namesake(self) -> bool:
-        return (
-            self.is_pair and self.is_whole and all(map(are_namesakes, self.sources, self.targets))
-        )
+        is_plain = self.is_pair and self.is_whole and not self.is_renumbered
+        return is_plain and all(map(are_namesakes, self.sources, self.targets))
+
+
+def _series(strand: Strand) -> tuple[Segments, Segments] | None:
+    """What a pair has in common with those that differ from it only by their last numbers."""
+    if strand.is_pair and strand.is_whole:
+        source, target = strand.sources[0], strand.targets[0]
+        if source.family != source.skeleton and source.skeleton[-1:] == target.skeleton[-1:]:
+            return source.skeleton, target.skeleton
+    return None
 
 
 def are_namesakes(source: Layer, target: Layer) -> bool:
@@ -82,6 +91,9 @@ def _strands(draft: Draft) -> Iterator[list[Strand]]:
             )
             for both in strands.values()
         ]
+        # `w1` is no namesake where its fellow is `w3` in one model and `w2` in the other.
+        renumbered = {_series(strand) for strand in found if not strand.is_namesake} - {None}
+        found = [s._replace(is_renumbered=_series(s) in renumbered) for s in found]
         if all(strand.is_pair for strand in found) or len(found) > _MAX_STRANDS:
             found = [strand for strand in found if not strand.is_namesake]
         yield sorted(found, key=lambda s: (not s.targets, (s.targets or s.sources)[0].position))
@@ -99,6 +111,7 @@ class _Judge:
             runs[source.skeleton, target.skeleton].append((source, target))
         self._roles = {key: len({s.family for s, _ in run}) for key, run in runs.items()}
         self._in_order = {key for key, run in runs.items() if is_monotonic(run)}
+        self._plain = {key for key, run in runs.items() if _order_is_plain(run)}
         self._distrusts_shapes = distrusts_shapes
 
     def may_swap(self, one: Strand, other: Strand) -> bool:
@@ -136,7 +149,21 @@ class _Judge:
             return False
         is_convolution = min(len(source.main.shape), len(target.main.shape)) > 2
         is_norm = source.rank <= 1 and self._roles[key] <= 2
-        return is_convolution or is_norm or source.skeleton[-1:] == target.skeleton[-1:]
+        if is_norm or (is_convolution and key in self._plain):
+            return True
+        if source.skeleton[-1:] != target.skeleton[-1:]:
+            return False  # In `Conv()(relu(Conv()(x)))`, linen's `Conv_0` runs last.
+        steps = {t.numbers[-1] - s.numbers[-1] for s, t in (one, other) if s.numbers and t.numbers}
+        is_named = source.family != source.skeleton and source.skeleton[-1] != "#"
+        return len(steps) < 2 or not is_named
+
+
+def _order_is_plain(run: Sequence[Pair]) -> bool:
+    """Whether a module's layers differ in size, or are too many to be one nested call."""
+    sizes = collections.defaultdict(list)
+    for source, _ in run:
+        sizes[source.path[:-1]].append(source.main.size)
+    return any(len(set(found)) > 1 or len(found) > 2 for found in sizes.values())
 
 
 def _has_the_same_claim(one: Strand, other: Strand) -> bool:
