@@ -25,11 +25,9 @@ def state_of(value, met=None):
         dtype = np.dtype(str(value.dtype).removeprefix("torch."))
         return below(np.array(value.tolist()).astype(dtype))
     if isinstance(value, jax.Array):
-        if value.is_deleted():
-            return "deleted", id(value)
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             return str(value.dtype), below(jax.random.key_data(value))
-        return below(np.asarray(value))
+        return ("deleted", id(value)) if value.is_deleted() else below(np.asarray(value))
     if isinstance(value, np.ndarray | np.generic):
         return _array_state(value, below)
     if isinstance(value, enum.Enum):

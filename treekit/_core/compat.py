@@ -219,3 +219,10 @@ def may_be_split(tracer: Any) -> bool:
     """Whether a tracer is on a mesh with automatic axes, along which its type can't say more."""
     mesh: Any = getattr(getattr(tracer.aval, "sharding", None), "mesh", None)
     return has_axes(mesh, "Auto") and mesh.size > 1
+
+
+def vary_alike(left: Any, right: Any) -> bool:
+    """Whether two like arrays vary over the same axes of a `shard_map`. Older types don't say."""
+    if not hasattr(jax, "typeof"):
+        return True
+    return bool(left.aval.update(weak_type=False) == right.aval.update(weak_type=False))

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.bits import from_plain, to_plain
 from treekit._core.compat import is_tracer
-from treekit._core.dtypes import Array, PyTree, canonical
+from treekit._core.dtypes import Array, DType, PyTree, bit_width, canonical, dtype_kind
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.hidden import attributes
 from treekit._core.leaves import (
@@ -120,12 +121,19 @@ def _stack_column(
             faults.append(_in_tree(number, told[-1]))
             return None
     faults += told[:1]
+    if is_jax and _moves_as_bits(dtype):
+        return from_plain(jnp.stack(list(map(to_plain, arrays)), axis), dtype)
     if is_jax:
         return jnp.stack(arrays, axis)
     if any(isinstance(leaf, np.ma.MaskedArray) for leaf in column):
         return np.ma.stack(arrays, axis)
     stacked = np.stack(arrays, axis)
     return stacked if example or is_numpy_tree else jnp.asarray(stacked)
+
+
+def _moves_as_bits(dtype: DType) -> bool:
+    """Older versions of XLA can't reshape int4."""
+    return dtype_kind(dtype) == "integer" and bit_width(dtype) < 8
 
 
 def _row_to_stack(
@@ -219,6 +227,8 @@ def _slices(array: Array, axis: int) -> list[Any]:
     if not isinstance(array, jax.Array):
         moved = np.moveaxis(array, axis, 0)
         return [moved[index, ...] for index in range(len(moved))]
+    if _moves_as_bits(array.dtype):
+        return [from_plain(row, array.dtype) for row in _slices(to_plain(array), axis)]
     sharding = leaf_type(array).sharding
     if is_tracer(array) or (sharding is not None and len(sharding.device_set) > 1):
         return list(jnp.moveaxis(array, axis, 0))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core import compat
 from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets
@@ -141,7 +142,7 @@ def constant_unless(
         if is_traced(x) and isinstance(x, jax.Array) and is_inexact(x.dtype):
             gate = jnp.where(wanted, x, jax.lax.stop_gradient(x))
             # Under shard_map, what all devices share must stay shared.
-            return gate if gate.aval == x.aval else x
+            return gate if compat.vary_alike(gate, x) else x
         return x
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*columns)
