@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -52,21 +53,23 @@ def to_builtins(
 
 def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
     screen, records_are_dicts = Screen("export"), build is _as_builtin
-    converters: dict[type, _Converter | None] = {}
+    converters: dict[type, _Converter] = {}
+    leaf_types: set[type] = set()
 
-    def learn(node: object) -> _Converter | None:
-        converter = converters[type(node)] = convert if openers.opener(node) else None
-        return converter
+    def learn(node: object, depth: int) -> PyTree:
+        """Converts the first of its class."""
+        if openers.opener(node) is None:
+            leaf_types.add(type(node))
+            return node
+        converters[type(node)] = convert
+        return convert(node, depth)
 
     def convert_children(built: Any, items: Iterable[tuple[Key, object]], depth: int) -> PyTree:
         if depth > _SHALLOW:
             raise _NeedsCareError
         for key, child in items:
-            try:
-                converter = converters[type(child)]
-            except KeyError:
-                converter = learn(child)
-            built[key] = child if converter is None else converter(child, depth + 1)
+            if type(child) not in leaf_types:
+                built[key] = converters.get(type(child), learn)(child, depth + 1)
         return built
 
     def convert(node: object, depth: int) -> PyTree:
@@ -75,36 +78,47 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
             if screen.may_lose(shell, node, children):
                 raise _NeedsCareError
             is_struct = peers.is_flax_struct(shell.type) and not hasattr(node, "__slots__")
-            if records_are_dicts and is_struct:
-                converters[shell.type] = struct_converter(shell, vars(node))
+            if records_are_dicts and is_struct and vars(node).keys() >= set(shell.keys):
+                statics = {k: v for k, v in vars(node).items() if k not in shell.keys}
+                converters[shell.type] = _struct_converter(len(shell.keys), len(statics))(
+                    shell.keys, statics, leaf_types, converters.get, learn, convert
+                )
         if records_are_dicts and shell.is_dict_like:
-            return convert_children({}, zip(shell.keys, children), depth)
+            named = dict(zip(shell.keys, children))
+            return convert_children(named, named.items(), depth)
         return build(shell, convert_children(list(children), enumerate(children), depth))
 
-    def struct_converter(shell: Shell, first: dict[str, object]) -> _Converter:
-        """A struct's children are its attributes, which are quicker to copy than to ask JAX for."""
-        statics = [(name, value) for name, value in first.items() if name not in shell.keys]
-        size = len(first)
+    return learn(tree, 0)
 
-        def convert_struct(node: object, depth: int) -> PyTree:
-            built = node.__dict__.copy()
-            if len(built) != size or depth > _SHALLOW:
-                return convert(node, depth)
-            for name, value in statics:
-                if built.pop(name, ABSENT) is not value:
-                    return convert(node, depth)
-            for name, child in built.items():
-                try:
-                    converter = converters[type(child)]
-                except KeyError:
-                    converter = learn(child)
-                if converter is not None:
-                    built[name] = converter(child, depth + 1)
-            return built
 
-        return convert_struct
+@functools.lru_cache(maxsize=64)
+def _struct_converter(children: int, statics: int) -> Callable[..., _Converter]:
+    """Makes converters for Flax structs of this size, whose children are their attributes.
 
-    return convert(tree, 0) if learn(tree) else tree
+    The loops are written out, since they took most of the time. A struct with other static values
+    or attributes than the first goes to `convert`.
+    """
+    keys, fields = range(children), range(statics)
+    is_other = "".join(f" or d.get(s{i}, d) is not v{i}" for i in fields)
+    lines = [
+        "def make(keys, statics, leaf_types, find, learn, convert):",
+        f" [{', '.join(f'k{i}' for i in keys)}] = keys",
+        f" [{', '.join(f'(s{i}, v{i})' for i in fields)}] = statics.items()",
+        " def convert_struct(node, depth):",
+        "  d = node.__dict__",
+        f"  if len(d) != {children + statics} or depth > {_SHALLOW}{is_other}:",
+        "   return convert(node, depth)",
+        *(f"  c{i} = d[k{i}]" for i in keys),
+        *(
+            f"  if type(c{i}) not in leaf_types: c{i} = find(type(c{i}), learn)(c{i}, depth + 1)"
+            for i in keys
+        ),
+        f"  return {{{', '.join(f'k{i}: c{i}' for i in keys)}}}",
+        " return convert_struct",
+    ]
+    scope: dict[str, Callable[..., _Converter]] = {}
+    exec("\n".join(lines), scope)
+    return scope["make"]
 
 
 def _as_builtin(shell: Shell, children: list[Any]) -> PyTree:

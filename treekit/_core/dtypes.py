@@ -25,6 +25,10 @@ _NUMPY_KINDS: dict[str, DtypeKind] = {
     "f": "float",
     "c": "complex",
 }
+# JAX has names for these, but XLA can't compute with them.
+_ONLY_NAMED_BY_JAX = frozenset(
+    {"int1", "uint1", "float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu", "complex32", "bcomplex32"}
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,8 +73,7 @@ def jax_can_hold(dtype: DType) -> bool:
     """ml_dtypes has some dtypes that JAX lacks. Asking starts no backend."""
     if dtype_kind(dtype) in ("key", "other") or not is_extension(dtype):
         return dtype_kind(dtype) != "other"
-    # JAX has names for those of 1 and 6 bits, but XLA can't compute with them.
-    return jnp.issubdtype(dtype, np.number) and bit_width(dtype) not in (1, 6)
+    return jnp.issubdtype(dtype, np.number) and dtype.name not in _ONLY_NAMED_BY_JAX
 
 
 def number_dtype(number: complex, *, wide: bool = False) -> DType:

@@ -128,7 +128,7 @@ def tensor_obstacle(tensor: Any) -> tuple[str, str] | None:
     if _is_uninitialized(tensor):
         return "this lazy module's tensor has no values yet.", "Call the module once first."
     if tensor.is_meta:
-        return "this meta tensor has no values.", "Use a tensor on a real device."
+        return "this meta tensor has no values, so no NumPy form.", "Use a tensor on a real device."
     if tensor.is_nested:
         return "this nested tensor has no NumPy form.", "Use its values and offsets, or its rows."
     if tensor.layout != sys.modules["torch"].strided:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core.casts import cast
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint._entry import Entry
 from treekit.checkpoint.inference import layouts, pairing, stacks
@@ -47,8 +48,7 @@ class Values:
 
     def _bits(self, side: int, name: str) -> HostArray:
         array = self._models[side][name].data.read()
-        with np.errstate(over="ignore", invalid="ignore"):
-            rounded = np.asarray(array.real, self._dtype, order="C")
+        rounded = np.asarray(cast(array, self._dtype), order="C")
         return rounded.view(f"u{self._dtype.itemsize}")
 
     def has(self, side: int, layer: Layer) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from treekit._core.dtypes import dtype_kind
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._lazy import Array, Lazy, Shape, Window
 
@@ -134,7 +135,7 @@ def padded(data: Lazy, shape: Shape, fill: Array | None) -> Lazy:
 
 
 def _mean(array: Array, axis: int) -> Array:
-    wide = np.complex128 if array.dtype.kind == "c" else np.float64
+    wide = np.complex128 if dtype_kind(array.dtype) == "complex" else np.float64
     with np.errstate(invalid="ignore"):  # Infinities of both signs.
         return np.asarray(array.mean(axis, wide, keepdims=True)).astype(array.dtype)
 
