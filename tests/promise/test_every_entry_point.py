@@ -117,7 +117,7 @@ def outcome(function, case):
     """Either "exact" or "told"; or else what is wrong."""
     data = tree(case, 1)
     with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", tk.LossWarning)  # others are errors, as in every test
         try:
             back = function(data, tree(case, 2))
         except tk.TreeError as error:
@@ -127,7 +127,7 @@ def outcome(function, case):
     if any(each.category is tk.LossWarning and "x" in each.message.path for each in heard):
         return "told"
     if heard:
-        return f"the warning {heard[0].message!r}"
+        return f"a warning that lacks the path: {heard[0].message}"
     return "exact" if state_of(back) == state_of(data) else f"a silent change to {back['x']!r}"
 
 
