@@ -85,13 +85,6 @@ def to_narrow_integer(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     return array.astype(dtype)
 
 
-def split_last_axis(array: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
-    if hasattr(jax.lax, "split"):
-        return jax.lax.split(array, sizes, axis=array.ndim - 1)
-    stops = list(itertools.accumulate(sizes))
-    return [jax.lax.slice_in_dim(array, a, b, axis=-1) for a, b in zip([0, *stops], stops)]
-
-
 def as_weak(array: Any) -> Any:
     """`array` with a weak type, as a Python number has."""
     return jax.lax.convert_element_type_p.bind(
