@@ -136,6 +136,27 @@ def test_racing_writers_leave_one_whole_set(tmp_path):
     assert len(listing(tmp_path)) == 5
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "files"),
+    [(2000, None, 5), (2000, 4000, 5), (None, None, 1), (None, 4000, 1)],
+)
+def test_a_set_that_lands_during_a_write_is_replaced_whole(tmp_path, ours, theirs, files):
+    path, racers = tmp_path / "m.safetensors", [theirs]
+
+    def race(x):
+        while racers and any(tmp_path.glob(".m*")):
+            ck.save(path, OLD, overwrite=True, max_shard_size=racers.pop())
+        return x
+
+    tree = {name: np.full(250, 7) for name in "abcd"}
+    ck.save(path, tree, max_shard_size=2000)
+    rule = ck.Rule({"x": "{name}"}, "{name}", compute=race)
+    ck.convert(tree, path, [rule], overwrite=True, max_shard_size=ours)
+    assert not racers
+    assert_identical(ck.load(tmp_path), tree)
+    assert len(listing(tmp_path)) == files
+
+
 def test_an_error_among_the_renames_is_undone(tmp_path, monkeypatch):
     ck.save(tmp_path / "m.safetensors", OLD, max_shard_size=2000)
     before, rename = listing(tmp_path), os.rename

@@ -118,13 +118,14 @@ class Destination:
 
     def write(self, checkpoint: Checkpoint, verify: bool = False) -> None:
         """`verify` also reads every value back, before the target is replaced."""
-        old, parts = self._replaced_files(checkpoint), self._parts(checkpoint)
+        find_old = functools.partial(self._replaced_files, checkpoint)
+        old, parts = find_old(), self._parts(checkpoint)
         new = [part.path for part in parts]
         if {*old, *new} == {self.path}:
             with atomic.writing(self.path):  # A folder goes to a local disk first, even for a URL.
                 self._write_whole(checkpoint, parts[0], verify)
             return
-        with targets.replacing_set(FileSet(new, old), self.overwrite, verify) as places:
+        with targets.replacing_set(FileSet(new, old), self.overwrite, verify, find_old) as places:
             for part, place in zip(parts, places):
                 self._write_part(part, place, verify)
 

@@ -48,19 +48,23 @@ def replacing(
 
 
 @contextlib.contextmanager
-def replacing_set(files: FileSet[pathlib.Path], overwrite: bool) -> Iterator[list[pathlib.Path]]:
-    """A path for each of `files.new`. A link among the old files is replaced, not followed."""
-    head = files.new[-1]
+def replacing_set(
+    new: list[pathlib.Path], overwrite: bool, find_old: Callable[[], list[pathlib.Path]]
+) -> Iterator[list[pathlib.Path]]:
+    """A path for each of `new`. A link among the old files is replaced, not followed."""
+    head = new[-1]
     with writing(head), _staging(head) as folder:
-        places = [folder / f"new-{number}" for number in range(len(files.new))]
+        places = [folder / f"new-{number}" for number in range(len(new))]
         yield places
-        for place, path in zip(places, files.new):
+        for place in places:
             _sync(place)
-            _keep_mode(files.old[0] if files.old else path, place)
         with _turn_in(head.parent):
-            if not overwrite and (taken := list(filter(os.path.lexists, files.new))):
+            old = find_old()  # Another writer may have replaced them meanwhile.
+            for place, path in zip(places, new):
+                _keep_mode(old[0] if old else path, place)
+            if not overwrite and (taken := list(filter(os.path.lexists, new))):
                 raise exists_error(taken[-1])
-            _commit_set(places, files, folder)
+            _commit_set(places, FileSet(new, old), folder)
         _sync(head.parent)
 
 
@@ -141,7 +145,7 @@ def _locked_folder(parent: pathlib.Path, prefix: str) -> tuple[pathlib.Path, Bin
         with contextlib.suppress(FileNotFoundError):
             lock = (folder / _LOCK).open("wb")
             _lock(lock.fileno(), wait=True)
-            if (folder / _LOCK).exists():
+            if _is_lock_of(folder, lock):
                 return folder, lock
             lock.close()
 
@@ -149,8 +153,15 @@ def _locked_folder(parent: pathlib.Path, prefix: str) -> tuple[pathlib.Path, Bin
 def _remove_if_abandoned(folder: pathlib.Path) -> None:
     # A folder with no lock file is from a kill before it was made, or during a clean-up.
     with (folder / _LOCK).open("ab") as lock:
-        if _lock(lock.fileno(), wait=False):
+        if _lock(lock.fileno(), wait=False) and _is_lock_of(folder, lock):
             shutil.rmtree(folder)
+
+
+def _is_lock_of(folder: pathlib.Path, lock: BinaryIO) -> bool:
+    """False if a clean-up has removed the file since it was opened."""
+    with contextlib.suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(lock.fileno()), (folder / _LOCK).stat())
+    return False
 
 
 def _lock(descriptor: int, wait: bool) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, cast
 
 from treekit.checkpoint.formats import orbax_layout
@@ -50,8 +51,10 @@ def _check_url(url: Url, is_folder: bool) -> None:
 def _check_path(path: Location, target: pathlib.Path) -> None:
     if pathlib.Path.cwd().is_relative_to(target):
         raise file_error(path, "this is the working folder, or holds it.", _ELSEWHERE)
-    if os.path.lexists(target) and not (target.is_file() or target.is_dir()):
-        raise file_error(path, "this is neither a regular file nor a folder.", _ELSEWHERE)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        # One look, since another writer may move the file between two.
+        if stat.S_IFMT(target.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            raise file_error(path, "this is neither a regular file nor a folder.", _ELSEWHERE)
     parent = next(folder for folder in target.parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise file_error(path, f"{parent} is not a folder that can be written to.", _ELSEWHERE)
@@ -102,9 +105,13 @@ def replacing(
 
 
 def replacing_set(
-    files: FileSet[Location], overwrite: bool, try_first: bool
+    files: FileSet[Location],
+    overwrite: bool,
+    try_first: bool,
+    find_old: Callable[[], list[Location]],
 ) -> contextlib.AbstractContextManager[Sequence[Location]]:
     """As `replacing`, with a place for each of `files.new`. Write them in that order."""
     if isinstance(files.new[0], Url):
         return uploading.replacing(cast(FileSet[Url], files), overwrite, try_first)
-    return atomic.replacing_set(cast(FileSet[pathlib.Path], files), overwrite)
+    new = cast(list[pathlib.Path], files.new)
+    return atomic.replacing_set(new, overwrite, cast(Callable[[], list[pathlib.Path]], find_old))
