@@ -96,8 +96,7 @@ def test_a_table_that_lives_on_is_not_taken_for_a_new_one(serve):
         assert watch.check() is not None
     assert not watch.restarted
     restart(serve, client, queue(tk.reverb.signature(OLD)))
-    assert any(watch.check() for _ in range(TIMEOUT))
-    assert watch.restarted
+    assert any(watch.check() and watch.restarted for _ in range(TIMEOUT))
 
 
 @pytest.mark.slow

@@ -64,8 +64,10 @@ class Watch:
         """The table's state, or None if its server doesn't answer promptly."""
         self._due = -math.inf  # A wait has failed, so the next call asks again.
         if not self.changed:
-            asked = time.monotonic()
-            tables = _tables(self._client, 1)
+            asked, tables = time.monotonic(), _tables(self._client, 1)
+            if tables and time.monotonic() - asked > self._age:
+                # A new table may have grown as old as the last while the client reconnected.
+                asked, tables = time.monotonic(), _tables(self._client, 1)
             if tables is None:
                 return None
             info = tables.get(self._name)
