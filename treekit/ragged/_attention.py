@@ -118,58 +118,65 @@ def _attend(
     dtype = jnp.result_type(q, k, v)
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
     q, k, v = (array.astype(_segments.accumulator(dtype)) for array in (q, k, v))
-    capacity, heads, size = q.shape
-    # The spare capacity must not reach the gradient of `scale`.
-    q = where(_segments.indices(capacity) < left[-1], q) * jnp.asarray(scale, q.dtype)
-    grouped = q.reshape(capacity, k.shape[1], heads // k.shape[1], size)
+    # Scaling tile by tile saves a copy of `q`, and keeps the spare capacity out of gradients.
+    scales = jnp.full(len(q), scale, q.dtype)
     loop = functools.partial(TileSum, tile=tile, lanes=lanes, reach=reach)
-    weighted, total, _ = _softmax_sums(loop, *varying_alike(left, right, grouped, k, v))
-    result = weighted / where(total != 0, total, 1)[..., None]
-    return jnp.reshape(result, (capacity, heads, v.shape[-1])).astype(dtype)
+    weighted, total, _ = _softmax_sums(loop, *varying_alike(left, right, scales, q, k, v))
+    return (weighted / where(total != 0, total, 1)[..., None]).astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _softmax_sums(loop: Callable[..., TileSum], *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Each query's sums of `exp(score - peak) * v` and of `exp(score - peak)`, and its `peak`.
 
-    `arrays` are the offsets of each side, then `q`, `k` and `v`.
+    `arrays` are the offsets of each side, then the scales, `q`, `k` and `v`.
     """
-    online = loop(_sums_and_peak, (LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
+    online = loop(_sums_and_peak, (LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
     return tuple(online(*arrays))
 
 
 @_softmax_sums.defjvp
 def _softmax_sums_jvp(loop: Callable[..., TileSum], primals: PyTree, tangents: PyTree) -> PyTree:
     # The peak cancels from the result, so it counts as a constant. Given it, the sums are plain.
-    left, right, *qkv = primals
+    left, right, *inputs = primals
     weighted, total, peak = _softmax_sums(loop, *primals)
-    plain = loop(_sums, (LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT))
-    _, changes = jax.jvp(functools.partial(plain, left, right, peak), qkv, list(tangents[2:]))
+    plain = loop(_sums, (LEFT, LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT))
+    _, changes = jax.jvp(functools.partial(plain, left, right, peak), inputs, list(tangents[2:]))
     return (weighted, total, peak), (*changes, jnp.zeros_like(peak))
 
 
-def _scores(mask: jax.Array, q: jax.Array, k: jax.Array) -> jax.Array:
+def _scores(mask: jax.Array, scales: jax.Array, q: jax.Array, k: jax.Array) -> jax.Array:
     """Axes are: key head, query, query head within the key head's group, key."""
-    scores = jnp.einsum("qhgd,khd->hqgk", q, k)
+    grouped = (q * scales[:, None, None]).reshape(len(q), k.shape[1], -1, q.shape[2])
+    # einsum picks orders of axes that cost a transposition for each tile.
+    scores = jax.lax.dot_general(grouped, k, (((3,), (2,)), ((1,), (1,))))
     return jnp.where(mask[None, :, None, :], scores, -jnp.inf)
+
+
+def _by_query(array: jax.Array) -> jax.Array:
+    """From the first three axes of the scores to those of `q`: query, head."""
+    groups, queries, members, *rest = array.shape
+    return array.swapaxes(0, 1).reshape(queries, groups * members, *rest)
 
 
 def _weigh(scores: jax.Array, peak: jax.Array, v: jax.Array) -> list[jax.Array]:
     weights = jnp.exp(scores - peak[..., None])
-    return [jnp.einsum("hqgk,khd->qhgd", weights, v), weights.sum(-1).swapaxes(0, 1)]
+    weighted = jax.lax.dot_general(weights, v, (((3,), (0,)), ((0,), (1,))))
+    return [_by_query(weighted), _by_query(weights.sum(-1))]
 
 
-def _sums(
-    mask: jax.Array, peak: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array
-) -> list[jax.Array]:
-    return _weigh(_scores(mask, q, k), peak.swapaxes(0, 1), v)
+def _sums(mask: jax.Array, peak: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
+    scales, q, k, v = tiles
+    peak = peak.reshape(len(q), k.shape[1], -1).swapaxes(0, 1)
+    return _weigh(_scores(mask, scales, q, k), peak, v)
 
 
-def _sums_and_peak(mask: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
-    scores = _scores(mask, q, k)
+def _sums_and_peak(mask: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
+    scales, q, k, v = tiles
+    scores = _scores(mask, scales, q, k)
     peak = scores.max(-1)
     peak = where(peak != -jnp.inf, peak)
-    return [*_weigh(scores, peak, v), peak.swapaxes(0, 1)]
+    return [*_weigh(scores, peak, v), _by_query(peak)]
 
 
 def _merge(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> list[jax.Array]:
