@@ -1,5 +1,6 @@
 """Staying flat: the traced unravel, and training steps on a `Fused`, on JAX's default device."""
 
+import gc
 import statistics
 import sys
 import time
@@ -17,12 +18,13 @@ from tests.benchmarks.harness import blocking, compare, report_ratio, seconds
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
 
-def first_call_time(make_call, samples=3):
+def first_call_time(make_call, samples=5):
     """The median time of a call that has to trace and compile, and the last such call."""
     times = []
     for _ in range(samples):
         jax.clear_caches()
         call = make_call()
+        gc.collect()  # Or this call may pay for collecting what the last one left in JAX's caches.
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
