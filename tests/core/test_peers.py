@@ -43,6 +43,7 @@ def test_an_nnx_state_knows_its_variables_classes():
 
 def test_a_linen_module_has_an_id_of_its_own():
     assert peers.is_flax_id(linen.Dense(1)._id)
+    assert tk.Codec(linen.Dense(1)).encode(linen.Dense(2))["features"] == 2
 
 
 def test_flax_structs_are_marked():
@@ -118,3 +119,21 @@ def test_what_the_libraries_put_on_every_node_is_noise():
     assert not peers.is_noise(Scaled(1, 2), "marker", 2)
     module = next(tk.walk(nnx.Dropout(0.5)))
     assert all(peers.is_nnx_ledger(key) for key in module.keys if key.startswith("_"))
+
+
+@pytest.mark.parametrize("format", ["safetensors", "eqx"])
+def test_equinox_s_tied_weights_travel_once(format, tmp_path):
+    def tied(n):
+        layers = Layer(n * jnp.ones(2), 1), Layer(jnp.zeros(2), 1)
+        return eqx.nn.Shared(layers, lambda pair: pair[1].weight, lambda pair: pair[0].weight)
+
+    model, like = tied(1.0), tied(2.0)
+    assert peers.is_placeholder(model.pytree[1].weight)
+    tk.checkpoint.save(tmp_path / "tied", model, format)
+    codec = tk.Codec(like)
+    for back in (
+        tk.checkpoint.load(tmp_path / "tied", like),
+        codec.decode(codec.encode(model)),
+        jax.jit(lambda fused: fused)(tk.fuse(model)).unfuse(),
+    ):
+        assert [layer.weight.tolist() for layer in back()] == [[1, 1], [1, 1]]

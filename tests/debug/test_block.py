@@ -260,3 +260,18 @@ def test_a_jax_whose_frames_are_unknown_is_refused(monkeypatch):
     frames.check_frames.cache_clear()
     with pytest.raises(tk.TreeError, match="Wrap each function"), tk.explain_recompiles():
         pass
+
+
+def test_a_linen_module_as_a_static_argument_names_its_changed_field():
+    step = jax.jit(lambda module: 0, static_argnums=0)
+    with watched() as causes:
+        step(linen.Dense(2)), step(linen.Dense(3))
+    assert causes == ["module: static Dense.features: 2 → 3"]
+
+
+def test_a_call_is_compared_with_one_of_its_own_structure():
+    step = jax.jit(lambda state: 0)
+    with watched() as causes:
+        for state in (None, {"a": X, "b": X}, {"a": X[:2], "b": X[:2]}):
+            step(state)
+    assert causes[1] == "state.a: shape [4] → [2] state.b: shape [4] → [2]"

@@ -17,6 +17,7 @@ import optax
 import pytest
 import tree as dm_tree
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import treekit as tk
 from tests.debug.trees import (
@@ -437,3 +438,10 @@ def test_eval_shape_finds_the_constructor_that_reads_values():
     assert paths(Positive(X)) == []  # constructors see real values only
     with pytest.raises(jax.errors.TracerBoolConversionError):
         jax.eval_shape(lambda tree: None, Positive(X))
+
+
+@pytest.mark.parametrize("static", [optax.MultiSteps(optax.adam(0.1), 4), flax.linen.Dense(2)])
+def test_an_optimiser_or_a_linen_module_may_be_static(static):
+    state = TrainState(0, apply_fn=None, params=X, tx=static, opt_state=None)
+    assert tk.check(state) == []
+    assert jax.jit(lambda state: state)(state).tx is static

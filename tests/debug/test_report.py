@@ -291,3 +291,27 @@ def test_a_fused_goes_by_its_leaves_names():
     assert tk.check(tk.fuse(Layer(X))) == []
     jax.jit(lambda fused: fused, donate_argnums=0)(changed)
     assert "the right array was deleted" in str(tk.diff(fused, changed))
+
+
+def test_with_types_ignored_an_nnx_variable_compares_with_a_bare_array():
+    state = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    bare = {name: tk.get(state, name) for name in ("kernel", "bias")}
+    assert found(state, bare, ignore="type") == []
+    bare["bias"] += 1
+    assert found(state, bare, ignore="type") == [("bias", "value")]
+    (difference,) = tk.diff(bare, state, ignore="type")
+    assert difference.left is bare["bias"]
+
+
+def test_namespaces_compare_by_what_they_hold():
+    one, same, other = ([types.SimpleNamespace(w=X * n)] for n in (1, 1, 2))
+    assert (found(one, same), found(one, other)) == ([], [("0", "value")])
+
+
+@pytest.mark.parametrize("size", [1, 2**14, 2**14 + 1, 2**20 + 1])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("place", [np.asarray, jax.device_put])
+def test_one_changed_element_is_found_at_any_size(size, dtype, place):
+    a, same, b = (np.full(size, np.nan, dtype) for _ in range(3))
+    b[-1] = 0
+    assert (found(place(a), place(same)), found(place(a), place(b))) == ([], [("", "value")])

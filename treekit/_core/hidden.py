@@ -52,6 +52,11 @@ def _is_cache(cls: type, name: str) -> bool:
     return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
+def is_python_object(value: object) -> bool:
+    """Whether it has no state in C, where `attributes` can't see it."""
+    return type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
+
+
 def is_function(value: object) -> bool:
     """A function, or what wraps one as `partial` and `jit` do; not an instance with `__call__`."""
     if isinstance(value, (*_FUNCTIONS, type)):

@@ -37,7 +37,7 @@ LeafKind = Literal[
     "number",  # Python's
     "enum",
     "text",
-    "function",  # anything callable that holds no array
+    "function",  # anything callable that holds no array, and Equinox's placeholder for a tie
     "closure",  # a function that closes over arrays, or is bound to some
     "holder",  # any other object that holds arrays, callable or not
     "object",
@@ -147,7 +147,7 @@ def _read_other(leaf: Any) -> LeafType:
         return LeafType(kind, tuple(leaf.shape), native_dtype(dtype))
     if holds_arrays(leaf):
         return LeafType("closure" if is_function(leaf) else "holder")
-    return LeafType("function" if callable(leaf) else "object")
+    return LeafType("function" if callable(leaf) or peers.is_placeholder(leaf) else "object")
 
 
 def is_numpy(value: object) -> bool:
@@ -227,12 +227,24 @@ def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
     return None
 
 
+def subclass_attributes(leaf: object) -> dict[str, object]:
+    """What a subclass of an array or a number carries beside its values, such as a unit."""
+    if type(leaf) is np.ndarray or not (isinstance(leaf, np.ndarray) or is_python_number(leaf)):
+        return {}
+    is_known = type(leaf) is np.matrix or isinstance(leaf, (np.ma.MaskedArray, np.memmap))
+    return {} if is_known or _is_from_jax(type(leaf)) else attributes(leaf)
+
+
+def _is_from_jax(cls: type) -> bool:
+    return cls.__module__.startswith(("jax.", "jaxlib."))
+
+
 def _subclass_fault(leaf: object, path: Keys | None) -> Fault | None:
     cls = type(leaf)
-    if cls is np.memmap or cls.__module__.startswith(("jax.", "jaxlib.")):
+    if cls is np.memmap or _is_from_jax(cls):
         return None
     remedy = "Convert it to a plain array or number, or register its class with JAX."
-    if names := [name for name in attributes(leaf) if (cls, name) != (np.matrix, "_getitem")]:
+    if names := subclass_attributes(leaf):
         cause = (
             f"this {cls.__name__} has more than values ({', '.join(names)}), which would be lost."
         )
@@ -279,7 +291,8 @@ def fit(
         return None
     if loss is None:
         return array
-    remedy = f"Give {reference} a dtype that can hold it: 0.0, not 0, or np.float64(0) for 64 bits."
+    example = "np.float64(0)" if dtype_kind(dtype) == "float" else "0.0 or np.int64(0)"
+    remedy = f"Give {reference} a dtype that can hold it, such as that of {example}."
     if loss.is_rounding:
         faults.append(loss.notice(path, remedy))
         return array
@@ -296,4 +309,5 @@ def show_leaf(value: object) -> str:
     if is_shaped(value):
         found = leaf_type(value)
         return show_array(found.shape, found.dtype)
-    return "None" if value is None else f"a {type(value).__name__}"
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[:1] in 'aeioAEIO' else 'a'} {name}"

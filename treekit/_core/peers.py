@@ -1,4 +1,4 @@
-"""All that treekit assumes about Flax, Equinox and PyTorch, none of which it imports.
+"""All that treekit assumes about Flax, Equinox, optax and PyTorch, none of which it imports.
 
 tests/core/test_peers.py has a test for each assumption, which fails when the library changes.
 """
@@ -25,6 +25,12 @@ def _is_from(cls: type, *packages: str) -> bool:
 def _is_instance(value: object, module: str, name: str) -> bool:
     cls = vars(sys.modules[module]).get(name) if module in sys.modules else None
     return cls is not None and isinstance(value, cls)
+
+
+def is_meant_to_be_constant(cls: type) -> bool:
+    """JAX's and optax's objects, such as `MultiSteps`, and linen modules. No one changes them."""
+    is_jax = cls.__module__.partition(".")[0] in ("jax", "jaxlib", "optax")
+    return is_jax or _is_from(cls, "flax.linen.module.")
 
 
 # Flax
@@ -67,6 +73,11 @@ def is_static_field(field: dataclasses.Field[object]) -> bool:
 def is_equinox(cls: type) -> bool:
     """Whether it is one of Equinox's classes, such as a module or what `filter_jit` gives."""
     return _is_from(cls, "equinox.")
+
+
+def is_placeholder(leaf: object) -> bool:
+    """Whether it is what `eqx.nn.Shared` leaves in the place of a tied weight. It holds nothing."""
+    return _is_instance(leaf, "equinox.nn._shared", "SharedNode")
 
 
 def equinox_statics(data: object) -> dict[str, Any] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 import sys
-import types
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -16,11 +15,10 @@ import numpy as np
 from treekit._core.bits import key_format
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
 from treekit._core.dtypes import HostArray, dtype_kind, number_dtype
-from treekit._core.hidden import attributes
+from treekit._core.hidden import attributes, is_python_object
 from treekit._core.leaves import (
     LeafType,
     is_deleted,
-    is_python_number,
     is_shaped,
     leaf_type,
     to_numpy,
@@ -79,18 +77,10 @@ def is_valueless(value: Shaped, array: LeafType) -> bool:
 
 def other_state(value: object) -> dict[str, object] | None:
     """What a spec holds besides its type and its name. None if Python can't see all of it."""
-    if type(value).__new__ not in (object.__new__, types.SimpleNamespace.__new__):
+    if not is_python_object(value):
         return None
     state = attributes(value)
     return {name: item for name, item in state.items() if name.lstrip("_") not in _TYPE_FIELDS}
-
-
-def subclass_attributes(leaf: object) -> dict[str, object]:
-    """What a subclass of an array or a number carries beside its values, such as a unit."""
-    if type(leaf) is np.ndarray or not (isinstance(leaf, np.ndarray) or is_python_number(leaf)):
-        return {}
-    is_known = isinstance(leaf, (np.ma.MaskedArray, np.memmap, np.matrix, jax.Array))
-    return {} if is_known or type(leaf).__module__.startswith("jax") else attributes(leaf)
 
 
 def call_apart(function: Callable[..., T], array: Shaped, *more: object) -> T:

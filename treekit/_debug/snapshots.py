@@ -25,6 +25,7 @@ from treekit._core.paths import printable, show_value
 from treekit._debug import wording
 
 _DEEPEST = 40
+_SHORT_TEXT = 60  # a longer repr would be cut, so the name of the part says more
 _MOST_PARTS = 2_000  # a closure can lead to a whole data set, so the look into one stops here
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict)
@@ -154,7 +155,8 @@ class Snapshot:
             return None
         where, left, right = change
         texts = self.text, other.text
-        is_clear = all(len(x) < wording.LONGEST_REPR and not _ADDRESS.search(x) for x in texts)
+        longest = _SHORT_TEXT if where else wording.LONGEST_REPR
+        is_clear = all(len(x) < longest and not _ADDRESS.search(x) for x in texts)
         if is_clear and texts[0] != texts[1]:
             where, left, right = "", self, other
         words = left.contrast(right, joint)

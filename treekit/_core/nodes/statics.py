@@ -19,7 +19,7 @@ import numpy as np
 from treekit._core import peers
 from treekit._core.bits import to_plain
 from treekit._core.compat import is_tracer
-from treekit._core.hidden import attributes, holds_arrays
+from treekit._core.hidden import attributes, holds_arrays, is_python_object
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
@@ -54,7 +54,7 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
         return repr(left) == repr(right)
     if isinstance(left, (type, enum.Enum, types.ModuleType)) or is_tracer(left):
         return False
-    if (id(left), id(right)) in seen:
+    if (id(left), id(right)) in seen or peers.is_flax_id(left):
         return True
     seen[id(left), id(right)] = (left, right)  # held, so that the ids aren't reused
     if isinstance(left, collections.OrderedDict) and list(left) != list(right):
@@ -77,7 +77,7 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
         pass  # an `==` that meets an array raises; the attributes below still decide
     if _is_plain_object(left):
         return _same(vars(left), vars(right), seen)
-    slots = attributes(left) if _is_python_object(left) else {}
+    slots = attributes(left) if is_python_object(left) else {}
     return bool(slots) and _same(slots, attributes(right), seen)
 
 
@@ -144,23 +144,18 @@ def _content(array: Any) -> Any:
 def _is_plain_object(value: object) -> bool:
     """Whether all of its state is in `vars(value)`."""
     has_slots = any(vars(base).get("__slots__") for base in type(value).__mro__)
-    return _is_python_object(value) and hasattr(value, "__dict__") and not has_slots
-
-
-def _is_python_object(value: object) -> bool:
-    """Whether it has no state in C."""
-    cls: Any = type(value)
-    return cls.__new__ is object.__new__
+    return is_python_object(value) and hasattr(value, "__dict__") and not has_slots
 
 
 def is_constant(leaf: object) -> bool:
     """Whether a leaf is a function or an immutable value, so can't change behind our back."""
     if callable(leaf):
-        has_state = _is_plain_object(leaf) or (_is_python_object(leaf) and holds_arrays(leaf))
+        has_state = _is_plain_object(leaf) or (is_python_object(leaf) and holds_arrays(leaf))
         if hasattr(leaf, "__name__") or not has_state:
             return True
     hasher: Any = type(leaf).__hash__
-    return leaf is None or type(leaf) is object or hasher not in (None, object.__hash__)
+    is_blank = leaf is None or type(leaf) is object or peers.is_placeholder(leaf)
+    return is_blank or hasher not in (None, object.__hash__)
 
 
 def is_mutable(record: object) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
-from treekit._core import compat
+from treekit._core import compat, peers
 from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.hidden import attributes
@@ -208,10 +208,11 @@ def _can_change(value: object) -> bool:
         return hash_of(value) is None
     if not attributes(value) or isinstance(value, enum.Enum) or not is_mutable(value):
         return False
+    if peers.is_meant_to_be_constant(cls):
+        return False
     if dataclasses.is_dataclass(cls) or cls.__hash__ is None:
         return True
-    is_jax = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
-    return cls.__eq__ is object.__eq__ and not (callable(value) or is_jax)
+    return cls.__eq__ is object.__eq__ and not callable(value)
 
 
 def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
@@ -285,10 +286,10 @@ def _lost_attributes(
 
 def _differ(before: object, after: object) -> bool:
     """In what jit keeps: a constructor may well turn a number into an array."""
-    if (before is None) != (after is None):
+    old, new = Tree.of(before), Tree.of(after)
+    if (before is None) != (after is None) or len(old.nodes) != len(new.nodes):
         return True
-    ignore = "type", "dtype", "weak_type", "sharding"
-    return bool(Comparer(Tree.of(before), Tree.of(after), ignore=ignore).run())
+    return bool(Comparer(old, new, ignore=("type", "dtype", "weak_type", "sharding")).run())
 
 
 def _unnamed_problems(path: Path, name: str, data: object, again: object) -> Iterator[Problem]:

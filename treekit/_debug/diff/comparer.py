@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from treekit._core import compat, peers
+from treekit._core import compat
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.hidden import attributes, holds_arrays
@@ -61,14 +61,14 @@ class Comparer(LeafComparer):
         while pending:
             path, left, right = pending.pop()
             a, b = left._shell, right._shell
-            if self.is_skipped(path, a is None and b is None):
+            if self.skips and self.skips.covers(path, a is None and b is None):
                 continue
             if self._met and id(left.value) in self._met and id(right.value) in self._met:
                 continue
             if a is None and b is None:
                 self.compare_leaves(path, left.value, right.value)
             elif a is None or b is None:
-                self._note_branch_and_leaf(path, left, right)
+                pending += self._compare_branch_and_leaf(path, left, right)
             elif a.type is b.type and isinstance(a, StandInShell) != isinstance(b, StandInShell):
                 self._compare_as_stored(path, left, right)
             elif not self._compare_ragged(path, left.value, right.value):
@@ -96,16 +96,19 @@ class Comparer(LeafComparer):
         )
         self.note_types(path, left.type, right.type, *texts)
 
-    def _note_branch_and_leaf(self, path: Place, left: Node, right: Node) -> None:
+    def _compare_branch_and_leaf(self, path: Place, left: Node, right: Node) -> list[Pair]:
         if "type" not in self.ignore:
             self._note_node_types(path, left, right)
-            return
-        # Whatever the classes, nothing on either side has a twin.
+            return []
         side = int(right.is_leaf)
-        self._note_one_sided(side, path, (left, right)[side])
-        branch = (right, left)[side]
-        for key, child in zip(branch.keys, self.trees[1 - side].children(branch)):
+        leaf, branch = (right, left) if side else (left, right)
+        children = self.trees[1 - side].children(branch)
+        if branch._shell is not None and branch._shell.wraps_value:  # an NNX variable
+            return [(path, children[0], leaf) if side else (path, leaf, children[0])]
+        self._note_one_sided(side, path, leaf)
+        for key, child in zip(branch.keys, children):
             self._note_one_sided(1 - side, (*path, key), child)
+        return []
 
     def _note_one_sided(self, side: int, path: Place, node: Node, hint: str = "") -> None:
         if self.skips:
@@ -179,9 +182,7 @@ class Comparer(LeafComparer):
         is_explained = False
         for name in names:
             x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
-            if peers.is_flax_id(x) or peers.is_flax_id(y):
-                is_explained = True
-            elif not self.same(x, y):
+            if not self.same(x, y):
                 self.note((*path, name), "static", x, y, f"static {self.contrast(x, y)}")
                 is_explained = True
             elif jax_compares and not self.jax_agrees(x, y):

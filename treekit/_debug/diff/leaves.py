@@ -11,7 +11,13 @@ from jax.sharding import Sharding
 from treekit._core import compat
 from treekit._core.dtypes import HostArray, dtype_kind
 from treekit._core.errors import TreeError, raise_faults
-from treekit._core.leaves import LeafType, is_deleted, is_python_number, reading_fault
+from treekit._core.leaves import (
+    LeafType,
+    is_deleted,
+    is_python_number,
+    reading_fault,
+    subclass_attributes,
+)
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Path, printable, show_path, show_value
 from treekit._debug import wording
@@ -23,7 +29,6 @@ from treekit._debug.arrays import (
     number_type,
     other_state,
     read,
-    subclass_attributes,
 )
 from treekit._debug.diff.differences import Difference, DifferenceKind
 from treekit._debug.diff.skipping import Place, Skips
@@ -33,7 +38,8 @@ from treekit._debug.tree import UNKNOWN, Cycle, Word
 
 UNSET = Word("unset")
 EXACT = Tolerance()
-_AT_ONCE = 2**20  # elements; larger arrays are compared a piece at a time
+_AS_BYTES = 2**16  # up to this many bytes, two copies cost less than a call to NumPy
+_AT_ONCE = 2**22  # bytes; larger arrays are compared a piece at a time
 _NEVER_WEAK_OR_STRONG = ("torch", "foreign", "spec")
 
 
@@ -227,13 +233,22 @@ def _are_plainly_equal(left: Shaped, right: Shaped) -> bool:
     if cls in compat.CONCRETE_ARRAY_TYPES:
         if left.aval != right.aval or left.sharding != right.sharding:
             return False
-        if left.is_deleted() or right.is_deleted():
-            return False
-        left, right = np.asarray(left), np.asarray(right)
-    elif cls is not np.ndarray or left.shape != right.shape or left.dtype != right.dtype:
+        try:
+            left, right = memoryview(left), memoryview(right)  # twice as quick as np.asarray
+        except BufferError:  # deleted, not on one CPU device, or of a dtype such as bfloat16
+            if left.is_deleted() or right.is_deleted():
+                return False
+            left, right = np.asarray(left), np.asarray(right)
+    elif (
+        cls is not np.ndarray
+        or left.shape != right.shape
+        or left.dtype != right.dtype
+        or left.dtype.kind not in "fiub"
+    ):
         return False
-    is_simple = left.dtype.kind in "fiub" and left.size <= _AT_ONCE
-    return is_simple and not np.count_nonzero(left != right)
+    if left.nbytes <= _AS_BYTES:
+        return bool(left.tobytes() == right.tobytes())
+    return left.nbytes <= _AT_ONCE and not np.count_nonzero(np.not_equal(left, right))
 
 
 def _is_function(leaf: object) -> bool:

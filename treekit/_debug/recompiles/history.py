@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from treekit._core.paths import printable
+from treekit._debug.diff.differences import Difference
 from treekit._debug.diff.report import report_lines
 from treekit._debug.recompiles.calls import Call
 from treekit._debug.wording import name_of
@@ -27,7 +28,13 @@ def causes_of(call: Call, earlier: Sequence[Call]) -> list[str]:
     """How `call` differs from the most similar of the earlier ones."""
     as_mapped = [other for other in earlier if len(other.batch) == len(call.batch)]
     changes = (call.changes_since(other) for other in as_mapped or earlier)
-    return report_lines(min(changes, key=len, default=[]))
+    return report_lines(min(changes, key=_distance, default=[]))
+
+
+def _distance(changes: Sequence[Difference]) -> tuple[int, int]:
+    """A change of structure hides all that differs beneath it, so it counts for most."""
+    structural = sum(change.kind in ("only_left", "only_right", "type") for change in changes)
+    return structural, len({change.path for change in changes})
 
 
 def message(function: Callable[..., object], count: int, causes: list[str]) -> str:
