@@ -156,3 +156,36 @@ def test_unstack_refuses_unequal_lengths():
         tk.unstack({"a": np.ones(2), "b": np.float32(1)})
     with pytest.raises(tk.TreeError, match="no trees"):
         tk.stack([])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda tree: tk.replace(tree, [("a", 1)]), "Pass a dict"),
+        (lambda tree: tk.replace(tree, {"**.a": 1}), "use select or update"),
+        (lambda tree: tk.update(tree, abs, "a"), "fn is 'a'"),
+        (lambda tree: tk.to_flat(tree, sep=None), "sep is None"),
+        (lambda tree: tk.from_flat(tree, tree, sep=1), "sep is 1"),
+        (lambda tree: tk.stack({0: tree, 1: tree}), "trees is a dict"),
+        (lambda tree: tk.stack(3), "trees is an int"),
+        (lambda tree: tk.stack([tree], axis=None), "axis is None"),
+        (lambda tree: tk.unstack(tree, axis=0.0), "axis is 0.0"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(call, message):
+    with pytest.raises(tk.TreeError, match=message):
+        call({"a": np.ones(2)})
+
+
+def test_shapes_alone_are_stacked_by_eval_shape():
+    shapes = [{"x": jax.ShapeDtypeStruct((2,), np.float32)}] * 3
+    with pytest.raises(tk.TreeError, match=r"(?s)^x: .*jax.eval_shape\(tk.stack, trees\)"):
+        tk.stack(shapes)
+    assert jax.eval_shape(tk.stack, shapes)["x"].shape == (3, 2)
+
+
+def test_stack_names_an_array_that_is_on_different_devices():
+    apart = [{"x": jax.device_put(np.ones(2), device)} for device in jax.devices()[:2]]
+    with pytest.raises(tk.TreeError, match=r"^x: .* different devices"):
+        tk.stack(apart)
+    assert tk.stack([apart[1], {"x": jnp.ones(2)}])["x"].devices() == {jax.devices()[1]}

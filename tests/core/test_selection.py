@@ -12,6 +12,7 @@ import pytest
 from flax import linen, nnx
 
 import treekit as tk
+from tests.support import require
 from tests.trees import mlp, nnx_model, nnx_variable
 
 PARAMS = {"dense": {"kernel": np.ones(2), "bias": np.ones(1)}, "step": 3}
@@ -159,3 +160,29 @@ def test_a_function_makes_the_mask_for_an_nnx_optimizer():
     optimizer.update(*([zeros] if hasattr(optimizer, "model") else [model, zeros]))
     np.testing.assert_array_equal(model.kernel[...], 2 * kernel)
     np.testing.assert_array_equal(model.bias[...], [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("kernel", "**.kernel"),
+        ("*.kernel", "**.kernel"),
+        (".*kernel", "**.kernel"),
+        ("layers/0/kernel", "layers.0.kernel"),
+        ("['layers'][0].kernel", "layers.0.kernel"),
+    ],
+)
+def test_another_tool_s_way_to_write_a_name_gets_a_hint(typed, meant):
+    tree = {"layers": [{"kernel": 1, "bias": 2}]}
+    with pytest.raises(tk.TreeError) as caught:
+        tk.mask(tree, typed)
+    assert f"Did you mean {meant!r}?" in str(caught.value)
+    assert list(tk.select(tree, meant).values()) == [1]
+
+
+def test_tensors_of_floats_are_inexact_arrays():
+    torch = require("torch")
+    tensors = torch.nn.BatchNorm1d(2, affine=False).bfloat16().state_dict()
+    assert last_keys(tk.select(tensors, tk.is_inexact_array)) == ["running_mean", "running_var"]
+    with pytest.raises(tk.TreeError, match="this is a Tensor"):
+        tk.stack([np.ones(2, np.float32), torch.ones(2)])

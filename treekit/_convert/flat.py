@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from treekit._convert.builtins import fill
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, name_clash, tree_error
+from treekit._core.errors import Fault, check_argument, name_clash, tree_error
 from treekit._core.leaves import show_leaf
 from treekit._core.names import pair_names
 from treekit._core.nodes.matching import ABSENT, unexpected
@@ -23,6 +23,7 @@ def to_flat(tree: PyTree, sep: str = ".", *, registry: str = "auto") -> dict[str
     >>> tk.to_flat({"layers": [{"w": 1.0}, {"w": 2.0}]})
     {'layers.0.w': 1.0, 'layers.1.w': 2.0}
     """
+    check_argument("sep", sep, str, 'a string, such as "/"')
     leaves, structure = flatten(tree, registry, "export")
     return dict(zip(structure.names(sep), leaves))
 
@@ -39,6 +40,7 @@ def from_flat(flat: Mapping[Key, object], like: T, sep: str = ".", *, registry: 
         raise tree_error(
             None, f"`flat` is {show_leaf(flat)}.", "Pass a dict of names, or use from_builtins."
         )
+    check_argument("sep", sep, str, 'a string, such as "/"')
     own, structure = flatten(like, registry, "rebuild")
     faults: list[Fault] = []
     keys: dict[str, Key] = {}

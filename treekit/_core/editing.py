@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, LossNotice, raise_faults, tree_error
+from treekit._core.errors import Fault, LossNotice, check_argument, raise_faults, tree_error
 from treekit._core.names import Finder, PathLike
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell
@@ -53,6 +53,7 @@ def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") ->
     >>> tk.replace({"layers": [1, 2]}, {"layers.1": 5})
     {'layers': [1, 5]}
     """
+    check_argument("values", values, Mapping, "a dict from each path to its new value")
     leaves, structure = flatten(tree, registry, "rebuild")
     finder, openers = Finder(tree, registry), Openers(registry)
     new: dict[Path, object] = {}
@@ -87,6 +88,7 @@ def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: s
 
     `where` is as in `select`, and it is an error if it picks nothing.
     """
+    check_argument("fn", fn, Callable, "a function of a leaf, as in update(tree, where, fn)")
     leaves, structure = flatten(tree, registry, "rebuild")
     marks = _marks(tree, where, "where", registry)
     return structure.unflatten([fn(x) if mark else x for x, mark in zip(leaves, marks)])  # type: ignore[no-any-return]
@@ -115,9 +117,7 @@ def label(
     A leaf gets the first label that picks it, or else `default`. A label that no leaf gets is an
     error, and so is a leaf without a label if there is no `default`.
     """
-    if not isinstance(labels, Mapping):
-        cause = f"labels is {show_value(labels)}."
-        raise tree_error(None, cause, 'Pass a dict such as {"decay": "**.kernel"}.')
+    check_argument("labels", labels, Mapping, 'a dict such as {"decay": "**.kernel"}')
     structure = _structure_to_mark(tree, registry)
     chosen: dict[int, object] = {}
     faults = []

@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treekit._core.paths import Keys, Path, printable, show_path, show_value
 
@@ -64,6 +64,11 @@ class LossWarning(UserWarning):
 
 def tree_error(path: Keys | None, cause: str, remedy: str) -> TreeError:
     return TreeError(*_combine([Fault(path, cause, remedy)], "faults"))
+
+
+def check_argument(name: str, value: object, wanted: Any, example: str) -> None:
+    if not isinstance(value, wanted):
+        raise tree_error(None, f"{name} is {show_value(value)}.", f"Pass {example}.")
 
 
 def raise_faults(faults: Sequence[Fault]) -> None:

@@ -139,4 +139,6 @@ def _absent(parts: Sequence[Key], node: Node, used: int) -> Fault:
     else:
         listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
         cause = f"{where} has no child {key!r}; it has {listed or 'none'}.{nearest(key, names)}"
+    if "*" in key:
+        return Fault(parts, cause, "A name is no pattern. For patterns, use select or update.")
     return Fault(parts, cause, "List the tree's names with to_flat(tree).")

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Iterable, KeysView, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,7 +38,7 @@ def is_inexact_array(node: Any) -> bool:
         if not node.is_leaf:
             return False
         node = node.value
-    return is_shaped(node) and is_inexact(node.dtype)
+    return is_shaped(node) and is_inexact(leaf_type(node).dtype)
 
 
 class Picked(NamedTuple):
@@ -78,6 +79,12 @@ class Picked(NamedTuple):
 
     def _hint(self, pattern: str) -> str:
         names = [str(leaf.path).split(".") for leaf in self.leaves[:2000]]
+        # Other tools write `a/b`, `a[0]` or `.*b`, and some match at any depth.
+        dotted = re.sub(r"[./\[\]'\"]+", ".", pattern).strip(".")
+        guesses = dotted, f"**.{dotted.lstrip('*.')}"
+        patterns = Patterns(dict(enumerate(guesses)))
+        if fitting := {number for name in names for number in patterns.matches(".".join(name))}:
+            return f" Did you mean {guesses[min(fitting)]!r}?"
         if "*" not in pattern:
             depth = pattern.count(".") + 1
             return nearest(pattern, {".".join(name[:depth]) for name in names})

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, SupportsIndex, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from treekit._core.bits import from_plain, to_plain
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import Array, DType, PyTree, bit_width, canonical, dtype_kind
-from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.errors import Fault, check_argument, raise_faults, tree_error
 from treekit._core.hidden import attributes
 from treekit._core.leaves import (
     LeafType,
@@ -33,6 +33,11 @@ from treekit._core.paths import Path, show_path, show_value
 
 T = TypeVar("T")
 _FIRST = "the first tree"
+_REMEDIES = {
+    "torch": "Convert it, as np.asarray does.",
+    "foreign": "Convert it, as np.asarray does.",
+    "struct": "For the stacked shapes, use jax.eval_shape(tk.stack, trees).",
+}
 
 
 def stack(trees: Iterable[T], axis: int = 0, *, registry: str = "auto") -> T:
@@ -44,6 +49,7 @@ def stack(trees: Iterable[T], axis: int = 0, *, registry: str = "auto") -> T:
     Python numbers and `IntEnum`s are stacked as `jit` would take them. Classes, static fields,
     shapes, dtypes, functions and strings must agree.
     """
+    check_argument("axis", axis, SupportsIndex, "an integer")
     structure, columns = leaf_columns(trees, registry)
     types = [classify(column) for column in columns]
     kinds = {leaf.kind for column in types for leaf in column}
@@ -61,6 +67,8 @@ def leaf_columns(
     trees: Iterable[PyTree], registry: str | Registry
 ) -> tuple[Structure, list[Sequence[Any]]]:
     """The structure that all `trees` share, and for each leaf what every tree has there."""
+    if isinstance(trees, Mapping) or not np.iterable(trees):
+        raise tree_error(None, f"trees is {show_leaf(trees)}.", "Pass a list of trees.")
     trees = list(trees)
     if not trees:
         raise tree_error(None, "there are no trees, so no structure.", "Pass at least one tree.")
@@ -94,10 +102,11 @@ def _stack_column(
     faults: list[Fault],
 ) -> object:
     first = column[0]
-    if types[0].kind in ("torch", "foreign"):
-        cause = f"stack takes NumPy and JAX arrays, and this is a {type(first).__name__}."
-        faults.append(Fault(path, cause, "Convert it, as np.asarray does."))
-        return None
+    for leaf, found in zip(column, types):
+        if found.kind in _REMEDIES:
+            cause = f"stack takes NumPy and JAX arrays, and this is a {type(leaf).__name__}."
+            faults.append(Fault(path, cause, _REMEDIES[found.kind]))
+            return None
     if not types[0].is_array and not _is_number(types[0]):
         for number, leaf in enumerate(column):
             if not same_static(leaf, first):
@@ -121,6 +130,11 @@ def _stack_column(
             faults.append(_in_tree(number, told[-1]))
             return None
     faults += told[:1]
+    shardings = {leaf.sharding for leaf in types if leaf.kind == "jax"}
+    if len({frozenset(sharding.device_set) for sharding in shardings if sharding}) > 1:
+        cause = "the trees have this array on different devices."
+        faults.append(Fault(path, cause, "Put them on the same ones with jax.device_put."))
+        return None
     if is_jax and _moves_as_bits(dtype):
         return from_plain(jnp.stack(list(map(to_plain, arrays)), axis), dtype)
     if is_jax:
@@ -169,6 +183,7 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     >>> tk.unstack({"x": np.arange(4).reshape(2, 2), "name": "a"})
     [{'x': array([0, 1]), 'name': 'a'}, {'x': array([2, 3]), 'name': 'a'}]
     """
+    check_argument("axis", axis, SupportsIndex, "an integer")
     as_jax = as_registry(registry)._replace(sees_originals=False)
     leaves, structure = flatten(tree, as_jax, "rebuild")
     types = classify(leaves)
