@@ -153,7 +153,7 @@ def test_bad_matrices_and_blocks():
         (lambda: layout.matrix({"a": blocks["a"]}), "b: missing"),
         (lambda: layout.matrix(blocks | {"b": {"a": blocks["b"]["a"]}}), r"b\.b: missing"),
         (lambda: layout.matrix(blocks | {"b": blocks["a"]}), r"b\.a: the shape is \(1, 1\)"),
-        (lambda: layout.matrix({"a": np.ones(1), "b": np.ones(2)}), "a: unexpected"),
+        (lambda: layout.matrix({"a": np.ones(1), "b": np.ones(2)}), "a: .* not a tree"),
         (lambda: tk.ravel_bytes([np.ones(1)])[1].blocks(np.eye(8)), "bytes"),
     ]:
         with pytest.raises(tk.TreeError, match=message):

@@ -13,7 +13,7 @@ import numpy as np
 from treekit._core import compat
 from treekit._core.dtypes import Array, HostArray, PyTree, Shape
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import classify, show_leaf
+from treekit._core.leaves import classify, is_array, show_leaf
 from treekit._core.nodes.matching import ABSENT, match, missing, shape_fault, shared_leading_axes
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path
@@ -25,6 +25,7 @@ from treekit._ravel.to_leaves import read_numbers
 from treekit._ravel.to_vector import REFERENCE, to_vector
 
 A = TypeVar("A", HostArray, jax.Array)
+_TREE_OF_TREES = "Pass a tree of trees of arrays, as jax.hessian gives."
 
 
 def _shapes(segments: Segments) -> list[Shape]:
@@ -77,6 +78,10 @@ def find_blocks(structure: Structure, picked: Sequence[int], trees: PyTree) -> l
         if rows[i] is ABSENT or rows[i] is None:
             faults.append(missing(paths[i], REFERENCE))
             continue
+        if is_array(rows[i]) and paths[i]:
+            cause = f"this is {show_leaf(rows[i])}, not a tree with a block for each leaf."
+            faults.append(Fault(paths[i], cause, _TREE_OF_TREES))
+            continue
         row, inner = match(structure, rows[i], "names", REFERENCE)
         inner += [missing(paths[j], REFERENCE) for j in picked if row[j] is ABSENT]
         faults += [fault._replace(path=(*paths[i], *(fault.path or ()))) for fault in inner]
@@ -92,11 +97,10 @@ def from_blocks(segments: Segments, blocks: Sequence[Any], path_of: PathOf) -> A
         return Path((*path_of(index // count), *path_of(index % count)))
 
     types = classify(blocks)
-    remedy = "Pass a tree of trees of arrays, as jax.hessian gives."
     raise_faults(
         [
-            Fault(block_path(index), f"this is {show_leaf(blocks[index])}, not a block.", remedy)
-            for index, block in enumerate(types)
+            Fault(block_path(i), f"this is {show_leaf(blocks[i])}, not a block.", _TREE_OF_TREES)
+            for i, block in enumerate(types)
             if not (block.is_array and block.is_numeric)
         ]
     )
