@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from treekit._core.dtypes import Array, DType, PyTree, dtype_kind
+from treekit._core.dtypes import Array, DType, PyTree
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import (
@@ -33,7 +33,7 @@ from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, as_dtype, cast, read, to_jax
+from treekit.ragged._values import adopt, as_dtype, to_jax
 
 Carry = TypeVar("Carry")
 Data: TypeAlias = ArrayLike | Sequence[object]
@@ -47,7 +47,7 @@ def _binary(function: Operator, reflected: bool = False) -> Callable[..., Ragged
         if isinstance(other, Ragged | jax.Array | np.ndarray | np.generic):
             operand: Packed | _elementwise.Number = open_array(other)
         elif isinstance(other, _elementwise.Number):
-            _check_number(function, self.dtype, operand := other)
+            _elementwise.check_number(function, self.dtype, operand := other)
         elif isinstance(other, list | tuple | range):
             raise tree_error(
                 None,
@@ -60,16 +60,6 @@ def _binary(function: Operator, reflected: bool = False) -> Callable[..., Ragged
         return close_ragged(_elementwise.apply(function, operands))
 
     return method
-
-
-def _check_number(function: Operator, dtype: DType, number: complex) -> None:
-    """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
-    if dtype_kind(dtype) == "key":
-        return
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(dtype, 1.0 if function is jnp.true_divide else 0, number)
-    may_round = isinstance(number, int) and dtype_kind(dtype) != "integer"
-    cast(read(float(number.real) if may_round else number), dtype, warn=False)
 
 
 def _both_ways(function: Operator) -> tuple[Callable[..., Ragged], Callable[..., Ragged]]:

@@ -14,16 +14,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core import compat
-from treekit._core.dtypes import Array, PyTree, is_inexact
+from treekit._core.dtypes import Array, DType, PyTree, dtype_kind, is_inexact
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets
 from treekit.ragged._checks import is_traced, jit
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._segments import Segments, accumulator
-from treekit.ragged._values import where
+from treekit.ragged._values import cast, read, where
 
 Number = bool | int | float | complex
 Operator = Callable[..., jax.Array]
+
+
+def check_number(function: Operator, dtype: DType, number: complex) -> None:
+    """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
+    if dtype_kind(dtype) == "key":
+        return
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(dtype, 1.0 if function is jnp.true_divide else 0, number)
+    may_round = isinstance(number, int) and dtype_kind(dtype) != "integer"
+    cast(read(float(number.real) if may_round else number), dtype, warn=False)
 
 
 def apply(operator: Operator, operands: Sequence[Packed | Number]) -> Packed:
