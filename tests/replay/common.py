@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import runpy
+import subprocess
+import sys
 import time
 
 import jax
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 import treekit as tk
-from tests.support import EXAMPLES, require
+from tests.support import EXAMPLES, python_environment, require
 
 reverb = require("reverb")
 tf = require("tensorflow")
@@ -35,6 +37,7 @@ def step(number):
 
 
 CODEC = tk.Codec(step(0))
+SIGNATURE = tk.reverb.signature(CODEC)
 
 
 def queue(signature, size=1000, name="table"):
@@ -50,6 +53,26 @@ def replay(signature, sampler=None, min_size=1, name="table"):
         rate_limiter=reverb.rate_limiters.MinSize(min_size),
         signature=signature,
     )
+
+
+_SERVER = """
+import sys
+from tests.replay.common import *
+
+checkpointer = reverb.checkpointers.DefaultCheckpointer(sys.argv[1])
+server = reverb.Server([{tables}], None, checkpointer)
+print(server.port, flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def served_by_another_process(folder, tables):
+    """A client, which has to go through gRPC, and the process. `tables` is code that makes them."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", _SERVER.format(tables=tables), str(folder)]
+    with subprocess.Popen(command, env=python_environment(), **pipes) as server:
+        yield reverb.Client(f"localhost:{int(server.stdout.readline())}"), server
 
 
 def write(client, steps, codec=CODEC, **options):

@@ -1,6 +1,4 @@
 import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -12,20 +10,21 @@ import pytest
 import treekit as tk
 from tests.replay.common import (
     CODEC,
+    SIGNATURE,
     TIMEOUT,
     Step,
     queue,
     read,
     replay,
     reverb,
+    served_by_another_process,
     size,
     step,
     times_out,
     write,
 )
-from tests.support import python_environment, run_code
+from tests.support import run_code
 
-SIGNATURE = tk.reverb.signature(CODEC)
 both_tables = pytest.mark.parametrize("table", [queue, replay])
 
 
@@ -117,25 +116,11 @@ def test_a_server_that_dies_stops_the_reader(serve, table):
         tk.reverb.batches(client, "table", CODEC, timeout=0.2)
 
 
-SERVER = """
-import sys
-from tests.replay.common import CODEC, queue, replay, reverb, tk
-
-signature = tk.reverb.signature(CODEC)
-checkpointer = reverb.checkpointers.DefaultCheckpointer(sys.argv[1])
-server = reverb.Server([queue(signature), replay(signature, name="replay")], None, checkpointer)
-print(server.port, flush=True)
-sys.stdin.read()
-"""
-
-
 @pytest.mark.slow
 def test_a_server_in_another_process_that_runs_dry_and_is_then_killed(tmp_path):
     """In its own process, reverb reads a table directly. This goes through gRPC."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-c", SERVER, str(tmp_path)]
-    with subprocess.Popen(command, env=python_environment(), **pipes) as server:
-        client = reverb.Client(f"localhost:{int(server.stdout.readline())}")
+    tables = 'queue(SIGNATURE), replay(SIGNATURE, name="replay")'
+    with served_by_another_process(tmp_path, tables) as (client, server):
         queued = drain_then_refill(client)
         with tk.reverb.Writer(client, "replay", CODEC, timeout=TIMEOUT) as writer:
             writer.append(step(1))

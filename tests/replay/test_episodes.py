@@ -2,8 +2,6 @@
 
 import itertools
 import pathlib
-import subprocess
-import sys
 import time
 from typing import NamedTuple
 
@@ -24,12 +22,12 @@ from tests.replay.common import (
     read,
     replay,
     reverb,
+    served_by_another_process,
     size,
     step,
     tf,
     times_out,
 )
-from tests.support import python_environment
 
 EPISODES = tk.reverb.signature(CODEC, length="episode")
 WHOLE, PARTIAL = {"length": "episode"}, {"length": 3, "partial": True}
@@ -344,23 +342,10 @@ def test_a_later_treekits_signature_is_refused(serve):
         read(client, 1, tk.Codec({"x": 0}))
 
 
-SERVER = """
-import sys
-from tests.replay.common import CODEC, queue, reverb, tk
-
-checkpointer = reverb.checkpointers.DefaultCheckpointer(sys.argv[1])
-server = reverb.Server([queue(tk.reverb.signature(CODEC, "episode"))], None, checkpointer)
-print(server.port, flush=True)
-sys.stdin.read()
-"""
-
-
 @pytest.mark.slow
 def test_episodes_go_through_a_server_in_another_process(tmp_path):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-c", SERVER, str(tmp_path)]
-    with subprocess.Popen(command, env=python_environment(), **pipes) as server:
-        client = reverb.Client(f"localhost:{int(server.stdout.readline())}")
+    tables = 'queue(tk.reverb.signature(CODEC, "episode"))'
+    with served_by_another_process(tmp_path, tables) as (client, _):
         episodes = numbered([900, 1, 30, 257, 2])
         write_episodes(client, steps_of(episodes), **WHOLE)
         samples = tk.reverb.batches(client, "table", CODEC, 3, timeout=1)

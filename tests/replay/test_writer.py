@@ -9,6 +9,7 @@ import pytest
 import treekit as tk
 from tests.replay.common import (
     CODEC,
+    SIGNATURE,
     TIMEOUT,
     queue,
     read,
@@ -19,8 +20,6 @@ from tests.replay.common import (
     times_out,
     write,
 )
-
-SIGNATURE = tk.reverb.signature(CODEC)
 
 
 def writer_of(client, timeout=TIMEOUT, **options):
