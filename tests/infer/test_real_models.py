@@ -127,15 +127,15 @@ def test_linens_statistics_into_equinoxs_state():
             x = nn.BatchNorm(use_running_average=True)(nn.Conv(3, (1, 1))(x))
         return x
 
-    x = normal(1, 2, 2, 3)
+    x = normal(1, 2, 2, 2)
     source = randomised(jax.eval_shape(compact(theirs).init, KEY, x))
     options = {"mode": "ema"} if "mode" in eqx.nn.BatchNorm.__annotations__ else {}
 
     class Ours(eqx.nn.Sequential):
         def __init__(self):
             units = [
-                (eqx.nn.Conv2d(3, 3, 1, key=KEY), eqx.nn.BatchNorm(3, "batch", **options))
-                for _ in range(12)
+                (eqx.nn.Conv2d(width, 3, 1, key=KEY), eqx.nn.BatchNorm(3, "batch", **options))
+                for width in [2] + [3] * 11
             ]
             super().__init__([layer for unit in units for layer in unit])
 

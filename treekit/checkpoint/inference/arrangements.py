@@ -13,6 +13,7 @@ from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.layouts import Reading
 from treekit.checkpoint.inference.pairing import Pair, form, usual_reading
 from treekit.checkpoint.inference.rivals import are_namesakes
+from treekit.checkpoint.inference.words import words
 
 _MAX_OPTIONS = 12
 
@@ -40,7 +41,23 @@ def _transposed(source: Layer, target: Layer) -> Reading:
 
 
 def defy_conventions(pairs: Sequence[Pair]) -> bool:
-    return any(_is_matrix(*pair) and not _fits(*pair, _usual(*pair)) for pair in pairs)
+    is_unusual = any(_is_matrix(*pair) and not _fits(*pair, _usual(*pair)) for pair in pairs)
+    return is_unusual or bool(_crossed(pairs))
+
+
+def _crossed(pairs: Sequence[Pair]) -> list[Pair]:
+    """Two matrices with mirrored shapes that fit by convention, but only in the opposite order."""
+    sizes = collections.defaultdict(list)
+    for source, target in pairs:
+        if _is_matrix(source, target) and not source.is_table:
+            sizes[source.main.size, source.skeleton[:-1]].append((source, target))
+    return [
+        (s1, t1)
+        for (s1, t1), (s2, t2) in (twins for twins in sizes.values() if len(twins) == 2)
+        if s1.main.shape == s2.main.shape[::-1] != s2.main.shape
+        and (s1.position < s2.position) != (t1.position < t2.position)
+        and "bias" not in s1.tensors
+    ]
 
 
 def families(pairs: Sequence[Pair]) -> list[list[Pair]]:
@@ -53,23 +70,32 @@ def families(pairs: Sequence[Pair]) -> list[list[Pair]]:
 
 
 def questions(families: list[list[Pair]]) -> Iterator[Question]:
-    yield from _squares(families)
+    yield from _squares([family for family in families if not _by_heads(*family[0])])
     yield from _axes(families)
+
+
+def _kind(source: Layer, target: Layer) -> object:
+    """Tensors of one kind come from one class of layer. `mix_weight` is its author's own."""
+    names = [
+        (x.leaf, bool(x.main.cut) or f".{x.leaf}." in f".{x.main.name.replace('/', '.')}.".lower())
+        for x in (source, target)
+    ]
+    return *names, source.is_table or target.is_table
 
 
 def _squares(families: list[list[Pair]]) -> Iterator[Question]:
     """A matrix that fits both ways follows those of its kind that fit only one."""
-    votes: dict[tuple[str, str, bool], list[bool]] = collections.defaultdict(list)
-    squares: dict[tuple[str, str, bool], list[list[Pair]]] = collections.defaultdict(list)
+    votes: dict[object, list[bool]] = collections.defaultdict(list)
+    squares: dict[object, list[list[Pair]]] = collections.defaultdict(list)
     for family in families:
-        source, target = pair = family[0]
-        if _is_matrix(*pair):
-            kind = (source.leaf, target.leaf, source.is_table or target.is_table)
+        if _is_matrix(*(pair := family[0])):
             as_usual, transposed = _fits(*pair, _usual(*pair)), _fits(*pair, _transposed(*pair))
             if as_usual and transposed:
-                squares[kind].append(family)
+                squares[_kind(*pair)].append(family)
             elif as_usual or transposed:
-                votes[kind].append(as_usual)
+                votes[_kind(*pair)].append(as_usual)
+    for pair in _crossed([family[0] for family in families]):
+        votes[_kind(*pair)].append(False)
     for kind, group in squares.items():
         if unsure := [family for family in group if not _is_sure(*family[0], votes[kind])]:
             yield _transposed_or_not(unsure, 2 * sum(votes[kind]) >= len(votes[kind]))
@@ -93,12 +119,28 @@ def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
         return False
     is_alike = source.leaf == target.leaf and form(source) == form(target)
     # One author's `weight` is used as `x @ weight`, and another's as `weight @ x`.
-    is_known = bool(source.leaf) and (bool(votes) or source.leaf == "kernel" or source.is_table)
+    is_known = bool(source.leaf) and (bool(votes) or source.is_table)
     if is_alike and (is_known or are_namesakes(source, target)):
         return source.is_orientation_sure == target.is_orientation_sure
     if source.is_table or target.is_table:
-        return all(x.is_table or x.leaf in ("weight", "kernel") for x in (source, target))
+        # Haiku's `embed.w` is a linear layer, whatever it is called.
+        return all(x.is_table and x.leaf != "w" for x in (source, target))
     return bool(votes) and source.is_orientation_sure and target.is_orientation_sure
+
+
+def _by_heads(source: Layer, target: Layer) -> Reading | None:
+    """Heads split a query's outputs, and the last projection's inputs. None if that is as usual."""
+    matrix, split = sorted((source, target), key=lambda layer: len(layer.main.shape))
+    if (len(matrix.main.shape), matrix.rank, len(split.main.shape), split.rank) != (2, 2, 3, 3):
+        return None
+    own = words(*source.skeleton[-1:], *target.skeleton[-1:]) & {"q", "k", "v", "out"}
+    whole = outputs(matrix) if own == {"out"} else matrix.main.size // outputs(matrix)
+    if len(own) != 1 or split.main.shape.count(whole) != 1:
+        return None
+    order = tuple(sorted(range(3), key=lambda k: (split.main.shape[k] == whole) == ("out" in own)))
+    usual = _usual(source, target)
+    reading = Reading(order, usual.target) if split is source else Reading(usual.source, order)
+    return reading if reading != usual and _fits(source, target, reading) else None
 
 
 def _axes(families: list[list[Pair]]) -> Iterator[Question]:
@@ -107,21 +149,22 @@ def _axes(families: list[list[Pair]]) -> Iterator[Question]:
     # One that shows nothing, since it is square, is taken to be like others of its name.
     shown_to_be = [family[0] for family in families if is_transposed_convolution(*family[0])]
     likely = {(source.family, target.family) for source, target in shown_to_be}
+    convolutions = [family[0] for family in families if is_convolution(*family[0])]
+    squares = {pair for pair in convolutions if _is_square(*pair)}
+    plain = {_kind(*p) for p in convolutions if p not in squares and _fits(*p, _usual(*p))}
     for family in families:
-        source, target = family[0]
-        is_square = (
-            _fits(source, target, _swapped(source, target))
-            if is_convolution(source, target)
-            else False
+        source, target = pair = family[0]
+        is_likely = pair in shown_to_be or (
+            pair in squares and (source.family, target.family) in likely
         )
-        is_likely = family[0] in shown_to_be or (
-            is_square and (source.family, target.family) in likely
-        )
+        is_copy = are_namesakes(*pair) and source.leaf == target.leaf
+        is_unprecedented = pair in squares and _kind(*pair) not in plain and not is_copy
+        by_heads = _by_heads(source, target)
         if ways := _as_transposed_convolution(source, target, is_likely):
             text = "Are these transposed convolutions? Frameworks lay those out differently."
-        elif len(_readings(source, target)) > 1 and not _is_conventional(source, target):
+        elif _readings(*pair)[1:] and (by_heads or is_unprecedented or not _is_conventional(*pair)):
             text = "In what order are the axes of these? Several fit."
-            ways = list(_readings(source, target)[:_MAX_OPTIONS])
+            ways = list(dict.fromkeys(filter(None, (by_heads, *_readings(*pair)))))[:_MAX_OPTIONS]
         else:
             continue
         laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]
@@ -166,6 +209,12 @@ def _swapped(source: Layer, target: Layer) -> Reading:
     usual = _usual(source, target)
     *window, inputs, outputs = usual.target
     return usual._replace(target=(*window, outputs, inputs))
+
+
+def _is_square(source: Layer, target: Layer) -> bool:
+    """Whether a convolution has as many inputs as outputs."""
+    *_, inputs, outputs = (target.main.shape[axis] for axis in _usual(source, target).target)
+    return inputs == outputs and _fits(source, target, _usual(source, target))
 
 
 def is_transposed_convolution(source: Layer, target: Layer) -> bool:

@@ -80,6 +80,11 @@ class Layer:
         """Which member of its family it is."""
         return self.numbers[: "".join(self.family).count("#")]
 
+    def is_numbered_as_made(self, place: int) -> bool:
+        """Whether linen or Haiku chose this segment's number, which then has no meaning."""
+        segment, is_haiku = self.skeleton[place], "/" in self.main.name or self.leaf == "w"
+        return segment.endswith("_#") and (segment[0].isupper() or is_haiku)
+
     @property
     def is_table(self) -> bool:
         if self.leaf.startswith("embedding"):
@@ -142,6 +147,7 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
     for layer in found if firsts else ():
         layer.move_to(with_zeros(layer.path, firsts))
     _unnumber_the_only(found)
+    _leave_the_tuple(found)
     return found
 
 
@@ -212,6 +218,13 @@ def _unnumber_the_only(layers: Sequence[Layer]) -> None:
             layer.move_to(
                 tuple(s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
             )
+
+
+def _leave_the_tuple(layers: Sequence[Layer]) -> None:
+    """In `(model, state)`, every weight is under `0`, which is no block."""
+    if all(layer.buffer or (layer.path[:1] == ("0",) and layer.path[1:]) for layer in layers):
+        for layer in layers:
+            layer.move_to(layer.path[layer.path[0] == "0" and len(layer.path) > 1 :])
 
 
 def put_in_order(layers: Iterable[Layer]) -> list[Layer]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from treekit._core.numbered import fold_names
-from treekit.checkpoint.inference import arrangements, rivals, shuffles
+from treekit.checkpoint.inference import arrangements, orders, rivals, shuffles
 from treekit.checkpoint.inference.draft import (
     Choices,
     Draft,
@@ -21,7 +20,6 @@ from treekit.checkpoint.inference.draft import (
 from treekit.checkpoint.inference.fusions import Cutting, Fusion
 from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.pairing import Pair, evidence, form
-from treekit.checkpoint.inference.words import words
 
 _UNRELATED = 0.2  # The share of both models' layers that may go without a partner.
 
@@ -40,8 +38,8 @@ def ask(draft: Draft) -> list[Question]:
         *arrangements.questions(families),
         *shuffles.questions(draft, families),
         *_ties(draft),
-        *_disorder(pairs),
-        *_way_up(pairs),
+        *orders.questions(pairs),
+        *_keep_or_not("Along which axis are these stacked? Two fit.", _stacked_either_way(pairs)),
         *_keep_or_not("Do these belong here? They come from another block.", _strays(pairs)),
     ]
     if draft.proven:
@@ -94,56 +92,11 @@ def _strangers(draft: Draft, pairs: Sequence[Pair]) -> list[Pair]:
     return [pair for pair in pairs if is_stranger(*pair)]
 
 
-def _disorder(pairs: Sequence[Pair]) -> Iterator[Question]:
-    """Like layers are paired in the order of their numbers, unless their fellows aren't."""
-    families = collections.defaultdict(list)
-    for source, target in pairs:
-        families[source.family, target.family].append((source, target))
-    for family in families.values():
-        spans = [
-            [len(set(column)) for column in zip(*(x.numbers for x in side)) if len(set(column)) > 1]
-            for side in zip(*family)
-        ]
-        is_nested_alike = (
-            min(map(len, spans)) < 2 or spans[0] != spans[1][::-1] or spans[0] == spans[1]
-        )
-        if rivals.is_monotonic(family) and is_nested_alike and not _may_be_nested(family):
-            continue
-        alike = collections.defaultdict(list)
-        for source, target in family:
-            alike[form(source), form(target)].append((source, target))
-        text = "In what order do these come? The two models number their layers differently."
-        yield from _maybe_reversed(text, alike.values())
-
-
-def _may_be_nested(family: Sequence[Pair]) -> bool:
-    """In `Dense(8)(relu(Dense(8)(x)))`, linen's `Dense_0` runs last."""
-    if len(family) != 2 or any(x.block or x.rank < 2 for x in family[0]):
-        return False
-    ours, theirs = (re.fullmatch(r"[A-Z]\w*_#", "".join(x.skeleton[-1:])) for x in family[0])
-    return bool(ours) != bool(theirs)
-
-
-def _maybe_reversed(text: str, runs: Iterable[list[Pair]]) -> Iterator[Question]:
-    backwards = {t: s for run in runs if run[1:] for (s, _), (_, t) in zip(run[::-1], run)}
-    if backwards:
-        options = [Option("in order", Choices()), Option("in reverse", Choices({**backwards}))]
-        yield Question(text, tensor_names(backwards), options)
-
-
-def _way_up(pairs: Sequence[Pair]) -> Iterator[Question]:
-    """A U-Net's way up is numbered as it runs, or by level. Only unlike widths show which."""
-    if not any(arrangements.is_convolution(*pair) for pair in pairs):
-        return
-    runs = collections.defaultdict(list)
-    for source, target in sorted(pairs, key=lambda pair: pair[0].numbers):
-        goes_up = words(*source.block, *target.block) & {"up", "decoder"}
-        if goes_up and source.block and target.block and not rivals.are_namesakes(source, target):
-            runs[source.skeleton, source.path[len(source.block) :]].append((source, target))
-    even = [run for run in runs.values() if len({form(source) for source, _ in run}) == 1]
-    if any(arrangements.is_convolution(*run[0]) for run in even):
-        text = "In what order do these come? A way up may be numbered from either end."
-        yield from _maybe_reversed(text, even)
+def _stacked_either_way(pairs: Sequence[Pair]) -> list[Pair]:
+    """The stacked layers, if all of their tensors have first and second axes of one length."""
+    stacked = [(s, t) for s, t in pairs if s.main.axes != t.main.axes]
+    pieces = (p for pair in stacked for x in pair for p in x.tensors.values() if p.axes)
+    return stacked if all(p.shape[:1] == p.lengths for p in pieces) else []
 
 
 def _strays(pairs: Sequence[Pair]) -> list[Pair]:

@@ -6,6 +6,7 @@ The assignment weighs every hint. Here only evidence that can be trusted settles
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -106,12 +107,10 @@ def is_monotonic(pairs: Sequence[Pair]) -> bool:
 
 class _Judge:
     def __init__(self, pairs: Sequence[Pair], distrusts_shapes: bool) -> None:
-        runs: dict[tuple[Segments, Segments], list[Pair]] = collections.defaultdict(list)
+        self._runs: dict[tuple[Segments, Segments], list[Pair]] = collections.defaultdict(list)
         for source, target in pairs:
-            runs[source.skeleton, target.skeleton].append((source, target))
-        self._roles = {key: len({s.family for s, _ in run}) for key, run in runs.items()}
-        self._in_order = {key for key, run in runs.items() if is_monotonic(run)}
-        self._plain = {key for key, run in runs.items() if _order_is_plain(run)}
+            self._runs[source.skeleton, target.skeleton].append((source, target))
+        self._is_in_order = functools.cache(lambda key: is_monotonic(self._runs[key]))
         self._distrusts_shapes = distrusts_shapes
 
     def may_swap(self, one: Strand, other: Strand) -> bool:
@@ -142,28 +141,38 @@ class _Judge:
         return not (_words_settle(one, other) or (len(now) == 2 and self._numbers_settle(*now)))
 
     def _numbers_settle(self, one: Pair, other: Pair) -> bool:
-        """`norm1` and `norm2` are `LayerNorm_0` and `LayerNorm_1`. `w1` and `w3` may not be."""
+        """`ln_1` and `ln_2` are `norm1` and `norm2`. `w1` and `w3` may not be `w1` and `w2`."""
         source, target = one
         key = (source.skeleton, target.skeleton)
-        if key != (other[0].skeleton, other[1].skeleton) or key not in self._in_order:
+        if key != (other[0].skeleton, other[1].skeleton) or not self._is_in_order(key):
             return False
-        is_convolution = min(len(source.main.shape), len(target.main.shape)) > 2
-        is_norm = source.rank <= 1 and self._roles[key] <= 2
-        if is_norm or (is_convolution and key in self._plain):
+        run = self._runs[key]
+        if _differ_somewhere(run, one, other):
+            return True
+        if any(x.path and x.is_numbered_as_made(-1) for x in one):
+            # In `Conv()(relu(Conv()(x)))`, linen's `Conv_0` runs last.
+            return all(s.path[-2:] == t.path[-2:] for s, t in (one, other))
+        if source.rank <= 1 and len({s.family for s, _ in run}) <= 2:
             return True
         if source.skeleton[-1:] != target.skeleton[-1:]:
-            return False  # In `Conv()(relu(Conv()(x)))`, linen's `Conv_0` runs last.
+            return False
         steps = {t.numbers[-1] - s.numbers[-1] for s, t in (one, other) if s.numbers and t.numbers}
         is_named = source.family != source.skeleton and source.skeleton[-1] != "#"
         return len(steps) < 2 or not is_named
 
 
-def _order_is_plain(run: Sequence[Pair]) -> bool:
-    """Whether a module's layers differ in size, or are too many to be one nested call."""
-    sizes = collections.defaultdict(list)
-    for source, _ in run:
-        sizes[source.path[:-1]].append(source.main.size)
-    return any(len(set(found)) > 1 or len(found) > 2 for found in sizes.values())
+def _differ_somewhere(run: Sequence[Pair], one: Pair, other: Pair) -> bool:
+    """Whether some block has these two layers in different sizes, which shows their order."""
+    side = int(not one[0].block)
+    ours, theirs = (
+        {
+            pair[side].path[:-1]: pair[0].main.size
+            for pair in run
+            if (pair[0].family, pair[1].family) == (source.family, target.family)
+        }
+        for source, target in (one, other)
+    )
+    return any(theirs.get(block, size) != size for block, size in ours.items())
 
 
 def _has_the_same_claim(one: Strand, other: Strand) -> bool:

@@ -14,9 +14,10 @@ from treekit.checkpoint.inference.layers import Layer, named_parts
 from treekit.checkpoint.inference.layouts import Shuffle
 from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.inference.rivals import are_namesakes
-from treekit.checkpoint.inference.words import words
+from treekit.checkpoint.inference.words import RECURRENT, words
 
 _MAX_GUESSES = 4  # At a number of heads or of channels.
+_MAX_SIBLINGS = 32
 
 
 def questions(draft: Draft, families: list[list[Pair]]) -> Iterator[Question]:
@@ -24,21 +25,26 @@ def questions(draft: Draft, families: list[list[Pair]]) -> Iterator[Question]:
     yield from _feature_maps(draft, families)
     yield from _interleaved(families, heads)
     yield from _rotary(draft, families, heads)
+    yield from _gates(draft)
 
 
 def _width(pair: Pair) -> int:
     return outputs(min(pair, key=lambda layer: layer.rank))
 
 
+def _position(pair: Pair) -> float:
+    return pair[0].position
+
+
 def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question]:
     """A matrix that reads or writes a flattened map has the map's order: channels first or last."""
-    convolutions = [family[0] for family in families if is_convolution(*family[0])]
+    convolutions = [max(f, key=_position) for f in families if is_convolution(*f[0])]
     convolutions = [(s, t) for s, t in convolutions if s.outputs_first != t.outputs_first]
     if not convolutions:
         return
-    convolutions.sort(key=lambda pair: -pair[0].position)
-    is_source_first = convolutions[0][0].outputs_first
-    rank = len(convolutions[0][0].main.shape) - 2
+    convolutions.sort(key=_position, reverse=True)
+    last = convolutions[0][0]
+    is_source_first, rank = last.outputs_first, len(last.main.shape) - 2
     channels = [(s if is_source_first else t).main.shape[:2] for s, t in convolutions]
     has_decoder = any(is_transposed_convolution(*pair) for pair in convolutions)
     # Widths that a plain vector has: a convolution's, a norm's, or a table's.
@@ -65,7 +71,7 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
         rows = source.main.size // columns
         ends = [("inputs", rows, columns)] if read[rows] > written[rows] else []
         ends += [("outputs", columns, 1)] if written[columns] > read[columns] else []
-        for end, length, inner in [each for each in ends if each[1] not in plain]:
+        for end, length, inner in ends:
             counts = (
                 [both[0] for both in channels]
                 if inner > 1 or end == "inputs"
@@ -75,6 +81,9 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
             even = [c for c in counts if round((length // c) ** (1 / rank)) ** rank == length // c]
             if end == "outputs":
                 counts = even = [c for c in even if c > 3 and any(c in both for both in channels)]
+            if length in plain:  # That may be chance, if the last convolution has another width.
+                is_last = end == "inputs" and not source.block and source.position > last.position
+                counts = even = [c for c in even if is_last and c == channels[0][0]]
             options = []
             for count in list(dict.fromkeys(even + counts))[:_MAX_GUESSES]:
                 a, b = (count, length // count)[:: 1 if is_source_first else -1]
@@ -85,7 +94,8 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
                 is_likely = (
                     has_decoder if end == "outputs" else "#" not in "".join(source.skeleton[:-1])
                 )
-                options.insert(int(is_likely), Option(f"its {end} stay in order", Choices()))
+                place = int(is_likely and length not in plain)
+                options.insert(place, Option(f"its {end} stay in order", Choices()))
                 text = f"Are its {end} a flattened map? The channels are first in only one model."
                 names = (
                     [t.main.name for _, t in family]
@@ -95,13 +105,31 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
                 yield Question(text, names, options)
 
 
+def _unnamed_parts(source: Layer, siblings: list[Layer]) -> tuple[str, ...]:
+    """What a matrix's shape says is fused in it."""
+    if len(source.main.shape) != 2 or source.rank != 2 or source.is_table:
+        return ()
+    columns = outputs(source)
+    rows = source.main.size // columns
+    shapes = {(x.main.size // outputs(x), outputs(x)) for x in siblings if x.rank == 2}
+    if any(columns == inputs for inputs, _ in shapes):
+        return ()
+    if columns == 3 * rows and (rows, rows) in shapes:
+        return ("q", "k", "v")
+    return ("gate", "up") if columns > 2 * rows and (columns / 2, rows) in shapes else ()
+
+
 def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Question]:
     """Two layers may both be fused, and yet not in the same way."""
     groups: dict[tuple[tuple[str, ...], int], list[Layer]] = collections.defaultdict(list)
     firsts: dict[tuple[tuple[str, ...], int], Pair] = {}
+    siblings = collections.defaultdict(list)
+    for (source, _), *_ in families:
+        siblings[source.skeleton[:-1]].append(source)
     for family in families:
         source, target = family[0]
-        parts = named_parts(source) or named_parts(target)
+        near = siblings[source.skeleton[:-1]][:_MAX_SIBLINGS]
+        parts = named_parts(source) or named_parts(target) or _unnamed_parts(source, near)
         is_whole = not (source.main.cut or target.main.cut) and min(source.rank, target.rank) > 1
         is_alike = are_namesakes(source, target) and source.rank == target.rank
         if parts and is_whole and not is_alike:
@@ -127,6 +155,20 @@ def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Q
                 )
         text = f"Do both models fuse {', '.join(parts)} alike?"
         yield Question(text, tensor_names(targets), options)
+
+
+def _gates(draft: Draft) -> Iterator[Question]:
+    """PyTorch's GRU has its reset gate first, and Haiku's has it second."""
+    targets = [
+        target
+        for source, target in draft.pairs
+        if not (RECURRENT.isdisjoint(source.words) and RECURRENT.isdisjoint(target.words))
+        and not (target in draft.proven or target.buffer or source.main.cut or target.main.cut)
+        and not (are_namesakes(source, target) and source.leaf == target.leaf)
+    ]
+    if targets:
+        text = "Do both models' recurrent cells have their gates in the same order?"
+        yield Question(text, tensor_names(targets), [Option("in the same order", Choices())])
 
 
 def _has_positions(layers: Sequence[Layer]) -> bool:

@@ -62,6 +62,7 @@ _FILLERS = re.compile(
     rf"{_NORMS.pattern}|layers?|blocks?|stages?|group|model|module|net(work)?|transformer|self"
     "|dense|general|lin(ear)?|fc|proj(ection)?|conv(olution)?|batch|rms|to|[cdhw]"
 )
+_REPEATS = re.compile(r"(^|(^|_)h|layer|block|blk|stage|level|expert|head|net|list)s?[_-]?#$")
 # Where in a model, or in a block, a layer usually comes. 5 is the middle.
 _RANKS = {
     "q": 2.0, "qkv": 2.0, "k": 2.2, "kv": 2.2, "v": 2.4, "token": 0.0, "pos": 0.2, "type": 0.4,
@@ -76,6 +77,7 @@ MIDDLE = 5.0
 # One model's first norm is another's `input_norm`, `pre_norm` or even `output.LayerNorm`.
 PLACES = frozenset({"in", "out", "pre", "post", "final"})
 FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "qk": ("q", "k"), "gateup": ("gate", "up")}
+RECURRENT = frozenset({"lstm", "gru", "ih", "hh"})
 TABLES = frozenset({"embed", "token", "pos", "type", "cls", "shared", "table"})
 
 # A tensor's part in its layer, by the last word of its name.
@@ -115,6 +117,11 @@ def words(*segments: str) -> Words:
 @functools.lru_cache(maxsize=8192)
 def names_a_norm(segment: str) -> bool:
     return any(map(_NORMS.fullmatch, _spelled(segment)))
+
+
+def counts_repeats(segment: str) -> bool:
+    """Whether its number, written as `#`, is a place in a list, as in `layers_#` but not `fc#`."""
+    return bool(_REPEATS.search(segment.lower()))
 
 
 @functools.lru_cache(maxsize=8192)
