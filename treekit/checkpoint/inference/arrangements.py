@@ -11,15 +11,14 @@ from treekit.checkpoint.inference.conventions import outputs
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
 from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.layouts import Reading
-from treekit.checkpoint.inference.pairing import Pair, form, usual_reading
+from treekit.checkpoint.inference.pairing import Pair, usual_reading
 from treekit.checkpoint.inference.rivals import are_namesakes
-from treekit.checkpoint.inference.words import words
 
 _MAX_OPTIONS = 12
 
 
 def _usual(source: Layer, target: Layer) -> Reading:
-    return usual_reading(form(source), form(target))
+    return usual_reading(source.form, target.form)
 
 
 def _fits(source: Layer, target: Layer, reading: Reading) -> bool:
@@ -65,7 +64,7 @@ def families(pairs: Sequence[Pair]) -> list[list[Pair]]:
     found = collections.defaultdict(list)
     for pair in pairs:
         if max(layer.rank for layer in pair) > 1:
-            found[tuple((layer.family, form(layer)) for layer in pair)].append(pair)
+            found[tuple((layer.family, layer.form) for layer in pair)].append(pair)
     return list(found.values())
 
 
@@ -117,7 +116,7 @@ def _transposed_or_not(families: list[list[Pair]], is_usual: bool) -> Question:
 def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
     if not all(votes):
         return False
-    is_alike = source.leaf == target.leaf and form(source) == form(target)
+    is_alike = source.leaf == target.leaf and source.form == target.form
     # One author's `weight` is used as `x @ weight`, and another's as `weight @ x`.
     is_known = bool(source.leaf) and (bool(votes) or source.is_table)
     if is_alike and (is_known or are_namesakes(source, target)):
@@ -133,7 +132,7 @@ def _by_heads(source: Layer, target: Layer) -> Reading | None:
     matrix, split = sorted((source, target), key=lambda layer: len(layer.main.shape))
     if (len(matrix.main.shape), matrix.rank, len(split.main.shape), split.rank) != (2, 2, 3, 3):
         return None
-    own = words(*source.skeleton[-1:], *target.skeleton[-1:]) & {"q", "k", "v", "out"}
+    own = (source.own_words | target.own_words) & {"q", "k", "v", "out"}
     whole = outputs(matrix) if own == {"out"} else matrix.main.size // outputs(matrix)
     if len(own) != 1 or split.main.shape.count(whole) != 1:
         return None

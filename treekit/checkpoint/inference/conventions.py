@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 
 from treekit.checkpoint.inference.layers import Layer, Segments
-from treekit.checkpoint.inference.words import words
 
 
 def orient(layers: Sequence[Layer]) -> None:
@@ -45,7 +44,7 @@ def _outputs_come_first(layer: Layer) -> bool | None:
         is_last = any(bias.size == math.prod(shape[k:]) for k in range(1, len(shape)))
         is_transposed_convolution = layer.leaf == "weight" and len(shape) > 2
         return None if is_first == is_last or is_transposed_convolution else is_first
-    own = words(*layer.skeleton[-1:]) & {"up", "down", "gateup"}
+    own = layer.own_words & {"up", "down", "gateup"}
     # An expert may be narrower than the model, and an adapter goes down first.
     widens = "mlp" in layer.words and "expert" not in layer.words
     if own and widens and layer.leaf != "kernel" and len(shape) == 2 and shape[0] != shape[1]:

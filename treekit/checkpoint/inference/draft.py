@@ -12,7 +12,7 @@ from treekit.checkpoint.inference import conventions, layouts, pairing, stacks
 from treekit.checkpoint.inference.fusions import Cutting, Fusion, cut_up
 from treekit.checkpoint.inference.layers import Layer, Tensor, put_in_order, read_layers
 from treekit.checkpoint.inference.layouts import Layout, Reading, Shuffle
-from treekit.checkpoint.inference.pairing import Pair, form
+from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.inference.pieces import Piece
 
 
@@ -182,9 +182,9 @@ def layout_of(
     shapes = ours.shape, theirs.shape
     shuffle = choices.shuffles.get(target) or choices.shuffles.get(source)
     if is_main and shapes == (source.main.shape, target.main.shape):
-        usual = pairing.usual_reading(form(source), form(target))
+        usual = pairing.usual_reading(source.form, target.form)
     elif is_main:
-        forms = (form(x)._replace(shape=shape) for x, shape in zip((source, target), shapes))
+        forms = (x.form._replace(shape=shape) for x, shape in zip((source, target), shapes))
         usual = pairing.usual_reading(*forms)
     else:
         usual = layouts.in_place(*shapes)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
+from treekit.checkpoint._collector import collector_paused
 from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint._load import load
 from treekit.checkpoint._sources import is_path
 from treekit.checkpoint.inference import questions, search
 from treekit.checkpoint.inference.draft import Draft, Question
-from treekit.checkpoint.inference.models import read_model
+from treekit.checkpoint.inference.models import Model, read_model
 from treekit.checkpoint.inference.port import Doubt, Port
 from treekit.checkpoint.inference.trials import Score, Trials
 from treekit.checkpoint.inference.values import draft_by_values
@@ -56,17 +57,26 @@ def infer(
     ours, theirs = read_model(source, storage_options), read_model(like, storage_options)
     if score is not None and len(ours.entries) < len(ours.tensors):
         raise tree_error(None, "the source has only shapes to score.", "Pass its real weights.")
+    # The collector stays on while tensors are read or scored, so that none outlives its use.
     draft = draft_by_values(ours, theirs)
-    if draft is None:
-        draft = Draft(ours.tensors, theirs.tensors)
-        draft.pair_by_names()
-    asked = questions.ask(draft)
+    with collector_paused():
+        if draft is None:
+            draft = Draft(ours.tensors, theirs.tensors)
+            draft.pair_by_names()
+        asked = questions.ask(draft)
 
     outcome = search.Outcome((0,) * len(asked), None, False, set())
     if score is not None:
         if is_path(like) or isinstance(like, Checkpoint):
             like = load(like, storage_options=storage_options)
         outcome = search.search(asked, Trials(draft, asked, ours, like, score))
+    return _port(draft, asked, outcome, ours, theirs)
+
+
+@collector_paused()
+def _port(
+    draft: Draft, asked: Sequence[Question], outcome: search.Outcome, ours: Model, theirs: Model
+) -> Port:
     links = draft.links(draft.answered(asked, outcome.answers))
     filled, used = {link.target.name for link in links}, {link.source.name for link in links}
     doubts = [

@@ -35,6 +35,15 @@ class Tensor(NamedTuple):
     kind: str
 
 
+class Form(NamedTuple):
+    """All that decides whether a layer could stand for another."""
+
+    shape: Shape
+    outputs_first: bool
+    sizes: tuple[tuple[str, int], ...]
+    is_bare: bool
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Layer:
     path: Segments
@@ -57,6 +66,8 @@ class Layer:
     family: Segments = dataclasses.field(init=False)
     numbers: tuple[int, ...] = dataclasses.field(init=False)
     words: Words = dataclasses.field(init=False)
+    own_words: Words = dataclasses.field(init=False)  # Those of its last segment.
+    _form: Form | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self.move_to(self.path)
@@ -64,16 +75,22 @@ class Layer:
 
     def move_to(self, path: Segments) -> None:
         self.path = path
-        folded = list(map(_folded, path))
-        self.skeleton = tuple([stem for stem, _ in folded])
-        self.numbers = tuple([number for _, numbers in folded for number in numbers])
-        is_in_a_block = bool(path) and len(self.numbers) > len(folded[-1][1])
-        self.family = (*self.skeleton[:-1], path[-1]) if is_in_a_block else self.skeleton
-        self.words = _words(self.skeleton, self.leaf)
+        self.skeleton, numbers = zip(*map(_folded, path)) if path else ((), ())
+        self.numbers = sum(numbers, ())
+        self.family = (*self.skeleton[:-1], path[-1]) if any(numbers[:-1]) else self.skeleton
+        self.words, self.own_words = _words(self.skeleton, self.leaf)
 
     def hold(self, tensors: dict[str, Piece]) -> None:
         self.tensors, self.main = tensors, next(iter(tensors.values()))
-        self.rank = len(squeezed(self.main.shape))
+        self.rank, self._form = len(squeezed(self.main.shape)), None
+
+    @property
+    def form(self) -> Form:
+        """Kept from its first use, which comes after the layer is oriented and has its norm."""
+        if self._form is None:
+            sizes = tuple([(role, piece.size) for role, piece in self.tensors.items()])
+            self._form = Form(self.main.shape, self.outputs_first, sizes, not self.leaf)
+        return self._form
 
     @property
     def repeat(self) -> tuple[int, ...]:
@@ -90,7 +107,7 @@ class Layer:
         if self.leaf.startswith("embedding"):
             return True
         is_plain = self.leaf != "kernel" and "bias" not in self.tensors and self.rank <= 2
-        return is_plain and not vocabulary.TABLES.isdisjoint(words(*self.skeleton[-1:]))
+        return is_plain and not vocabulary.TABLES.isdisjoint(self.own_words)
 
     @property
     def is_norm(self) -> bool:
@@ -104,14 +121,14 @@ def _folded(segment: str) -> tuple[str, tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _words(skeleton: Segments, leaf: str) -> Words:
-    return words(*skeleton) | (words(leaf) & {"embed"})
+def _words(skeleton: Segments, leaf: str) -> tuple[Words, Words]:
+    return words(*skeleton) | (words(leaf) & {"embed"}), words(*skeleton[-1:])
 
 
 def named_parts(layer: Layer) -> tuple[str, ...]:
     """What its name says is fused in it, such as q, k and v."""
-    own = words(*layer.skeleton[-1:])
-    return next((parts for word, parts in vocabulary.FUSED.items() if word in own), ())
+    fused = layer.own_words.intersection(vocabulary.FUSED)
+    return max(map(vocabulary.FUSED.__getitem__, fused)) if fused else ()
 
 
 def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
@@ -124,7 +141,7 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
             continue
         text = statistics.get(name) or short.get(name, name)
         text = _AVERAGE.sub(lambda m: f".{m[1] or ('mean', 'var')[int(m[2])]}", text)
-        parts = [part for part in re.split("[./]", text) if not part.startswith("~")] or [""]
+        parts = [part for part in text.replace("/", ".").split(".") if part[:1] != "~"] or [""]
         *module, own = [part for part in parts[:-1] if part not in _COLLECTIONS] + parts[-1:]
         piece = Piece(name, shape)
         is_mask = own == "bias" and len(shape) == 4 and shape[:2] == (1, 1) and shape[2] > 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from treekit.checkpoint.inference.arrangements import is_convolution
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments
-from treekit.checkpoint.inference.pairing import Pair, form
+from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.inference.rivals import are_namesakes, is_monotonic
 from treekit.checkpoint.inference.words import counts_repeats, words
 
@@ -25,7 +25,7 @@ class _Labels(NamedTuple):
 
     side: int
     places: list[int]
-    count: int  # Of the values that they take.
+    distinct: int  # How many values they take.
 
 
 def questions(pairs: Sequence[Pair]) -> Iterator[Question]:
@@ -39,7 +39,7 @@ def questions(pairs: Sequence[Pair]) -> Iterator[Question]:
             continue
         alike = collections.defaultdict(list)
         for source, target in family:
-            alike[form(source), form(target)].append((source, target))
+            alike[source.form, target.form].append((source, target))
         text = "In what order do these come? The two models number their layers differently."
         yield from _maybe_reversed(text, alike.values())
     yield from _by_numbers_alone(in_order)
@@ -71,7 +71,7 @@ def _way_up(pairs: Sequence[Pair]) -> Iterator[Question]:
         goes_up = words(*source.block, *target.block) & {"up", "decoder"}
         if goes_up and source.block and target.block and not are_namesakes(source, target):
             runs[source.skeleton, source.path[len(source.block) :]].append((source, target))
-    even = [run for run in runs.values() if len({form(source) for source, _ in run}) == 1]
+    even = [run for run in runs.values() if len({source.form for source, _ in run}) == 1]
     if any(is_convolution(*run[0]) for run in even):
         text = "In what order do these come? A way up may be numbered from either end."
         yield from _maybe_reversed(text, even)
@@ -98,7 +98,7 @@ def _labels(family: Sequence[Pair]) -> _Labels | None:
                 places = [k for k in places if k != varying[side][0]]
         if places:
             found.append(_Labels(side, places, len(set(zip(*(columns[side][k] for k in places))))))
-    return min(reversed(found), key=lambda labels: labels.count, default=None)
+    return min(reversed(found), key=lambda labels: labels.distinct, default=None)
 
 
 def _by_numbers_alone(families: Sequence[list[Pair]]) -> Iterator[Question]:
@@ -118,14 +118,14 @@ def _by_numbers_alone(families: Sequence[list[Pair]]) -> Iterator[Question]:
         for units in blocks.values():
             alike = collections.defaultdict(list)
             for label, unit in units.items():
-                alike[frozenset((rest, form(s)) for rest, (s, _) in unit.items())].append(label)
+                alike[frozenset((rest, s.form) for rest, (s, _) in unit.items())].append(label)
             for run in alike.values():
                 run.sort(key=lambda label: next(iter(units[label].values()))[0].position)
                 runs[tuple(run)].append([units[label] for label in run])
         # Members that differ in shape in some block are told apart in all of them.
         known = {run[0] for run in runs if len(run) == 1}
-        for run, repeats in runs.items():
-            if len(set(run) - known) > 1:
+        for members, repeats in runs.items():
+            if len(set(members) - known) > 1:
                 yield _permuted(repeats)
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from treekit._core.dtypes import HostArray, Shape
+from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference import layouts
-from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.layers import Form, Layer, Segments
 from treekit.checkpoint.inference.layouts import Reading
 from treekit.checkpoint.inference.words import PLACES, Words, words
 
@@ -19,20 +18,6 @@ Pair = tuple[Layer, Layer]
 IMPOSSIBLE = 1e6
 _MAX_ONE_BY_ONE = 1200  # Past this, whole families are paired first.
 _UNUSUAL = 1.5
-
-
-class Form(NamedTuple):
-    """All that decides whether a layer could stand for another."""
-
-    shape: Shape
-    outputs_first: bool
-    sizes: tuple[tuple[str, int], ...]
-    is_bare: bool
-
-
-def form(layer: Layer) -> Form:
-    sizes = tuple([(role, piece.size) for role, piece in layer.tensors.items()])
-    return Form(layer.main.shape, layer.outputs_first, sizes, not layer.leaf)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -74,7 +59,7 @@ def _evidence(family: Segments, found: Words, is_vector: bool) -> Words:
 
 
 def _hints(layer: Layer) -> Words:
-    own = {f"own {word}" for word in words(*layer.skeleton[-1:]) | layer.guessed}
+    own = {f"own {word}" for word in layer.own_words | layer.guessed}
     place = "repeated" if "#" in "".join(layer.skeleton[:-1]) else "single"
     return (layer.words & PLACES) | layer.guessed | own | {place, f"table: {layer.is_table}"}
 
@@ -111,7 +96,7 @@ def _pair_class(source: list[Layer], target: list[Layer]) -> list[Pair]:
                 return pairs
         taken = {layer for found in pairs for layer in found}
         source, target = ([x for x in layers if x not in taken] for layers in (source, target))
-    return pairs + [(s, t) for s, t in zip(source, target) if misfit(form(s), form(t)) < IMPOSSIBLE]
+    return pairs + [(s, t) for s, t in zip(source, target) if misfit(s.form, t.form) < IMPOSSIBLE]
 
 
 def _grouped(
@@ -124,8 +109,8 @@ def _grouped(
 
 
 _alone = functools.partial(_grouped, key=id)
-_by_family = functools.partial(_grouped, key=lambda layer: (layer.family, form(layer)))
-_by_path = functools.partial(_grouped, key=lambda layer: (layer.path, form(layer)))
+_by_family = functools.partial(_grouped, key=lambda layer: (layer.family, layer.form))
+_by_path = functools.partial(_grouped, key=lambda layer: (layer.path, layer.form))
 
 
 def _assign(source: list[list[Layer]], target: list[list[Layer]]) -> list[Pair]:
@@ -133,7 +118,7 @@ def _assign(source: list[list[Layer]], target: list[list[Layer]]) -> list[Pair]:
     from scipy.optimize import linear_sum_assignment  # Slow to import.
 
     firsts = [[unit[0] for unit in units] for units in (source, target)]
-    cost = _table(firsts, form, misfit)
+    cost = _misfits(firsts)
     cost -= _overlap(firsts, evidence) + 0.15 * _overlap(firsts, _hints)
 
     # Layers that are in as many blocks as each other are likelier to be partners.
@@ -159,12 +144,10 @@ def _repeats(layers: Sequence[Layer]) -> list[int]:
     return [(blocks if "#" in "".join(x.skeleton[:-1]) else runs)[x.skeleton] for x in layers]
 
 
-def _table(
-    layers: list[list[Layer]], key: Callable[[Layer], Form], value: Callable[[Form, Form], float]
-) -> HostArray:
+def _misfits(layers: list[list[Layer]]) -> HostArray:
     keys: list[dict[Form, int]] = [{}, {}]
-    places = [[seen.setdefault(key(x), len(seen)) for x in xs] for seen, xs in zip(keys, layers)]
-    table = np.array([[value(a, b) for b in keys[1]] for a in keys[0]])
+    places = [[seen.setdefault(x.form, len(seen)) for x in xs] for seen, xs in zip(keys, layers)]
+    table = np.array([[misfit(a, b) for b in keys[1]] for a in keys[0]])
     return table[np.ix_(*places)]
 
 

@@ -19,7 +19,7 @@ from treekit.checkpoint.inference.draft import (
 )
 from treekit.checkpoint.inference.fusions import Cutting, Fusion
 from treekit.checkpoint.inference.layers import Layer
-from treekit.checkpoint.inference.pairing import Pair, evidence, form
+from treekit.checkpoint.inference.pairing import Pair, evidence
 
 _UNRELATED = 0.2  # The share of both models' layers that may go without a partner.
 
@@ -78,7 +78,7 @@ def _strangers(draft: Draft, pairs: Sequence[Pair]) -> list[Pair]:
             return False
         if target in draft.loose or (source.rank <= 1) != (target.rank <= 1):
             return True
-        if source.is_norm != target.is_norm and form(source).sizes != form(target).sizes:
+        if source.is_norm != target.is_norm and source.form.sizes != target.form.sizes:
             return source.rank <= 1 and evidence(source).isdisjoint(evidence(target))
         is_commonplace = source.rank <= 1 or len(set(source.main.shape)) == 1
         ours, theirs = (evidence(x) & x.words - ignored for x in (source, target))

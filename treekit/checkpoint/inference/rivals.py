@@ -15,7 +15,7 @@ import numpy as np
 
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, shown, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments
-from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, form, misfit
+from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, misfit
 
 _MAX_STRANDS = 100  # Of one size. Past this they are all in doubt, with no options.
 _MAX_OPTIONS = 36
@@ -71,12 +71,12 @@ def _strands(draft: Draft) -> Iterator[list[Strand]]:
     for row in rows:
         any_one = next(filter(None, row))
         strands = by_size.setdefault((any_one.main.size, any_one.buffer), {})
-        key = tuple(layer and (layer.family, form(layer)) for layer in row)
+        key = tuple(layer and (layer.family, layer.form) for layer in row)
         for layers, layer in zip(strands.setdefault(key, ([], [])), row):
             layers += [layer] if layer else []
     for strands in by_size.values():
         uses = collections.Counter(
-            (side, xs[0].family, form(xs[0]))
+            (side, xs[0].family, xs[0].form)
             for both in strands.values()
             for side, xs in enumerate(both)
             if xs
@@ -85,7 +85,7 @@ def _strands(draft: Draft) -> Iterator[list[Strand]]:
             Strand(
                 *both,
                 all(
-                    uses[side, x.family, form(x)] == 1
+                    uses[side, x.family, x.form] == 1
                     for side, xs in enumerate(both)
                     for x in xs[:1]
                 ),
@@ -125,9 +125,7 @@ class _Judge:
             for a, b in ((one, other), (other, one))
             for s, t in zip(a.sources[:1], b.targets[:1])
         ]
-        before, after = (
-            sum(misfit(form(s), form(t)) for s, t in pairs) for pairs in (now, swapped)
-        )
+        before, after = (sum(misfit(s.form, t.form) for s, t in pairs) for pairs in (now, swapped))
         if after >= IMPOSSIBLE:
             return False
         if after < before - 1:

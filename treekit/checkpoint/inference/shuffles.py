@@ -181,7 +181,7 @@ def _rotary(draft: Draft, families: list[list[Pair]], heads: Sequence[int]) -> I
     """Rotary embeddings pair a head's features as neighbours or as halves, and have no weights."""
 
     def is_rotated(layer: Layer) -> bool:
-        own = words(*layer.skeleton[-1:]) | layer.guessed
+        own = layer.own_words | layer.guessed
         return layer.rank > 1 and bool(own & {"q", "k", "qkv", "qk", "kv"})
 
     def is_same_code(source: Layer, target: Layer) -> bool:

@@ -198,7 +198,7 @@ def _prove(
     roles = [(source.tensors[a], target.tensors[b]) for a, b in shared_roles(source, target)]
     if any(values.fingerprint(0, a) != values.fingerprint(1, b) for a, b in roles):
         return
-    usual = pairing.usual_reading(pairing.form(source), pairing.form(target))
+    usual = pairing.usual_reading(source.form, target.form)
     for reading, shuffle in itertools.chain([(usual, None)], recent, _ways(*roles[0], usual)):
         choices = Choices({target: source}, {target: reading}, {target: shuffle} if shuffle else {})
         laid = (layout_of(source, target, a, b, choices, a is source.main) for a, b in roles)
