@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference import conventions, layouts, pairing, stacks
@@ -46,6 +46,7 @@ class Question(NamedTuple):
     text: str
     names: list[str]  # The target's tensors that depend on the answer.
     options: list[Option]  # The likeliest first.
+    kind: Hashable = None  # Questions that share one probably have the same answer.
 
 
 def tensor_names(layers: Iterable[Layer]) -> list[str]:

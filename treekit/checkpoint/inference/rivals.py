@@ -8,13 +8,14 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, shown, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.layouts import Order
 from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, misfit
 
 _MAX_STRANDS = 100  # Of one size. Past this they are all in doubt, with no options.
@@ -238,16 +239,17 @@ def _groups(
 def _question(group: list[Strand], edges: set[tuple[int, int]]) -> Question:
     def spelled(order: Sequence[int], places: Sequence[int]) -> str:
         pairs = [(group[order[k]].sources, group[k].targets) for k in places if group[k].targets]
-        return ", ".join(f"{shown(s[0]) if s else 'nothing'} -> {shown(t[0])}" for s, t in pairs)
+        texts = [f"{shown(s[0]) if s else 'nothing'} -> {shown(t[0])}" for s, t in pairs[:6]]
+        return ", ".join(texts) + ", …" * bool(pairs[6:])
 
     places = range(len(group))
-    options = [Option(spelled(places, places[:8]) + (", …" if group[8:] else ""), Choices())]
+    options = [Option(spelled(places, places), Choices())]
     options += _rotations(group)
     for i, j in sorted(edges):
         if i < j and group[i].length != group[j].length:
             options += _swap_where_both_are(group[i], group[j])
     edges = {(i, j) for i, j in edges if group[i].length == group[j].length}
-    for order in _orders(len(group), edges):
+    for order in _orders(group, edges):
         moved = [k for k in places if order[k] != k]
         partners = {
             target: source
@@ -257,7 +259,9 @@ def _question(group: list[Strand], edges: set[tuple[int, int]]) -> Question:
         }
         options.append(Option(spelled(order, moved), Choices(partners)))
     text = "Which layer is which? Their shapes are alike, and their names don't settle it."
-    return Question(text, tensor_names(x for strand in group for x in strand.targets), options)
+    names = tensor_names(x for strand in group for x in strand.targets)
+    kind = tuple(xs[0].family[-1:] for strand in group for xs in strand[:2] if xs)
+    return Question(text, names, options, kind)
 
 
 def _swap_where_both_are(one: Strand, other: Strand) -> Iterator[Option]:
@@ -275,17 +279,40 @@ def _swap_where_both_are(one: Strand, other: Strand) -> Iterator[Option]:
         yield Option(f"{shown(first)} and {shown(second)} change places", Choices(partners))
 
 
-def _orders(count: int, edges: set[tuple[int, int]]) -> list[tuple[int, ...]]:
-    """Other orders, those that move the least first."""
-    if count <= 6:
-        orders = list(itertools.permutations(range(count)))[1:]
+def _orders(group: list[Strand], edges: set[tuple[int, int]]) -> list[Order]:
+    """Other orders: those that treat like modules alike, then those that move the least."""
+
+    def likeliest(orders: Iterable[Order]) -> list[Order]:
+        fitting = [x for x in orders if all(i == j or (i, j) in edges for i, j in enumerate(x))]
+        fitting.sort(key=lambda order: (sum(abs(i - j) for i, j in enumerate(order)), order[::-1]))
+        return fitting[:_MAX_OPTIONS]
+
+    places = range(len(group))
+    if len(group) <= 6:
+        orders = list(itertools.permutations(places))[1:]
     else:
-        orders = [tuple({i: j, j: i}.get(k, k) for k in range(count)) for i, j in edges if i < j]
-    orders = [
-        order for order in orders if all(i == j or (i, j) in edges for i, j in enumerate(order))
-    ]
-    orders.sort(key=lambda order: (sum(abs(i - j) for i, j in enumerate(order)), order[::-1]))
-    return orders[:_MAX_OPTIONS]
+        orders = [tuple({i: j, j: i}.get(k, k) for k in places) for i, j in edges if i < j]
+    in_step = {tuple(moves.get(k, k) for k in places) for moves in _in_step(group)}
+    return list(dict.fromkeys(likeliest(in_step) + likeliest(orders)))
+
+
+def _in_step(group: list[Strand]) -> Iterator[dict[int, int]]:
+    """Modules of one class have their layers in one order, and change places whole."""
+    for side in (0, 1):
+        modules: dict[Segments, dict[Segments, int]] = collections.defaultdict(dict)
+        for k, strand in enumerate(group):
+            if strand.is_pair:
+                path = strand[:2][side][0].path
+                modules[path[:-1]][path[-1:]] = k
+        classes = collections.defaultdict(list)
+        for module in modules.values():
+            classes[frozenset(module)].append([module[name] for name in sorted(module)])
+        for alike in classes.values():
+            if alike[1:] and 1 < len(alike[0]) <= 4:
+                for order in list(itertools.permutations(range(len(alike[0]))))[1:]:
+                    yield {k: each[place] for each in alike for k, place in zip(each, order)}
+                for one, other in itertools.combinations(alike, 2):
+                    yield dict(zip(one + other, other + one))
 
 
 def _rotations(group: list[Strand]) -> Iterator[Option]:

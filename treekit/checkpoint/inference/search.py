@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import heapq
 import itertools
 import math
@@ -27,7 +28,7 @@ class Outcome(NamedTuple):
 
 def search(questions: Sequence[Question], trials: Trials) -> Outcome:
     counts = [len(question.options) for question in questions]
-    scores = _explore(counts, trials)
+    scores = _explore(questions, trials)
     best = _best(scores)
     low = scores[best]
     scrambled = {family: trials.score(best, family) for family in trials.probes()}
@@ -59,16 +60,22 @@ def search(questions: Sequence[Question], trials: Trials) -> Outcome:
     return Outcome(answers, scores[answers], False, settled)
 
 
-def _explore(counts: Sequence[int], trials: Trials) -> dict[Answers, float]:
+def _explore(questions: Sequence[Question], trials: Trials) -> dict[Answers, float]:
     """Takes turns between the likeliest ports and those near the best so far.
 
     The second follows a graded score downhill. The first isn't misled by a score that is noise.
     """
+    counts = [len(question.options) for question in questions]
+    kinds = collections.defaultdict(list)
+    for number, question in enumerate(questions):
+        kinds[question.kind or number, counts[number]].append(number)
+    # An encoder's attention and a decoder's are one class, so their answers change together first.
+    together = [each for each in kinds.values() if each[1:]] + [[k] for k in range(len(counts))]
     best: Answers = (0,) * len(counts)
     scores = {best: trials.score(best)}
     likeliest, nearest = _likeliest_first(best, counts), _likeliest_first(best, counts)
     while len(scores) < BUDGET - _CHECKS:
-        changes = (_neighbours(best, counts, number) for number in range(len(counts)))
+        changes = (_neighbours(best, counts, *numbers) for numbers in together)
         around = [x for row in itertools.zip_longest(*changes) for x in row if x and x != best]
         worst = max((score for score in scores.values() if score < math.inf), default=0)
         # Once the score has collapsed, all that is left is to check each answer.
@@ -98,8 +105,12 @@ def _is_clearly_below(low: float, high: float) -> bool:
     return 0 <= _CLEARLY * low < high
 
 
-def _neighbours(answers: Answers, counts: Sequence[int], number: int) -> list[Answers]:
-    return [(*answers[:number], k, *answers[number + 1 :]) for k in range(counts[number])]
+def _neighbours(answers: Answers, counts: Sequence[int], *numbers: int) -> list[Answers]:
+    """With each option in turn for these questions."""
+    return [
+        tuple(k if number in numbers else old for number, old in enumerate(answers))
+        for k in range(counts[numbers[0]])
+    ]
 
 
 def _unlikelihood(ranks: Answers) -> float:
