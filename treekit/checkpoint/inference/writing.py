@@ -6,7 +6,7 @@ import collections
 import functools
 import heapq
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit._core.names import short_names
@@ -61,15 +61,7 @@ def write_rules(links: Sequence[Link], sources: Sequence[str]) -> Rules:
     """Rules that make these links, and drop the other sources."""
     best = _written(passes(links, sources))
     if _READABLE < _length(best) < _MAX_PROPOSALS:
-        ours, theirs = _numbered(sources), _numbered({link.target.name: 0 for link in links})
-        if any(old != new for names in (ours, theirs) for old, new in names.items()):
-            links = [
-                Link(s._replace(name=ours[s.name]), t._replace(name=theirs[t.name]), layout)
-                for s, t, layout in links
-            ]
-            before = [rename(old, new) for old, new in ours.items()]
-            after = [rename(new, old) for old, new in theirs.items()]
-            best = min(best, _written([before, *passes(links, ours.values()), after]), key=_length)
+        best = min([best, *map(_written, _renumbered_first(links, sources))], key=_length)
     rules = [Rules(Rule(**each.settings()) for each in patterns) for patterns in best]
     return functools.reduce(Rules.then, rules) if rules else Rules()
 
@@ -77,6 +69,51 @@ def write_rules(links: Sequence[Link], sources: Sequence[str]) -> Rules:
 def _length(written: Sequence[list[Pattern]]) -> int:
     """A further pass is as hard to read as a few rules."""
     return sum(map(len, written)) + 2 * len(written[1:])
+
+
+def _renumbered_first(links: Sequence[Link], sources: Sequence[str]) -> Iterator[list[list[Move]]]:
+    """The same port, with passes around it that make the two models' numbers agree."""
+
+    def renamed(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Link]:
+        return [
+            Link(s._replace(name=ours[s.name]), t._replace(name=theirs[t.name]), layout)
+            for s, t, layout in links
+        ]
+
+    ours, theirs = _numbered(sources), _numbered({link.target.name: 0 for link in links})
+    before = [rename(old, new) for old, new in ours.items()]
+    after = [rename(new, old) for old, new in theirs.items()]
+    if not all(map(_stays, before + after)):
+        yield [before, *passes(renamed(ours, theirs), ours.values()), after]
+    moved = _in_their_blocks(renamed(ours, theirs), ours.values())
+    if len(set(moved.values())) == len(moved) and any(old != new for old, new in moved.items()):
+        middle = passes(renamed({k: moved[v] for k, v in ours.items()}, theirs), moved.values())
+        yield [before, [rename(old, new) for old, new in moved.items()], *middle, after]
+
+
+def _in_their_blocks(links: Sequence[Link], sources: Iterable[str]) -> dict[str, str]:
+    """Each source with its block named as in the target: `layer2.1` may become `blocks.4`."""
+
+    def blocks(name: str) -> list[str]:
+        """The numbered modules that a tensor's layer is in, the outermost first."""
+        module = parts[2] if (parts := _PARTS.fullmatch(name)) else ""
+        return [module[: found.end()] for found in re.finditer("[0-9](?=[./])", module)]
+
+    ours: dict[str, list[int]] = collections.defaultdict(list)
+    theirs: dict[str, list[int]] = collections.defaultdict(list)
+    for number, (source, target, _) in enumerate(links):
+        for found, end in ((ours, source), (theirs, target)):
+            for block in blocks(end.name):
+                found[block].append(number)
+    # Two blocks are partners if they have the same links. Of nested ones, the innermost stands.
+    partners = {tuple(inside): block for block, inside in theirs.items()}
+    innermost = {tuple(inside): block for block, inside in ours.items()}
+    new = {block: partners[inside] for inside, block in innermost.items() if inside in partners}
+    moved = {}
+    for name in sources:
+        block = next(filter(new.get, blocks(name)), "")
+        moved[name] = name.replace(block, new.get(block, ""), 1)
+    return moved
 
 
 def _numbered(names: Collection[str]) -> dict[str, str]:
