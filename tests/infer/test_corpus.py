@@ -70,3 +70,42 @@ def test_names_that_mean_nothing_give_doubts_and_not_wrong_guesses(seed):
     assert found.silent == set(), pair.name
     assert len(found.port.doubts) <= 8
     assert not grade(pair, "values").wrong, pair.name
+
+
+def renumbered(model, seed):
+    """The same linen model, had each block made its layers in another order."""
+    rng = random.Random(seed)
+    made = re.compile(r"(?<=\.)([A-Z][A-Za-z]*)_([0-9]+)(?=\.)")
+
+    def labels(name):
+        """Each of linen's numbers inside a block, with the module that it is in."""
+        path = "." + name.partition(".")[2]
+        found = (m for m in made.finditer(path) if re.search("[0-9]", path[: m.start()]))
+        return [(path[: m.start()] + m[1], int(m[2])) for m in found if "Block" not in m[1]]
+
+    counts = collections.defaultdict(int)
+    for name in model.leaves:
+        for module, number in labels(name):
+            counts[module] = max(counts[module], number + 1)
+    orders = {}
+
+    def renamed(name):
+        collection, result = name.partition(".")[0], name
+        for module, number in reversed(labels(name)):
+            # A batch norm is made beside its convolution.
+            kind = (module.rpartition(".")[2].replace("BatchNorm", "Conv"), counts[module])
+            order = orders.setdefault(kind, rng.sample(range(kind[1]), kind[1]))
+            start = collection + module
+            result = result.replace(f"{start}_{number}.", f"{start}_{order[number]}.")
+        return result
+
+    return Model(dict(sorted((renamed(name), leaf) for name, leaf in model.leaves.items())))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", ["gpt:gpt2>linen", "translator:torch>linen"])
+def test_layers_that_linen_made_in_another_order_are_in_doubt(name, seed):
+    pair = BY_NAME[name]
+    found = grade(Pair(*pair[:4], renumbered(pair.target, seed + 4)), "shapes")
+    assert found.wrong
+    assert found.silent == set()

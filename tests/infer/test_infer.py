@@ -80,6 +80,61 @@ TRAPS = {
         (6, 4),
         (1, 0),
     ),
+    "three layers in another order": (
+        {f"fc{n + 1}.weight": f"Dense_{(n + 1) % 3}.kernel" for n in range(3)},
+        (6, 4),
+        (1, 0),
+    ),
+    "a short list against linen's numbers": (
+        {f"net.{2 * n}.weight": f"Dense_{k}.kernel" for n, k in enumerate([0, 2, 1, 3])},
+        (6, 4),
+        (1, 0),
+    ),
+    "Haiku's numbers against linen's": (
+        {f"attn/linear{x}.w": f"Dense_{k}.kernel" for x, k in [("", 2), ("_1", 0), ("_2", 1)]},
+        (6, 4),
+        (0, 1),
+    ),
+    "linen's numbers in two classes": (
+        _in_blocks(
+            "layers", "h", {f"Dense_{n}.kernel": f"Mix_0.Dense_{2 - n}.kernel" for n in range(3)}
+        ),
+        (6, 4),
+        (0, 1),
+    ),
+    "three convolutions": (
+        _in_blocks(
+            "layers", "h", {f"conv{n + 1}.weight": f"Conv_{2 - n}.kernel" for n in range(3)}
+        ),
+        (4, 8, 3, 3),
+        (2, 3, 1, 0),
+    ),
+    "two norms": (
+        _in_blocks("layers", "h", {f"ln_{n}.weight": f"LayerNorm_{2 - n}.scale" for n in (1, 2)}),
+        (4,),
+        (0,),
+    ),
+    "modules within a block": (
+        _in_blocks("layers", "h", {f"ff{n}.up.weight": f"MLP_{2 - n}.up.kernel" for n in (1, 2)}),
+        (6, 4),
+        (1, 0),
+    ),
+    "branches": (
+        {f"branch{n + 1}.up.weight": f"Tower_{(n + 1) % 3}.up.kernel" for n in range(3)},
+        (6, 4),
+        (1, 0),
+    ),
+    "a convolution with its outputs before its inputs": (
+        _in_blocks("layers", "h", {"conv.weight": "conv.kernel"}),
+        (4, 4, 3, 3),
+        (2, 3, 0, 1),
+    ),
+    "a kernel with its outputs first": (
+        _in_blocks("layers", "h", {"mix.kernel": "fc.kernel"}),
+        (4, 4),
+        (1, 0),
+    ),
+    "a table as a kernel": ({"tokens.weight": "Dense_0.kernel"}, (4, 4), (0, 1)),
     "a way up that is numbered by level": (
         {f"up.{n}.conv.weight": f"Up_{2 - n}.Conv_0.kernel" for n in range(3)},
         (4, 8, 3, 3),
@@ -105,6 +160,81 @@ def test_names_that_only_seem_to_agree_are_in_doubt(trap):
         return sum(abs(tree[name] - right).sum() for name, right in target.items())
 
     port = ck.infer(source, structs(target), score)
+    assert port.doubts == []
+    assert_ports(source, port, target)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("layers.{}.fc", "h.{}.mix"),
+        ("layers.{}.fc", "Block_{}.Dense_0"),
+        ("layers.{}.fc", "Residual_{}.Dense_0"),
+        ("layers.{}.fc", "Dense_{}"),
+        ("net.{}", "layers_{}"),
+        ("net.fc{}", "fc{}"),
+        ("h.0.experts.{}.up", "Block_0.Expert_{}.Dense_0"),
+    ],
+)
+def test_numbers_that_plainly_correspond_are_no_doubt(theirs, ours):
+    source = weights({f"{theirs.format(n)}.weight": (6, 4) for n in range(3)})
+    target = {f"{ours.format(n)}.kernel": x.T for n, x in enumerate(source.values())}
+    port = ck.infer(source, structs(target))
+    assert port.doubts == []
+    assert_ports(source, port, target)
+
+
+# The source's shapes, and the target's tensors that only seem to follow from them.
+UNSEEN = {
+    "a parameter that is no layer's weight": (
+        {"mix_weight": (4, 4), "head.weight": (7, 4)},
+        {"Dense_0.kernel": (4, 4)},
+        {"head.kernel": (4, 7)},
+    ),
+    "mirrored matrices that cross": (
+        blocks(2, fc1__weight=(4, 8), fc2__weight=(8, 4), mix__weight=(4, 4)),
+        blocks(2, Dense_0__kernel=(4, 8), Dense_1__kernel=(8, 4), mix__kernel=(4, 4)),
+        {},
+    ),
+    "heads before the inputs": (
+        {"attn.v.weight": (8, 8), "head.weight": (7, 8)},
+        {"attn.value.kernel": (2, 4, 8)},
+        {"head.kernel": (8, 7)},
+    ),
+    "a flattened map as wide as a convolution": (
+        {"conv1.weight": (64, 3, 3, 3), "conv2.weight": (16, 64, 3, 3), "fc.weight": (7, 64)},
+        {"Dense_0.kernel": (64, 7)},
+        {"Conv_0.kernel": (3, 3, 3, 64), "Conv_1.kernel": (3, 3, 64, 16)},
+    ),
+    "a recurrent cell's gates": (
+        {"cell.weight_ih": (12, 5), "cell.weight_hh": (12, 4)},
+        {"gru.w_i": (5, 12), "gru.w_h": (4, 12)},
+        {},
+    ),
+    "a fusion that neither model names": (
+        {"mlp.fc1.weight": (24, 4), "mlp.fc2.weight": (4, 12)},
+        {"Dense_0.kernel": (4, 24)},
+        {"Dense_1.kernel": (12, 4)},
+    ),
+    "a stack as deep as it is wide": (blocks(4, norm__weight=(4,)), {"norm.scale": (4, 4)}, {}),
+}
+
+
+@pytest.mark.parametrize("case", UNSEEN)
+def test_what_only_a_convention_suggests_is_in_doubt(case):
+    source, unsure, sure = UNSEEN[case]
+    port = ck.infer(structs(source), structs(unsure | sure))
+    assert (doubted(port), port.missing) == (set(unsure), [])
+
+
+def test_a_score_finds_one_order_for_every_attention():
+    source, target = {}, {}
+    for seed, module in enumerate(["enc.{}.attn", "dec.{}.attn", "dec.{}.cross_attn"] * 2):
+        module = module.format(seed // 3)
+        for number, (part, x) in enumerate(weights(dict.fromkeys("kvqo", (6, 4)), seed).items()):
+            source[f"{module}.{part}.weight"] = x
+            target[f"{module}.Dense_{number}.kernel"] = x.T
+    port = ck.infer(source, structs(target), lambda x: bool(tk.diff(jax.device_get(x), target)))
     assert port.doubts == []
     assert_ports(source, port, target)
 
@@ -186,6 +316,12 @@ def test_blocks_that_are_numbered_backwards_are_in_doubt():
     source = weights({f"up.{n}.fc.weight": (width, 2) for n, width in enumerate(widths)})
     target = {f"Stage_{3 - n}.fc.kernel": source[f"up.{n}.fc.weight"].T for n in range(4)}
     assert doubted(ck.infer(source, structs(target))) == {f"Stage_{n}.fc.kernel" for n in (1, 2)}
+
+
+@pytest.mark.parametrize("name", ["mobilenet:torchvision>timm", "convnext:linen>timm"])
+def test_stages_are_renumbered_once_and_not_for_each_layer(name):
+    pair = BY_NAME[name]
+    assert len(ck.infer(pair.source.shapes(), pair.target.shapes()).rules) < 30
 
 
 def test_the_number_of_rules_does_not_grow_with_depth():
