@@ -1,5 +1,6 @@
 """Checks that are settled while tracing are left out of the program, and no others are."""
 
+import functools
 import gc
 
 import jax
@@ -56,9 +57,20 @@ def test_what_is_settled_can_be_exported(name):
     np.testing.assert_allclose(exported.call(*leaves), total(X, Y), rtol=1e-5)
 
 
+@functools.cache
+def _register_for_export():
+    jax.export.register_pytree_node_serialization(
+        Ragged,
+        serialized_name="Ragged",
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: None,
+    )
+
+
 @pytest.mark.skipif(jax.__version_info__ <= (0, 4, 34), reason="it serialises no custom class")
-def test_an_exported_function_of_raggeds_can_be_stored():
+def test_a_program_can_register_ragged_and_store_an_export():
     require("flatbuffers")
+    _register_for_export()
     x = Ragged.from_rows([[[1.0, 2.0, 3.0], []], [[4.0, 5.0]]])
     stored = jax.export.export(jax.jit(lambda x: x[:, :, 1:]))(x).serialize()
     result = jax.export.deserialize(stored).call(x * 2)

@@ -133,7 +133,7 @@ class Fusion:
 
         `__eq__` can't raise that itself: `jit` compares unlike arguments as a matter of course.
         """
-        text = f"{len(self.structure.paths)} leaves in {len(self.buffers)} arrays"
+        text = f"fusion of {len(self.structure.paths)} leaves"
         left, right = (held() for held in getattr(_last_unequal, "pair", (type(None),) * 2))
         other = right if left is self else left if right is self else None
         return f"<{text}>" if other is None else f"<{text}, where {self._difference(other)}>"

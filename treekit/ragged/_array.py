@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -545,10 +544,3 @@ jax.tree_util.register_pytree_with_keys(
     lambda _, children: assemble(children),
     lambda ragged: (_children(ragged), None),
 )
-if hasattr(jax.export, "register_pytree_node_serialization"):  # JAX 0.4.34 has none.
-    jax.export.register_pytree_node_serialization(
-        Ragged,
-        serialized_name="treekit.ragged.Ragged",
-        serialize_auxdata=lambda _: b"",
-        deserialize_auxdata=lambda _: None,
-    )
