@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import difflib
+import functools
 import itertools
 import math
 import re
@@ -186,6 +187,7 @@ def generalise(pattern: Pattern) -> Iterator[Pattern]:
         yield _tidied(pattern._replace(source="".join(source), targets=("".join(target),)))
 
 
+@functools.lru_cache(maxsize=8192)
 def _tidied(pattern: Pattern) -> Pattern:
     """Its indices get their names in order, so that equal patterns are spelled alike."""
     free = [name for name in _VARIABLES if name not in pattern.steps.indices]

@@ -57,6 +57,10 @@ class _Candidate:
             return False
 
 
+# The ways to write one port share most of their patterns, and each compiles a regular expression.
+_candidate = functools.lru_cache(maxsize=2048)(_Candidate)
+
+
 def write_rules(links: Sequence[Link], sources: Sequence[str]) -> Rules:
     """Rules that make these links, and drop the other sources."""
     best = _written(passes(links, sources))
@@ -83,12 +87,16 @@ def _renumbered_first(links: Sequence[Link], sources: Sequence[str]) -> Iterator
     ours, theirs = _numbered(sources), _numbered({link.target.name: 0 for link in links})
     before = [rename(old, new) for old, new in ours.items()]
     after = [rename(new, old) for old, new in theirs.items()]
+    numbered = renamed(ours, theirs)
+    plain = passes(numbered, ours.values())
     if not all(map(_stays, before + after)):
-        yield [before, *passes(renamed(ours, theirs), ours.values()), after]
-    moved = _in_their_blocks(renamed(ours, theirs), ours.values())
-    if len(set(moved.values())) == len(moved) and any(old != new for old, new in moved.items()):
+        yield [before, *plain, after]
+    moved = _in_their_blocks(numbered, ours.values())
+    if len(set(moved.values())) == len(moved):
         middle = passes(renamed({k: moved[v] for k, v in ours.items()}, theirs), moved.values())
-        yield [before, [rename(old, new) for old, new in moved.items()], *middle, after]
+        counts = [sum(len(list(propose(moves))) for moves in each) for each in (middle, plain)]
+        if 3 * counts[0] < 2 * counts[1]:  # Choosing rules is slow, so only where it promises much.
+            yield [before, [rename(old, new) for old, new in moved.items()], *middle, after]
 
 
 def _in_their_blocks(links: Sequence[Link], sources: Iterable[str]) -> dict[str, str]:
@@ -181,8 +189,10 @@ def _patterns(proposals: Sequence[Proposal]) -> Iterable[Pattern]:
 
 def _choose(moves: Sequence[Move]) -> list[Pattern]:
     """Chooses on a sample of the names, and adds to it any name that the result gets wrong."""
+    if all(map(_stays, moves)):
+        return []
     proposals = list(propose(moves))
-    candidates = list(map(_Candidate, _patterns(proposals)))
+    candidates = list(map(_candidate, _patterns(proposals)))
     cases = _cases(moves)
     sampled = set()
     for _, covered in proposals:
