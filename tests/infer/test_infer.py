@@ -239,6 +239,31 @@ def test_a_score_finds_one_order_for_every_attention():
     assert_ports(source, port, target)
 
 
+def test_like_layers_go_with_their_neighbours():
+    source = weights(
+        {
+            f"{x}.{k}.weight": s
+            for x, n in [("a", 3), ("b", 5)]
+            for k, s in enumerate([(4, n), (4, 4)])
+        }
+    )
+    target = {
+        f"{ours}.{k}.kernel": source[f"{theirs}.{k}.weight"].T
+        for theirs, ours in ["ay", "bx"]
+        for k in (0, 1)
+    }
+    assert_ports(source, ck.infer(source, structs(target)), target)
+
+
+def test_an_lstms_gates_are_found_by_their_letters():
+    source = weights({"weight_ih": (20, 5), "weight_hh": (20, 5), "head.weight": (3, 5)})
+    target = {"head.kernel": source["head.weight"].T}
+    for side in "ih":
+        parts = np.split(source[f"weight_{side}h"].T, 4, axis=1)
+        target |= {f"cell.{side}{gate}.kernel": part for gate, part in zip("ifgo", parts)}
+    assert_ports(source, ck.infer(source, structs(target)), target)
+
+
 def test_the_same_model_needs_no_rules(tmp_path):
     model = BY_NAME["gpt:opt>equinox"].target
     port = ck.infer(model.shapes(), model.shapes())

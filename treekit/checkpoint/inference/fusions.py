@@ -12,6 +12,7 @@ from typing import NamedTuple
 from treekit.checkpoint.inference.layers import Layer, named_parts
 from treekit.checkpoint.inference.pieces import Cut, Piece
 from treekit.checkpoint.inference.stacks import Sizes
+from treekit.checkpoint.inference.words import RECURRENT
 
 _MAX_SIZES = 40  # Models with more sizes unaccounted for have little to do with each other.
 
@@ -197,7 +198,8 @@ def _fusion(
     labels = named_parts(first)
     if not (is_named := len(labels) == len(shares)):
         pair = ("k", "v") if "attn" in first.words else ("gate", "up")
-        labels = {2: pair, 3: ("q", "k", "v")}.get(len(shares), ("i", "f", "g", "o"))
+        three = ("gate_r", "gate_z", "gate_n") if first.words & RECURRENT else ("q", "k", "v")
+        labels = {2: pair, 3: three}.get(len(shares), ("gate_i", "gate_f", "gate_g", "gate_o"))
     fusion = Fusion({}, labels, cuttings, rivals)
     for whole in family:
         fusion.parts[whole] = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from treekit.checkpoint.inference.layouts import Reading
 from treekit.checkpoint.inference.words import PLACES, Words, words
 
 Pair = tuple[Layer, Layer]
+Landmarks = tuple[dict[Segments, set[int]], dict[Segments, set[int]]]
+Key = TypeVar("Key", bound=Hashable)
 IMPOSSIBLE = 1e6
 _MAX_ONE_BY_ONE = 1200  # Past this, whole families are paired first.
 _UNUSUAL = 1.5
@@ -81,17 +84,48 @@ def pair(
     key: Callable[[int, Layer], Hashable] = lambda side, layer: None,
 ) -> list[Pair]:
     """The likeliest pairs, among layers that have one size and one `key`."""
-    return [found for group in classes(source, target, key) for found in _pair_class(*group)]
+    groups = list(classes(source, target, key))
+    landmarks = _landmarks([found for group in groups for found in _certain(*group)])
+    return [found for group in groups for found in _pair_class(*group, landmarks)]
 
 
-def _pair_class(source: list[Layer], target: list[Layer]) -> list[Pair]:
+def _certain(source: list[Layer], target: list[Layer]) -> list[Pair]:
+    """The layers that fit each other and nothing else."""
+    if len(source) + len(target) > _MAX_ONE_BY_ONE:
+        return []
+    fits = _table([[layer.form for layer in layers] for layers in (source, target)], misfit) < 1
+    fits &= np.outer(fits.sum(1) == 1, fits.sum(0) == 1)
+    return [(source[row], target[column]) for row, column in np.argwhere(fits)]
+
+
+def _landmarks(certain: Sequence[Pair]) -> Landmarks:
+    """Which of these pairs each module of each model has a layer of."""
+    found: Landmarks = ({}, {})
+    for number, both in enumerate(certain):
+        for modules, layer in zip(found, both):
+            for end in range(1, len(layer.path)):
+                modules.setdefault(layer.path[:end], set()).add(number)
+    return found
+
+
+def _are_neighbours(layers: list[list[Layer]], landmarks: Landmarks) -> HostArray:
+    """Whether each two layers' nearest landmarks have one in common."""
+    nearest = [
+        [next((x.path[:k] for k in range(len(x.path), 0, -1) if x.path[:k] in on), ()) for x in xs]
+        for xs, on in zip(layers, landmarks)
+    ]
+    ours, theirs = landmarks
+    return _table(nearest, lambda a, b: bool(a and b) and not ours[a].isdisjoint(theirs[b]))
+
+
+def _pair_class(source: list[Layer], target: list[Layer], landmarks: Landmarks) -> list[Pair]:
     pairs: list[Pair] = []
     for unit in (_alone, _by_family, _by_path, _alone):
         ours, theirs = unit(source), unit(target)
         if unit is _by_path:
             pairs += [(ours[k][0], theirs[k][0]) for k in ours if k in theirs]
         elif ours and theirs and max(len(ours), len(theirs)) <= _MAX_ONE_BY_ONE:
-            pairs += _assign(list(ours.values()), list(theirs.values()))
+            pairs += _assign(list(ours.values()), list(theirs.values()), landmarks)
             if unit is _alone:
                 return pairs
         taken = {layer for found in pairs for layer in found}
@@ -113,13 +147,16 @@ _by_family = functools.partial(_grouped, key=lambda layer: (layer.family, layer.
 _by_path = functools.partial(_grouped, key=lambda layer: (layer.path, layer.form))
 
 
-def _assign(source: list[list[Layer]], target: list[list[Layer]]) -> list[Pair]:
+def _assign(
+    source: list[list[Layer]], target: list[list[Layer]], landmarks: Landmarks
+) -> list[Pair]:
     """Each unit is a layer, or a family whose members are paired in order."""
     from scipy.optimize import linear_sum_assignment  # Slow to import.
 
     firsts = [[unit[0] for unit in units] for units in (source, target)]
-    cost = _misfits(firsts)
+    cost = _table([[layer.form for layer in layers] for layers in firsts], misfit)
     cost -= _overlap(firsts, evidence) + 0.15 * _overlap(firsts, _hints)
+    cost -= 0.4 * _are_neighbours(firsts, landmarks)
 
     # Layers that are in as many blocks as each other are likelier to be partners.
     cost -= 0.8 * np.equal.outer(*map(_repeats, firsts))
@@ -144,10 +181,11 @@ def _repeats(layers: Sequence[Layer]) -> list[int]:
     return [(blocks if "#" in "".join(x.skeleton[:-1]) else runs)[x.skeleton] for x in layers]
 
 
-def _misfits(layers: list[list[Layer]]) -> HostArray:
-    keys: list[dict[Form, int]] = [{}, {}]
-    places = [[seen.setdefault(x.form, len(seen)) for x in xs] for seen, xs in zip(keys, layers)]
-    table = np.array([[misfit(a, b) for b in keys[1]] for a in keys[0]])
+def _table(sides: list[list[Key]], value: Callable[[Key, Key], float]) -> HostArray:
+    """`value` for each two, worked out once for those that are equal."""
+    keys: list[dict[Key, int]] = [{}, {}]
+    places = [[seen.setdefault(x, len(seen)) for x in xs] for seen, xs in zip(keys, sides)]
+    table = np.array([[value(a, b) for b in keys[1]] for a in keys[0]], float)
     return table[np.ix_(*places)]
 
 

@@ -22,6 +22,7 @@ _PHRASES = {
     r"\btoken type\b": "type",
     r"\b(cls|class) (token|embedding)\b": "cls",
     r"\bh to h\b": "",
+    r"^(?!in$)([ih])([ifgorzn])$": r"\1h gate_\2",  # A recurrent cell's, such as Flax's `hf`.
 }
 _SYNONYMS = {
     "q": "query queries wq",
