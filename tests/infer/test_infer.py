@@ -539,6 +539,14 @@ def test_odd_leaves():
     assert len(ck.infer(np.ones((2, 3)), {"a": np.zeros((3, 2))}).rules) == 1
 
 
+@pytest.mark.parametrize("shape", [(0, 2), (2, 0), (0, 1, 2)])
+def test_empty_tensors_are_ported(shape):
+    source = weights({"qkv.weight": shape, "conv.weight": (4, 2, 3, 3)})
+    target = {"qkv.kernel": source["qkv.weight"].T}
+    target["conv.kernel"] = source["conv.weight"].transpose(2, 3, 1, 0)
+    assert_ports(source, ck.infer(source, structs(target)), target)
+
+
 def test_the_command(tmp_path, capsys):
     source = weights({"fc1.weight": (4, 3), "fc2.weight": (4, 3)})
     same = {"b.kernel": source["fc1.weight"].T, "a.kernel": source["fc2.weight"].T}

@@ -149,6 +149,9 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
         if not (kind == "float" or is_quantised) or is_mask or vocabulary.BUFFER.search(text):
             alone.append(Layer((*module, own), {"weight": piece}, "", f"{kind} {own}"))
             continue
+        if 0 in shape:  # It has no numbers to get wrong.
+            alone.append(Layer((*module, own), {"weight": piece}, "", "empty"))
+            continue
         rest, leaf = _role_in(own)
         path, role = (*module, *rest), vocabulary.ROLES.get(leaf, "weight")
         if (layer := layers.get(path)) is None:

@@ -147,6 +147,7 @@ def _interleaved(families: list[list[Pair]], heads: Sequence[int]) -> Iterator[Q
         for side, layer in enumerate(firsts[parts, width]):
             _, count, *last = (*layer.main.shape, 0)
             is_headed = len(last) == 2 and count != len(parts) and last[0] % len(parts) == 0
+            is_headed = is_headed and width % (count * len(parts)) == 0
             if is_headed and firsts[parts, width][1 - side].rank == 2:
                 a, b = (count, len(parts))[:: -1 if side else 1]
                 shuffles = dict.fromkeys(targets, Shuffle(a, b, width // (a * b)))

@@ -40,6 +40,9 @@ def unstack(source: list[Layer], target: list[Layer]) -> None:
 
 
 def take_apart(layers: list[Layer], stacks: Stacks) -> None:
+    # The layers of one stack are all stacks themselves, or none is.
+    whole = {layer.main.name for layer in layers if layer not in stacks} if stacks else set()
+    stacks = {layer: axis for layer, axis in stacks.items() if layer.main.name not in whole}
     # The index goes where a list of blocks would have it: after the modules that hold only stacks.
     below: dict[Segments, list[int]] = collections.defaultdict(lambda: [0, 0])
     for layer in layers if stacks else ():
