@@ -186,3 +186,8 @@ def test_tensors_of_floats_are_inexact_arrays():
     assert last_keys(tk.select(tensors, tk.is_inexact_array)) == ["running_mean", "running_var"]
     with pytest.raises(tk.TreeError, match="this is a Tensor"):
         tk.stack([np.ones(2, np.float32), torch.ones(2)])
+
+
+def test_stack_says_how_to_reach_arrays_in_an_object():
+    with pytest.raises(tk.TreeError, match=r"(?s)^m: in tree 1, .*Make it a dataclass"):
+        tk.stack([{"m": types.SimpleNamespace(w=np.full(2, n))} for n in (1, 2)])

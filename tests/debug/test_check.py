@@ -445,3 +445,14 @@ def test_an_optimiser_or_a_linen_module_may_be_static(static):
     state = TrainState(0, apply_fn=None, params=X, tx=static, opt_state=None)
     assert tk.check(state) == []
     assert jax.jit(lambda state: state)(state).tx is static
+
+
+def test_an_equinox_module_without_static_fields_is_fit():
+    assert tk.check(eqx.nn.Dropout(0.5)) == []
+
+
+def test_an_nnx_model_is_fit_or_its_state_is():
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    remedies = [problem.remedy for problem in tk.check(model)]
+    assert remedies == ["Pass nnx.state(model) instead."] * jax.tree_util.all_leaves([model])
+    assert tk.check(nnx.state(model)) == []

@@ -173,13 +173,15 @@ def is_torch_module(value: object) -> bool:
     return _is_instance(value, "torch.nn", "Module")
 
 
-def arrays_remedy(holder: object) -> str:
-    """How to get at the arrays of an object that no registry opens."""
+def arrays_remedy(
+    holder: object, otherwise: str = "Make it a dataclass, or register its class with JAX."
+) -> str:
+    """How to get at the arrays of an object that is no pytree."""
     if is_torch_module(holder):
         return "Pass its state_dict() instead."
     if _is_from(type(holder), "flax.nnx."):
         return "Pass nnx.state(model) instead."
-    return "Make it a dataclass, or register its class with JAX."
+    return otherwise
 
 
 def torch_contents(module: Any) -> tuple[dict[str, object], dict[str, type]]:
@@ -188,7 +190,7 @@ def torch_contents(module: Any) -> tuple[dict[str, object], dict[str, type]]:
     return module.state_dict(keep_vars=True), {name: type(part) for name, part in inner}
 
 
-# What a picture leaves out
+# What `describe` leaves out
 
 _VARIABLE_DEFAULTS = {"eager_sharding": True, "hijax": False, "ref": False}
 

@@ -110,7 +110,8 @@ def _stack_column(
     if not types[0].is_array and not _is_number(types[0]):
         for number, leaf in enumerate(column):
             if not same_static(leaf, first):
-                faults.append(_in_tree(number, changed(path, "this", leaf, first, _FIRST)))
+                fault = reading_fault(leaf, path) if types[number].kind == "holder" else None
+                faults.append(_in_tree(number, fault or changed(path, "this", leaf, first, _FIRST)))
                 break
         return first
 

@@ -83,7 +83,7 @@ class JitSurvey(Survey):
             remedy = (
                 "Register the class with JAX if it holds arrays. If not, make it a static field."
             )
-            return f"JAX won't open this {name}, so jit refuses it.", remedy
+            return f"JAX won't open this {name}, so jit refuses it.", peers.arrays_remedy(value, remedy)
         what = f"the function {show_brief(value)}" if callable(value) else show_brief(value)
         return f"jit takes only arrays and numbers, and this is {what}.", _MAKE_STATIC
 
@@ -226,7 +226,7 @@ def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
         message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."
         yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
         return
-    if shell.kind != "namedtuple" and not node.static:
+    if not (shell.kind == "namedtuple" or node.static or peers.has_pytree_order(node.type)):
         yield from _unnamed_problems(path, name, shell.data, shell.reopen(node.value)[0].data)
     if reopened is None or type(twin) is not node.type:
         return  # a class may rebuild as another on purpose
