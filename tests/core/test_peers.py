@@ -54,8 +54,8 @@ def test_flax_structs_are_marked():
 
 
 def test_the_libraries_own_classes_keep_books():
-    assert all(map(peers.keeps_books, [nnx.Param, nnx.State, nnx.Linear, FrozenDict, Layer]))
-    assert not any(map(peers.keeps_books, [Keyed, Scaled]))
+    assert all(map(peers.has_library_state, [nnx.Param, nnx.State, nnx.Linear, FrozenDict, Layer]))
+    assert not any(map(peers.has_library_state, [Keyed, Scaled]))
 
 
 @pytest.mark.parametrize(("node", "children"), [(Layer(1, 9, 2), [1, 2]), (Scaled(1, 9), [1])])
@@ -111,14 +111,14 @@ def test_a_torch_module_gives_its_own_tensors_and_its_submodules():
     assert peers.tensor_obstacle(tensors["1.weight"])
 
 
-def test_what_the_libraries_put_on_every_node_is_noise():
+def test_what_the_libraries_put_on_every_node_is_boilerplate():
     param = nnx.state(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))["bias"]
     index = eqx.nn.StateIndex(jnp.ones(1))
-    assert all(peers.is_noise(param, *item) for item in next(tk.walk(param)).static.items())
-    assert peers.is_noise(index, "marker", index.marker)
-    assert not peers.is_noise(Scaled(1, 2), "marker", 2)
+    assert all(peers.is_boilerplate(param, *item) for item in next(tk.walk(param)).static.items())
+    assert peers.is_boilerplate(index, "marker", index.marker)
+    assert not peers.is_boilerplate(Scaled(1, 2), "marker", 2)
     module = next(tk.walk(nnx.Dropout(0.5)))
-    assert all(peers.is_nnx_ledger(key) for key in module.keys if key.startswith("_"))
+    assert all(peers.is_nnx_trace_state(key) for key in module.keys if key.startswith("_"))
 
 
 @pytest.mark.parametrize("format", ["safetensors", "eqx"])

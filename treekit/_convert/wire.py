@@ -1,4 +1,4 @@
-"""A `Codec`'s wire: its columns, their containers, and the way a tree gets on and off it."""
+"""A `Codec`'s wire format: a column for each array, in dicts and tuples; to it and back."""
 
 from __future__ import annotations
 

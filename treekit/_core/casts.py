@@ -29,7 +29,7 @@ from treekit._core.dtypes import (
     native_dtype,
     value_range,
 )
-from treekit._core.errors import Fault, LossNotice
+from treekit._core.errors import Fault, LossNotice, with_article
 from treekit._core.paths import Keys, show_value
 
 A = TypeVar("A", HostArray, jax.Array)
@@ -66,7 +66,7 @@ class Loss(NamedTuple):
 
     def notice(self, path: Keys | None, remedy: str) -> LossNotice:
         """It leaves the value out, so that Python shows the warning once in a loop."""
-        cause = f"a {self.source} value {_EFFECTS[self.kind]} {self.target}."
+        cause = f"{with_article(self.source)} value {_EFFECTS[self.kind]} {self.target}."
         return LossNotice(path, cause, remedy)
 
     def fault(self, path: Keys | None, remedy: str) -> Fault:
@@ -197,7 +197,7 @@ def _is_suspect(array: jax.Array, dtype: DType, exact: bool) -> jax.Array:
     suspect = ruined(array, dtype)
     if is_inexact(array.dtype) and is_inexact(dtype):
         for part in map(_widened, _parts(array)):
-            suspect |= _is_nonzero(part) if exact else _may_blur(part, dtype)
+            suspect |= _is_nonzero(part) if exact else _may_lose_digits(part, dtype)
     return suspect.any()
 
 
@@ -229,7 +229,7 @@ def _changes(
     if block.dtype.kind == "f" and not exact and value_range(dtype)[0] < 0:
         floor, ceiling = _safe_magnitudes(dtype)
         size = np.abs(block)
-        if size.max() < ceiling and not ((size < floor) & (size != 0)).any():
+        if size.max() < ceiling and (size.min() >= floor or not size[size < floor].any()):
             return
     yield "changed", ruined(block, dtype)
     for part in _parts(block):
@@ -274,7 +274,7 @@ def _safe_magnitudes(dtype: DType) -> tuple[float, float]:
     return max(new.smallest, _XLA_ZERO), min(value_range(dtype)[1], 2.0**new.significant_bits)
 
 
-def _may_blur(floats: jax.Array, dtype: DType) -> jax.Array:
+def _may_lose_digits(floats: jax.Array, dtype: DType) -> jax.Array:
     floor, ceiling = _safe_magnitudes(dtype)
     return jnp.logical_and(_is_nonzero(floats), (abs(floats) < floor) | (abs(floats) >= ceiling))
 

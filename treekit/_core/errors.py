@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 
 from treekit._core.paths import Keys, Path, printable, show_path, show_value
 
+MOST_HINTS = 5
+"""How many faults of one call get a `nearest` name, which takes a look at every name."""
+
 
 class Fault(NamedTuple):
     """One thing that is wrong. `path` is None where no node is to blame, as with a cut file."""
@@ -102,6 +105,10 @@ def name_clash(path: Keys, first: object, second: object, name: str) -> Fault:
         f"{show_value(first, 200)} and {show_value(second, 200)} would both be named {name!r}.",
         "Rename one of them.",
     )
+
+
+def with_article(noun: str) -> str:
+    return f"{'an' if noun[:1] in 'aeioAEIO' else 'a'} {noun}"
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

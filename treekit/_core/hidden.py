@@ -1,4 +1,4 @@
-"""What an object holds out of every registry's sight."""
+"""Attributes and arrays inside an object, which flattening doesn't reach."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ from treekit._core.dtypes import (
     native_dtype,
     number_dtype,
 )
-from treekit._core.errors import Fault, LossNotice
+from treekit._core.errors import Fault, LossNotice, with_article
 from treekit._core.hidden import attributes, holds_arrays, is_function
 from treekit._core.paths import Keys, show_value
 
@@ -309,5 +309,4 @@ def show_leaf(value: object) -> str:
     if is_shaped(value):
         found = leaf_type(value)
         return show_array(found.shape, found.dtype)
-    name = type(value).__name__
-    return "None" if value is None else f"{'an' if name[:1] in 'aeioAEIO' else 'a'} {name}"
+    return "None" if value is None else with_article(type(value).__name__)

@@ -7,10 +7,11 @@ on either side: a name finds a variable's array without it, and a bare array wit
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, nearest
+from treekit._core.errors import MOST_HINTS, Fault, nearest
 from treekit._core.leaves import show_leaf
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
 from treekit._core.nodes.structure import Structure
@@ -91,7 +92,11 @@ class Finder:
             found = found or [node]
         if len(found) == 1:
             return found[0]
-        self.faults.append(_ambiguous(parts, found) if found else _absent(parts, *furthest))
+        if found:
+            self.faults.append(_ambiguous(parts, found))
+        else:
+            names = self._indices_named(node)
+            self.faults.append(_absent(parts, node, used, names, len(self.faults) < MOST_HINTS))
         return None
 
     def unwrap(self, node: Node, path: PathLike) -> Node:
@@ -125,9 +130,10 @@ def _ambiguous(parts: Sequence[Key], found: list[Node]) -> Fault:
     return Fault(parts, f"this name fits {paths}.", "Give the path as a tuple.")
 
 
-def _absent(parts: Sequence[Key], node: Node, used: int) -> Fault:
+def _absent(
+    parts: Sequence[Key], node: Node, used: int, names: Collection[str], hint: bool
+) -> Fault:
     key, where = str(parts[used]), show_path(node.path)
-    names = [str(key) for key in node.keys]
     if key in node.static:
         return Fault(
             parts,
@@ -137,8 +143,9 @@ def _absent(parts: Sequence[Key], node: Node, used: int) -> Fault:
     if node.is_leaf:
         cause = f"{where} is a leaf, {show_leaf(node.value)}, with nothing beneath it."
     else:
-        listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
-        cause = f"{where} has no child {key!r}; it has {listed or 'none'}.{nearest(key, names)}"
+        listed = ", ".join(itertools.islice(names, 12)) + (", …" if len(names) > 12 else "")
+        cause = f"{where} has no child {key!r}; it has {listed or 'none'}."
+        cause += nearest(key, names) if hint else ""
     if "*" in key:
         return Fault(parts, cause, "A name is no pattern. For patterns, use select or update.")
     return Fault(parts, cause, "List the tree's names with to_flat(tree).")

@@ -53,7 +53,7 @@ def is_flax_struct(cls: type) -> bool:
     return "_flax_dataclass" in vars(cls)
 
 
-def keeps_books(cls: type) -> bool:
+def has_library_state(cls: type) -> bool:
     """Whether its private attributes are its library's own, which flattening drops on purpose."""
     return _is_from(cls, "flax.nnx.", "flax.core.", "equinox.", "jax.", "treekit.")
 
@@ -195,12 +195,12 @@ def torch_contents(module: Any) -> tuple[dict[str, object], dict[str, type]]:
 _VARIABLE_DEFAULTS = {"eager_sharding": True, "hijax": False, "ref": False}
 
 
-def is_nnx_ledger(key: object) -> bool:
+def is_nnx_trace_state(key: object) -> bool:
     """Whether it names the child, with no leaves, in which an NNX module notes its trace."""
     return type(key) is str and key == "_pytree__state"
 
 
-def is_noise(node: object, name: str, value: object) -> bool:
+def is_boilerplate(node: object, name: str, value: object) -> bool:
     """Whether a static field is one that its library puts on every node of its kind."""
     if name == "marker":
         return index_marker(node) is not None

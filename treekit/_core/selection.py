@@ -7,12 +7,12 @@ import contextlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, KeysView, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from treekit._core import peers
 from treekit._core.dtypes import PyTree, is_inexact
-from treekit._core.errors import Fault, LossNotice, nearest, raise_faults, tree_error
+from treekit._core.errors import MOST_HINTS, Fault, LossNotice, nearest, raise_faults, tree_error
 from treekit._core.leaves import is_shaped, leaf_type, show_leaf
 from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.walker import Node, walk_values
@@ -25,7 +25,6 @@ _Picker: TypeAlias = Callable[[list[Choice]], "Picked"]
 _GETS_A_NODE = (
     "A predicate gets a Node, not a leaf: write lambda node: node.is_leaf and f(node.value)."
 )
-_MOST_HINTS = 5  # each compares a name with all the others
 
 
 def is_inexact_array(node: Any) -> bool:
@@ -63,7 +62,7 @@ class Picked(NamedTuple):
         for number, choice in enumerate(self.idle):
             hint, remedy = "", "List the leaves' names with to_flat(tree)."
             if isinstance(choice, (str, Path)):
-                hint = self._hint(str(choice)) if number < _MOST_HINTS else ""
+                hint = self._hint(str(choice)) if number < MOST_HINTS else ""
             elif isinstance(choice, type):
                 remedy = "Pass a class that the tree has instances of."
             elif self._wants_values(choice):
@@ -126,31 +125,47 @@ def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool 
 
 
 def choices_in(where: object, picker: _Picker, prefer_patterns: bool) -> list[Choice]:
+    """A `where` as a flat list. `picker` is asked at most once, however many tuples it has."""
+    items = list(_items_in(where))
+    tuples = [item for item in items if type(item) is tuple]
+    readings: list[Choice] = [*map(Path, tuples), *{key for keys in tuples for key in keys}]
+    idle = set(picker(readings).idle) if tuples else set()
+    choices: list[Choice] = []
+    for item in items:
+        if type(item) is not tuple:
+            choices.append(item)
+        else:
+            choices += [Path(item)] if _is_path(item, idle, prefer_patterns) else item
+    return choices
+
+
+def _items_in(where: object) -> Iterator[Any]:
+    """Choices, and tuples of strings, which may be one path's keys or several patterns."""
     if isinstance(where, (str, Path)) or callable(where):
-        return [where]
-    if isinstance(where, tuple) and _is_path(where, picker, prefer_patterns):
-        return [Path(where)]
-    if isinstance(where, (list, tuple, set, frozenset, KeysView)):
-        return [choice for item in where for choice in choices_in(item, picker, prefer_patterns)]
-    raise tree_error(
-        None,
-        f"{show_value(where)} is not a pattern, a path, a class or a predicate.",
-        'Pass a pattern such as "**.kernel", a function of a Node, or a list of those.',
-    )
+        yield where
+    elif isinstance(where, tuple) and any(isinstance(key, int) for key in where):
+        yield Path(where)
+    elif isinstance(where, tuple) and len(where) > 1 and all(isinstance(k, str) for k in where):
+        yield tuple(where)
+    elif isinstance(where, (list, tuple, set, frozenset, KeysView)):
+        for item in where:
+            yield from _items_in(item)
+    else:
+        raise tree_error(
+            None,
+            f"{show_value(where)} is not a pattern, a path, a class or a predicate.",
+            'Pass a pattern such as "**.kernel", a function of a Node, or a list of those.',
+        )
 
 
-def _is_path(items: tuple[Any, ...], picker: _Picker, prefer_patterns: bool) -> bool:
-    """A tuple of strings may be one path's keys or several patterns. The tree tells which.
+def _is_path(items: tuple[str, ...], idle: set[Choice], prefer_patterns: bool) -> bool:
+    """The tree tells whether a tuple of strings is one path or several patterns.
 
     If both fit, it is an error; or, with `prefer_patterns`, it is patterns and a warning.
     """
-    if any(isinstance(item, int) for item in items):
-        return True
-    if len(items) < 2 or not all(isinstance(item, str) for item in items):
+    if items in idle or ".".join(items) in idle:  # among dotted names, a path is its name
         return False
-    if picker([Path(items)]).idle:
-        return False
-    if picker(list(items)).idle:
+    if not idle.isdisjoint(items):
         return True
     cause = f"{show_value(items)} fits both as one path and as {len(items)} patterns."
     remedy = "Write the path as a dotted name, or the patterns as a list."
@@ -195,7 +210,7 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
             ancestors.append((node, state, matches))
     if len(choices) > 1:
         for number, predicate in predicates:
-            with contextlib.suppress(Exception):  # it may lean on the others to go first
+            with contextlib.suppress(Exception):  # it may fail on nodes that the others pick
                 if number in used or _pick(tree, [predicate], registry).idle:
                     continue
             used.add(number)

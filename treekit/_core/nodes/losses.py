@@ -20,7 +20,7 @@ Purpose = Literal["rebuild", "export"]
 
 def spare_attributes(shell: Shell, node: object, children: Sequence[object]) -> dict[str, Any]:
     """The attributes of a node that are neither its children nor its static data."""
-    if not shell.may_drop_attributes or peers.keeps_books(shell.type):
+    if not shell.may_drop_attributes or peers.has_library_state(shell.type):
         return {}
     if not (found := attributes(node)):
         return {}

@@ -30,7 +30,7 @@ class UnsortableKeysError(Exception):
 
 
 class Registry(NamedTuple):
-    """The `registry=` that a user named, and how a feature departs from it."""
+    """The `registry=` that a user named, and a feature's exceptions to it."""
 
     name: str
     leaf_classes: tuple[type, ...] = ()

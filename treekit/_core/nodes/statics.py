@@ -148,7 +148,7 @@ def _is_plain_object(value: object) -> bool:
 
 
 def is_constant(leaf: object) -> bool:
-    """Whether a leaf is a function or an immutable value, so can't change behind our back."""
+    """Whether a leaf is a function or an immutable value, so can't be changed in place."""
     if callable(leaf):
         has_state = _is_plain_object(leaf) or (is_python_object(leaf) and holds_arrays(leaf))
         if hasattr(leaf, "__name__") or not has_state:

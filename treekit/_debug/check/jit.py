@@ -83,7 +83,9 @@ class JitSurvey(Survey):
             remedy = (
                 "Register the class with JAX if it holds arrays. If not, make it a static field."
             )
-            return f"JAX won't open this {name}, so jit refuses it.", peers.arrays_remedy(value, remedy)
+            return f"JAX won't open this {name}, so jit refuses it.", peers.arrays_remedy(
+                value, remedy
+            )
         what = f"the function {show_brief(value)}" if callable(value) else show_brief(value)
         return f"jit takes only arrays and numbers, and this is {what}.", _MAKE_STATIC
 

@@ -91,7 +91,7 @@ class DmTreeSurvey(Survey):
 
 
 class ReverbSurvey(Survey):
-    """The measure is a step written to a table that has its signature, and sampled again."""
+    """It judges a step that is written to a table with its signature, and sampled again."""
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()

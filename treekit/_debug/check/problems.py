@@ -1,4 +1,4 @@
-"""`Problem`, and the survey of a tree that every target's checks share."""
+"""`Problem`, and the walk over a tree that every target's checks share."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ def check(
     task: jit takes only arrays and numbers, and this is 'reach'.
       Make it a static field or a static argument, or use eqx.filter_jit.
 
-    The list is empty if the tree is fit. `target` is "jit", "reverb" or "dm-tree". Nothing is
+    The list is empty if there is no problem. `target` is "jit", "reverb" or "dm-tree". Nothing is
     compiled, and reverb need not be installed.
     """
     if not isinstance(target, str) or target not in _SURVEYS:

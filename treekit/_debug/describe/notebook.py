@@ -1,4 +1,4 @@
-"""The picture as folding HTML, with no script and nothing to fetch."""
+"""A description as folding HTML, with no script and nothing to fetch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The picture's rows: like children folded into one, and every figure put into words."""
+"""The rows of a description: like children folded into one, and every figure put into words."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the picture says of each node, before any are folded together."""
+"""What `describe` says of each node, before any are folded together."""
 
 from __future__ import annotations
 
@@ -97,9 +97,9 @@ class Profiler:
     def _with_likeness(self, profile: Profile, cls: type | None = None) -> Profile:
         stats = profile.stats
         # A layer with a NaN in it must stand out from its neighbours.
-        health = stats and (bool(stats.nans), bool(stats.infinities))
+        non_finite = stats and (bool(stats.nans), bool(stats.infinities))
         below = tuple(profile.keys), tuple(child.likeness for child in profile.children)
-        key = cls, profile.title, profile.notes, profile.marks, profile.place, health, below
+        key = cls, profile.title, profile.notes, profile.marks, profile.place, non_finite, below
         # Notes are cut short, so two that read alike may still differ.
         known = self._likenesses.setdefault((key, profile.size), collections.deque(maxlen=8))
         for noted, likeness in known:
@@ -134,8 +134,8 @@ class Profiler:
         text = wording.show_brief(value)
         if callable(value) and not isinstance(value, type) and text.isidentifier():
             title = "function"
-        is_default = wording.has_default_repr(value) and title != "function"
-        return Profile(title, () if is_default else (text,), noted=value)
+        says_no_more = text in (title, f"<{title}>", f"{title}(…)")
+        return Profile(title, () if says_no_more else (text,), noted=value)
 
     def _array(self, value: Shaped, array: LeafType) -> Profile:
         if array not in self._titles:
@@ -173,7 +173,9 @@ class Profiler:
             profile = self._nested(dict(zip(shell.keys, children)), {"": title})
             profile.notes = ("(nested at the dots)", *notes)
         else:
-            shown = [pair for pair in zip(shell.keys, children) if not peers.is_nnx_ledger(pair[0])]
+            shown = [
+                pair for pair in zip(shell.keys, children) if not peers.is_nnx_trace_state(pair[0])
+            ]
             profile = self._branch(
                 title, [key_text(key) for key, _ in shown], [c for _, c in shown]
             )
@@ -252,7 +254,9 @@ def _static_to_show(node: Node) -> dict[str, object]:
     if not static and node.kind == "custom" and not (data is None or same_static(data, ())):
         return {"static": data}
     return {
-        name: value for name, value in static.items() if not peers.is_noise(node.value, name, value)
+        name: value
+        for name, value in static.items()
+        if not peers.is_boilerplate(node.value, name, value)
     }
 
 

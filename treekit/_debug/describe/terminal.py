@@ -1,4 +1,4 @@
-"""The picture as lines of text."""
+"""A description as lines of text."""
 
 from __future__ import annotations
 

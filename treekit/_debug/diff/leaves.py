@@ -141,7 +141,7 @@ class LeafComparer:
     def _compare_arrays(
         self, path: Place, left: Shaped, right: Shaped, a: LeafType, b: LeafType, is_converted: bool
     ) -> None:
-        """With `is_converted`, a change of type is on record, and its rounding is not news."""
+        """With `is_converted`, a change of type was reported, so its rounding is not."""
         if "value" in self.ignore or is_valueless(left, a) or is_valueless(right, b):
             return
         for leaf, found in ((left, a), (right, b)):
@@ -252,7 +252,7 @@ def _are_plainly_equal(left: Shaped, right: Shaped) -> bool:
 
 
 def _is_function(leaf: object) -> bool:
-    """That `relu` and `tanh` are of two classes is JAX's business, and no news to a user."""
+    """`relu` and `tanh` are of two classes, but should differ in value and not in type."""
     return callable(leaf) and wording.name_of(leaf) is not None
 
 

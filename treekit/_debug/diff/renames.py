@@ -55,7 +55,7 @@ def find_renames(
     groups: dict[Hashable, tuple[list[_Orphan], list[_Orphan]]] = {}
     for side, orphans in enumerate(sides):
         for orphan in orphans:
-            groups.setdefault(_build(trees[side], orphan.node), ([], []))[side].append(orphan)
+            groups.setdefault(_leaf_shapes(trees[side], orphan.node), ([], []))[side].append(orphan)
     renames: dict[int, int] = {}
     for olds, news in groups.values():
         renames |= _pair_names(olds, news, cutoff=0.6)
@@ -65,7 +65,7 @@ def find_renames(
     return renames | _pair_names(*_unpaired(sides[0], sides[1], renames), cutoff=0.8)
 
 
-def _build(tree: Tree, node: Node) -> tuple[object, ...]:
+def _leaf_shapes(tree: Tree, node: Node) -> tuple[object, ...]:
     """What a subtree keeps when it is renamed, even if it is trained too."""
     leaves = (leaf.value for leaf in tree.leaves(node))
     return tuple(array.shape if (array := array_type(leaf)) else type(leaf) for leaf in leaves)

@@ -33,10 +33,10 @@ class Skips:
     @classmethod
     def of(cls, skip: Selector | None, trees: Sequence[Tree]) -> Skips | None:
         def picker(choices: list[Choice]) -> Picked:
-            paths = [node.path for tree in trees for node in tree.nodes]
-            return Picked(
-                [], [], [x for x in choices if not any(map(cls([x], trees).covers, paths))]
-            )
+            paths = {node.path for tree in trees for node in tree.nodes}
+            patterns = cls(choices, ())._patterns
+            used = {choices[i] for path in paths for i in patterns.matches(str(path))} | paths
+            return Picked([], [], [choice for choice in choices if choice not in used])
 
         choices = [] if skip is None else choices_in(skip, picker, False)
         return cls(choices, trees) if choices else None

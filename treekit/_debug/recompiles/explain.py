@@ -124,7 +124,7 @@ class _Explained:
         return result
 
     def _note_compile(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        """Take down the arguments now: once the function has run, NNX has updated them."""
+        """Record the arguments now: once the function has run, NNX has updated them."""
         thread = threading.get_ident()
         if thread not in self._compiling:
             self._compiling[thread] = "flattening them compiles"  # and so would come back here

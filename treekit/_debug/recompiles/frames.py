@@ -25,7 +25,7 @@ from treekit._debug.recompiles.calls import Signature
 from treekit._debug.wording import name_of
 
 Function = Callable[..., object]
-_PLUMBING = ("jax", "treekit", "contextlib", *peers.JIT_PACKAGES)
+_LIBRARIES = ("jax", "treekit", "contextlib", *peers.JIT_PACKAGES)
 _JIT_OPTIONS = (
     "static_argnums",
     "static_argnames",
@@ -58,8 +58,8 @@ def module_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _is_plumbing(frame: types.FrameType) -> bool:
-    return module_of(frame).partition(".")[0] in _PLUMBING
+def _is_in_library(frame: types.FrameType) -> bool:
+    return module_of(frame).partition(".")[0] in _LIBRARIES
 
 
 def _is_jax(frame: types.FrameType) -> bool:
@@ -75,7 +75,7 @@ def _is_miss(frame: types.FrameType) -> bool:
 def find_call(start: types.FrameType | None) -> JitCall | None:
     """The call that a compile is for. None for `lower`, and for JAX's own operations."""
     frames = list(frames_above(start))
-    caller = next(itertools.filterfalse(_is_plumbing, frames), frames[-1])
+    caller = next(itertools.filterfalse(_is_in_library, frames), frames[-1])
     in_jax = list(itertools.takewhile(_is_jax, frames))
     miss = next(filter(_is_miss, in_jax), None)
     if miss is None:
@@ -93,7 +93,7 @@ def find_call(start: types.FrameType | None) -> JitCall | None:
     if peers.wraps_jit(direct):
         call = _wrapped_call(call, above)
     package = origin(call.signature.function).package
-    if package == "treekit" or (package == "jax" and direct.partition(".")[0] in _PLUMBING):
+    if package == "treekit" or (package == "jax" and direct.partition(".")[0] in _LIBRARIES):
         return None
     return call
 
@@ -101,7 +101,7 @@ def find_call(start: types.FrameType | None) -> JitCall | None:
 def _wrapped_call(call: JitCall, above: list[types.FrameType]) -> JitCall:
     """`eqx.filter_jit` and `nnx.jit` give `jax.jit` another function, and other arguments."""
     library = module_of(above[0])
-    for frame in itertools.takewhile(_is_plumbing, above):
+    for frame in itertools.takewhile(_is_in_library, above):
         names = frame.f_locals
         is_entry = module_of(frame) == library and frame.f_code.co_name == "__call__"
         if is_entry and hasattr(names.get("self"), "lower"):

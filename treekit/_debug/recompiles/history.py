@@ -1,4 +1,4 @@
-"""The calls that one function was compiled for, and the warning that another one earns."""
+"""`RecompileWarning`, and its message: how a call differs from those that compiled before."""
 
 from __future__ import annotations
 
