@@ -47,6 +47,8 @@ def test_only_numbered_siblings_change_places():
         ([f"h.{n}.w" for n in (0, 1, 2, 5, 7, 8, 9)], ["h.{0 … 2, 5, 7 … 9}.w"]),
         ([f"h.{n}" for n in range(0, 48, 2)], ["h.{0, 2 … 46}"]),
         ([f"h.{n}.e.{e}.w" for n in range(4) for e in range(8)], ["h.{0 … 3}.e.{0 … 7}.w"]),
+        ([f"b{n}/c{m}" for n in range(12) for m in (1, 2)], ["b0/c1 … b11/c1", "b0/c2 … b11/c2"]),
+        ([f"v2_layer{n}" for n in range(12)], ["v2_layer0 … v2_layer11"]),
         (["b", "a", ""], ["b", "a", ""]),
         (["a.1", "a.01", "a.001"], ["a.{001, 01, 1}"]),
         ([], []),

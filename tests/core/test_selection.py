@@ -78,13 +78,29 @@ def test_a_variables_value_is_optional_on_both_sides():
     assert list(tk.select({"a": 1, "b": {"value": 2}}, "**.value")) == [("b", "value")]
 
 
-def test_literal_names_take_work_in_proportion_to_their_number():
+def count_of_refused(tree, names):
+    with pytest.raises(tk.TreeError) as caught:
+        tk.replace(tree, {f"x{name}": 0 for name in names})
+    return str(caught.value).count("has no child")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda tree, names: len(tk.select(tree, names)),
+        lambda tree, names: len(tk.select(tree, [tuple(name.split(".")) for name in names])),
+        lambda tree, names: len(tree) - len(tk.diff(tree, {}, skip=[(n, "w") for n in tree])),
+        count_of_refused,
+    ],
+    ids=["names", "tuples", "skipped tuples", "wrong names"],
+)
+def test_literal_names_take_work_in_proportion_to_their_number(use):
     def calls(count):
         tree = {f"layer{i}": {"w": i} for i in range(count)}
         names, events = [f"layer{i}.w" for i in range(count)], []
         sys.setprofile(lambda *event: events.append(None))
         try:
-            assert len(tk.select(tree, names)) == count
+            assert use(tree, names) == count
         finally:
             sys.setprofile(None)
         return len(events)

@@ -356,3 +356,13 @@ print(picture)
     assert "\x1b[" in shown[1]
     assert [re.sub(r"\x1b\[[\d;]*m", "", line) for line in shown[:2]] == shown[2:]
     assert done.stderr.decode().splitlines()[-2:] == shown[2:] == ["dict", "└─ a: int 1"]
+
+
+def test_keys_with_two_numbers_fold_along_the_longer_and_are_in_numeric_order():
+    def labels(blocks, convolutions):
+        keys = [f"b{n}_c{m}" for n in range(blocks) for m in range(convolutions)]
+        rows = str(tk.describe({key: [0] for key in keys}, depth=1)).splitlines()[1:]
+        return [row[3:].partition(":")[0] for row in rows]
+
+    assert labels(12, 2) == ["b0_c0 … b11_c0", "b0_c1 … b11_c1"]
+    assert labels(11, 12) == [f"b{n}_c0 … b{n}_c11" for n in range(11)]

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
-_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)", re.DOTALL)
 _Choices = tuple[tuple[str, ...], ...]  # for each segment of a name, what it may be
 
 
@@ -23,10 +22,23 @@ def natural_key(name: str) -> list[str | int]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(_NUMBER.split(name))]
 
 
-def family_of(segment: str) -> tuple[tuple[str, ...], int]:
-    """What is around a segment's last number, which its siblings share, and that number."""
-    match = _LAST_NUMBER.fullmatch(segment) if len(segment) <= 200 else None
-    return ((match[1], match[3]), int(match[2])) if match else ((segment,), 0)
+def families_of(segments: Iterable[str]) -> dict[str, tuple[tuple[str, ...], int]]:
+    """For each segment, the text around its number, which its siblings share, and that number.
+
+    Of several numbers, as in `block7_conv1`, it takes the one that varies most, or else the last.
+    """
+    found: dict[str, tuple[tuple[str, ...], int]] = {}
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
+    for segment in segments:
+        found[segment] = (segment,), 0
+        if len(segment) <= 200 and len(pieces := _NUMBER.split(segment)) > 1:
+            alike.setdefault(tuple(pieces[::2]), []).append(pieces)
+    for members in alike.values():
+        _, at = max((len(set(column)), i) for i, column in enumerate(zip(*members)) if i % 2)
+        for pieces in members:
+            around = "".join(pieces[:at]), "".join(pieces[at + 1 :])
+            found["".join(pieces)] = around, int(pieces[at])
+    return found
 
 
 def reading_order(names: Sequence[str]) -> list[int]:
@@ -75,11 +87,11 @@ def fold_names(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]
     for length, groups in by_length.items():
         # Groups that agree on all segments but one are merged.
         for at in reversed(range(length)):
-            if len({choices[at] for choices in groups}) == 1:
+            if len(families := families_of(choices[at][0] for choices in groups)) == 1:
                 continue
             merged: dict[object, list[_Choices]] = {}
             for choices in groups:
-                family = family_of(choices[at][0])[0] if only_numbers else None
+                family = families[choices[at][0]][0] if only_numbers else None
                 merged.setdefault((choices[:at], family, choices[at + 1 :]), []).append(choices)
             groups = {
                 (*alike[0][:at], tuple(one[at][0] for one in alike), *alike[0][at + 1 :]): [
@@ -100,8 +112,7 @@ def _label(choices: _Choices) -> str:
 
 def _show_choices(segments: Sequence[str]) -> str:
     families: dict[tuple[str, ...], list[tuple[int, str]]] = {}
-    for segment in segments:
-        family, number = family_of(segment)
+    for segment, (family, number) in families_of(segments).items():
         families.setdefault(family, []).append((number, segment))
     texts = []
     for members in families.values():

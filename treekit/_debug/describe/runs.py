@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Hashable, Iterator, Sequence
 
-from treekit._core.numbered import family_of, show_run
+from treekit._core.numbered import families_of, reading_order, show_run
 from treekit._core.paths import printable
 from treekit._debug.describe.profiles import Profile
 from treekit._debug.describe.stats import Stats
@@ -19,8 +19,10 @@ _FAR = 100  # times larger or smaller than its siblings' median
 def find_runs(keys: Sequence[str], children: Sequence[Profile]) -> Iterator[tuple[str, list[int]]]:
     """Each row's label, and the indices of the children in it."""
     families: dict[Hashable, list[tuple[int, int]]] = {}
-    for index, key in enumerate(keys):
-        family, number = family_of(key)
+    numbered = families_of(keys)
+    has_numbers = any(len(family) > 1 for family, _ in numbered.values())
+    for index in reading_order(keys) if has_numbers else range(len(keys)):
+        family, number = numbered[keys[index]]
         families.setdefault(family if len(family) > 1 else index, []).append((number, index))
     for members in families.values():
         for run in _split(sorted(members), children) if len(members) > 1 else [members]:
