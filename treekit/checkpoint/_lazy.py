@@ -208,7 +208,7 @@ def reinterpret(lazy: Lazy, shape: Shape, dtype: DType) -> Lazy:
 
 def join(parts: Sequence[Lazy], shape: Shape) -> Lazy:
     """Along the leading axis, which in C order is one part after another."""
-    is_stack = all((len(parts), *part.shape) == shape for part in parts)
+    is_stack = shape[:1] == (len(parts),) and {part.shape for part in parts} == {shape[1:]}
 
     def narrow(window: Window) -> Lazy:
         rows, *rest = window

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,9 +21,10 @@ from treekit.checkpoint.rules.rule import Rule, known_axes, settings
 from treekit.checkpoint.rules.steps import StepError
 from treekit.checkpoint.rules.templates import ANY_INDEX, BelowZero, Values
 
+T = TypeVar("T")
 Entries = Mapping[str, Entry]
 # The names that make one index of a stack: for each part of a concat, one for each source.
-_Layer = list[list[str]]
+_Layer = Sequence[Sequence[str]]
 
 
 class Match(NamedTuple):
@@ -39,6 +41,7 @@ class Applier:
         self.stack, self.unstack = listed(rule.stack), listed(rule.unstack)
         self._concat, self._split = parts(rule.concat), parts(rule.split)
         self._gathered = (*self.stack, *(rule.concat or ()))
+        self._free = [name for name in self.sources[0].variables if name not in self._gathered]
         self._scattered = (*self.unstack, *(rule.split or ()))
         self._dtype = None if rule.dtype is None else np.dtype(rule.dtype)
         self._computation = rule.compute and Computation(rule.compute, self._dtype, self.label)
@@ -55,7 +58,10 @@ class Applier:
 
     def free(self, match: Match) -> Values:
         """The placeholders that tell one group of names from another."""
-        return {name: text for name, text in match.values.items() if name not in self._gathered}
+        return {name: match.values[name] for name in self._free}
+
+    def group_of(self, match: Match) -> tuple[object, ...]:
+        return self, *map(match.values.get, self._free)
 
     def partners(self, match: Match) -> list[str]:
         """The names that a `compute` needs beside its first source; none for any other name."""
@@ -122,33 +128,31 @@ class Applier:
     def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, list[_Layer]]:
         """The lengths of the axes to stack, and the names at each index of them."""
         concat = self._concat.variable if self._concat else ""
-        found: dict[tuple[tuple[int, ...], str, int], str] = {}
+        found: dict[tuple[Any, ...], str] = {}  # By its indices, its part and its source.
         for name, (source, values, spelling) in group.items():
             if other := self.sources[source].other_match(spelling, values):
                 cause = f"the name is ambiguous: it fits with {_show(values)} and {_show(other)}"
                 raise StepError(cause, "Spell out more of the source.")
-            index = tuple(int(values[placeholder]) for placeholder in self.stack)
-            place = (index, values.get(concat, ""), source)
+            place = (*map(int, map(values.__getitem__, self.stack)), values.get(concat, ""), source)
             if found.setdefault(place, name) != name:
-                shown = ", ".join(map(str, index or values.values()))
+                shown = ", ".join(map(str, place[:-2] or values.values()))
                 raise StepError(f"{found[place]} and {name} both have the index {shown}")
         spans = [
-            range(self.indices(placeholder).start, 1 + max(index[axis] for index, _, _ in found))
-            for axis, placeholder in enumerate(self.stack)
+            range(self.indices(placeholder).start, 1 + max(indices))
+            for placeholder, indices in zip(self.stack, zip(*found))
         ]
         part_names = self._concat.names if self._concat else ("",)
         sources = range(len(self.sources))
-        places = ((i, part, s) for i in _product(spans) for part in part_names for s in sources)
-        absent = [
-            self.sources[s].fill({**free, **dict(zip(self.stack, map(str, i))), concat: part})
-            for i, part, s in itertools.islice((p for p in places if p not in found), 6)
-        ]
-        if absent:
-            raise self._missing(", ".join(absent[:5]) + (" and more" if absent[5:] else ""), group)
-        layers = [
-            [[found[i, part, s] for s in sources] for part in part_names] for i in _product(spans)
-        ]
-        return tuple(map(len, spans)), layers
+        # A name's index may be anything, and no more of a span than this is needed to find a gap.
+        places = itertools.product(*(s[: len(found) + 6] for s in spans), part_names, sources)
+        if absent := list(itertools.islice(itertools.filterfalse(found.__contains__, places), 6)):
+            names = [
+                self.sources[s].fill({**free, **dict(zip(self.stack, map(str, i))), concat: part})
+                for *i, part, s in absent
+            ]
+            raise self._missing(", ".join(names[:5]) + (" and more" if names[5:] else ""), group)
+        ordered = list(map(found.__getitem__, itertools.product(*spans, part_names, sources)))
+        return tuple(map(len, spans)), _in_runs(_in_runs(ordered, len(sources)), len(part_names))
 
     def _missing(self, names: str, group: Mapping[str, Match]) -> StepError:
         if not self._computation or self._gathered:
@@ -171,16 +175,9 @@ class Applier:
     ) -> Iterator[tuple[tuple[str, ...], Entry]]:
         """Each result, under its unstacked indices and its split name."""
         rule, name = self.rule, layer[0][0]
-        if self._computation:
-            inputs = {each: entries[each] for names in layer for each in names}
-        else:
-            inputs = {
-                names[0]: steps.merge_copies({n: entries[n] for n in names}) for names in layer
-            }
-        for index, row in self._rows(inputs):
-            entry = self._combine(layer, row)
+        for index, entry in self._combined(layer, entries):
             if rule.rearrange:
-                entry = self._rearrange(entry, rule.rearrange)
+                entry = self._rearrange(entry)
             if rule.take:
                 entry = steps.take(entry, rule.take)
             if rule.pad:
@@ -192,6 +189,18 @@ class Applier:
                     yield (*index, part), piece
             else:
                 yield index, entry
+
+    def _combined(self, layer: _Layer, entries: Entries) -> list[tuple[tuple[str, ...], Entry]]:
+        """The one tensor that a layer's names make, at each unstacked index."""
+        if len(self.sources) == 1 and not (self._concat or self._computation or self.unstack):
+            return [((), entries[layer[0][0]])]
+        if self._computation:
+            inputs = {each: entries[each] for names in layer for each in names}
+        else:
+            inputs = {
+                names[0]: steps.merge_copies({n: entries[n] for n in names}) for names in layer
+            }
+        return [(index, self._combine(layer, row)) for index, row in self._rows(inputs)]
 
     def _rows(self, inputs: Entries) -> Iterator[tuple[tuple[str, ...], Entries]]:
         """The inputs at each unstacked index."""
@@ -211,7 +220,7 @@ class Applier:
                 raise StepError(
                     cause, "Widen the range, or cut the axis with take in a pass before."
                 )
-        for index, row in zip(_product(spans), zip(*(rows for _, rows in cuts))):
+        for index, row in zip(itertools.product(*spans), zip(*(rows for _, rows in cuts))):
             yield tuple(map(str, index)), dict(zip(inputs, row))
 
     def _combine(self, layer: _Layer, row: Entries) -> Entry:
@@ -228,20 +237,18 @@ class Applier:
         sources = {key: joined(source) for source, key in enumerate(keys)}
         return self._computation.entry(sources, dict(zip(keys, layer[0])))
 
-    def _rearrange(self, entry: Entry, pattern: str) -> Entry:
+    @functools.cached_property
+    def _rearrange(self) -> Callable[[Entry], Entry]:
         try:
-            recipe = recipes.parse(pattern)
+            recipe = recipes.parse(str(self.rule.rearrange))
         except TreeError as error:
             cause, remedy = str(error).split("\n")
             raise StepError(f"rearrange: {cause.rstrip('.')}", remedy.strip()) from None
-        return steps.rearrange(entry, recipe, known_axes(self.rule, recipe))
+        return steps.rearranging(recipe, known_axes(self.rule, recipe))
 
 
-def _product(spans: Sequence[range]) -> Iterator[tuple[int, ...]]:
-    """`itertools.product` lists its inputs first, and a name's index may be anything."""
-    if not spans:
-        return iter([()])
-    return ((first, *rest) for first in spans[0] for rest in _product(spans[1:]))
+def _in_runs(items: Sequence[T], length: int) -> list[tuple[T, ...]]:
+    return list(zip(*[iter(items)] * length))
 
 
 def _show(values: Values) -> str:

@@ -152,8 +152,7 @@ class _Run:
                 self.moves.append(Move({name: self._checkpoint.entries[name]}, {}, None))
             elif winner:
                 applier, match = winner
-                key = (applier, frozenset(applier.free(match).items()))
-                groups.setdefault(key, (applier, {}))[1][name] = match
+                groups.setdefault(applier.group_of(match), (applier, {}))[1][name] = match
             else:
                 unmatched.append(name)
                 groups[name] = (None, {name: Match(0, {}, name)})

@@ -12,17 +12,30 @@ from treekit.checkpoint import _lazy
 from treekit.checkpoint._lazy import Array, Lazy, Shape, Window
 
 
+class _Transposed(Lazy):
+    """It has methods for closures, since a rule may transpose every tensor of a large model."""
+
+    __slots__ = ("_data", "_order")
+
+    def __init__(self, data: Lazy, order: Sequence[int]) -> None:
+        self._data, self._order, self.dtype, self.needs = data, order, data.dtype, data.needs
+        self.shape = tuple(map(data.shape.__getitem__, order))
+
+    def read(self) -> Array:
+        result = _lazy.allocate(self.shape, self.dtype)
+        result[...] = self._data.read().transpose(self._order)
+        return result
+
+    def blocks(self) -> Iterator[Array]:
+        return _lazy.slabs(self._data.read().transpose(self._order))
+
+    def narrow(self, window: Window) -> Lazy:
+        inner = [window[self._order.index(axis)] for axis in range(len(window))]
+        return _Transposed(self._data.window(inner), self._order)
+
+
 def transposed(data: Lazy, order: Sequence[int]) -> Lazy:
-    if list(order) == sorted(order):
-        return data
-
-    def narrow(window: Window) -> Lazy:
-        return transposed(data.window([window[order.index(a)] for a in range(len(order))]), order)
-
-    shape = tuple(data.shape[axis] for axis in order)
-    return _lazy.borrowed(
-        shape, data.dtype, lambda: data.read().transpose(order), narrow, data.needs
-    )
+    return data if list(order) == sorted(order) else _Transposed(data, order)
 
 
 def reshaped(data: Lazy, shape: Shape) -> Lazy:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from treekit._core import recipes
 from treekit._core.casts import cast_number
@@ -16,7 +15,7 @@ from treekit.checkpoint._entry import Entry, name_path, same_value
 from treekit.checkpoint._lazy import Array, Lazy, Shape
 from treekit.checkpoint.rules import arrays
 from treekit.checkpoint.rules.keys import Parts, selection
-from treekit.checkpoint.storage.files import MAX_AXES, MAX_ENTRIES
+from treekit.checkpoint.storage.files import MAX_AXES, MAX_ENTRIES, first_line
 
 _MAX_BYTES = 10**12
 _CHECK_THE_RULE = "Change the rule, or put a more specific one before it."
@@ -113,29 +112,39 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
             raise StepError(f"{step} expects {size} rows in {name}, which is {entry}")
     skip = 1 if sizes else 0
     first_name, first = next(iter(entries.items()))
+    wanted = (first.shape[skip:], first.dtype)
     for name, entry in entries.items():
-        if (entry.shape[skip:], entry.dtype) != (first.shape[skip:], first.dtype):
+        if (entry.shape[skip:], entry.dtype) != wanted:
             raise StepError(f"{step} can't join {first_name}, {first}, and {name}, {entry}")
     shape = (sum(sizes) if sizes else len(parts), *parts[0].shape[skip:])
     return _with_data(first, _lazy.join(parts, shape))
 
 
-def rearrange(entry: Entry, recipe: recipes.Recipe, axes: Mapping[str, int]) -> Entry:
-    if entry.form == "key":
-        raise StepError("PRNG keys can't be rearranged")
-    data = _data(entry, "rearrange")
-    try:
-        factors, order, shape = _rearrangement(recipe, data.shape, tuple(axes.items()))
-    except ValueError as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise StepError(f"rearrange {recipe.text!r} does not fit {entry}: {reason}") from None
-    check_size(max(factors, shape, key=len), data.dtype, "rearrange")
-    return Entry(arrays.reshaped(arrays.transposed(arrays.reshaped(data, factors), order), shape))
+def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
+    """Most of a model's tensors have one of a few shapes, so each shape is worked out once."""
+    plans: dict[tuple[Shape, DType], tuple[Shape, tuple[int, ...], Shape]] = {}
+
+    def rearrange(entry: Entry) -> Entry:
+        if entry.form == "key":
+            raise StepError("PRNG keys can't be rearranged")
+        data = _data(entry, "rearrange")
+        if not (plan := plans.get((data.shape, data.dtype))):
+            try:
+                plan = _rearrangement(recipe, data.shape, axes)
+            except ValueError as error:
+                cause = f"rearrange {recipe.text!r} does not fit {entry}: {first_line(error)}"
+                raise StepError(cause) from None
+            check_size(max(plan[0], plan[2], key=len), data.dtype, "rearrange")
+            plans[data.shape, data.dtype] = plan
+        factors, order, shape = plan
+        data = arrays.transposed(arrays.reshaped(data, factors), order)
+        return Entry(arrays.reshaped(data, shape))
+
+    return rearrange
 
 
-@functools.lru_cache(maxsize=256)
 def _rearrangement(
-    recipe: recipes.Recipe, shape: Shape, axes: tuple[tuple[str, int], ...]
+    recipe: recipes.Recipe, shape: Shape, axes: Mapping[str, int]
 ) -> tuple[Shape, tuple[int, ...], Shape]:
     """A recipe as a reshape, a transpose and another reshape."""
     recipe, sizes = recipe.spelled_out(len(shape)), dict(axes)

@@ -98,6 +98,11 @@ class Template:
         found = {slot: self.numbers(slot) for slot in self._groups}
         return {slot: numbers for slot, numbers in found.items() if numbers is not None}
 
+    @functools.cached_property
+    def _readings(self) -> list[tuple[str, range | None, Slot | None]]:
+        """For each group of the regex: its name, its numbers, and its slot if that has arithmetic."""
+        return [(s.name, self.numbers(s), s if s.has_arithmetic else None) for s in self._groups]
+
     def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...]) -> re.Pattern[str]:
         if (laziness, choices) not in self._regexes:
             listed = dict(zip(self._indices, choices))
@@ -138,13 +143,13 @@ class Template:
 
     def _values(self, texts: Iterable[str]) -> Values | None:
         values: Values = {}
-        for slot, text in zip(self._groups, texts):
-            if slot in self._indices:
-                if int(text) not in self._indices[slot]:
+        for (name, numbers, slot), text in zip(self._readings, texts):
+            if numbers is not None:
+                if int(text) not in numbers:
                     return None
-                if slot.has_arithmetic:
+                if slot:
                     text = str((int(text) - slot.offset) // slot.scale)
-            if values.setdefault(slot.name, text) != text:
+            if values.setdefault(name, text) != text:
                 return None
         return values
 
