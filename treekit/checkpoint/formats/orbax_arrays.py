@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -64,6 +65,13 @@ def copy(store: Store, window: Window, out: Array) -> Running:
     return running
 
 
+def _allocate(part: Part) -> Array:
+    """NumPy asks for huge pages from 4 MB on, and in a virtual machine those can stall a decode."""
+    if part.nbytes < 4 << 20:
+        return _lazy.allocate(part.shape, part.dtype)
+    return np.ndarray(part.shape, part.dtype, mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY))
+
+
 class Arrays:
     """`start` begins to read a part. `check` raises if the folder has been saved again."""
 
@@ -111,7 +119,7 @@ class Arrays:
                     self._started.pop(part, None)
 
     def _begin(self, part: Part) -> tuple[Array, Running]:
-        out = _lazy.allocate(part.shape, part.dtype)
+        out = _allocate(part)
         return out, self._start(part, out)
 
     def _read(self, part: Part) -> Array:
@@ -122,14 +130,17 @@ class Arrays:
                     is_started = part in self._started
                     out, running = self._started.pop(part) if is_started else self._begin(part)
                     self._read_ahead()
+                self._release(out.nbytes)  # While this thread would only wait.
                 running.result()
             finally:  # Without OCDBT, a new save's chunks have the same names as the old one's.
                 self._check()
-        self._untrimmed += out.nbytes
+        return out
+
+    def _release(self, nbytes: int) -> None:
+        self._untrimmed += nbytes
         if self._untrimmed >= 2 * self._room or not (self._expected or self._started):
             release_buffers(self._untrimmed)
             self._untrimmed = 0
-        return out
 
     def _read_ahead(self) -> None:
         free = self._room - sum(part.nbytes for part in self._started)
