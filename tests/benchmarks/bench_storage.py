@@ -102,7 +102,7 @@ def convert(port, copies):
         f"{written:.0f} MB written to disk, in {show_time(elapsed)}"
     )
     work = f"S3 to S3 convert of {copies * distilgpt2().stat().st_size / 1e9:.1f} GB"
-    report(work, figure, "300 MB, and no local copy", above < 300 and written < 1)
+    report(work, figure, "300 MB, and no local copy", peak < 300 and written < 1)
 
 
 def main():

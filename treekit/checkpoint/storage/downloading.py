@@ -50,6 +50,8 @@ class RemoteFile:
     def __init__(self, url: Url) -> None:
         self.url, self._stamp = url, url.stamp
         self.is_concurrent = url.store.is_concurrent
+        # The hub redirects each request, and limits how many a user makes.
+        self.has_costly_requests = url.protocol in ("http", "hf")
         if self._stamp is None:
             raise file_error(url, "no such file.", "Check the URL.", MissingFileError)
         if url.size is None:
@@ -108,7 +110,7 @@ class _Reader:
 
     @contextlib.contextmanager
     def expecting(self, requests: Sequence[Wanted], keeps: bool = False) -> Iterator[None]:
-        shared = _Shared(Prefetcher(requests), set())
+        shared = _Shared(Prefetcher(requests, keeps), set())
         token = _shared.set(shared)
         try:
             with _checking(shared.unchecked), contextlib.closing(shared.prefetcher):

@@ -11,14 +11,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-_CHUNK_BYTES = 16 << 20
-_AHEAD_BYTES = 64 << 20
+_CHUNK_BYTES = 4 << 20
+_AHEAD_BYTES = 20 << 20  # A client holds a reply twice over, so this costs about 50 MB.
 _SMALL_GAP = 512  # A request's own headers are longer than this.
 THREADS = 16
 
 
 class File(Protocol):
     is_concurrent: bool
+    has_costly_requests: bool
 
     def fetch(self, start: int, stop: int) -> bytes: ...
 
@@ -43,10 +44,17 @@ class _Chunk:
 
 
 class Prefetcher:
-    """Holds a bounded number of bytes. A wrong guess at what is wanted costs only time."""
+    """Holds a bounded number of bytes, and more for a reader that `keeps` what it reads.
 
-    def __init__(self, wanted: Iterable[Wanted]) -> None:
-        self._waiting = collections.deque(_chunks(wanted))
+    A wrong guess at what is wanted costs only time.
+    """
+
+    def __init__(self, wanted: Iterable[Wanted], keeps: bool = False) -> None:
+        ranges = dict.fromkeys(wanted)
+        is_costly = any(part.file.has_costly_requests for part in ranges)
+        self._chunk_bytes = _CHUNK_BYTES * (4 if is_costly else 2 if keeps else 1)
+        self._ahead_bytes = _AHEAD_BYTES * (4 if is_costly or keeps else 1)
+        self._waiting = collections.deque(_chunks(ranges, self._chunk_bytes))
         self._by_file: dict[File, list[_Chunk]] = {}
         for chunk in sorted(self._waiting, key=lambda chunk: chunk.start):
             self._by_file.setdefault(chunk.file, []).append(chunk)
@@ -64,7 +72,7 @@ class Prefetcher:
             if chunk := self._find(file, offset):
                 part = self._take(chunk, offset, len(buffer))
             else:
-                part = memoryview(file.fetch(offset, offset + min(len(buffer), _CHUNK_BYTES)))
+                part = memoryview(file.fetch(offset, offset + min(len(buffer), self._chunk_bytes)))
             # NumPy lets go of the GIL, so the requests go on meanwhile.
             np.frombuffer(buffer, np.uint8, len(part))[...] = np.frombuffer(part, np.uint8)
             buffer, offset = buffer[len(part) :], offset + len(part)
@@ -81,7 +89,7 @@ class Prefetcher:
             # Even past the bound, which a wrong guess may have used up.
             if chunk.continues and chunk.continues.unread > 0:
                 self._start(chunk.continues)
-            while self._waiting and self._held < _AHEAD_BYTES:
+            while self._waiting and self._held < self._ahead_bytes:
                 if (ahead := self._waiting.popleft()).unread > 0 and ahead.file.is_concurrent:
                     self._start(ahead)
         part = memoryview(data.result())[offset - chunk.start :][:size]
@@ -98,17 +106,17 @@ class Prefetcher:
         return chunk.data
 
 
-def _chunks(wanted: Iterable[Wanted]) -> Iterator[_Chunk]:
+def _chunks(wanted: Iterable[Wanted], limit: int) -> Iterator[_Chunk]:
     """Long ranges are cut, and short ones that are wanted at about the same time are joined."""
     batch: list[_Chunk] = []
-    room = _CHUNK_BYTES
-    for turn, (file, start, stop) in enumerate(dict.fromkeys(wanted)):
+    room = limit
+    for turn, (file, start, stop) in enumerate(wanted):
         previous = None
-        for begin in range(start, stop, _CHUNK_BYTES):
-            size = min(stop - begin, _CHUNK_BYTES)
+        for begin in range(start, stop, limit):
+            size = min(stop - begin, limit)
             if size > room:
                 yield from _joined(batch)
-                batch, room = [], _CHUNK_BYTES
+                batch, room = [], limit
             chunk = _Chunk(file, begin, begin + size, size, turn)
             if previous:
                 previous.continues = chunk

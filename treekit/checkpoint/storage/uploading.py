@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A folder holds this file from the first change to the last, and is refused while it does.
 UNFINISHED = "upload" + STAGING_SUFFIX
-_LEAST_PART_BYTES = 16 << 20
+_LEAST_PART_BYTES = 8 << 20
 
 
 class _Upload(io.BufferedIOBase):
