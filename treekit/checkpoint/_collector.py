@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Each entry is a few closures. Scanning them again and again costs more than making them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Each entry is a few objects. Scanning them again and again costs more than making them."""
+    if was_enabled := gc.isenabled():  # Else another thread may be about to turn it back on.
+        gc.disable()
     try:
         yield
     finally:

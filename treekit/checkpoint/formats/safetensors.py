@@ -12,6 +12,7 @@ import numpy as np
 
 from treekit._core.errors import tree_error
 from treekit.checkpoint import _lazy, _metadata
+from treekit.checkpoint._collector import collector_paused
 from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint._lazy import Lazy, Shape
 from treekit.checkpoint._spans import Span
@@ -49,6 +50,7 @@ _NUMPY_DTYPES = {code: np.dtype(name) for code, name in _DTYPES.items() if name 
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
+@collector_paused()
 def read(path: Location) -> Checkpoint:
     source = Source(path)
     with source.open() as file:

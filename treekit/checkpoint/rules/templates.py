@@ -100,7 +100,7 @@ class Template:
 
     @functools.cached_property
     def _readings(self) -> list[tuple[str, range | None, Slot | None]]:
-        """For each group of the regex: its name, its numbers, and its slot if that has arithmetic."""
+        """Each regex group's name, its numbers, and its slot if that has arithmetic."""
         return [(s.name, self.numbers(s), s if s.has_arithmetic else None) for s in self._groups]
 
     def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...]) -> re.Pattern[str]:
