@@ -15,7 +15,7 @@ import treekit as tk
 from tests.checkpoint.support import ramp
 from treekit import checkpoint as ck
 
-address, rank, folder = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
+address, rank, folder = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3], sys.argv[2])
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "own"))

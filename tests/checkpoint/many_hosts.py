@@ -1,4 +1,4 @@
-"""One process of several under jax.distributed: `python -m ... PORT INDEX FOLDER [URL OPTIONS]`.
+"""One of two processes of jax.distributed: `python -m ... ADDRESS INDEX FOLDER [URL OPTIONS]`.
 
 It prints the name of each scenario that it gets through.
 """
@@ -13,20 +13,19 @@ import warnings
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import tensorstore
+from jax.experimental.multihost_utils import sync_global_devices
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-PORT, INDEX, FOLDER = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
+import treekit as tk
+from treekit import checkpoint as ck
+
+ADDRESS, INDEX, FOLDER = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
-address = f"127.0.0.1:{PORT}"
-jax.distributed.initialize(address, 2, INDEX, coordinator_bind_address=address)
-
-import orbax.checkpoint as ocp  # noqa: E402
-import pytest  # noqa: E402
-import tensorstore  # noqa: E402
-from jax.experimental.multihost_utils import sync_global_devices  # noqa: E402
-from jax.sharding import Mesh, NamedSharding, PartitionSpec  # noqa: E402
-
-import treekit as tk  # noqa: E402
-from treekit import checkpoint as ck  # noqa: E402
+# After the imports: once one process reaches a collective, gloo waits only 30 s for the other.
+jax.distributed.initialize(ADDRESS, 2, INDEX, coordinator_bind_address=ADDRESS)
 
 WEIGHT = np.random.default_rng(0).random((512, 512), np.float32)
 ROWS = Mesh(np.array(jax.devices()), ("x",))
@@ -115,6 +114,7 @@ def failing_in(index, owner=None, name="", match="No space left"):
 
 def failures():
     listing = sorted(os.listdir(FOLDER))
+    sync_global_devices("listed")
     for index in (0, 1):
         with failing_in(index, match="odd: .*can't be stored"):
             ck.save(
@@ -169,6 +169,7 @@ warnings.filterwarnings("error", module="treekit|__main__")
 local = [round_trips, orbax_agrees, failures, values_that_differ, death]
 try:
     for scenario in [remote] if sys.argv[4:] else local:
+        sync_global_devices(scenario.__name__)  # The other may still be looking at the folder.
         scenario()
         print(scenario.__name__, flush=True)
 except BaseException:

@@ -1,5 +1,6 @@
 """Servers on localhost: a real S3 server, and web servers that count bytes and can misbehave."""
 
+import atexit
 import contextlib
 import dataclasses
 import http.client
@@ -7,11 +8,15 @@ import http.server
 import io
 import json
 import re
+import secrets
 import socket
 import subprocess
+import sys
 import threading
 import time
 import urllib.parse
+
+from tests.support import python_environment
 
 KEY, SECRET = "dummy-access-key", "dummy/secret+key"
 BUCKET = "models"
@@ -26,14 +31,44 @@ ENVIRONMENT = {
     "NO_GCE_CHECK": "true",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It would make gRPC calls of its own.
 }
+_CLAIMS = contextlib.ExitStack()
+atexit.register(_CLAIMS.close)
 
 
 def free_ports(count):
+    """Ports that stay free until a server takes them, however slowly it starts.
+
+    They lie below those that the system gives to clients. A UDP socket claims each one against
+    other test processes, for as long as this one lives.
+    """
+    ports = []
+    while len(ports) < count:
+        address = ("127.0.0.1", 20_000 + secrets.randbelow(12_000))
+        claim = _CLAIMS.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        with contextlib.suppress(OSError):
+            claim.bind(address)
+            socket.create_server(address).close()
+            ports.append(address[1])
+    return ports
+
+
+def run_two_hosts(module, folder, *arguments):
+    """What each of two processes of two devices prints. They get an address and an index first."""
+    [port], hosts = free_ports(1), []
     with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in sockets]
+        for index in (0, 1):
+            command = [sys.executable, "-m", module, f"127.0.0.1:{port}", index, *arguments]
+            host = subprocess.Popen(
+                list(map(str, command)),
+                env=python_environment(2, JAX_PLATFORMS="cpu"),
+                stdout=stack.enter_context((folder / f"{index}.out").open("w")),
+                stderr=stack.enter_context((folder / f"{index}.log").open("w")),
+            )
+            hosts.append(stack.enter_context(host))
+            stack.callback(host.kill)
+        codes = [host.wait(timeout=600) for host in hosts]
+    assert codes == [0, 0], "\n".join((folder / f"{n}.log").read_text()[-3000:] for n in (0, 1))
+    return [(folder / f"{index}.out").read_text() for index in (0, 1)]
 
 
 def s3_options(port, **changes):
@@ -41,17 +76,24 @@ def s3_options(port, **changes):
     return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint, **changes}
 
 
+def connect(port):
+    socket.create_connection(("127.0.0.1", port)).close()
+
+
 @contextlib.contextmanager
-def running(command, port, folder):
-    """A server's process, from when it listens on `port`."""
+def running(command, is_ready, folder):
+    """A server's process, from when `is_ready` stops raising `OSError`."""
     with (
         (folder / "log").open("wb") as log,
         subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
     ):
         try:
-            for _ in range(1200):
-                assert server.poll() is None, (folder / "log").read_text()[-2000:]
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            deadline = time.monotonic() + 300
+            while True:
+                is_starting = server.poll() is None and time.monotonic() < deadline
+                assert is_starting, (folder / "log").read_text()[-2000:]
+                with contextlib.suppress(OSError):
+                    is_ready()
                     break
                 time.sleep(0.1)
             yield
@@ -78,10 +120,14 @@ def seaweedfs(folder):
         *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.max=100"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
-    with running(command, ports["s3.port"], folder):
-        client = s3fs.S3FileSystem(**s3_options(ports["s3.port"]))
-        client.mkdir(BUCKET)
-        client.pipe_file(f"{BUCKET}/ready", bytes(10_000))  # It waits for the volume server.
+    client = s3fs.S3FileSystem(**s3_options(ports["s3.port"]))
+
+    def make_bucket():  # It listens before it has read its credentials, or has a volume.
+        connect(ports["s3.port"])
+        client.makedirs(BUCKET, exist_ok=True)
+        client.pipe_file(f"{BUCKET}/ready", bytes(10_000))
+
+    with running(command, make_bucket, folder):
         yield ports["s3.port"]
 
 
@@ -92,8 +138,6 @@ class Traffic:
     port: int = 0
     sent: int = 0
     requests: list = dataclasses.field(default_factory=list)
-    at_once: int = 0
-    most_at_once: int = 0
     delay: float = 0
     ignores_ranges: bool = False
     longest_reply: float = float("inf")  # It hangs up after this many bytes of a body.
@@ -116,13 +160,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def answer(self):
         traffic = self.server.traffic
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        with traffic.lock:
-            traffic.requests.append((self.command, self.path))
-            traffic.at_once += 1
-            traffic.most_at_once = max(traffic.most_at_once, traffic.at_once)
+        traffic.requests.append((self.command, self.path))
         time.sleep(traffic.delay)
-        with traffic.lock:
-            traffic.at_once -= 1
         if traffic.ignores_ranges:
             del self.headers["Range"]
         if status := traffic.before(self):

@@ -1,6 +1,10 @@
 """Trees, comparisons and hand-made files for the checkpoint tests."""
 
+import itertools
 import json
+import os
+import signal
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +80,27 @@ def refusal(function, *arguments, **options):
     with pytest.raises(tk.TreeError) as caught:
         function(*arguments, **options)
     return str(caught.value)
+
+
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def killed_at(step, events, function):
+    """Call `function` in a fork, killed at that step among audit `events`. False if it ends."""
+    if not (child := os.fork()):
+        left = itertools.count(step, -1)
+
+        def hook(event, _):
+            if event.startswith(events) and not next(left):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(hook)
+        function()
+        os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return bool(code)
 
 
 def write_safetensors(path, header, data=b""):

@@ -16,6 +16,7 @@ from tests.checkpoint.support import (
     assert_identical,
     convertible_suffix,
     every_suffix,
+    listing,
     ramp,
     refusal,
     write_shards,
@@ -27,14 +28,11 @@ from treekit.checkpoint.storage import atomic
 OLD, NEW = {"old": ramp(3)}, {"a": ramp(300_000), "b": ramp(5)}
 
 
-def listing(folder):
-    return sorted(path.name for path in folder.iterdir())
-
-
 # Forks a writer for each n, which is killed at the n-th file operation that Python audits.
 KILLER = """
-    import itertools, os, pathlib, signal, sys
+    import itertools, pathlib, sys
     import numpy as np
+    from tests.checkpoint.support import killed_at
     from treekit import checkpoint as ck
 
     old, new = {"old": np.ones(3)}, {"a": np.arange(300_000.0), "b": np.ones(5)}
@@ -42,21 +40,13 @@ KILLER = """
         ck.save(path, old)
         outcomes = []
         for n in itertools.count():
-            if not (child := os.fork()):
-                left = itertools.count(n, -1)
-                def hook(event, _):
-                    if event.startswith(("open", "os.", "shutil", "ctypes")) and not next(left):
-                        os.kill(os.getpid(), signal.SIGKILL)
-                sys.addaudithook(hook)
-                ck.save(path, new, overwrite=True)
-                os._exit(0)
-            status = os.waitpid(child, 0)[1]
+            events = ("open", "os.", "shutil", "ctypes")
+            was_killed = killed_at(n, events, lambda: ck.save(path, new, overwrite=True))
             found = ck.load(path)
             want = old if "old" in found else new
             assert found.keys() == want.keys() and all((found[k] == want[k]).all() for k in want)
-            if status == 0:
+            if not was_killed:
                 break
-            assert os.WTERMSIG(status) == signal.SIGKILL
             outcomes.append(want is new)
             ck.save(path, old, overwrite=True)
             assert not list(pathlib.Path(path).parent.glob(".*"))
@@ -66,7 +56,7 @@ KILLER = """
 
 def test_a_kill_at_every_step_of_writing_a_file(tmp_path):
     names = ["m.eqx", "m.msgpack", "m.npz", "m.safetensors"]
-    run_code(KILLER, *(tmp_path / name for name in names), timeout=100)
+    run_code(KILLER, *(tmp_path / name for name in names))
     assert listing(tmp_path) == names
 
 
@@ -79,13 +69,13 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
     target = tmp_path / "out" / f"m{suffix}"
     ck.save(target, OLD)
     code = """
-        import shutil, sys, time
+        import os, shutil, sys, time
         from treekit import checkpoint as ck
         from treekit.checkpoint._convert import Conversion
         from treekit.checkpoint._write import Destination
 
         def pause(*arguments, **options):
-            print("paused", flush=True)
+            os.write(1, b"paused\\n")
             time.sleep(600)
 
         if sys.argv[3] == "cleaning":

@@ -1,16 +1,13 @@
 """Two real processes, of two devices each, joined by gloo. many_hosts.py has what they do."""
 
-import contextlib
 import json
-import subprocess
-import sys
 
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.checkpoint.servers import free_ports
-from tests.support import JAX_VERSION, python_environment
+from tests.checkpoint.servers import run_two_hosts
+from tests.support import JAX_VERSION
 from treekit import checkpoint as ck
 
 pytestmark = [
@@ -26,24 +23,8 @@ WEIGHT = np.random.default_rng(0).random((512, 512), np.float32)
 
 def run_hosts(folder, *arguments):
     """The scenarios that each process got through."""
-    [port], hosts = free_ports(1), []
     (folder / "shared").mkdir()
-    with contextlib.ExitStack() as stack:
-        for index in (0, 1):
-            command = [sys.executable, "-m", "tests.checkpoint.many_hosts", port, index]
-            log = stack.enter_context((folder / f"{index}.log").open("w"))
-            host = subprocess.Popen(
-                list(map(str, [*command, folder / "shared", *arguments])),
-                env=python_environment(2),
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-            hosts.append(stack.enter_context(host))
-            stack.callback(host.kill)
-        printed = [host.communicate(timeout=280)[0] for host in hosts]
-    logs = "\n".join((folder / f"{index}.log").read_text()[-3000:] for index in (0, 1))
-    assert [host.returncode for host in hosts] == [0, 0], logs
+    printed = run_two_hosts("tests.checkpoint.many_hosts", folder, folder / "shared", *arguments)
     return [[line for line in text.splitlines() if line.isidentifier()] for text in printed]
 
 

@@ -1,9 +1,11 @@
 """Checkpoints in a real S3 server, on a web server, on the hub and in other file systems."""
 
 import io
+import itertools
 import json
 import pathlib
 import sys
+import threading
 import traceback
 import zipfile
 
@@ -27,8 +29,8 @@ NEW = {name: -array for name, array in OLD.items()}
 
 @pytest.fixture
 def small_requests(monkeypatch):
-    monkeypatch.setattr(prefetching, "_CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(prefetching, "_AHEAD_BYTES", 1 << 19)
+    monkeypatch.setattr(prefetching, "_CHUNK_BYTES", 1 << 14)
+    monkeypatch.setattr(prefetching, "_AHEAD_BYTES", 1 << 17)
 
 
 def names_in(s3):
@@ -85,11 +87,12 @@ def test_only_the_bytes_that_are_needed_move(web, tmp_path, kind):
 def test_reads_overlap_and_nothing_is_fetched_twice(web, tmp_path, small_requests, suffix):
     tree = {f"h{n}": {"w": ramp(90 + 40 * n, 100), "b": ramp(n + 1)} for n in range(12)}
     ck.save(tmp_path / f"m{suffix}", tree)
-    opened, web.traffic.sent, web.traffic.delay = ck.open(f"{web.url}/m{suffix}"), 0, 0.05
-    web.traffic.most_at_once = 0
+    opened, web.traffic.sent = ck.open(f"{web.url}/m{suffix}"), 0
+    three_at_once, turns = threading.Barrier(3, timeout=60), itertools.count()
+    web.traffic.before = lambda _: None if next(turns) >= 3 else three_at_once.wait() * 0
     rules = [ck.Rule("h{n}.w", "h{n}.w", rearrange="a b -> b a", dtype="float64")]
     ck.convert(opened, tmp_path / "out.npz", rules)
-    assert web.traffic.most_at_once > 2
+    assert not three_at_once.broken
     assert web.traffic.sent <= (tmp_path / f"m{suffix}").stat().st_size
     assert_identical(ck.load(tmp_path / "out.npz")["h3"]["w"], tree["h3"]["w"].T.astype("f8"))
 
@@ -296,7 +299,7 @@ def test_an_object_that_is_replaced_during_a_read(s3, small_requests, tmp_path):
 
     def replace_half_way(request):
         start = int(request.headers.get("Range", "=0-").split("=")[1].split("-")[0])
-        if 600_000 < start <= 600_000 + (1 << 16):
+        if 600_000 < start <= 600_000 + (1 << 15):
             s3.client.put_file(tmp_path / "new.safetensors", url)
 
     s3.traffic.before = replace_half_way
@@ -337,7 +340,8 @@ def test_a_failed_upload_leaves_the_target_as_it_was(s3, max_shard_size):
     keywords = {"dtype": "f16", "overwrite": True, "max_shard_size": max_shard_size}
     assert "overflow" in refusal(ck.convert, tree, url, storage_options=options, **keywords)
     assert names_in(s3) == ["m.safetensors"]
-    assert not s3.client.list_multipart_uploads(servers.BUCKET)
+    uploads = s3.client.list_multipart_uploads(servers.BUCKET)
+    assert not [upload for upload in uploads if s3.url.rpartition("/")[2] in upload["Key"]]
     s3.traffic.before = lambda request: 403 if request.command == "PUT" else None
     assert "refused" in refusal(ck.save, url, NEW, overwrite=True, storage_options=options)
     assert_identical(ck.load(url, storage_options=options), OLD)
@@ -427,7 +431,7 @@ def test_a_cloud_storage_emulator(cloud_environment, tmp_path):
     command += ["--host=127.0.0.1", f"--port={port}", f"--default-bucket={servers.BUCKET}"]
     options = {"token": "anon", "project": "tests", "endpoint_url": f"http://127.0.0.1:{port}"}
     folder = f"gs://{servers.BUCKET}/run"
-    with servers.running(command, port, tmp_path):
+    with servers.running(command, lambda: servers.connect(port), tmp_path):
         ck.save(f"{folder}/m.npz", awkward_tree(), storage_options=options)
         assert_identical(ck.load(folder, storage_options=options), awkward_tree())
         url = f"{folder}/model.safetensors"

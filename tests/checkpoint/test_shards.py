@@ -13,17 +13,20 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from tests.checkpoint.support import assert_identical, awkward_tree, ramp, refusal, write_shards
+from tests.checkpoint.support import (
+    assert_identical,
+    awkward_tree,
+    listing,
+    ramp,
+    refusal,
+    write_shards,
+)
 from tests.support import require, run_code
 from treekit import checkpoint as ck
 from treekit._cli import main
 
 OLD = {name: ramp(250) + n for n, name in enumerate("abcd")}
 NEW = {name: -array for name, array in OLD.items()}
-
-
-def listing(folder):
-    return sorted(path.name for path in folder.iterdir())
 
 
 def metadata_of(path):
@@ -176,9 +179,10 @@ def test_an_error_among_the_renames_is_undone(tmp_path, monkeypatch):
 # Forks a writer for each n, which is killed at its n-th change to the disk. The files are then
 # read as transformers would, which knows nothing of treekit's marks.
 KILLER = """
-    import itertools, json, os, pathlib, signal, sys
+    import itertools, json, os, pathlib, sys
     import numpy as np
     from safetensors.numpy import load_file
+    from tests.checkpoint.support import killed_at
     from treekit import TreeError, checkpoint as ck
 
     path = pathlib.Path(sys.argv[1], "model.safetensors")
@@ -196,15 +200,8 @@ KILLER = """
         for n in itertools.count():
             ck.save(path, old, overwrite=True, max_shard_size=old_size or 10**6)
             assert len(os.listdir(path.parent)) == (4 if old_size else 1), os.listdir(path.parent)
-            if not (child := os.fork()):
-                left = itertools.count(n, -1)
-                def hook(event, _):
-                    if event in ("os.rename", "os.remove", "os.rmdir") and not next(left):
-                        os.kill(os.getpid(), signal.SIGKILL)
-                sys.addaudithook(hook)
-                ck.save(path, new, overwrite=True, max_shard_size=new_size)
-                os._exit(0)
-            status = os.waitpid(child, 0)[1]
+            save = lambda: ck.save(path, new, overwrite=True, max_shard_size=new_size)
+            was_killed = killed_at(n, ("os.rename", "os.remove", "os.rmdir"), save)
             try:
                 found = ck.load(path)
             except TreeError:
@@ -213,16 +210,15 @@ KILLER = """
                 values = tuple(float(array[0]) for array in tensors.values())
                 assert values in ((), (1, 1, 1), (2, 2, 2))
                 outcomes.add(values)
-            if status == 0:
+            if not was_killed:
                 break
-            assert os.WTERMSIG(status) == signal.SIGKILL
         assert len(outcomes) == (3 if old_size == new_size else 2)
 """
 
 
 @pytest.mark.slow
 def test_a_kill_at_every_step_leaves_no_mix_and_the_next_write_no_litter(tmp_path):
-    run_code(KILLER, tmp_path, timeout=200)
+    run_code(KILLER, tmp_path)
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """Reading a part of an array, as each process of several does."""
 
-import pathlib
-import subprocess
 import sys
 
 import hypothesis
@@ -12,7 +10,6 @@ import pytest
 
 from tests.checkpoint import servers
 from tests.checkpoint.support import assert_identical, ramp
-from tests.support import python_environment
 from treekit import checkpoint as ck
 from treekit.checkpoint import _lazy
 from treekit.checkpoint._spans import Span
@@ -67,7 +64,7 @@ def test_a_window_of_a_remote_file_fetches_only_itself(web, tmp_path):
 
 
 class CountedFile:
-    is_concurrent = True
+    is_concurrent, has_costly_requests = True, False
 
     def __init__(self, data):
         self.data, self.fetched = data, []
@@ -98,21 +95,5 @@ def test_a_wrong_guess_at_what_will_be_read_changes_no_byte(expected, others, da
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts bytes through /proc")
 def test_each_process_reads_only_its_own_shards(tmp_path):
-    [port] = servers.free_ports(1)
-    script = pathlib.Path(__file__).parent / "loading_worker.py"
-    workers = [
-        subprocess.Popen(
-            [sys.executable, script, f"127.0.0.1:{port}", str(rank), tmp_path / str(rank)],
-            env=python_environment(devices=2, JAX_PLATFORMS="cpu"),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=200)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert all("every shard agrees" in output for output in outputs), "\n".join(outputs)
+    printed = servers.run_two_hosts("tests.checkpoint.loading_worker", tmp_path, tmp_path)
+    assert all("every shard agrees" in text for text in printed)

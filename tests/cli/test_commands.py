@@ -1,5 +1,6 @@
 """The command line: in this process for its output, and as a real process where that matters."""
 
+import contextlib
 import json
 import os
 import pty
@@ -283,15 +284,18 @@ def test_help_and_show_import_no_heavy_library():
 
 def test_a_progress_bar_on_a_terminal():
     ours, theirs = pty.openpty()
-    done = subprocess.run(
+    with subprocess.Popen(
         [*COMMAND, "convert", "m.safetensors", "é.npz"],
         stdout=subprocess.PIPE,
         stderr=theirs,
         env=python_environment(TERM="xterm", PYTHONIOENCODING="ascii"),
-    )
-    drawn = os.read(ours, 100_000)
-    os.close(ours), os.close(theirs)
-    assert (done.returncode, done.stdout[:14]) == (0, b"Wrote \\xe9.npz")
+    ) as child:
+        os.close(theirs)
+        drawn = b""  # A slow run draws more than a terminal holds, so it is read all along.
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while more := terminal.read(4096):
+                drawn += more
+        assert (child.stdout.read(14), child.wait()) == (b"Wrote \\xe9.npz", 0)
     assert b"Converting" in drawn
     assert b"100%" in drawn
 
