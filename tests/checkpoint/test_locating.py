@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import pathlib
+import pickle
 import shutil
 import tarfile
 
@@ -42,6 +43,7 @@ def touch(folder, *names):
         ("checkpoint_", [2, 1e20]),
         ("gen_v1.2_", [9, 10]),
         ("ckpt", [9, 10]),
+        ("run_", [9, 10]),
         ("", [0.5, 0.25]),
     ],
 )
@@ -69,6 +71,12 @@ def test_a_flax_run_means_the_step_that_flax_restores(tmp_path, prefix, steps, i
         ["gen_1", "critic_1"],
         ["last.ckpt", "epoch=1-step=9.ckpt"],
         ["a.safetensors", "b.pt"],
+        ["final_model/model.safetensors", "checkpoint-500/model.safetensors"],
+        ["unet/diffusion_pytorch_model.safetensors", "text_encoder_2/model.safetensors"],
+        ["mp_rank_00/model.pt", "mp_rank_01/model.pt"],
+        ["run_0/model.msgpack", "run_1/model.msgpack"],
+        ["checkpoint_seed_0", "checkpoint_seed_1"],
+        ["checkpoints/checkpoint_5"],
     ],
     ids=" ".join,
 )
@@ -96,12 +104,21 @@ def test_a_file_beside_an_index_or_a_tree_is_a_candidate_too(tmp_path):
         ["adapter_model.safetensors", "optimizer.pt", "rng_state.pth", "training_args.bin"],
         ["checkpoint-9/model.safetensors", "training_args.bin", "eval_20/losses.npz"],
         ["optimizer.pt"],
+        ["step20/model.safetensors", "step3/model.safetensors", "best/model.safetensors"],
+        ["model_20/model.safetensors", "model_3/model.safetensors", "eval/losses.npz"],
+        ["rank_0/model.pt"],
     ],
     ids=" ".join,
 )
 def test_the_only_model_in_a_folder_is_found(tmp_path, names):
     touch(tmp_path, *names)
     assert ck.load(tmp_path) == {"name": names[0]}
+
+
+def test_a_link_to_the_latest_step_is_no_second_candidate(tmp_path):
+    touch(tmp_path, "checkpoint-2/model.safetensors")
+    (tmp_path / "latest").symlink_to("checkpoint-2")
+    assert ck.open(tmp_path).paths == (tmp_path / "checkpoint-2" / "model.safetensors",)
 
 
 @pytest.mark.parametrize("shard", ["model.fp16-0000{}-of-00002", "model-0000{}-of-00002.fp16"])
@@ -232,3 +249,9 @@ def test_an_archive_under_a_checkpoints_suffix(tmp_path, suffix):
 def test_other_bytes_are_not_taken_for_a_huge_header(tmp_path, data):
     (path := tmp_path / "model.safetensors").write_bytes(data)
     assert "not a safetensors file" in refusal(ck.open, path)
+
+
+@pytest.mark.parametrize("name", ["params.pkl", "params.pt"])
+def test_a_plain_pickle_is_named_as_one(tmp_path, name):
+    (path := tmp_path / name).write_bytes(pickle.dumps({"w": ramp(2)}))
+    assert "load it with pickle.load" in refusal(ck.open, path)

@@ -416,7 +416,10 @@ def test_other_file_systems(tmp_path):
 def test_what_cannot_be_done_with_a_url(web, monkeypatch):
     assert "only be read" in refusal(ck.save, f"{web.url}/m.npz", OLD)
     assert "as a str" in refusal(ck.save, pathlib.Path("s3://bucket/m.npz"), OLD)
-    assert "nonsense" in refusal(ck.open, "nonsense://a/m.npz")
+    assert "nonsense://a/m.npz: this URL's protocol" in refusal(ck.open, "nonsense://a/m.npz")
+    assert "query" in refusal(ck.save, "memory://a/run?lr=1/m.npz", OLD)
+    ck.save("memory://lr=1/why?.npz", OLD, overwrite=True)
+    assert ck.open("memory://lr=1/why?.npz").format == "npz"
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(ImportError, match="pip install s3fs"):
         ck.open("s3://bucket/m.npz")

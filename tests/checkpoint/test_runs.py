@@ -77,6 +77,18 @@ def test_an_item_may_have_the_name_of_orbaxs_bookkeeping(tmp_path, name):
     assert_identical(ck.load(tmp_path), {"state": items["state"], name: items["other"]})
 
 
+def test_a_manager_restores_an_item_named_metrics(tmp_path):
+    items = {"state": {"w": ramp(2)}, "metrics": {"loss": 0.5}}
+    ck.save(tmp_path / "1", items, format="orbax-step")
+    ck.convert(tmp_path / "1", tmp_path / "2", format="orbax-step")
+    assert_identical(ck.load(tmp_path), items)
+    with ocp.CheckpointManager(tmp_path) as manager:
+        restored = manager.restore(2)
+    assert restored["metrics"] == items["metrics"]
+    items["metrics"] = {"losses": ramp(2)}
+    assert "only as JSON" in refusal(ck.save, tmp_path / "3", items, format="orbax-step")
+
+
 def test_orbaxs_own_descriptor_is_no_item(tmp_path):
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(1, args=ocp.args.StandardSave({"step": 1}))

@@ -160,6 +160,19 @@ def test_a_set_that_lands_during_a_write_is_replaced_whole(tmp_path, ours, their
     assert len(listing(tmp_path)) == files
 
 
+def test_a_file_does_not_hide_shards_that_land_during_its_write(tmp_path):
+    path = tmp_path / "m.safetensors"
+
+    def race(x):
+        if any(tmp_path.glob(".m*")):
+            ck.save(path, OLD, max_shard_size=2000)
+        return x
+
+    rule = ck.Rule({"x": "w"}, compute=race)
+    assert "already exists" in refusal(ck.convert, {"w": ramp(2)}, path, rule)
+    assert_identical(ck.load(tmp_path), OLD)
+
+
 def test_an_error_among_the_renames_is_undone(tmp_path, monkeypatch):
     ck.save(tmp_path / "m.safetensors", OLD, max_shard_size=2000)
     before, rename = listing(tmp_path), os.rename

@@ -149,6 +149,15 @@ def test_params_alone_from_a_whole_state_is_one_fault():
         ]
 
 
+def test_a_prefix_is_one_fault_beside_text_too():
+    tree = {"a": ramp(1), "b": ramp(2), "name": "run"}
+    assert refusal(ck.load, tree, {"model": tree}).endswith('Use Rule("{**p}", "model.{**p}").')
+
+
+def test_a_path_in_a_tree_is_to_be_opened(tmp_path):
+    assert "tk.checkpoint.open(path)" in refusal(ck.load, {"base": tmp_path / "m.npz"})
+
+
 @pytest.mark.parametrize("rules", [None, Rules([Rule("{**p}", "{**p}")])])
 @pytest.mark.parametrize(
     ("source", "like"),

@@ -12,7 +12,7 @@ from treekit.checkpoint.formats import SUFFIXES, orbax_layout
 from treekit.checkpoint.storage import uploading
 from treekit.checkpoint.storage.atomic import SET_ASIDE_SUFFIX
 from treekit.checkpoint.storage.files import MissingFileError, file_error
-from treekit.checkpoint.storage.locations import Location, children
+from treekit.checkpoint.storage.locations import Location, children, real
 from treekit.checkpoint.storage.sources import read_json
 
 # A hub's model folder has one model in several formats, under these names. The best is first.
@@ -30,6 +30,10 @@ _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state
 # What a run makes from its steps, and so never competes with them.
 _BY_PRODUCT = re.compile(r"export.*|metrics.*|(?!.*(model|weight|param|state|ckpt)).*\.npz")
 _STEP_NAME = re.compile(r"(.*?)((?:(?<![^_-])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)")
+_STEP_PREFIX = re.compile(r"|.*(checkpoint|ckpt|step|epoch|iter).*", re.IGNORECASE)
+# These number things that stand side by side, so the highest is no later than the rest.
+_PEER_PREFIX = re.compile(r"(.*[_-])?(rank|shard|worker|host|process|seed|fold|trial|(run))[_-]")
+_FINAL_NAME = re.compile(r".*(final|last|latest).*", re.IGNORECASE)
 
 Series = list[tuple[float, Location]]  # Steps with one prefix, the highest first.
 
@@ -52,10 +56,12 @@ def locate(path: Location) -> Location:
 def _choose(folder: Location, inside: list[Location]) -> Location:
     steps, holds_steps = _latest_steps(inside)
     if len(steps) > 1 and holds_steps:
-        raise _ambiguous(folder, "several series of steps", steps)
+        raise _ambiguous(folder, "several checkpoints, or series of steps", steps)
     if holds_steps:
-        if rivals := [file for file in _model_files(inside) if _competes(file, steps[0])]:
-            cause = "this folder holds both a model file and numbered steps."
+        rivals = [file for file in _model_files(inside) if _competes(file, steps[0])]
+        if rivals := rivals or [child for child in inside if _is_rival_folder(child, steps[0])]:
+            kind = "folder" if rivals[0].is_dir() else "file"
+            cause = f"this folder holds both a model {kind} and numbered steps."
             remedy = f"Name one: {rivals[0]}, or the latest step, {steps[0]}."
             raise file_error(folder, cause, remedy)
         return steps[0]
@@ -81,7 +87,8 @@ def _choose(folder: Location, inside: list[Location]) -> Location:
     if unfinished := [c for c in inside if c.is_dir() and orbax_layout.is_unfinished(c)]:
         cause = f"Orbax never finished writing {_some(unfinished)}, and there is no other step."
         raise file_error(folder, cause, "Use another run.")
-    remedy = f"Name one inside it: {_some(trees)}." if trees else "Name a checkpoint's path."
+    folders = trees or [child for child in inside if child.is_dir()]
+    remedy = f"Name one inside it: {_some(folders)}." if folders else "Name a checkpoint's path."
     raise file_error(folder, "this folder holds no model file and no numbered step.", remedy)
 
 
@@ -146,6 +153,20 @@ def _competes(file: Location, latest: Location) -> bool:
     return not _BY_PRODUCT.fullmatch(file.name.lower())
 
 
+def _is_rival_folder(folder: Location, latest: Location) -> bool:
+    """As `final` is beside a trainer's steps, or `unet` beside a pipeline's `text_encoder_2`."""
+    if _step(folder.name) or not folder.is_dir() or real(folder) == real(latest):
+        return False
+    prefix, _ = _step(latest.name) or ("", 0)
+    is_run = _STEP_PREFIX.fullmatch(prefix) or _is_jax_step(latest)
+    return bool(not is_run or _FINAL_NAME.fullmatch(folder.name)) and _rank(folder) == 2
+
+
+def _are_peers(prefix: str, latest: Location) -> bool:
+    found = _PEER_PREFIX.fullmatch(prefix.lower())
+    return found is not None and not (found[3] and _is_jax_step(latest))
+
+
 def _latest_steps(inside: list[Location]) -> tuple[list[Location], bool]:
     """The last finished step of each likeliest series, and whether those hold checkpoints."""
     series: dict[str, Series] = {}
@@ -163,10 +184,9 @@ def _latest_steps(inside: list[Location]) -> tuple[list[Location], bool]:
         )
         if latest := next(finished, None):
             rank = _rank(latest[1]) or next(filter(None, (_rank(s) for _, s in finished)), 0)
-            tied = [
-                path for number, path in steps if number == latest[0] and _is_step(path, prefix)
-            ]
-            ranked.setdefault(rank, []).extend(tied)
+            are_peers = _are_peers(prefix, latest[1])
+            tied = [path for number, path in steps if are_peers or number == latest[0]]
+            ranked.setdefault(rank, []).extend(path for path in tied if _is_step(path, prefix))
     best = max(ranked, default=0)
     return ranked.get(best, []), best > 0
 
@@ -175,7 +195,8 @@ def _is_step(path: Location, prefix: str) -> bool:
     is_usual = orbax_layout.is_step_name(path.name)
     if not path.is_dir():  # Flax's older API saves a step as one msgpack file, with no suffix.
         return (is_usual and prefix.startswith("checkpoint")) or starts_as_msgpack(path)
-    if not (is_usual or _is_flax_step(path)) or orbax_layout.is_unfinished(path):
+    is_named = is_usual or bool(prefix and _STEP_PREFIX.fullmatch(prefix))
+    if not (is_named or _is_flax_step(path)) or orbax_layout.is_unfinished(path):
         return False
     # A trainer makes a step's folder before it has finished anything in it.
     names = [child.name for child in path.iterdir()]
@@ -189,9 +210,14 @@ def _is_flax_step(folder: Location) -> bool:
     return orbax_layout.is_tree(folder) or (whole.is_file() and starts_as_msgpack(whole))
 
 
+def _is_jax_step(step: Location) -> bool:
+    """Whether Flax or Orbax saved it. They let a run's steps have any prefix."""
+    return not step.is_dir() or orbax_layout.is_checkpoint(step) or _is_flax_step(step)
+
+
 def _rank(step: Location) -> int:
     """2 for a checkpoint, 1 for arrays that may be results, and 0 for a logger's `version_0`."""
-    if not step.is_dir() or orbax_layout.is_checkpoint(step) or _is_flax_step(step):
+    if _is_jax_step(step):
         return 2
     inside = children(step)
     files = _model_files(inside)

@@ -137,12 +137,13 @@ def _prefix_fault(
     have = {*checkpoint, *checkpoint.long_names}
     columns = zip(*(path[:-1] for path in wanted)) if wanted[1:] else ()
     shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    count = sum(entry.form != "constant" for entry in checkpoint.values())  # `like` may keep text.
     for depth in range(shared + 1):
         ends = [".".join(path[depth:]) for path in wanted]
         starts = [name.removesuffix(ends[0]) for name in have if f".{name}".endswith(f".{ends[0]}")]
         prefixes = [start for start in starts if all(start + end in have for end in ends)]
         # Past the root of `like`, the rest of the file would be left unexplained.
-        if prefixes and (not depth or len(ends) == len(checkpoint)):
+        if prefixes and (not depth or len(ends) >= count):
             break
     else:
         return None
@@ -153,7 +154,7 @@ def _prefix_fault(
     if ours or has_rules(applied):
         source, target = (f"{start}.{{**p}}".lstrip(".") for start in (theirs, ours))
         remedy = f"Use {suggested_rule(source, quoted(target), has_rules=has_rules(applied))}"
-        remedy += ", and skip= for the rest." if len(ends) < len(checkpoint) else "."
+        remedy += ", and skip= for the rest." if len(ends) < count else "."
     else:
         choices = [f"at={quoted(f'{at}.{start}'.lstrip('.'))}" for start in (theirs, *others[:4])]
         remedy = f"Load that part with {choices[0]}."

@@ -78,6 +78,9 @@ def recognise(path: Location) -> str:
         raise file_error(path, f"this file holds text, not weights: {text}.", _AGAIN)
     if by_suffix == "safetensors" and any(head[4:8]) and head[8:9] not in b"{ ":
         raise file_error(path, "this is not a safetensors file, despite its name.", _AGAIN)
+    if by_suffix in (None, "torch") and re.match(rb"\x80[\x03-\x05]", head):
+        remedy = "If you trust it, load it with pickle.load, and pass the tree in place of a path."
+        raise file_error(path, "this is a Python pickle, and loading that could run code.", remedy)
     if by_suffix:
         return by_suffix
     formats = "safetensors, Orbax, Flax msgpack, npz, .eqx and PyTorch files"

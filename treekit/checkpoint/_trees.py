@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,6 +99,8 @@ def _faults(leaf: object, found: LeafType, path: Path) -> list[Fault]:
     if is_data or value.kind == "text" or found.kind == "function":
         return []
     remedy = "Make it an array, a number, a string or a static field, or register it as a pytree."
+    if isinstance(leaf, os.PathLike):
+        remedy = "Make it a str or, to use the checkpoint there, tk.checkpoint.open(path)."
     return [Fault(path, f"{show_leaf(leaf)} can't be stored.", remedy)]
 
 

@@ -139,6 +139,8 @@ class Destination:
         if not row.is_folder or _processes.is_alone():
             with replacing as place:
                 self._write_part(part, place, verify)
+                if not self.overwrite and not isinstance(self.path, Url):
+                    self._replaced_files(checkpoint)  # Shards of this name may have come meanwhile.
             return
         _distributed.check_alike(checkpoint, self.path, self.format)
         own = part if _processes.is_first() else part._replace(contents=None)

@@ -73,7 +73,11 @@ def _read_item(path: Location, depth: int, record: _metadata.Record) -> tuple[st
 
 
 def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoint:
-    folders = {item.name: item for item in layout.items(path) if not layout.is_bookkeeping(item)}
+    folders = {
+        item.name: item
+        for item in layout.items(path)
+        if item.name in record.get("json", ()) or not layout.is_bookkeeping(item)
+    }
     if not folders:
         raise ValueError(f"it has neither items nor a {layout.TREE_FILE} file")
     kinds, items = {}, {}
@@ -88,7 +92,7 @@ def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoi
         step = dataclasses.replace(item, step_items=kinds, lone_item=name)
     else:
         step = dataclasses.replace(_steps.join(items), step_items=kinds)
-    if layout.is_bookkeeping(path / "metrics"):
+    if "metrics" not in items and layout.is_bookkeeping(path / "metrics"):
         metrics = json.dumps(read_json(path / "metrics" / "metrics"))
         step = dataclasses.replace(step, extra={"metrics": metrics, **step.extra})
     return step

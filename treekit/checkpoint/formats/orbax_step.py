@@ -13,6 +13,7 @@ import dataclasses
 import inspect
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,6 +40,11 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         name: _kind(name, part, checkpoint.step_items.get(name)) for name, part in parts.items()
     }
     items = {name: _ITEMS[kinds[name]](part) for name, part in parts.items()}
+    if kinds.get("metrics") == "json":
+        items["metrics"] = _json_item(parts["metrics"], "metrics")
+    elif "metrics" in kinds:
+        cause = "a CheckpointManager restores an item of this name only as JSON."
+        raise tree_error(("metrics",), cause, "Rename it, or make its values Python numbers.")
     record = {
         "version": _metadata.VERSION,
         "extra": checkpoint.extra,
@@ -118,7 +124,7 @@ def _is_json(entry: Entry) -> bool:
     return entry.type_name in ("str", "int", "float", "bool") and entry.form != "array"
 
 
-def _json_item(part: Checkpoint) -> Item:
+def _json_item(part: Checkpoint, file: str = "metadata") -> Item:
     def keyed(node: object) -> object:  # JSON would spell True and None its own way.
         if isinstance(node, dict):
             return {str(key): keyed(child) for key, child in node.items()}
@@ -126,7 +132,7 @@ def _json_item(part: Checkpoint) -> Item:
 
     def item(path: Location) -> tuple[Any, object]:
         value = _nesting.fill(part.nesting, lambda name, _: part.entries[name].read())
-        return ocp.JsonCheckpointHandler(), ocp.args.JsonSave(keyed(value))
+        return ocp.JsonCheckpointHandler(filename=file), ocp.args.JsonSave(keyed(value))
 
     return item
 
@@ -150,7 +156,7 @@ def _key_item(part: Checkpoint) -> Item:
     )
 
 
-_ITEMS = {
+_ITEMS: dict[str, Callable[[Checkpoint], Item]] = {
     "tree": orbax_writing.tree_item,
     "json": _json_item,
     "array": _array_item,

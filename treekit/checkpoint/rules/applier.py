@@ -125,7 +125,7 @@ class Applier:
             for key, entry in results.items()
         ]
 
-    def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, list[_Layer]]:
+    def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, Sequence[_Layer]]:
         """The lengths of the axes to stack, and the names at each index of them."""
         concat = self._concat.variable if self._concat else ""
         found: dict[tuple[Any, ...], str] = {}  # By its indices, its part and its source.
@@ -144,7 +144,8 @@ class Applier:
         part_names = self._concat.names if self._concat else ("",)
         sources = range(len(self.sources))
         # A name's index may be anything, and no more of a span than this is needed to find a gap.
-        places = itertools.product(*(s[: len(found) + 6] for s in spans), part_names, sources)
+        starts = [span[: len(found) + 6] for span in spans]
+        places: Iterator[tuple[Any, ...]] = itertools.product(*starts, part_names, sources)
         if absent := list(itertools.islice(itertools.filterfalse(found.__contains__, places), 6)):
             names = [
                 self.sources[s].fill({**free, **dict(zip(self.stack, map(str, i))), concat: part})

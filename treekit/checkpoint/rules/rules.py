@@ -25,6 +25,9 @@ class Rules(Sequence[Rule]):
     Rules([Rule(source='layers.w', target='h.{n}.w', unstack='n')])
 
     A name that no rule matches stays as it is. With `strict=True` it is an error.
+
+    A plain list of them, such as `[*rules, extra]`, is one pass and is not strict. Add to them
+    with `then` to keep their passes.
     """
 
     def __init__(self, rules: Iterable[Rule] = (), strict: bool = False) -> None:

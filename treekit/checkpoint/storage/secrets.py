@@ -18,7 +18,7 @@ _SHORTEST = 4  # Hiding every "1" would only garble a message.
 def without_credentials(url: str) -> str:
     """`url` with its login hidden, and without its query, where a signature would be."""
     login_hidden = _LOGIN.sub(f"://{HIDDEN}@", url.replace(" ", "\0"))
-    has_query = "=" in url or url.startswith("http")  # Elsewhere, a name may have a `?`.
+    has_query = "=" in url.partition("?")[2] or url.startswith("http")  # Or a name has a `?`.
     return (_QUERY.sub(r"\1", login_hidden) if has_query else login_hidden).replace("\0", " ")
 
 

@@ -82,6 +82,9 @@ class Store:
             remedy = "Check the credentials in storage_options, or those of the store's own tools."
             cause = f"access was refused ({detail})."
             return file_error(where, cause, remedy, RefusedError, errno.EACCES)
+        if detail.startswith("Protocol not known"):
+            remedy = "Start it with one that fsspec has, such as s3://, gs://, hf:// or https://."
+            return file_error(where, "this URL's protocol is not known.", remedy)
         if "range requests" in detail:
             return ignores_ranges(where)
         if isinstance(error, TypeError | ValueError | LookupError | AttributeError):

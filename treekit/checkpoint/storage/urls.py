@@ -9,7 +9,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from treekit.checkpoint.storage.files import MissingFileError
+from treekit.checkpoint.storage.files import MissingFileError, file_error
 from treekit.checkpoint.storage.secrets import without_credentials
 from treekit.checkpoint.storage.stores import Info, Store, links
 
@@ -47,6 +47,9 @@ class Url:
         shown, chained = "::".join(parts[:own]), "".join(f"::{part}" for part in parts[own:])
         has_query = "?versionId=" in store.root or store.root.startswith(("http://", "https://"))
         path, mark, query = store.root.partition("?") if has_query else (store.root, "", "")
+        if path.count("?") > shown.count("?"):  # Its suffix would be hidden with the "query".
+            cause = "this store would take the URL's query for part of the name."
+            raise file_error(shown, cause, "Leave it out, and give any token in storage_options.")
         shown = shown if shown.endswith("://") else shown.rstrip("/")
         return cls(store.protocol, path.rstrip("/"), store, shown, mark + query, chained)
 
