@@ -211,7 +211,6 @@ def test_dropping_an_iterator_that_holds_items_warns(serve):
 
 @pytest.mark.parametrize("written", [8, 10, 21])
 def test_large_items_leave_a_queue_in_order_and_only_as_asked(serve, written):
-    """These are copied four at a time, and the queue runs dry between pieces or within one."""
     codec = tk.Codec({"frame": np.zeros(250_000, np.uint8)})
     frames = [{"frame": np.full(250_000, n, np.uint8)} for n in range(written + 30)]
     client = serve(queue(tk.reverb.signature(codec)))

@@ -7,10 +7,9 @@ import math
 import queue
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import reverb
 import tensorflow as tf
 import tree
@@ -18,10 +17,6 @@ from reverb.reverb_types import TableInfo
 
 from treekit._core.dtypes import HostArray
 from treekit._reverb.signatures import columns_by_name
-
-# TensorFlow keeps every item of a batch until it has them all, and only then copies them. Copying
-# pieces of this size as they come reuses warm memory, and overlaps with the transfer.
-_PIECE_BYTES = 2**20
 
 _streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 
@@ -99,14 +94,6 @@ class Stream:
         self._requests.put(0)
         self._session.close()
 
-    def _piece_size(self, size: int) -> int:
-        if self._ragged:
-            return 1
-        if not self._uses_up or not all(spec.shape.is_fully_defined() for spec in self._specs):
-            return size
-        item_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in self._specs)
-        return int(max(1, min(size, _PIECE_BYTES // (item_bytes + 1))))
-
     def _dataset(self, size: int) -> tf.data.Dataset:
         dataset = reverb.TrajectoryDataset(
             self._address,
@@ -117,13 +104,13 @@ class Stream:
             num_workers_per_iterator=1,
             rate_limiter_timeout_ms=math.ceil(1000 * self._pause) if self._uses_up else -1,
             max_samples=size if self._uses_up else -1,
-        ).batch(self._piece_size(size))
+        ).batch(1 if self._ragged else size)
         if self._uses_up:
             # Each repeat takes up to `size` more items, so an empty piece shows where to stop.
             empty = tree.map_structure(lambda spec: tf.zeros(0, spec.dtype), dataset.element_spec)
             dataset = dataset.concatenate(tf.data.Dataset.from_tensors(empty)).repeat()
         else:
-            dataset = dataset.prefetch(size // self._piece_size(size))
+            dataset = dataset.prefetch(size if self._ragged else 1)
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.inject_prefetch = False
@@ -143,32 +130,13 @@ class Stream:
             self._done.set()
 
     def _fetch(self, size: int) -> None:
-        if self._ragged or self._piece_size(size) == size:
-            for piece in self._incoming(size):
-                self.pieces.append(piece)
-            return
-        whole, count = None, 0
-        try:
-            for piece in self._incoming(size):
-                if whole is None:
-                    whole = tree.map_structure(
-                        lambda array: np.empty((size, *array.shape[1:]), array.dtype), piece
-                    )
-                for target, array in zip((*whole.info, *whole.columns), (*piece[0], *piece[1])):
-                    target[count : count + len(array)] = array
-                count += len(piece.info.key)
-        finally:
-            if count:
-                self.pieces.append(tree.map_structure(lambda array: array[:count], whole))
-
-    def _incoming(self, size: int) -> Iterator[Piece]:
         count = 0
         while self._uses_up or count < size:
             piece = Piece(*self._next[size]())
             if not len(piece.info.key):
                 return
             count += len(piece.info.key)
-            yield piece
+            self.pieces.append(piece)
 
 
 @atexit.register
