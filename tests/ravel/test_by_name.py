@@ -52,6 +52,28 @@ def test_locate_many():
             layout.locate(bad)
 
 
+@pytest.mark.parametrize("spell", [tk.Path, tuple, ".".join])
+def test_a_key_for_each_leaf_takes_no_walk_for_each(spell):
+    @jax.tree_util.register_pytree_node_class
+    class Counted:
+        walks = 0
+
+        def tree_flatten(self):
+            Counted.walks += 1
+            return (), None
+
+        @classmethod
+        def tree_unflatten(cls, *_):
+            return cls()
+
+    names = [f"w{number:03}" for number in range(100)]
+    tree = {"counted": Counted(), "params": dict.fromkeys(names, np.zeros(1))}
+    keys = [spell(("params", name)) for name in names]
+    assert tk.Layout(tree).full(dict(zip(keys, range(100)))).tolist() == list(range(100))
+    assert list(tk.label(tree, dict(enumerate(keys)))["params"].values()) == list(range(100))
+    assert 0 < Counted.walks < 20
+
+
 def test_full_is_the_ravel_of_a_filled_tree():
     tree = layers()
     layout = tk.Layout(tree, pad_to=16)

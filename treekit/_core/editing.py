@@ -13,7 +13,7 @@ from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.stand_ins import StandInShell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path, show_value
-from treekit._core.selection import Selector, pick
+from treekit._core.selection import Selector, pick, pick_each
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: s
     """
     check_argument("fn", fn, Callable, "a function of a leaf, as in update(tree, where, fn)")
     leaves, structure = flatten(tree, registry, "rebuild")
-    marks = _marks(tree, where, "where", registry)
+    marks = _marks(tree, where, registry)
     return structure.unflatten([fn(x) if mark else x for x, mark in zip(leaves, marks)])  # type: ignore[no-any-return]
 
 
@@ -102,7 +102,7 @@ def mask(tree: PyTree, where: Selector, *, registry: str = "auto") -> PyTree:
 
     `where` is as in `select`, and it is an error if it picks nothing.
     """
-    return _structure_to_mark(tree, registry).unflatten(_marks(tree, where, "where", registry))
+    return _structure_to_mark(tree, registry).unflatten(_marks(tree, where, registry))
 
 
 def label(
@@ -121,10 +121,10 @@ def label(
     structure = _structure_to_mark(tree, registry)
     chosen: dict[int, object] = {}
     faults = []
-    for name, where in labels.items():
-        marks = _marks(tree, where, f"labels[{show_value(name)}]", registry)
-        free = [index for index, mark in enumerate(marks) if mark and index not in chosen]
-        if any(marks) and not free:
+    for name, (picked, idle_faults) in zip(labels, pick_each(tree, [*labels.values()], registry)):
+        raise_faults(idle_faults(f"labels[{show_value(name)}]"))
+        free = [index for index in picked if index not in chosen]
+        if picked and not free:
             cause = f"earlier labels take every leaf that {show_value(name)} picks."
             faults.append(Fault(None, cause, "The first label wins, so put this one before them."))
         chosen |= dict.fromkeys(free, name)
@@ -137,9 +137,9 @@ def label(
     return structure.unflatten([chosen.get(i, default) for i in range(structure.leaf_count)])
 
 
-def _marks(tree: PyTree, where: Selector, argument: str, registry: str) -> list[bool]:
+def _marks(tree: PyTree, where: Selector, registry: str) -> list[bool]:
     picked = pick(tree, where, registry)
-    raise_faults(picked.idle_faults(argument))
+    raise_faults(picked.idle_faults("where"))
     return picked.marks
 
 

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from treekit._core import peers
 from treekit._core.dtypes import PyTree, is_inexact
@@ -110,6 +110,29 @@ def pick(
     return picker(choices_in(where, picker, prefer_patterns))
 
 
+def pick_each(
+    tree: PyTree, wheres: Sequence[Selector], registry: str | Registry
+) -> Iterator[tuple[list[int], Callable[[str], list[Fault]]]]:
+    """Each `where`'s `indices` and `idle_faults`. One walk serves all their names and paths."""
+    readings = (c for where in wheres for item in _items_in(where) for c in _readings(item))
+    found: dict[Choice, list[int]] = {c: [] for c in readings if isinstance(c, (str, Path))}
+    names = list(found)
+    for index, (_, matches) in enumerate(_matches(tree, names, registry)):
+        for number in matches:
+            found[names[number]].append(index)
+
+    def picker(choices: list[Choice]) -> Picked:
+        return Picked([], [], [choice for choice in choices if not found[choice]])
+
+    for where in wheres:
+        choices = choices_in(where, picker, prefer_patterns=False)
+        if all(isinstance(choice, (str, Path)) and found[choice] for choice in choices):
+            yield sorted({index for choice in choices for index in found[choice]}), lambda _: []
+        else:
+            picked = _pick(tree, choices, registry)
+            yield picked.indices, picked.idle_faults
+
+
 def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool = False) -> Picked:
     """`pick` among dotted names, such as a checkpoint's, where a path stands for its name.
 
@@ -127,9 +150,8 @@ def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool 
 def choices_in(where: object, picker: _Picker, prefer_patterns: bool) -> list[Choice]:
     """A `where` as a flat list. `picker` is asked at most once, however many tuples it has."""
     items = list(_items_in(where))
-    tuples = [item for item in items if type(item) is tuple]
-    readings: list[Choice] = [*map(Path, tuples), *{key for keys in tuples for key in keys}]
-    idle = set(picker(readings).idle) if tuples else set()
+    readings = {choice for item in items if type(item) is tuple for choice in _readings(item)}
+    idle = set(picker(list(readings)).idle) if readings else set()
     choices: list[Choice] = []
     for item in items:
         if type(item) is not tuple:
@@ -137,6 +159,10 @@ def choices_in(where: object, picker: _Picker, prefer_patterns: bool) -> list[Ch
         else:
             choices += [Path(item)] if _is_path(item, idle, prefer_patterns) else item
     return choices
+
+
+def _readings(item: Any) -> list[Choice]:
+    return [Path(item), *item] if type(item) is tuple else [item]
 
 
 def _items_in(where: object) -> Iterator[Any]:
@@ -176,6 +202,29 @@ def _is_path(items: tuple[str, ...], idle: set[Choice], prefer_patterns: bool) -
 
 
 def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> Picked:
+    leaves, marks = [], []
+    used: set[int] = set()
+    for leaf, matches in _matches(tree, choices, registry):
+        leaves.append(leaf)
+        marks.append(bool(matches))
+        used |= matches
+    for number, choice in enumerate(choices if len(choices) > 1 else ()):
+        if _is_predicate(choice):
+            with contextlib.suppress(Exception):  # it may fail on nodes that the others pick
+                if number in used or _pick(tree, [choice], registry).idle:
+                    continue
+            used.add(number)
+    return Picked(leaves, marks, [c for number, c in enumerate(choices) if number not in used])
+
+
+def _is_predicate(choice: Choice) -> TypeGuard[Callable[[Node], object]]:
+    return callable(choice) and not isinstance(choice, type)
+
+
+def _matches(
+    tree: PyTree, choices: Sequence[Choice], registry: str | Registry
+) -> Iterator[tuple[Node, Matches]]:
+    """Each leaf, with the numbers of the choices that pick it."""
     numbered = list(enumerate(choices))
     patterns = Patterns({i: choice for i, choice in numbered if isinstance(choice, str)})
     paths: dict[Path, Matches] = {}
@@ -183,9 +232,7 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
         if isinstance(choice, Path):
             paths[choice] = paths.get(choice, frozenset()) | {number}
     classes = [(i, choice) for i, choice in numbered if isinstance(choice, type)]
-    predicates = [(i, c) for i, c in numbered if callable(c) and not isinstance(c, type)]
-    leaves, marks = [], []
-    used: set[int] = set()
+    predicates = [(i, c) for i, c in numbered if _is_predicate(c)]
     ancestors: list[tuple[Node, State, Matches]] = []
     for node in walk_values(tree, Openers(registry)):
         while ancestors and ancestors[-1][0] is not node._parent:
@@ -203,18 +250,9 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
         if predicates and not matches:  # they are asked only of what nothing else has picked
             matches = frozenset(itertools.islice((i for i, f in predicates if ask(f, node)), 1))
         if node.is_leaf:
-            leaves.append(node)
-            marks.append(bool(matches))
-            used |= matches
+            yield node, matches
         else:
             ancestors.append((node, state, matches))
-    if len(choices) > 1:
-        for number, predicate in predicates:
-            with contextlib.suppress(Exception):  # it may fail on nodes that the others pick
-                if number in used or _pick(tree, [predicate], registry).idle:
-                    continue
-            used.add(number)
-    return Picked(leaves, marks, [choice for number, choice in numbered if number not in used])
 
 
 def is_instance(value: object, cls: type) -> bool:

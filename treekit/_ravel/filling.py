@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,8 +19,7 @@ from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import LeafType, is_python_number, leaf_type
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path, show_value
-from treekit._core.patterns import Patterns
-from treekit._core.selection import Selector, pick
+from treekit._core.selection import Selector, pick_each
 from treekit._ravel import device, placement
 from treekit._ravel.options import requested_dtype
 from treekit._ravel.segments import PathOf, Segments
@@ -42,19 +40,11 @@ def choose(
     if not isinstance(values, Mapping):
         cause = f"{show_value(values)} is not a dict from patterns to values."
         raise tree_error(None, cause, 'Pass one such as {"**.bias": 0.0}, or {} with default=.')
-    # One pass over the names serves all the patterns, of which there may be one for each leaf.
-    patterns = Patterns({n: where for n, where in enumerate(values) if isinstance(where, str)})
-    named = collections.defaultdict(list)
-    for index in indices:
-        for number in patterns.matches(str(structure.paths[index])):
-            named[number].append(index)
     chosen: dict[int, Value] = {}
-    faults = []
-    for number, (where, given) in enumerate(values.items()):
-        picked, idle = named[number], []
-        if not picked:
-            found = pick(like, where, structure.registry)
-            picked, idle = [i for i in indices if found.marks[i]], found.idle_faults("pattern")
+    faults, places = [], set(indices)
+    picks = pick_each(like, list(values), structure.registry)
+    for (where, given), (found, idle_faults) in zip(values.items(), picks):
+        picked, idle = [index for index in found if index in places], idle_faults("pattern")
         if new := [index for index in picked if index not in chosen]:
             chosen |= dict.fromkeys(new, _read(given))
             faults += idle

@@ -82,7 +82,8 @@ class Layout(Generic[T]):
         numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
         wanted: Sequence[int] = range(len(leaves))
         if where is not None:
-            wanted = pick(like, where, self._structure.registry).indices
+            found = pick(like, where, self._structure.registry)
+            wanted = found.indices
         self._picked = list(wanted)
         if not numeric.issuperset(types):
             self._picked = [index for index in wanted if types[index] in numeric]
@@ -90,6 +91,7 @@ class Layout(Generic[T]):
             faults = [_unreadable(paths[i], leaves[i], types[i]) for i in others]
             raise_faults(list(filter(None, faults)))
         if where is not None and not self._picked:
+            raise_faults(found.idle_faults("where"))
             cause = f"where={show_value(where)} picks no number."
             raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
         kinds = {leaf.kind for leaf in numeric} - {"number"}
