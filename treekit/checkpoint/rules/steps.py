@@ -122,21 +122,21 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
 
 def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
     """Most of a model's tensors have one of a few shapes, so each shape is worked out once."""
-    plans: dict[tuple[Shape, DType], tuple[Shape, tuple[int, ...], Shape]] = {}
+    moves_by_shape: dict[tuple[Shape, DType], tuple[Shape, tuple[int, ...], Shape]] = {}
 
     def rearrange(entry: Entry) -> Entry:
         if entry.form == "key":
             raise StepError("PRNG keys can't be rearranged")
         data = _data(entry, "rearrange")
-        if not (plan := plans.get((data.shape, data.dtype))):
+        if not (moves := moves_by_shape.get((data.shape, data.dtype))):
             try:
-                plan = _rearrangement(recipe, data.shape, axes)
+                moves = _rearrangement(recipe, data.shape, axes)
             except ValueError as error:
                 cause = f"rearrange {recipe.text!r} does not fit {entry}: {first_line(error)}"
                 raise StepError(cause) from None
-            check_size(max(plan[0], plan[2], key=len), data.dtype, "rearrange")
-            plans[data.shape, data.dtype] = plan
-        factors, order, shape = plan
+            check_size(max(moves[0], moves[2], key=len), data.dtype, "rearrange")
+            moves_by_shape[data.shape, data.dtype] = moves
+        factors, order, shape = moves
         data = arrays.transposed(arrays.reshaped(data, factors), order)
         return Entry(arrays.reshaped(data, shape))
 
