@@ -194,11 +194,16 @@ def load(steps=100_000):
     exact = result.received == steps and not (result.lost or result.doubled or result.altered)
     figure = f"{steps / result.seconds:,.0f} steps a second; {faults}"
     report(f"{steps:,} steps from two actors to a learner", figure, "none", exact)
-    for index, (kind, limit) in enumerate([("allocated", 6), ("resident", 40)]):
-        gains = {role: growth[index] for role, growth in result.growth_mb.items()}
-        figure = ", ".join(f"{role} {mb:+.1f} MB" for role, mb in gains.items())
-        work = f"{kind} memory, from the second quarter to the last"
-        report(work, figure, f"under {limit} MB", max(gains.values()) < limit)
+    figure = ", ".join(
+        f"{role} {allocated:+.1f} ({resident:+.1f}) MB"
+        for role, (allocated, resident) in result.growth_mb.items()
+    )
+    work = "allocated (and resident) memory, from the second quarter to the last"
+    target = (
+        f"under {reverb_load.CLIENT_GROWTH_MB} MB; {reverb_load.SERVER_GROWTH_MB} in the server"
+    )
+    steady = max(resident for _, resident in result.growth_mb.values()) < 40
+    report(work, figure, f"{target} (40)", steady and not reverb_load.leaking(result))
 
 
 def main(parts):

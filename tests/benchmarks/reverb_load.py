@@ -21,6 +21,8 @@ import treekit as tk
 from tests.support import ROOT, python_environment
 
 ACTORS, BATCH_SIZE, QUEUE_SIZE, EPISODE_STEPS, TIMEOUT = 2, 250, 500, 1000, 120
+# The server's own buffers fill and drain by up to 20 MB, however long the run is.
+CLIENT_GROWTH_MB, SERVER_GROWTH_MB = 6, 30
 NOISE = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
 
 
@@ -74,6 +76,13 @@ def growth(readings):
     """From the second quarter of the run to the last. A leak lifts the floor; a backlog doesn't."""
     quarters = np.array_split(np.array(readings), 4)
     return (quarters[3].min(0) - quarters[1].min(0)).tolist()
+
+
+def leaking(result):
+    return any(
+        allocated >= (SERVER_GROWTH_MB if role == "server" else CLIENT_GROWTH_MB)
+        for role, (allocated, _) in result.growth_mb.items()
+    )
 
 
 def act(client, steps, actor):

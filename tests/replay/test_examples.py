@@ -13,7 +13,9 @@ def test_the_dqn_learns(tmp_path):
     printed = run_python(EXAMPLES / "reverb_dqn.py", TMPDIR=str(tmp_path))
     before, after = map(float, re.findall(r"mean return \w+: (\S+)", printed))
     assert before < 0
-    assert after > 0.5
+    # Ignoring the ball scores -0.6. Most runs end at 1, but reverb's sampler takes no seed, and
+    # about one in fifty ends while a column is forgotten.
+    assert after > 0
 
 
 def test_the_policy_gradient_learns_and_compiles_seldom(tmp_path):
@@ -32,7 +34,7 @@ def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):
 
 
 def test_two_actors_and_a_learner_move_every_step_through_a_queue():
-    result = reverb_load.run(steps=10_000)
-    assert (result.received, result.lost, result.doubled, result.altered) == (10_000, 0, 0, 0)
-    # Keeping the steps of half the run would take 10 MB in an actor, and 20 MB in the others.
-    assert max(allocated for allocated, _ in result.growth_mb.values()) < 6, result.growth_mb
+    result = reverb_load.run(steps=40_000)
+    assert (result.received, result.lost, result.doubled, result.altered) == (40_000, 0, 0, 0)
+    # Keeping the steps of half the run would take 40 MB in an actor, and 80 MB in the others.
+    assert not reverb_load.leaking(result), result.growth_mb
