@@ -1,5 +1,7 @@
 """Small ports between frameworks, each judged by the two models' outputs."""
 
+import collections
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -72,6 +74,40 @@ def test_a_matrix_that_reads_a_flattened_map():
     port, error = linen_port(theirs.state_dict(), ours, x, run(theirs, x, channels_first=True))
     assert error < 1e-5
     assert doubted(port) == {"params.Dense_0.kernel"}
+
+
+@pytest.mark.parametrize("widths", [(36,), (36, 5), (36, 36, 5), (7, 7, 5)])
+def test_only_the_first_matrix_after_a_flattened_map_is_reordered_even_if_square(widths):
+    layers = require("torch").nn
+    parts = {"conv": layers.Conv2d(3, 4, 3), "flatten": layers.Flatten()}
+    parts |= {f"fc{n}": layers.Linear(*ends) for n, ends in enumerate(zip((36, *widths), widths))}
+    theirs = layers.Sequential(collections.OrderedDict(parts))
+    x = normal(2, 5, 5, 3)
+
+    def ours(x):
+        x = nn.Conv(4, (3, 3), padding=0)(x).reshape(len(x), -1)
+        for width in widths:
+            x = nn.Dense(width)(x)
+        return x
+
+    port, error = linen_port(theirs.state_dict(), ours, x, run(theirs, x, channels_first=True))
+    assert error < 1e-5
+    assert any("params.Dense_0.kernel" in d.names for d in port.doubts if "flattened" in d.question)
+
+
+def test_a_square_matrix_that_writes_a_flattened_map():
+    layers = require("torch").nn
+    theirs = layers.Sequential(
+        layers.Linear(54, 54), layers.Unflatten(1, (6, 3, 3)), layers.ConvTranspose2d(6, 2, 3)
+    )
+
+    def ours(x):
+        x = nn.Dense(54)(x).reshape(-1, 3, 3, 6)
+        return jnp.moveaxis(nn.ConvTranspose(2, (3, 3), padding="VALID")(x), -1, 1)
+
+    x = normal(2, 54)
+    _, error = linen_port(theirs.state_dict(), ours, x, run(theirs, x), scored=True)
+    assert error < 1e-5
 
 
 @pytest.mark.parametrize("transpose_kernel", [False, True])

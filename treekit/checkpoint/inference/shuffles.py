@@ -32,6 +32,10 @@ def _width(pair: Pair) -> int:
     return outputs(min(pair, key=lambda layer: layer.rank))
 
 
+def _inputs(matrix: Layer) -> int:
+    return matrix.main.size // max(1, outputs(matrix))
+
+
 def _position(pair: Pair) -> float:
     return pair[0].position
 
@@ -55,8 +59,11 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
             matrices.append(layer)
         elif not layer.buffer:
             plain.update(layer.main.shape)
-    written = collections.Counter(map(outputs, matrices))
-    read = collections.Counter(layer.main.size // max(1, outputs(layer)) for layer in matrices)
+    # A square matrix passes a width on, so it is neither where that width starts nor where it ends.
+    squares = [layer for layer in matrices if _inputs(layer) == outputs(layer)]
+    others = [layer for layer in matrices if _inputs(layer) != outputs(layer)]
+    written = collections.Counter(map(outputs, others))
+    read = collections.Counter(map(_inputs, others))
 
     for family in families:
         source = family[0][0]
@@ -67,10 +74,12 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
             or ("mlp" in words(*source.skeleton[-2:-1]) and "#" in "".join(source.skeleton[:-2]))
         ):
             continue
-        columns = outputs(source)
-        rows = source.main.size // columns
-        ends = [("inputs", rows, columns)] if read[rows] > written[rows] else []
-        ends += [("outputs", columns, 1)] if written[columns] > read[columns] else []
+        rows, columns = _inputs(source), outputs(source)
+        starts = read[rows] > written[rows] or (rows == columns and not written[rows])
+        stops = written[columns] > read[columns] or (
+            rows == columns and has_decoder and not read[columns]
+        )
+        ends = [("inputs", rows, columns)] * starts + [("outputs", columns, 1)] * stops
         for end, length, inner in ends:
             counts = (
                 [both[0] for both in channels]
@@ -84,17 +93,22 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
             if length in plain:  # That may be chance, if the last convolution has another width.
                 is_last = end == "inputs" and not source.block and source.position > last.position
                 counts = even = [c for c in even if is_last and c == channels[0][0]]
+            # Of the squares that pass this width on, only the one beside the map is reordered.
+            nearest = min if end == "inputs" else max
+            beside = [nearest(family, key=_position)] if rows == columns else family
             options = []
             for count in list(dict.fromkeys(even + counts))[:_MAX_GUESSES]:
                 a, b = (count, length // count)[:: 1 if is_source_first else -1]
-                shuffles = {target: Shuffle(a, b, inner) for _, target in family}
+                shuffles = {target: Shuffle(a, b, inner) for _, target in beside}
                 text = f"its {end} are reordered, as a map of {count} channels"
                 options.append(Option(text, Choices(shuffles=shuffles)))
             if options:
                 is_likely = (
                     has_decoder if end == "outputs" else "#" not in "".join(source.skeleton[:-1])
                 )
-                place = int(is_likely and length not in plain)
+                chain = [layer.position for layer in squares if outputs(layer) == length]
+                is_beside = not chain or nearest(chain) == _position(beside[0])
+                place = int(is_likely and is_beside and length not in plain)
                 options.insert(place, Option(f"its {end} stay in order", Choices()))
                 text = f"Are its {end} a flattened map? The channels are first in only one model."
                 names = (
@@ -109,9 +123,8 @@ def _unnamed_parts(source: Layer, siblings: list[Layer]) -> tuple[str, ...]:
     """What a matrix's shape says is fused in it."""
     if len(source.main.shape) != 2 or source.rank != 2 or source.is_table:
         return ()
-    columns = outputs(source)
-    rows = source.main.size // columns
-    shapes = {(x.main.size // outputs(x), outputs(x)) for x in siblings if x.rank == 2}
+    rows, columns = _inputs(source), outputs(source)
+    shapes = {(_inputs(x), outputs(x)) for x in siblings if x.rank == 2}
     if any(columns == inputs for inputs, _ in shapes):
         return ()
     if columns == 3 * rows and (rows, rows) in shapes:

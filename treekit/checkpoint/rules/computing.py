@@ -22,6 +22,7 @@ _OWN_RULE = (
     "Counters, keys and strings need rules before this one: one to keep a copy, and one to drop "
     "the others."
 )
+_OPEN_PATH = "If this is a checkpoint's path, put tk.checkpoint.open(path) in its place."
 _LARGEST_EXACT_INTEGER = 2**53
 
 
@@ -41,7 +42,9 @@ class Computation:
         dtype = first.dtype if self._dtype is None else self._dtype
         for key, entry in sources.items():
             if dtype_kind(entry.dtype) in ("key", "other"):
-                raise StepError(f"compute needs numbers, and {names[key]} is {entry}", _OWN_RULE)
+                cause = f"compute needs numbers, and {names[key]} is {entry}"
+                is_key = dtype_kind(entry.dtype) == "key"
+                raise StepError(cause, _OWN_RULE if is_key else f"{_OWN_RULE} {_OPEN_PATH}")
             if not _casts.is_castable(entry.dtype, dtype):
                 cause = f"compute gives {dtype}, which can't hold {names[key]}, {entry}"
                 raise StepError(cause, f'Add dtype = "{entry.dtype}".')

@@ -141,4 +141,6 @@ def _not_rules(value: object) -> TreeError:
     remedy = "Pass a list of tk.checkpoint.Rule, a Rules or the path of a TOML file."
     if isinstance(value, Rules | str | os.PathLike):
         remedy = "Read a file with Rules.from_file(path), and chain passes with first.then(second)."
+    elif isinstance(getattr(value, "rules", None), Rules):
+        remedy = "Pass its .rules."
     return tree_error(None, f"{show_value(value)} is not a Rule.", remedy)
