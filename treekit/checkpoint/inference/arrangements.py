@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from treekit.checkpoint.inference import layouts
-from treekit.checkpoint.inference.conventions import outputs
+from treekit.checkpoint.inference.conventions import fan_in, outputs
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
 from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.layouts import Reading
@@ -133,7 +133,7 @@ def _by_heads(source: Layer, target: Layer) -> Reading | None:
     if (len(matrix.main.shape), matrix.rank, len(split.main.shape), split.rank) != (2, 2, 3, 3):
         return None
     own = (source.own_words | target.own_words) & {"q", "k", "v", "out"}
-    whole = outputs(matrix) if own == {"out"} else matrix.main.size // outputs(matrix)
+    whole = outputs(matrix) if own == {"out"} else fan_in(matrix)
     if len(own) != 1 or split.main.shape.count(whole) != 1:
         return None
     order = tuple(sorted(range(3), key=lambda k: (split.main.shape[k] == whole) == ("out" in own)))

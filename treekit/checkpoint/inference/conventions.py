@@ -56,6 +56,10 @@ def outputs(layer: Layer) -> int:
     return layer.main.shape[0 if layer.outputs_first else -1] if layer.main.shape else 1
 
 
+def fan_in(layer: Layer) -> int:
+    return layer.main.size // max(1, outputs(layer))
+
+
 def attach_buffers(layers: list[Layer]) -> None:
     norms = {layer.path: layer for layer in layers if layer.is_norm and not layer.buffer}
     attached = {x: norms[x.path[:-1]] for x in layers if x.buffer and x.path[:-1] in norms}

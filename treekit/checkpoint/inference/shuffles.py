@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from treekit.checkpoint.inference.arrangements import is_convolution, is_transposed_convolution
-from treekit.checkpoint.inference.conventions import outputs
+from treekit.checkpoint.inference.conventions import fan_in, outputs
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
 from treekit.checkpoint.inference.fusions import head_counts, known_heads
 from treekit.checkpoint.inference.layers import Layer, named_parts
@@ -30,10 +30,6 @@ def questions(draft: Draft, families: list[list[Pair]]) -> Iterator[Question]:
 
 def _width(pair: Pair) -> int:
     return outputs(min(pair, key=lambda layer: layer.rank))
-
-
-def _inputs(matrix: Layer) -> int:
-    return matrix.main.size // max(1, outputs(matrix))
 
 
 def _position(pair: Pair) -> float:
@@ -60,10 +56,10 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
         elif not layer.buffer:
             plain.update(layer.main.shape)
     # A square matrix passes a width on, so it is neither where that width starts nor where it ends.
-    squares = [layer for layer in matrices if _inputs(layer) == outputs(layer)]
-    others = [layer for layer in matrices if _inputs(layer) != outputs(layer)]
+    squares = [layer for layer in matrices if fan_in(layer) == outputs(layer)]
+    others = [layer for layer in matrices if fan_in(layer) != outputs(layer)]
     written = collections.Counter(map(outputs, others))
-    read = collections.Counter(map(_inputs, others))
+    read = collections.Counter(map(fan_in, others))
 
     for family in families:
         source = family[0][0]
@@ -74,12 +70,12 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
             or ("mlp" in words(*source.skeleton[-2:-1]) and "#" in "".join(source.skeleton[:-2]))
         ):
             continue
-        rows, columns = _inputs(source), outputs(source)
-        starts = read[rows] > written[rows] or (rows == columns and not written[rows])
-        stops = written[columns] > read[columns] or (
-            rows == columns and has_decoder and not read[columns]
-        )
-        ends = [("inputs", rows, columns)] * starts + [("outputs", columns, 1)] * stops
+        rows, columns = fan_in(source), outputs(source)
+        is_square, ends = rows == columns, []
+        if read[rows] > written[rows] or (is_square and not written[rows]):
+            ends.append(("inputs", rows, columns))
+        if written[columns] > read[columns] or (is_square and has_decoder and not read[columns]):
+            ends.append(("outputs", columns, 1))
         for end, length, inner in ends:
             counts = (
                 [both[0] for both in channels]
@@ -95,7 +91,7 @@ def _feature_maps(draft: Draft, families: list[list[Pair]]) -> Iterator[Question
                 counts = even = [c for c in even if is_last and c == channels[0][0]]
             # Of the squares that pass this width on, only the one beside the map is reordered.
             nearest = min if end == "inputs" else max
-            beside = [nearest(family, key=_position)] if rows == columns else family
+            beside = [nearest(family, key=_position)] if is_square else family
             options = []
             for count in list(dict.fromkeys(even + counts))[:_MAX_GUESSES]:
                 a, b = (count, length // count)[:: 1 if is_source_first else -1]
@@ -123,8 +119,8 @@ def _unnamed_parts(source: Layer, siblings: list[Layer]) -> tuple[str, ...]:
     """What a matrix's shape says is fused in it."""
     if len(source.main.shape) != 2 or source.rank != 2 or source.is_table:
         return ()
-    rows, columns = _inputs(source), outputs(source)
-    shapes = {(_inputs(x), outputs(x)) for x in siblings if x.rank == 2}
+    rows, columns = fan_in(source), outputs(source)
+    shapes = {(fan_in(x), outputs(x)) for x in siblings if x.rank == 2}
     if any(columns == inputs for inputs, _ in shapes):
         return ()
     if columns == 3 * rows and (rows, rows) in shapes:
