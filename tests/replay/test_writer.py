@@ -227,6 +227,10 @@ def test_a_server_that_dies_stops_the_writer(serve):
 def test_a_close_that_times_out_counts_the_items_that_may_still_arrive(serve, count):
     client = serve(queue(SIGNATURE, size=2))
     writer = writer_of(client, timeout=1)
+    # A full table's server reads no further request. In one chunk, the items all go in the first.
+    one_chunk = reverb.pybind.ConstantChunkerOptions(count + 1, count + 1)
+    for position in range(len(CODEC.encode(step(0)))):
+        writer._sender._columns.ConfigureChunker(position, one_chunk)
     for number in range(count):
         writer.append(step(number))
     with times_out(f"closed, and {count - 2} items? (is|are) unconfirmed.*may double them"):
