@@ -21,7 +21,7 @@ import treekit as tk
 from tests.support import ROOT, python_environment
 
 ACTORS, BATCH_SIZE, QUEUE_SIZE, EPISODE_STEPS, TIMEOUT = 2, 250, 500, 1000, 120
-# The server's own buffers fill and drain by up to 20 MB, however long the run is.
+# The server's own buffers fill and drain: by under 30 MB in 200,000 steps, which carry 800 MB.
 CLIENT_GROWTH_MB, SERVER_GROWTH_MB = 6, 30
 NOISE = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
 
