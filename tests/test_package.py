@@ -61,7 +61,10 @@ def test_the_core_has_no_import_circle():
     [
         ("_core/nodes/", r"\.(branches|leaf_slots|slot_paths|slot_count)\b"),
         ("_convert/", r"\._own_wire\b"),
-        ("_core/peers.py", r"""["'](equinox|flax)[.\w]*["']\)|__module__.*(equinox|flax|torch)"""),
+        (
+            "_core/libraries.py",
+            r"""["'](equinox|flax)[.\w]*["']\)|__module__.*(equinox|flax|torch)""",
+        ),
     ],
 )
 def test_insides_stay_with_their_owner(owner, pattern):

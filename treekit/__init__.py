@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from treekit._convert.builtins import from_builtins, to_builtins
+from treekit._convert.builtins import from_builtins, from_flat, to_builtins, to_flat
 from treekit._convert.codec import Codec
-from treekit._convert.flat import from_flat, to_flat
 from treekit._core.editing import get, label, mask, replace, select, update
 from treekit._core.errors import LossWarning, TreeError
 from treekit._core.nodes.walker import Node, walk

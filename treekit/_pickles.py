@@ -17,6 +17,7 @@ _MOVED = {
     "_debug.parts": ["_debug.tree"],
     "_debug.problems": ["_debug.check.problems"],
     "_ravel.packing": ["_ravel.stored"],
+    "_ravel.rest": ["_ravel.segments"],
     "_ravel.specs": ["_ravel.stored"],
     "checkpoint._rule": ["checkpoint.rules.rule"],
     "checkpoint._rules": ["checkpoint.rules.rules"],

@@ -30,7 +30,7 @@ from tests.checkpoint.support import (
 )
 from tests.support import require
 from treekit import checkpoint as ck
-from treekit.checkpoint.formats import msgpack as msgpack_format
+from treekit.checkpoint.formats import msgpack
 
 pytestmark = pytest.mark.standard_promotion
 
@@ -173,7 +173,7 @@ def test_msgpack_values_of_every_kind(tmp_path):
 
 def test_msgpack_chunks_both_ways(tmp_path, monkeypatch):
     monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", 700_001)
-    monkeypatch.setattr(msgpack_format, "CHUNK_BYTES", 700_001)
+    monkeypatch.setattr(msgpack, "CHUNK_BYTES", 700_001)
     tree = {"big": ramp(600, 1000), "small": ramp(2)}
     (tmp_path / "theirs.msgpack").write_bytes(flax.serialization.to_bytes(dict(tree)))
     assert_identical(ck.load(tmp_path / "theirs.msgpack"), tree)

@@ -20,7 +20,7 @@ from tests.checkpoint.support import assert_identical, awkward_tree, ramp, refus
 from tests.support import require
 from treekit import checkpoint as ck
 from treekit._cli import main
-from treekit.checkpoint.storage import prefetching
+from treekit.checkpoint.storage import prefetch
 
 FILES = [".safetensors", ".npz", ".msgpack", ".eqx"]
 OLD = {f"w{n}": ramp(500) + n for n in range(3)}
@@ -29,8 +29,8 @@ NEW = {name: -array for name, array in OLD.items()}
 
 @pytest.fixture
 def small_requests(monkeypatch):
-    monkeypatch.setattr(prefetching, "_CHUNK_BYTES", 1 << 14)
-    monkeypatch.setattr(prefetching, "_AHEAD_BYTES", 1 << 17)
+    monkeypatch.setattr(prefetch, "_CHUNK_BYTES", 1 << 14)
+    monkeypatch.setattr(prefetch, "_AHEAD_BYTES", 1 << 17)
 
 
 def names_in(s3):

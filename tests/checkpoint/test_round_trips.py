@@ -31,7 +31,7 @@ from tests.checkpoint.support import (
     refusal,
 )
 from treekit import checkpoint as ck
-from treekit.checkpoint import _metadata
+from treekit.checkpoint.model import metadata
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 
@@ -53,7 +53,7 @@ def test_version_1_opens_for_good(suffix):
 def test_a_newer_version_is_refused(tmp_path, suffix, monkeypatch):
     path = tmp_path / f"m{suffix}"
     with monkeypatch.context() as future:
-        future.setattr(_metadata, "VERSION", 2)
+        future.setattr(metadata, "VERSION", 2)
         ck.save(path, {"w": ramp(2)})
     message = refusal(ck.open, path)
     assert all(part in message for part in (str(path), "version 2", "Upgrade treekit"))

@@ -14,9 +14,9 @@ import pytest
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 from treekit.checkpoint import Rule, Rules
-from treekit.checkpoint.rules.overlaps import covers, overlap
+from treekit.checkpoint.rules.inverse import covers, overlap
 from treekit.checkpoint.rules.templates import Template
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.source import Source
 
 RULE_FILE = pathlib.Path(__file__).parent / "fixtures" / "v1.toml"
 QKV = {"s": ["q", "k", "v"]}
@@ -181,7 +181,7 @@ def test_every_fault_is_reported_before_any_data_is_read(tmp_path, monkeypatch):
         Rule("rows", "r.{s}", split=QKV),
     ]
     opened = ck.open(tmp_path / "m.npz")
-    monkeypatch.setattr("treekit.checkpoint._open.open", lambda path, **options: opened)
+    monkeypatch.setattr("treekit.checkpoint.reading.locate.open", lambda path, **options: opened)
     monkeypatch.delattr(Source, "open")
     message = refusal(ck.convert, tmp_path / "m.npz", tmp_path / "out.npz", rules)
     for expected in [

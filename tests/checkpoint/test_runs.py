@@ -7,7 +7,7 @@ import pytest
 
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
-from treekit.checkpoint.formats import orbax_library
+from treekit.checkpoint.formats.orbax import library
 
 pytestmark = pytest.mark.standard_promotion
 
@@ -98,8 +98,8 @@ def test_orbaxs_own_descriptor_is_no_item(tmp_path):
 
 
 def test_freed_memory_is_returned_after_large_transfers_only(tmp_path, monkeypatch):
-    calls, trim = [], orbax_library.malloc_trim or (lambda _: 0)
-    monkeypatch.setattr(orbax_library, "malloc_trim", lambda pad: calls.append(trim(pad)))
+    calls, trim = [], library.malloc_trim or (lambda _: 0)
+    monkeypatch.setattr(library, "malloc_trim", lambda pad: calls.append(trim(pad)))
     for name, size, expected in [("small", 10, 0), ("large", 1 << 20, 1)]:
         ck.save(tmp_path / name, {"w": ramp(size)})
         assert len(calls) == expected

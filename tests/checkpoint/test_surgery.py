@@ -19,8 +19,9 @@ import pytest
 import treekit as tk
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
-from treekit.checkpoint import Rule, Rules, _lazy
-from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint import Rule, Rules
+from treekit.checkpoint.model import lazy as _lazy
+from treekit.checkpoint.model.entry import Checkpoint, Entry
 from treekit.checkpoint.rules.apply import apply_rules
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"

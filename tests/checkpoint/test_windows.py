@@ -11,10 +11,10 @@ import pytest
 from tests.checkpoint import servers
 from tests.checkpoint.support import assert_identical, ramp
 from treekit import checkpoint as ck
-from treekit.checkpoint import _lazy
-from treekit.checkpoint._spans import Span
-from treekit.checkpoint.storage import prefetching
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.model import lazy as _lazy
+from treekit.checkpoint.model.lazy import Span
+from treekit.checkpoint.storage import prefetch
+from treekit.checkpoint.storage.source import Source
 
 
 def windows(shape):
@@ -82,9 +82,9 @@ RANGES = st.lists(st.lists(st.integers(0, 9000), min_size=2, max_size=2).map(sor
 def test_a_wrong_guess_at_what_will_be_read_changes_no_byte(expected, others, data):
     file = CountedFile(np.random.default_rng(0).bytes(9000))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prefetching, "_CHUNK_BYTES", 1500)
-        patch.setattr(prefetching, "_AHEAD_BYTES", 3000)
-        prefetcher = prefetching.Prefetcher(prefetching.Wanted(file, *part) for part in expected)
+        patch.setattr(prefetch, "_CHUNK_BYTES", 1500)
+        patch.setattr(prefetch, "_AHEAD_BYTES", 3000)
+        prefetcher = prefetch.Prefetcher(prefetch.Wanted(file, *part) for part in expected)
         for start, stop in data.draw(st.permutations(expected + others)):
             buffer = bytearray(stop - start)
             prefetcher.fill(file, start, memoryview(buffer))

@@ -22,8 +22,8 @@ from tests.checkpoint.support import (
 from tests.support import python_environment, run_code
 from treekit import checkpoint as ck
 from treekit._cli import main
-from treekit.checkpoint import _lazy
-from treekit.checkpoint._spans import Span
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.lazy import Span
 
 MODEL = {**{f"h.{n}.w": ramp(2, 3) + n for n in range(6)}, "mask": ramp(4), "step": 7}
 RULES = """
@@ -210,7 +210,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(run):
 
 def test_verify_catches_a_bad_write_before_it_replaces_the_target(run, monkeypatch):
     ck.save("out.safetensors", {"old": 1})
-    monkeypatch.setattr(_lazy, "pour", lambda data, file: file.write(bytes(data.nbytes)))
+    monkeypatch.setattr(lazy, "pour", lambda data, file: file.write(bytes(data.nbytes)))
     message = run("convert m.safetensors out.safetensors --verify --overwrite", status=2)
     assert "h.3.w: it did not read back" in message
     assert ck.load("out.safetensors") == {"old": 1}

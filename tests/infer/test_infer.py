@@ -15,8 +15,8 @@ from tests.infer.corpus import pairs
 from tests.infer.grading import filled
 from treekit import checkpoint as ck
 from treekit._cli import main
-from treekit.checkpoint import _lazy
-from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.entry import Checkpoint, Entry
 
 BY_NAME = {pair.name: pair for pair in pairs()}
 
@@ -384,7 +384,7 @@ def test_shapes_read_no_tensor():
 
     pair = BY_NAME["gpt:opt>nnx"]
     entries = {
-        name: Entry(_lazy.borrowed(x.shape, x.dtype, refuse))
+        name: Entry(lazy.borrowed(x.shape, x.dtype, refuse))
         for name, x in pair.source.shapes().items()
     }
     assert not ck.infer(Checkpoint(entries), pair.target.shapes()).missing

@@ -1,9 +1,9 @@
 import pytest
 
-from treekit._ravel import strategy as strategies
+from treekit._ravel import warmup
 
 
 @pytest.fixture(params=["host", "compiled", "accelerator"])
 def strategy(request):
-    with strategies.forced(request.param):
+    with warmup.forced(request.param):
         yield request.param

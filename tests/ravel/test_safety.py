@@ -12,9 +12,8 @@ import pytest
 
 import treekit as tk
 from tests.trees import contents
-from treekit._core.memory import aligned_empty
-from treekit._ravel import device, host, traced
-from treekit._ravel import strategy as strategies
+from treekit._core.dtypes import aligned_empty
+from treekit._ravel import device, host, traced, warmup
 
 SIZES = [16, 2**19]  # either side of the size at which the host changes its method
 
@@ -98,7 +97,7 @@ def test_first_calls_compile_nothing_and_a_long_loop_compiles_each_way_once():
 @pytest.mark.parametrize("name", ["auto", "accelerator"])
 def test_nothing_compiles_after_compile(name):
     tree = jax.device_put([np.ones((13, len(name)), np.float32), np.ones(2, np.int32)])
-    with strategies.forced(name):
+    with warmup.forced(name):
         with compilations() as events:
             layout = tk.Layout(tree)
             assert layout.compile() is layout
@@ -124,7 +123,7 @@ def test_caches_are_bounded_and_hold_no_arrays(strategy):
 
 
 def ravel_other_trees():
-    with strategies.forced("auto"):
+    with warmup.forced("auto"):
         for size in range(140):
             flat, layout = tk.ravel(jax.device_put([np.ones((size, 1, 1), np.float32)]))
             layout(flat)
@@ -133,13 +132,13 @@ def ravel_other_trees():
 @pytest.mark.parametrize("name", ["auto", "accelerator"])
 def test_what_compile_built_outlasts_other_layouts_and_other_batches(name):
     tree = jax.device_put([np.ones((17, len(name)), np.float32), np.ones(2, np.int32)])
-    with strategies.forced(name):
+    with warmup.forced(name):
         layout = tk.Layout(tree).compile()
     ravel_other_trees()
     for rows in range(140):
         layout(np.zeros((rows, layout.size), np.float32))
     gc.collect()
-    with strategies.forced(name), compilations() as events:
+    with warmup.forced(name), compilations() as events:
         for _ in range(300):
             layout(layout.ravel(tree))
             flat, afresh = tk.ravel(tree)
@@ -152,7 +151,7 @@ def test_a_failure_of_the_compiled_program_is_raised(monkeypatch):
         raise RuntimeError("out of memory")
 
     monkeypatch.setattr(traced, "join", fail)
-    with strategies.forced("compiled"), pytest.raises(RuntimeError, match="out of memory"):
+    with warmup.forced("compiled"), pytest.raises(RuntimeError, match="out of memory"):
         tk.ravel([jnp.ones((19, 1))])
 
 
@@ -164,7 +163,7 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
         monkeypatch.delattr(host, name)
     monkeypatch.setattr(device, "fetch", None)
     is_cpu = jax.default_backend() == "cpu"
-    with strategies.forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
+    with warmup.forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
         flat, layout = ravel(tree)
         back = layout(flat)
     assert flat.devices() == back[0].devices() == tree[0].devices()
@@ -173,7 +172,7 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
 
 def test_on_an_accelerator_floats_wait_for_nothing():
     tree = [jnp.ones((3, 2)), jnp.ones(4, jnp.bfloat16)]
-    with strategies.forced("accelerator"):
+    with warmup.forced("accelerator"):
         layout = tk.Layout(tree).compile()
         with jax.transfer_guard("disallow_explicit"):
             back = layout(layout.ravel(tree))

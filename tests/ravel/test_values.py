@@ -26,7 +26,7 @@ from tests.trees import (
     trees,
 )
 from treekit._core.casts import ruined
-from treekit._ravel import strategy as strategies
+from treekit._ravel import warmup
 
 STRATEGIES = ["host", "compiled", "accelerator"]
 
@@ -34,7 +34,7 @@ STRATEGIES = ["host", "compiled", "accelerator"]
 def under_each_strategy(function):
     results = []
     for name in STRATEGIES:
-        with strategies.forced(name):
+        with warmup.forced(name):
             results.append(function())
     return results
 

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from treekit._core.errors import tree_error
 from treekit._debug.wording import show_bytes, show_count
-from treekit.checkpoint import _lazy, _open
-from treekit.checkpoint._entry import Checkpoint, Entry
-from treekit.checkpoint._subtrees import beside
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit.checkpoint.model.subtrees import beside
+from treekit.checkpoint.reading import locate
 from treekit.checkpoint.rules.rules import Rules
 
 Advance = Callable[[int], None]
@@ -83,16 +84,16 @@ def read_rules(files: Sequence[str], inverse: bool, skip_drops: bool) -> Rules:
 
 def open_with(path: str, at: str | None, others: Sequence[tuple[str, str]]) -> Checkpoint:
     paths = unique_pairs(others, "--with")
-    return beside(_open.open(path, at=at), {name: _open.open(p) for name, p in paths.items()})
+    return beside(locate.open(path, at=at), {name: locate.open(p) for name, p in paths.items()})
 
 
 class Unread:
     """An array that `describe` and `diff` read only if they need its values, and then let go."""
 
-    def __init__(self, data: _lazy.Lazy) -> None:
+    def __init__(self, data: lazy.Lazy) -> None:
         self.shape, self.dtype, self._read = data.shape, data.dtype, data.read
 
-    def __array__(self, dtype: object = None, copy: bool | None = None) -> _lazy.Array:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> lazy.Array:
         return self._read()
 
 

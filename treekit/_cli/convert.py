@@ -20,17 +20,16 @@ from treekit._cli.common import (
     total_bytes,
     unique_pairs,
 )
-from treekit._core.numbered import fold_names, natural_key
+from treekit._core.names import fold_names, natural_key
 from treekit._core.paths import printable
-from treekit.checkpoint._convert import Conversion
-from treekit.checkpoint._entry import Entry
-from treekit.checkpoint._steps import merged_items
-from treekit.checkpoint._write import Destination
 from treekit.checkpoint.formats import WRITABLE
+from treekit.checkpoint.model.entry import Entry
+from treekit.checkpoint.model.steps import merged_items
 from treekit.checkpoint.rules.apply import Move
-from treekit.checkpoint.rules.passes import Pass
-from treekit.checkpoint.rules.rule import Rule
-from treekit.checkpoint.rules.toml import value_toml
+from treekit.checkpoint.rules.rule import Pass, Rule
+from treekit.checkpoint.rules.rules import value_toml
+from treekit.checkpoint.writing.convert import Conversion
+from treekit.checkpoint.writing.write import Destination
 
 SUMMARY = "write a checkpoint in another format, or under other names"
 

@@ -9,15 +9,14 @@ from typing import NamedTuple
 from treekit._cli import common
 from treekit._core.errors import raise_faults
 from treekit._core.paths import Path, printable
-from treekit._core.patterns import Patterns
-from treekit._debug.diff.differences import Difference
+from treekit._core.selection import Patterns
+from treekit._debug.diff.differences import Difference, report_lines
 from treekit._debug.diff.functions import kinds_to_ignore
 from treekit._debug.diff.leaves import LeafComparer
-from treekit._debug.diff.report import report_lines
 from treekit._debug.diff.values import Tolerance
 from treekit._debug.wording import show_count
-from treekit.checkpoint import _open
-from treekit.checkpoint._entry import Checkpoint, Entry, unreadable_faults
+from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable_faults
+from treekit.checkpoint.reading import locate
 from treekit.checkpoint.rules.apply import apply_rules
 
 SUMMARY = "compare two checkpoints by name"
@@ -73,7 +72,7 @@ def diff(
     passes = common.read_rules(rules, inverse, skip_drops)
     ours, _, faults, _ = apply_rules(common.open_with(left, at, others), passes)
     raise_faults(faults)
-    theirs = _open.open(right)
+    theirs = locate.open(right)
     skipped = _drop(skip, ours, theirs)
     raise_faults(unreadable_faults(ours) + unreadable_faults(theirs))
     count, differences, records = len(ours), [], []

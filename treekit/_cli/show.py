@@ -22,8 +22,10 @@ from treekit._core.dtypes import dtype_kind
 from treekit._core.paths import printable
 from treekit._debug.describe.description import describe
 from treekit._debug.describe.stats import Stats, measure, merge
-from treekit.checkpoint import _lazy, _nesting, _open
-from treekit.checkpoint._entry import Checkpoint, Entry
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit.checkpoint.reading import locate
 
 SUMMARY = "list a checkpoint's tensors"
 
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def show(path: str, depth: int | None, stats: bool, at: str | None, as_json: bool) -> int:
     """List a checkpoint's tensors. Without --stats, none of them is read."""
-    checkpoint = _open.open(path, at=at)
+    checkpoint = locate.open(path, at=at)
     with progress("Reading", total_bytes(checkpoint) if stats else 0) as advance:
         if as_json:
             document = _document(checkpoint, depth, advance if stats else None)
@@ -67,7 +69,7 @@ def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
     def leaf(name: str, _: object) -> object:
         entry = checkpoint[name]
         if entry.form == "array":
-            return Unread(_lazy.watched(entry.data, advance))
+            return Unread(lazy.watched(entry.data, advance))
         if entry.form == "key":
             return jax.ShapeDtypeStruct(entry.shape, entry.dtype)
         return Unreadable() if entry.form == "unreadable" else entry.read()
@@ -124,4 +126,4 @@ def _stats_json(stats: Stats, entry: Entry | None) -> dict[str, object]:
 def _stats(entry: Entry, advance: Advance) -> Stats | None:
     if dtype_kind(entry.dtype) in ("key", "other"):
         return None
-    return merge(measure(block)() for block in _lazy.watched(entry.data, advance).blocks())
+    return merge(measure(block)() for block in lazy.watched(entry.data, advance).blocks())

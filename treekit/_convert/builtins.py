@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from treekit._convert.namedtuples import record_class
-from treekit._core import peers
+from treekit._core import libraries
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, name_clash, raise_faults, tree_error
-from treekit._core.leaves import is_code, reading_fault
-from treekit._core.nodes.losses import Screen
-from treekit._core.nodes.matching import ABSENT, match, missing
+from treekit._core.errors import Fault, check_argument, name_clash, raise_faults, tree_error
+from treekit._core.leaves import is_code, reading_fault, show_leaf
+from treekit._core.names import pair_names
+from treekit._core.nodes.matching import ABSENT, match, missing, unexpected
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
 from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
-from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.nodes.structure import Screen, Structure, flatten
 from treekit._core.paths import Key, show_value
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
         if shell.type not in BUILTIN_TYPES and shell not in screen.cleared:
             if screen.may_lose(shell, node, children):
                 raise _NeedsCareError
-            is_struct = peers.is_flax_struct(shell.type) and not hasattr(node, "__slots__")
+            is_struct = libraries.is_flax_struct(shell.type) and not hasattr(node, "__slots__")
             if records_are_dicts and is_struct and vars(node).keys() >= set(shell.keys):
                 statics = {k: v for k, v in vars(node).items() if k not in shell.keys}
                 converters[shell.type] = _struct_converter(len(shell.keys), len(statics))(
@@ -176,3 +176,40 @@ def fill(
         faults = absent + faults
     raise_faults(faults)
     return structure.unflatten(found)
+
+
+def to_flat(tree: PyTree, sep: str = ".", *, registry: str = "auto") -> dict[str, Any]:
+    """A flat dict with each leaf under its dotted name.
+
+    >>> tk.to_flat({"layers": [{"w": 1.0}, {"w": 2.0}]})
+    {'layers.0.w': 1.0, 'layers.1.w': 2.0}
+    """
+    check_argument("sep", sep, str, 'a string, such as "/"')
+    leaves, structure = flatten(tree, registry, "export")
+    return dict(zip(structure.names(sep), leaves))
+
+
+def from_flat(flat: Mapping[Key, object], like: T, sep: str = ".", *, registry: str = "auto") -> T:
+    """A tree with the classes and static data of `like`, and the leaves of `flat`, by name.
+
+    >>> tk.from_flat({"layers.0.w": 5.0}, like={"layers": [{"w": 0.0}]})
+    {'layers': [{'w': 5.0}]}
+
+    The keys of `flat` may be paths too, as `select` gives them.
+    """
+    if not isinstance(flat, Mapping):
+        raise tree_error(
+            None, f"`flat` is {show_leaf(flat)}.", "Pass a dict of names, or use from_builtins."
+        )
+    check_argument("sep", sep, str, 'a string, such as "/"')
+    own, structure = flatten(like, registry, "rebuild")
+    faults: list[Fault] = []
+    keys: dict[str, Key] = {}
+    for key in flat:
+        name = sep.join(map(str, key)) if isinstance(key, tuple) else str(key)
+        if keys.setdefault(name, key) is not key:
+            faults.append(name_clash((name,), keys[name], key, name))
+    names = pair_names(structure, keys, sep)
+    found = [ABSENT if name is None else flat[keys.pop(name)] for name in names]
+    faults += [unexpected(name.split(sep) if sep else [name]) for name in keys]
+    return fill(structure, found, own, faults)  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from treekit._core import compat, peers
+from treekit._core import compat, libraries
 from treekit._core.casts import cast, cast_number, find_loss
 from treekit._core.dtypes import (
     Array,
@@ -22,7 +22,7 @@ from treekit._core.dtypes import (
     number_dtype,
 )
 from treekit._core.errors import Fault, LossNotice, with_article
-from treekit._core.hidden import attributes, holds_arrays, is_function
+from treekit._core.objects import attributes, holds_arrays, is_function
 from treekit._core.paths import Keys, show_value
 
 LeafKind = Literal[
@@ -139,15 +139,15 @@ def _read_other(leaf: Any) -> LeafType:
         return _read_number(leaf.value)._replace(kind="enum") if is_number else LeafType("enum")
     if isinstance(leaf, (str, bytes)):
         return LeafType("text")
-    if peers.is_tensor(leaf):
-        return LeafType("torch", peers.tensor_shape(leaf), peers.tensor_dtype(leaf.dtype))
+    if libraries.is_tensor(leaf):
+        return LeafType("torch", libraries.tensor_shape(leaf), libraries.tensor_dtype(leaf.dtype))
     if is_shaped(leaf):
         kind: LeafKind = "foreign" if hasattr(type(leaf), "__array__") else "spec"
         dtype = getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype)  # TensorFlow's
         return LeafType(kind, tuple(leaf.shape), native_dtype(dtype))
     if holds_arrays(leaf):
         return LeafType("closure" if is_function(leaf) else "holder")
-    return LeafType("function" if callable(leaf) or peers.is_placeholder(leaf) else "object")
+    return LeafType("function" if callable(leaf) or libraries.is_placeholder(leaf) else "object")
 
 
 def is_numpy(value: object) -> bool:
@@ -163,7 +163,7 @@ def is_shaped(value: object) -> bool:
     """Any library's array, or what stands for one."""
     if isinstance(value, (type, str, bytes)):
         return False
-    if peers.is_tensor(value):
+    if libraries.is_tensor(value):
         return True
     try:
         # Some objects answer to any attribute name, so the shape must look like one.
@@ -212,7 +212,7 @@ def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
         return _subclass_fault(leaf, path)
     kind = leaf_type(leaf).kind
     if kind == "torch":
-        obstacle = peers.tensor_obstacle(leaf)
+        obstacle = libraries.tensor_obstacle(leaf)
         return obstacle and Fault(path, *obstacle)
     if kind in ("struct", "spec"):
         return Fault(
@@ -220,7 +220,7 @@ def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
         )
     if kind == "holder":
         cause = f"no registry opens this {cls.__name__}, so the arrays in it would be left out."
-        return Fault(path, cause, peers.arrays_remedy(leaf))
+        return Fault(path, cause, libraries.arrays_remedy(leaf))
     if kind == "closure":
         cause = "this function holds arrays, which are left out."
         return LossNotice(path, cause, "Make them leaves, as jax.tree_util.Partial does.")
@@ -254,7 +254,7 @@ def _subclass_fault(leaf: object, path: Keys | None) -> Fault | None:
 
 def to_numpy(leaf: object) -> HostArray:
     """The values of a leaf that has no `reading_fault`, as a view where they can be."""
-    array = peers.tensor_to_numpy(leaf) if peers.is_tensor(leaf) else np.asarray(leaf)
+    array = libraries.tensor_to_numpy(leaf) if libraries.is_tensor(leaf) else np.asarray(leaf)
     return array if array.dtype.isnative else array.byteswap().view(native_dtype(array.dtype))
 
 

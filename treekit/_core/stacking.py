@@ -11,11 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.bits import from_plain, to_plain
 from treekit._core.compat import is_tracer
-from treekit._core.dtypes import Array, DType, PyTree, bit_width, canonical, dtype_kind
+from treekit._core.dtypes import (
+    Array,
+    DType,
+    PyTree,
+    bit_width,
+    canonical,
+    dtype_kind,
+    from_plain,
+    to_plain,
+)
 from treekit._core.errors import Fault, check_argument, raise_faults, tree_error
-from treekit._core.hidden import attributes
 from treekit._core.leaves import (
     LeafType,
     classify,
@@ -29,6 +36,7 @@ from treekit._core.nodes.matching import ABSENT, changed, match, missing
 from treekit._core.nodes.registries import Registry, as_registry
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, flatten
+from treekit._core.objects import attributes
 from treekit._core.paths import Path, show_path, show_value
 
 T = TypeVar("T")

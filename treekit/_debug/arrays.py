@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from treekit._core.bits import key_format
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
-from treekit._core.dtypes import HostArray, dtype_kind, number_dtype
-from treekit._core.hidden import attributes, is_python_object
+from treekit._core.dtypes import HostArray, dtype_kind, key_format, number_dtype
 from treekit._core.leaves import (
     LeafType,
     is_deleted,
@@ -23,6 +21,7 @@ from treekit._core.leaves import (
     leaf_type,
     to_numpy,
 )
+from treekit._core.objects import attributes, is_python_object
 
 T = TypeVar("T")
 Shaped: TypeAlias = Any

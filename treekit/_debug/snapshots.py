@@ -17,10 +17,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from treekit._core import peers
-from treekit._core.hidden import attributes
+from treekit._core import libraries
 from treekit._core.leaves import is_array
 from treekit._core.nodes.statics import same_static
+from treekit._core.objects import attributes
 from treekit._core.paths import printable, show_value
 from treekit._debug import wording
 
@@ -207,7 +207,7 @@ def are_equal(left: object, right: object) -> bool:
 
 
 def is_any_array(value: object) -> bool:
-    return is_array(value) or peers.is_tensor(value)
+    return is_array(value) or libraries.is_tensor(value)
 
 
 def _identity(value: object) -> object:

@@ -6,10 +6,9 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
-from treekit._core.nodes.losses import can_be_tied
 from treekit._core.nodes.registries import Registry
-from treekit._core.nodes.shells import are_sortable
-from treekit._core.nodes.treedefs import is_treedef
+from treekit._core.nodes.shells import are_sortable, is_treedef
+from treekit._core.nodes.structure import can_be_tied
 from treekit._core.nodes.walker import Node, Repeat, traverse
 from treekit._core.paths import Path
 

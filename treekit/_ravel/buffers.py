@@ -14,8 +14,17 @@ import jax
 import numpy as np
 
 from treekit._core import compat
-from treekit._core.bits import from_plain, plain_dtype, plain_shape, to_plain
-from treekit._core.dtypes import Array, DType, Shape, dtype_kind, is_extension
+from treekit._core.dtypes import (
+    Array,
+    DType,
+    Shape,
+    dtype_kind,
+    from_plain,
+    is_extension,
+    plain_dtype,
+    plain_shape,
+    to_plain,
+)
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import (
     LeafKind,

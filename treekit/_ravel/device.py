@@ -16,11 +16,10 @@ from jax import lax
 from jax.sharding import Sharding
 
 from treekit._core import compat
-from treekit._core.bits import from_plain, to_plain
-from treekit._core.dtypes import Array, HostArray, Shape
+from treekit._core.dtypes import Array, HostArray, Shape, from_plain, to_plain
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.structure import picker
-from treekit._ravel import placement, strategy, traced
+from treekit._ravel import placement, traced, warmup
 from treekit._ravel.segments import Segments, kept
 
 _CHUNK = 128
@@ -134,7 +133,7 @@ class Cutter:
             for leaf, target, does_fit in zip(segments.types, targets, fits)
         ]
         limit = _CHUNK
-        if strategy.host_serves(home):
+        if warmup.host_serves(home):
             limit = LONG_LOOP_CHUNK * (4 if compat.SHARES_KERNELS else 1)
         chunks, _ = deal(self._types, indices, limit)
         # A lone chunk shares nothing, the partitioner needs to see offsets, and they have 32 bits.

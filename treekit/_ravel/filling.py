@@ -21,8 +21,7 @@ from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, pick_each
 from treekit._ravel import device, placement
-from treekit._ravel.options import requested_dtype
-from treekit._ravel.segments import PathOf, Segments
+from treekit._ravel.segments import PathOf, Segments, requested_dtype
 from treekit._ravel.to_leaves import read_numbers
 
 Value = Array | complex

@@ -24,7 +24,7 @@ from treekit._core.paths import show_value
 from treekit._core.selection import Selector, pick
 from treekit._ravel import buffers, filling
 from treekit._ravel.fusion import Fusion
-from treekit._ravel.options import requested_dtype
+from treekit._ravel.segments import requested_dtype
 
 T = TypeVar("T", default=Any)
 

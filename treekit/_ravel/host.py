@@ -13,11 +13,21 @@ import numpy as np
 from jax.sharding import Sharding
 
 from treekit._core import compat
-from treekit._core.bits import from_plain, plain_dtype, plain_shape, to_plain
 from treekit._core.casts import cast
-from treekit._core.dtypes import Array, HostArray, Shape, dtype_kind, float_format
+from treekit._core.dtypes import (
+    ALIGNMENT,
+    Array,
+    HostArray,
+    Shape,
+    aligned_empty,
+    dtype_kind,
+    float_format,
+    from_plain,
+    plain_dtype,
+    plain_shape,
+    to_plain,
+)
 from treekit._core.leaves import LeafType
-from treekit._core.memory import ALIGNMENT, aligned_empty
 from treekit._ravel import placement
 from treekit._ravel.segments import Segments, is_paired
 

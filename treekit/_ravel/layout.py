@@ -15,11 +15,11 @@ from treekit._core.compat import is_tracer
 from treekit._core.dtypes import DType, PyTree, Shape
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify, reading_fault, show_leaf
+from treekit._core.libraries import arrays_remedy
 from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, picker
 from treekit._core.paths import Path, show_value
-from treekit._core.peers import arrays_remedy
 from treekit._core.selection import Selector, pick
 from treekit._ravel import (
     device,
@@ -31,9 +31,7 @@ from treekit._ravel import (
     to_leaves,
     to_vector,
 )
-from treekit._ravel.options import JAX_KINDS, Options, segments_for
-from treekit._ravel.rest import Rest
-from treekit._ravel.segments import Segments
+from treekit._ravel.segments import JAX_KINDS, Options, Rest, Segments, segments_for
 from treekit._ravel.to_vector import REFERENCE
 
 T = TypeVar("T", default=Any)

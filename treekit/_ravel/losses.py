@@ -14,7 +14,7 @@ from treekit._core.casts import Loss, find_loss, find_losses, is_exact_cast
 from treekit._core.dtypes import Array, DType, canonical, dtype_kind, is_inexact, value_range
 from treekit._core.errors import Fault, LossNotice, raise_faults
 from treekit._core.leaves import LeafType
-from treekit._ravel import device, host, strategy
+from treekit._ravel import device, host, warmup
 from treekit._ravel.segments import PathOf, Segments, as_held, is_paired, kept
 
 _FEW = 4096  # elements, which cost less to check than the call does
@@ -92,7 +92,7 @@ def check_vector(segments: Segments, vector: Array, restore: bool, path_of: Path
     targets = _risky_targets(segments, dtype, dtype if restore else canonical(dtype), restore)
     if not targets:
         return
-    on_host = isinstance(vector, np.ndarray) or strategy.host_serves(vector.sharding)
+    on_host = isinstance(vector, np.ndarray) or warmup.host_serves(vector.sharding)
     indices = [i for i in targets if on_host or _is_worth_a_wait(dtype, targets[i])]
     parts: Sequence[Array] = ()
     if isinstance(vector, np.ndarray) or on_host:

@@ -17,12 +17,11 @@ from treekit._core.leaves import classify, is_array, show_leaf
 from treekit._core.nodes.matching import ABSENT, match, missing, shape_fault, shared_leading_axes
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path
-from treekit._ravel import device, host, strategy, traced
-from treekit._ravel.options import JAX_KINDS, Options, segments_for
-from treekit._ravel.segments import PathOf, Segments, kept
-from treekit._ravel.split import split
+from treekit._ravel import device, host, traced, warmup
+from treekit._ravel.segments import JAX_KINDS, Options, PathOf, Segments, kept, segments_for
 from treekit._ravel.to_leaves import read_numbers
 from treekit._ravel.to_vector import REFERENCE, to_vector
+from treekit._ravel.traced import split
 
 A = TypeVar("A", HostArray, jax.Array)
 _TREE_OF_TREES = "Pass a tree of trees of arrays, as jax.hessian gives."
@@ -35,7 +34,7 @@ def _shapes(segments: Segments) -> list[Shape]:
 
 
 def _is_on_host(array: jax.Array) -> bool:
-    return not compat.is_tracer(array) and strategy.host_serves(array.sharding)
+    return not compat.is_tracer(array) and warmup.host_serves(array.sharding)
 
 
 def to_blocks(segments: Segments, given: object) -> Sequence[Sequence[Array]]:

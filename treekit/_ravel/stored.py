@@ -8,8 +8,7 @@ from treekit._core.dtypes import DType
 from treekit._core.leaves import LeafType
 from treekit._core.nodes import stored
 from treekit._core.pickling import pickled_version
-from treekit._ravel.rest import Rest
-from treekit._ravel.segments import Segments
+from treekit._ravel.segments import Rest, Segments
 
 if TYPE_CHECKING:
     from treekit._ravel.layout import Layout

@@ -15,7 +15,7 @@ from treekit._core.casts import cast
 from treekit._core.dtypes import Array, DType, HostArray, Shape, canonical, dtype_kind
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import is_shaped, reading_fault, show_leaf, to_numpy
-from treekit._ravel import device, host, losses, placement, strategy, traced
+from treekit._ravel import device, host, losses, placement, traced, warmup
 from treekit._ravel.segments import PathOf, Segments, kept
 
 
@@ -96,7 +96,7 @@ def _numpy_leaves(segments: Segments, vector: Array, restore: bool) -> list[Host
     indices = segments.numpy_indices
     if isinstance(vector, np.ndarray):
         return host.cut(segments, vector, indices, restore)
-    if not segments.jax_indices or strategy.host_serves(vector.sharding):
+    if not segments.jax_indices or warmup.host_serves(vector.sharding):
         fetched = device.fetch(vector)
     else:  # only these leaves' segments leave the device
         fetched = np.empty(vector.shape, vector.dtype)
@@ -117,7 +117,7 @@ def _jax_leaves(segments: Segments, vector: Array, restore: bool) -> list[jax.Ar
     elif compat.is_committed(vector):
         home = vector.sharding
     loop = long_loop(segments, vector.shape[:-1], vector.dtype, restore, home)
-    if not loop.is_due() and not segments.is_spread and strategy.host_serves(home):
+    if not loop.is_due() and not segments.is_spread and warmup.host_serves(home):
         return host.cut_for_jax(segments, np.asarray(vector), restore, home)
     if isinstance(vector, np.ndarray):
         vector = device.put(host.private_copies([vector])[0], loop.home)
@@ -126,7 +126,7 @@ def _jax_leaves(segments: Segments, vector: Array, restore: bool) -> list[jax.Ar
     return loop.cutter(vector)
 
 
-class _LongLoop(strategy.Countdown):
+class _LongLoop(warmup.Countdown):
     """Counts the unravels of one kind of vector, and holds its programs once it has them."""
 
     def __init__(
@@ -144,7 +144,7 @@ class _LongLoop(strategy.Countdown):
         self._is_large = nbytes >= leaves * host.SMALL_BYTES
 
     def is_due(self) -> bool:
-        return super().is_due() and not (self._is_large and strategy.current() == "auto")
+        return super().is_due() and not (self._is_large and warmup.current() == "auto")
 
     @functools.cached_property
     def cutter(self) -> device.Cutter:

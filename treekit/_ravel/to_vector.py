@@ -27,7 +27,7 @@ from treekit._core.leaves import (
 )
 from treekit._core.nodes.matching import shape_fault, shared_leading_axes
 from treekit._core.paths import Path
-from treekit._ravel import device, host, losses, placement, strategy, traced
+from treekit._ravel import device, host, losses, placement, traced, warmup
 from treekit._ravel.segments import PathOf, Segments, kept
 
 REFERENCE = "the layout"
@@ -75,7 +75,7 @@ def _check_and_join(
     if not (is_traced or segments.is_numpy):
         jax_leaves = leaves if all_jax else [x for x in leaves if isinstance(x, jax.Array)]
         sharding = _vector_sharding(segments, jax_leaves, leading)
-    on_host = not is_traced and (segments.is_numpy or strategy.host_serves(sharding))
+    on_host = not is_traced and (segments.is_numpy or warmup.host_serves(sharding))
     dtype = canonical(segments.dtype) if is_traced else segments.dtype
     if segments.encoding != "bytes" and not (segments.is_uniform and dtype == segments.dtype):
         losses.check_leaves(segments, leaves, path_of, dtype, on_host, warn_once)
@@ -151,7 +151,7 @@ class _MisfitError(Exception):
     """A program was traced for other leaves than its own."""
 
 
-class _LongLoop(strategy.Countdown):
+class _LongLoop(warmup.Countdown):
     """Takes over a layout's ravels once they have paid for compiling.
 
     It serves many small JAX leaves that need no check of their values and no placing. JAX's
@@ -173,7 +173,7 @@ class _LongLoop(strategy.Countdown):
 
     def join(self, leaves: Sequence[Any]) -> jax.Array | None:
         """The vector, or None if it isn't time yet or these leaves need a closer look."""
-        if not (self._serves and self.is_due()) or strategy.current() == "accelerator":
+        if not (self._serves and self.is_due()) or warmup.current() == "accelerator":
             return None
         if not compat.CONCRETE_ARRAY_TYPES.issuperset(map(type, leaves)):
             return None

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 
-from treekit._convert.codec import Codec, wire_of
-from treekit._convert.wire import Wire
+from treekit._convert.codec import Codec, Wire, wire_of
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import show_leaf

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from treekit._convert.wire import Column, Wire
-from treekit._core.dtypes import Array, HostArray, PyTree, canonical
+from treekit._convert.codec import Column, Wire
+from treekit._core.dtypes import Array, HostArray, PyTree, aligned_empty, canonical
 from treekit._core.errors import LossNotice, raise_faults
-from treekit._core.memory import aligned_empty
 from treekit.ragged import Ragged
 
 _SMALLEST_CAPACITY = 16

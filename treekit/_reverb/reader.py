@@ -15,8 +15,7 @@ import reverb
 import tensorflow as tf
 from reverb.reverb_types import TableInfo
 
-from treekit._convert.codec import Codec
-from treekit._convert.wire import Wire
+from treekit._convert.codec import Codec, Wire
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.nodes.structure import picker

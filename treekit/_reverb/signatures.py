@@ -10,8 +10,7 @@ import tensorflow as tf
 import tree
 from reverb.reverb_types import TableInfo
 
-from treekit._convert.codec import Codec
-from treekit._convert.wire import Column, Wire
+from treekit._convert.codec import Codec, Column, Wire
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.paths import Path

@@ -21,13 +21,12 @@ from treekit.ragged import (
     _known,
     _matmul,
     _offsets,
-    _padded,
     _reduce,
     _rows,
     _scan,
 )
-from treekit.ragged._checks import is_traced
 from treekit.ragged._elementwise import Operator
+from treekit.ragged._known import is_traced
 from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
@@ -144,7 +143,7 @@ class Ragged:
 
         For two levels, `lengths` is a tuple of arrays, of shapes `x.shape[:1]` and `x.shape[:2]`.
         """
-        return close_ragged(_padded.from_padded(x, lengths))
+        return close_ragged(_rows.from_padded(x, lengths))
 
     @classmethod
     def from_arrow(cls, a: _arrow.Arrow, dtype: DTypeLike | None = None) -> Ragged:
@@ -170,7 +169,7 @@ class Ragged:
 
         A longer row is an error. Traced offsets need `length`, as a tuple for several levels.
         """
-        return _padded.to_padded(open_array(self), length, fill)
+        return _rows.to_padded(open_array(self), length, fill)
 
     def to_arrow(self) -> _arrow.Arrow:
         """A pyarrow `ListArray`, which on a CPU shares this array's memory."""

@@ -10,11 +10,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from treekit._core.dtypes import Array
+from treekit._core.dtypes import Array, aligned_empty
 from treekit._core.errors import import_extra, tree_error
-from treekit._core.memory import aligned_empty
 from treekit.ragged import _offsets
-from treekit.ragged._checks import is_traced
+from treekit.ragged._known import is_traced
 from treekit.ragged._packed import Packed
 from treekit.ragged._values import adopt, cast
 

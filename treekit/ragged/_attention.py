@@ -15,7 +15,7 @@ from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
-from treekit.ragged._checks import jit
+from treekit.ragged._known import jit
 from treekit.ragged._packed import Packed, matched, with_lengths_of
 from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
 from treekit.ragged._values import to_jax, where

@@ -14,8 +14,8 @@ from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _elementwise, _known, _offsets
 from treekit.ragged._array import Ragged, close_ragged, open_array
-from treekit.ragged._checks import is_traced, namespace
-from treekit.ragged._gather import Choice, gather
+from treekit.ragged._index import Choice, gather
+from treekit.ragged._known import is_traced, namespace
 from treekit.ragged._packed import Packed, with_lengths_of
 from treekit.ragged._values import cast, common_dtype
 

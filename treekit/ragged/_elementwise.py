@@ -17,7 +17,7 @@ from treekit._core import compat
 from treekit._core.dtypes import Array, DType, PyTree, dtype_kind, is_inexact
 from treekit._core.errors import tree_error
 from treekit.ragged import _offsets
-from treekit.ragged._checks import is_traced, jit
+from treekit.ragged._known import is_traced, jit
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import cast, read, where

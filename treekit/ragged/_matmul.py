@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit.ragged import _elementwise, _offsets, _segments
-from treekit.ragged._checks import checked, jit, namespace
+from treekit.ragged._known import checked, jit, namespace
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
 from treekit.ragged._values import resized, where

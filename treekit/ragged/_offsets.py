@@ -12,7 +12,7 @@ from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known
-from treekit.ragged._checks import checked, is_traced, namespace
+from treekit.ragged._known import checked, is_traced, namespace
 from treekit.ragged._values import read
 
 Sizes = int | tuple[int | None, ...] | None

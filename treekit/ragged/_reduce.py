@@ -16,7 +16,7 @@ from treekit._core.dtypes import Array, DType, PyTree, float_format, value_range
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
-from treekit.ragged._checks import jit
+from treekit.ragged._known import jit
 from treekit.ragged._offsets import MAX_ELEMENTS
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import Segments, accumulator

@@ -19,7 +19,7 @@ from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets
 from treekit.ragged._array import Data, Ragged, RaggedOrArray, close_array, open_array
-from treekit.ragged._checks import checked, namespace
+from treekit.ragged._known import checked, namespace
 from treekit.ragged._packed import Packed
 from treekit.ragged._values import resized
 

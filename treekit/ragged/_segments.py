@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from treekit._core.dtypes import Array, DType, is_inexact
-from treekit.ragged._checks import jit
+from treekit.ragged._known import jit
 from treekit.ragged._values import resized, where
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]

@@ -18,6 +18,7 @@ from treekit._core.dtypes import (
     DType,
     HostArray,
     Shape,
+    aligned_empty,
     canonical,
     dtype_kind,
     float_format,
@@ -27,9 +28,8 @@ from treekit._core.dtypes import (
 )
 from treekit._core.errors import TreeError, raise_faults, tree_error
 from treekit._core.leaves import is_python_number, reading_fault, to_numpy
-from treekit._core.memory import aligned_empty
 from treekit._core.paths import Keys, show_value
-from treekit.ragged._checks import checked, is_traced, jit
+from treekit.ragged._known import checked, is_traced, jit
 
 # XLA is slow to compile one concatenation of very many arrays.
 _MOST_PARTS = 16

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from treekit._core.dtypes import Array, PyTree, Shape
 from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
+from treekit._core.libraries import VARIABLE_KEY
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import walk_values
 from treekit._core.paths import Key, Keys, Path, show_value
-from treekit._core.peers import VARIABLE_KEY
 
 
 class _Absent:

@@ -16,10 +16,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from treekit._core import peers
-from treekit._core.bits import to_plain
+from treekit._core import libraries
 from treekit._core.compat import is_tracer
-from treekit._core.hidden import attributes, holds_arrays, is_python_object
+from treekit._core.dtypes import to_plain
+from treekit._core.objects import attributes, holds_arrays, is_python_object
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
@@ -54,7 +54,7 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
         return repr(left) == repr(right)
     if isinstance(left, (type, enum.Enum, types.ModuleType)) or is_tracer(left):
         return False
-    if (id(left), id(right)) in seen or peers.is_flax_id(left):
+    if (id(left), id(right)) in seen or libraries.is_flax_id(left):
         return True
     seen[id(left), id(right)] = (left, right)  # held, so that the ids aren't reused
     if isinstance(left, collections.OrderedDict) and list(left) != list(right):
@@ -105,8 +105,8 @@ def _parts(value: Any) -> Any:
         return value.dtype.str, value.shape, value.dtype.name, _content(value), more
     if isinstance(value, jax.Array):
         return str(value.dtype), np.asarray(to_plain(value))
-    if peers.is_tensor(value) and not peers.tensor_obstacle(value):
-        return peers.tensor_to_numpy(value)
+    if libraries.is_tensor(value) and not libraries.tensor_obstacle(value):
+        return libraries.tensor_to_numpy(value)
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
         defaults = value.__defaults__, value.__kwdefaults__
@@ -125,7 +125,7 @@ def _parts(value: Any) -> Any:
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
-    if (statics := peers.equinox_statics(value)) is not None:
+    if (statics := libraries.equinox_statics(value)) is not None:
         return statics
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
@@ -154,7 +154,7 @@ def is_constant(leaf: object) -> bool:
         if hasattr(leaf, "__name__") or not has_state:
             return True
     hasher: Any = type(leaf).__hash__
-    is_blank = leaf is None or type(leaf) is object or peers.is_placeholder(leaf)
+    is_blank = leaf is None or type(leaf) is object or libraries.is_placeholder(leaf)
     return is_blank or hasher not in (None, object.__hash__)
 
 
@@ -165,7 +165,7 @@ def is_mutable(record: object) -> bool:
         isinstance(record, tuple)
         or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
         or getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"  # attrs
-        or peers.is_equinox(cls)
+        or libraries.is_equinox(cls)
         or cls.__module__.partition(".")[0] == "treekit"
     )
 
@@ -184,7 +184,7 @@ def snapshot(value: Any, _copies: dict[int, Any] | None = None) -> Any:
     if isinstance(value, (np.ndarray, set, bytearray)):
         return copy.copy(value)
     parts: dict[Any, Any]
-    if (statics := peers.equinox_statics(value)) is not None:
+    if (statics := libraries.equinox_statics(value)) is not None:
         parts = statics
         if all(snapshot(part) is part for part in parts.values()):
             return value
@@ -233,7 +233,7 @@ def _named_pairs(data: Any) -> dict[str, Any]:
 def static_contents(data: Any, depth: int = 3) -> Iterator[object]:
     """`data`, and what its tuples and lists hold."""
     yield data
-    if (statics := peers.equinox_statics(data)) is not None:
+    if (statics := libraries.equinox_statics(data)) is not None:
         data = tuple(statics.values())
     if depth and type(data) in (tuple, list):
         for item in data:

@@ -8,8 +8,7 @@ from typing import Any
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
-from treekit._core.nodes.shells import Kind, Opened, Shell
-from treekit._core.nodes.treedefs import is_treedef, open_treedef
+from treekit._core.nodes.shells import Kind, Opened, Shell, is_treedef, open_treedef
 from treekit._core.paths import Key, Path, printable, show_path
 
 MAX_DEPTH = 500

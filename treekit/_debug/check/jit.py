@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
-from treekit._core import compat, peers
+from treekit._core import compat, libraries
 from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
-from treekit._core.hidden import attributes
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
-from treekit._core.nodes.losses import dropped_attributes, spare_attributes
 from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
+from treekit._core.nodes.structure import dropped_attributes, spare_attributes
 from treekit._core.nodes.walker import Node
+from treekit._core.objects import attributes
 from treekit._core.paths import Key, Path, printable, show_path, show_value
 from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, lost_extras, unsortable
 from treekit._debug.diff.comparer import Comparer
@@ -83,7 +83,7 @@ class JitSurvey(Survey):
             remedy = (
                 "Register the class with JAX if it holds arrays. If not, make it a static field."
             )
-            return f"JAX won't open this {name}, so jit refuses it.", peers.arrays_remedy(
+            return f"JAX won't open this {name}, so jit refuses it.", libraries.arrays_remedy(
                 value, remedy
             )
         what = f"the function {show_brief(value)}" if callable(value) else show_brief(value)
@@ -210,7 +210,7 @@ def _can_change(value: object) -> bool:
         return hash_of(value) is None
     if not attributes(value) or isinstance(value, enum.Enum) or not is_mutable(value):
         return False
-    if peers.is_meant_to_be_constant(cls):
+    if libraries.is_meant_to_be_constant(cls):
         return False
     if dataclasses.is_dataclass(cls) or cls.__hash__ is None:
         return True
@@ -228,7 +228,7 @@ def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
         message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."
         yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
         return
-    if not (shell.kind == "namedtuple" or node.static or peers.has_pytree_order(node.type)):
+    if not (shell.kind == "namedtuple" or node.static or libraries.has_pytree_order(node.type)):
         yield from _unnamed_problems(path, name, shell.data, shell.reopen(node.value)[0].data)
     if reopened is None or type(twin) is not node.type:
         return  # a class may rebuild as another on purpose

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from treekit._core.leaves import subclass_attributes
 from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
-from treekit._core.nodes.shells import Opener, open_none
-from treekit._core.nodes.treedefs import is_treedef
+from treekit._core.nodes.shells import Opener, is_treedef, open_none
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, printable, show_path
 from treekit._debug.tree import UNKNOWN, Cycle, Tree

@@ -10,7 +10,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from treekit._core import peers
+from treekit._core import libraries
 from treekit._core.dtypes import Shape
 from treekit._core.leaves import LeafType, is_deleted, leaf_type
 from treekit._core.nodes.registries import Openers
@@ -127,7 +127,7 @@ class Profiler:
             ):
                 profile.stats = Stats(nans=1) if cmath.isnan(value) else Stats(infinities=1)
             return profile
-        if peers.is_torch_module(value):
+        if libraries.is_torch_module(value):
             return self._torch_module(value)
         if leaf_type(value).kind == "holder":
             return Profile(title, marks=("holds arrays, but JAX won't open it",))
@@ -174,7 +174,9 @@ class Profiler:
             profile.notes = ("(nested at the dots)", *notes)
         else:
             shown = [
-                pair for pair in zip(shell.keys, children) if not peers.is_nnx_trace_state(pair[0])
+                pair
+                for pair in zip(shell.keys, children)
+                if not libraries.is_nnx_trace_state(pair[0])
             ]
             profile = self._branch(
                 title, [key_text(key) for key, _ in shown], [c for _, c in shown]
@@ -218,7 +220,7 @@ class Profiler:
         return self._branch(titles.get(".".join(prefix), "dict"), list(levels), children)
 
     def _torch_module(self, module: object) -> Profile:
-        tensors, classes = peers.torch_contents(module)
+        tensors, classes = libraries.torch_contents(module)
         first_names: dict[int, str] = {}
         named = {}
         for name, tensor in tensors.items():
@@ -246,7 +248,7 @@ def _has_dotted_names(node: Node) -> bool:
     if not all(type(key) is str for key in node.keys):
         return False
     dotted = sum("." in key for key in node.keys)
-    return dotted >= _MANY_NAMES or (dotted > 0 and any(map(peers.is_tensor, node.children)))
+    return dotted >= _MANY_NAMES or (dotted > 0 and any(map(libraries.is_tensor, node.children)))
 
 
 def _static_to_show(node: Node) -> dict[str, object]:
@@ -256,7 +258,7 @@ def _static_to_show(node: Node) -> dict[str, object]:
     return {
         name: value
         for name, value in static.items()
-        if not peers.is_boilerplate(node.value, name, value)
+        if not libraries.is_boilerplate(node.value, name, value)
     }
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core import peers
+from treekit._core import libraries
 from treekit._core.dtypes import HostArray, dtype_kind
 from treekit._core.leaves import is_deleted
 from treekit._debug.arrays import Shaped, array_type, call_apart, is_readable, read
@@ -69,7 +69,7 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
         return lambda: None
     if isinstance(array, jax.Array) and not _is_small_cpu_array(array):
         return functools.partial(_collect, array, mask, call_apart(_reduce, array, mask))
-    if found.kind == "torch" and peers.tensor_obstacle(array):
+    if found.kind == "torch" and libraries.tensor_obstacle(array):
         return lambda: None
     elements = read(array)
     if isinstance(elements, np.ma.MaskedArray):

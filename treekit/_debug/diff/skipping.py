@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treekit._core.paths import Key, Path, key_text
-from treekit._core.patterns import Patterns
-from treekit._core.selection import Choice, Picked, Selector, ask, choices_in, is_instance
+from treekit._core.selection import Choice, Patterns, Picked, Selector, ask, choices_in, is_instance
 from treekit._debug.tree import Tree
 
 Place = tuple[Key, ...]

@@ -1,6 +1,6 @@
 """`explain_recompiles`: why JAX compiled a function again."""
 
+from treekit._debug.recompiles.calls import RecompileWarning
 from treekit._debug.recompiles.explain import explain_recompiles
-from treekit._debug.recompiles.history import RecompileWarning
 
 __all__ = ["RecompileWarning", "explain_recompiles"]

@@ -19,13 +19,15 @@ import jax
 from treekit._core.errors import TreeError
 from treekit._core.paths import show_path
 from treekit._debug.recompiles import frames
-from treekit._debug.recompiles.calls import Call, record, show_argument
-from treekit._debug.recompiles.history import (
+from treekit._debug.recompiles.calls import (
     NO_CHANGE,
     REMEMBERED,
+    Call,
     RecompileWarning,
     causes_of,
     message,
+    record,
+    show_argument,
 )
 from treekit._debug.snapshots import Snapshot, are_equal
 

@@ -14,18 +14,20 @@ from typing import TypeVar, cast, overload
 
 import jax
 
-from treekit._core import compat, peers
+from treekit._core import compat, libraries
 from treekit._core.errors import TreeError, tree_error
 from treekit._debug.recompiles import block
-from treekit._debug.recompiles.calls import Call, Signature, record
-from treekit._debug.recompiles.frames import frames_above, module_of
-from treekit._debug.recompiles.history import (
+from treekit._debug.recompiles.calls import (
     NO_CHANGE,
     REMEMBERED,
+    Call,
     RecompileWarning,
+    Signature,
     causes_of,
     message,
+    record,
 )
+from treekit._debug.recompiles.frames import frames_above, module_of
 from treekit._debug.wording import show_brief
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -101,8 +103,8 @@ class _Explained:
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         functools.update_wrapper(self, function, updated=())
-        static = compat.static_arguments(peers.inner_jit(function))
-        self._signature = Signature(function, *static, peers.is_equinox(type(function)))
+        static = compat.static_arguments(libraries.inner_jit(function))
+        self._signature = Signature(function, *static, libraries.is_equinox(type(function)))
         self._calls: collections.deque[Call] = collections.deque(maxlen=REMEMBERED)
         self._compiling: dict[int, Call | str] = {}  # by thread
         self._is_new = True

@@ -18,14 +18,14 @@ from typing import NamedTuple
 
 import jax
 
-from treekit._core import peers
+from treekit._core import libraries
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit._debug.recompiles.calls import Signature
 from treekit._debug.wording import name_of
 
 Function = Callable[..., object]
-_LIBRARIES = ("jax", "treekit", "contextlib", *peers.JIT_PACKAGES)
+_LIBRARIES = ("jax", "treekit", "contextlib", *libraries.JIT_PACKAGES)
 _JIT_OPTIONS = (
     "static_argnums",
     "static_argnames",
@@ -90,7 +90,7 @@ def find_call(start: types.FrameType | None) -> JitCall | None:
     options = {name.removesuffix("_leaves"): text for name, text in options.items()}
     signature = Signature(function, info.static_argnums, info.static_argnames)
     call = JitCall(signature, names["args"], names["kwargs"], function, function, options, caller)
-    if peers.wraps_jit(direct):
+    if libraries.wraps_jit(direct):
         call = _wrapped_call(call, above)
     package = origin(call.signature.function).package
     if package == "treekit" or (package == "jax" and direct.partition(".")[0] in _LIBRARIES):
@@ -107,7 +107,7 @@ def _wrapped_call(call: JitCall, above: list[types.FrameType]) -> JitCall:
         if is_entry and hasattr(names.get("self"), "lower"):
             function, kwargs = names["self"].__wrapped__, names["kwargs"]
             call = call._replace(args=names["args"], kwargs=kwargs)
-            if not peers.is_equinox(type(names["self"])):
+            if not libraries.is_equinox(type(names["self"])):
                 return call._replace(signature=call.signature._replace(function=function))
             call = call._replace(signature=Signature(function, is_filtered=True), options={})
             # Equinox shares one jitted function among all that have one name.

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from dm_env import specs
 
-from treekit._convert.codec import Codec, wire_of
-from treekit._convert.wire import Column
+from treekit._convert.codec import Codec, Column, wire_of
 from treekit._core.dtypes import HostArray, PyTree
 from treekit._core.errors import Fault, TreeError, raise_faults
 from treekit._core.leaves import is_array, leaf_type, show_array, show_leaf

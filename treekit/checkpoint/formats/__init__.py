@@ -15,8 +15,8 @@ import importlib
 from collections.abc import Callable
 from types import ModuleType
 
-from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint.storage.locations import Location
+from treekit.checkpoint.model.entry import Checkpoint
+from treekit.checkpoint.storage.url import Location
 
 Writer = Callable[[Location], None]
 
@@ -30,6 +30,7 @@ class Format:
     is_step: bool = False  # A folder of items, which may replace another.
     is_writable: bool = True
     can_shard: bool = False
+    module: str = ""  # If it isn't the format's name.
 
     def read(self, path: Location) -> Checkpoint:
         checkpoint: Checkpoint = self._module().read(path)
@@ -41,15 +42,15 @@ class Format:
 
     def _module(self) -> ModuleType:
         # On first use, since importing Orbax takes seconds.
-        return importlib.import_module(f"{__name__}.{self.name.replace('-', '_')}")
+        return importlib.import_module(f"{__name__}.{self.module or self.name}")
 
 
 FORMATS = {
     row.name: row
     for row in (
         Format("safetensors", "safetensors", (".safetensors",), can_shard=True),
-        Format("orbax", "Orbax", is_folder=True),
-        Format("orbax-step", "an Orbax step", is_folder=True, is_step=True),
+        Format("orbax", "Orbax", is_folder=True, module="orbax.read"),
+        Format("orbax-step", "an Orbax step", is_folder=True, is_step=True, module="orbax.steps"),
         Format("msgpack", "Flax msgpack", (".msgpack",)),
         Format("npz", "npz", (".npz",)),
         Format("eqx", ".eqx", (".eqx",)),

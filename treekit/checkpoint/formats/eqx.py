@@ -10,19 +10,19 @@ import numpy as np
 
 from treekit._core.errors import TreeError
 from treekit._core.nodes.structure import flatten
-from treekit.checkpoint import _lazy, _metadata, _nesting
-from treekit.checkpoint._entry import Checkpoint
 from treekit.checkpoint.formats import Writer, npy
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.model import lazy, metadata, nesting
+from treekit.checkpoint.model.entry import Checkpoint
+from treekit.checkpoint.storage.limits import (
     MAX_HEADER_BYTES,
     check_limit,
     file_error,
     read_header,
     unique,
 )
-from treekit.checkpoint.storage.locations import Location
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
+from treekit.checkpoint.storage.url import Location
 
 # A comment in the first header. Without it, a file cut between two records would look whole.
 _PROMISE = b" # treekit"
@@ -39,7 +39,7 @@ def read(path: Location) -> Checkpoint:
         else:
             file.seek(0)
         while (position := file.tell()) < source.size:
-            is_trailer = file.read(len(_metadata.MAGIC)) == _metadata.MAGIC
+            is_trailer = file.read(len(metadata.MAGIC)) == metadata.MAGIC
             if is_trailer:
                 trailer = read_header(file, source.size - file.tell())
                 break
@@ -57,9 +57,9 @@ def read(path: Location) -> Checkpoint:
             file.seek(start + header.data_bytes)
     records = [npy.entry_at(header, source, at) for header, at in places]
     if trailer:
-        record = _metadata.loads(trailer, path)
+        record = metadata.loads(trailer, path)
         names = map(str, record["records"])
-        return _metadata.decode(unique(list(zip(names, records, strict=True))), record)
+        return metadata.decode(unique(list(zip(names, records, strict=True))), record)
     if extra and not records:
         cause = "this file holds JSON, and no arrays after it."
         raise file_error(
@@ -98,20 +98,20 @@ def recorded_names(tree: object) -> set[str]:
 def in_record_order(checkpoint: Checkpoint, tree: object) -> Checkpoint:
     """Equinox reads its records in order and stops, so all other entries go after them."""
     recorded = recorded_names(tree)
-    names = sorted(_nesting.separate(checkpoint.nesting)[1], key=lambda name: name not in recorded)
+    names = sorted(nesting.separate(checkpoint.nesting)[1], key=lambda name: name not in recorded)
     return dataclasses.replace(
         checkpoint, entries={name: checkpoint.entries[name] for name in names}
     )
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
-    stored, record = _metadata.encode(checkpoint, npy.store)
+    stored, record = metadata.encode(checkpoint, npy.store)
 
     def write(path: Location) -> None:
         with create(path) as file:
             for position, data in enumerate(stored.values()):
                 file.write(npy.header_bytes(data, b"" if position else _PROMISE))
-                _lazy.pour(data, file)
-            file.write(_metadata.MAGIC + _metadata.dumps({**record, "records": list(stored)}))
+                lazy.pour(data, file)
+            file.write(metadata.MAGIC + metadata.dumps({**record, "records": list(stored)}))
 
     return write

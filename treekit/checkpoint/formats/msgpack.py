@@ -15,8 +15,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from treekit._core.errors import import_extra, tree_error
-from treekit.checkpoint import _lazy, _metadata, _nesting
-from treekit.checkpoint._entry import (
+from treekit.checkpoint.formats import Writer
+from treekit.checkpoint.model import lazy, metadata
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model.entry import (
     Checkpoint,
     Entry,
     name_path,
@@ -24,10 +26,8 @@ from treekit.checkpoint._entry import (
     python_entry,
     unreadable,
 )
-from treekit.checkpoint._lazy import Lazy
-from treekit.checkpoint._spans import Span
-from treekit.checkpoint.formats import Writer
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.model.lazy import Lazy, Span
+from treekit.checkpoint.storage.limits import (
     MAX_DEPTH,
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
@@ -35,9 +35,9 @@ from treekit.checkpoint.storage.files import (
     check_shape,
     unique,
 )
-from treekit.checkpoint.storage.locations import Location
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
+from treekit.checkpoint.storage.url import Location
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extension codes, and one of old Orbax's.
 # Old Orbax and Flax leave such a string where an array is stored in other files.
@@ -112,8 +112,8 @@ class _Scanner:
         pairs = [(self.value(depth + 1), self.value(depth + 1)) for _ in range(size)]
         if not depth and size > 1 and pairs[0][0] == pairs[1][0]:
             shadowed = pairs[0][1]
-            if isinstance(shadowed, bytes) and shadowed.startswith(_metadata.MAGIC):
-                self.metadata, pairs = shadowed[len(_metadata.MAGIC) :], pairs[1:]
+            if isinstance(shadowed, bytes) and shadowed.startswith(metadata.MAGIC):
+                self.metadata, pairs = shadowed[len(metadata.MAGIC) :], pairs[1:]
         return unique(pairs)
 
     def resolve(self, node: object) -> Any:
@@ -161,7 +161,7 @@ def _unchunk(node: dict[str, Any]) -> Entry:
 
     parts = [chunk.data for chunk in values(node["chunks"])]
     dtype = parts[0].dtype
-    data = _lazy.join(parts, check_shape(values(node["shape"]), dtype, "a chunked array"))
+    data = lazy.join(parts, check_shape(values(node["shape"]), dtype, "a chunked array"))
     if sum(part.size for part in parts) != data.size or any(p.dtype != dtype for p in parts):
         raise ValueError("the chunks of an array do not add up to its shape")
     return Entry(data)
@@ -177,7 +177,7 @@ def read(path: Location) -> Checkpoint:
         nesting, leaves = _nesting.separate(scanner.resolve(root))
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
     if scanner.metadata:
-        return _metadata.decode(entries, _metadata.loads(scanner.metadata, path))
+        return metadata.decode(entries, metadata.loads(scanner.metadata, path))
     for name, leaf in leaves.items():
         if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDERS):
             entries[name] = unreadable(
@@ -191,7 +191,7 @@ def _store(name: str, entry: Entry) -> Lazy:
         raise tree_error(name_path(name), "Flax reserves this name.", "Rename it.")
     # Flax stores a dtype by a name, which must lead back to it.
     is_named = entry.data.dtype.name in np.sctypeDict and entry.data.dtype.isbuiltin
-    return entry.data if is_named else _metadata.as_unsigned(entry.data)
+    return entry.data if is_named else metadata.as_unsigned(entry.data)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -204,13 +204,13 @@ class _Room:
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     library = _library()
-    _metadata.warn_if_unsure(
+    metadata.warn_if_unsure(
         checkpoint,
         _nesting.MaybeEmpty,
         "Orbax stores None and an empty state, such as optax's EmptyState, alike. Flax will see "
         "None, and can't restore an empty state from that.",
     )
-    stored, record = _metadata.encode(checkpoint, _store)
+    stored, record = metadata.encode(checkpoint, _store)
     packer = library.Packer()
 
     def array(name: str, shape: tuple[int, ...], nbytes: int) -> list[bytes | _Room]:
@@ -222,7 +222,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     def leaf(name: str, entry: Entry) -> object:
         if entry.form == "constant":
             if isinstance(entry.detail, str):
-                return entry.detail if _metadata.is_text(entry.detail) else None
+                return entry.detail if metadata.is_text(entry.detail) else None
             is_wide = isinstance(entry.detail, int) and not 0 <= entry.detail < 2**64
             return None if is_wide else entry.detail
         # Flax reads its chunked form as an array even at the root, where the metadata needs a map.
@@ -267,10 +267,10 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             else _nesting.for_library(checkpoint.nesting, leaves, lists=False)
         )
         rooms: dict[str, list[tuple[int, int]]] = {}
-        streams: dict[str, _lazy.ByteStream] = {}
+        streams: dict[str, lazy.ByteStream] = {}
         with create(path) as file:
             file.write(packer.pack_map_header(len(root) + 1) + packer.pack(next(iter(root))))
-            file.write(packer.pack(_metadata.MAGIC + _metadata.dumps(record)))
+            file.write(packer.pack(metadata.MAGIC + metadata.dumps(record)))
             # The framing goes first, so that the arrays can come in the order that is cheapest.
             # An upload can't seek, and takes them in the file's order.
             for piece in items(root):
@@ -281,10 +281,10 @@ def prepare(checkpoint: Checkpoint) -> Writer:
                     file.seek(piece.nbytes, 1)
                 else:
                     if piece.name not in streams:
-                        streams[piece.name] = _lazy.ByteStream(stored[piece.name])
+                        streams[piece.name] = lazy.ByteStream(stored[piece.name])
                     streams[piece.name].pour(file, piece.nbytes)
             for name, data in stored.items():
-                stream = _lazy.ByteStream(data)
+                stream = lazy.ByteStream(data)
                 for offset, nbytes in rooms.get(name, ()):
                     file.seek(offset)
                     stream.pour(file, nbytes)

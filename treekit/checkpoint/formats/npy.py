@@ -12,12 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from treekit._core.dtypes import native_dtype
-from treekit.checkpoint import _lazy
-from treekit.checkpoint._entry import Entry, named_dtype
-from treekit.checkpoint._lazy import Array, DType, Lazy, Shape
-from treekit.checkpoint._spans import Span
-from treekit.checkpoint.storage.files import check_limit, check_shape
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.entry import Entry, named_dtype
+from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span
+from treekit.checkpoint.storage.limits import check_limit, check_shape
+from treekit.checkpoint.storage.source import Source
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header.
@@ -83,14 +82,14 @@ def entry(header: Header, raw: Lazy) -> Entry:
     shape, fortran_order, dtype, *_ = header
     native = native_dtype(dtype)
     if fortran_order:
-        return Entry(_lazy.borrowed(shape, native, lambda: raw.read().T, needs=raw.needs))
+        return Entry(lazy.borrowed(shape, native, lambda: raw.read().T, needs=raw.needs))
     if dtype.isnative:
         return Entry(raw)
 
     def blocks() -> Iterator[Array]:
         return (block.astype(native) for block in raw.blocks())
 
-    return Entry(_lazy.from_blocks(shape, native, blocks, needs=raw.needs))
+    return Entry(lazy.from_blocks(shape, native, blocks, needs=raw.needs))
 
 
 def store(name: str, entry: Entry) -> Lazy:
@@ -98,7 +97,7 @@ def store(name: str, entry: Entry) -> Lazy:
     data = entry.data
     if data.dtype.isbuiltin != 2:
         return data
-    return _lazy.reinterpret(data, data.shape, np.dtype(f"V{data.dtype.itemsize}"))
+    return lazy.reinterpret(data, data.shape, np.dtype(f"V{data.dtype.itemsize}"))
 
 
 def header_bytes(data: Lazy, comment: bytes = b"") -> bytes:

@@ -10,20 +10,20 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO, cast
 
 from treekit._core.errors import tree_error
-from treekit.checkpoint import _lazy, _metadata
-from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
-from treekit.checkpoint._lazy import Lazy
 from treekit.checkpoint.formats import Writer, npy
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.model import lazy, metadata
+from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, unreadable
+from treekit.checkpoint.model.lazy import Lazy
+from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
     check_limit,
     read_header,
     unique,
 )
-from treekit.checkpoint.storage.locations import Location
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
+from treekit.checkpoint.storage.url import Location
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -75,9 +75,9 @@ def read(path: Location) -> Checkpoint:
                 raise ValueError(f"the offsets of {name!r} and the member before it overlap")
             entries[name], reached, rest = _member(source, file, name, member)
             trailer = rest or trailer
-    if not trailer.startswith(_metadata.MAGIC):
+    if not trailer.startswith(metadata.MAGIC):
         return Checkpoint(entries)
-    return _metadata.decode(entries, _metadata.loads(trailer[len(_metadata.MAGIC) :], path))
+    return metadata.decode(entries, metadata.loads(trailer[len(metadata.MAGIC) :], path))
 
 
 def _head_of(member: zipfile.ZipInfo, source: Source) -> tuple[int, int]:
@@ -122,11 +122,11 @@ def _member(
             holder = file if is_stored else cast(BinaryIO, stream)
             holder.seek(start + used if is_stored else used)
             rest = read_header(holder, member.file_size - used)
-            if not rest.startswith(_metadata.MAGIC):
+            if not rest.startswith(metadata.MAGIC):
                 raise ValueError(f"{name!r} has more bytes than its shape needs")
     open_data = functools.partial(_open_data, source, start, member, len(header.text))
     needs = source.needs([(start, end)])
-    data = _lazy.from_stream(header.stored_shape, header.dtype, open_data, needs)
+    data = lazy.from_stream(header.stored_shape, header.dtype, open_data, needs)
     return npy.entry(header, data), end, rest
 
 
@@ -146,7 +146,7 @@ class _Member(zipfile.ZipExtFile):
     def readinto(self, buffer: WriteableBuffer) -> int:
         """In blocks: the inherited method makes a second copy of the whole."""
         view, done = memoryview(buffer), 0
-        while block := self.read(min(len(view) - done, _lazy.BLOCK_BYTES)):
+        while block := self.read(min(len(view) - done, lazy.BLOCK_BYTES)):
             view[done : done + len(block)] = block
             done += len(block)
         return done
@@ -159,8 +159,8 @@ def _store(name: str, entry: Entry) -> Lazy:
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
-    stored, record = _metadata.encode(checkpoint, _store)
-    trailer = _metadata.MAGIC + _metadata.dumps(record)
+    stored, record = metadata.encode(checkpoint, _store)
+    trailer = metadata.MAGIC + metadata.dumps(record)
     for name in stored:
         if f"{name}.npy" in stored:
             cause = f"np.load would return {name!r} for this name."
@@ -175,7 +175,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             for position, (name, data) in enumerate(stored.items()):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     member.write(npy.header_bytes(data))
-                    _lazy.pour(data, member)
+                    lazy.pour(data, member)
                     member.write(b"" if position else trailer)
 
     return write

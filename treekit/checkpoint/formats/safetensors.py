@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from treekit._core.errors import tree_error
-from treekit.checkpoint import _lazy, _metadata
-from treekit.checkpoint._collector import collector_paused
-from treekit.checkpoint._entry import Checkpoint, Entry, name_path, unreadable
-from treekit.checkpoint._lazy import Lazy, Shape
-from treekit.checkpoint._spans import Span
 from treekit.checkpoint.formats import Writer
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.model import lazy, metadata
+from treekit.checkpoint.model.collector import collector_paused
+from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, unreadable
+from treekit.checkpoint.model.lazy import Lazy, Shape, Span
+from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
     check_limit,
@@ -25,9 +24,9 @@ from treekit.checkpoint.storage.files import (
     parse_json,
     unique,
 )
-from treekit.checkpoint.storage.locations import Location
-from treekit.checkpoint.storage.sources import Source
+from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
+from treekit.checkpoint.storage.url import Location
 
 _RESERVED = "__metadata__"
 # transformers 4 takes a file with no metadata for PyTorch's, but refuses metadata without a format.
@@ -66,13 +65,13 @@ def read(path: Location) -> Checkpoint:
         raise ValueError("its header is not a JSON object")
     extra = {key: str(value) for key, value in (header.pop(_RESERVED, None) or {}).items()}
     entries = tensors.entries(header)
-    if _metadata.KEY not in extra:
+    if metadata.KEY not in extra:
         return Checkpoint(entries, extra=extra)
-    record = _metadata.loads(extra.pop(_metadata.KEY).encode(), path)
+    record = metadata.loads(extra.pop(metadata.KEY).encode(), path)
     if record.get(_ASSUMED) and extra.get("format") == _ASSUMED_FORMAT:
         del extra["format"]
     # Scripts often edit the tensors and pass the metadata on.
-    return _metadata.decode(entries, {**record, "extra": extra}, edited=True)
+    return metadata.decode(entries, {**record, "extra": extra}, edited=True)
 
 
 class _Tensors:
@@ -150,11 +149,11 @@ class _Tensors:
 def _store(name: str, entry: Entry) -> Lazy:
     if name == _RESERVED:
         raise tree_error(name_path(name), "safetensors reserves this name.", "Rename it.")
-    return entry.data if entry.data.dtype.name in _CODES else _metadata.as_unsigned(entry.data)
+    return entry.data if entry.data.dtype.name in _CODES else metadata.as_unsigned(entry.data)
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
-    stored, record = _metadata.encode(checkpoint, _store)
+    stored, record = metadata.encode(checkpoint, _store)
     # The file is written from start to end, as an upload must be. Arrays that would leave the next
     # one unaligned go last, widest first.
     order = sorted(stored, key=lambda n: stored[n].nbytes % 8 and 16 - stored[n].dtype.itemsize)
@@ -164,9 +163,9 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     record["extra"] = {}
     if "format" not in checkpoint.extra:
         record[_ASSUMED] = True
-    own = _metadata.dumps(record).decode()
+    own = metadata.dumps(record).decode()
     header: dict[str, object] = {
-        _RESERVED: {"format": _ASSUMED_FORMAT, **checkpoint.extra, _metadata.KEY: own}
+        _RESERVED: {"format": _ASSUMED_FORMAT, **checkpoint.extra, metadata.KEY: own}
     }
     for name, data in stored.items():
         header[name] = {
@@ -182,6 +181,6 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         with create(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name in order:
-                _lazy.pour(stored[name], file)
+                lazy.pour(stored[name], file)
 
     return write

@@ -19,23 +19,22 @@ from typing import NamedTuple
 
 from treekit._core.errors import Fault, TreeError, raise_faults
 from treekit._core.paths import show_value
-from treekit.checkpoint import _metadata
-from treekit.checkpoint._entry import Checkpoint, Entry
 from treekit.checkpoint.formats import Writer
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.model import metadata
+from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
     check_limit,
     file_error,
     parse_json,
     read_header,
 )
-from treekit.checkpoint.storage.locations import Location, children
-from treekit.checkpoint.storage.prefetching import THREADS
-from treekit.checkpoint.storage.sources import Source, read_json
+from treekit.checkpoint.storage.prefetch import THREADS
+from treekit.checkpoint.storage.source import Source, read_json
 from treekit.checkpoint.storage.targets import create
-from treekit.checkpoint.storage.urls import Url
+from treekit.checkpoint.storage.url import Location, Url, children
 
-MARK = f"{_metadata.KEY}.save"
+MARK = f"{metadata.KEY}.save"
 _ONE_SAVE = "The index and the shards must come from one save."
 
 
@@ -90,9 +89,9 @@ def read(path: Location, read_shard: Callable[[Location], Checkpoint]) -> Checkp
     raise_faults([Fault(None, f"{path}: {cause}", _ONE_SAVE) for cause in causes])
 
     whole = Checkpoint({name: shards[inside[home]].entries[name] for name, home in homes.items()})
-    if _metadata.KEY in about:
-        record = _metadata.loads(about[_metadata.KEY].encode(), path)
-        whole = _metadata.decode(whole.entries, record, edited=True)
+    if metadata.KEY in about:
+        record = metadata.loads(about[metadata.KEY].encode(), path)
+        whole = metadata.decode(whole.entries, record, edited=True)
     return dataclasses.replace(
         whole,
         extra={k: v for shard in shards.values() for k, v in shard.extra.items() if k != MARK},
@@ -163,12 +162,12 @@ def split(checkpoint: Checkpoint, path: Location, max_bytes: int) -> Split | Non
         return None
     count, mark = len(groups), secrets.token_hex(8)
     names = [f"{path.stem}-{n:05}-of-{count:05}{path.suffix}" for n in range(1, count + 1)]
-    _, record = _metadata.encode(Checkpoint(constants, checkpoint.nesting), lambda *_: None)
+    _, record = metadata.encode(Checkpoint(constants, checkpoint.nesting), lambda *_: None)
     index = {
         "metadata": {
             "total_size": sum(entry.nbytes for group in groups for entry in group.values()),
             MARK: mark,
-            _metadata.KEY: _metadata.dumps(record).decode(),
+            metadata.KEY: metadata.dumps(record).decode(),
         },
         "weight_map": {name: file for file, group in zip(names, groups) for name in group},
     }

@@ -3,26 +3,130 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
 import pathlib
+import pickle
 import re
+import threading
 import zipfile
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
-from treekit._core import peers
-from treekit._core.errors import import_extra
-from treekit.checkpoint import _lazy, _nesting
-from treekit.checkpoint._entry import Checkpoint, Entry, python_entry, unreadable
-from treekit.checkpoint._lazy import Array
-from treekit.checkpoint._spans import Span
-from treekit.checkpoint.formats import npz, torch_pickles
-from treekit.checkpoint.formats.torch_pickles import SAVE_TENSORS, StandIn
-from treekit.checkpoint.storage.files import check_shape, file_error
-from treekit.checkpoint.storage.locations import Location
-from treekit.checkpoint.storage.sources import Source
+from treekit._core import libraries
+from treekit._core.errors import TreeError, import_extra
+from treekit.checkpoint.formats import npz
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model.entry import Checkpoint, Entry, named_dtype, python_entry, unreadable
+from treekit.checkpoint.model.lazy import Array, Span
+from treekit.checkpoint.storage.limits import check_shape, file_error
+from treekit.checkpoint.storage.source import Source
+from treekit.checkpoint.storage.url import Location
+
+# `torch.load(weights_only=True)`, for a file that holds other objects beside its tensors.
+#
+# PyTorch refuses a whole file if its pickle names a class that it doesn't trust. Here each such
+# name is bound to a stand-in that only remembers its arguments. Nothing that the file names
+# is imported or called.
+
+SAVE_TENSORS = "Save tensors only, as torch.save(model.state_dict(), path) does."
+_MAX_STAND_INS = 64
+_lock = threading.Lock()  # PyTorch keeps what it trusts in one global set.
+
+
+class StandIn:
+    name: ClassVar[str]
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: object) -> StandIn:
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _stand_in(name: str, container: type | None = None) -> type:
+    """`container` replaces a subclass of dict or list, which PyTorch would not fill."""
+    fields: dict[str, object] = {"name": name}
+    if container:
+        fields["__new__"] = lambda *_: container()
+    return type(name, (StandIn,), fields)
+
+
+def unpickle(torch: ModuleType, path: Location, call: Callable[[], object]) -> object:
+    """What `call`, which is torch.load, gives once every name that it refuses has a stand-in."""
+    stand_ins: dict[str, type] = {}
+    for _ in range(2 * _MAX_STAND_INS):
+        # PyTorch's messages leave out the name of the builtins module.
+        bound = [(c, n if "." in n else f"builtins.{n}") for n, c in stand_ins.items()]
+        try:
+            with _lock, torch.serialization.safe_globals(bound):
+                return call()
+        except pickle.UnpicklingError as error:
+            text = str(error)
+        except (TypeError, AttributeError):
+            if not stand_ins:
+                raise
+            break  # PyTorch needed the real class, as for a subclass of Tensor.
+        needed = re.search(r"GLOBAL (\S+)", text)
+        filled = re.search(rf"Can only (SET)?.*<class '{re.escape(__name__)}\.(\S+)'>", text)
+        if needed and needed[1] not in stand_ins:
+            stand_ins[needed[1]] = _stand_in(needed[1])
+        elif filled:
+            stand_ins[filled[2]] = _stand_in(
+                filled[2], collections.OrderedDict if filled[1] else list
+            )
+        elif needed or stand_ins:
+            raise needs_code(path, needed[1] if needed else list(stand_ins)[-1])
+        else:  # PyTorch's own message advises turning the protection off.
+            raise ValueError("PyTorch's restricted unpickler can't read it")
+    raise needs_code(path, list(stand_ins)[-1])
+
+
+def needs_code(path: Location, name: str) -> TreeError:
+    return file_error(
+        path, f"its pickle needs {name}, and loading that could run code.", SAVE_TENSORS
+    )
+
+
+def plain_value(value: object) -> object:
+    """The data of a NumPy value, a Namespace or a path. Any other stand-in stays as it is."""
+    if not isinstance(value, StandIn):
+        return value
+    try:
+        match value.name.replace("._core.", ".core."), value.arguments, value.state:
+            case "argparse.Namespace" | "types.SimpleNamespace", (), dict() | None as fields:
+                return fields or {}
+            case "pathlib.PosixPath" | "pathlib._local.PosixPath", parts, None:
+                return str(pathlib.PurePosixPath(*parts))
+            case "bytes", (), None:
+                return b""
+            case "numpy.core.multiarray.scalar", (dtype, data), None:
+                return _array(data, dtype, (), False)
+            case "numpy.core.multiarray._reconstruct", _, (1, shape, dtype, is_fortran, data):
+                return _array(data, dtype, shape, is_fortran)
+    except (TypeError, ValueError, AttributeError, IndexError):  # Such as an array of objects.
+        pass
+    return value
+
+
+def _array(data: object, dtype: StandIn, shape: tuple[int, ...], is_fortran: bool) -> object:
+    (code, *_), order, data = dtype.arguments, dtype.state[1], plain_value(data)
+    if not isinstance(data, bytes) or not re.fullmatch(r"[biufcSU]\d+", code):
+        raise TypeError
+    flat = np.frombuffer(data, named_dtype(order + code))
+    return flat.reshape(shape, order="F" if is_fortran else "C")
+
 
 Tensor = Any  # PyTorch may not be installed.
 
@@ -95,7 +199,7 @@ class _Offsets:
         self._starts = [member.header_offset for member in self._members]
 
     def entry(self, tensor: Tensor, source: Source) -> Entry:
-        dtype = peers.tensor_dtype(tensor.dtype)
+        dtype = libraries.tensor_dtype(tensor.dtype)
         is_dense = str(tensor.layout) == "torch.strided" and not tensor.is_nested
         if not is_dense or not isinstance(dtype, np.dtype) or tensor.is_conj() or tensor.is_neg():
             raise _NoOffsets
@@ -119,7 +223,7 @@ class _Offsets:
             return Entry(Span(source, start + first, shape, dtype))
         raw = Span(source, start + first, (extent,), np.dtype(np.uint8))
         return Entry(
-            _lazy.borrowed(
+            lazy.borrowed(
                 shape,
                 dtype,
                 lambda: np.ndarray(shape, dtype, raw.read(), 0, strides),
@@ -140,17 +244,17 @@ def _load(
         place = "meta" if offsets else "cpu"
         return torch.load(source.path if maps else file, place, weights_only=True, mmap=maps)
 
-    root = torch_pickles.load(torch, source.path, call)
-    nesting, leaves = _nesting.separate(root, torch_pickles.plain_value)
+    root = unpickle(torch, source.path, call)
+    nesting, leaves = _nesting.separate(root, plain_value)
     unknown = next((leaf for leaf in leaves.values() if isinstance(leaf, StandIn)), None)
-    if unknown and not any(map(peers.is_tensor, leaves.values())):
-        raise torch_pickles.needs_code(source.path, unknown.name)
+    if unknown and not any(map(libraries.is_tensor, leaves.values())):
+        raise needs_code(source.path, unknown.name)
 
     def entry(leaf: object) -> Entry:
         if isinstance(leaf, StandIn):
             cause = f"{source.path} has a {leaf.name} here, and loading that could run code."
             return unreadable(cause)
-        if not peers.is_tensor(leaf):
+        if not libraries.is_tensor(leaf):
             return python_entry(leaf, source.path)
         return offsets.entry(leaf, source) if offsets else tensor_entry(leaf, source)
 
@@ -158,13 +262,13 @@ def _load(
 
 
 def tensor_entry(tensor: Tensor, source: Source | None = None) -> Entry:
-    if obstacle := peers.tensor_obstacle(tensor):
+    if obstacle := libraries.tensor_obstacle(tensor):
         return unreadable(f"in {source.path}, {obstacle[0]}" if source else obstacle[0])
-    dtype = peers.tensor_dtype(tensor.dtype)
+    dtype = libraries.tensor_dtype(tensor.dtype)
 
     def view() -> Array:
         if source:
             source.check()  # Touching the map of a file that was cut would crash the process.
-        return peers.tensor_to_numpy(tensor)
+        return libraries.tensor_to_numpy(tensor)
 
-    return Entry(_lazy.borrowed(check_shape(list(tensor.shape), dtype, "a tensor"), dtype, view))
+    return Entry(lazy.borrowed(check_shape(list(tensor.shape), dtype, "a tensor"), dtype, view))

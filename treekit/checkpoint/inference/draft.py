@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from treekit.checkpoint.inference import conventions, layouts, pairing, stacks
-from treekit.checkpoint.inference.fusions import Cutting, Fusion, cut_up
+from treekit.checkpoint.inference import layers as conventions
+from treekit.checkpoint.inference import layouts, pairing, stacks
+from treekit.checkpoint.inference.fused import Cutting, Fusion, cut_up
 from treekit.checkpoint.inference.layers import Layer, Tensor, put_in_order, read_layers
-from treekit.checkpoint.inference.layouts import Layout, Reading, Shuffle
+from treekit.checkpoint.inference.layouts import Layout, Piece, Reading, Shuffle
 from treekit.checkpoint.inference.pairing import Pair
-from treekit.checkpoint.inference.pieces import Piece
 
 
 class Link(NamedTuple):

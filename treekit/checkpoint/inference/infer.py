@@ -2,22 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import textwrap
+from collections.abc import Iterator, Sequence
 
 from treekit._core.errors import tree_error
-from treekit._core.paths import show_value
-from treekit.checkpoint._collector import collector_paused
-from treekit.checkpoint._entry import Checkpoint
-from treekit.checkpoint._load import load
-from treekit.checkpoint._sources import is_path
-from treekit.checkpoint.inference import questions, search
+from treekit._core.names import fold_names
+from treekit._core.paths import printable, show_value
+from treekit.checkpoint.inference import scoring
+from treekit.checkpoint.inference.doubts import ask
 from treekit.checkpoint.inference.draft import Draft, Question
+from treekit.checkpoint.inference.emit.choose import write_rules
 from treekit.checkpoint.inference.models import Model, read_model
-from treekit.checkpoint.inference.port import Doubt, Port
-from treekit.checkpoint.inference.trials import Score, Trials
+from treekit.checkpoint.inference.scoring import Score, Trials
 from treekit.checkpoint.inference.values import draft_by_values
-from treekit.checkpoint.inference.writing import write_rules
-from treekit.checkpoint.storage.locations import StorageOptions
+from treekit.checkpoint.model.collector import collector_paused
+from treekit.checkpoint.model.entry import Checkpoint
+from treekit.checkpoint.reading.load import load
+from treekit.checkpoint.reading.sources import is_path
+from treekit.checkpoint.rules.rules import Rules
+from treekit.checkpoint.storage.url import StorageOptions
+
+_MAX_SHOWN = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubt:
+    """Something about a port that the evidence doesn't settle.
+
+    Attributes:
+        names: The target's tensors that may be wrong. It can be empty, where the doubt is about
+            tensors that the rules drop.
+        question: What is unsure, in a sentence or two.
+        options: Possible answers. The rules follow the first.
+    """
+
+    names: list[str]
+    question: str
+    options: list[str]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Port:
+    """The result of `infer`. Printed, it is a rule file with everything else as comments.
+
+    Attributes:
+        rules: The rules for `load` or `convert`.
+        doubts: What is unsure. Every tensor that is only a guess is named by one of these.
+        missing: The target's names that nothing in the source fills.
+        unused: The source's names that the rules drop.
+        score: The score of these rules, if `infer` was given a way to score them.
+    """
+
+    rules: Rules
+    doubts: list[Doubt]
+    missing: list[str]
+    unused: list[str]
+    score: float | None = None
+
+    def __repr__(self) -> str:
+        counts = f"doubts: {len(self.doubts)}, missing: {len(self.missing)}"
+        return f"<Port with rules: {len(self.rules)}, {counts}, unused: {len(self.unused)}>"
+
+    def __str__(self) -> str:
+        comments = ["\n".join(f"# {printable(x)}".rstrip() for x in part) for part in self._notes()]
+        return "\n\n".join([*comments, self.rules.to_toml().rstrip()])
+
+    def _notes(self) -> Iterator[list[str]]:
+        if self.score is not None:
+            yield [f"Score: {self.score:.3g}"]
+        for doubt in self.doubts:
+            options = [f"{'or' if k else 'taken'}: {text}" for k, text in enumerate(doubt.options)]
+            lines = _some(_folded(doubt.names), 2 * _MAX_SHOWN) + _some(options, _MAX_SHOWN)
+            question = textwrap.wrap(f"Doubt: {doubt.question}", 98, break_long_words=False)
+            yield question + _indented(lines)
+        if self.missing:
+            yield ["Missing from the source:", *_indented(_folded(self.missing))]
+        if self.unused:
+            yield ["Unused:", *_indented(_folded(self.unused))]
+
+
+def _folded(names: Sequence[str]) -> list[str]:
+    return [fold.label for fold in fold_names(list(names))]
+
+
+def _some(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"and {len(lines) - most} more"]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
 
 MAX_DOUBTS = 8
 
@@ -63,19 +138,19 @@ def infer(
         if draft is None:
             draft = Draft(ours.tensors, theirs.tensors)
             draft.pair_by_names()
-        asked = questions.ask(draft)
+        asked = ask.ask(draft)
 
-    outcome = search.Outcome((0,) * len(asked), None, False, set())
+    outcome = scoring.Outcome((0,) * len(asked), None, False, set())
     if score is not None:
         if is_path(like) or isinstance(like, Checkpoint):
             like = load(like, storage_options=storage_options)
-        outcome = search.search(asked, Trials(draft, asked, ours, like, score))
+        outcome = scoring.search(asked, Trials(draft, asked, ours, like, score))
     return _port(draft, asked, outcome, ours, theirs)
 
 
 @collector_paused()
 def _port(
-    draft: Draft, asked: Sequence[Question], outcome: search.Outcome, ours: Model, theirs: Model
+    draft: Draft, asked: Sequence[Question], outcome: scoring.Outcome, ours: Model, theirs: Model
 ) -> Port:
     links = draft.links(draft.answered(asked, outcome.answers))
     filled, used = {link.target.name for link in links}, {link.source.name for link in links}
@@ -84,7 +159,7 @@ def _port(
         for number, (question, answer) in enumerate(zip(asked, outcome.answers))
         if number not in outcome.settled
     ]
-    doubts += [_doubt(question, 0) for question in questions.about_dropped(draft, links, ours.ties)]
+    doubts += [_doubt(question, 0) for question in ask.about_dropped(draft, links, ours.ties)]
     if outcome.is_high and outcome.score is not None:
         doubts.insert(0, _high_score(outcome.score, [n for n in theirs.tensors if n in filled]))
     return Port(

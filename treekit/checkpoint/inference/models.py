@@ -11,12 +11,12 @@ import jax
 
 from treekit._core.dtypes import DType, dtype_kind
 from treekit._core.errors import tree_error
+from treekit._core.libraries import is_tensor, tensor_dtype
 from treekit._core.nodes.structure import flatten
-from treekit._core.peers import is_tensor, tensor_dtype
-from treekit.checkpoint._entry import Checkpoint, Entry, name_path
-from treekit.checkpoint._sources import is_path, open_source
 from treekit.checkpoint.inference.layers import Tensor
-from treekit.checkpoint.storage.locations import StorageOptions
+from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
+from treekit.checkpoint.reading.sources import is_path, open_source
+from treekit.checkpoint.storage.url import StorageOptions
 
 
 class Model(NamedTuple):

@@ -13,14 +13,13 @@ import numpy as np
 
 from treekit._core.casts import cast
 from treekit._core.dtypes import HostArray
-from treekit.checkpoint._entry import Entry
 from treekit.checkpoint.inference import layouts, pairing, stacks
 from treekit.checkpoint.inference.draft import Choices, Draft, layout_of, shared_roles
-from treekit.checkpoint.inference.fusions import cut_up, divisors
+from treekit.checkpoint.inference.fused import cut_up, divisors
 from treekit.checkpoint.inference.layers import Layer
-from treekit.checkpoint.inference.layouts import Layout, Reading, Shuffle
+from treekit.checkpoint.inference.layouts import Layout, Piece, Reading, Shuffle
 from treekit.checkpoint.inference.models import Model
-from treekit.checkpoint.inference.pieces import Piece
+from treekit.checkpoint.model.entry import Entry
 
 _LEAST_SHARE = 0.2  # If fewer of the target's tensors are found, it holds other weights.
 _SAMPLES = 16

@@ -8,17 +8,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit._core.errors import Fault, tree_error
-from treekit._core.numbered import fold_names
-from treekit.checkpoint import _nesting
-from treekit.checkpoint._collector import collector_paused
-from treekit.checkpoint._entry import IN_MEMORY, Checkpoint, Entry, name_path
-from treekit.checkpoint._suggestions import Suggester
-from treekit.checkpoint.rules.applier import Applier, Match
-from treekit.checkpoint.rules.passes import Pass, pass_prefix
+from treekit._core.names import fold_names
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model.collector import collector_paused
+from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
+from treekit.checkpoint.model.suggestions import Suggester
+from treekit.checkpoint.rules.groups import Applier, Match
+from treekit.checkpoint.rules.rule import Pass, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
 from treekit.checkpoint.rules.steps import StepError
 from treekit.checkpoint.rules.templates import Template, TemplateIndex
-from treekit.checkpoint.storage.files import MAX_ENTRIES, PastLimit
+from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit
 
 _FAULTS_OF_A_KIND = 20
 _Group = dict[str, Match]

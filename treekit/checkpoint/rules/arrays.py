@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from treekit._core.dtypes import dtype_kind
-from treekit.checkpoint import _lazy
-from treekit.checkpoint._lazy import Array, Lazy, Shape, Window
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
 
 
 class _Transposed(Lazy):
@@ -22,12 +22,12 @@ class _Transposed(Lazy):
         self.shape = tuple(map(data.shape.__getitem__, order))
 
     def read(self) -> Array:
-        result = _lazy.allocate(self.shape, self.dtype)
+        result = lazy.allocate(self.shape, self.dtype)
         result[...] = self._data.read().transpose(self._order)
         return result
 
     def blocks(self) -> Iterator[Array]:
-        return _lazy.slabs(self._data.read().transpose(self._order))
+        return lazy.slabs(self._data.read().transpose(self._order))
 
     def narrow(self, window: Window) -> Lazy:
         inner = [window[self._order.index(axis)] for axis in range(len(window))]
@@ -54,16 +54,16 @@ def reshaped(data: Lazy, shape: Shape) -> Lazy:
             lengths.append(last - first)
             stretches.append(slice(start - first, stop - first))
         part = data.window(inner)
-        if part.size == math.prod(_lazy.lengths(window)):
-            return reshaped(part, _lazy.lengths(window))
+        if part.size == math.prod(lazy.lengths(window)):
+            return reshaped(part, lazy.lengths(window))
         within = tuple(slice(w.start - o.start, w.stop - o.start) for w, o in zip(window, outer))
 
         def get() -> Array:
             return (
-                part.read().reshape(lengths)[tuple(stretches)].reshape(_lazy.lengths(outer))[within]
+                part.read().reshape(lengths)[tuple(stretches)].reshape(lazy.lengths(outer))[within]
             )
 
-        return _lazy.borrowed(_lazy.lengths(window), data.dtype, get, needs=part.needs)
+        return lazy.borrowed(lazy.lengths(window), data.dtype, get, needs=part.needs)
 
     return Lazy(
         shape, data.dtype, lambda: data.read().reshape(shape), data.blocks, narrow, data.needs
@@ -106,7 +106,7 @@ def taken(data: Lazy, picks: Sequence[range]) -> Lazy:
     if all(pick.step == 1 for pick in picks):
         return part
     steps = tuple(slice(None, None, pick.step) for pick in picks)
-    return _lazy.borrowed(
+    return lazy.borrowed(
         tuple(map(len, picks)),
         data.dtype,
         lambda: part.read()[steps],
@@ -121,7 +121,7 @@ def padded(data: Lazy, shape: Shape, fill: Array | None) -> Lazy:
         return data
 
     def read() -> Array:
-        result = _lazy.allocate(shape, data.dtype)
+        result = lazy.allocate(shape, data.dtype)
         known = [slice(0, size) for size in data.shape]
         result[tuple(known)] = data.read()
         for axis, size in enumerate(data.shape):
@@ -136,15 +136,15 @@ def padded(data: Lazy, shape: Shape, fill: Array | None) -> Lazy:
             slice(0, new) if fill is None and part.stop > old else part  # A mean needs its axis.
             for part, old, new in zip(window, data.shape, shape)
         ]
-        grown = padded(data.window(wanted), _lazy.lengths(wanted), fill)
+        grown = padded(data.window(wanted), lazy.lengths(wanted), fill)
         within = tuple(slice(w.start - g.start, w.stop - g.start) for w, g in zip(window, wanted))
-        if grown.shape == _lazy.lengths(window):
+        if grown.shape == lazy.lengths(window):
             return grown
-        return _lazy.borrowed(
-            _lazy.lengths(window), data.dtype, lambda: grown.read()[within], needs=grown.needs
+        return lazy.borrowed(
+            lazy.lengths(window), data.dtype, lambda: grown.read()[within], needs=grown.needs
         )
 
-    return Lazy(shape, data.dtype, read, lambda: _lazy.slabs(read()), narrow, data.needs)
+    return Lazy(shape, data.dtype, read, lambda: lazy.slabs(read()), narrow, data.needs)
 
 
 def _mean(array: Array, axis: int) -> Array:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from treekit.checkpoint._lazy import Array, Shape
+from treekit.checkpoint.model.lazy import Array, Shape
 
 MAX_LENGTH = 2_000
 _TINY = float(np.finfo(np.float32).tiny)

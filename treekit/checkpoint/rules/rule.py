@@ -4,16 +4,278 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from treekit._core import recipes
-from treekit._core.errors import raise_faults
+from treekit._core.errors import Fault, TreeError, nearest, raise_faults
 from treekit._core.paths import show_value
-from treekit.checkpoint._casts import parse_dtype
-from treekit.checkpoint.rules.keys import PartsSpec, Settings, parts, rule_faults
+from treekit.checkpoint.model.casts import parse_dtype
+from treekit.checkpoint.rules import expressions
+from treekit.checkpoint.rules.templates import ANY_INDEX, Domains, Template
+
+# A rule's keys and their values, as a user wrote them.
+Settings = Mapping[str, Any]
+PartsSpec = Mapping[str, Sequence[str] | Mapping[str, int]]
+Selection = tuple[int | slice | EllipsisType, ...]
+_Problems = Iterator[tuple[str, str]]  # Each a cause and a remedy.
+
+
+class Parts(NamedTuple):
+    """A `split` or a `concat`. Without sizes, each part is one index of the leading axis."""
+
+    variable: str
+    names: tuple[str, ...]
+    sizes: tuple[int, ...] | None
+
+
+def parts(spec: PartsSpec | None) -> Parts | None:
+    if spec is None:
+        return None
+    [(variable, names)] = spec.items()
+    sizes = tuple(names.values()) if isinstance(names, Mapping) else None
+    return Parts(variable, tuple(names), sizes)
+
+
+def listed(names: str | Sequence[str] | Mapping[str, str] | None) -> tuple[str, ...]:
+    if isinstance(names, Mapping):
+        return tuple(names.values())
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def templates(settings: Settings) -> tuple[list[Template], list[Template]]:
+    """A rule's sources and targets. Without a `target`, names stay as they are."""
+    sources = listed(settings["source"])
+    targets = listed(settings.get("target", sources[0]))
+    slots = [slot for text in (*sources, *targets) for slot in Template(text, {}).slots]
+    bounds = {name: range(*ends) for name, ends in settings.get("range", {}).items()}
+    indices = {slot.name: ANY_INDEX for slot in slots if slot.has_arithmetic} | bounds
+
+    def domains(index_key: str, parts_key: str) -> Domains:
+        named = {name: tuple(names) for name, names in settings.get(parts_key, {}).items()}
+        return {**dict.fromkeys(listed(settings.get(index_key)), ANY_INDEX), **indices, **named}
+
+    return (
+        [Template(text, domains("stack", "concat")) for text in sources],
+        [Template(text, domains("unstack", "split")) for text in targets],
+    )
+
+
+def selection(text: str) -> Selection | None:
+    """The NumPy index that a `take` spells, if it is one."""
+    number = r"\s*([-+]?[0-9](?:_?[0-9]){0,17})?\s*"
+    items: list[int | slice | EllipsisType] = []
+    for item in text.split(","):
+        found = re.fullmatch(rf"{number}(?::{number}(?::{number})?)?", " ".join(item.split()))
+        if item.strip() == "..." and ... not in items:
+            items.append(...)
+        elif not found or not item.strip() or (found[3] and not int(found[3])):
+            return None
+        elif ":" in item:
+            items.append(slice(*(end and int(end) for end in found.groups())))
+        else:
+            items.append(int(item))
+    return tuple(items)
+
+
+def _is_list(value: object, kind: type) -> TypeGuard[Sequence[Any]]:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, kind) and not isinstance(item, bool) for item in value)
+
+
+def _is_table(value: object, is_right: Callable[[object], bool]) -> TypeGuard[Settings]:
+    return isinstance(value, Mapping) and all(
+        isinstance(name, str) and is_right(item) for name, item in value.items()
+    )
+
+
+def _is_names(value: object) -> TypeGuard[str | Sequence[str]]:
+    return isinstance(value, str) or (_is_list(value, str) and len(value) == len(set(value)))
+
+
+def _is_source(value: object) -> bool:
+    if _is_table(value, lambda name: isinstance(name, str)):
+        return all(map(str.isidentifier, value)) and _is_names(list(value.values()))
+    return _is_names(value)
+
+
+def _is_sizes(value: object) -> bool:
+    return _is_table(value, lambda size: type(size) is int and size > 0)
+
+
+def _is_parts(value: object) -> bool:
+    def is_right(names: object) -> bool:
+        return bool(names) and not isinstance(names, str) and (_is_names(names) or _is_sizes(names))
+
+    return _is_table(value, is_right) and len(value) == 1
+
+
+def _is_bounds(value: object) -> bool:
+    return _is_list(value, int) and len(value) == 2 and 0 <= value[0] < value[1]
+
+
+def _is_indices(value: object) -> bool:
+    return _is_names(value) and all(map(str.isidentifier, listed(value)))
+
+
+_INDICES = (_is_indices, 'a placeholder\'s name, such as "n", or a list of different ones')
+_PARTS = (_is_parts, 'one placeholder\'s names, { s = ["q", "k"] }, or sizes, { s = { q = 4 } }')
+_FORMS: dict[str, tuple[Callable[[object], bool], str]] = {
+    "source": (
+        _is_source,
+        'a name, a list of different names, or names for compute: { a = "x.w", b = "y.w" }',
+    ),
+    "target": (_is_names, "a name, or a list of different names"),
+    "drop": (lambda v: isinstance(v, bool), "true or false"),
+    "range": (
+        lambda v: _is_table(v, _is_bounds),
+        "a start, 0 or more, and a greater stop, such as { n = [4, 12] } for 4 <= n < 12",
+    ),
+    "unstack": _INDICES,
+    "concat": _PARTS,
+    "compute": (
+        lambda v: isinstance(v, str) or callable(v),
+        'an expression, such as "w + 2 * (b @ a)", or in Python a function',
+    ),
+    "rearrange": (
+        lambda v: isinstance(v, str) and v.count("->") == 1,
+        'an einops pattern, such as "o i -> i o"',
+    ),
+    "axes": (_is_sizes, "positive lengths by name, such as { h = 12 }"),
+    "take": (
+        lambda v: isinstance(v, str) and selection(v) is not None,
+        'slices as in NumPy, such as ":32000, ::2"',
+    ),
+    "pad": (
+        lambda v: _is_list(v, int) and min(v) >= -1,
+        "the new lengths of the leading axes, such as [50304] or [-1, 1024], where -1 keeps one",
+    ),
+    "fill": (
+        lambda v: isinstance(v, int | float) or (isinstance(v, str) and v == "mean"),
+        'a number, or "mean"',
+    ),
+    "split": _PARTS,
+    "stack": _INDICES,
+    "axis": (
+        lambda v: type(v) is int or _is_list(v, int),
+        "a position, such as 1 or -1, or a list with one for each placeholder",
+    ),
+}
+# Keys that mean nothing without one of some others, and what to do about it.
+_NEEDS = {
+    "axes": (["rearrange"], "Add the pattern, or remove axes."),
+    "fill": (["pad"], "Add the new lengths, as in pad = [50304], or remove fill."),
+    "axis": (
+        ["stack", "unstack"],
+        'split and concat use the leading axis. Move another there: rearrange = "a b -> b a".',
+    ),
+}
+
+
+def rule_faults(settings: Settings, label: str) -> list[Fault]:
+    problems = list(_form_problems(settings))
+    problems = problems or list(_company_problems(settings)) or list(_name_problems(settings))
+    return [Fault(None, f"{label}: {cause}.", remedy) for cause, remedy in problems]
+
+
+def _form_problems(settings: Settings) -> _Problems:
+    if "source" not in settings:
+        yield "it has no source", 'Say which names it is for: source = "...".'
+    for key, (is_right, form) in _FORMS.items():
+        if key in settings and not is_right(settings[key]):
+            yield f"{key} is {show_value(settings[key])}", f"{key} takes {form}."
+    try:
+        if "dtype" in settings:
+            parse_dtype(settings["dtype"])
+    except TreeError as error:
+        cause, remedy = str(error).split("\n")
+        yield cause.rstrip("."), remedy.strip()
+
+
+def _company_problems(settings: Settings) -> _Problems:
+    """Keys that need each other, or exclude each other."""
+    if settings.get("drop") and (others := sorted(settings.keys() - {"source", "drop", "range"})):
+        yield f"it drops its tensors, yet has {', '.join(others)}", "Keep one or the other."
+        return
+    for key, (needed, remedy) in _NEEDS.items():
+        if key in settings and settings.keys().isdisjoint(needed):
+            yield f"it has {key} but no {' or '.join(needed)}", remedy
+    for key in ("stack", "unstack"):
+        count, axis = len(listed(settings.get(key))), settings.get("axis", 0)
+        if count and not isinstance(axis, int) and not len(axis) == len(set(axis)) == count:
+            yield f"axis is {list(axis)}, and {key} has {count}", "Give each its own position."
+    source, compute = settings["source"], settings.get("compute")
+    if compute is None and isinstance(source, Mapping):
+        remedy = f'Say how they combine, as in compute = "{" + ".join(source)}".'
+        yield "it names its sources, but has no compute", remedy
+    elif compute is not None and not isinstance(source, Mapping):
+        remedy = f'Write source = {{ w = "{listed(source)[0]}" }}, and use w in compute.'
+        yield "compute needs a name for each source", remedy
+    elif isinstance(compute, str):
+        yield from _expression_problems(compute, source)
+
+
+def _expression_problems(text: str, sources: Mapping[str, str]) -> _Problems:
+    try:
+        names = expressions.parse(text).names
+    except ValueError as error:
+        language = "compute has its sources' names, numbers, + - * / @, .T and brackets."
+        yield f"compute {show_value(text)} {error}", language
+        return
+    for name in dict.fromkeys(names):
+        if name not in sources:
+            remedy = f"Its sources are {', '.join(sources)}.{nearest(name, sources)}"
+            yield f"compute uses {name}, which is not a source", remedy
+    for name in sources:
+        if name not in names:
+            remedy = "Use it, or take it out of this rule and drop it with another."
+            yield f"compute never uses the source {name}", remedy
+
+
+def _name_problems(settings: Settings) -> _Problems:
+    try:
+        sources, targets = templates(settings)
+    except ValueError as error:
+        yield str(error), "Write placeholders as in h.{n}.{**rest}, or h.{n-1}.{**rest}."
+        return
+    gathered = [*settings.get("concat", ()), *listed(settings.get("stack"))]
+    scattered = [*settings.get("split", ()), *listed(settings.get("unstack"))]
+    if len(set(gathered)) < len(gathered) or len(set(scattered)) < len(scattered):
+        yield "two of its steps use one placeholder", "Give each its own."
+    have = sources[0].variables
+    if not settings.get("drop") and any(source.variables != have for source in sources):
+        yield "its sources have different placeholders", "Give them all the same ones."
+    for name in gathered:
+        if have.get(name) is not False:
+            yield f"its source has no {{{name}}}", "stack and concat gather over a placeholder."
+    free = {name: spans for name, spans in have.items() if name not in gathered}
+    for name in free.keys() & scattered:
+        yield f"{{{name}}} is in its source already", "split and unstack need a new placeholder."
+    free.update(dict.fromkeys(scattered, False))
+    for target in targets:
+        for name in scattered:
+            if name not in target.variables:
+                yield f"its target has no {{{name}}}", "Each part needs a name of its own."
+        for name, spans in target.variables.items():
+            if name in gathered and name not in scattered:
+                yield f"{{{name}}} becomes an axis", "Give a target without that placeholder."
+            elif free.get(name) is not spans:
+                shown = f"{{{'**' * spans}{name}}}"
+                yield f"its target has {shown}, which its source lacks", "Spell it alike in both."
+    slots = [slot for template in (*sources, *targets) for slot in template.slots]
+    indices = {slot.name for slot in slots if not slot.spans}
+    indices -= {*settings.get("concat", ()), *settings.get("split", ())}
+    for name in settings.get("range", ()):
+        if name not in indices:
+            yield f"range is for {name}, and it has no index {{{name}}}", "Spell it alike in both."
+    for name in {slot.name for slot in slots if slot.has_arithmetic} - indices:
+        yield f"{{{name}}} stands for names, not numbers", "Take the arithmetic off it."
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -123,3 +385,17 @@ def known_axes(rule: Rule, recipe: recipes.Recipe) -> dict[str, int]:
         if spec and side and len(side[0].names) == 1 and side[0].names[0].isidentifier():
             known[side[0].names[0]] = sum(spec.sizes) if spec.sizes else len(spec.names)
     return {**known, **(rule.axes or {})}
+
+
+class Pass(NamedTuple):
+    rules: tuple[Rule, ...]
+    strict: bool = False
+
+
+def pass_prefix(number: int, count: int) -> str:
+    """What goes before "rule 2" in a message about pass `number` of `count`."""
+    return f"pass {number}, " if count > 1 else ""
+
+
+def label(prefix: str, number: int, source: object) -> str:
+    return f"{prefix}rule {number}" + ("" if source is None else f" ({show_value(source, 200)})")

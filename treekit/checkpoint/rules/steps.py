@@ -10,12 +10,12 @@ from treekit._core import recipes
 from treekit._core.casts import cast_number
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit._core.errors import tree_error
-from treekit.checkpoint import _casts, _lazy
-from treekit.checkpoint._entry import Entry, name_path, same_value
-from treekit.checkpoint._lazy import Array, Lazy, Shape
+from treekit.checkpoint.model import casts, lazy
+from treekit.checkpoint.model.entry import Entry, name_path, same_value
+from treekit.checkpoint.model.lazy import Array, Lazy, Shape
 from treekit.checkpoint.rules import arrays
-from treekit.checkpoint.rules.keys import Parts, selection
-from treekit.checkpoint.storage.files import MAX_AXES, MAX_ENTRIES, first_line
+from treekit.checkpoint.rules.rule import Parts, selection
+from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES, first_line
 
 _MAX_BYTES = 10**12
 _CHECK_THE_RULE = "Change the rule, or put a more specific one before it."
@@ -74,7 +74,7 @@ def unstack(
     others = [place for place in range(len(entry.data.shape)) if place not in places]
     data = arrays.transposed(entry.data, places + others)
     data = arrays.reshaped(data, (total, *data.shape[count:]))
-    return lengths, [_with_data(entry, part) for part in _lazy.cut(data, range(total))]
+    return lengths, [_with_data(entry, part) for part in lazy.cut(data, range(total))]
 
 
 def stack(entries: Mapping[str, Entry], lengths: Shape, axis: int | Sequence[int] | None) -> Entry:
@@ -101,7 +101,7 @@ def split(entry: Entry, parts: Parts) -> list[Entry]:
         raise StepError(f"split needs a leading axis of {needed}, and this is {entry}", remedy)
     ends = [0, *itertools.accumulate(parts.sizes or ())]
     indices = list(map(slice, ends, ends[1:])) or range(needed)
-    return [_with_data(entry, part) for part in _lazy.cut(entry.data, indices)]
+    return [_with_data(entry, part) for part in lazy.cut(entry.data, indices)]
 
 
 def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = None) -> Entry:
@@ -117,7 +117,7 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
         if (entry.shape[skip:], entry.dtype) != wanted:
             raise StepError(f"{step} can't join {first_name}, {first}, and {name}, {entry}")
     shape = (sum(sizes) if sizes else len(parts), *parts[0].shape[skip:])
-    return _with_data(first, _lazy.join(parts, shape))
+    return _with_data(first, lazy.join(parts, shape))
 
 
 def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
@@ -224,11 +224,11 @@ def resizing(have: Shape, want: Shape) -> list[str]:
 
 
 def cast(entry: Entry, dtype: DType, name: str, label: str) -> Entry:
-    if not _casts.is_castable(entry.dtype, dtype):
+    if not casts.is_castable(entry.dtype, dtype):
         raise StepError(f"{entry} can't be cast to {dtype}")
     if entry.dtype == dtype and entry.form == "array":
         return entry
-    data = _casts.Cast(dtype, name, context=f"{label}: dtype: ").of(entry.data)
+    data = casts.Cast(dtype, name, context=f"{label}: dtype: ").of(entry.data)
     return Entry(data, layer=entry.layer)
 
 
@@ -263,7 +263,7 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
             read=read,
             blocks=blocks,
             narrow=lambda window: checked([part.window(window) for part in parts]),
-            needs=_lazy.needs_of(parts),
+            needs=lazy.needs_of(parts),
         )
 
     return Entry(checked([copy.data for copy in copies.values()]), first.form, first.detail)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from treekit._core.errors import TreeError
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.storage.limits import (
     STAGING_SUFFIX,
     FileSet,
     disk_error,

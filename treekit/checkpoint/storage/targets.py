@@ -9,17 +9,16 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, cast
 
-from treekit.checkpoint.formats import orbax_layout
+from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.storage import atomic, uploading
-from treekit.checkpoint.storage.files import (
+from treekit.checkpoint.storage.limits import (
     ExistingFileError,
     FileSet,
     exists_error,
     file_error,
     reading,
 )
-from treekit.checkpoint.storage.locations import Location, children, real
-from treekit.checkpoint.storage.urls import Url
+from treekit.checkpoint.storage.url import Location, Url, children, real
 
 _ELSEWHERE = "Choose another path."
 ORBAX_MARKS = ("manifest.ocdbt", "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
@@ -63,11 +62,11 @@ def _check_path(path: Location, target: pathlib.Path) -> None:
 def _check_folder(path: Location, target: Location, is_step: bool) -> None:
     if isinstance(target, Url) and (target / uploading.UNFINISHED).exists():
         return
-    if not is_step and (items := orbax_layout.step_items(target)):
+    if not is_step and (items := layout.step_items(target)):
         cause = "this step is made of items, and Orbax could not restore it without them."
         remedy = f'Overwrite one item, such as {path / items[0].name}, or use format="orbax-step".'
         raise file_error(path, cause, remedy, ExistingFileError)
-    if reason := orbax_layout.foreign_content(target):
+    if reason := layout.foreign_content(target):
         cause = f"this folder is not one checkpoint ({reason}), so it is never overwritten."
         raise file_error(path, cause, "Name a new path inside it.", ExistingFileError)
 

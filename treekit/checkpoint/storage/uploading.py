@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 from treekit._core.errors import TreeError
-from treekit.checkpoint.storage.downloading import check_what_was_read
-from treekit.checkpoint.storage.files import STAGING_SUFFIX, FileSet, exists_error, file_error
-from treekit.checkpoint.storage.urls import Url
+from treekit.checkpoint.storage.limits import STAGING_SUFFIX, FileSet, exists_error, file_error
+from treekit.checkpoint.storage.source import check_what_was_read
+from treekit.checkpoint.storage.url import Url
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

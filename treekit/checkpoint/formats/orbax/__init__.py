@@ -1,0 +1,1 @@
+"""Orbax folders and steps."""

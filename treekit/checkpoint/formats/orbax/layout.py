@@ -1,0 +1,150 @@
+"""What an Orbax folder is, judged without importing Orbax.
+
+A run holds steps, a step holds items, and an item holds a pytree, JSON or a single array.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from treekit.checkpoint.storage.source import Source, read_json
+from treekit.checkpoint.storage.url import Location, Url, children
+
+TREE_FILE = "_METADATA"
+STEP_FILE = "_CHECKPOINT_METADATA"
+COMMIT_FILE = "commit_success.txt"
+MANIFEST = "manifest.ocdbt"
+OLD_TREE_FILE = "checkpoint"  # Before _METADATA, the structure was in this msgpack file.
+_JSON_FILES = ("metadata", "data.json")
+ARRAYS_FOLDER = "array_metadatas"
+KEY_FOLDER = "jax_random_key"
+UNFINISHED = ".orbax-checkpoint-tmp"
+_STEP_NAME = re.compile(r"(|.*[_-])([0-9]+)")
+_OWN_NAMES = re.compile(
+    r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
+    r"|d|manifest\.ocdbt|ocdbt\.process_\w+|orbax\.checkpoint|checkpoint|metadata|metrics"
+    r"|data\.json|descriptor|\.DS_Store"
+)
+
+
+def is_step_name(name: str) -> bool:
+    """As a CheckpointManager names a step: `10` or `checkpoint_10`."""
+    return bool(_STEP_NAME.fullmatch(name)) and UNFINISHED not in name
+
+
+def is_array(folder: Location) -> bool:
+    return (folder / ".zarray").is_file() or (folder / "zarr.json").is_file()
+
+
+def is_tree(folder: Location) -> bool:
+    if (folder / TREE_FILE).is_file() or (folder / MANIFEST).is_file():
+        return True
+    old = folder / OLD_TREE_FILE  # An item that is one array has a folder of this name.
+    return is_array(old) or (old.is_file() and any(map(is_array, items(folder))))
+
+
+def is_part_of_tree(file: Location) -> bool:
+    """Whether this file only describes the pytree that is stored around it."""
+    return file.name in (OLD_TREE_FILE, TREE_FILE, MANIFEST) and is_tree(file.parent)
+
+
+def is_unfinished(folder: Location) -> bool:
+    """Orbax renames a folder when it has finished or, as on GCS, puts a commit file in it."""
+    if any(UNFINISHED in part for part in folder.resolve().parts[-2:]):
+        return True
+    if (folder / COMMIT_FILE).is_file():
+        return False
+    if not (folder / STEP_FILE).is_file():
+        return False
+    # It makes this file first, and adds the time of the commit last. Old versions write no
+    # commit file where they rename, so its absence alone says nothing.
+    if not Source(folder / STEP_FILE).size:
+        return True
+    step = read_json(folder / STEP_FILE)
+    if step.get("init_timestamp_nsecs") and not step.get("commit_timestamp_nsecs"):
+        return True
+    return not is_tree(folder) and any(
+        (item / COMMIT_FILE).is_file() and not (item / STEP_FILE).exists() for item in items(folder)
+    )
+
+
+def was_cut_short(step: Location, others: Iterable[Location]) -> bool:
+    """Older versions note no times. Then the sign is a run whose other steps have commit files."""
+    if not step.is_dir() or (step / COMMIT_FILE).is_file():
+        return False
+    has_gap = any(
+        not any((tree / name).exists() for name in (TREE_FILE, OLD_TREE_FILE, COMMIT_FILE))
+        and any(is_array(c) or c.name.startswith("ocdbt.process_") for c in items(tree))
+        for tree in (step, *items(step))
+    )
+    return has_gap and any((other / COMMIT_FILE).is_file() for other in others)
+
+
+def json_file(item: Location) -> Location | None:
+    """The file of a JSON item, to which its handler may have given any name."""
+    inside = [c for c in children(item) if c.name != COMMIT_FILE and not c.name.startswith(".")]
+    files = [child for child in inside if child.name in _JSON_FILES and child.is_file()]
+    if not files and len(inside) == 1 and inside[0].is_file():
+        step = item.resolve().parent / STEP_FILE
+        handlers = read_json(step).get("item_handlers") if step.is_file() else None
+        handler = handlers.get(item.resolve().name) if isinstance(handlers, dict) else None
+        if "Json" in str(handler) or inside[0].suffix == ".json":
+            return inside[0]
+    return files[0] if files else None
+
+
+def items(step: Location) -> list[Location]:
+    return sorted(c for c in step.iterdir() if c.is_dir() and not c.name.startswith("."))
+
+
+def is_checkpoint(folder: Location) -> bool:
+    """Whether this is a pytree or a step, as opposed to a run or anything else."""
+    if is_tree(folder) or (folder / STEP_FILE).is_file():
+        return True
+    if _is_in_a_step(folder) and ((folder / KEY_FOLDER).exists() or json_file(folder)):
+        return True
+    # Steps had no file of their own at first.
+    return is_step_name(folder.resolve().name) and any(
+        is_tree(item) and not (item / STEP_FILE).exists() for item in items(folder)
+    )
+
+
+def _is_in_a_step(folder: Location) -> bool:
+    if isinstance(folder, Url) and folder.is_root:
+        return False
+    try:
+        return (folder.resolve().parent / STEP_FILE).is_file()
+    except PermissionError:  # Credentials often cover one folder only.
+        return False
+
+
+def is_bookkeeping(item: Location) -> bool:
+    """Whether Orbax made this folder for itself. A user's item may have either name too."""
+    own_file = {"descriptor": "descriptor.pbtxt", "metrics": "metrics"}.get(item.name)
+    return own_file is not None and (item / own_file).is_file()
+
+
+def step_items(folder: Location) -> list[Location]:
+    """The user's items, pytrees first, if `folder` is a step that is made of items."""
+    if not is_checkpoint(folder) or is_tree(folder) or (folder / KEY_FOLDER).is_dir():
+        return []
+    found = [item for item in items(folder) if not is_bookkeeping(item)]
+    return sorted(found, key=lambda item: not (item / TREE_FILE).is_file())
+
+
+def foreign_content(folder: Location, is_item: bool = False) -> str | None:
+    """Why deleting `folder` would delete more than one checkpoint; None if it would not."""
+    if not is_item and not is_checkpoint(folder):
+        return "Orbax's metadata is not in it"
+    holds_tree = is_tree(folder)
+    for child in children(folder):
+        if _OWN_NAMES.fullmatch(child.name) or is_array(child):
+            continue
+        if is_item and child == json_file(folder):
+            continue
+        if holds_tree or not child.is_dir() or (child / STEP_FILE).exists():
+            return f"it also holds {child.name}"
+        if reason := foreign_content(child, is_item=True):
+            return reason
+    return None

@@ -1,0 +1,251 @@
+"""Orbax: a pytree, or a step made of items. Orbax restores the structure, and no array with it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit.checkpoint.formats import Writer
+from treekit.checkpoint.formats.orbax import layout, write
+from treekit.checkpoint.formats.orbax import remote as orbax_remote
+from treekit.checkpoint.formats.orbax.arrays import Arrays, Spec, copy
+from treekit.checkpoint.formats.orbax.library import handlers, ocp, orbax_path, outside_loop, ts
+from treekit.checkpoint.model import metadata as _metadata
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model import steps
+from treekit.checkpoint.model.entry import (
+    NUMBER_DTYPES,
+    Checkpoint,
+    Entry,
+    key_entry,
+    python_entry,
+    unreadable,
+)
+from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, check_limit
+from treekit.checkpoint.storage.source import Source, read_json
+from treekit.checkpoint.storage.url import Location, children
+
+
+def prepare(checkpoint: Checkpoint) -> Writer:
+    write.warn_if_unsure(checkpoint)
+    item = write.tree_item(checkpoint)
+    return lambda path: write.save(path, *item(path))
+
+
+def read(path: Location) -> Checkpoint:
+    step_file = path / layout.STEP_FILE
+    step = read_json(step_file) if step_file.is_file() else {}
+    listed = step.get("item_handlers")
+    for item in listed if isinstance(listed, dict) else ():
+        if not (path / item).is_dir():
+            raise ValueError(f"its item {item!r} is missing")
+    custom = dict(step.get("custom_metadata") or step.get("custom") or {})
+    record = custom.pop(_metadata.KEY, None)
+    record = record and _metadata.loads(record.encode(), path)
+    _, checkpoint = _read_item(path, 0, record or {})
+    extra = record["extra"] if record else {f"step.{k}": json.dumps(v) for k, v in custom.items()}
+    return dataclasses.replace(checkpoint, extra={**extra, **checkpoint.extra})
+
+
+def _read_item(path: Location, depth: int, record: _metadata.Record) -> tuple[str, Checkpoint]:
+    """The kind of item that a folder is, as `_steps` names them, and its contents."""
+    check_limit(depth, MAX_DEPTH, "its nesting")
+    if layout.is_array(path / layout.OLD_TREE_FILE):
+        return "array", _from_builtins(_read_array(path), path)
+    if layout.is_tree(path):
+        return "tree", _read_tree(path)
+    if file := layout.json_file(path):
+        return "json", _from_builtins(read_json(file), path)
+    if (path / layout.KEY_FOLDER).is_dir():
+        data = _read_array(path / layout.KEY_FOLDER).data
+        is_typed = read_json(path / "jax_random_key_metadata" / "metadata")["typed"]
+        # Orbax records no implementation here, and restores the default one.
+        impl = jax.config.values["jax_default_prng_impl"]
+        return "key", _from_builtins(key_entry(data, impl) if is_typed else Entry(data), path)
+    if depth and not layout.items(path):
+        reason = f"{path} is an item that is neither a pytree, an array nor JSON."
+        return "tree", _from_builtins(unreadable(reason), path)
+    return "tree", _read_step(path, depth, record)
+
+
+def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoint:
+    folders = {
+        item.name: item
+        for item in layout.items(path)
+        if item.name in record.get("json", ()) or not layout.is_bookkeeping(item)
+    }
+    if not folders:
+        raise ValueError(f"it has neither items nor a {layout.TREE_FILE} file")
+    kinds, items = {}, {}
+    for name, folder in folders.items():
+        kinds[name], items[name] = _read_item(folder, depth + 1, {})
+        if kinds[name] == "json" and name in record.get("json", ()):
+            nesting = _nesting.from_json(record["json"][name])
+            if _nesting.separate(nesting)[1].keys() == items[name].entries.keys():
+                items[name] = dataclasses.replace(items[name], nesting=nesting)
+    if len(items) == 1 and not record.get("named"):
+        [(name, item)] = items.items()
+        step = dataclasses.replace(item, step_items=kinds, lone_item=name)
+    else:
+        step = dataclasses.replace(steps.join(items), step_items=kinds)
+    if "metrics" not in items and layout.is_bookkeeping(path / "metrics"):
+        metrics = json.dumps(read_json(path / "metrics" / "metrics"))
+        step = dataclasses.replace(step, extra={"metrics": metrics, **step.extra})
+    return step
+
+
+def _from_builtins(tree: object, path: Location, unsure: type | None = None) -> Checkpoint:
+    nesting, leaves = _nesting.separate(tree)
+    entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
+    return Checkpoint(entries, _nesting.as_written(nesting, unsure))
+
+
+@dataclasses.dataclass
+class _Unread:
+    """What `_Deferring` restores in place of an array. Orbax measures it as it would one."""
+
+    info: Any
+    is_scalar: bool = False
+    size, nbytes, shape, dtype = 0, 0, (0,), np.dtype(np.uint8)
+
+    def spec(self) -> Spec:
+        spec: Spec = handlers.get_json_tspec_read(
+            self.info,
+            use_ocdbt=self.info.is_ocdbt_checkpoint,
+            raise_array_data_missing_error=self.info.raise_array_data_missing_error,
+        )
+        return spec
+
+
+class _Deferring(handlers.NumpyHandler):  # type: ignore[misc]
+    def __init__(self, stored_type: str) -> None:
+        super().__init__()
+        self._stored_type = stored_type
+
+    def typestr(self) -> str:
+        return self._stored_type
+
+    async def deserialize(self, infos: Sequence[object], args: object = None) -> list[_Unread]:
+        return [_Unread(info, self._stored_type == "scalar") for info in infos]
+
+
+class _Strings(handlers.StringHandler):  # type: ignore[misc]
+    """One at a time, so that none is still being read when another has failed."""
+
+    async def deserialize(self, infos: Sequence[object], args: object = None) -> list[str]:
+        read = super().deserialize
+        return [(await read([info]))[0] for info in infos]
+
+
+@contextlib.contextmanager
+def _for_orbax(path: Location) -> Iterator[object]:
+    if isinstance(path, pathlib.Path):
+        yield orbax_path(path)
+    else:
+        with orbax_remote.structure_files(path) as folder:
+            yield orbax_path(folder)
+
+
+def _marker(path: Location) -> Source:
+    old = path / layout.OLD_TREE_FILE
+    files = (path / layout.TREE_FILE, old, old / ".zarray", old / "zarr.json")
+    if marker := next((file for file in files if file.is_file()), None):
+        return Source(marker)
+    raise ValueError(f"its {layout.TREE_FILE} file is missing")
+
+
+def _open_arrays(path: Location, marker: Source, unread: dict[str, _Unread]) -> dict[str, Entry]:
+    specs = {leaf.info.name: leaf.spec() for leaf in unread.values()}
+    if isinstance(path, pathlib.Path):
+        opening = [ts.open(specs[u.info.name], context=u.info.ts_context) for u in unread.values()]
+        arrays = Arrays(path, lambda part, out: copy(part.store, part.window, out), marker.check)
+        stores = [future.result() for future in opening]
+    else:
+        remote = orbax_remote.Chunks(path, marker, specs)
+        arrays = Arrays(path, remote.start, lambda: None)
+        stores = remote.open([leaf.info.name for leaf in unread.values()])
+    marker.check()
+    entries = {}
+    for (name, leaf), store in zip(unread.items(), stores):
+        data = arrays.lazy(leaf.info.name, store)
+        # Orbax calls a NumPy scalar a scalar too, but a Python number would not keep its dtype.
+        is_number = leaf.is_scalar and not data.shape and data.dtype in NUMBER_DTYPES.values()
+        entries[name] = Entry(data, "number" if is_number else "array")
+    return entries
+
+
+def _read_array(path: Location) -> Entry:
+    """An item that is one array. Orbax's handler for these takes no registry, and can't defer."""
+    name, marker = layout.OLD_TREE_FILE, _marker(path)
+    with _for_orbax(path) as folder:
+        info = handlers.ParamInfo(
+            name=name,
+            path=folder / name,  # type: ignore[operator]
+            parent_dir=folder,
+            is_ocdbt_checkpoint=False,
+            ts_context=handlers.get_ts_context(use_ocdbt=False),
+            raise_array_data_missing_error=(path / layout.TREE_FILE).exists(),
+        )
+    entry = _open_arrays(path, marker, {name: _Unread(info)})[name]
+    impl = _key_implementations(path).get(name)
+    return key_entry(entry.data, impl) if impl else entry
+
+
+def _read_tree(path: Location) -> Checkpoint:
+    marker, custom = _marker(path), _custom_metadata(path)
+    registry = handlers.create_type_handler_registry(
+        # Orbax warns unless it finds its own handler for jax.Array. A later one takes its name.
+        (jax.Array, handlers.get_type_handler(jax.Array)),
+        (str, _Strings()),
+        (_Unread, _Deferring("jax.Array")),
+        (np.ndarray, _Deferring("np.ndarray")),
+        (int, _Deferring("scalar")),
+    )
+    is_ocdbt = (path / layout.MANIFEST).exists()
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=is_ocdbt, type_handler_registry=registry)
+    with _for_orbax(path) as folder:
+        nesting, leaves = _nesting.separate(outside_loop(lambda: handler.restore(folder)))
+    unread = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _Unread)}
+    leaves.update(_open_arrays(path, marker, unread))
+    entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
+
+    if text := custom.pop(_metadata.KEY, None):
+        record = _metadata.loads(text.encode(), path)
+        names = {record.get("unnamed"): ""}
+        return _metadata.decode({names.get(n, n): entry for n, entry in entries.items()}, record)
+    for name, impl in _key_implementations(path).items():
+        entries[name] = key_entry(entries[name].data, impl)
+    return Checkpoint(entries, _nesting.as_written(nesting, _nesting.MaybeEmpty), custom)
+
+
+def _custom_metadata(path: Location) -> dict[str, str]:
+    """It also checks the limits, before Orbax builds the tree."""
+    if not (path / layout.TREE_FILE).is_file():
+        return {}
+    metadata = read_json(path / layout.TREE_FILE)
+    leaves = metadata["tree_metadata"].values()
+    check_limit(len(leaves), MAX_ENTRIES, "its number of entries")
+    depth = max((len(leaf["key_metadata"]) for leaf in leaves), default=0)
+    check_limit(depth, MAX_DEPTH, "its nesting")
+    custom = metadata.get("custom_metadata") or {}
+    custom = custom if isinstance(custom, dict) else {"custom_metadata": custom}
+    return {key: v if isinstance(v, str) else json.dumps(v) for key, v in custom.items()}
+
+
+def _key_implementations(path: Location) -> dict[str, str]:
+    """Which arrays were typed PRNG keys. Reading as NumPy would otherwise forget."""
+    found, folder = {}, path / layout.ARRAYS_FOLDER
+    files = children(folder) if folder.is_dir() else []
+    for file in [file for file in files if file.name.startswith("process_")][:1]:
+        for item in read_json(file)["array_metadatas"]:
+            array = item["array_metadata"]
+            if impl := (array.get("ext_metadata") or {}).get("random_key_impl"):
+                found[array["param_name"]] = impl
+    return found

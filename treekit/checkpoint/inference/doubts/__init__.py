@@ -1,0 +1,1 @@
+"""What a port leaves to a guess, as questions for the user."""

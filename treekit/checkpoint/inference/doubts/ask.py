@@ -1,0 +1,177 @@
+"""Everything about a draft that its evidence leaves open."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from treekit._core.names import fold_names
+from treekit.checkpoint.inference.doubts import axes, interleaving, swaps
+from treekit.checkpoint.inference.doubts import order as orders
+from treekit.checkpoint.inference.draft import (
+    Choices,
+    Draft,
+    Link,
+    Option,
+    Question,
+    shown,
+    tensor_names,
+)
+from treekit.checkpoint.inference.fused import Cutting, Fusion
+from treekit.checkpoint.inference.layers import Layer
+from treekit.checkpoint.inference.pairing import Pair, evidence
+
+_UNRELATED = 0.2  # The share of both models' layers that may go without a partner.
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    labels = [fold.label for fold in fold_names(list(names))] if names[most:] else names
+    return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if labels[most:] else "")
+
+
+def ask(draft: Draft) -> list[Question]:
+    pairs = [(s, t) for s, t in draft.pairs if t not in draft.proven and not t.buffer]
+    families = axes.families(pairs)
+    found = [
+        *swaps.questions(draft, axes.defy_conventions([each[0] for each in families])),
+        *_fusions(draft),
+        *axes.questions(families),
+        *interleaving.questions(draft, families),
+        *_ties(draft),
+        *orders.questions(pairs),
+        *_keep_or_not("Along which axis are these stacked? Two fit.", _stacked_either_way(pairs)),
+        *_keep_or_not("Do these belong here? They come from another block.", _strays(pairs)),
+    ]
+    if draft.proven:
+        differing = [(s, t) for s, t in pairs if t in draft.loose and t not in draft.ties]
+        found += _keep_or_not("These are paired by name alone. Are they the same?", differing)
+    else:
+        text = "Are these the same layers? Only their shapes suggest it."
+        found += _keep_or_not(text, _strangers(draft, pairs))
+    return found
+
+
+def _keep_or_not(text: str, pairs: Sequence[Pair]) -> Iterator[Question]:
+    if pairs:
+        source, target = pairs[0]
+        guess = f"{source.main.name} -> {target.main.name}" + (", and so on" if pairs[1:] else "")
+        yield Question(text, tensor_names(t for _, t in pairs), [Option(guess, Choices())])
+
+
+def _strangers(draft: Draft, pairs: Sequence[Pair]) -> list[Pair]:
+    """Pairs that are only all that was left."""
+    paired = {layer for pair in draft.pairs for layer in pair}
+    paired |= {draft.loose[layer][0] for layer in paired if layer in draft.loose}
+    weights = [[layer for layer in layers if not layer.buffer] for layers in draft.layers]
+    if all(sum(x not in paired for x in layers) > _UNRELATED * len(layers) for layers in weights):
+        return [pair for pair in pairs if not swaps.are_namesakes(*pair)]
+
+    def everywhere(layers: Sequence[Layer]) -> set[str]:
+        counts = collections.Counter(word for layer in layers for word in layer.words)
+        return {word for word, count in counts.items() if 2 * count > len(layers)}
+
+    ignored = everywhere(weights[0]) | everywhere(weights[1])
+    repeats = collections.Counter(target.family for _, target in pairs)
+
+    def is_stranger(source: Layer, target: Layer) -> bool:
+        if swaps.are_namesakes(source, target) or target in draft.ties:
+            return False
+        if target in draft.loose or (source.rank <= 1) != (target.rank <= 1):
+            return True
+        if source.is_norm != target.is_norm and source.form.sizes != target.form.sizes:
+            return source.rank <= 1 and evidence(source).isdisjoint(evidence(target))
+        is_commonplace = source.rank <= 1 or len(set(source.main.shape)) == 1
+        ours, theirs = (evidence(x) & x.words - ignored for x in (source, target))
+        return (
+            is_commonplace
+            and repeats[target.family] == 1
+            and bool(ours and theirs)
+            and not ours & theirs
+        )
+
+    return [pair for pair in pairs if is_stranger(*pair)]
+
+
+def _stacked_either_way(pairs: Sequence[Pair]) -> list[Pair]:
+    """The stacked layers, if all of their tensors have first and second axes of one length."""
+    stacked = [(s, t) for s, t in pairs if s.main.axes != t.main.axes]
+    pieces = (p for pair in stacked for x in pair for p in x.tensors.values() if p.axes)
+    return stacked if all(p.shape[:1] == p.lengths for p in pieces) else []
+
+
+def _strays(pairs: Sequence[Pair]) -> list[Pair]:
+    """The pairs of blocks that are mixed up. One block may be several of the other model's."""
+    blocks = collections.defaultdict(list)
+    for pair in pairs:
+        if all(both := (pair[0].block, pair[1].block)):
+            blocks[both].append(pair)
+    ours, theirs = (collections.Counter(both[side] for both in blocks) for side in (0, 1))
+    mixed = [both for both in blocks if ours[both[0]] > 1 and theirs[both[1]] > 1]
+    return [pair for both in mixed for pair in blocks[both]]
+
+
+def _targets(draft: Draft, layers: Iterable[Layer]) -> list[Layer]:
+    """The target's layers that are these, or are paired with them."""
+    chosen = set(layers)
+    chosen |= {layer for layer, (owner, _) in draft.loose.items() if owner in chosen}
+    return [target for source, target in draft.pairs if source in chosen or target in chosen]
+
+
+def _fusions(draft: Draft) -> Iterator[Question]:
+    """One question for the fused layers that have the same parts and options."""
+    alike: dict[object, list[Fusion]] = collections.defaultdict(list)
+    for fusion in draft.fusions:
+        whole = next(iter(fusion.parts))
+        # PyTorch documents this one.
+        if not (whole.main.name.endswith("in_proj_weight") and len(fusion.labels) == 3):
+            alike[tuple(_spelled(fusion, each) for each in fusion.cuttings)].append(fusion)
+    for fusions in alike.values():
+        first = fusions[0]
+        options = [
+            Option(_spelled(first, cuttings[0]), Choices(cuttings=dict(zip(fusions, cuttings))))
+            for cuttings in zip(*(fusion.cuttings for fusion in fusions))
+        ]
+        parts = [part for fusion in fusions for parts in fusion.parts.values() for part in parts]
+        names = tensor_names(_targets(draft, parts + [x for f in fusions for x in f.rivals]))
+        text = f"How do the parts of {shown(next(iter(first.parts)))} lie in it?"
+        yield from [Question(text, names, options)] if names else []
+
+
+def _spelled(fusion: Fusion, cutting: Cutting) -> str:
+    order = ", ".join(label for _, label in sorted(zip(cutting.places, fusion.labels)))
+    axis, _, groups = cutting.cut
+    has_choice = len({each.cut.axis for each in fusion.cuttings}) > 1
+    where = f" along axis {axis}" if has_choice else ""
+    return order + (f" within each of {groups} groups" if groups > 1 else " end to end") + where
+
+
+def _ties(draft: Draft) -> Iterator[Question]:
+    for count in sorted({len(sources) for sources in draft.ties.values()}):
+        ties = {target: sources for target, sources in draft.ties.items() if len(sources) == count}
+        options = [
+            Option(f"a copy of {listed(tensor_names(sources))}", Choices(dict(zip(ties, sources))))
+            for sources in zip(*ties.values())
+        ]
+        text = "Are these tied weights? The source has no tensor of their own."
+        yield Question(text, tensor_names(ties), options)
+
+
+def about_dropped(draft: Draft, links: Sequence[Link], ties: Iterable[list[str]]) -> list[Question]:
+    """Asks about the weights that go unused, wholly or in part. `ties` are known to be copies."""
+    used: collections.Counter[str] = collections.Counter()
+    for piece in {link.source for link in links}:
+        used[piece.name] += piece.size
+    copies = {layer.main.name for layer in draft.proven if layer in draft.loose}
+    copies.update(name for names in ties if any(map(used.get, names)) for name in names)
+    owners = {p.name: x for x in draft.layers[0] if not x.buffer for p in x.tensors.values()}
+    shapes = draft.tensors[0]
+    dropped = [n for n in owners if used[n] < math.prod(shapes[n].shape) and n not in copies]
+    if not dropped:
+        return []
+    # A spare bias may have to be added to another, as in an LSTM.
+    blocks = {owners[name].path[:-1] for name in dropped if len(shapes[name].shape) == 1}
+    near = [x for x in draft.layers[0] if x.path[:-1] in blocks and x.rank > 1]
+    names = [t.tensors["bias"].name for t in _targets(draft, near) if "bias" in t.tensors]
+    text = f"Can the target do without {listed(dropped, 8)}? They look like weights."
+    return [Question(text, names, [Option("drop them", Choices())])]

@@ -1,0 +1,249 @@
+"""Asks in what order a tensor's axes are, where more than one order fits its shape."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+
+from treekit.checkpoint.inference import layouts
+from treekit.checkpoint.inference.doubts.swaps import are_namesakes
+from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
+from treekit.checkpoint.inference.layers import Layer, fan_in, outputs
+from treekit.checkpoint.inference.layouts import Reading
+from treekit.checkpoint.inference.pairing import Pair, usual_reading
+
+_MAX_OPTIONS = 12
+
+
+def _usual(source: Layer, target: Layer) -> Reading:
+    return usual_reading(source.form, target.form)
+
+
+def _fits(source: Layer, target: Layer, reading: Reading) -> bool:
+    return layouts.between(source.main.shape, target.main.shape, reading) is not None
+
+
+def _readings(source: Layer, target: Layer) -> tuple[Reading, ...]:
+    return layouts.readings(source.main.shape, target.main.shape, _usual(source, target))
+
+
+def _is_matrix(source: Layer, target: Layer) -> bool:
+    has_two_axes = 2 in (len(source.main.shape), len(target.main.shape))
+    return has_two_axes and min(source.rank, target.rank) > 1
+
+
+def _transposed(source: Layer, target: Layer) -> Reading:
+    ours, theirs, _ = _usual(source, target)
+    return Reading(ours[::-1], theirs) if len(ours) == 2 else Reading(ours, theirs[::-1])
+
+
+def defy_conventions(pairs: Sequence[Pair]) -> bool:
+    is_unusual = any(_is_matrix(*pair) and not _fits(*pair, _usual(*pair)) for pair in pairs)
+    return is_unusual or bool(_crossed(pairs))
+
+
+def _crossed(pairs: Sequence[Pair]) -> list[Pair]:
+    """Two matrices with mirrored shapes that fit by convention, but only in the opposite order."""
+    sizes = collections.defaultdict(list)
+    for source, target in pairs:
+        if _is_matrix(source, target) and not source.is_table:
+            sizes[source.main.size, source.skeleton[:-1]].append((source, target))
+    return [
+        (s1, t1)
+        for (s1, t1), (s2, t2) in (twins for twins in sizes.values() if len(twins) == 2)
+        if s1.main.shape == s2.main.shape[::-1] != s2.main.shape
+        and (s1.position < s2.position) != (t1.position < t2.position)
+        and "bias" not in s1.tensors
+    ]
+
+
+def families(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    """The pairs that have more than one axis, with the repeats of each together."""
+    found = collections.defaultdict(list)
+    for pair in pairs:
+        if max(layer.rank for layer in pair) > 1:
+            found[tuple((layer.family, layer.form) for layer in pair)].append(pair)
+    return list(found.values())
+
+
+def questions(families: list[list[Pair]]) -> Iterator[Question]:
+    yield from _squares([family for family in families if not _by_heads(*family[0])])
+    yield from _axes(families)
+
+
+def _kind(source: Layer, target: Layer) -> object:
+    """Tensors of one kind come from one class of layer. `mix_weight` is its author's own."""
+    names = [
+        (x.leaf, bool(x.main.cut) or f".{x.leaf}." in f".{x.main.name.replace('/', '.')}.".lower())
+        for x in (source, target)
+    ]
+    return *names, source.is_table or target.is_table
+
+
+def _squares(families: list[list[Pair]]) -> Iterator[Question]:
+    """A matrix that fits both ways follows those of its kind that fit only one."""
+    votes: dict[object, list[bool]] = collections.defaultdict(list)
+    squares: dict[object, list[list[Pair]]] = collections.defaultdict(list)
+    for family in families:
+        if _is_matrix(*(pair := family[0])):
+            as_usual, transposed = _fits(*pair, _usual(*pair)), _fits(*pair, _transposed(*pair))
+            if as_usual and transposed:
+                squares[_kind(*pair)].append(family)
+            elif as_usual or transposed:
+                votes[_kind(*pair)].append(as_usual)
+    for pair in _crossed([family[0] for family in families]):
+        votes[_kind(*pair)].append(False)
+    for kind, group in squares.items():
+        if unsure := [family for family in group if not _is_sure(*family[0], votes[kind])]:
+            yield _transposed_or_not(unsure, 2 * sum(votes[kind]) >= len(votes[kind]))
+
+
+def _transposed_or_not(families: list[list[Pair]], is_usual: bool) -> Question:
+    def turned(chosen: list[list[Pair]]) -> Choices:
+        ways = [(_usual if is_usual != (f in chosen) else _transposed, f) for f in families]
+        return Choices(readings={t: way(s, t) for way, family in ways for s, t in family})
+
+    options = [Option("as the rules have it", turned([]))]
+    options.append(Option("the other way round", turned(families)))
+    for family in families[: _MAX_OPTIONS if families[1:] else 0]:
+        options.append(Option(f"only {shown(family[0][1])} the other way", turned([family])))
+    names = [target.main.name for family in families for _, target in family]
+    return Question("Are these transposed? They fit either way.", names, options)
+
+
+def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
+    if not all(votes):
+        return False
+    is_alike = source.leaf == target.leaf and source.form == target.form
+    # One author's `weight` is used as `x @ weight`, and another's as `weight @ x`.
+    is_known = bool(source.leaf) and (bool(votes) or source.is_table)
+    if is_alike and (is_known or are_namesakes(source, target)):
+        return source.is_orientation_sure == target.is_orientation_sure
+    if source.is_table or target.is_table:
+        # Haiku's `embed.w` is a linear layer, whatever it is called.
+        return all(x.is_table and x.leaf != "w" for x in (source, target))
+    return bool(votes) and source.is_orientation_sure and target.is_orientation_sure
+
+
+def _by_heads(source: Layer, target: Layer) -> Reading | None:
+    """Heads split a query's outputs, and the last projection's inputs. None if that is as usual."""
+    matrix, split = sorted((source, target), key=lambda layer: len(layer.main.shape))
+    if (len(matrix.main.shape), matrix.rank, len(split.main.shape), split.rank) != (2, 2, 3, 3):
+        return None
+    own = (source.own_words | target.own_words) & {"q", "k", "v", "out"}
+    whole = outputs(matrix) if own == {"out"} else fan_in(matrix)
+    if len(own) != 1 or split.main.shape.count(whole) != 1:
+        return None
+    order = tuple(sorted(range(3), key=lambda k: (split.main.shape[k] == whole) == ("out" in own)))
+    usual = _usual(source, target)
+    reading = Reading(order, usual.target) if split is source else Reading(usual.source, order)
+    return reading if reading != usual and _fits(source, target, reading) else None
+
+
+def _axes(families: list[list[Pair]]) -> Iterator[Question]:
+    """Tensors of more than two axes that no convention covers."""
+    found: dict[object, Question] = {}
+    # One that shows nothing, since it is square, is taken to be like others of its name.
+    shown_to_be = [family[0] for family in families if is_transposed_convolution(*family[0])]
+    likely = {(source.family, target.family) for source, target in shown_to_be}
+    convolutions = [family[0] for family in families if is_convolution(*family[0])]
+    squares = {pair for pair in convolutions if _is_square(*pair)}
+    plain = {_kind(*p) for p in convolutions if p not in squares and _fits(*p, _usual(*p))}
+    for family in families:
+        source, target = pair = family[0]
+        is_likely = pair in shown_to_be or (
+            pair in squares and (source.family, target.family) in likely
+        )
+        is_copy = are_namesakes(*pair) and source.leaf == target.leaf
+        is_unprecedented = pair in squares and _kind(*pair) not in plain and not is_copy
+        by_heads = _by_heads(source, target)
+        if ways := _as_transposed_convolution(source, target, is_likely):
+            text = "Are these transposed convolutions? Frameworks lay those out differently."
+        elif _readings(*pair)[1:] and (by_heads or is_unprecedented or not _is_conventional(*pair)):
+            text = "In what order are the axes of these? Several fit."
+            ways = list(dict.fromkeys(filter(None, (by_heads, *_readings(*pair)))))[:_MAX_OPTIONS]
+        else:
+            continue
+        laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]
+        spelled = [layouts.pattern(layout) for layout in laid if layout]
+        texts = [
+            (text or "as it is") + ", window reversed" * bool(take) for text, _, take in spelled
+        ]
+        question = Question(text, [], [Option(each, Choices()) for each in texts])
+        question = found.setdefault((text, *texts), question)
+        question.names.extend(target.main.name for _, target in family)
+        for option, way in zip(question.options, ways):
+            option.choices.readings.update({target: way for _, target in family})
+    yield from found.values()
+
+
+def _is_conventional(source: Layer, target: Layer) -> bool:
+    ranks = [len(x.main.shape) for x in (source, target)]
+    if max(source.rank, target.rank) == 2 and 2 in ranks:
+        return True  # Only a transposition is in question.
+    if not _fits(source, target, _usual(source, target)):
+        return False
+    if source.main.shape == target.main.shape and source.leaf == target.leaf:
+        return True
+    if source.rank == target.rank:
+        return source.rank == 2 or all(x.is_orientation_sure for x in (source, target))
+    finer = max(source, target, key=lambda layer: layer.rank)
+    return finer.leaf == "kernel" and (finer.rank == 3 or bool(finer.main.cut))
+
+
+def is_convolution(source: Layer, target: Layer) -> bool:
+    if not (len(source.main.shape) == len(target.main.shape) > 2 and source.leaf and target.leaf):
+        return False
+    # With three axes, it may be a projection that is split into heads.
+    is_headed = (source.words | target.words) & {"q", "k", "v", "qkv", "attn"}
+    return (
+        len(source.main.shape) > 3 or not is_headed or source.outputs_first != target.outputs_first
+    )
+
+
+def _swapped(source: Layer, target: Layer) -> Reading:
+    """With a convolution's inputs and outputs changing places."""
+    usual = _usual(source, target)
+    *window, inputs, outputs = usual.target
+    return usual._replace(target=(*window, outputs, inputs))
+
+
+def _is_square(source: Layer, target: Layer) -> bool:
+    """Whether a convolution has as many inputs as outputs."""
+    *_, inputs, outputs = (target.main.shape[axis] for axis in _usual(source, target).target)
+    return inputs == outputs and _fits(source, target, _usual(source, target))
+
+
+def is_transposed_convolution(source: Layer, target: Layer) -> bool:
+    """PyTorch's and Haiku's have their inputs where a convolution has its outputs."""
+    if not is_convolution(source, target):
+        return False
+    biases = [(x.tensors["bias"].size, outputs(x)) for x in (source, target) if "bias" in x.tensors]
+    if any(size != length for size, length in biases):
+        return True
+    if not _fits(source, target, _usual(source, target)):
+        return _fits(source, target, _swapped(source, target))
+    return "transpose" in source.words | target.words
+
+
+def _as_transposed_convolution(source: Layer, target: Layer, is_likely: bool) -> list[Reading]:
+    """The ways, likeliest first, if it may be one. Only PyTorch reverses the window."""
+    kinds = [(x.leaf, [piece.shape for piece in x.tensors.values()]) for x in (source, target)]
+    is_alike = kinds[0] == kinds[1]
+    if not is_convolution(source, target) or (is_alike and are_namesakes(source, target)):
+        return []
+    usual, swapped = _usual(source, target), _swapped(source, target)
+    fitting = [way for way in (swapped, usual) if _fits(source, target, way)]
+    window = [target.main.shape[axis] for axis in usual.target[:-2]]
+    named = source.words | target.words
+    is_even = all(length % 2 == 0 for length in window) and not named & {"shortcut", "down"}
+    is_hinted = (is_even and len(fitting) == 2) or bool(named & {"up", "decoder", "generator"})
+    if not (is_likely or (is_hinted and math.prod(window) > 1 and len(fitting) == 2)):
+        return []
+    leaves = {source.leaf, target.leaf}
+    if is_alike or not is_likely or leaves == {"w", "weight"}:
+        fitting.reverse()
+    flips = is_likely and not is_alike and "weight" in leaves
+    choices = (flips, not flips) if math.prod(window) > 1 else (False,)
+    return [way._replace(flips=each) for each in choices for way in fitting]

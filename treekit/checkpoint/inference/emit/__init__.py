@@ -1,0 +1,1 @@
+"""From paired tensors to the shortest rules that move them."""

@@ -1,0 +1,216 @@
+"""Finds layers that are several of the other model's in one, such as `qkv`, and cuts them up."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from treekit.checkpoint.inference.layers import Layer, named_parts
+from treekit.checkpoint.inference.layouts import Cut, Piece
+from treekit.checkpoint.inference.stacks import Sizes
+from treekit.checkpoint.inference.words import RECURRENT
+
+_MAX_SIZES = 40  # Models with more sizes unaccounted for have little to do with each other.
+
+
+class Cutting(NamedTuple):
+    cut: Cut
+    places: tuple[int, ...]  # Where each part lies.
+
+
+@dataclasses.dataclass(eq=False)
+class Fusion:
+    """A family of fused layers."""
+
+    parts: dict[Layer, list[Layer]]
+    labels: tuple[str, ...]
+    cuttings: list[Cutting]  # The likeliest first.
+    rivals: list[Layer]  # Layers of the same size, which might be the fused ones instead.
+
+    def pieces(self, cutting: Cutting) -> Iterator[tuple[Layer, dict[str, Piece]]]:
+        for whole, parts in self.parts.items():
+            for part, place in zip(parts, cutting.places):
+                yield part, _cut(whole, cutting.cut, place)
+
+
+def _cut(whole: Layer, cut: Cut, place: int) -> dict[str, Piece]:
+    found = {}
+    for role, piece in whole.tensors.items():
+        axis = cut.axis if piece is whole.main else _bias_axis(whole, piece, cut.axis)
+        if axis is not None:
+            found[role] = piece.cut_out(cut._replace(axis=axis), place)
+    return found
+
+
+def _bias_axis(whole: Layer, bias: Piece, axis: int) -> int | None:
+    shape = whole.main.shape
+    trailing = axis - len(shape) + len(bias.shape)
+    if trailing >= 0 and bias.shape == shape[-len(bias.shape) :]:
+        return trailing
+    if axis == 0 and len(bias.shape) > 1 and bias.shape == (shape[0], *shape[2:]):
+        return 0
+    return bias.shape.index(bias.size) if bias.size == shape[axis] > 1 else None
+
+
+def sizes(layers: Iterable[Layer]) -> Sizes:
+    return collections.Counter(layer.main.size for layer in layers if not layer.buffer)
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def head_counts(width: int, known: Sequence[int]) -> list[int]:
+    """Numbers of heads that `width` may have, the likeliest first."""
+    counts = [count for count in divisors(width) if count > 1 and width // count > 1]
+    usual = math.log2(min(64, max(4, width / 4)))
+    return sorted(counts, key=lambda n: (n not in known, abs(math.log2(width / n) - usual)))
+
+
+def known_heads(layers: Sequence[Layer]) -> list[int]:
+    return list(
+        {x.main.shape[1] for x in layers if len(x.main.shape) == 3 and x.words & {"q", "k"}}
+    )
+
+
+def cut_up(
+    models: Sequence[list[Layer]], is_found: Callable[[int, Piece], bool] | None = None
+) -> list[Fusion]:
+    """Replaces fused layers by their parts. `is_found` says if a piece's values have a partner."""
+    fusions: list[Fusion] = []
+    heads = known_heads(models[0] + models[1])
+    counts = [sizes(layers) for layers in models]
+    families = [_families(layers, is_found is not None) for layers in models]
+    while True:
+        offers = [
+            (side, key, offer)
+            for side in (0, 1)
+            for key, family in families[side].items()
+            if (offer := _best_shares(family, counts[side], counts[1 - side]))
+        ]
+        if not offers:
+            return fusions
+        side, key, (_, shares) = max(offers, key=lambda found: found[2][0])
+        family = families[side].pop(key)
+        whole = family[0]
+        cuttings = list(_cuttings(whole, shares, heads))
+        if is_found is not None:
+            tried = ((each, _cut(whole, each.cut, 0)) for each in cuttings)
+            fits = (each for each, part in tried if is_found(side, next(iter(part.values()))))
+            cuttings = [each for each in fits if _all_found(side, whole, each, is_found)][:1]
+        if not cuttings:
+            continue
+        rivals = [
+            layer
+            for other in families[side].values()
+            if other[0].main.shape == whole.main.shape and not named_parts(whole)
+            for layer in other
+        ]
+        fusion = _fusion(family, shares, cuttings, rivals)
+        fusions.append(fusion)
+        models[side][:] = [part for x in models[side] for part in fusion.parts.get(x, [x])]
+        counts[side] = sizes(models[side])
+
+
+def _all_found(
+    side: int, whole: Layer, cutting: Cutting, is_found: Callable[[int, Piece], bool]
+) -> bool:
+    return all(is_found(side, whole.main.cut_out(cutting.cut, k)) for k in cutting.places)
+
+
+def _families(layers: Sequence[Layer], has_values: bool) -> dict[object, list[Layer]]:
+    found: dict[object, list[Layer]] = collections.defaultdict(list)
+    for layer in layers:
+        is_likely = has_values or named_parts(layer) or (layer.rank > 1 and not layer.is_table)
+        if is_likely and layer.rank and not (layer.buffer or layer.main.cut):
+            shapes = tuple((role, piece.shape) for role, piece in layer.tensors.items())
+            found[layer.family, shapes].append(layer)
+    return found
+
+
+def _best_shares(
+    family: Sequence[Layer], ours: Sizes, theirs: Sizes
+) -> tuple[tuple[object, ...], tuple[int, ...]] | None:
+    """The sizes of the parts that would leave the fewest layers without a partner."""
+    whole, count = family[0], len(family)
+    total, named = whole.main.size, named_parts(whole)
+    if ours[total] <= theirs[total] and not named:
+        return None
+    wanted = theirs - ours
+    if len(wanted) > _MAX_SIZES and not named:
+        return None
+    splits = [(total // n,) * n for n in (3, 2, 4) if total % n == 0]
+    splits += [(total - 2 * b, b, b) for b in wanted if total > 3 * b]
+    splits += [(total - b, b) for b in wanted if total > b and 2 * b != total]
+    offers = []
+    for shares in splits:
+        needed = collections.Counter(shares * count)
+        is_wanted = all(2 * wanted[size] > n for size, n in needed.items())
+        if is_wanted and next(_cuttings(whole, shares, ()), None):
+            gain = (needed & wanted).total() - max(0, count - ours[total] + theirs[total])
+            fits_name = len(shares) == len(named)
+            merit = (fits_name, gain, "attn" in whole.words, -whole.position)
+            offers.append((merit, shares))
+    return max(offers, key=lambda offer: offer[0], default=None)
+
+
+def _cuttings(whole: Layer, shares: tuple[int, ...], heads: Sequence[int]) -> Iterator[Cutting]:
+    shape, total, count = whole.main.shape, whole.main.size, len(shares)
+    usual = 0 if whole.outputs_first else len(shape) - 1
+    # The inputs are never fused, where it is known which they are.
+    inputs = (
+        (1 if whole.outputs_first else 0) if whole.is_orientation_sure and len(shape) > 1 else -1
+    )
+    axes = [
+        axis
+        for axis, length in enumerate(shape)
+        if (axis != inputs or (length == count and len(shape) > 2))
+        and all(share * length % total == 0 for share in shares)
+        and len(_cut(whole, Cut(axis, (1,)), 0)) == len(whole.tensors)
+    ]
+    axes.sort(
+        key=lambda axis: (shape[axis] != count, -shape[axis] * (len(shape) == 2), axis != usual)
+    )
+    cuts = [Cut(axis, tuple(share * shape[axis] // total for share in shares)) for axis in axes]
+    first, *others = itertools.permutations(range(count))
+    if count == 3 or "attn" in whole.words or "k" in named_parts(whole):
+        grouped = [
+            c._replace(groups=n) for c in cuts for n in head_counts(math.gcd(*c.sizes), heads)
+        ]
+    else:  # A gate's features may alternate with those that it gates.
+        grouped = [cut._replace(groups=cut.sizes[0]) for cut in cuts if len(set(cut.sizes)) == 1]
+    yield from (Cutting(cut, first) for cut in cuts + grouped[: 3 * (count == 3)])
+    for cut, places in itertools.product(cuts, others):
+        lying = tuple(cut.sizes[places.index(place)] for place in first)
+        yield Cutting(cut._replace(sizes=lying), places)
+    yield from (Cutting(cut, first) for cut in grouped[3 * (count == 3) :])
+
+
+def _fusion(
+    family: Sequence[Layer], shares: tuple[int, ...], cuttings: list[Cutting], rivals: list[Layer]
+) -> Fusion:
+    first = family[0]
+    labels = named_parts(first)
+    if not (is_named := len(labels) == len(shares)):
+        pair = ("k", "v") if "attn" in first.words else ("gate", "up")
+        three = ("gate_r", "gate_z", "gate_n") if first.words & RECURRENT else ("q", "k", "v")
+        labels = {2: pair, 3: three}.get(len(shares), ("gate_i", "gate_f", "gate_g", "gate_o"))
+    fusion = Fusion({}, labels, cuttings, rivals)
+    for whole in family:
+        fusion.parts[whole] = [
+            dataclasses.replace(
+                whole,
+                path=(*whole.path[:-1], label) if is_named else (*whole.path, "_" * (place + 1)),
+                guessed=frozenset([label]),
+                position=whole.position + place / len(labels),
+            )
+            for place, label in enumerate(labels)
+        ]
+    for part, tensors in fusion.pieces(cuttings[0]):
+        part.hold(tensors)
+    return fusion

@@ -1,0 +1,208 @@
+"""One named value of a checkpoint, and the checkpoint as a mapping of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from typing import Any, Literal, NoReturn, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.dtypes import DType
+from treekit._core.errors import Fault, tree_error
+from treekit._core.leaves import show_array
+from treekit._core.names import short_names
+from treekit._core.paths import Path
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model.lazy import Lazy, Shape
+from treekit.checkpoint.model.nesting import FLAT
+from treekit.checkpoint.storage.url import Location
+
+Form = Literal["array", "number", "key", "constant", "unreadable"]
+IN_MEMORY = "tree"  # The format of a checkpoint that is made from a tree.
+NUMBER_DTYPES: dict[type, DType] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    complex: np.dtype(np.complex128),
+}
+
+
+@dataclasses.dataclass(slots=True, repr=False, eq=False)  # Frozen, it is slow to make many.
+class Entry:
+    """A stored value: its `shape` and `dtype`, and `read()` to fetch it."""
+
+    data: Lazy
+    form: Form = "array"
+    # A key's implementation; a constant (a string, or an integer past 64 bits); or why it
+    # can't be read.
+    detail: Any = None
+    # The array in memory that this is, unchanged, so that loading it need not copy it.
+    leaf: object = None
+    # In Equinox's State, the layer that it belongs to.
+    layer: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape[:-1] if self.form == "key" else self.data.shape
+
+    @property
+    def dtype(self) -> DType:
+        return key_data_type(self.detail)[0] if self.form == "key" else self.data.dtype
+
+    def read(self) -> Any:
+        """A new NumPy array; or the Python number, string or typed PRNG key that was saved."""
+        array = self.data.read()
+        if self.form == "key":
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=self.detail)
+        return array if self.form == "array" else array.item()
+
+    @property
+    def distributed(self) -> jax.Array | None:
+        """The array itself, if it has parts on other hosts."""
+        is_here = not isinstance(self.leaf, jax.Array) or self.leaf.sharding.is_fully_addressable
+        return None if is_here else cast(jax.Array, self.leaf)
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.data.dtype.hasobject else self.data.nbytes
+
+    @property
+    def type_name(self) -> str:
+        if self.form == "constant":
+            return type(self.detail).__name__
+        if self.form == "number":
+            return type(self.data.dtype.type(0).item()).__name__
+        return "unreadable" if self.form == "unreadable" else str(self.dtype)
+
+    def __str__(self) -> str:
+        has_axes = self.form in ("array", "key")
+        return show_array(self.shape, self.dtype) if has_axes else self.type_name
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+@functools.lru_cache(maxsize=16)
+def key_data_type(impl: str) -> tuple[DType, int]:
+    """The dtype of a PRNG implementation's keys, and how many words each has."""
+    key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
+    return key.dtype, jax.eval_shape(jax.random.key_data, key).shape[-1]
+
+
+def key_entry(data: Lazy, impl: str) -> Entry:
+    if data.dtype != np.uint32 or data.shape[-1:] != (key_data_type(impl)[1],):
+        raise ValueError(f"{data.dtype}{list(data.shape)} is not the data of {impl} keys")
+    return Entry(data, "key", impl)
+
+
+def unreadable(reason: str) -> Entry:
+    """Listed, so that the rest of the file can be used without it."""
+
+    def refuse() -> NoReturn:
+        raise tree_error(None, reason, _LEAVE_OUT)
+
+    return Entry(Lazy((), np.dtype(object), refuse, refuse), "unreadable", reason)
+
+
+def python_entry(value: Any, where: object) -> Entry:
+    """The entry for a value that a format's library has already read."""
+    if isinstance(value, Entry):
+        return value
+    if type(value) in NUMBER_DTYPES and (type(value) is not int or -(2**63) <= value < 2**63):
+        return Entry(lazy.in_memory(np.array(value, NUMBER_DTYPES[type(value)])), "number")
+    if type(value) in (str, bytes, int):
+        data = Lazy((), np.dtype(object), lambda: np.array(value, object), lambda: iter(()))
+        return Entry(data, "constant", value)
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return Entry(lazy.in_memory(np.asarray(value)))
+    return unreadable(f"{where} holds a {type(value).__name__} here, which is not array data.")
+
+
+def same_value(left: Entry, right: Entry) -> bool:
+    if (str(left), left.form, left.detail) != (str(right), right.form, right.detail):
+        return False
+    return all(lazy.same_bits(*pair) for pair in lazy.paired_blocks(left.data, right.data))
+
+
+_LEAVE_OUT = "Leave it out, with skip= or with a rule that has drop = true."
+
+
+def unreadable_faults(entries: Mapping[str, Entry]) -> list[Fault]:
+    return [
+        Fault(name_path(name), entry.detail, _LEAVE_OUT)
+        for name, entry in entries.items()
+        if entry.form == "unreadable"
+    ]
+
+
+def name_path(name: str) -> Path:
+    return Path(name.split(".") if name else ())
+
+
+def dtype_name(dtype: DType) -> str:
+    return dtype.name if dtype.isbuiltin and dtype.kind not in "SUO" else dtype.str
+
+
+def named_dtype(name: str) -> DType:
+    """The dtype that a file names. Objects would be pointers, read from the file."""
+    dtype = np.dtype(jnp.bfloat16 if name == "bfloat16" else str(name))
+    if dtype.hasobject or dtype.subdtype or dtype.names is not None:
+        raise TypeError(f"{name!r} is not the dtype of plain data")
+    return dtype
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Checkpoint(Mapping[str, Entry]):
+    """Names and their entries. It holds no open file, so there is nothing to close."""
+
+    entries: dict[str, Entry]
+    # The containers, as `_nesting` has them; FLAT where there are only names.
+    nesting: _nesting.Nesting = FLAT
+    # Other tools' metadata, carried through a conversion.
+    extra: dict[str, str] = dataclasses.field(default_factory=dict)
+    format: str = ""
+    # What was read: the file or folder first, then any shards.
+    paths: tuple[Location, ...] = ()
+    # The names are only positions, as in an .eqx file from elsewhere.
+    nameless: bool = False
+    # The kind of each item of an Orbax step; and its only item, if the names leave that out.
+    step_items: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    lone_item: str = ""
+
+    @property
+    def origin(self) -> str:
+        """What a message calls it."""
+        return str(self.paths[0]) if self.paths and self.format != IN_MEMORY else "the source tree"
+
+    @functools.cached_property
+    def long_names(self) -> dict[str, str]:
+        return {short: name for name, short in short_names(self.entries).items()}
+
+    def tree(self) -> object:
+        """The entries in their containers, or nested as their names spell."""
+        nesting = _nesting.nest(self) if self.nesting is FLAT else self.nesting
+        return _nesting.fill(nesting, lambda name, _: self.entries[name])
+
+    def __getitem__(self, name: str) -> Entry:
+        name = str(Path(name)) if isinstance(name, tuple) else name
+        return self.entries[name if name in self.entries else self.long_names.get(name, name)]
+
+    def items(self) -> ItemsView[str, Entry]:
+        return self.entries.items()
+
+    def values(self) -> ValuesView[Entry]:
+        return self.entries.values()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint of {len(self)} entries>"

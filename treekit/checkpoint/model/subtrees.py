@@ -1,0 +1,87 @@
+"""A part of a checkpoint as a checkpoint, and several checkpoints as one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+
+from treekit._core.errors import tree_error
+from treekit._core.paths import Path, show_value
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model import steps
+from treekit.checkpoint.model.entry import Checkpoint
+from treekit.checkpoint.model.nesting import FLAT, LEAF
+from treekit.checkpoint.model.suggestions import Suggester, node_names
+
+At = str | tuple[Hashable, ...] | None
+
+
+def at_name(at: At) -> str:
+    if not isinstance(at, str | tuple | None):
+        raise tree_error(None, f"at={show_value(at)} is not a name.", 'Write at="state.params".')
+    return at if isinstance(at, str) else str(Path(at or ()))
+
+
+def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
+    """What lies under the name `at`, without that prefix."""
+    name = at_name(at)
+    if not name:
+        return checkpoint
+    checkpoint = steps.for_names(checkpoint, [name])
+    entries = {
+        inner[len(name) + 1 :]: entry
+        for inner, entry in checkpoint.entries.items()
+        if inner == name or inner.startswith(f"{name}.")
+    }
+    if name in checkpoint.long_names:  # An NNX variable stands for its array.
+        entries = {"": checkpoint[name]}
+    found = [] if checkpoint.nesting is FLAT else _nodes_at(checkpoint.nesting, name)
+    if not entries and not found:
+        names = node_names(checkpoint)
+        hint = Suggester()(name, names)
+        roots = [root for root in names if "." not in root]
+        listed = ", ".join(roots[:8]) + (", …" if roots[8:] else "")
+        cause = f"{checkpoint.origin} has nothing at {name!r}.{hint}"
+        raise tree_error(
+            None, cause, f"Its names start with {listed}." if roots else "It is empty."
+        )
+    if list(entries) == [""]:
+        nesting: object = LEAF
+    elif len(found) == 1:
+        [nesting] = found
+    else:
+        nesting = FLAT
+    return dataclasses.replace(
+        checkpoint, entries=entries, nesting=nesting, step_items={}, lone_item=""
+    )
+
+
+def _nodes_at(node: object, name: str) -> list[object]:
+    """A key may have dots in it, so a name may lead to several places."""
+    if not isinstance(node, dict | list | tuple):
+        return []
+    found, within = [], {}
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if str(key) == name:
+            found.append(child)
+        elif name.startswith(f"{key!s}."):
+            found += _nodes_at(child, name.removeprefix(f"{key!s}."))
+        elif str(key).startswith(f"{name}."):
+            rest = str(key).removeprefix(f"{name}.")
+            within[_nesting.WholeKey(rest) if type(key) is _nesting.WholeKey else rest] = child
+    return [*found, within] if within else found
+
+
+def beside(main: Checkpoint, others: Mapping[str, Checkpoint]) -> Checkpoint:
+    """`main` as it is, and each of the `others` under its prefix."""
+    entries, paths = dict(main.entries), main.paths
+    for prefix, other in others.items():
+        if taken := next((name for name in entries if f"{name}.".startswith(f"{prefix}.")), None):
+            cause = f"{other.origin} can't go under {prefix!r}, since there is a {taken} already."
+            raise tree_error(None, cause, "Choose another name for it.")
+        entries.update((f"{prefix}.{name}" if name else prefix, e) for name, e in other.items())
+        paths += other.paths
+    nesting = main.nesting
+    if others and nesting is not FLAT:
+        nesting = _nesting.renest(nesting, entries, lambda name: name)
+    return dataclasses.replace(main, entries=entries, nesting=nesting, paths=paths)

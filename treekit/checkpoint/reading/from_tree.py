@@ -1,0 +1,145 @@
+"""A tree in memory as a checkpoint."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core.dtypes import DType, dtype_kind, key_format, plain_shape
+from treekit._core.errors import Fault, errors_among, raise_faults, tree_error
+from treekit._core.leaves import LeafType, classify, leaf_type, reading_fault, show_leaf, to_numpy
+from treekit._core.nodes.registries import Registry
+from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.paths import Path
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model.entry import (
+    IN_MEMORY,
+    NUMBER_DTYPES,
+    Checkpoint,
+    Entry,
+    key_data_type,
+    python_entry,
+)
+from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
+from treekit.checkpoint.reading.equinox_state import note_layers, state_layers
+
+_KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
+
+
+def from_tree(tree: object, registry: str) -> Checkpoint:
+    """An opened checkpoint inside `tree` stays unread. It warns of whatever is left out."""
+    leaves, structure = flatten(tree, Registry(registry, (Checkpoint, Entry)), "export")
+    inside = [leaf for leaf in leaves if isinstance(leaf, Checkpoint)]
+    types = classify(None if isinstance(leaf, Checkpoint | Entry) else leaf for leaf in leaves)
+    entries: dict[str, Entry] = {}
+    faults: list[Fault] = []
+    ends: list[Nesting] = []
+    for name, path, leaf, found in zip(structure.names(), structure.paths, leaves, types):
+        _nesting.check_name(name)
+        if isinstance(leaf, Checkpoint):
+            start = f"{name}." if path else ""
+            entries.update(
+                {name if leaf.nesting is LEAF else start + n: e for n, e in leaf.items()}
+            )
+            ends.append(dict.fromkeys(leaf, LEAF) if leaf.nesting is FLAT else leaf.nesting)
+            continue
+        own = [] if isinstance(leaf, Entry) else _faults(leaf, found, path)
+        faults += own
+        is_stored = found.kind not in ("function", "closure") and not errors_among(own)
+        if is_stored:
+            entries[name] = _leaf_entry(leaf, found, path)
+        ends.append(LEAF if is_stored else None)
+    raise_faults(faults)
+    nesting = nesting_of(structure, ends)
+    try:
+        _nesting.separate(nesting)
+    except ValueError as error:
+        cause = f"with the checkpoints inside this tree, {error}."
+        raise tree_error(None, cause, "Put each under a key of its own.") from None
+    note_layers(entries, state_layers(tree, structure))
+    extra = {key: text for part in reversed(inside) for key, text in part.extra.items()}
+    paths = tuple(path for part in inside for path in part.paths)
+    return Checkpoint(entries, nesting, extra, IN_MEMORY, paths)
+
+
+def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
+    """The tree's containers as builtins, with one of `ends` in place of each leaf."""
+    return structure.fold(ends, _container)
+
+
+def _container(path: Path, shell: Shell, children: list[Nesting]) -> Nesting:
+    if shell.kind == "none":
+        return None
+    keys = [_nesting.plain_key(key) for key in shell.keys]
+    if shell.kind in ("sequence", "custom") and keys == list(range(len(keys))):
+        return children if issubclass(shell.type, list) else tuple(children)
+    if len(set(keys)) < len(keys):
+        raise tree_error(path, "two of its keys have one name.", "Rename one of them.")
+    return dict(zip(keys, children))
+
+
+def _faults(leaf: object, found: LeafType, path: Path) -> list[Fault]:
+    if fault := reading_fault(leaf, path):
+        return [fault]
+    if found.kind == "tracer":
+        return [Fault(path, "this is a tracer.", "Call this outside of jit, grad and vmap.")]
+    if dtype_kind(found.dtype) == "key" and key_impl(found.dtype) is None:
+        return [
+            Fault(path, "its PRNG implementation has no name.", "Use jax.random.key_data of it.")
+        ]
+    value = leaf_type(leaf.value) if isinstance(leaf, enum.Enum) else found
+    is_data = value.is_numeric or (value.is_array and not value.dtype.hasobject)
+    if is_data or value.kind == "text" or found.kind == "function":
+        return []
+    remedy = "Make it an array, a number, a string or a static field, or register it as a pytree."
+    if isinstance(leaf, os.PathLike):
+        remedy = "Make it a str or, to use the checkpoint there, tk.checkpoint.open(path)."
+    return [Fault(path, f"{show_leaf(leaf)} can't be stored.", remedy)]
+
+
+def key_impl(dtype: DType) -> str | None:
+    impl = key_format(dtype).impl
+    names = [impl] if isinstance(impl, str) else _KEY_IMPLS
+    return next((name for name in names if key_data_type(name)[0] == dtype), None)
+
+
+def _leaf_entry(leaf: Any, found: LeafType, path: Path) -> Entry:
+    shape, dtype = found.shape, found.dtype
+    if found.kind == "jax" and dtype_kind(dtype) == "key":
+        words = plain_shape(shape, dtype), np.dtype(np.uint32)
+        data = lazy.borrowed(*words, lambda: _to_host(jax.random.key_data(leaf), path))
+        # Without a sharding it may wrap a NumPy array, which can't say where it is.
+        return Entry(data, "key", key_impl(dtype), found.sharding and leaf)
+    if found.kind == "jax":
+        return Entry(lazy.borrowed(shape, dtype, lambda: _to_host(leaf, path)), leaf=leaf)
+    if found.kind in ("torch", "foreign"):
+        data = lazy.borrowed(shape, dtype, lambda: to_numpy(leaf))
+        return Entry(data, leaf=leaf if found.kind == "torch" else None)
+    if type(leaf) is np.ndarray and leaf.dtype.isnative:
+        return Entry(lazy.in_memory(leaf), leaf=leaf)
+    if isinstance(leaf, enum.Enum):
+        return _leaf_entry(leaf.value, leaf_type(leaf.value), path)
+    if found.kind in ("text", "number"):
+        leaf = next(cls for cls in (*NUMBER_DTYPES, str, bytes) if isinstance(leaf, cls))(leaf)
+    return python_entry(leaf, "the tree")
+
+
+def _to_host(array: jax.Array, path: Path) -> lazy.Array:
+    if not isinstance(array, jax.Array) or array.is_fully_replicated:
+        return np.asarray(array)
+    if not array.is_fully_addressable:
+        remedy = "Save it to Orbax as it is, from every process, or gather it first."
+        raise tree_error(path, "parts of this array are on other hosts.", remedy)
+    # np.asarray would leave a gathered copy attached to the array, and so one of the whole model.
+    result = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            result[shard.index] = shard.data
+    return result

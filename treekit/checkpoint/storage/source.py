@@ -1,0 +1,353 @@
+"""A remote file, read by ranges of bytes."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import contextvars
+import functools
+import io
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+from treekit.checkpoint.storage.limits import (
+    DiskError,
+    MissingFileError,
+    Need,
+    changed_error,
+    file_error,
+    parse_json,
+    read_header,
+    reading,
+)
+from treekit.checkpoint.storage.prefetch import Prefetcher, Wanted
+from treekit.checkpoint.storage.url import Location, Url, ignores_ranges
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+Range = tuple[int, int]
+Fill = Callable[[int, memoryview], None]  # Fills a buffer with the bytes at an offset.
+
+_LEAST_FETCH = 1 << 10
+_MOST_FETCH = 1 << 20
+_KEPT_BYTES = 16 << 20
+
+
+class _Shared(NamedTuple):
+    """What a run of reads shares."""
+
+    prefetcher: Prefetcher
+    unchecked: set[RemoteFile]
+
+
+_shared = contextvars.ContextVar[_Shared | None]("shared", default=None)
+
+
+class RemoteFile:
+    """Asks the store whether the file is still the same after each read, or after a run of them."""
+
+    cheap_gap = 64 << 10
+
+    def __init__(self, url: Url) -> None:
+        self.url, self._stamp = url, url.stamp
+        self.is_concurrent = url.store.is_concurrent
+        # The hub redirects each request, and limits how many a user makes.
+        self.has_costly_requests = url.protocol in ("http", "hf")
+        if self._stamp is None:
+            raise file_error(url, "no such file.", "Check the URL.", MissingFileError)
+        if url.size is None:
+            cause = "the server doesn't say how long the file is."
+            raise file_error(url, cause, "Download the file, and open the copy.")
+        self.size = url.size
+
+    def check(self) -> None:
+        if self.url.current_stamp() != self._stamp:
+            raise changed_error(self.url)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        data = self.url.ask(functools.partial(self._request, start, stop))
+        if len(data) > stop - start:
+            raise ignores_ranges(self.url)
+        if len(data) < stop - start:
+            cause = f"the server sent {len(data):,} of the {stop - start:,} bytes asked for."
+            raise file_error(self.url, cause, "Check the connection, and try again.", DiskError)
+        return data
+
+    def _request(self, start: int, stop: int) -> bytes:
+        fs, key = self.url.fs, self.url.key
+        if self.url.protocol not in ("http", "hf"):
+            return bytes(fs.cat_file(key, start=start, end=stop))
+        # Their `cat_file` reads far ahead, or takes the whole of a file whose range is ignored.
+        options: dict[str, object] = {"cache_type": "none", "size": self.size}
+        if self.url.protocol == "http":  # A server that compresses a reply ignores its range.
+            options["headers"] = {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+        with fs.open(key, "rb", **options) as file:
+            file.seek(start)
+            return bytes(file.read(stop - start))
+
+    def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
+        return tuple(Need(_READER, Wanted(self, *part)) for part in ranges)
+
+    @contextlib.contextmanager
+    def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
+        shared = _shared.get()
+        if shared and ranges and shared.prefetcher.has(self, ranges[0][0]):
+            shared.unchecked.add(self)
+            yield functools.partial(shared.prefetcher.fill, self)
+            return
+        own = Prefetcher(Wanted(self, *part) for part in ranges)
+        with _checking({self}), contextlib.closing(own):
+            yield functools.partial(own.fill, self)
+
+    @contextlib.contextmanager
+    def open(self, offset: int, ranges: Sequence[Range]) -> Iterator[BinaryIO]:
+        with self.ranges(ranges) as fill, _Stream(self, fill, ranges) as stream:
+            stream.seek(offset)
+            yield stream  # type: ignore[misc]
+
+
+class _Reader:
+    """One for all remote files, so that a model's shards share one order and one bound."""
+
+    @contextlib.contextmanager
+    def expecting(self, requests: Sequence[Wanted], keeps: bool = False) -> Iterator[None]:
+        shared = _Shared(Prefetcher(requests, keeps), set())
+        token = _shared.set(shared)
+        try:
+            with _checking(shared.unchecked), contextlib.closing(shared.prefetcher):
+                yield
+        finally:
+            _shared.reset(token)
+
+
+_READER = _Reader()
+
+
+def check_what_was_read() -> None:
+    """For a writer that is about to commit, before its run of reads has ended."""
+    if shared := _shared.get():
+        _check(shared.unchecked)
+
+
+def _check(files: set[RemoteFile]) -> None:
+    while files:
+        files.pop().check()
+
+
+@contextlib.contextmanager
+def _checking(files: set[RemoteFile]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        # Whatever went wrong, a file that was replaced is the likelier cause.
+        with contextlib.suppress(OSError):
+            _check(files)
+        raise
+    _check(files)
+
+
+class _Stream(io.BufferedIOBase):
+    """For parsers, which read a few bytes at a time. It fetches little at first, more as the
+    reading goes straight on, and keeps what it has fetched, since parsers go back."""
+
+    def __init__(self, file: RemoteFile, fill: Fill, ranges: Sequence[Range]) -> None:
+        self._file, self._fill, self._ranges = file, fill, sorted(ranges)
+        self._kept: list[tuple[int, bytearray]] = []
+        self._position = self._reached = self._kept_bytes = 0
+        self._step = _LEAST_FETCH // 2
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = (0, self._position, self._file.size)[whence] + offset
+        if position < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._file.size - self._position)
+        buffer = bytearray(left if size is None or size < 0 else min(size, left))
+        self.readinto(buffer)
+        return bytes(buffer)
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        rest = memoryview(buffer).cast("B")[: max(0, self._file.size - self._position)]
+        count = len(rest)
+        while rest:
+            part = self._kept_here()[: len(rest)]
+            if part:
+                rest[: len(part)] = part
+                rest, self._position = rest[len(part) :], self._position + len(part)
+            elif len(rest) >= _MOST_FETCH:
+                self._read_long(rest)
+                break
+            else:
+                self._fetch(len(rest))
+        return count
+
+    def _kept_here(self) -> memoryview:
+        place = bisect.bisect_right(self._kept, self._position, key=lambda kept: kept[0])
+        start, data = self._kept[place - 1] if place else (0, bytearray())
+        return memoryview(data)[self._position - start :]
+
+    def _expected_stop(self) -> int | None:
+        """The end of the range that the caller said it would read, if this is in one."""
+        place = bisect.bisect_right(self._ranges, self._position, key=lambda part: part[0])
+        stop = self._ranges[place - 1][1] if place else 0
+        return stop if self._position < stop else None
+
+    def _read_long(self, buffer: memoryview) -> None:
+        start, stop = self._position, self._position + len(buffer)
+        if self._expected_stop():
+            self._fill(start, buffer)
+        else:
+            with contextlib.closing(Prefetcher([Wanted(self._file, start, stop)])) as own:
+                own.fill(self._file, start, buffer)
+        self._position = stop
+
+    def _fetch(self, size: int) -> None:
+        start = self._position
+        goes_on = 0 <= start - self._reached <= _LEAST_FETCH
+        self._step = min(2 * self._step, _MOST_FETCH) if goes_on else _LEAST_FETCH
+        stop = self._expected_stop() or start + max(size, self._step)
+        self._reached = min(stop, start + _MOST_FETCH, self._file.size)
+        data = bytearray(self._reached - start)
+        self._fill(start, memoryview(data))
+        self._kept_bytes += len(data)
+        if self._kept_bytes > _KEPT_BYTES:
+            self._kept, self._kept_bytes = [], len(data)
+        bisect.insort(self._kept, (start, data), key=lambda kept: kept[0])
+
+
+SMALL_BYTES = 1 << 10
+_PAGE_BYTES = 8 << 10
+_MOST_PAGES = 1 << 10
+_pages = contextvars.ContextVar[dict[tuple["Source", int], bytes] | None]("pages", default=None)
+
+
+@contextlib.contextmanager
+def keeping_pages() -> Iterator[None]:
+    """For a run of reads, since opening a file for each small array would take most of the time."""
+    token = _pages.set({})
+    try:
+        yield
+    finally:
+        _pages.reset(token)
+
+
+class Source:
+    """A file that is opened anew for each read, so that nothing needs closing.
+
+    A read fails if the file has changed since this was made.
+    """
+
+    def __init__(self, path: Location) -> None:
+        self.path = path
+        self._file = RemoteFile(path) if isinstance(path, Url) else _LocalFile(path)
+        self.is_remote = isinstance(path, Url)
+        self.size = self._file.size
+        # Fewer bytes than this are quicker to read than to step over.
+        self.cheap_gap = self._file.cheap_gap
+
+    @contextlib.contextmanager
+    def open(self, offset: int = 0, ranges: Sequence[Range] = ()) -> Iterator[BinaryIO]:
+        """A file to parse. `ranges` are the parts that will be read, if they are known."""
+        with reading(self.path), self._file.open(offset, ranges) as file:
+            yield file
+
+    @contextlib.contextmanager
+    def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
+        """A function that reads from these ranges, straight into a buffer."""
+        with reading(self.path), self._file.ranges(ranges) as fill:
+            yield fill
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer than `size` bytes if the file ends."""
+        buffer = bytearray(max(0, min(size, self.size - offset)))
+        with self.ranges([(offset, offset + len(buffer))]) as fill:
+            fill(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def page(self, offset: int) -> tuple[bytes, int] | None:
+        """Bytes that hold the `SMALL_BYTES` at `offset`, and where; if pages are being kept."""
+        if self.is_remote or (pages := _pages.get()) is None:
+            return None
+        within = offset % _PAGE_BYTES
+        if (page := pages.get((self, offset - within))) is None:
+            if len(pages) >= _MOST_PAGES:
+                pages.clear()
+            page = self.read(offset - within, _PAGE_BYTES + SMALL_BYTES)
+            pages[self, offset - within] = page
+        return page, within
+
+    def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
+        """For `Lazy.needs`, so that these ranges can be fetched ahead."""
+        return self._file.needs(ranges)
+
+    def check(self) -> None:
+        with reading(self.path):
+            self._file.check()
+
+    def require(self, end: int, what: str) -> None:
+        if end > self.size:
+            raise EOFError(f"{what} ends at byte {end:,}, but the file has {self.size:,} bytes")
+
+
+class _LocalFile:
+    cheap_gap = 128
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self._path, self._absolute = path, path.resolve()
+        status = self._absolute.stat()
+        self.size, self._stamp = status.st_size, _stamp(status)
+
+    def check(self, descriptor: int | None = None) -> None:
+        if _stamp(os.stat(self._absolute if descriptor is None else descriptor)) != self._stamp:
+            raise changed_error(self._path)
+
+    def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
+        return ()  # The system reads ahead.
+
+    @contextlib.contextmanager
+    def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
+        with self._unbuffered() as file:
+            yield functools.partial(self._fill, file)
+
+    @contextlib.contextmanager
+    def open(self, offset: int, ranges: Sequence[Range]) -> Iterator[BinaryIO]:
+        with self._unbuffered() as raw, open(raw.fileno(), "rb", closefd=False) as file:
+            file.seek(offset)
+            yield file
+
+    @contextlib.contextmanager
+    def _unbuffered(self) -> Iterator[io.FileIO]:
+        with io.FileIO(self._absolute) as file:
+            self.check(file.fileno())
+            yield file
+            self.check(file.fileno())
+
+    def _fill(self, file: io.FileIO, offset: int, buffer: memoryview) -> None:
+        file.seek(offset)
+        while buffer:
+            if not (count := file.readinto(buffer)):
+                self.check(file.fileno())
+                raise EOFError("the data ends inside an array")
+            buffer = buffer[count:]
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def read_json(path: Location) -> Any:
+    source = Source(path)
+    with source.open() as file:
+        return parse_json(read_header(file, source.size))

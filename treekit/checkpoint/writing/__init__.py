@@ -1,0 +1,1 @@
+"""From a checkpoint to its target, whole or not at all."""
