@@ -44,10 +44,21 @@ class TreeError(ValueError):
 
     __module__ = "treekit"  # the name that tracebacks and pickles use
     path: Path
+    faults: tuple[Fault, ...]
 
-    def __init__(self, message: str, path: Keys = ()) -> None:
+    def __init__(self, message: str, path: Keys = (), faults: Iterable[Fault] = ()) -> None:
         super().__init__(message)
         self.path = Path(path)
+        self.faults = tuple(faults) or (Fault(path or None, message, ""),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As plain tuples, so that a pickle names no private class.
+        state = vars(self) | {"faults": [tuple(fault) for fault in self.faults]}
+        return type(self), self.args, state
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        vars(self).update(state or {})
+        self.faults = tuple(Fault(*fault) for fault in self.faults)
 
 
 class LossWarning(UserWarning):
@@ -66,7 +77,11 @@ class LossWarning(UserWarning):
 
 
 def tree_error(path: Keys | None, cause: str, remedy: str) -> TreeError:
-    return TreeError(*_combine([Fault(path, cause, remedy)], "faults"))
+    return error_of([Fault(path, cause, remedy)])
+
+
+def error_of(faults: Sequence[Fault]) -> TreeError:
+    return TreeError(*_combine(faults, "faults"), faults)
 
 
 def check_argument(name: str, value: object, wanted: Any, example: str) -> None:
@@ -79,7 +94,7 @@ def raise_faults(faults: Sequence[Fault]) -> None:
     if not faults:
         return
     if errors := errors_among(faults):
-        raise TreeError(*_combine(errors, "faults"))
+        raise error_of(errors)
     warn(LossWarning(*_combine(faults, "losses", most=8)))
 
 
