@@ -1,23 +1,21 @@
-"""The tests run twice: with XLA's optimisations off, which compiles quickly, and with them on."""
+"""TREEKIT_XLA says how XLA compiles these tests: unoptimised, which is quick, optimised or both."""
+
+import os
 
 import jax
 import pytest
 
-# These compile next to nothing, or only in a process of their own.
-_ONCE = {"test_arrow", "test_example", "test_repack", "test_trees"}
+_MODES = {
+    "unoptimised": ["unoptimised"],
+    "optimised": ["optimised"],
+    "both": ["unoptimised", "optimised"],
+}[os.environ.get("TREEKIT_XLA", "unoptimised")]
 
 
-def pytest_generate_tests(metafunc):
-    if metafunc.module.__name__.rpartition(".")[2] not in _ONCE:
-        modes = ["unoptimised", pytest.param("optimised", marks=pytest.mark.slow)]
-        metafunc.parametrize("_compilation", modes, indirect=True)
-
-
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True, scope="package", params=_MODES)
 def _compilation(request):
-    is_optimised = getattr(request, "param", None) == "optimised"
-    if is_optimised:
-        jax.clear_caches()  # The setting is no part of a compiled program's key.
-    jax.config.update("jax_disable_most_optimizations", not is_optimised)
+    jax.clear_caches()  # The setting is no part of a compiled program's key.
+    jax.config.update("jax_disable_most_optimizations", request.param == "unoptimised")
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
