@@ -39,6 +39,10 @@ def filled(model, float_dtype=np.float32, constants=False):
     return model.map(leaf)
 
 
+def first_guess(port):
+    return port.answer([0] * len(port.doubts)).rules
+
+
 def grade(pair, evidence):
     source, target = pair.source.ids(), pair.target.ids()
     present = np.concatenate([ids.ravel() for ids in source.values()])
@@ -68,7 +72,7 @@ def grade(pair, evidence):
         )
         port = ck.infer(filled(pair.source), like, score)
 
-    result = tk.to_flat(ck.load({**pair.source.leaves, **source}, rules=port.rules))
+    result = tk.to_flat(ck.load({**pair.source.leaves, **source}, rules=first_guess(port)))
     assert result.keys() & target.keys() == target.keys() - set(port.missing)
     assert result.keys() <= pair.target.leaves.keys()
     bad = {

@@ -12,7 +12,7 @@ import pytest
 
 import treekit as tk
 from tests.infer.corpus import pairs
-from tests.infer.grading import filled
+from tests.infer.grading import filled, first_guess
 from treekit import checkpoint as ck
 from treekit._cli import main
 from treekit.checkpoint.model import lazy
@@ -35,7 +35,7 @@ def doubted(port):
 
 
 def assert_ports(source, port, target):
-    tk.assert_same(ck.load(source, target, port.rules, cast=True), target)
+    tk.assert_same(ck.load(source, target, first_guess(port), cast=True), target)
 
 
 def blocks(depth, **layers):
@@ -366,8 +366,8 @@ def test_the_printed_port_is_its_rule_file_and_has_an_inverse(name, tmp_path):
     (tmp_path / "rules.toml").write_text(str(port))
     assert ck.Rules.from_file(tmp_path / "rules.toml") == port.rules
     kept = {name: x for name, x in source.items() if name not in port.unused}
-    there = ck.load(source, like, port.rules)
-    tk.assert_same(ck.load(there, kept, port.rules.inverse(skip_drops=True)), kept)
+    there = ck.load(source, like, first_guess(port))
+    tk.assert_same(ck.load(there, kept, first_guess(port).inverse(skip_drops=True)), kept)
 
 
 def test_a_name_cannot_break_out_of_a_comment(tmp_path):
@@ -533,7 +533,7 @@ def test_odd_leaves():
     }
     for score in (None, lambda tree: 0.0):
         port = ck.infer(source, like, score)
-        tk.assert_same(ck.load(source, like, port.rules), {"new": source})
+        tk.assert_same(ck.load(source, like, first_guess(port)), {"new": source})
     assert ck.infer({}, {}).missing == []
     assert ck.infer({}, {"a": np.ones(2)}).missing == ["a"]
     assert len(ck.infer(np.ones((2, 3)), {"a": np.zeros((3, 2))}).rules) == 1
@@ -569,7 +569,7 @@ def test_the_command(tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     assert printed["doubts"][0]["names"] == ["a.kernel", "b.kernel"]
     assert printed["missing"] == printed["unused"] == []
-    assert printed["rules"].startswith("[[rule]]")
+    assert printed["rules"].startswith("doubt_1 = ")
     assert main(["infer", source, str(tmp_path / "absent.npz")]) == 2
 
 

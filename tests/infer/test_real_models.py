@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import treekit as tk
+from tests.infer.grading import first_guess
 from tests.support import require
 from treekit import checkpoint as ck
 
@@ -49,7 +50,7 @@ def linen_port(source, function, x, expected, scored=False):
     apply = jax.jit(model.apply)
     score = distance(lambda tree: apply(tree, x), expected)
     port = ck.infer(source, like, score if scored else None)
-    return port, score(ck.load(source, like, port.rules))
+    return port, score(ck.load(source, like, first_guess(port)))
 
 
 def run(model, x, channels_first=False):
@@ -204,7 +205,9 @@ def test_stacked_equinox_layers_into_stacked_nnx_layers():
     graph, like = nnx.split(nnx.eval_shape(lambda: nnx.vmap(Ours)(jax.random.split(KEY, 4))))
     port = ck.infer(theirs, like)
     assert not any(rule.stack or rule.unstack for rule in port.rules)
-    result = nnx.vmap(lambda layer: layer(x))(nnx.merge(graph, ck.load(theirs, like, port.rules)))
+    result = nnx.vmap(lambda layer: layer(x))(
+        nnx.merge(graph, ck.load(theirs, like, first_guess(port)))
+    )
     expected = eqx.filter_vmap(lambda layer: layer.mlp(layer.norm(x)))(theirs)
     np.testing.assert_allclose(result, expected, atol=1e-4)
 

@@ -198,7 +198,7 @@ def test_an_inferred_port_is_exact_or_told():
         port = C.infer(data, data)
         for name in port.unused:  # how a port tells of what it drops, as it does strings
             warnings.warn(tk.LossWarning(name, name.split(".")), stacklevel=1)
-        return C.load(data, like, port.rules)
+        return C.load(data, like, port.answer([0] * len(port.doubts)).rules)
 
     assert_exact_or_told(ported)
 

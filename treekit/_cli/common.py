@@ -17,7 +17,7 @@ from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry
 from treekit.checkpoint.model.subtrees import beside
 from treekit.checkpoint.reading import locate
-from treekit.checkpoint.rules.rules import Rules
+from treekit.checkpoint.rules.rules import Rules, as_rules
 
 Advance = Callable[[int], None]
 PATH_HELP = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
@@ -74,11 +74,11 @@ def add_rule_arguments(parser: argparse.ArgumentParser, source: str) -> None:
     add("--skip-drops", action="store_true", help="with --inverse, do without dropped tensors")
 
 
-def read_rules(files: Sequence[str], inverse: bool, skip_drops: bool) -> Rules:
+def read_rules(files: Sequence[str], inverse: bool = False, skip_drops: bool = False) -> Rules:
     if (inverse and not files) or (skip_drops and not inverse):
         flag, needed = ("--inverse", "--rules FILE") if inverse else ("--skip-drops", "--inverse")
         raise tree_error(None, f"{flag} needs {needed}.", f"Add it, or remove {flag}.")
-    rules = functools.reduce(Rules.then, files, Rules())
+    rules = as_rules(functools.reduce(Rules.then, files, Rules()))
     return rules.inverse(skip_drops) if inverse else rules
 
 

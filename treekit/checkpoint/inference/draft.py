@@ -5,30 +5,44 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from treekit.checkpoint.inference import layers as conventions
 from treekit.checkpoint.inference import layouts, pairing, stacks
-from treekit.checkpoint.inference.fused import Cutting, Fusion, cut_up
-from treekit.checkpoint.inference.layers import Layer, Tensor, put_in_order, read_layers
-from treekit.checkpoint.inference.layouts import Layout, Piece, Reading, Shuffle
+from treekit.checkpoint.inference.fused import FusedLayer, SplitOption, split_fused
+from treekit.checkpoint.inference.layers import (
+    Layer,
+    Tensor,
+    attach_buffers,
+    attach_norms,
+    orient,
+    put_in_order,
+    read_layers,
+)
+from treekit.checkpoint.inference.layouts import (
+    SOURCE,
+    TARGET,
+    AxisOrders,
+    Interleave,
+    Rearrangement,
+    TensorSlice,
+)
 from treekit.checkpoint.inference.pairing import Pair
 
 
-class Link(NamedTuple):
-    source: Piece
-    target: Piece
-    layout: Layout
+class SlicePair(NamedTuple):
+    source: TensorSlice
+    target: TensorSlice
+    layout: Rearrangement
 
 
 @dataclasses.dataclass
 class Choices:
     # The source of each target layer.
     partners: dict[Layer, Layer | None] = dataclasses.field(default_factory=dict)
-    readings: dict[Layer, Reading] = dataclasses.field(default_factory=dict)
-    shuffles: dict[Layer, Shuffle] = dataclasses.field(default_factory=dict)
-    cuttings: dict[Fusion, Cutting] = dataclasses.field(default_factory=dict)
+    orders: dict[Layer, AxisOrders] = dataclasses.field(default_factory=dict)
+    interleaves: dict[Layer, Interleave] = dataclasses.field(default_factory=dict)
+    splits: dict[FusedLayer, SplitOption] = dataclasses.field(default_factory=dict)
 
     def update(self, *others: Choices) -> Choices:
         for other in others:
@@ -60,29 +74,50 @@ def shown(layer: Layer) -> str:
 
 
 class Draft:
-    """Both models as layers. Index 0 is the source, and 1 the target."""
+    """Both models as layers. `SOURCE` and `TARGET` index its pairs of things."""
 
     def __init__(
         self,
         source: Mapping[str, Tensor],
         target: Mapping[str, Tensor],
         unstack: Callable[[list[Layer], list[Layer]], None] = stacks.unstack,
+        given: Mapping[str, str] | None = None,
+        renamed: Collection[str] = (),
     ) -> None:
+        """The caller's own rules have `given` some sources their targets, and `renamed` others."""
         self.tensors = (source, target)
         models = [read_layers(source), read_layers(target)]
         unstack(*models)
         for layers in models:
-            conventions.orient(layers)
-            conventions.attach_buffers(layers)
-        conventions.attach_norms(*models)
-        self.layers = (put_in_order(models[0]), put_in_order(models[1]))
+            orient(layers)
+            attach_buffers(layers)
+        mains = [{x.main.name: x for x in layers if not x.main.axes} for layers in models]
+        known = [
+            (mains[SOURCE][a], mains[TARGET][b])
+            for a, b in (given or {}).items()
+            if a in mains[SOURCE] and b in mains[TARGET]
+        ]
+        taken = {layer for pair in known for layer in pair}
+        free = {
+            (x.path, x.main.size, x.buffer): x for x in mains[TARGET].values() if x not in taken
+        }
+        named = [
+            (x, free.pop(key))
+            for x in map(mains[SOURCE].get, renamed)
+            if x and (key := (x.path, x.main.size, x.buffer)) in free
+        ]
+        if all(layer.rank > 1 for layer, _ in known + named):
+            attach_norms(*models)
+        self.layers = (put_in_order(models[SOURCE]), put_in_order(models[TARGET]))
         self.choices = Choices()
-        self.fusions: list[Fusion] = []
+        self.fused_layers: list[FusedLayer] = []
         # Tensors that are paired on their own, and the layer and role that each came from.
         self.loose: dict[Layer, tuple[Layer, str]] = {}
         # Targets that copy a source which has a partner already, and what else they might copy.
         self.ties: dict[Layer, list[Layer]] = {}
-        self.proven: set[Layer] = set()  # By their values.
+        self.given = {layer for pair in known + named for layer in pair}  # Their partners are sure.
+        self.proven = taken  # Their layouts are sure too: by a rule, or by their values.
+        self.add(known + named)
 
     @property
     def pairs(self) -> list[Pair]:
@@ -92,15 +127,19 @@ class Draft:
         self.choices.partners |= {target: source for source, target in pairs}
 
     def pair_by_names(self) -> None:
-        self.fusions += cut_up(self.layers)
-        self.add(pairing.pair(*self.layers))
-        self.pair_the_rest(*self.loosen())
+        rest = [[layer for layer in layers if layer not in self.given] for layers in self.layers]
+        self.fused_layers += split_fused(rest)
+        parts = {whole: x for fused in self.fused_layers for whole, x in fused.parts.items()}
+        for layers in self.layers:
+            layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
+        self.add(pairing.pair(rest[SOURCE], rest[TARGET], certain=self.pairs))
+        self.pair_the_rest(*self.unpaired_tensors())
 
     def pair_the_rest(self, source: Sequence[Layer], target: Sequence[Layer]) -> None:
         self.add(pairing.pair(source, target))
         self._tie([layer for layer in target if layer not in self.choices.partners])
 
-    def loosen(self) -> tuple[list[Layer], list[Layer]]:
+    def unpaired_tensors(self) -> tuple[list[Layer], list[Layer]]:
         """A layer for each tensor that has no partner yet."""
         taken = {
             x for pair in self.pairs for roles in shared_roles(*pair) for x in zip(pair, roles)
@@ -117,16 +156,16 @@ class Draft:
 
     def _tie(self, unpaired: Sequence[Layer]) -> None:
         """A head or a second table that the source lacks is probably tied to a table."""
-        tables = [layer for layer in self.layers[0] if layer.is_table and layer.rank == 2]
+        tables = [layer for layer in self.layers[SOURCE] if layer.is_table and layer.rank == 2]
         rows = {max(layer.main.shape) for layer in tables}
         used = {piece.name for pair in self.pairs for piece in pair[0].tensors.values()}
         offers = collections.defaultdict(list)
-        for layer in self.layers[0]:
+        for layer in self.layers[SOURCE]:
             is_head_bias = layer.tensors.keys() == {"bias"} and layer.main.size in rows
             if (is_head_bias or (layer.is_table and layer.rank == 2)) and layer.main.name in used:
                 offers[layer.main.size].append(layer)
         for layer in unpaired:
-            is_likely = layer.is_table or "#" not in "".join(layer.skeleton[:-1])
+            is_likely = layer.is_table or "#" not in "".join(layer.path_pattern[:-1])
             sources = [
                 source
                 for source in (offers[layer.main.size] if is_likely and not layer.buffer else ())
@@ -142,15 +181,15 @@ class Draft:
         taken = (question.options[k].choices for question, k in zip(questions, answers))
         return Choices().update(self.choices, *taken)
 
-    def links(self, choices: Choices) -> list[Link]:
+    def links(self, choices: Choices) -> list[SlicePair]:
         """What `choices` move. A target with a piece missing gets nothing."""
-        recut = {x: parts for f, cut in choices.cuttings.items() for x, parts in f.pieces(cut)}
+        recut = {x: parts for f, cut in choices.splits.items() for x, parts in f.pieces(cut)}
 
-        def piece(layer: Layer, role: str) -> Piece:
+        def piece(layer: Layer, role: str) -> TensorSlice:
             owner, role = self.loose.get(layer, (layer, role))
             return recut[owner][role] if owner in recut else owner.tensors[role]
 
-        found: dict[Piece, Link] = {}
+        found: dict[TensorSlice, SlicePair] = {}
         for target, source in choices.partners.items():
             if source is None:
                 continue
@@ -160,11 +199,11 @@ class Draft:
             ]
             for place, pieces in enumerate(moved):
                 if layout := layout_of(source, target, *pieces, choices, is_main=place == 0):
-                    found.setdefault(pieces[1], Link(*pieces, layout))
+                    found.setdefault(pieces[1], SlicePair(*pieces, layout))
         filled: collections.Counter[str] = collections.Counter()
         for each in found:
             filled[each.name] += each.size
-        sizes = {name: math.prod(self.tensors[1][name].shape) for name in filled}
+        sizes = {name: math.prod(self.tensors[TARGET][name].shape) for name in filled}
         return [x for x in found.values() if filled[x.target.name] == sizes[x.target.name]]
 
 
@@ -178,20 +217,25 @@ def shared_roles(source: Layer, target: Layer) -> Iterator[tuple[str, str]]:
 
 
 def layout_of(
-    source: Layer, target: Layer, ours: Piece, theirs: Piece, choices: Choices, is_main: bool
-) -> Layout | None:
-    shapes = ours.shape, theirs.shape
-    shuffle = choices.shuffles.get(target) or choices.shuffles.get(source)
+    source: Layer,
+    target: Layer,
+    of_source: TensorSlice,
+    of_target: TensorSlice,
+    choices: Choices,
+    is_main: bool,
+) -> Rearrangement | None:
+    shapes = of_source.shape, of_target.shape
+    interleave = choices.interleaves.get(target) or choices.interleaves.get(source)
     if is_main and shapes == (source.main.shape, target.main.shape):
-        usual = pairing.usual_reading(source.form, target.form)
+        usual = pairing.usual_orders(source.shapes, target.shapes)
     elif is_main:
-        forms = (x.form._replace(shape=shape) for x, shape in zip((source, target), shapes))
-        usual = pairing.usual_reading(*forms)
+        resized = (x.shapes._replace(shape=shape) for x, shape in zip((source, target), shapes))
+        usual = pairing.usual_orders(*resized)
     else:
         usual = layouts.in_place(*shapes)
-    chosen = choices.readings.get(target, usual) if is_main else usual
-    for attempt in ((chosen, shuffle), (chosen, None), (usual, None)):
+    chosen = choices.orders.get(target, usual) if is_main else usual
+    for attempt in ((chosen, interleave), (chosen, None), (usual, None)):
         if layout := layouts.between(*shapes, *attempt):
             return layout
-    others = layouts.readings(*shapes, usual)
+    others = layouts.fitting_orders(*shapes, usual)
     return layouts.between(*shapes, others[0]) if others else None

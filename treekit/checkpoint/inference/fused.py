@@ -10,34 +10,34 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference.layers import Layer, named_parts
-from treekit.checkpoint.inference.layouts import Cut, Piece
+from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Cut, TensorSlice
 from treekit.checkpoint.inference.stacks import Sizes
 from treekit.checkpoint.inference.words import RECURRENT
 
 _MAX_SIZES = 40  # Models with more sizes unaccounted for have little to do with each other.
 
 
-class Cutting(NamedTuple):
+class SplitOption(NamedTuple):
     cut: Cut
     places: tuple[int, ...]  # Where each part lies.
 
 
 @dataclasses.dataclass(eq=False)
-class Fusion:
-    """A family of fused layers."""
+class FusedLayer:
+    """A repeat group of fused layers."""
 
     parts: dict[Layer, list[Layer]]
     labels: tuple[str, ...]
-    cuttings: list[Cutting]  # The likeliest first.
-    rivals: list[Layer]  # Layers of the same size, which might be the fused ones instead.
+    splits: list[SplitOption]  # The likeliest first.
+    same_size_layers: list[Layer]  # Layers of the same size, which might be the fused ones instead.
 
-    def pieces(self, cutting: Cutting) -> Iterator[tuple[Layer, dict[str, Piece]]]:
+    def pieces(self, split: SplitOption) -> Iterator[tuple[Layer, dict[str, TensorSlice]]]:
         for whole, parts in self.parts.items():
-            for part, place in zip(parts, cutting.places):
-                yield part, _cut(whole, cutting.cut, place)
+            for part, place in zip(parts, split.places):
+                yield part, _cut(whole, split.cut, place)
 
 
-def _cut(whole: Layer, cut: Cut, place: int) -> dict[str, Piece]:
+def _cut(whole: Layer, cut: Cut, place: int) -> dict[str, TensorSlice]:
     found = {}
     for role, piece in whole.tensors.items():
         axis = cut.axis if piece is whole.main else _bias_axis(whole, piece, cut.axis)
@@ -46,7 +46,7 @@ def _cut(whole: Layer, cut: Cut, place: int) -> dict[str, Piece]:
     return found
 
 
-def _bias_axis(whole: Layer, bias: Piece, axis: int) -> int | None:
+def _bias_axis(whole: Layer, bias: TensorSlice, axis: int) -> int | None:
     shape = whole.main.shape
     trailing = axis - len(shape) + len(bias.shape)
     if trailing >= 0 and bias.shape == shape[-len(bias.shape) :]:
@@ -78,70 +78,70 @@ def known_heads(layers: Sequence[Layer]) -> list[int]:
     )
 
 
-def cut_up(
-    models: Sequence[list[Layer]], is_found: Callable[[int, Piece], bool] | None = None
-) -> list[Fusion]:
+def split_fused(
+    models: Sequence[list[Layer]], is_found: Callable[[int, TensorSlice], bool] | None = None
+) -> list[FusedLayer]:
     """Replaces fused layers by their parts. `is_found` says if a piece's values have a partner."""
-    fusions: list[Fusion] = []
-    heads = known_heads(models[0] + models[1])
+    fused_layers: list[FusedLayer] = []
+    heads = known_heads(models[SOURCE] + models[TARGET])
     counts = [sizes(layers) for layers in models]
-    families = [_families(layers, is_found is not None) for layers in models]
+    groups = [_repeat_groups(layers, is_found is not None) for layers in models]
     while True:
         offers = [
             (side, key, offer)
-            for side in (0, 1)
-            for key, family in families[side].items()
-            if (offer := _best_shares(family, counts[side], counts[1 - side]))
+            for side in (SOURCE, TARGET)
+            for key, group in groups[side].items()
+            if (offer := _best_shares(group, counts[side], counts[1 - side]))
         ]
         if not offers:
-            return fusions
+            return fused_layers
         side, key, (_, shares) = max(offers, key=lambda found: found[2][0])
-        family = families[side].pop(key)
-        whole = family[0]
-        cuttings = list(_cuttings(whole, shares, heads))
+        group = groups[side].pop(key)
+        whole = group[0]
+        splits = list(_split_options(whole, shares, heads))
         if is_found is not None:
-            tried = ((each, _cut(whole, each.cut, 0)) for each in cuttings)
+            tried = ((each, _cut(whole, each.cut, 0)) for each in splits)
             fits = (each for each, part in tried if is_found(side, next(iter(part.values()))))
-            cuttings = [each for each in fits if _all_found(side, whole, each, is_found)][:1]
-        if not cuttings:
+            splits = [each for each in fits if _all_found(side, whole, each, is_found)][:1]
+        if not splits:
             continue
-        rivals = [
+        same_size_layers = [
             layer
-            for other in families[side].values()
+            for other in groups[side].values()
             if other[0].main.shape == whole.main.shape and not named_parts(whole)
             for layer in other
         ]
-        fusion = _fusion(family, shares, cuttings, rivals)
-        fusions.append(fusion)
-        models[side][:] = [part for x in models[side] for part in fusion.parts.get(x, [x])]
+        fused = _fused_layer(group, shares, splits, same_size_layers)
+        fused_layers.append(fused)
+        models[side][:] = [part for x in models[side] for part in fused.parts.get(x, [x])]
         counts[side] = sizes(models[side])
 
 
 def _all_found(
-    side: int, whole: Layer, cutting: Cutting, is_found: Callable[[int, Piece], bool]
+    side: int, whole: Layer, split: SplitOption, is_found: Callable[[int, TensorSlice], bool]
 ) -> bool:
-    return all(is_found(side, whole.main.cut_out(cutting.cut, k)) for k in cutting.places)
+    return all(is_found(side, whole.main.cut_out(split.cut, k)) for k in split.places)
 
 
-def _families(layers: Sequence[Layer], has_values: bool) -> dict[object, list[Layer]]:
+def _repeat_groups(layers: Sequence[Layer], has_values: bool) -> dict[object, list[Layer]]:
     found: dict[object, list[Layer]] = collections.defaultdict(list)
     for layer in layers:
         is_likely = has_values or named_parts(layer) or (layer.rank > 1 and not layer.is_table)
         if is_likely and layer.rank and not (layer.buffer or layer.main.cut):
             shapes = tuple((role, piece.shape) for role, piece in layer.tensors.items())
-            found[layer.family, shapes].append(layer)
+            found[layer.repeat_group, shapes].append(layer)
     return found
 
 
 def _best_shares(
-    family: Sequence[Layer], ours: Sizes, theirs: Sizes
+    group: Sequence[Layer], own: Sizes, foreign: Sizes
 ) -> tuple[tuple[object, ...], tuple[int, ...]] | None:
     """The sizes of the parts that would leave the fewest layers without a partner."""
-    whole, count = family[0], len(family)
+    whole, count = group[0], len(group)
     total, named = whole.main.size, named_parts(whole)
-    if ours[total] <= theirs[total] and not named:
+    if own[total] <= foreign[total] and not named:
         return None
-    wanted = theirs - ours
+    wanted = foreign - own
     if len(wanted) > _MAX_SIZES and not named:
         return None
     splits = [(total // n,) * n for n in (3, 2, 4) if total % n == 0]
@@ -151,15 +151,17 @@ def _best_shares(
     for shares in splits:
         needed = collections.Counter(shares * count)
         is_wanted = all(2 * wanted[size] > n for size, n in needed.items())
-        if is_wanted and next(_cuttings(whole, shares, ()), None):
-            gain = (needed & wanted).total() - max(0, count - ours[total] + theirs[total])
+        if is_wanted and next(_split_options(whole, shares, ()), None):
+            gain = (needed & wanted).total() - max(0, count - own[total] + foreign[total])
             fits_name = len(shares) == len(named)
             merit = (fits_name, gain, "attn" in whole.words, -whole.position)
             offers.append((merit, shares))
     return max(offers, key=lambda offer: offer[0], default=None)
 
 
-def _cuttings(whole: Layer, shares: tuple[int, ...], heads: Sequence[int]) -> Iterator[Cutting]:
+def _split_options(
+    whole: Layer, shares: tuple[int, ...], heads: Sequence[int]
+) -> Iterator[SplitOption]:
     shape, total, count = whole.main.shape, whole.main.size, len(shares)
     usual = 0 if whole.outputs_first else len(shape) - 1
     # The inputs are never fused, where it is known which they are.
@@ -184,25 +186,28 @@ def _cuttings(whole: Layer, shares: tuple[int, ...], heads: Sequence[int]) -> It
         ]
     else:  # A gate's features may alternate with those that it gates.
         grouped = [cut._replace(groups=cut.sizes[0]) for cut in cuts if len(set(cut.sizes)) == 1]
-    yield from (Cutting(cut, first) for cut in cuts + grouped[: 3 * (count == 3)])
+    yield from (SplitOption(cut, first) for cut in cuts + grouped[: 3 * (count == 3)])
     for cut, places in itertools.product(cuts, others):
         lying = tuple(cut.sizes[places.index(place)] for place in first)
-        yield Cutting(cut._replace(sizes=lying), places)
-    yield from (Cutting(cut, first) for cut in grouped[3 * (count == 3) :])
+        yield SplitOption(cut._replace(sizes=lying), places)
+    yield from (SplitOption(cut, first) for cut in grouped[3 * (count == 3) :])
 
 
-def _fusion(
-    family: Sequence[Layer], shares: tuple[int, ...], cuttings: list[Cutting], rivals: list[Layer]
-) -> Fusion:
-    first = family[0]
+def _fused_layer(
+    group: Sequence[Layer],
+    shares: tuple[int, ...],
+    splits: list[SplitOption],
+    same_size_layers: list[Layer],
+) -> FusedLayer:
+    first = group[0]
     labels = named_parts(first)
     if not (is_named := len(labels) == len(shares)):
         pair = ("k", "v") if "attn" in first.words else ("gate", "up")
         three = ("gate_r", "gate_z", "gate_n") if first.words & RECURRENT else ("q", "k", "v")
         labels = {2: pair, 3: three}.get(len(shares), ("gate_i", "gate_f", "gate_g", "gate_o"))
-    fusion = Fusion({}, labels, cuttings, rivals)
-    for whole in family:
-        fusion.parts[whole] = [
+    fused = FusedLayer({}, labels, splits, same_size_layers)
+    for whole in group:
+        fused.parts[whole] = [
             dataclasses.replace(
                 whole,
                 path=(*whole.path[:-1], label) if is_named else (*whole.path, "_" * (place + 1)),
@@ -211,6 +216,6 @@ def _fusion(
             )
             for place, label in enumerate(labels)
         ]
-    for part, tensors in fusion.pieces(cuttings[0]):
+    for part, tensors in fused.pieces(splits[0]):
         part.hold(tensors)
-    return fusion
+    return fused

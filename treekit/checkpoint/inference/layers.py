@@ -1,4 +1,4 @@
-"""Reads a model's names as layers: which tensors belong together, and in what order they come."""
+"""Reads a model's names and shapes as layers: their tensors, their order, and their conventions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from treekit._core.dtypes import Shape
 from treekit._core.names import natural_key, short_names
 from treekit.checkpoint.inference import words as vocabulary
-from treekit.checkpoint.inference.layouts import Piece, squeezed
+from treekit.checkpoint.inference.layouts import TensorSlice, squeezed
 from treekit.checkpoint.inference.words import Words, words
 
 Segments = tuple[str, ...]
@@ -35,7 +35,7 @@ class Tensor(NamedTuple):
     kind: str
 
 
-class Form(NamedTuple):
+class LayerShape(NamedTuple):
     """All that decides whether a layer could stand for another."""
 
     shape: Shape
@@ -47,27 +47,27 @@ class Form(NamedTuple):
 @dataclasses.dataclass(eq=False, slots=True)
 class Layer:
     path: Segments
-    tensors: dict[str, Piece]  # By role: weight, bias, mean, var. The first is the main one.
+    tensors: dict[str, TensorSlice]  # By role: weight, bias, mean, var. The first is the main one.
     leaf: str  # What the main tensor is called, such as "kernel"; empty for a bare parameter.
     buffer: str = ""  # For what isn't a weight: its kind and its own name, which a partner shares.
     guessed: Words = frozenset()  # Words that its name doesn't have, but that probably apply.
     # What a norm keeps beside its weights, such as a count of batches. It goes where they go.
-    buffers: dict[str, Piece] = dataclasses.field(default_factory=dict)
+    buffers: dict[str, TensorSlice] = dataclasses.field(default_factory=dict)
     position: float = 0
     block: Segments = ()  # The outermost numbered module that it is in.
     outputs_first: bool = False
     is_orientation_sure: bool = False
 
     # These follow from the path and the tensors, and are read very often.
-    main: Piece = dataclasses.field(init=False)
+    main: TensorSlice = dataclasses.field(init=False)
     rank: int = dataclasses.field(init=False)  # Axes of length 1 don't count.
-    skeleton: Segments = dataclasses.field(init=False)  # The path, with `#` for each number.
+    path_pattern: Segments = dataclasses.field(init=False)  # The path, with `#` for each number.
     # The path without the numbers that count repeats. `fc1` and `fc2` stay apart.
-    family: Segments = dataclasses.field(init=False)
+    repeat_group: Segments = dataclasses.field(init=False)
     numbers: tuple[int, ...] = dataclasses.field(init=False)
     words: Words = dataclasses.field(init=False)
     own_words: Words = dataclasses.field(init=False)  # Those of its last segment.
-    _form: Form | None = dataclasses.field(init=False)
+    _shapes: LayerShape | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self.move_to(self.path)
@@ -75,31 +75,33 @@ class Layer:
 
     def move_to(self, path: Segments) -> None:
         self.path = path
-        self.skeleton, numbers = zip(*map(_folded, path)) if path else ((), ())
+        self.path_pattern, numbers = zip(*map(_folded, path)) if path else ((), ())
         self.numbers = sum(numbers, ())
-        self.family = (*self.skeleton[:-1], path[-1]) if any(numbers[:-1]) else self.skeleton
-        self.words, self.own_words = _words(self.skeleton, self.leaf)
+        self.repeat_group = (
+            (*self.path_pattern[:-1], path[-1]) if any(numbers[:-1]) else self.path_pattern
+        )
+        self.words, self.own_words = _words(self.path_pattern, self.leaf)
 
-    def hold(self, tensors: dict[str, Piece]) -> None:
+    def hold(self, tensors: dict[str, TensorSlice]) -> None:
         self.tensors, self.main = tensors, next(iter(tensors.values()))
-        self.rank, self._form = len(squeezed(self.main.shape)), None
+        self.rank, self._shapes = len(squeezed(self.main.shape)), None
 
     @property
-    def form(self) -> Form:
+    def shapes(self) -> LayerShape:
         """Kept from its first use, which comes after the layer is oriented and has its norm."""
-        if self._form is None:
+        if self._shapes is None:
             sizes = tuple([(role, piece.size) for role, piece in self.tensors.items()])
-            self._form = Form(self.main.shape, self.outputs_first, sizes, not self.leaf)
-        return self._form
+            self._shapes = LayerShape(self.main.shape, self.outputs_first, sizes, not self.leaf)
+        return self._shapes
 
     @property
     def repeat(self) -> tuple[int, ...]:
-        """Which member of its family it is."""
-        return self.numbers[: "".join(self.family).count("#")]
+        """Which member of its repeat group it is."""
+        return self.numbers[: "".join(self.repeat_group).count("#")]
 
     def is_numbered_as_made(self, place: int) -> bool:
         """Whether linen or Haiku chose this segment's number, which then has no meaning."""
-        segment, is_haiku = self.skeleton[place], "/" in self.main.name or self.leaf == "w"
+        segment, is_haiku = self.path_pattern[place], "/" in self.main.name or self.leaf == "w"
         return segment.endswith("_#") and (segment[0].isupper() or is_haiku)
 
     @property
@@ -111,7 +113,7 @@ class Layer:
 
     @property
     def is_norm(self) -> bool:
-        named = any(map(vocabulary.names_a_norm, self.skeleton[-1:]))
+        named = any(map(vocabulary.names_a_norm, self.path_pattern[-1:]))
         return named or self.leaf in ("scale", "gamma") or "mean" in self.tensors
 
 
@@ -121,8 +123,8 @@ def _folded(segment: str) -> tuple[str, tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _words(skeleton: Segments, leaf: str) -> tuple[Words, Words]:
-    return words(*skeleton) | (words(leaf) & {"embed"}), words(*skeleton[-1:])
+def _words(path_pattern: Segments, leaf: str) -> tuple[Words, Words]:
+    return words(*path_pattern) | (words(leaf) & {"embed"}), words(*path_pattern[-1:])
 
 
 def named_parts(layer: Layer) -> tuple[str, ...]:
@@ -143,7 +145,7 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
         text = _AVERAGE.sub(lambda m: f".{m[1] or ('mean', 'var')[int(m[2])]}", text)
         parts = [part for part in text.replace("/", ".").split(".") if part[:1] != "~"] or [""]
         *module, own = [part for part in parts[:-1] if part not in _COLLECTIONS] + parts[-1:]
-        piece = Piece(name, shape)
+        piece = TensorSlice(name, shape)
         is_mask = own == "bias" and len(shape) == 4 and shape[:2] == (1, 1) and shape[2] > 1
         is_quantised = kind == "integer" and len(shape) > 1 and own.endswith(("weight", "kernel"))
         if not (kind == "float" or is_quantised) or is_mask or vocabulary.BUFFER.search(text):
@@ -167,7 +169,7 @@ def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
     for layer in found if firsts else ():
         layer.move_to(with_zeros(layer.path, firsts))
     _unnumber_the_only(found)
-    _leave_the_tuple(found)
+    _strip_tuple_prefix(found)
     return found
 
 
@@ -227,20 +229,20 @@ def with_zeros(path: Segments, firsts: set[Segments]) -> Segments:
 def _unnumber_the_only(layers: Sequence[Layer]) -> None:
     """Flax calls its only encoder `Encoder_0`, which is no repeat."""
     spellings = collections.defaultdict(set)
-    for path, skeleton in {(layer.path, layer.skeleton) for layer in layers}:
+    for path, path_pattern in {(layer.path, layer.path_pattern) for layer in layers}:
         for end, segment in enumerate(path, 1):
-            if segment.endswith("_0") or skeleton[end - 1].endswith("_#"):
-                spellings[skeleton[:end]].add(segment)
+            if segment.endswith("_0") or path_pattern[end - 1].endswith("_#"):
+                spellings[path_pattern[:end]].add(segment)
     only = {key for key, found in spellings.items() if len(found) == 1}
     for layer in layers if only else ():
-        places = [layer.skeleton[:end] in only for end in range(1, len(layer.path) + 1)]
+        places = [layer.path_pattern[:end] in only for end in range(1, len(layer.path) + 1)]
         if any(places):
             layer.move_to(
                 tuple(s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
             )
 
 
-def _leave_the_tuple(layers: Sequence[Layer]) -> None:
+def _strip_tuple_prefix(layers: Sequence[Layer]) -> None:
     """In `(model, state)`, every weight is under `0`, which is no block."""
     if all(layer.buffer or (layer.path[:1] == ("0",) and layer.path[1:]) for layer in layers):
         for layer in layers:
@@ -252,7 +254,7 @@ def put_in_order(layers: Iterable[Layer]) -> list[Layer]:
     ordered = list(_in_order(list(layers), 0))
     for position, layer in enumerate(ordered):
         layer.position = position
-        ends = (end for end, segment in enumerate(layer.skeleton[:-1], 1) if "#" in segment)
+        ends = (end for end, segment in enumerate(layer.path_pattern[:-1], 1) if "#" in segment)
         layer.block = layer.path[: next(ends, 0)]
     return ordered
 
@@ -286,7 +288,7 @@ def orient(layers: Sequence[Layer]) -> None:
     for layer, vote in zip(layers, shown):
         if vote is not None and len(layer.main.shape) == 2:
             for end in range(len(layer.path)):
-                votes[layer.leaf, layer.skeleton[:end]].append(vote)
+                votes[layer.leaf, layer.path_pattern[:end]].append(vote)
     shares = {key: sum(cast) / len(cast) for key, cast in votes.items()}
     for layer, vote in zip(layers, shown):
         usual = layer.leaf == "weight"
@@ -295,7 +297,7 @@ def orient(layers: Sequence[Layer]) -> None:
         if layer.is_table:
             layer.outputs_first = layer.is_orientation_sure = True
         elif vote is None and len(layer.main.shape) == 2:
-            above = (layer.skeleton[:end] for end in reversed(range(len(layer.path))))
+            above = (layer.path_pattern[:end] for end in reversed(range(len(layer.path))))
             near = next((path for path in above if (layer.leaf, path) in shares), None)
             if near is not None:
                 share = shares[layer.leaf, near]
@@ -361,7 +363,7 @@ def _convolutions_of_norms(layers: Sequence[Layer]) -> dict[Layer, Layer]:
     owners = {}
     for norm in norms:
         near = siblings[norm.path[:-1]]
-        if norm.skeleton[-1:] == ("#",):  # In a list, it is the next item.
+        if norm.path_pattern[-1:] == ("#",):  # In a list, it is the next item.
             before = (*norm.numbers[:-1], norm.numbers[-1] - 1)
             near = [layer for layer in near if layer.numbers == before]
         elif len(near) > 1:

@@ -1,4 +1,4 @@
-"""The ways in which one shape can become another, and their einops patterns."""
+"""Slices of tensors, the ways in which one shape can become another, and their einops patterns."""
 
 from __future__ import annotations
 
@@ -13,6 +13,11 @@ import numpy as np
 
 from treekit._core.dtypes import HostArray, Shape
 
+SOURCE, TARGET = 0, 1  # The values of a `side`.
+Order = tuple[int, ...]
+Side = tuple[tuple[int, ...], ...]  # Axes, each a product of factors.
+_MAX_RANK = 5
+
 
 class Cut(NamedTuple):
     """How parts lie along an axis: end to end, or end to end within each of several groups."""
@@ -22,7 +27,7 @@ class Cut(NamedTuple):
     groups: int = 1
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     name: str
     shape: Shape
     # The stored tensor's stacked axes, their lengths, and where on them this piece is.
@@ -36,9 +41,9 @@ class Piece(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def layer(self, axis: int, index: int) -> Piece:
+    def layer(self, axis: int, index: int) -> TensorSlice:
         stored = [k for k in range(len(self.shape) + len(self.axes)) if k not in self.axes][axis]
-        return Piece(
+        return TensorSlice(
             self.name,
             self.shape[:axis] + self.shape[axis + 1 :],
             (*self.axes, stored),
@@ -46,7 +51,7 @@ class Piece(NamedTuple):
             (*self.place, index),
         )
 
-    def cut_out(self, cut: Cut, part: int) -> Piece:
+    def cut_out(self, cut: Cut, part: int) -> TensorSlice:
         shape = (*self.shape[: cut.axis], cut.sizes[part], *self.shape[cut.axis + 1 :])
         return self._replace(shape=shape, cut=cut, part=part)
 
@@ -67,12 +72,7 @@ def squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
-Order = tuple[int, ...]
-Side = tuple[tuple[int, ...], ...]  # Axes, each a product of factors.
-_MAX_RANK = 5
-
-
-class Shuffle(NamedTuple):
+class Interleave(NamedTuple):
     """Turns a flat index (…, a, b, inner) into (…, b, a, inner)."""
 
     a: int
@@ -80,7 +80,7 @@ class Shuffle(NamedTuple):
     inner: int = 1
 
 
-class Reading(NamedTuple):
+class AxisOrders(NamedTuple):
     """Two tensors have their numbers in one order, once their axes are in these orders."""
 
     source: Order
@@ -88,7 +88,7 @@ class Reading(NamedTuple):
     flips: bool = False  # A transposed convolution's window may be reversed.
 
 
-class Layout(NamedTuple):
+class Rearrangement(NamedTuple):
     sides: tuple[Side, Side]  # The source's axes and the target's.
     sizes: tuple[int, ...]  # Each factor's length.
     flipped: tuple[int, ...] = ()
@@ -104,15 +104,17 @@ class Layout(NamedTuple):
         array = np.flip(array, tuple(map(left.index, self.flipped))) if self.flipped else array
         return np.asarray(array).transpose([left.index(factor) for factor in right])
 
-    def with_side(self, side: int, axes: Side) -> Layout:
+    def with_side(self, side: int, axes: Side) -> Rearrangement:
         return self._replace(sides=(self.sides[0], axes) if side else (axes, self.sides[1]))
 
-    def with_factor(self, size: int, label: str) -> tuple[Layout, int]:
+    def with_factor(self, size: int, label: str) -> tuple[Rearrangement, int]:
         factor = len(self.sizes)
         labels = (*self.labels, (factor, label))
         return self._replace(sizes=(*self.sizes, size), labels=labels), factor
 
-    def divided(self, factors: tuple[int, ...], outer: int) -> tuple[Layout, Order, Order] | None:
+    def divided(
+        self, factors: tuple[int, ...], outer: int
+    ) -> tuple[Rearrangement, Order, Order] | None:
         """Parts a run of factors where its outer ones multiply to `outer`, if it can be."""
         for place, factor in enumerate((*factors, -1)):
             if outer == 1:
@@ -142,8 +144,13 @@ def usual_order(rank: int, outputs_first: bool) -> Order:
     return (*range(2, rank), 1, 0) if outputs_first and rank > 1 else tuple(range(rank))
 
 
-def in_place(source: Shape, target: Shape) -> Reading:
-    return Reading(tuple(range(len(source))), tuple(range(len(target))))
+def in_place(source: Shape, target: Shape) -> AxisOrders:
+    return AxisOrders(tuple(range(len(source))), tuple(range(len(target))))
+
+
+def unchanged(shape: Shape) -> Rearrangement:
+    axes = tuple((axis,) for axis in range(len(shape)))
+    return Rearrangement((axes, axes), shape)
 
 
 def _ends(lengths: Shape) -> set[int]:
@@ -152,23 +159,25 @@ def _ends(lengths: Shape) -> set[int]:
 
 @functools.lru_cache(maxsize=8192)
 def between(
-    source: Shape, target: Shape, reading: Reading, shuffle: Shuffle | None = None
-) -> Layout | None:
+    source: Shape, target: Shape, orders: AxisOrders, interleave: Interleave | None = None
+) -> Rearrangement | None:
     """None unless one shape's axes are merges of the other's."""
-    if (len(reading.source), len(reading.target)) != (len(source), len(target)):
+    if (len(orders.source), len(orders.target)) != (len(source), len(target)):
         return None
-    ours = tuple(source[axis] for axis in reading.source)
-    theirs = tuple(target[axis] for axis in reading.target)
-    if ours == theirs and shuffle is None:
-        left = tuple((reading.source.index(axis),) for axis in range(len(source)))
-        right = tuple((reading.target.index(axis),) for axis in range(len(target)))
-        return Layout((left, right), ours, tuple(range(len(ours) - 2)) if reading.flips else ())
-    is_nested = _ends(ours) <= _ends(theirs) or _ends(theirs) <= _ends(ours)
-    total = math.prod(ours)
-    if total != math.prod(theirs) or not total or reading.flips or not (is_nested or shuffle):
+    of_source = tuple(source[axis] for axis in orders.source)
+    of_target = tuple(target[axis] for axis in orders.target)
+    if of_source == of_target and interleave is None:
+        left = tuple((orders.source.index(axis),) for axis in range(len(source)))
+        right = tuple((orders.target.index(axis),) for axis in range(len(target)))
+        return Rearrangement(
+            (left, right), of_source, tuple(range(len(of_source) - 2)) if orders.flips else ()
+        )
+    is_nested = _ends(of_source) <= _ends(of_target) or _ends(of_target) <= _ends(of_source)
+    total = math.prod(of_source)
+    if total != math.prod(of_target) or not total or orders.flips or not (is_nested or interleave):
         return None
 
-    def deal(layout: Layout, lengths: Shape) -> tuple[Layout, list[Order]] | None:
+    def deal(layout: Rearrangement, lengths: Shape) -> tuple[Rearrangement, list[Order]] | None:
         """Deals out the factors of the target's last axis, in runs of these lengths."""
         runs, rest = [], layout.sides[1][-1]
         for length in lengths:
@@ -179,24 +188,26 @@ def between(
         return layout, runs
 
     axes: Side = tuple((axis,) if length > 1 else () for axis, length in enumerate(source))
-    layout = Layout((axes, (tuple(f for axis in reading.source for f in axes[axis]),)), source)
-    if shuffle is not None:
-        outer, remainder = divmod(total, math.prod(shuffle))
-        if remainder or (dealt := deal(layout, (outer, *shuffle))) is None:
+    layout = Rearrangement(
+        (axes, (tuple(f for axis in orders.source for f in axes[axis]),)), source
+    )
+    if interleave is not None:
+        outer, remainder = divmod(total, math.prod(interleave))
+        if remainder or (dealt := deal(layout, (outer, *interleave))) is None:
             return None
         layout, (first, a, b, last) = dealt
         layout = layout.with_side(1, (first + b + a + last,))
-    if (dealt := deal(layout, theirs)) is None:
+    if (dealt := deal(layout, of_target)) is None:
         return None
     layout, runs = dealt
-    return layout.with_side(1, tuple(runs[reading.target.index(k)] for k in range(len(target))))
+    return layout.with_side(1, tuple(runs[orders.target.index(k)] for k in range(len(target))))
 
 
 @functools.lru_cache(maxsize=8192)
-def readings(source: Shape, target: Shape, usual: Reading) -> tuple[Reading, ...]:
-    """Every reading that fits and gives a result of its own, the nearest to `usual` first."""
+def fitting_orders(source: Shape, target: Shape, usual: AxisOrders) -> tuple[AxisOrders, ...]:
+    """Every order that fits and gives a result of its own, the nearest to `usual` first."""
 
-    def orders(shape: Shape, order: Order) -> list[tuple[int, Order]]:
+    def permuted(shape: Shape, order: Order) -> list[tuple[int, Order]]:
         if len(shape) > _MAX_RANK:
             return [(0, order)]
         places = itertools.permutations(range(len(shape)))
@@ -204,15 +215,15 @@ def readings(source: Shape, target: Shape, usual: Reading) -> tuple[Reading, ...
 
     # The shape with more axes is the one to reorder. A matrix may be transposed as well.
     is_finer = sum(n > 1 for n in source) >= sum(n > 1 for n in target)
-    ours, theirs = orders(source, usual.source), orders(target, usual.target)
+    of_source, of_target = permuted(source, usual.source), permuted(target, usual.target)
     if is_finer and len(target) > 2:
-        theirs = theirs[:1]
+        of_target = of_target[:1]
     elif not is_finer and len(source) > 2:
-        ours = ours[:1]
-    found: dict[object, Reading] = {}
-    for _, reading in sorted((a + b, Reading(s, t)) for a, s in ours for b, t in theirs):
-        if layout := between(source, target, reading):
-            found.setdefault(_effect(layout), reading)
+        of_source = of_source[:1]
+    found: dict[object, AxisOrders] = {}
+    for _, orders in sorted((a + b, AxisOrders(s, t)) for a, s in of_source for b, t in of_target):
+        if layout := between(source, target, orders):
+            found.setdefault(_effect(layout), orders)
     return tuple(found.values())
 
 
@@ -220,7 +231,7 @@ def _inversions(order: Order) -> int:
     return sum(a > b for a, b in itertools.combinations(order, 2))
 
 
-def _effect(layout: Layout) -> object:
+def _effect(layout: Rearrangement) -> object:
     """The length and the source's stride of each of the target's factors."""
     left, right = (
         [f for axis in side for f in axis if layout.sizes[f] > 1] for side in layout.sides
@@ -232,7 +243,7 @@ def _effect(layout: Layout) -> object:
 
 
 @functools.lru_cache(maxsize=8192)
-def pattern(layout: Layout) -> tuple[str, tuple[tuple[str, int], ...], str]:
+def pattern(layout: Rearrangement) -> tuple[str, tuple[tuple[str, int], ...], str]:
     """A rule's `rearrange`, `axes` and `take` for this layout. Each may be empty."""
     left, right = layout.sides
     labels = dict(layout.labels)

@@ -11,59 +11,63 @@ import numpy as np
 
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference import layouts
-from treekit.checkpoint.inference.layers import Form, Layer, Segments
-from treekit.checkpoint.inference.layouts import Reading
+from treekit.checkpoint.inference.layers import Layer, LayerShape, Segments
+from treekit.checkpoint.inference.layouts import AxisOrders
 from treekit.checkpoint.inference.words import PLACES, Words, words
 
 Pair = tuple[Layer, Layer]
-Landmarks = tuple[dict[Segments, set[int]], dict[Segments, set[int]]]
+PairsByModule = tuple[dict[Segments, set[int]], dict[Segments, set[int]]]
 Key = TypeVar("Key", bound=Hashable)
 IMPOSSIBLE = 1e6
-_MAX_ONE_BY_ONE = 1200  # Past this, whole families are paired first.
+_MAX_ONE_BY_ONE = 1200  # Past this, whole repeat groups are paired first.
 _UNUSUAL = 1.5
 
 
 @functools.lru_cache(maxsize=8192)
-def usual_reading(source: Form, target: Form) -> Reading:
+def usual_orders(source: LayerShape, target: LayerShape) -> AxisOrders:
     if source.is_bare and target.is_bare and source.shape == target.shape:
         return layouts.in_place(source.shape, target.shape)
     first, second = (layouts.usual_order(len(x.shape), x.outputs_first) for x in (source, target))
-    return Reading(first, second)
+    return AxisOrders(first, second)
 
 
 @functools.lru_cache(maxsize=8192)
-def misfit(source: Form, target: Form) -> float:
+def shape_cost(source: LayerShape, target: LayerShape) -> float:
     """0 for layers that fit as their frameworks' conventions say, with the same tensors."""
-    usual = usual_reading(source, target)
+    usual = usual_orders(source, target)
     is_same_role = source.sizes[0][0] == target.sizes[0][0]
     if not (is_same_role or source.is_bare or target.is_bare):
         return IMPOSSIBLE
-    ours, theirs = dict(source.sizes), dict(target.sizes)
-    cost = 0.3 * len(ours.keys() ^ theirs.keys())
-    cost += 2 * any(ours[role] != theirs[role] for role in ours.keys() & theirs.keys())
+    of_source, of_target = dict(source.sizes), dict(target.sizes)
+    cost = 0.3 * len(of_source.keys() ^ of_target.keys())
+    cost += 2 * any(
+        of_source[role] != of_target[role] for role in of_source.keys() & of_target.keys()
+    )
     if layouts.between(source.shape, target.shape, usual) is None:
-        cost += _UNUSUAL if layouts.readings(source.shape, target.shape, usual) else IMPOSSIBLE
+        cost += (
+            _UNUSUAL if layouts.fitting_orders(source.shape, target.shape, usual) else IMPOSSIBLE
+        )
     is_vector = [sum(length > 1 for length in x.shape) <= 1 for x in (source, target)]
     return cost + 2 * _UNUSUAL * (is_vector[0] != is_vector[1])
 
 
 def evidence(layer: Layer) -> Words:
     """The words that can be trusted to mean the same in another model."""
-    return _evidence(layer.family, layer.words, layer.rank <= 1)
+    return _evidence(layer.repeat_group, layer.words, layer.rank <= 1)
 
 
 @functools.lru_cache(maxsize=8192)
-def _evidence(family: Segments, found: Words, is_vector: bool) -> Words:
-    tail = ".".join(family[-2:]).lower()
+def _evidence(group: Segments, found: Words, is_vector: bool) -> Words:
+    tail = ".".join(group[-2:]).lower()
     # Numbers may count from 0 or 1, so an ending that has one says nothing.
     ending = set() if any(char.isdigit() for char in tail) else {f"…{tail}"}
-    ending |= {f"={family[-1]}"} if is_vector and ending and words(*family[-1:]) else set()
+    ending |= {f"={group[-1]}"} if is_vector and ending and words(*group[-1:]) else set()
     return (found - PLACES if is_vector else found - {"in"}) | ending
 
 
 def _hints(layer: Layer) -> Words:
     own = {f"own {word}" for word in layer.own_words | layer.guessed}
-    place = "repeated" if "#" in "".join(layer.skeleton[:-1]) else "single"
+    place = "repeated" if "#" in "".join(layer.path_pattern[:-1]) else "single"
     return (layer.words & PLACES) | layer.guessed | own | {place, f"table: {layer.is_table}"}
 
 
@@ -82,25 +86,28 @@ def pair(
     source: Sequence[Layer],
     target: Sequence[Layer],
     key: Callable[[int, Layer], Hashable] = lambda side, layer: None,
+    certain: Sequence[Pair] = (),
 ) -> list[Pair]:
     """The likeliest pairs, among layers that have one size and one `key`."""
     groups = list(classes(source, target, key))
-    landmarks = _landmarks([found for group in groups for found in _certain(*group)])
-    return [found for group in groups for found in _pair_class(*group, landmarks)]
+    near = _certain_pairs_by_module([*certain, *(x for group in groups for x in _certain(*group))])
+    return [found for group in groups for found in _pair_class(*group, near)]
 
 
 def _certain(source: list[Layer], target: list[Layer]) -> list[Pair]:
     """The layers that fit each other and nothing else."""
     if len(source) + len(target) > _MAX_ONE_BY_ONE:
         return []
-    fits = _table([[layer.form for layer in layers] for layers in (source, target)], misfit) < 1
+    fits = (
+        _table([[layer.shapes for layer in layers] for layers in (source, target)], shape_cost) < 1
+    )
     fits &= np.outer(fits.sum(1) == 1, fits.sum(0) == 1)
     return [(source[row], target[column]) for row, column in np.argwhere(fits)]
 
 
-def _landmarks(certain: Sequence[Pair]) -> Landmarks:
+def _certain_pairs_by_module(certain: Sequence[Pair]) -> PairsByModule:
     """Which of these pairs each module of each model has a layer of."""
-    found: Landmarks = ({}, {})
+    found: PairsByModule = ({}, {})
     for number, both in enumerate(certain):
         for modules, layer in zip(found, both):
             for end in range(1, len(layer.path)):
@@ -108,29 +115,31 @@ def _landmarks(certain: Sequence[Pair]) -> Landmarks:
     return found
 
 
-def _are_neighbours(layers: list[list[Layer]], landmarks: Landmarks) -> HostArray:
-    """Whether each two layers' nearest landmarks have one in common."""
+def _are_neighbours(layers: list[list[Layer]], certain: PairsByModule) -> HostArray:
+    """Whether each two layers' nearest certain pairs have one in common."""
     nearest = [
         [next((x.path[:k] for k in range(len(x.path), 0, -1) if x.path[:k] in on), ()) for x in xs]
-        for xs, on in zip(layers, landmarks)
+        for xs, on in zip(layers, certain)
     ]
-    ours, theirs = landmarks
-    return _table(nearest, lambda a, b: bool(a and b) and not ours[a].isdisjoint(theirs[b]))
+    of_source, of_target = certain
+    return _table(nearest, lambda a, b: bool(a and b) and not of_source[a].isdisjoint(of_target[b]))
 
 
-def _pair_class(source: list[Layer], target: list[Layer], landmarks: Landmarks) -> list[Pair]:
+def _pair_class(source: list[Layer], target: list[Layer], certain: PairsByModule) -> list[Pair]:
     pairs: list[Pair] = []
-    for unit in (_alone, _by_family, _by_path, _alone):
-        ours, theirs = unit(source), unit(target)
+    for unit in (_alone, _by_repeat_group, _by_path, _alone):
+        of_source, of_target = unit(source), unit(target)
         if unit is _by_path:
-            pairs += [(ours[k][0], theirs[k][0]) for k in ours if k in theirs]
-        elif ours and theirs and max(len(ours), len(theirs)) <= _MAX_ONE_BY_ONE:
-            pairs += _assign(list(ours.values()), list(theirs.values()), landmarks)
+            pairs += [(of_source[k][0], of_target[k][0]) for k in of_source if k in of_target]
+        elif of_source and of_target and max(len(of_source), len(of_target)) <= _MAX_ONE_BY_ONE:
+            pairs += _assign(list(of_source.values()), list(of_target.values()), certain)
             if unit is _alone:
                 return pairs
         taken = {layer for found in pairs for layer in found}
         source, target = ([x for x in layers if x not in taken] for layers in (source, target))
-    return pairs + [(s, t) for s, t in zip(source, target) if misfit(s.form, t.form) < IMPOSSIBLE]
+    return pairs + [
+        (s, t) for s, t in zip(source, target) if shape_cost(s.shapes, t.shapes) < IMPOSSIBLE
+    ]
 
 
 def _grouped(
@@ -143,20 +152,20 @@ def _grouped(
 
 
 _alone = functools.partial(_grouped, key=id)
-_by_family = functools.partial(_grouped, key=lambda layer: (layer.family, layer.form))
-_by_path = functools.partial(_grouped, key=lambda layer: (layer.path, layer.form))
+_by_repeat_group = functools.partial(_grouped, key=lambda layer: (layer.repeat_group, layer.shapes))
+_by_path = functools.partial(_grouped, key=lambda layer: (layer.path, layer.shapes))
 
 
 def _assign(
-    source: list[list[Layer]], target: list[list[Layer]], landmarks: Landmarks
+    source: list[list[Layer]], target: list[list[Layer]], certain: PairsByModule
 ) -> list[Pair]:
-    """Each unit is a layer, or a family whose members are paired in order."""
+    """Each unit is a layer, or a repeat group whose members are paired in order."""
     from scipy.optimize import linear_sum_assignment  # Slow to import.
 
     firsts = [[unit[0] for unit in units] for units in (source, target)]
-    cost = _table([[layer.form for layer in layers] for layers in firsts], misfit)
+    cost = _table([[layer.shapes for layer in layers] for layers in firsts], shape_cost)
     cost -= _overlap(firsts, evidence) + 0.15 * _overlap(firsts, _hints)
-    cost -= 0.4 * _are_neighbours(firsts, landmarks)
+    cost -= 0.4 * _are_neighbours(firsts, certain)
 
     # Layers that are in as many blocks as each other are likelier to be partners.
     cost -= 0.8 * np.equal.outer(*map(_repeats, firsts))
@@ -173,12 +182,14 @@ def _assign(
 
 
 def _repeats(layers: Sequence[Layer]) -> list[int]:
-    parents = {(layer.skeleton, layer.path[:-1]) for layer in layers}
-    blocks = collections.Counter(skeleton for skeleton, _ in parents)
-    members = collections.Counter(layer.skeleton for layer in layers)
+    parents = {(layer.path_pattern, layer.path[:-1]) for layer in layers}
+    blocks = collections.Counter(path_pattern for path_pattern, _ in parents)
+    members = collections.Counter(layer.path_pattern for layer in layers)
     # A run of numbered layers is another thing than a layer in each of as many blocks.
-    runs = {skeleton: -count if count > 1 else 1 for skeleton, count in members.items()}
-    return [(blocks if "#" in "".join(x.skeleton[:-1]) else runs)[x.skeleton] for x in layers]
+    runs = {path_pattern: -count if count > 1 else 1 for path_pattern, count in members.items()}
+    return [
+        (blocks if "#" in "".join(x.path_pattern[:-1]) else runs)[x.path_pattern] for x in layers
+    ]
 
 
 def _table(sides: list[list[Key]], value: Callable[[Key, Key], float]) -> HostArray:
@@ -194,9 +205,9 @@ def _overlap(layers: list[list[Layer]], tokens: Callable[[Layer], Words]) -> Hos
     sets = [[tokens(layer) for layer in side] for side in layers]
     common = sorted(frozenset().union(*sets[0]) & frozenset().union(*sets[1]))
     columns = {word: column for column, word in enumerate(common)}
-    ours, theirs = (np.zeros((len(side), len(common))) for side in sets)
-    for has, side in zip((ours, theirs), sets):
+    of_source, of_target = (np.zeros((len(side), len(common))) for side in sets)
+    for has, side in zip((of_source, of_target), sets):
         for row, found in enumerate(side):
             has[row, [columns[word] for word in found if word in columns]] = 1
     lengths = [list(map(len, side)) for side in sets]
-    return np.asarray(ours @ theirs.T - 0.05 * np.add.outer(*lengths))
+    return np.asarray(of_source @ of_target.T - 0.05 * np.add.outer(*lengths))

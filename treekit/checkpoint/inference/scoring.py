@@ -6,7 +6,7 @@ import collections
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,100 +17,16 @@ from treekit._core.dtypes import HostArray
 from treekit._core.errors import tree_error
 from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
-from treekit.checkpoint.inference.draft import Choices, Draft, Link, Question, tensor_names
+from treekit.checkpoint.inference.draft import Choices, Draft, Question, SlicePair, tensor_names
 from treekit.checkpoint.inference.layers import Segments
-from treekit.checkpoint.inference.models import Model
+from treekit.checkpoint.inference.layouts import TARGET
+from treekit.checkpoint.inference.models import Hints
 from treekit.checkpoint.inference.pairing import Pair
+from treekit.checkpoint.model.entry import Entry
 from treekit.checkpoint.reading.load import load
 
 _PROBES = 4
 Score = Callable[[Any], Any]
-
-
-class Trials:
-    """Holds the source's tensors, and the latest value of each of the target's."""
-
-    def __init__(
-        self, draft: Draft, questions: Sequence[Question], source: Model, like: object, score: Score
-    ) -> None:
-        self._draft, self._questions = draft, questions
-        self._source, self._like, self._score = source, like, score
-        leaves, structure = flatten(like, "auto")
-        self._own = {n: x for n, x in zip(structure.names(), leaves) if n in draft.tensors[1]}
-        self._arrays: dict[str, HostArray] = {}
-        self._latest: dict[str, tuple[list[Link], object]] = {}
-        self._families: dict[Segments, list[Pair]] = collections.defaultdict(list)
-        for pair in draft.pairs:
-            if pair[1].rank and not pair[1].buffer:
-                self._families[pair[1].family].append(pair)
-
-    def families(self, names: Iterable[str]) -> list[Segments]:
-        """Those of the target's families of layers that have one of these tensors."""
-        wanted = set(names)
-        return [
-            family
-            for family, pairs in self._families.items()
-            if not wanted.isdisjoint(tensor_names(target for _, target in pairs))
-        ]
-
-    def probes(self) -> list[Segments]:
-        """Families to scramble, to see what a fault scores. A query's faults show the least."""
-
-        def place(family: Segments) -> tuple[bool, bool]:
-            source, target = self._families[family][0]
-            return target.rank < 2, not (source.words | target.words) & {"q", "qkv"}
-
-        return sorted(self._families, key=place)[:_PROBES]
-
-    def score(self, answers: Sequence[int], scrambled: Segments | None = None) -> float:
-        leaves = self._leaves(self._draft.answered(self._questions, answers))
-        pieces = [] if scrambled is None else [t.main for _, t in self._families[scrambled]]
-        pieces = [piece for piece in pieces if piece.name in self._latest]
-        changed = {name: np.array(leaves[name]) for name in {piece.name for piece in pieces}}
-        for piece in pieces:
-            view = piece.view(changed[piece.name])
-            view[...] = np.flip(view).copy()
-        return self._scored(leaves | changed)
-
-    def _leaves(self, choices: Choices) -> dict[str, object]:
-        by_target = collections.defaultdict(list)
-        for link in self._draft.links(choices):
-            by_target[link.target.name].append(link)
-        for name, links in by_target.items():
-            if name not in self._latest or self._latest[name][0] != links:
-                self._latest[name] = (links, self._built(name, links))
-        return {
-            name: self._latest[name][1] if name in by_target else _stand_in(leaf)
-            for name, leaf in self._own.items()
-        }
-
-    def _built(self, name: str, links: Sequence[Link]) -> object:
-        first = self._source.entries[links[0].source.name]
-        if first.form != "array":
-            return first
-        result = np.empty(self._draft.tensors[1][name].shape, first.data.dtype)
-        for source, target, layout in links:
-            if source.name not in self._arrays:
-                self._arrays[source.name] = self._source.entries[source.name].data.read()
-            view = target.view(result)
-            view[...] = layout.view(source.view(self._arrays[source.name])).reshape(view.shape)
-        return result
-
-    def _scored(self, leaves: dict[str, object]) -> float:
-        value = self._score(load(leaves, self._like, cast=True))
-        try:
-            number = float(value)
-        except (TypeError, ValueError):
-            cause = f"score returned {show_value(value)}, which is not one number."
-            raise tree_error(None, cause, "Return a distance, such as abs(a - b).max().") from None
-        return math.inf if math.isnan(number) else number
-
-
-def _stand_in(leaf: object) -> object:
-    """What the score sees where the source has nothing: the target's own leaf, or zeros."""
-    return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
-
-
 BUDGET = 200  # Calls of the score,
 _CHECKS = 20  # of which this many are kept for scrambled ports.
 _CLEARLY = 10  # A wrong port must score this many times worse to count as worse.
@@ -130,22 +46,22 @@ def search(questions: Sequence[Question], trials: Trials) -> Outcome:
     scores = _explore(questions, trials)
     best = _best(scores)
     low = scores[best]
-    scrambled = {family: trials.score(best, family) for family in trials.probes()}
+    scrambled = {group: trials.score(best, group) for group in trials.probes()}
     worse = [score for score in scrambled.values() if score != low]
     if not (worse and all(_is_clearly_below(low, score) for score in worse)):
         return Outcome(best, low, True, set())
 
     def is_seen(question: Question) -> bool:
         """Whether a fault in each of its layers would show. If so, the low score proves them."""
-        families = trials.families(question.names)
-        if len(scores) + len(scrambled.keys() | families) > BUDGET:
+        groups = trials.repeat_groups(question.names)
+        if len(scores) + len(scrambled.keys() | groups) > BUDGET:
             return False
-        for family in families:
-            if family not in scrambled:
-                scrambled[family] = trials.score(best, family)
-            if not _is_clearly_below(low, scrambled[family]):
+        for group in groups:
+            if group not in scrambled:
+                scrambled[group] = trials.score(best, group)
+            if not _is_clearly_below(low, scrambled[group]):
                 return False
-        return bool(families)
+        return bool(groups)
 
     def is_settled(number: int) -> bool:
         others = [each for each in _neighbours(best, counts, number) if each != best]
@@ -227,3 +143,97 @@ def _likeliest_first(centre: Answers, counts: Sequence[int]) -> Iterator[Answers
             if ranks[number] + 1 < counts[number]:
                 after = (*ranks[:number], ranks[number] + 1, *ranks[number + 1 :])
                 heapq.heappush(heap, (_unlikelihood(after), after, number))
+
+
+class Trials:
+    """Builds and scores each port. It holds the source's tensors, and the target's latest."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        questions: Sequence[Question],
+        hints: Hints,
+        source: Mapping[str, Entry],
+        placed: Mapping[str, Entry],
+        like: object,
+        score: Score,
+    ) -> None:
+        self._draft, self._questions, self._hints = draft, questions, hints
+        self._source, self._like, self._score = source, like, score
+        leaves, structure = flatten(like, "auto")
+        self._own = {
+            n: x
+            for n, x in zip(structure.names(), leaves)
+            if n in draft.tensors[TARGET] or n in placed
+        }
+        self._placed = {name: entry.read() for name, entry in placed.items()}
+        self._arrays: dict[str, HostArray] = {}
+        self._latest: dict[str, tuple[list[SlicePair], object]] = {}
+        self._repeat_groups: dict[Segments, list[Pair]] = collections.defaultdict(list)
+        for pair in draft.pairs:
+            if pair[1].rank and not pair[1].buffer:
+                self._repeat_groups[pair[1].repeat_group].append(pair)
+
+    def repeat_groups(self, names: Iterable[str]) -> list[Segments]:
+        """Those of the target's repeat groups that have one of these tensors."""
+        wanted = set(names)
+        return [
+            group
+            for group, pairs in self._repeat_groups.items()
+            if not wanted.isdisjoint(tensor_names(target for _, target in pairs))
+        ]
+
+    def probes(self) -> list[Segments]:
+        """Layers to scramble, to see what a fault scores. A query's faults show the least."""
+
+        def place(group: Segments) -> tuple[bool, bool]:
+            source, target = self._repeat_groups[group][0]
+            return target.rank < 2, not (source.words | target.words) & {"q", "qkv"}
+
+        return sorted(self._repeat_groups, key=place)[:_PROBES]
+
+    def score(self, answers: Sequence[int], scrambled: Segments | None = None) -> float:
+        leaves = self._leaves(self._draft.answered(self._questions, answers))
+        pieces = [] if scrambled is None else [t.main for _, t in self._repeat_groups[scrambled]]
+        pieces = [x for x in pieces if x.name in self._latest or x.name in self._placed]
+        changed = {name: np.array(leaves[name]) for name in {piece.name for piece in pieces}}
+        for piece in pieces:
+            view = piece.view(changed[piece.name])
+            view[...] = np.flip(view).copy()
+        return self._scored(leaves | changed)
+
+    def _leaves(self, choices: Choices) -> dict[str, object]:
+        by_target = collections.defaultdict(list)
+        for link in self._hints.still_needed(self._draft.links(choices)):
+            by_target[link.target.name].append(link)
+        for name, links in by_target.items():
+            if name not in self._latest or self._latest[name][0] != links:
+                self._latest[name] = (links, self._built(name, links))
+        made = self._placed | {name: self._latest[name][1] for name in by_target}
+        return {n: made[n] if n in made else _stand_in(leaf) for n, leaf in self._own.items()}
+
+    def _built(self, name: str, links: Sequence[SlicePair]) -> object:
+        first = self._source[links[0].source.name]
+        if first.form != "array":
+            return first
+        result = np.empty(self._draft.tensors[TARGET][name].shape, first.data.dtype)
+        for source, target, layout in links:
+            if source.name not in self._arrays:
+                self._arrays[source.name] = self._source[source.name].data.read()
+            view = target.view(result)
+            view[...] = layout.view(source.view(self._arrays[source.name])).reshape(view.shape)
+        return result
+
+    def _scored(self, leaves: dict[str, object]) -> float:
+        value = self._score(load(leaves, self._like, cast=True))
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            cause = f"score returned {show_value(value)}, which is not one number."
+            raise tree_error(None, cause, "Return a distance, such as abs(a - b).max().") from None
+        return math.inf if math.isnan(number) else number
+
+
+def _stand_in(leaf: object) -> object:
+    """What the score sees where the source has nothing: the target's own leaf, or zeros."""
+    return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -81,7 +81,7 @@ def _subtrees(layers: Sequence[Layer], taken: Stacks) -> Iterator[list[Layer]]:
         for layer in layers:
             if len(layer.path) >= depth and layer not in taken and not layer.buffer:
                 is_own = len(layer.path) == depth
-                groups[layer.family if is_own else layer.skeleton[:depth]].append(layer)
+                groups[layer.repeat_group if is_own else layer.path_pattern[:depth]].append(layer)
         for group in groups.values():
             yield group
             # In a short list, such as a `Sequential`, only some of the items may be stacks.
@@ -89,7 +89,7 @@ def _subtrees(layers: Sequence[Layer], taken: Stacks) -> Iterator[list[Layer]]:
             for layer in group if group[0] not in taken else ():
                 items[layer.path[:depth]].append(layer)
             if 1 < len(items) <= _MAX_ITEMS:
-                yield from (x for x in items.values() if len({y.family for y in x}) > 1)
+                yield from (x for x in items.values() if len({y.repeat_group for y in x}) > 1)
 
 
 def _plainly_stacked(layers: Sequence[Layer]) -> Stacks:
@@ -104,31 +104,31 @@ def _plainly_stacked(layers: Sequence[Layer]) -> Stacks:
     return stacks
 
 
-def _stacked(layers: Sequence[Layer], theirs: Sizes) -> Stacks:
+def _stacked(layers: Sequence[Layer], foreign: Sizes) -> Stacks:
     """The subtrees whose layers, once apart, have more partners of their size."""
     stacks: Stacks = {}
-    ours = _sizes(layers)
-    for group in _subtrees(layers, stacks) if theirs - ours else ():
+    own = _sizes(layers)
+    for group in _subtrees(layers, stacks) if foreign - own else ():
         whole = _sizes(group)
         for axis in (0, 1):
             if count := length(group, axis):
                 apart = Sizes({size // count: n * count for size, n in whole.items()})
-                gain = ((ours - whole + apart) & theirs).total() - (ours & theirs).total()
+                gain = ((own - whole + apart) & foreign).total() - (own & foreign).total()
                 # Layers that share an axis are a hint already. One alone needs every partner.
-                is_alone = len({layer.family for layer in group}) == 1
-                spare = theirs - (ours - whole)
+                is_alone = len({layer.repeat_group for layer in group}) == 1
+                spare = foreign - (own - whole)
                 is_better = gain > 0 and (apart <= spare if is_alone else 4 * gain >= apart.total())
                 # A norm with two axes is a stack, even if whole it has a partner by chance.
                 has_norm = not is_alone and any(x.is_norm and x.rank == 2 for x in group)
-                if is_better or (has_norm and 2 * (apart & theirs).total() > apart.total()):
-                    ours = ours - whole + apart
+                if is_better or (has_norm and 2 * (apart & foreign).total() > apart.total()):
+                    own = own - whole + apart
                     stacks |= dict.fromkeys(group, axis)
                     break
     # A fused layer has no partner of its size either way, so it follows its siblings.
-    beside = {x.skeleton[:-1]: (axis, x.main.shape[axis]) for x, axis in stacks.items()}
+    beside = {x.path_pattern[:-1]: (axis, x.main.shape[axis]) for x, axis in stacks.items()}
     for layer in layers if stacks else ():
-        axis, count = beside.get(layer.skeleton[:-1], (0, -1))
-        is_spare = layer not in stacks and ours[layer.main.size] > theirs[layer.main.size]
+        axis, count = beside.get(layer.path_pattern[:-1], (0, -1))
+        is_spare = layer not in stacks and own[layer.main.size] > foreign[layer.main.size]
         if is_spare and layer.rank > 2 and length([layer], axis) == count:
             stacks[layer] = axis
     return stacks

@@ -15,9 +15,16 @@ from treekit._core.casts import cast
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference import layouts, pairing, stacks
 from treekit.checkpoint.inference.draft import Choices, Draft, layout_of, shared_roles
-from treekit.checkpoint.inference.fused import cut_up, divisors
+from treekit.checkpoint.inference.fused import divisors, split_fused
 from treekit.checkpoint.inference.layers import Layer
-from treekit.checkpoint.inference.layouts import Layout, Piece, Reading, Shuffle
+from treekit.checkpoint.inference.layouts import (
+    SOURCE,
+    TARGET,
+    AxisOrders,
+    Interleave,
+    Rearrangement,
+    TensorSlice,
+)
 from treekit.checkpoint.inference.models import Model
 from treekit.checkpoint.model.entry import Entry
 
@@ -43,7 +50,7 @@ class Values:
         self._dtype = next((dtype for dtype in narrow if dtype in present), np.dtype(np.float32))
         self._models = (source, target)
         self._read = [functools.lru_cache(2)(functools.partial(self._bits, k)) for k in (0, 1)]
-        self._fingerprints: dict[tuple[int, Piece], Fingerprint] = {}
+        self._fingerprints: dict[tuple[int, TensorSlice], Fingerprint] = {}
 
     def _bits(self, side: int, name: str) -> HostArray:
         array = self._models[side][name].data.read()
@@ -54,7 +61,7 @@ class Values:
         names = [piece.name for piece in layer.tensors.values()]
         return not layer.buffer and all(name in self._models[side] for name in names)
 
-    def fingerprint(self, side: int, piece: Piece) -> Fingerprint:
+    def fingerprint(self, side: int, piece: TensorSlice) -> Fingerprint:
         if (side, piece) not in self._fingerprints:
             bits = piece.view(self._read[side](piece.name))
             total = squares = 0
@@ -85,14 +92,14 @@ class Values:
         found = [self.fingerprint(side, piece) for piece in pieces]
         return next((each for each in found if each.is_varied), found[0])
 
-    def agree(self, source: Piece, target: Piece, layout: Layout | None) -> bool:
-        if layout is None or self.fingerprint(0, source) != self.fingerprint(1, target):
+    def agree(self, source: TensorSlice, target: TensorSlice, layout: Rearrangement | None) -> bool:
+        if layout is None or self.fingerprint(SOURCE, source) != self.fingerprint(TARGET, target):
             return False
-        ours = layout.view(source.view(self._read[0](source.name)))
-        theirs = target.view(self._read[1](target.name))
-        spread = np.linspace(0, ours.size - 1, min(ours.size, _SAMPLES)).astype(int)
-        is_likely = np.array_equal(ours.flat[spread], theirs.flat[spread])
-        return is_likely and np.array_equal(ours, theirs.reshape(ours.shape))
+        of_source = layout.view(source.view(self._read[SOURCE](source.name)))
+        of_target = target.view(self._read[TARGET](target.name))
+        spread = np.linspace(0, of_source.size - 1, min(of_source.size, _SAMPLES)).astype(int)
+        is_likely = np.array_equal(of_source.flat[spread], of_target.flat[spread])
+        return is_likely and np.array_equal(of_source, of_target.reshape(of_source.shape))
 
 
 def draft_by_values(source: Model, target: Model) -> Draft | None:
@@ -101,10 +108,10 @@ def draft_by_values(source: Model, target: Model) -> Draft | None:
         return None
     values = Values(source.weights, target.weights)
     draft = Draft(source.tensors, target.tensors)
-    theirs = values.varied(1, draft.layers[1])
-    ours = values.varied(0, draft.layers[0]) if theirs else {}
-    found = {name for fingerprint, name in theirs.items() if fingerprint in ours}
-    if not found or len(found) < _LEAST_SHARE * len(set(theirs.values())):
+    of_target = values.varied(TARGET, draft.layers[TARGET])
+    of_source = values.varied(SOURCE, draft.layers[SOURCE]) if of_target else {}
+    found = {name for fingerprint, name in of_target.items() if fingerprint in of_source}
+    if not found or len(found) < _LEAST_SHARE * len(set(of_target.values())):
         return None
     _fill(draft, values)
     if left := _unproven(draft, values):  # The shapes may have misled it about what is stacked.
@@ -117,10 +124,10 @@ def draft_by_values(source: Model, target: Model) -> Draft | None:
 def _unproven(draft: Draft, values: Values) -> int:
     """How many of the target's varied numbers have not been found."""
     proven = {piece for layer in draft.proven for piece in layer.tensors.values()}
-    pieces = {p for x in draft.layers[1] if values.has(1, x) for p in x.tensors.values()}
+    pieces = {p for x in draft.layers[TARGET] if values.has(TARGET, x) for p in x.tensors.values()}
     cut = {piece.name for piece in proven if piece.cut}
     left = (p for p in pieces - proven if p.name not in cut)
-    return sum(piece.size for piece in left if values.fingerprint(1, piece).is_varied)
+    return sum(piece.size for piece in left if values.fingerprint(TARGET, piece).is_varied)
 
 
 def _unstack(values: Values, *models: list[Layer]) -> None:
@@ -141,16 +148,16 @@ def _unstack(values: Values, *models: list[Layer]) -> None:
 
 def _fill(draft: Draft, values: Values) -> None:
     _pair(draft, values, draft.layers)
-    loose = draft.loosen()
+    loose = draft.unpaired_tensors()
     _pair(draft, values, loose)
 
     # What is left is a copy of a tensor that has a partner, or else it differs.
-    originals = {values.key(0, s): s for s, t in draft.pairs if t in draft.proven}
+    originals = {values.key(SOURCE, s): s for s, t in draft.pairs if t in draft.proven}
     for layer in _unpaired(draft, loose)[1]:
-        source = originals.get(values.key(1, layer))
+        source = originals.get(values.key(TARGET, layer))
         if source and not (source.main.cut or source.main.axes):
             _prove(draft, values, source, layer, [])
-    draft.proven |= {layer for layer in loose[0] if values.key(0, layer) in originals}
+    draft.proven |= {layer for layer in loose[SOURCE] if values.key(SOURCE, layer) in originals}
     draft.pair_the_rest(*_unpaired(draft, loose))
 
 
@@ -161,7 +168,7 @@ def _unpaired(draft: Draft, models: Sequence[list[Layer]]) -> list[list[Layer]]:
 
 def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
     known = [values.varied(side, layers) for side, layers in enumerate(models)]
-    strangers = [
+    unmatched = [
         [
             x
             for x in layers
@@ -169,18 +176,18 @@ def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
         ]
         for side, layers in enumerate(models)
     ]
-    fusions = cut_up(
-        strangers, lambda side, piece: values.fingerprint(side, piece) in known[1 - side]
+    fused_layers = split_fused(
+        unmatched, lambda side, piece: values.fingerprint(side, piece) in known[1 - side]
     )
-    parts = {whole: layers for fusion in fusions for whole, layers in fusion.parts.items()}
+    parts = {whole: layers for fused in fused_layers for whole, layers in fused.parts.items()}
     for side, layers in enumerate(models):
         layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
         values.varied(side, layers)
 
-    recent: list[tuple[Reading, Shuffle | None]] = []
-    pairs = pairing.pair(models[0], models[1], values.key)
+    recent: list[tuple[AxisOrders, Interleave | None]] = []
+    pairs = pairing.pair(models[SOURCE], models[TARGET], values.key)
     for source, target in sorted(pairs, key=lambda p: (p[0].main.name, p[1].main.name)):
-        if values.key(1, target) is None:
+        if values.key(TARGET, target) is None:
             draft.add([(source, target)] if target.buffer else [])
         else:
             _prove(draft, values, source, target, recent)
@@ -191,34 +198,38 @@ def _prove(
     values: Values,
     source: Layer,
     target: Layer,
-    recent: list[tuple[Reading, Shuffle | None]],
+    recent: list[tuple[AxisOrders, Interleave | None]],
 ) -> None:
     """Pairs two layers if some layout gives the target's values. `recent` ones are tried early."""
     roles = [(source.tensors[a], target.tensors[b]) for a, b in shared_roles(source, target)]
-    if any(values.fingerprint(0, a) != values.fingerprint(1, b) for a, b in roles):
+    if any(values.fingerprint(SOURCE, a) != values.fingerprint(TARGET, b) for a, b in roles):
         return
-    usual = pairing.usual_reading(source.form, target.form)
-    for reading, shuffle in itertools.chain([(usual, None)], recent, _ways(*roles[0], usual)):
-        choices = Choices({target: source}, {target: reading}, {target: shuffle} if shuffle else {})
+    usual = pairing.usual_orders(source.shapes, target.shapes)
+    for orders, interleave in itertools.chain([(usual, None)], recent, _ways(*roles[0], usual)):
+        choices = Choices(
+            {target: source}, {target: orders}, {target: interleave} if interleave else {}
+        )
         laid = (layout_of(source, target, a, b, choices, a is source.main) for a, b in roles)
         if all(values.agree(*pieces, layout) for pieces, layout in zip(roles, laid)):
-            if (reading, shuffle) not in recent:
-                recent[:] = [(reading, shuffle), *recent[:7]]
+            if (orders, interleave) not in recent:
+                recent[:] = [(orders, interleave), *recent[:7]]
             draft.choices.update(choices)
-            if any(values.fingerprint(1, piece).is_varied for _, piece in roles):
+            if any(values.fingerprint(TARGET, piece).is_varied for _, piece in roles):
                 draft.proven |= {source, target}
             return
 
 
-def _ways(source: Piece, target: Piece, usual: Reading) -> Iterator[tuple[Reading, Shuffle | None]]:
-    """Every order of the axes; then with a reversed window; then with one axis shuffled."""
-    readings = layouts.readings(source.shape, target.shape, usual)
-    yield from ((reading, None) for reading in readings)
-    yield from ((reading._replace(flips=True), None) for reading in readings)
-    for reading in dict.fromkeys([usual, *readings[:2]]):
+def _ways(
+    source: TensorSlice, target: TensorSlice, usual: AxisOrders
+) -> Iterator[tuple[AxisOrders, Interleave | None]]:
+    """Every order of the axes; then with a reversed window; then with one axis interleaved."""
+    fitting_orders = layouts.fitting_orders(source.shape, target.shape, usual)
+    yield from ((orders, None) for orders in fitting_orders)
+    yield from ((orders._replace(flips=True), None) for orders in fitting_orders)
+    for orders in dict.fromkeys([usual, *fitting_orders[:2]]):
         lengths = min(
-            [source.shape[axis] for axis in reading.source],
-            [target.shape[axis] for axis in reading.target],
+            [source.shape[axis] for axis in orders.source],
+            [target.shape[axis] for axis in orders.target],
             key=len,
         )
         for axis in reversed(range(len(lengths))):
@@ -226,4 +237,4 @@ def _ways(source: Piece, target: Piece, usual: Reading) -> Iterator[tuple[Readin
             for a in divisors(lengths[axis])[1:]:
                 for b in divisors(lengths[axis] // a)[1:]:
                     for inner in divisors(lengths[axis] // (a * b)):
-                        yield reading, Shuffle(a, b, inner * after)
+                        yield orders, Interleave(a, b, inner * after)

@@ -7,25 +7,25 @@ import math
 from collections.abc import Iterator, Sequence
 
 from treekit.checkpoint.inference import layouts
-from treekit.checkpoint.inference.doubts.swaps import are_namesakes
+from treekit.checkpoint.inference.doubts.swaps import have_same_path
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
 from treekit.checkpoint.inference.layers import Layer, fan_in, outputs
-from treekit.checkpoint.inference.layouts import Reading
-from treekit.checkpoint.inference.pairing import Pair, usual_reading
+from treekit.checkpoint.inference.layouts import AxisOrders
+from treekit.checkpoint.inference.pairing import Pair, usual_orders
 
 _MAX_OPTIONS = 12
 
 
-def _usual(source: Layer, target: Layer) -> Reading:
-    return usual_reading(source.form, target.form)
+def _usual(source: Layer, target: Layer) -> AxisOrders:
+    return usual_orders(source.shapes, target.shapes)
 
 
-def _fits(source: Layer, target: Layer, reading: Reading) -> bool:
-    return layouts.between(source.main.shape, target.main.shape, reading) is not None
+def _fits(source: Layer, target: Layer, orders: AxisOrders) -> bool:
+    return layouts.between(source.main.shape, target.main.shape, orders) is not None
 
 
-def _readings(source: Layer, target: Layer) -> tuple[Reading, ...]:
-    return layouts.readings(source.main.shape, target.main.shape, _usual(source, target))
+def _fitting_orders(source: Layer, target: Layer) -> tuple[AxisOrders, ...]:
+    return layouts.fitting_orders(source.main.shape, target.main.shape, _usual(source, target))
 
 
 def _is_matrix(source: Layer, target: Layer) -> bool:
@@ -33,12 +33,16 @@ def _is_matrix(source: Layer, target: Layer) -> bool:
     return has_two_axes and min(source.rank, target.rank) > 1
 
 
-def _transposed(source: Layer, target: Layer) -> Reading:
-    ours, theirs, _ = _usual(source, target)
-    return Reading(ours[::-1], theirs) if len(ours) == 2 else Reading(ours, theirs[::-1])
+def _transposed(source: Layer, target: Layer) -> AxisOrders:
+    of_source, of_target, _ = _usual(source, target)
+    return (
+        AxisOrders(of_source[::-1], of_target)
+        if len(of_source) == 2
+        else AxisOrders(of_source, of_target[::-1])
+    )
 
 
-def defy_conventions(pairs: Sequence[Pair]) -> bool:
+def has_unusual_layout(pairs: Sequence[Pair]) -> bool:
     is_unusual = any(_is_matrix(*pair) and not _fits(*pair, _usual(*pair)) for pair in pairs)
     return is_unusual or bool(_crossed(pairs))
 
@@ -48,7 +52,7 @@ def _crossed(pairs: Sequence[Pair]) -> list[Pair]:
     sizes = collections.defaultdict(list)
     for source, target in pairs:
         if _is_matrix(source, target) and not source.is_table:
-            sizes[source.main.size, source.skeleton[:-1]].append((source, target))
+            sizes[source.main.size, source.path_pattern[:-1]].append((source, target))
     return [
         (s1, t1)
         for (s1, t1), (s2, t2) in (twins for twins in sizes.values() if len(twins) == 2)
@@ -58,18 +62,18 @@ def _crossed(pairs: Sequence[Pair]) -> list[Pair]:
     ]
 
 
-def families(pairs: Sequence[Pair]) -> list[list[Pair]]:
+def repeat_groups(pairs: Sequence[Pair]) -> list[list[Pair]]:
     """The pairs that have more than one axis, with the repeats of each together."""
     found = collections.defaultdict(list)
     for pair in pairs:
         if max(layer.rank for layer in pair) > 1:
-            found[tuple((layer.family, layer.form) for layer in pair)].append(pair)
+            found[tuple((layer.repeat_group, layer.shapes) for layer in pair)].append(pair)
     return list(found.values())
 
 
-def questions(families: list[list[Pair]]) -> Iterator[Question]:
-    yield from _squares([family for family in families if not _by_heads(*family[0])])
-    yield from _axes(families)
+def questions(groups: list[list[Pair]]) -> Iterator[Question]:
+    yield from _squares([group for group in groups if not _by_heads(*group[0])])
+    yield from _axes(groups)
 
 
 def _kind(source: Layer, target: Layer) -> object:
@@ -81,44 +85,46 @@ def _kind(source: Layer, target: Layer) -> object:
     return *names, source.is_table or target.is_table
 
 
-def _squares(families: list[list[Pair]]) -> Iterator[Question]:
+def _squares(repeat_groups: list[list[Pair]]) -> Iterator[Question]:
     """A matrix that fits both ways follows those of its kind that fit only one."""
     votes: dict[object, list[bool]] = collections.defaultdict(list)
     squares: dict[object, list[list[Pair]]] = collections.defaultdict(list)
-    for family in families:
-        if _is_matrix(*(pair := family[0])):
+    for repeat_group in repeat_groups:
+        if _is_matrix(*(pair := repeat_group[0])):
             as_usual, transposed = _fits(*pair, _usual(*pair)), _fits(*pair, _transposed(*pair))
             if as_usual and transposed:
-                squares[_kind(*pair)].append(family)
+                squares[_kind(*pair)].append(repeat_group)
             elif as_usual or transposed:
                 votes[_kind(*pair)].append(as_usual)
-    for pair in _crossed([family[0] for family in families]):
+    for pair in _crossed([repeat_group[0] for repeat_group in repeat_groups]):
         votes[_kind(*pair)].append(False)
     for kind, group in squares.items():
-        if unsure := [family for family in group if not _is_sure(*family[0], votes[kind])]:
+        if unsure := [
+            repeat_group for repeat_group in group if not _is_sure(*repeat_group[0], votes[kind])
+        ]:
             yield _transposed_or_not(unsure, 2 * sum(votes[kind]) >= len(votes[kind]))
 
 
-def _transposed_or_not(families: list[list[Pair]], is_usual: bool) -> Question:
+def _transposed_or_not(groups: list[list[Pair]], is_usual: bool) -> Question:
     def turned(chosen: list[list[Pair]]) -> Choices:
-        ways = [(_usual if is_usual != (f in chosen) else _transposed, f) for f in families]
-        return Choices(readings={t: way(s, t) for way, family in ways for s, t in family})
+        ways = [(_usual if is_usual != (f in chosen) else _transposed, f) for f in groups]
+        return Choices(orders={t: way(s, t) for way, group in ways for s, t in group})
 
     options = [Option("as the rules have it", turned([]))]
-    options.append(Option("the other way round", turned(families)))
-    for family in families[: _MAX_OPTIONS if families[1:] else 0]:
-        options.append(Option(f"only {shown(family[0][1])} the other way", turned([family])))
-    names = [target.main.name for family in families for _, target in family]
+    options.append(Option("the other way round", turned(groups)))
+    for group in groups[: _MAX_OPTIONS if groups[1:] else 0]:
+        options.append(Option(f"only {shown(group[0][1])} the other way", turned([group])))
+    names = [target.main.name for group in groups for _, target in group]
     return Question("Are these transposed? They fit either way.", names, options)
 
 
 def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
     if not all(votes):
         return False
-    is_alike = source.leaf == target.leaf and source.form == target.form
+    is_alike = source.leaf == target.leaf and source.shapes == target.shapes
     # One author's `weight` is used as `x @ weight`, and another's as `weight @ x`.
     is_known = bool(source.leaf) and (bool(votes) or source.is_table)
-    if is_alike and (is_known or are_namesakes(source, target)):
+    if is_alike and (is_known or have_same_path(source, target)):
         return source.is_orientation_sure == target.is_orientation_sure
     if source.is_table or target.is_table:
         # Haiku's `embed.w` is a linear layer, whatever it is called.
@@ -126,7 +132,7 @@ def _is_sure(source: Layer, target: Layer, votes: list[bool]) -> bool:
     return bool(votes) and source.is_orientation_sure and target.is_orientation_sure
 
 
-def _by_heads(source: Layer, target: Layer) -> Reading | None:
+def _by_heads(source: Layer, target: Layer) -> AxisOrders | None:
     """Heads split a query's outputs, and the last projection's inputs. None if that is as usual."""
     matrix, split = sorted((source, target), key=lambda layer: len(layer.main.shape))
     if (len(matrix.main.shape), matrix.rank, len(split.main.shape), split.rank) != (2, 2, 3, 3):
@@ -137,32 +143,36 @@ def _by_heads(source: Layer, target: Layer) -> Reading | None:
         return None
     order = tuple(sorted(range(3), key=lambda k: (split.main.shape[k] == whole) == ("out" in own)))
     usual = _usual(source, target)
-    reading = Reading(order, usual.target) if split is source else Reading(usual.source, order)
-    return reading if reading != usual and _fits(source, target, reading) else None
+    orders = AxisOrders(order, usual.target) if split is source else AxisOrders(usual.source, order)
+    return orders if orders != usual and _fits(source, target, orders) else None
 
 
-def _axes(families: list[list[Pair]]) -> Iterator[Question]:
+def _axes(groups: list[list[Pair]]) -> Iterator[Question]:
     """Tensors of more than two axes that no convention covers."""
     found: dict[object, Question] = {}
     # One that shows nothing, since it is square, is taken to be like others of its name.
-    shown_to_be = [family[0] for family in families if is_transposed_convolution(*family[0])]
-    likely = {(source.family, target.family) for source, target in shown_to_be}
-    convolutions = [family[0] for family in families if is_convolution(*family[0])]
+    shown_to_be = [group[0] for group in groups if is_transposed_convolution(*group[0])]
+    likely = {(source.repeat_group, target.repeat_group) for source, target in shown_to_be}
+    convolutions = [group[0] for group in groups if is_convolution(*group[0])]
     squares = {pair for pair in convolutions if _is_square(*pair)}
     plain = {_kind(*p) for p in convolutions if p not in squares and _fits(*p, _usual(*p))}
-    for family in families:
-        source, target = pair = family[0]
+    for group in groups:
+        source, target = pair = group[0]
         is_likely = pair in shown_to_be or (
-            pair in squares and (source.family, target.family) in likely
+            pair in squares and (source.repeat_group, target.repeat_group) in likely
         )
-        is_copy = are_namesakes(*pair) and source.leaf == target.leaf
+        is_copy = have_same_path(*pair) and source.leaf == target.leaf
         is_unprecedented = pair in squares and _kind(*pair) not in plain and not is_copy
         by_heads = _by_heads(source, target)
         if ways := _as_transposed_convolution(source, target, is_likely):
             text = "Are these transposed convolutions? Frameworks lay those out differently."
-        elif _readings(*pair)[1:] and (by_heads or is_unprecedented or not _is_conventional(*pair)):
+        elif _fitting_orders(*pair)[1:] and (
+            by_heads or is_unprecedented or not _is_conventional(*pair)
+        ):
             text = "In what order are the axes of these? Several fit."
-            ways = list(dict.fromkeys(filter(None, (by_heads, *_readings(*pair)))))[:_MAX_OPTIONS]
+            ways = list(dict.fromkeys(filter(None, (by_heads, *_fitting_orders(*pair)))))[
+                :_MAX_OPTIONS
+            ]
         else:
             continue
         laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]
@@ -172,9 +182,9 @@ def _axes(families: list[list[Pair]]) -> Iterator[Question]:
         ]
         question = Question(text, [], [Option(each, Choices()) for each in texts])
         question = found.setdefault((text, *texts), question)
-        question.names.extend(target.main.name for _, target in family)
+        question.names.extend(target.main.name for _, target in group)
         for option, way in zip(question.options, ways):
-            option.choices.readings.update({target: way for _, target in family})
+            option.choices.orders.update({target: way for _, target in group})
     yield from found.values()
 
 
@@ -202,7 +212,7 @@ def is_convolution(source: Layer, target: Layer) -> bool:
     )
 
 
-def _swapped(source: Layer, target: Layer) -> Reading:
+def _swapped(source: Layer, target: Layer) -> AxisOrders:
     """With a convolution's inputs and outputs changing places."""
     usual = _usual(source, target)
     *window, inputs, outputs = usual.target
@@ -227,11 +237,11 @@ def is_transposed_convolution(source: Layer, target: Layer) -> bool:
     return "transpose" in source.words | target.words
 
 
-def _as_transposed_convolution(source: Layer, target: Layer, is_likely: bool) -> list[Reading]:
+def _as_transposed_convolution(source: Layer, target: Layer, is_likely: bool) -> list[AxisOrders]:
     """The ways, likeliest first, if it may be one. Only PyTorch reverses the window."""
     kinds = [(x.leaf, [piece.shape for piece in x.tensors.values()]) for x in (source, target)]
     is_alike = kinds[0] == kinds[1]
-    if not is_convolution(source, target) or (is_alike and are_namesakes(source, target)):
+    if not is_convolution(source, target) or (is_alike and have_same_path(source, target)):
         return []
     usual, swapped = _usual(source, target), _swapped(source, target)
     fitting = [way for way in (swapped, usual) if _fits(source, target, way)]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference.doubts.axes import is_convolution
-from treekit.checkpoint.inference.doubts.swaps import are_namesakes, is_monotonic
+from treekit.checkpoint.inference.doubts.swaps import have_same_path, is_monotonic
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments
 from treekit.checkpoint.inference.pairing import Pair
@@ -29,30 +29,30 @@ class _Labels(NamedTuple):
 
 
 def questions(pairs: Sequence[Pair]) -> Iterator[Question]:
-    families = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for source, target in pairs:
-        families[source.family, target.family].append((source, target))
+        groups[source.repeat_group, target.repeat_group].append((source, target))
     in_order = []
-    for family in families.values():
-        if _is_in_order(family):
-            in_order.append(family)
+    for group in groups.values():
+        if _is_in_order(group):
+            in_order.append(group)
             continue
         alike = collections.defaultdict(list)
-        for source, target in family:
-            alike[source.form, target.form].append((source, target))
+        for source, target in group:
+            alike[source.shapes, target.shapes].append((source, target))
         text = "In what order do these come? The two models number their layers differently."
         yield from _maybe_reversed(text, alike.values())
     yield from _by_numbers_alone(in_order)
-    yield from _way_up(pairs)
+    yield from _unet_decoder_order(pairs)
 
 
-def _is_in_order(family: Sequence[Pair]) -> bool:
+def _is_in_order(group: Sequence[Pair]) -> bool:
     """Whether both models' numbers rise together, and nest in the same way."""
-    ours, theirs = (
+    of_source, of_target = (
         [count for column in zip(*(x.numbers for x in side)) if (count := len(set(column))) > 1]
-        for side in zip(*family)
+        for side in zip(*group)
     )
-    return (ours != theirs[::-1] or ours == theirs) and is_monotonic(family)
+    return (of_source != of_target[::-1] or of_source == of_target) and is_monotonic(group)
 
 
 def _maybe_reversed(text: str, runs: Iterable[list[Pair]]) -> Iterator[Question]:
@@ -62,38 +62,40 @@ def _maybe_reversed(text: str, runs: Iterable[list[Pair]]) -> Iterator[Question]
         yield Question(text, tensor_names(backwards), options)
 
 
-def _way_up(pairs: Sequence[Pair]) -> Iterator[Question]:
+def _unet_decoder_order(pairs: Sequence[Pair]) -> Iterator[Question]:
     """A U-Net's way up is numbered as it runs, or by level. Only unlike widths show which."""
     if not any(is_convolution(*pair) for pair in pairs):
         return
     runs = collections.defaultdict(list)
     for source, target in sorted(pairs, key=lambda pair: pair[0].numbers):
         goes_up = words(*source.block, *target.block) & {"up", "decoder"}
-        if goes_up and source.block and target.block and not are_namesakes(source, target):
-            runs[source.skeleton, source.path[len(source.block) :]].append((source, target))
-    even = [run for run in runs.values() if len({source.form for source, _ in run}) == 1]
+        if goes_up and source.block and target.block and not have_same_path(source, target):
+            runs[source.path_pattern, source.path[len(source.block) :]].append((source, target))
+    even = [run for run in runs.values() if len({source.shapes for source, _ in run}) == 1]
     if any(is_convolution(*run[0]) for run in even):
         text = "In what order do these come? A way up may be numbered from either end."
         yield from _maybe_reversed(text, even)
 
 
-def _labels(family: Sequence[Pair]) -> _Labels | None:
+def _labels(group: Sequence[Pair]) -> _Labels | None:
     """`layers.N` and `Block_N` count in the same way. `fc1` and `Dense_0` may not."""
-    if len(family) < 2 or all(itertools.starmap(are_namesakes, family)):
+    if len(group) < 2 or all(itertools.starmap(have_same_path, group)):
         return None
-    first = family[0]
-    columns = [list(zip(*(x.path for x in side))) for side in zip(*family)]
+    first = group[0]
+    columns = [list(zip(*(x.path for x in side))) for side in zip(*group)]
     varying = [[k for k, column in enumerate(side) if len(set(column)) > 1] for side in columns]
     found = []
     for side, layer in enumerate(first):
         other = first[1 - side]
-        named = {other.skeleton[k] for k in varying[1 - side] if not other.is_numbered_as_made(k)}
-        places = [k for k in varying[side] if not counts_repeats(layer.skeleton[k])]
-        places = [k for k in places if layer.skeleton[k] not in named]
+        named = {
+            other.path_pattern[k] for k in varying[1 - side] if not other.is_numbered_as_made(k)
+        }
+        places = [k for k in varying[side] if not counts_repeats(layer.path_pattern[k])]
+        places = [k for k in places if layer.path_pattern[k] not in named]
         # Where the other model has a list of blocks or a long list of layers, one loop made both.
         outermost = next(iter(varying[1 - side]), None)
-        if outermost is not None and counts_repeats(other.skeleton[outermost]):
-            sizes = collections.Counter(pair[0].main.size for pair in family)
+        if outermost is not None and counts_repeats(other.path_pattern[outermost]):
+            sizes = collections.Counter(pair[0].main.size for pair in group)
             if outermost < len(other.path) - 1 or max(sizes.values()) > _MAX_SPELLED_OUT:
                 places = [k for k in places if k != varying[side][0]]
         if places:
@@ -101,24 +103,24 @@ def _labels(family: Sequence[Pair]) -> _Labels | None:
     return min(reversed(found), key=lambda labels: labels.distinct, default=None)
 
 
-def _by_numbers_alone(families: Sequence[list[Pair]]) -> Iterator[Question]:
+def _by_numbers_alone(groups: Sequence[list[Pair]]) -> Iterator[Question]:
     """One question for each run of like layers or modules, and its repeats in other blocks."""
     # By the run's place in the model, then the block that it is in, then each member's label.
     found: dict[object, dict[Segments, dict[Segments, Unit]]] = collections.defaultdict(dict)
-    for family in families:
-        if labels := _labels(family):
+    for group in groups:
+        if labels := _labels(group):
             side, places, _ = labels
-            for pair in family:
+            for pair in group:
                 path, end = pair[side].path, places[-1] + 1
                 block = tuple(segment for k, segment in enumerate(path[:end]) if k not in places)
-                units = found[side, pair[side].skeleton[:end]].setdefault(block, {})
+                units = found[side, pair[side].path_pattern[:end]].setdefault(block, {})
                 units.setdefault(tuple(path[k] for k in places), {})[path[end:]] = pair
     for blocks in found.values():
         runs: dict[tuple[Segments, ...], list[list[Unit]]] = collections.defaultdict(list)
         for units in blocks.values():
             alike = collections.defaultdict(list)
             for label, unit in units.items():
-                alike[frozenset((rest, s.form) for rest, (s, _) in unit.items())].append(label)
+                alike[frozenset((rest, s.shapes) for rest, (s, _) in unit.items())].append(label)
             for run in alike.values():
                 run.sort(key=lambda label: next(iter(units[label].values()))[0].position)
                 runs[tuple(run)].append([units[label] for label in run])

@@ -15,19 +15,19 @@ import numpy as np
 
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, shown, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments
-from treekit.checkpoint.inference.layouts import Order
-from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, misfit
+from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Order
+from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, shape_cost
 
-_MAX_STRANDS = 100  # Of one size. Past this they are all in doubt, with no options.
+_MAX_CANDIDATES = 100  # Of one size. Past this they are all in doubt, with no options.
 _MAX_OPTIONS = 36
 
 
-class Strand(NamedTuple):
+class RepeatedPair(NamedTuple):
     """One pair of layers, and its repeats in other blocks. Either side may be empty."""
 
     sources: list[Layer]
     targets: list[Layer]
-    is_whole: bool  # No other layer of this size is in its families.
+    is_whole: bool  # No other layer of this size is in its repeat groups.
     is_renumbered: bool = False
 
     @property
@@ -39,65 +39,69 @@ class Strand(NamedTuple):
         return bool(self.sources and self.targets)
 
     @property
-    def is_namesake(self) -> bool:
+    def has_same_path(self) -> bool:
         is_plain = self.is_pair and self.is_whole and not self.is_renumbered
-        return is_plain and all(map(are_namesakes, self.sources, self.targets))
+        return is_plain and all(map(have_same_path, self.sources, self.targets))
 
 
-def _series(strand: Strand) -> tuple[Segments, Segments] | None:
+def _series(repeated: RepeatedPair) -> tuple[Segments, Segments] | None:
     """What a pair has in common with those that differ from it only by their last numbers."""
-    if strand.is_pair and strand.is_whole:
-        source, target = strand.sources[0], strand.targets[0]
-        if source.family != source.skeleton and source.skeleton[-1:] == target.skeleton[-1:]:
-            return source.skeleton, target.skeleton
+    if repeated.is_pair and repeated.is_whole:
+        source, target = repeated.sources[0], repeated.targets[0]
+        if (
+            source.repeat_group != source.path_pattern
+            and source.path_pattern[-1:] == target.path_pattern[-1:]
+        ):
+            return source.path_pattern, target.path_pattern
     return None
 
 
-def are_namesakes(source: Layer, target: Layer) -> bool:
+def have_same_path(source: Layer, target: Layer) -> bool:
     """Whether the paths are the same, but for a prefix such as `transformer.`."""
     short, long = sorted((source.path, target.path), key=len)
     is_suffix = long[len(long) - len(short) :] == short and source.numbers == target.numbers
     return is_suffix and (len(short) == len(long) or len(short) > 1)
 
 
-def _strands(draft: Draft) -> Iterator[list[Strand]]:
-    """The strands of each size."""
+def _candidates(draft: Draft) -> Iterator[list[RepeatedPair]]:
+    """The repeated pairs of each size."""
     pairs = [pair for pair in draft.pairs if pair[1] not in draft.ties]
     taken = {layer for pair in pairs for layer in pair} | draft.ties.keys()
     taken |= {draft.loose[layer][0] for layer in taken if layer in draft.loose}
-    rows: list[tuple[Layer | None, Layer | None]] = [p for p in pairs if p[1] not in draft.proven]
-    rows += [(x, None) for x in draft.layers[0] if x not in taken and x not in draft.proven]
-    rows += [(None, x) for x in draft.layers[1] if x not in taken]
+    sure = draft.proven | draft.given
+    rows: list[tuple[Layer | None, Layer | None]] = [p for p in pairs if p[1] not in sure]
+    rows += [(x, None) for x in draft.layers[SOURCE] if x not in taken and x not in draft.proven]
+    rows += [(None, x) for x in draft.layers[TARGET] if x not in taken]
     by_size: dict[object, dict[object, tuple[list[Layer], list[Layer]]]] = {}
     for row in rows:
         any_one = next(filter(None, row))
-        strands = by_size.setdefault((any_one.main.size, any_one.buffer), {})
-        key = tuple(layer and (layer.family, layer.form) for layer in row)
-        for layers, layer in zip(strands.setdefault(key, ([], [])), row):
+        candidates = by_size.setdefault((any_one.main.size, any_one.buffer), {})
+        key = tuple(layer and (layer.repeat_group, layer.shapes) for layer in row)
+        for layers, layer in zip(candidates.setdefault(key, ([], [])), row):
             layers += [layer] if layer else []
-    for strands in by_size.values():
+    for candidates in by_size.values():
         uses = collections.Counter(
-            (side, xs[0].family, xs[0].form)
-            for both in strands.values()
+            (side, xs[0].repeat_group, xs[0].shapes)
+            for both in candidates.values()
             for side, xs in enumerate(both)
             if xs
         )
         found = [
-            Strand(
+            RepeatedPair(
                 *both,
                 all(
-                    uses[side, x.family, x.form] == 1
+                    uses[side, x.repeat_group, x.shapes] == 1
                     for side, xs in enumerate(both)
                     for x in xs[:1]
                 ),
             )
-            for both in strands.values()
+            for both in candidates.values()
         ]
-        # `w1` is no namesake where its fellow is `w3` in one model and `w2` in the other.
-        renumbered = {_series(strand) for strand in found if not strand.is_namesake} - {None}
+        # `w1` is not the same path where its fellow is `w3` in one model and `w2` in the other.
+        renumbered = {_series(each) for each in found if not each.has_same_path} - {None}
         found = [s._replace(is_renumbered=_series(s) in renumbered) for s in found]
-        if all(strand.is_pair for strand in found) or len(found) > _MAX_STRANDS:
-            found = [strand for strand in found if not strand.is_namesake]
+        if all(repeated.is_pair for repeated in found) or len(found) > _MAX_CANDIDATES:
+            found = [repeated for repeated in found if not repeated.has_same_path]
         yield sorted(found, key=lambda s: (not s.targets, (s.targets or s.sources)[0].position))
 
 
@@ -106,19 +110,19 @@ def is_monotonic(pairs: Sequence[Pair]) -> bool:
     return numbers == sorted(numbers)
 
 
-class _Judge:
+class _SwapTest:
     def __init__(self, pairs: Sequence[Pair], distrusts_shapes: bool) -> None:
         self._runs: dict[tuple[Segments, Segments], list[Pair]] = collections.defaultdict(list)
         for source, target in pairs:
-            self._runs[source.skeleton, target.skeleton].append((source, target))
+            self._runs[source.path_pattern, target.path_pattern].append((source, target))
         self._is_in_order = functools.cache(lambda key: is_monotonic(self._runs[key]))
         self._distrusts_shapes = distrusts_shapes
 
-    def may_swap(self, one: Strand, other: Strand) -> bool:
-        pairs = [strand for strand in (one, other) if strand.is_pair]
-        if not pairs or (len(pairs) == 2 and any(strand.is_namesake for strand in pairs)):
+    def may_swap(self, one: RepeatedPair, other: RepeatedPair) -> bool:
+        pairs = [repeated for repeated in (one, other) if repeated.is_pair]
+        if not pairs or (len(pairs) == 2 and any(repeated.has_same_path for repeated in pairs)):
             return False
-        if pairs[0].is_namesake and not _has_the_same_claim(one, other):
+        if pairs[0].has_same_path and not _has_the_same_claim(one, other):
             return False
         now = [(s, t) for x in (one, other) for s, t in zip(x.sources[:1], x.targets[:1])]
         swapped = [
@@ -126,7 +130,9 @@ class _Judge:
             for a, b in ((one, other), (other, one))
             for s, t in zip(a.sources[:1], b.targets[:1])
         ]
-        before, after = (sum(misfit(s.form, t.form) for s, t in pairs) for pairs in (now, swapped))
+        before, after = (
+            sum(shape_cost(s.shapes, t.shapes) for s, t in pairs) for pairs in (now, swapped)
+        )
         if after >= IMPOSSIBLE:
             return False
         if after < before - 1:
@@ -135,15 +141,15 @@ class _Judge:
         are_shapes_sure = not self._distrusts_shapes and all(x.is_orientation_sure for x in layers)
         if (are_shapes_sure and after > before + 1) or (before == 0 and 0 < after < 1.4):
             return False
-        if _repeats_settle(one, other):
+        if _repeats_decide(one, other):
             return False
-        return not (_words_settle(one, other) or (len(now) == 2 and self._numbers_settle(*now)))
+        return not (_names_decide(one, other) or (len(now) == 2 and self._numbers_decide(*now)))
 
-    def _numbers_settle(self, one: Pair, other: Pair) -> bool:
+    def _numbers_decide(self, one: Pair, other: Pair) -> bool:
         """`ln_1` and `ln_2` are `norm1` and `norm2`. `w1` and `w3` may not be `w1` and `w2`."""
         source, target = one
-        key = (source.skeleton, target.skeleton)
-        if key != (other[0].skeleton, other[1].skeleton) or not self._is_in_order(key):
+        key = (source.path_pattern, target.path_pattern)
+        if key != (other[0].path_pattern, other[1].path_pattern) or not self._is_in_order(key):
             return False
         run = self._runs[key]
         if _differ_somewhere(run, one, other):
@@ -151,50 +157,51 @@ class _Judge:
         if any(x.path and x.is_numbered_as_made(-1) for x in one):
             # In `Conv()(relu(Conv()(x)))`, linen's `Conv_0` runs last.
             return all(s.path[-2:] == t.path[-2:] for s, t in (one, other))
-        if source.rank <= 1 and len({s.family for s, _ in run}) <= 2:
+        if source.rank <= 1 and len({s.repeat_group for s, _ in run}) <= 2:
             return True
-        if source.skeleton[-1:] != target.skeleton[-1:]:
+        if source.path_pattern[-1:] != target.path_pattern[-1:]:
             return False
         steps = {t.numbers[-1] - s.numbers[-1] for s, t in (one, other) if s.numbers and t.numbers}
-        is_named = source.family != source.skeleton and source.skeleton[-1] != "#"
+        is_named = source.repeat_group != source.path_pattern and source.path_pattern[-1] != "#"
         return len(steps) < 2 or not is_named
 
 
 def _differ_somewhere(run: Sequence[Pair], one: Pair, other: Pair) -> bool:
     """Whether some block has these two layers in different sizes, which shows their order."""
     side = int(not one[0].block)
-    ours, theirs = (
+    own, foreign = (
         {
             pair[side].path[:-1]: pair[0].main.size
             for pair in run
-            if (pair[0].family, pair[1].family) == (source.family, target.family)
+            if (pair[0].repeat_group, pair[1].repeat_group)
+            == (source.repeat_group, target.repeat_group)
         }
         for source, target in (one, other)
     )
-    return any(theirs.get(block, size) != size for block, size in ours.items())
+    return any(foreign.get(block, size) != size for block, size in own.items())
 
 
-def _has_the_same_claim(one: Strand, other: Strand) -> bool:
-    """Whether a spare layer is a namesake too, as in `model.fc` and `ema.fc`."""
+def _has_the_same_claim(one: RepeatedPair, other: RepeatedPair) -> bool:
+    """Whether a spare layer has the same path too, as in `model.fc` and `ema.fc`."""
     paired, spare = (one, other) if one.is_pair else (other, one)
     source, target = (spare.sources + paired.sources)[0], (spare.targets + paired.targets)[0]
-    return are_namesakes(source, target) and paired.sources[0].path != paired.targets[0].path
+    return have_same_path(source, target) and paired.sources[0].path != paired.targets[0].path
 
 
-def _repeats_settle(one: Strand, other: Strand) -> bool:
+def _repeats_decide(one: RepeatedPair, other: RepeatedPair) -> bool:
     """A layer that every block has is not one that only some have, unless numbers name them."""
     if one.length == other.length or not (one.is_whole and other.is_whole):
         return False
     both = [(a[0], b[0]) for a, b in zip(one[:2], other[:2]) if a and b]
-    repeats = any(strand.is_pair and strand.length > 1 for strand in (one, other))
-    return repeats and all(a.skeleton != b.skeleton for a, b in both)
+    repeats = any(repeated.is_pair and repeated.length > 1 for repeated in (one, other))
+    return repeats and all(a.path_pattern != b.path_pattern for a, b in both)
 
 
-def _words_settle(one: Strand, other: Strand) -> bool:
+def _names_decide(one: RepeatedPair, other: RepeatedPair) -> bool:
     """Whether words that tell the sources apart tell the targets apart too, and none dissents."""
     (s1, t1), (s2, t2) = (
-        [evidence(layers[0]) if layers else frozenset() for layers in strand[:2]]
-        for strand in (one, other)
+        [evidence(layers[0]) if layers else frozenset() for layers in repeated[:2]]
+        for repeated in (one, other)
     )
     agree = len((s1 - s2) & (t1 - t2)) + len((s2 - s1) & (t2 - t1))
     dissent = len((s1 - s2) & (t2 - t1)) + len((s2 - s1) & (t1 - t2))
@@ -202,14 +209,16 @@ def _words_settle(one: Strand, other: Strand) -> bool:
 
 
 def questions(draft: Draft, distrusts_shapes: bool) -> list[Question]:
-    judge = _Judge(draft.pairs, distrusts_shapes)
+    test = _SwapTest(draft.pairs, distrusts_shapes)
     # The same layers in another stage have another size, and the same answer.
     found: dict[object, Question] = {}
-    for strands in _strands(draft):
-        for group, edges in _groups(strands, judge):
+    for candidates in _candidates(draft):
+        for group, edges in _groups(candidates, test):
             question = _question(group, edges)
-            families = [[xs[0].family for xs in strand[:2] if xs] for strand in group]
-            first = found.setdefault((repr(families), len(question.options)), question)
+            repeat_groups = [
+                [xs[0].repeat_group for xs in repeated[:2] if xs] for repeated in group
+            ]
+            first = found.setdefault((repr(repeat_groups), len(question.options)), question)
             if first is not question:
                 first.names.extend(question.names)
                 for option, more in zip(first.options, question.options):
@@ -218,25 +227,25 @@ def questions(draft: Draft, distrusts_shapes: bool) -> list[Question]:
 
 
 def _groups(
-    strands: list[Strand], judge: _Judge
-) -> Iterator[tuple[list[Strand], set[tuple[int, int]]]]:
+    candidates: list[RepeatedPair], test: _SwapTest
+) -> Iterator[tuple[list[RepeatedPair], set[tuple[int, int]]]]:
     from scipy.sparse import csgraph  # Slow to import.
 
-    if len(strands) > _MAX_STRANDS:
-        yield from [(strands, set())] if any(strand.is_pair for strand in strands) else []
+    if len(candidates) > _MAX_CANDIDATES:
+        yield from [(candidates, set())] if any(repeated.is_pair for repeated in candidates) else []
         return
-    edges = np.zeros((len(strands),) * 2, bool)
-    for (i, one), (j, other) in itertools.combinations(enumerate(strands), 2):
-        edges[i, j] = edges[j, i] = judge.may_swap(one, other)
+    edges = np.zeros((len(candidates),) * 2, bool)
+    for (i, one), (j, other) in itertools.combinations(enumerate(candidates), 2):
+        edges[i, j] = edges[j, i] = test.may_swap(one, other)
     if edges.any():
         count, labels = csgraph.connected_components(edges)
         for members in (np.flatnonzero(labels == label) for label in range(count)):
             if len(members) > 1:
                 among = {(int(i), int(j)) for i, j in np.argwhere(edges[np.ix_(members, members)])}
-                yield [strands[k] for k in members], among
+                yield [candidates[k] for k in members], among
 
 
-def _question(group: list[Strand], edges: set[tuple[int, int]]) -> Question:
+def _question(group: list[RepeatedPair], edges: set[tuple[int, int]]) -> Question:
     def spelled(order: Sequence[int], places: Sequence[int]) -> str:
         pairs = [(group[order[k]].sources, group[k].targets) for k in places if group[k].targets]
         texts = [f"{shown(s[0]) if s else 'nothing'} -> {shown(t[0])}" for s, t in pairs[:6]]
@@ -259,12 +268,12 @@ def _question(group: list[Strand], edges: set[tuple[int, int]]) -> Question:
         }
         options.append(Option(spelled(order, moved), Choices(partners)))
     text = "Which layer is which? Their shapes are alike, and their names don't settle it."
-    names = tensor_names(x for strand in group for x in strand.targets)
-    kind = tuple(xs[0].family[-1:] for strand in group for xs in strand[:2] if xs)
+    names = tensor_names(x for repeated in group for x in repeated.targets)
+    kind = tuple(xs[0].repeat_group[-1:] for repeated in group for xs in repeated[:2] if xs)
     return Question(text, names, options, kind)
 
 
-def _swap_where_both_are(one: Strand, other: Strand) -> Iterator[Option]:
+def _swap_where_both_are(one: RepeatedPair, other: RepeatedPair) -> Iterator[Option]:
     """Swaps two layers in the blocks that have both."""
     if not (one.is_pair and other.is_pair):
         return
@@ -279,7 +288,7 @@ def _swap_where_both_are(one: Strand, other: Strand) -> Iterator[Option]:
         yield Option(f"{shown(first)} and {shown(second)} change places", Choices(partners))
 
 
-def _orders(group: list[Strand], edges: set[tuple[int, int]]) -> list[Order]:
+def _orders(group: list[RepeatedPair], edges: set[tuple[int, int]]) -> list[Order]:
     """Other orders: those that treat like modules alike, then those that move the least."""
 
     def likeliest(orders: Iterable[Order]) -> list[Order]:
@@ -296,13 +305,13 @@ def _orders(group: list[Strand], edges: set[tuple[int, int]]) -> list[Order]:
     return list(dict.fromkeys(likeliest(in_step) + likeliest(orders)))
 
 
-def _in_step(group: list[Strand]) -> Iterator[dict[int, int]]:
+def _in_step(group: list[RepeatedPair]) -> Iterator[dict[int, int]]:
     """Modules of one class have their layers in one order, and change places whole."""
-    for side in (0, 1):
+    for side in (SOURCE, TARGET):
         modules: dict[Segments, dict[Segments, int]] = collections.defaultdict(dict)
-        for k, strand in enumerate(group):
-            if strand.is_pair:
-                path = strand[:2][side][0].path
+        for k, repeated in enumerate(group):
+            if repeated.is_pair:
+                path = repeated[:2][side][0].path
                 modules[path[:-1]][path[-1:]] = k
         classes = collections.defaultdict(list)
         for module in modules.values():
@@ -315,19 +324,19 @@ def _in_step(group: list[Strand]) -> Iterator[dict[int, int]]:
                     yield dict(zip(one + other, other + one))
 
 
-def _rotations(group: list[Strand]) -> Iterator[Option]:
+def _rotations(group: list[RepeatedPair]) -> Iterator[Option]:
     """Where one model numbers its layers straight through, an odd one may come first or last."""
-    pairs = [strand for strand in group if strand.is_pair]
-    longest = max(strand.length for strand in pairs)
+    pairs = [repeated for repeated in group if repeated.is_pair]
+    longest = max(repeated.length for repeated in pairs)
     for side, odd in itertools.product((0, 1), [s for s in pairs if s.length < longest]):
-        ours, theirs = (
-            sorted((x for strand in pairs for x in strand[:2][k]), key=lambda x: x.position)
+        own, foreign = (
+            sorted((x for repeated in pairs for x in repeated[:2][k]), key=lambda x: x.position)
             for k in (side, 1 - side)
         )
-        if len({layer.family for layer in theirs}) == 1:
+        if len({layer.repeat_group for layer in foreign}) == 1:
             moved = odd[:2][side]
-            others = [layer for layer in ours if layer not in moved]
+            others = [layer for layer in own if layer not in moved]
             for place, order in (("first", moved + others), ("last", others + moved)):
-                if order != ours:
-                    partners = dict(zip(order, theirs) if side else zip(theirs, order))
+                if order != own:
+                    partners = dict(zip(order, foreign) if side else zip(foreign, order))
                     yield Option(f"{shown(moved[0])} comes {place}", Choices({**partners}))

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit._core.names import short_names
-from treekit.checkpoint.inference.draft import Link
-from treekit.checkpoint.inference.emit.moves import Bindings, Move, Steps, passes, rename
+from treekit.checkpoint.inference.draft import SlicePair
+from treekit.checkpoint.inference.emit.moves import Bindings, Steps, TensorMove, passes, rename
 from treekit.checkpoint.inference.emit.patterns import Pattern, Proposal, exact, generalise, propose
 from treekit.checkpoint.inference.layers import unnumbered_firsts, with_zeros
 from treekit.checkpoint.rules.rule import Rule, templates
@@ -30,7 +30,7 @@ class _Case(NamedTuple):
     name: str
     short: str  # Without NNX's `.value`. A rule is tried on this too.
     bindings: Bindings
-    move: Move
+    move: TensorMove
     results: list[str]  # What it must become, given the bindings.
 
 
@@ -59,7 +59,7 @@ class _Candidate:
 _candidate = functools.lru_cache(maxsize=2048)(_Candidate)
 
 
-def write_rules(links: Sequence[Link], sources: Sequence[str]) -> Rules:
+def write_rules(links: Sequence[SlicePair], sources: Sequence[str]) -> Rules:
     """Rules that make these links, and drop the other sources."""
     best = _written(passes(links, sources))
     if _READABLE < _length(best) < _MAX_PROPOSALS:
@@ -73,31 +73,37 @@ def _length(written: Sequence[list[Pattern]]) -> int:
     return sum(map(len, written)) + 2 * len(written[1:])
 
 
-def _renumbered_first(links: Sequence[Link], sources: Sequence[str]) -> Iterator[list[list[Move]]]:
+def _renumbered_first(
+    links: Sequence[SlicePair], sources: Sequence[str]
+) -> Iterator[list[list[TensorMove]]]:
     """The same port, with passes around it that make the two models' numbers agree."""
 
-    def renamed(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Link]:
+    def renamed(of_source: Mapping[str, str], of_target: Mapping[str, str]) -> list[SlicePair]:
         return [
-            Link(s._replace(name=ours[s.name]), t._replace(name=theirs[t.name]), layout)
+            SlicePair(
+                s._replace(name=of_source[s.name]), t._replace(name=of_target[t.name]), layout
+            )
             for s, t, layout in links
         ]
 
-    ours, theirs = _numbered(sources), _numbered({link.target.name: 0 for link in links})
-    before = [rename(old, new) for old, new in ours.items()]
-    after = [rename(new, old) for old, new in theirs.items()]
-    numbered = renamed(ours, theirs)
-    plain = passes(numbered, ours.values())
+    of_source, of_target = _numbered(sources), _numbered({link.target.name: 0 for link in links})
+    before = [rename(old, new) for old, new in of_source.items()]
+    after = [rename(new, old) for old, new in of_target.items()]
+    numbered = renamed(of_source, of_target)
+    plain = passes(numbered, of_source.values())
     if not all(map(_stays, before + after)):
         yield [before, *plain, after]
-    moved = _in_their_blocks(numbered, ours.values())
+    moved = _in_their_blocks(numbered, of_source.values())
     if len(set(moved.values())) == len(moved):
-        middle = passes(renamed({k: moved[v] for k, v in ours.items()}, theirs), moved.values())
+        middle = passes(
+            renamed({k: moved[v] for k, v in of_source.items()}, of_target), moved.values()
+        )
         counts = [sum(len(list(propose(moves))) for moves in each) for each in (middle, plain)]
         if 3 * counts[0] < 2 * counts[1]:  # Choosing rules is slow, so only where it promises much.
             yield [before, [rename(old, new) for old, new in moved.items()], *middle, after]
 
 
-def _in_their_blocks(links: Sequence[Link], sources: Iterable[str]) -> dict[str, str]:
+def _in_their_blocks(links: Sequence[SlicePair], sources: Iterable[str]) -> dict[str, str]:
     """Each source with its block named as in the target: `layer2.1` may become `blocks.4`."""
 
     def blocks(name: str) -> list[str]:
@@ -105,15 +111,15 @@ def _in_their_blocks(links: Sequence[Link], sources: Iterable[str]) -> dict[str,
         module = parts[2] if (parts := _PARTS.fullmatch(name)) else ""
         return [module[: found.end()] for found in re.finditer("[0-9](?=[./])", module)]
 
-    ours: dict[str, list[int]] = collections.defaultdict(list)
-    theirs: dict[str, list[int]] = collections.defaultdict(list)
+    of_source: dict[str, list[int]] = collections.defaultdict(list)
+    of_target: dict[str, list[int]] = collections.defaultdict(list)
     for number, (source, target, _) in enumerate(links):
-        for found, end in ((ours, source), (theirs, target)):
+        for found, end in ((of_source, source), (of_target, target)):
             for block in blocks(end.name):
                 found[block].append(number)
     # Two blocks are partners if they have the same links. Of nested ones, the innermost stands.
-    partners = {tuple(inside): block for block, inside in theirs.items()}
-    innermost = {tuple(inside): block for block, inside in ours.items()}
+    partners = {tuple(inside): block for block, inside in of_target.items()}
+    innermost = {tuple(inside): block for block, inside in of_source.items()}
     new = {block: partners[inside] for inside, block in innermost.items() if inside in partners}
     moved = {}
     for name in sources:
@@ -129,7 +135,7 @@ def _numbered(names: Collection[str]) -> dict[str, str]:
     return {name: "".join(with_zeros(path, firsts)) for name, path in paths.items()}
 
 
-def _written(steps: Sequence[list[Move]]) -> list[list[Pattern]]:
+def _written(steps: Sequence[list[TensorMove]]) -> list[list[Pattern]]:
     written: list[list[Pattern]] = []
     for moves in steps:
         ways = [[_choose(moves)]]
@@ -139,28 +145,30 @@ def _written(steps: Sequence[list[Move]]) -> list[list[Pattern]]:
     return written
 
 
-def _in_two(moves: Sequence[Move]) -> Iterator[tuple[list[Move], list[Move]]]:
+def _in_two(moves: Sequence[TensorMove]) -> Iterator[tuple[list[TensorMove], list[TensorMove]]]:
     """The same moves in two passes: the modules' names and then the tensors', or the reverse."""
     for modules_first in (True, False):
         first, second = [], []
         for move in moves:
             is_plain = len(move.targets) == 1 and "{" not in move.source + move.targets[0]
-            ours = is_plain and _PARTS.fullmatch(move.source)
-            theirs = ours and _PARTS.fullmatch(move.targets[0])
-            if not (ours and theirs):
+            of_source = is_plain and _PARTS.fullmatch(move.source)
+            of_target = of_source and _PARTS.fullmatch(move.targets[0])
+            if not (of_source and of_target):
                 first.append(move)
                 second += [rename(name, name) for name in move.results]
             elif modules_first:
-                first.append(rename(move.source, between := theirs[2] + ours[3]))
+                first.append(rename(move.source, between := of_target[2] + of_source[3]))
                 second.append(rename(between, *move.targets)._replace(steps=move.steps))
             else:
-                first.append(move._replace(targets=(between := theirs[1] + ours[2] + theirs[3],)))
+                first.append(
+                    move._replace(targets=(between := of_target[1] + of_source[2] + of_target[3],))
+                )
                 second.append(rename(between, *move.targets))
         if len({move.source for move in second}) == len(second):
             yield first, second
 
 
-def _cases(moves: Sequence[Move]) -> dict[str, _Case]:
+def _cases(moves: Sequence[TensorMove]) -> dict[str, _Case]:
     short = short_names(name for move in moves for name, _ in move.names)
     found = {}
     for move in moves:
@@ -171,7 +179,7 @@ def _cases(moves: Sequence[Move]) -> dict[str, _Case]:
     return found
 
 
-def _stays(move: Move) -> bool:
+def _stays(move: TensorMove) -> bool:
     return move.targets == (move.source,) and move.steps == Steps()
 
 
@@ -185,7 +193,7 @@ def _patterns(proposals: Sequence[Proposal]) -> Iterable[Pattern]:
     return dict.fromkeys(own + [pattern for pattern, count in counts.items() if count > 1])
 
 
-def _choose(moves: Sequence[Move]) -> list[Pattern]:
+def _choose(moves: Sequence[TensorMove]) -> list[Pattern]:
     """Chooses on a sample of the names, and adds to it any name that the result gets wrong."""
     if all(map(_stays, moves)):
         return []

@@ -15,8 +15,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference import layouts
-from treekit.checkpoint.inference.draft import Link
-from treekit.checkpoint.inference.layouts import Cut, Layout, Piece, pattern
+from treekit.checkpoint.inference.draft import SlicePair
+from treekit.checkpoint.inference.layouts import (
+    SOURCE,
+    TARGET,
+    Cut,
+    Rearrangement,
+    TensorSlice,
+    pattern,
+)
 from treekit.checkpoint.rules.rule import Settings
 from treekit.checkpoint.rules.templates import Template
 
@@ -37,7 +44,7 @@ class Steps(NamedTuple):
     lengths: tuple[int, ...] = ()  # and their lengths.
     joins_layers: bool = False
 
-    def laid_out(self, layout: Layout) -> Steps:
+    def laid_out(self, layout: Rearrangement) -> Steps:
         rearrange, axes, take = pattern(layout)
         return self._replace(rearrange=rearrange, axes=axes, take=take)
 
@@ -63,7 +70,7 @@ class Steps(NamedTuple):
         return {key: value for key, value in found.items() if value}
 
 
-class Move(NamedTuple):
+class TensorMove(NamedTuple):
     """Its texts have placeholders only for what the steps gather or scatter."""
 
     source: str
@@ -80,8 +87,8 @@ class Move(NamedTuple):
         return [template.fill(dict(values)) for values in bindings(self.steps)]
 
 
-def rename(source: str, *targets: str) -> Move:
-    return Move(source, targets, Steps(), ((source, ()),))
+def rename(source: str, *targets: str) -> TensorMove:
+    return TensorMove(source, targets, Steps(), ((source, ()),))
 
 
 def bindings(steps: Steps, gathered: bool = False) -> list[Bindings]:
@@ -116,8 +123,8 @@ def joined(around: Sequence[str], slots: Iterable[str]) -> str:
 
 
 class _Transfer(NamedTuple):
-    ends: tuple[Piece, Piece]  # Their names may have placeholders.
-    layout: Layout
+    ends: tuple[TensorSlice, TensorSlice]  # Their names may have placeholders.
+    layout: Rearrangement
     steps: Steps
     names: tuple[tuple[str, Bindings], ...]
 
@@ -126,23 +133,23 @@ class _Transfer(NamedTuple):
         name = self.ends[side].name
         return [name.replace("{s}", part) for part, _ in self.steps.parts] or [name]
 
-    def with_end(self, side: int, end: Piece) -> _Transfer:
+    def with_end(self, side: int, end: TensorSlice) -> _Transfer:
         return self._replace(ends=(self.ends[0], end) if side else (end, self.ends[1]))
 
 
-class _TooMuch(NamedTuple):
+class _NeedsExtraPass(NamedTuple):
     """One rule can't both move these tensors of this side, and cut or stack them."""
 
     side: int
     names: set[str]
 
 
-def passes(links: Sequence[Link], sources: Iterable[str]) -> list[list[Move]]:
+def passes(links: Sequence[SlicePair], sources: Iterable[str]) -> list[list[TensorMove]]:
     """Every name that enters a pass has a move in it."""
     transfers = [_transfer(*link) for link in _keep_stacked(links)]
     transfers, copies = _copies(transfers)
-    stages: tuple[list[Move], list[Move]] = ([], [])
-    while isinstance(middle := _moves(transfers), _TooMuch):
+    stages: tuple[list[TensorMove], list[TensorMove]] = ([], [])
+    while isinstance(middle := _moves(transfers), _NeedsExtraPass):
         transfers, staging = _staged(transfers, *middle)
         assert staging
         stages[middle.side].extend(staging)
@@ -158,11 +165,11 @@ def passes(links: Sequence[Link], sources: Iterable[str]) -> list[list[Move]]:
     return result
 
 
-def _transfer(source: Piece, target: Piece, layout: Layout) -> _Transfer:
+def _transfer(source: TensorSlice, target: TensorSlice, layout: Rearrangement) -> _Transfer:
     return _Transfer((source, target), layout, Steps(), ((source.name, ()),))
 
 
-def _keep_stacked(links: Sequence[Link]) -> Iterator[Link]:
+def _keep_stacked(links: Sequence[SlicePair]) -> Iterator[SlicePair]:
     """Where a stack goes to a stack layer by layer, the stacked axes are only rearranged."""
     groups = collections.defaultdict(list)
     for link in links:
@@ -190,11 +197,11 @@ def _keep_stacked(links: Sequence[Link]) -> Iterator[Link]:
                 axes.insert(axis, (factor,))
                 cut = cut and cut._replace(axis=cut.axis + (axis <= cut.axis))
             layout = layout.with_side(side, tuple(axes))
-            ends[side] = Piece(end.name, layout.shape(side), cut=cut, part=end.part)
-        yield Link(ends[0], ends[1], layout)
+            ends[side] = TensorSlice(end.name, layout.shape(side), cut=cut, part=end.part)
+        yield SlicePair(ends[0], ends[1], layout)
 
 
-def _copies(transfers: list[_Transfer]) -> tuple[list[_Transfer], list[Move]]:
+def _copies(transfers: list[_Transfer]) -> tuple[list[_Transfer], list[TensorMove]]:
     """A rule's copies share a layout. Others are made in the pass before."""
     users = collections.defaultdict(list)
     for transfer in transfers:
@@ -213,9 +220,9 @@ def _copies(transfers: list[_Transfer]) -> tuple[list[_Transfer], list[Move]]:
     return kept, copies
 
 
-def _moves(transfers: list[_Transfer]) -> list[Move] | _TooMuch:
+def _moves(transfers: list[_Transfer]) -> list[TensorMove] | _NeedsExtraPass:
     for gather in (_gather_parts, _gather_layers):
-        for side in (0, 1):
+        for side in (SOURCE, TARGET):
             groups, rest = collections.defaultdict(list), []
             for transfer in transfers:
                 end = transfer.ends[side]
@@ -227,12 +234,12 @@ def _moves(transfers: list[_Transfer]) -> list[Move] | _TooMuch:
             gathered = {key: gather(group, side) for key, group in groups.items()}
             hard = [t for key, group in groups.items() if gathered[key] is None for t in group]
             if hard:
-                return _TooMuch(side, {name for t in hard for name in t.names_at(side)})
+                return _NeedsExtraPass(side, {name for t in hard for name in t.names_at(side)})
             transfers = rest + [transfer for transfer in gathered.values() if transfer]
-    moves: dict[object, Move] = {}
+    moves: dict[object, TensorMove] = {}
     for (source, target), layout, steps, names in transfers:
         targets = (*(moves[names].targets if names in moves else ()), target.name)
-        moves[names] = Move(source.name, targets, steps.laid_out(layout), names)
+        moves[names] = TensorMove(source.name, targets, steps.laid_out(layout), names)
     return list(moves.values())
 
 
@@ -313,11 +320,11 @@ def _gather_layers(group: list[_Transfer], side: int) -> _Transfer | None:
     steps = _stacking(first.steps, end, side)
     values = [tuple(zip(names, map(str, transfer.ends[side].place))) for transfer in group]
     transfer = _Transfer(first.ends, first.layout, steps, _bound(group, side, values))
-    transfer = transfer.with_end(side, Piece(end.name, end.shape))
-    return transfer.with_end(1 - side, Piece(joined(arounds[0], map(str, slots)), ()))
+    transfer = transfer.with_end(side, TensorSlice(end.name, end.shape))
+    return transfer.with_end(1 - side, TensorSlice(joined(arounds[0], map(str, slots)), ()))
 
 
-def _stacking(steps: Steps, end: Piece, side: int) -> Steps:
+def _stacking(steps: Steps, end: TensorSlice, side: int) -> Steps:
     joins = bool(side and end.axes)
     return steps._replace(stacked=end.axes, lengths=end.lengths, joins_layers=joins)
 
@@ -336,7 +343,7 @@ def _slot_for(column: Sequence[int], indices: Sequence[Sequence[int]]) -> str | 
 
 def _staged(
     transfers: list[_Transfer], side: int, names: set[str]
-) -> tuple[list[_Transfer], list[Move]]:
+) -> tuple[list[_Transfer], list[TensorMove]]:
     """Gives each piece of these tensors a name, and makes the moves that cut or assemble them."""
     result, moves = [], {}
     for transfer in transfers:
@@ -348,7 +355,7 @@ def _staged(
             layout = _cut_axis_first(layout, side, end.cut)
         if end.name not in moves:
             moves[end.name] = _staging(end, side)
-        own = Piece(
+        own = TensorSlice(
             _staged_name(end, map(str, end.place), _part_name(end.part)), layout.shape(side)
         )
         ends = transfer.with_end(side, own).ends
@@ -360,11 +367,11 @@ def _part_name(part: int) -> str:
     return string.ascii_lowercase[part]
 
 
-def _staged_name(end: Piece, index: Iterable[str], part: str) -> str:
+def _staged_name(end: TensorSlice, index: Iterable[str], part: str) -> str:
     return "_".join([end.name, *index, *([part] if end.cut else [])])
 
 
-def _cut_axis_first(layout: Layout, side: int, cut: Cut) -> Layout:
+def _cut_axis_first(layout: Rearrangement, side: int, cut: Cut) -> Rearrangement:
     found = layout.divided(layout.sides[side][cut.axis], cut.groups)
     assert found is not None
     layout, groups, rest = found
@@ -372,16 +379,15 @@ def _cut_axis_first(layout: Layout, side: int, cut: Cut) -> Layout:
     return layout.with_side(side, (rest, *([groups] if cut.groups > 1 else []), *others))
 
 
-def _staging(end: Piece, side: int) -> Move:
+def _staging(end: TensorSlice, side: int) -> TensorMove:
     steps = _stacking(Steps(), end, side)
     if (cut := end.cut) is not None:
         shape = (*end.shape[: cut.axis], sum(cut.sizes), *end.shape[cut.axis + 1 :])
-        same = tuple((axis,) for axis in range(len(shape)))
         parts = tuple((_part_name(k), size // cut.groups) for k, size in enumerate(cut.sizes))
-        steps = steps.laid_out(_cut_axis_first(Layout((same, same), shape), 1 - side, cut))
+        steps = steps.laid_out(_cut_axis_first(layouts.unchanged(shape), 1 - side, cut))
         steps = steps._replace(parts=parts, joins_parts=bool(side))
     text = _staged_name(end, (f"{{{name}}}" for name in steps.indices), "{s}")
     values = bindings(steps, gathered=bool(side))
     if not side:
-        return Move(end.name, (text,), steps, ((end.name, values[-1]),))
-    return Move(text, (end.name,), steps, tuple((text.format(**dict(v)), v) for v in values))
+        return TensorMove(end.name, (text,), steps, ((end.name, values[-1]),))
+    return TensorMove(text, (end.name,), steps, tuple((text.format(**dict(v)), v) for v in values))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treekit._core.dtypes import HostArray
-from treekit.checkpoint.inference.emit.moves import Move, Steps, joined, slot, split_numbers
+from treekit.checkpoint.inference.emit.moves import Steps, TensorMove, joined, slot, split_numbers
 from treekit.checkpoint.rules.rule import Settings
 
 Ranges = tuple[tuple[str, tuple[int, int]], ...]
@@ -42,15 +42,15 @@ class Proposal(NamedTuple):
     """Patterns that each cover these moves, the plainest first. The last covers the least else."""
 
     patterns: list[Pattern]
-    moves: list[Move]
+    moves: list[TensorMove]
 
 
 class _Row(NamedTuple):
     numbers: tuple[int, ...]  # The source's, then the targets'.
-    move: Move
+    move: TensorMove
 
 
-def exact(move: Move) -> Pattern:
+def exact(move: TensorMove) -> Pattern:
     return Pattern(*move[:3], _stacked_ranges(move.steps))
 
 
@@ -59,7 +59,7 @@ def _stacked_ranges(steps: Steps) -> Ranges:
     return tuple((name, (0, length)) for name, length in zip(steps.indices, lengths))
 
 
-def propose(moves: Sequence[Move]) -> Iterator[Proposal]:
+def propose(moves: Sequence[TensorMove]) -> Iterator[Proposal]:
     groups = collections.defaultdict(list)
     for move in moves:
         arounds, numbers = zip(*map(split_numbers, (move.source, *move.targets)))
@@ -157,31 +157,33 @@ def generalise(pattern: Pattern) -> Iterator[Pattern]:
     if len(pattern.targets) != 1:
         return
     # Haiku's names have slashes. Words and what is between them take turns in these lists.
-    ours, theirs = (re.split("([./])", text) for text in (pattern.source, *pattern.targets))
+    of_source, of_target = (re.split("([./])", text) for text in (pattern.source, *pattern.targets))
     needed = {"s", *pattern.steps.indices, *dict(pattern.ranges)}
-    counts = collections.Counter(_PLACEHOLDER.findall("".join(ours + theirs)))
+    counts = collections.Counter(_PLACEHOLDER.findall("".join(of_source + of_target)))
 
     def spans(i: int, j: int, size: int) -> Iterator[tuple[slice, slice, str]]:
         """Parts of a shared run that may become a placeholder, and its stars."""
         ends = {(0, size), (0, size - 1), (0, size - 2), (1, size), (1, size - 1), (size - 1, size)}
         for start, stop in sorted(ends | {(size - 2, size), (size - 2, size - 1)}):
             here, there = (slice(2 * (k + start), 2 * (k + stop) - 1) for k in (i, j))
-            inside = _PLACEHOLDER.findall("".join(ours[here]))
+            inside = _PLACEHOLDER.findall("".join(of_source[here]))
             is_free = all(counts[name] == 2 and name not in needed for name in inside)
-            if 0 <= start < stop and is_free and ours[here] == theirs[there]:
+            if 0 <= start < stop and is_free and of_source[here] == of_target[there]:
                 edges = [
                     x[s.start - 1 : s.start] + x[s.stop :][:1]
-                    for x, s in ((ours, here), (theirs, there))
+                    for x, s in ((of_source, here), (of_target, there))
                 ]
                 yield from [(here, there, "**")] if "/" not in edges[0] + edges[1] else []
-                yield from [(here, there, "")] if "." not in ours[here] else []
+                yield from [(here, there, "")] if "." not in of_source[here] else []
 
-    runs = difflib.SequenceMatcher(None, ours[::2], theirs[::2], False).get_matching_blocks()
+    runs = difflib.SequenceMatcher(
+        None, of_source[::2], of_target[::2], False
+    ).get_matching_blocks()
     choices = [list(spans(*run)) for run in runs[:-1]]
     singles = [(span,) for run in choices for span in run]
     doubles = [x for a, b in itertools.combinations(choices, 2) for x in itertools.product(a, b)]
     for chosen in [*singles, *doubles]:
-        source, target = list(ours), list(theirs)
+        source, target = list(of_source), list(of_target)
         for name, (here, there, stars) in reversed(list(zip("pq", chosen))):
             source[here] = target[there] = [f"{{{stars}{name}}}"]
         yield _tidied(pattern._replace(source="".join(source), targets=("".join(target),)))
