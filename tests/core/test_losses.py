@@ -81,10 +81,10 @@ def test_a_model_that_like_has_as_a_leaf_is_not_taken_for_a_function():
 
 
 def test_a_loop_hears_of_a_loss_once():
-    codec = tk.Codec({"time": 0.0})
+    layout = tk.Layout({"time": 0.0}, dtype="float32")
     with warnings.catch_warnings(record=True, action="default") as heard:
         for second in range(1, 60):
-            codec.encode({"time": 1766000000.0 + second})
+            layout.ravel({"time": 1766000000.0 + second})
     assert [str(each.message).split("\n")[0] for each in heard] == [
         "time: a float value loses whole units in float32."
     ]

@@ -226,7 +226,7 @@ def test_a_real_vector_checks_both_parts(strategy):
     assert tk.Layout([jnp.ones(2)], real=True) == tk.Layout([jnp.ones(2)])
     with pytest.raises(tk.TreeError, match=r"0: .* does not survive promotion"):
         tk.ravel([np.array([0.1j]), jnp.ones(1)], real=True)
-    with pytest.warns(tk.LossWarning, match=r"0: .*overflow"):
+    with pytest.raises(tk.TreeError, match=r"0: .*overflow"):
         tk.ravel([jnp.array([7e4j])], dtype="float16", real=True)
     with pytest.raises(tk.TreeError, match="real=True asks for a real vector"):
         tk.ravel([1j], dtype=complex, real=True)

@@ -13,7 +13,7 @@ import pytest
 import treekit as tk
 from tests.trees import contents
 from treekit._core.dtypes import aligned_empty
-from treekit._ravel import device, host, traced, warmup
+from treekit._ravel import host, traced, warmup
 
 SIZES = [16, 2**19]  # either side of the size at which the host changes its method
 
@@ -161,7 +161,7 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
     tree = [jnp.ones((3, 2)), jnp.ones(4, jnp.bfloat16), jnp.arange(3)] * 50
     for name in ("join", "views", "cut", "encode"):
         monkeypatch.delattr(host, name)
-    monkeypatch.setattr(device, "fetch", None)
+    monkeypatch.setattr(jax, "device_get", None)
     is_cpu = jax.default_backend() == "cpu"
     with warmup.forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
         flat, layout = ravel(tree)

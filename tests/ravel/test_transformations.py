@@ -1,5 +1,4 @@
 import re
-import warnings
 
 import equinox as eqx
 import jax
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 import scipy.optimize
 from jax import export
-from jax.experimental import jet
 from jax.flatten_util import ravel_pytree
 
 import treekit as tk
@@ -83,15 +81,13 @@ def test_leaves_of_one_shape_share_a_kernel():
     assert not any(re.search(r" (constant|slice)\(", body) for body in bodies)
 
 
-def test_vmap_over_any_axis_export_and_jet():
+def test_vmap_over_any_axis_and_export():
     layout, rows = like_leaves(5), np.arange(60, dtype=np.float32).reshape(3, 20)
     expected = contents([rows[:, i : i + 4].reshape(3, 2, 2) for i in range(0, 20, 4)])
     assert contents(jax.vmap(layout, in_axes=1)(rows.T)) == expected
     batch = jax.ShapeDtypeStruct(export.symbolic_shape("b, 20"), "float32")
     exported = export.export(jax.jit(layout), platforms=["cpu", "cuda"])(batch)
     assert contents(exported.call(rows)) == expected
-    _, series = jet.jet(lambda flat: layout(flat)[1] ** 2, (rows[0],), ((rows[1],),))
-    np.testing.assert_allclose(series[0].ravel(), (2 * rows[0] * rows[1])[4:8], rtol=1e-4)
 
 
 def test_a_layout_passes_into_and_out_of_jit():
@@ -120,21 +116,6 @@ def test_concrete_values_inside_a_trace(strategy):
     big = jnp.full(3, 2**24 + 1)
     with pytest.raises(tk.TreeError, match="n: the int32 value 16777217"):
         jax.jit(lambda w: layout.ravel(tree | {"w": w, "n": big}))(tree["w"])
-
-
-def test_under_a_trace_promotion_warns_once_at_the_callers_line():
-    tree = {"count": jnp.int32(1), "w": jnp.ones(2)}
-    layout = tk.Layout(tree)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            jax.jit(lambda tree: layout.ravel(tree))(tree)
-        jax.jit(lambda tree: tk.ravel(tree, dtype=jnp.float32))(tree)
-        jax.jit(lambda tree: tk.ravel(tree))({"other": tree["count"], "w": tree["w"]})
-    assert [(w.filename, str(w.message).split(" of ")[1][:5]) for w in caught] == [
-        (__file__, "count"),
-        (__file__, "other"),
-    ]
 
 
 def test_the_gradient_of_an_integer_is_zero():

@@ -80,7 +80,7 @@ def test_one_dtype_keeps_every_bit(arrays):
 @settings(max_examples=40)
 @given(any_bits(shapes=[(8,)]), st.sampled_from(ALL_DTYPES))
 def test_strategies_agree_on_every_cast(array, dtype):
-    tree = [jax.device_put(array)]
+    dtype = jnp.dtype(dtype)
 
     def with_one_nan(values):
         values = np.asarray(values)
@@ -89,11 +89,15 @@ def test_strategies_agree_on_every_cast(array, dtype):
         )
 
     def round_trip():
-        flat, layout = tk.ravel(tree, dtype=jnp.dtype(dtype))
-        return with_one_nan(flat), with_one_nan(layout(flat, cast=True)[0])
+        try:
+            flat, layout = tk.ravel([jax.device_put(values)], dtype=dtype)
+            return with_one_nan(flat), with_one_nan(layout(flat, cast=True)[0])
+        except tk.TreeError as error:
+            return str(error)
 
-    host, *others = under_each_strategy(round_trip)
-    assert others == [host, host]
+    for values in (array, np.where(ruined(array, dtype), np.ones_like(array), array)):  # noqa: B007
+        host, *others = under_each_strategy(round_trip)
+        assert others == [host, host]
 
 
 @settings(max_examples=25)
@@ -161,7 +165,7 @@ def test_a_value_that_promotion_would_change_is_refused(make, strategy):
     dtype = tree[1].dtype
     limits = jnp.iinfo(dtype) if dtype.kind == "i" else jnp.finfo(dtype)
     overflows = np.max(tree[0]).item() > float(limits.max)  # more than the rounding asked for
-    with pytest.warns(tk.LossWarning, match="overflow") if overflows else contextlib.nullcontext():
+    with pytest.raises(tk.TreeError, match="overflow") if overflows else contextlib.nullcontext():
         assert tk.ravel(tree, dtype=dtype)[0].dtype == dtype
     buffer, layout = tk.ravel_bytes(tree)
     assert contents(layout(buffer)) == contents(tree)

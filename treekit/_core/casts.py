@@ -1,6 +1,6 @@
 """Casts, on the host and on a device, and what they lose.
 
-A float may round to a width that the caller chose. Any other change of a value is a `Loss`. The
+A float may round. Any other change of a value is a `Loss`, and `Loss.fault` is the rule for it. The
 host gives every verdict: a device only says which arrays are worth fetching, so the two agree.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -17,19 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from treekit._core.compat import is_tracer
 from treekit._core.dtypes import (
     Array,
     DType,
     HostArray,
     bit_width,
     dtype_kind,
+    fetch,
     float_format,
     is_extension,
     is_inexact,
     native_dtype,
     value_range,
 )
-from treekit._core.errors import Fault, LossNotice, with_article
+from treekit._core.errors import Fault, LossNotice, raise_faults, with_article
+from treekit._core.guards import guard
 from treekit._core.paths import Keys, show_value
 
 A = TypeVar("A", HostArray, jax.Array)
@@ -69,10 +72,41 @@ class Loss(NamedTuple):
         cause = f"{with_article(self.source)} value {_EFFECTS[self.kind]} {self.target}."
         return LossNotice(path, cause, remedy)
 
-    def fault(self, path: Keys | None, remedy: str) -> Fault:
-        """A notice where the result is the nearest float, and otherwise an error."""
-        is_tolerated = self.kind in ("underflow", "units")
-        return self.notice(path, remedy) if is_tolerated else Fault(path, self.cause, remedy)
+    def fault(self, path: Keys | None, remedy: str, *, asked: bool = False) -> Fault:
+        """An error, unless the caller `asked` for the cast and gets the nearest float."""
+        if asked and self.is_rounding:
+            return self.notice(path, remedy)
+        return Fault(path, self.cause, remedy)
+
+
+class CastCheck(NamedTuple):
+    """What a cast to `dtype` may do."""
+
+    dtype: DType
+    exact: bool = False
+    """Rounding is a loss too."""
+    asked: bool = False
+    """The caller named the cast, so underflow and lost units are only warned of."""
+    astype: bool = False
+    """Fractions may be dropped, integers may round to floats, and anything may become a bool."""
+
+    def needs_values(self, source: DType) -> bool:
+        """Whether a device must look at the values, since the dtypes can't rule out an error."""
+        if is_exact_cast(source, self.dtype):
+            return False
+        if self.astype and dtype_kind(self.dtype) == "bool":
+            return False
+        if self.exact or not is_inexact(self.dtype) or not (self.astype or is_inexact(source)):
+            return True
+        if dtype_kind(source) == "complex" != dtype_kind(self.dtype):
+            return True
+        # bfloat16 has float32's exponents, and training in both must not stall an accelerator.
+        is_narrower = value_range(self.dtype)[1] < value_range(source)[1] * (1 - 2**-7)
+        return is_narrower or not float_format(self.dtype).has_infinity
+
+    def may_refuse(self, array: jax.Array) -> jax.Array:
+        """A scalar that is true if the host might refuse `array`. It works under a trace."""
+        return _is_suspect(array, self, not self.asked)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -161,53 +195,71 @@ def cast_number(number: complex, dtype: DType) -> tuple[HostArray, Loss | None]:
     return cast(array, dtype), found and found._replace(source=type(value).__name__)
 
 
-def find_loss(array: Array, dtype: DType, *, exact: bool = False) -> Loss | None:
-    """What casting a concrete array would lose. With `exact`, rounding is a loss too."""
-    return find_losses([array], [dtype], exact=exact)[0]
-
-
-def find_losses(
-    arrays: Sequence[Array],
-    dtypes: Sequence[DType],
+def checked_cast(
+    array: A,
+    dtype: DType,
+    path: Keys | None,
+    remedy: str,
     *,
-    exact: bool = False,
-    fetch: Callable[[jax.Array], HostArray] = np.asarray,
-) -> list[Loss | None]:
-    """`find_loss` of each. It waits once for JAX's arrays, and `fetch`es only suspect ones.
+    asked: bool = False,
+    astype: bool = False,
+) -> A:
+    """`cast`, which raises or warns as `Loss.fault` says. A tracer is checked at run time."""
+    check = CastCheck(dtype, asked=asked, astype=astype)
+
+    def verify(values: Array) -> None:
+        if loss := find_loss(values, dtype, astype=astype):
+            raise_faults([loss.fault(path, remedy, asked=asked)])
+
+    if not is_tracer(array):
+        verify(array)
+    elif array.size and check.needs_values(array.dtype):
+        (array,) = guard([array], check.may_refuse, verify)  # type: ignore[assignment]
+    return cast(array, dtype)
+
+
+def find_loss(
+    array: Array, dtype: DType, *, exact: bool = False, astype: bool = False
+) -> Loss | None:
+    """What casting a concrete array would lose. The options are `CastCheck`'s."""
+    return find_losses([array], [CastCheck(dtype, exact, astype=astype)])[0]
+
+
+def find_losses(arrays: Sequence[Array], checks: Sequence[CastCheck]) -> list[Loss | None]:
+    """`find_loss` of each. It waits once for JAX's arrays, and fetches only suspect ones.
 
     That compiles a program for each shape, so pass NumPy views of what is on the host anyway.
     """
     with jax.ensure_compile_time_eval():
         suspects = [
             array.size > 0
-            and not is_exact_cast(array.dtype, dtype)
-            and (not isinstance(array, jax.Array) or _is_suspect(array, dtype, exact))
-            for array, dtype in zip(arrays, dtypes)
+            and not is_exact_cast(array.dtype, check.dtype)
+            and (not isinstance(array, jax.Array) or _is_suspect(array, check, True))
+            for array, check in zip(arrays, checks)
         ]
     return [
-        _verdict(fetch(array) if isinstance(array, jax.Array) else array, dtype, exact)
-        if is_suspect
-        else None
-        for array, dtype, is_suspect in zip(arrays, dtypes, suspects)
+        _verdict(fetch(array), check) if is_suspect else None
+        for array, check, is_suspect in zip(arrays, checks, suspects)
     ]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _is_suspect(array: jax.Array, dtype: DType, exact: bool) -> jax.Array:
-    suspect = ruined(array, dtype)
-    if is_inexact(array.dtype) and is_inexact(dtype):
+def _is_suspect(array: jax.Array, check: CastCheck, counts_digits: bool) -> jax.Array:
+    dtype = check.dtype
+    suspect = ruined(array, dtype, check.astype)
+    if counts_digits and is_inexact(array.dtype) and is_inexact(dtype):
         for part in map(_widened, _parts(array)):
-            suspect |= _is_nonzero(part) if exact else _may_lose_digits(part, dtype)
+            suspect |= _is_nonzero(part) if check.exact else _may_lose_digits(part, dtype)
     return suspect.any()
 
 
-def _verdict(array: HostArray, dtype: DType, exact: bool) -> Loss | None:
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+def _verdict(array: HostArray, check: CastCheck) -> Loss | None:
+    dtype, flat = check.dtype, array.reshape(-1) if array.flags.c_contiguous else array.flat
     source, mildest = str(native_dtype(array.dtype)), None
     with np.errstate(all="ignore"):
         for start in range(0, array.size, _BLOCK):
             block = _widened(np.asarray(flat[start : start + _BLOCK]))
-            for kind, mask in _changes(block, array.dtype, dtype, exact):
+            for kind, mask in _changes(block, array.dtype, check):
                 if mask.any():
                     value = block[mask.argmax()]
                     # Through text, so that a float32 shows the digits that it has and no more.
@@ -220,11 +272,12 @@ def _verdict(array: HostArray, dtype: DType, exact: bool) -> Loss | None:
 
 
 def _changes(
-    block: HostArray, source: DType, dtype: DType, exact: bool
+    block: HostArray, source: DType, check: CastCheck
 ) -> Iterator[tuple[LossKind, HostArray]]:
     """Masks of the values that change, the worst kind first."""
+    dtype, exact = check.dtype, check.exact
     if not (is_inexact(source) and is_inexact(dtype)):
-        yield "changed", ruined(block, dtype)
+        yield "changed", ruined(block, dtype, check.astype)
         return
     if block.dtype.kind == "f" and not exact and value_range(dtype)[0] < 0:
         floor, ceiling = _safe_magnitudes(dtype)
@@ -279,11 +332,17 @@ def _may_lose_digits(floats: jax.Array, dtype: DType) -> jax.Array:
     return jnp.logical_and(_is_nonzero(floats), (abs(floats) < floor) | (abs(floats) >= ceiling))
 
 
-def ruined(array: A, dtype: DType) -> A:
+def ruined(array: A, dtype: DType, astype: bool = False) -> A:
     """A mask of the values that `dtype` can't hold even by rounding. It works under a trace."""
     xp = _namespace(array)
+    if astype and dtype_kind(dtype) == "bool":
+        return xp.zeros_like(array, bool)  # type: ignore[no-any-return]
     with np.errstate(all="ignore"):
         first, *rest = map(_widened, _parts(array))
+        if astype and is_inexact(dtype) and not is_inexact(first.dtype):
+            first = first.astype(np.float32)
+        elif astype and not is_inexact(dtype) and is_inexact(first.dtype):
+            first = xp.trunc(first)
         if dtype_kind(dtype) == "complex":
             masks = [_ruined_reals(part, float_format(dtype).dtype) for part in (first, *rest)]
         else:

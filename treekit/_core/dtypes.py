@@ -1,4 +1,4 @@
-"""What kind of number a dtype holds, and which ones."""
+"""Which numbers a dtype holds, and how its bits lie in memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 
 from treekit._core.compat import to_narrow_integer
 
@@ -198,6 +199,15 @@ def from_plain(bits: Any, dtype: DType) -> Any:
         spare = np.int8(8 - width)
         bits = (lax.bitcast_convert_type(bits, np.int8) << spare) >> spare
     return to_narrow_integer(bits, dtype)
+
+
+def fetch(array: Array) -> HostArray:
+    """An array on the host. If processes hold other parts of it, they must all call this."""
+    if not isinstance(array, jax.Array):
+        return array
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(jax.device_get(array))
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
 ALIGNMENT = 64  # On a CPU, JAX adopts memory that is aligned so, and copies any other.

@@ -243,13 +243,11 @@ def _subclass_fault(leaf: object, path: Keys | None) -> Fault | None:
     cls = type(leaf)
     if cls is np.memmap or _is_from_jax(cls):
         return None
+    cause = f"this {cls.__name__} would keep its values, but not its class."
+    if names := ", ".join(subclass_attributes(leaf)):
+        cause = f"this {cls.__name__} has more than values ({names}), which would be lost."
     remedy = "Convert it to a plain array or number, or register its class with JAX."
-    if names := subclass_attributes(leaf):
-        cause = (
-            f"this {cls.__name__} has more than values ({', '.join(names)}), which would be lost."
-        )
-        return Fault(path, cause, remedy)
-    return LossNotice(path, f"this {cls.__name__} keeps its values, but not its class.", remedy)
+    return Fault(path, cause, remedy)
 
 
 def to_numpy(leaf: object) -> HostArray:
@@ -259,12 +257,20 @@ def to_numpy(leaf: object) -> HostArray:
 
 
 def fit(
-    leaf: Any, wanted: LeafType, path: Keys, faults: list[Fault], reference: str
+    leaf: Any,
+    wanted: LeafType,
+    path: Keys,
+    faults: list[Fault],
+    reference: str,
+    *,
+    asked: bool = False,
+    way_to_ask: str = "",
 ) -> Array | None:
     """`leaf` as an array of `wanted`'s dtype; or None, and a fault. The caller checks its shape.
 
     An array must have that dtype already. Python numbers are cast, and so is NumPy's data in the
     place of a weakly typed leaf. JAX's arrays stay JAX's. `reference` names `wanted`'s tree.
+    `asked` is as in `Loss.fault`, and `way_to_ask` is the caller's argument for that, if any.
     """
     if fault := reading_fault(leaf, path):
         faults.append(fault)
@@ -292,12 +298,14 @@ def fit(
     if loss is None:
         return array
     example = "np.float64(0)" if dtype_kind(dtype) == "float" else "0.0 or np.int64(0)"
-    remedy = f"Give {reference} a dtype that can hold it, such as that of {example}."
-    if loss.is_rounding:
-        faults.append(loss.notice(path, remedy))
-        return array
-    faults.append(Fault(path, f"{dtype} can't hold {show_value(loss.value)}.", remedy))
-    return None
+    remedy = f"Give {reference} a dtype that can hold it, such as that of {example}"
+    if not loss.is_rounding:
+        faults.append(Fault(path, f"{dtype} can't hold {show_value(loss.value)}.", f"{remedy}."))
+        return None
+    if not asked:
+        remedy += f", or accept the rounding with {way_to_ask or f'jnp.{dtype}(value)'}"
+    faults.append(loss.fault(path, f"{remedy}.", asked=asked))
+    return array if asked else None
 
 
 def show_array(shape: Iterable[object], dtype: DType) -> str:

@@ -138,7 +138,6 @@ def _stack_column(
         if arrays[-1] is None:
             faults.append(_in_tree(number, told[-1]))
             return None
-    faults += told[:1]
     shardings = {leaf.sharding for leaf in types if leaf.kind == "jax"}
     if len({frozenset(sharding.device_set) for sharding in shardings if sharding}) > 1:
         cause = "the trees have this array on different devices."
@@ -169,7 +168,8 @@ def _row_to_stack(
         return leaf if is_ready and leaf.dtype.isnative else fit(leaf, wanted, path, faults, _FIRST)  # type: ignore[attr-defined]
     if _is_number(found) and not wanted.shape:
         array = fit(leaf, wanted, path, faults, _FIRST)
-        if array is not None or reading_fault(leaf, path):
+        is_float = isinstance(leaf, float) and dtype_kind(wanted.dtype) == "float"
+        if array is not None or is_float or reading_fault(leaf, path):
             return array
     shown = show_value(leaf) if _is_number(found) else show_leaf(leaf)
     cause = f"{shown} can't be stacked as {show_array(wanted.shape, wanted.dtype)}."

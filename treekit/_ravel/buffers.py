@@ -40,8 +40,7 @@ from treekit._core.paths import show_path, show_value
 from treekit._ravel import placement
 from treekit._ravel.fusion import Fusion
 from treekit._ravel.segments import PathOf, Segments
-from treekit._ravel.to_leaves import to_leaves
-from treekit._ravel.to_vector import to_vector
+from treekit._ravel.transfer import to_leaves, to_vector
 
 _NUMPY_KINDS = ("numpy", "numpy scalar")
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,15 +18,17 @@ from jax import lax
 from jax.sharding import Sharding
 
 from treekit._core import compat
-from treekit._core.dtypes import Array, HostArray, Shape, from_plain, to_plain
+from treekit._core.casts import is_exact_cast
+from treekit._core.dtypes import Array, DType, Shape, fetch, from_plain, to_plain
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.structure import picker
-from treekit._ravel import placement, traced, warmup
-from treekit._ravel.segments import Segments, kept
+from treekit._ravel import host, placement, traced, warmup
+from treekit._ravel.segments import Segments, cached_on_segments
 
 _CHUNK = 128
 LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
 _LARGE_ELEMENTS = 1 << 18
+_MOST_TO_COMPILE = 1024
 _Cut = Callable[[jax.Array, jax.Array | None], list[jax.Array]]
 
 
@@ -57,7 +61,7 @@ def _runs_of_small_leaves(leaves: Sequence[jax.Array]) -> list[list[jax.Array]]:
     return runs
 
 
-@kept
+@cached_on_segments
 def join_program(
     segments: Segments, leading: Shape, padding: int, sharding: Sharding | None
 ) -> Callable[..., jax.Array]:
@@ -78,14 +82,9 @@ def put(array: Array, sharding: Sharding | None) -> jax.Array:
     return placed
 
 
-def fetch(array: jax.Array) -> HostArray:
-    """A JAX array on the host, even if other processes hold parts of it."""
-    if not array.is_fully_addressable and not array.is_fully_replicated:
-        array = jax.jit(traced.gathered, out_shardings=placement.replicated(array.sharding))(array)
-    return np.asarray(jax.device_get(array))
-
-
-def deal(types: Sequence[LeafType], indices: list[int], limit: int) -> tuple[list[list[int]], int]:
+def make_chunks(
+    types: Sequence[LeafType], indices: list[int], limit: int
+) -> tuple[list[list[int]], int]:
     """Deal leaves into chunks, most of them alike. Also gives how many leaves must be compiled."""
     if len(indices) <= limit:
         return [indices], len(indices)
@@ -112,14 +111,14 @@ def deal(types: Sequence[LeafType], indices: list[int], limit: int) -> tuple[lis
 
 
 class Cutter:
-    """Cuts the JAX leaves out of vectors that have one shape and one sharding, `home`."""
+    """Cuts the JAX leaves out of vectors that have one shape and one sharding."""
 
     def __init__(
-        self, segments: Segments, leading: Shape, restore: bool, home: Sharding | None
+        self, segments: Segments, leading: Shape, restore: bool, sharding: Sharding | None
     ) -> None:
         self._segments, self._restore = segments, restore
         targets, indices = segments.leaf_shardings(leading), segments.jax_indices
-        fits = [placement.same_devices(target, home) for target in targets]
+        fits = [placement.same_devices(target, sharding) for target in targets]
         # A program's results lie on its own devices. Leaves that belong elsewhere move after,
         # but if no leaf was placed, all stay with the vector.
         self._moves = {
@@ -127,17 +126,17 @@ class Cutter:
             for position, index in enumerate(indices)
             if segments.shardings and not fits[index]
         }
-        elsewhere = placement.replicated(home) if segments.shardings else None
+        elsewhere = placement.replicated(sharding) if segments.shardings else None
         self._types = [
             leaf._replace(sharding=target if does_fit else elsewhere)
             for leaf, target, does_fit in zip(segments.types, targets, fits)
         ]
         limit = _CHUNK
-        if warmup.host_serves(home):
+        if warmup.host_serves(sharding):
             limit = LONG_LOOP_CHUNK * (4 if compat.SHARES_KERNELS else 1)
-        chunks, _ = deal(self._types, indices, limit)
+        chunks, _ = make_chunks(self._types, indices, limit)
         # A lone chunk shares nothing, the partitioner needs to see offsets, and they have 32 bits.
-        is_static = len(chunks) == 1 or placement.is_spread(home) or segments.size >= 2**31
+        is_static = len(chunks) == 1 or placement.is_spread(sharding) or segments.size >= 2**31
         programs: dict[object, _Cut] = {}
         self._steps: list[tuple[_Cut, jax.Array | None]] = []
         for chunk in chunks:
@@ -145,7 +144,7 @@ class Cutter:
             program = programs.get(key) or programs.setdefault(key, self._program(chunk))
             with jax.ensure_compile_time_eval():
                 offsets = [segments.offsets[index] for index in chunk]
-                given = None if is_static else put(np.array(offsets, np.uint32), home)
+                given = None if is_static else put(np.array(offsets, np.uint32), sharding)
             self._steps.append((program, given))
         dealt = [index for chunk in chunks for index in chunk]
         self._in_order = picker(sorted(range(len(dealt)), key=dealt.__getitem__))
@@ -197,7 +196,7 @@ def raw_parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> 
         return _parts_program(segments, tuple(indices))(vector)
 
 
-@kept
+@cached_on_segments
 def _parts_program(
     segments: Segments, indices: tuple[int, ...]
 ) -> Callable[[jax.Array], list[jax.Array]]:
@@ -207,3 +206,103 @@ def _parts_program(
         return [lax.slice_in_dim(whole, cut.start, cut.stop, axis=-1) for cut in cuts]
 
     return jax.jit(cut_parts)
+
+
+class _MisfitError(Exception):
+    """A program was traced for other leaves than its own."""
+
+
+class HotJoin(warmup.CompileWhenHot):
+    """Takes over a layout's ravels once they have paid for compiling.
+
+    It serves many small JAX leaves that need no check of their values and no placing. JAX's
+    dispatch checks their shapes and dtypes, since any others make it trace the program again.
+    """
+
+    def __init__(self, segments: Segments) -> None:
+        super().__init__()
+        self._segments = segments
+        types, size = list(zip(segments.shapes, segments.leaf_dtypes)), LONG_LOOP_CHUNK
+        self._chunks = [tuple(types[i : i + size]) for i in range(0, len(types), size)]
+        self._serves = (
+            bool(types)
+            and not (segments.numpy_indices or segments.shardings)
+            and all(
+                is_exact_cast(d, segments.dtype) for d in {leaf.dtype for leaf in segments.held}
+            )
+            and segments.size * segments.dtype.itemsize < 8 * host.SMALL_BYTES
+            and sum(map(len, set(self._chunks))) <= _MOST_TO_COMPILE
+        )
+
+    def join(self, leaves: Sequence[Any]) -> jax.Array | None:
+        """The vector, or None if it isn't time yet or these leaves need a closer look."""
+        if not (self._serves and self.is_due()) or warmup.current() == "accelerator":
+            return None
+        if not compat.CONCRETE_ARRAY_TYPES.issuperset(map(type, leaves)):
+            return None
+        if leaves[0].shape != self._segments.shapes[0]:  # a batch: spare it a failing trace
+            return None
+        try:
+            if len(self._programs) == 1:
+                return self._programs[0](*leaves)
+            size = LONG_LOOP_CHUNK
+            parts = [f(*leaves[i * size : (i + 1) * size]) for i, f in enumerate(self._programs)]
+            return join_program(self._segments, (), self._segments.padding, None)(*parts)
+        except _MisfitError:
+            return None
+        except ValueError:
+            if len({leaf.sharding for leaf in filter(compat.is_committed, leaves)}) > 1:
+                return None  # one program can't read them all
+            raise
+
+    @functools.cached_property
+    def _programs(self) -> list[Callable[..., jax.Array]]:
+        segments = self._segments
+        padding = segments.padding if len(self._chunks) == 1 else 0
+
+        def program(types: tuple[tuple[Shape, DType], ...]) -> Callable[..., jax.Array]:
+            def ravel_chunk(*leaves: jax.Array) -> jax.Array:
+                if tuple((leaf.shape, leaf.dtype) for leaf in leaves) != types:
+                    raise _MisfitError
+                return traced.join(segments, leaves, (), padding)
+
+            return jax.jit(ravel_chunk)
+
+        shared = {types: program(types) for types in set(self._chunks)}
+        return [shared[types] for types in self._chunks]
+
+
+hot_join = cached_on_segments(HotJoin)
+
+
+class HotCut(warmup.CompileWhenHot):
+    """Counts the unravels of one kind of vector, and holds its programs once it has them."""
+
+    def __init__(
+        self,
+        segments: Segments,
+        leading: Shape,
+        dtype: DType,
+        restore: bool,
+        sharding: Sharding | None,
+    ) -> None:
+        known = placement.concrete(segments.vector_sharding(leading)) or sharding
+        self.sharding = sharding if placement.same_devices(sharding, known) else known
+        self._arguments = segments, leading, restore, self.sharding
+        leaves = len(segments.jax_indices)
+        _, to_compile = make_chunks(segments.types, segments.jax_indices, LONG_LOOP_CHUNK)
+        # Compiling a leaf takes about as long as 300 uncompiled unravels of it.
+        super().__init__(300 * to_compile // leaves)
+        # NumPy copies large leaves as fast as XLA does, so they would never repay compiling.
+        nbytes = math.prod(leading) * segments.size * dtype.itemsize
+        self._is_large = nbytes >= leaves * host.SMALL_BYTES
+
+    def is_due(self) -> bool:
+        return super().is_due() and not (self._is_large and warmup.current() == "auto")
+
+    @functools.cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(*self._arguments)
+
+
+hot_cut = cached_on_segments(HotCut)

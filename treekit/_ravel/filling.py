@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from treekit._core import compat
-from treekit._core.casts import cast, cast_number, find_loss
-from treekit._core.dtypes import Array, DType, PyTree, Shape, canonical, dtype_kind
+from treekit._core.casts import cast, cast_number, checked_cast, find_loss
+from treekit._core.dtypes import Array, DType, PyTree, Shape, canonical, dtype_kind, fetch
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import LeafType, is_python_number, leaf_type
 from treekit._core.nodes.structure import Structure
@@ -22,7 +22,7 @@ from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, pick_each
 from treekit._ravel import device, placement
 from treekit._ravel.segments import PathOf, Segments, requested_dtype
-from treekit._ravel.to_leaves import read_numbers
+from treekit._ravel.transfer import read_numbers
 
 Value = Array | complex
 _KINDS = ["bool", "integer", "float", "complex"]  # each holds the ones before it
@@ -90,16 +90,19 @@ def vector(
         and dtype_kind(segments.leaf_dtypes[index]) == widest_kind([value]) == "complex"
     }
     values = [value.real if index in imaginary else value for index, value in enumerate(values)]
+    asked = dtype is not None
     if dtype is None:
         dtype = dtype_for(widest_kind(values), segments.dtype, segments.is_numpy)
     dtype = requested_dtype(dtype, segments.is_numpy)
     paths = list(map(path_of, range(len(values))))
     parts = [
         part.reshape(-1).repeat(count // max(math.prod(part.shape), 1))
-        for part, count in zip(broadcast(values, segments.shapes, dtype, paths), segments.counts)
+        for part, count in zip(
+            broadcast(values, segments.shapes, dtype, paths, asked), segments.counts
+        )
     ]
     for index, value in imaginary.items():
-        (second,) = broadcast([value], [segments.shapes[index]], dtype, [paths[index]])
+        (second,) = broadcast([value], [segments.shapes[index]], dtype, [paths[index]], asked)
         xp = jnp if compat.is_tracer(second) else np
         parts[index] = xp.stack([parts[index][::2], second.reshape(-1)], axis=-1)
     joined = join([*parts, np.zeros(segments.padding, dtype)])
@@ -107,21 +110,29 @@ def vector(
 
 
 def broadcast(
-    values: Sequence[Value], shapes: Sequence[Shape], dtype: DType, paths: Sequence[Path]
+    values: Sequence[Value],
+    shapes: Sequence[Shape],
+    dtype: DType,
+    paths: Sequence[Path],
+    asked: bool = False,
 ) -> list[Array]:
     """Each value in its leaf's shape: a NumPy view, unless the value is traced."""
     faults, arrays = [], []
     converted: dict[int, Any] = {}
+    remedy = "Pass a dtype= that can hold it."
     for value, shape, path in zip(values, shapes, paths):
         if id(value) not in converted:
             if isinstance(value, jax.core.Tracer):
-                converted[id(value)], loss = cast(value, dtype), None
+                converted[id(value)], loss = (
+                    checked_cast(value, dtype, path, remedy, asked=asked),
+                    None,
+                )
             elif isinstance(value, (np.ndarray, jax.Array)):
-                host = np.asarray(value)
+                host = fetch(value)
                 converted[id(value)], loss = cast(host, dtype), find_loss(host, dtype)
             else:
                 converted[id(value)], loss = cast_number(value, dtype)
-            faults += [loss.fault(path, "Pass a dtype= that can hold it.")] if loss else []
+            faults += [loss.fault(path, remedy, asked=asked)] if loss else []
         array = converted[id(value)]
         if array.ndim > len(shape) or any(
             have not in (1, want) for have, want in zip(array.shape[::-1], shape[::-1])

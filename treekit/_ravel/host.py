@@ -107,7 +107,7 @@ def _restore(segments: Segments, part: HostArray, leaf: LeafType) -> HostArray:
 
 
 def cut_for_jax(
-    segments: Segments, vector: HostArray, restore: bool, home: Sharding | None
+    segments: Segments, vector: HostArray, restore: bool, sharding: Sharding | None
 ) -> list[jax.Array]:
     """The JAX leaves. They are copies, so that no later write to `vector` reaches them."""
     indices = segments.jax_indices
@@ -122,7 +122,7 @@ def cut_for_jax(
         targets = segments.leaf_shardings(vector.shape[:-1])
         leaves = jax.device_put(parts, [placement.concrete(targets[i]) for i in indices])
     else:
-        leaves = jax.device_put(parts, home)
+        leaves = jax.device_put(parts, sharding)
     for position, index in enumerate(indices if restore else ()):
         leaf = segments.types[index]
         if leaf.weak:

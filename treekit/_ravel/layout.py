@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Self
 
@@ -13,30 +17,24 @@ from typing_extensions import TypeVar
 
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import DType, PyTree, Shape
-from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import LeafType, classify, reading_fault, show_leaf
+from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_error
+from treekit._core.leaves import LeafType, classify, is_array, reading_fault, show_leaf
 from treekit._core.libraries import arrays_remedy
+from treekit._core.nodes import stored
 from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, picker
-from treekit._core.paths import Path, show_value
+from treekit._core.paths import Path, show_path, show_value
+from treekit._core.pickling import pickled_version
 from treekit._core.selection import Selector, pick
-from treekit._ravel import (
-    device,
-    filling,
-    matrices,
-    placement,
-    positions,
-    stored,
-    to_leaves,
-    to_vector,
-)
+from treekit._ravel import device, filling, matrices, placement
 from treekit._ravel.segments import JAX_KINDS, Options, Rest, Segments, segments_for
-from treekit._ravel.to_vector import REFERENCE
+from treekit._ravel.transfer import REFERENCE, to_leaves, to_vector
 
 T = TypeVar("T", default=Any)
 Vector = Any
 """A NumPy or a JAX array, as the tree decides. A union would make every caller narrow it."""
+_PICKLE_VERSION = 2
 
 
 @jax.tree_util.register_static
@@ -55,7 +53,6 @@ class Layout(Generic[T]):
 
     __module__ = "treekit"  # the one name that a pickle holds
     _structure: Structure
-    _has_warned = False
 
     def __init__(
         self,
@@ -122,9 +119,9 @@ class Layout(Generic[T]):
         (slice(2, 6, None), slice(0, 6, None))
         """
         names, paths = self._pick(self._structure.names()), self._pick(self._structure.paths)
-        return positions.Slices(names, paths, self._segments.cuts)
+        return _Slices(names, paths, self._segments.cuts)
 
-    def locate(self, index: ArrayLike | Sequence[int]) -> Any:
+    def locate(self, index: Any) -> Any:
         """The leaf that `vector[index]` belongs to, and its index inside that leaf.
 
         >>> tk.Layout({"b": np.zeros(2), "w": np.zeros((2, 2))}).locate(4)
@@ -132,7 +129,25 @@ class Layout(Generic[T]):
 
         An array of indices gives a list of such pairs.
         """
-        return positions.locate(self._segments, index, self._path_of)
+        segments = self._segments
+        if is_array(index) and not is_tracer(index) and index.dtype != bool:
+            index = index.tolist()
+        if isinstance(index, (list, tuple, range)):
+            return [self.locate(item) for item in index]
+        try:
+            index = operator.index(index)
+        except TypeError:
+            cause = f"the index is {show_leaf(index) if is_array(index) else show_value(index)}."
+            remedy = "Pass concrete integers. For a mask, those are np.flatnonzero(mask)."
+            raise tree_error(None, cause, remedy) from None
+        position, used = index + segments.size if index < 0 else index, segments.offsets[-1]
+        if not 0 <= position < used:
+            where = "in the padding" if 0 <= position < segments.size else "outside the vector"
+            raise tree_error(None, f"index {index} is {where}.", f"Pass one below {used}.")
+        leaf = bisect.bisect_right(segments.offsets, position) - 1
+        shape = segments.shapes[leaf]
+        inside = (position - segments.offsets[leaf]) // (segments.counts[leaf] // math.prod(shape))
+        return self._path_of(leaf), tuple(map(int, np.unravel_index(inside, shape)))
 
     def ravel(self, tree: PyTree) -> Vector:
         """The vector of another tree like the first, with any leading axes that its leaves share.
@@ -157,7 +172,7 @@ class Layout(Generic[T]):
         and one of another kind gives leaves of its own dtype. `cast=True` or `False` forces the
         one or the other. `rest`, a tree like the original, supplies the arrays left out.
         """
-        leaves = to_leaves.to_leaves(self._segments, flat, cast, self._path_of)
+        leaves = to_leaves(self._segments, flat, cast, self._path_of)
         others = self._rest.leaves(self._structure, rest) if self._rest.indices else []
         tree: T = self._tree(leaves, others)
         return tree
@@ -217,27 +232,22 @@ class Layout(Generic[T]):
         """Compile now what a long loop would compile by itself later. Returns the layout."""
         segments, leading = self._segments, self._leading
         if segments.jax_indices:
-            home = placement.concrete(segments.vector_sharding(leading))
-            zeros = device.put(np.zeros((*leading, self.size), self.dtype), home)
+            vector_sharding = placement.concrete(segments.vector_sharding(leading))
+            zeros = device.put(np.zeros((*leading, self.size), self.dtype), vector_sharding)
             if not is_tracer(zeros):  # inside a trace, the caller's jit does the compiling
-                to_leaves.long_loop(segments, leading, self.dtype, True, home).calls_left = 0
-                to_vector.long_loop(segments).calls_left = 0
-                self._join(to_leaves.to_leaves(segments, zeros, None, self._path_of))
+                device.hot_cut(segments, leading, self.dtype, True, vector_sharding).calls_left = 0
+                device.hot_join(segments).calls_left = 0
+                self._join(to_leaves(segments, zeros, None, self._path_of))
                 segments.pin()
         return self
 
     def _join(self, leaves: Sequence[object]) -> Vector:
-        warn_once = self._warn_once if self._is_promoted else None
-        return to_vector.to_vector(self._segments, leaves, self._path_of, warn_once)
+        asked = not self._is_promoted and self._segments.encoding != "bytes"
+        return to_vector(self._segments, leaves, self._path_of, asked)
 
     def _tree(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
         leaves = self._in_tree_order([*picked, *others]) if others else picked
         return self._structure.unflatten(leaves)
-
-    def _warn_once(self, notice: Fault) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            raise_faults([notice])
 
     def _path_of(self, position: int) -> Path:
         return self._structure.paths[self._picked[position]]
@@ -274,15 +284,72 @@ class Layout(Generic[T]):
         return f"Layout({len(self._picked)} leaves as {self.dtype}[{self.size}])"
 
     def __getstate__(self) -> dict[str, object]:
-        return stored.store(self)
+        """Builtins and dtypes. Shardings are left out, since they belong to one process."""
+        segments = self._segments
+        return {
+            "version": _PICKLE_VERSION,
+            "structure": stored.store(self._structure, self._rest.constants),
+            "picked": self._picked,
+            "leaves": [leaf[:4] for leaf in segments.types],
+            "vector": (segments.dtype, segments.size, segments.encoding, segments.is_numpy),
+            "rest_shapes": self._rest.shapes,
+            "options": (self._is_whole, self._is_promoted, self._leading),
+        }
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        stored.restore(self, state)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if pickled_version(state, _PICKLE_VERSION, "Layout") == 1:
+            self._structure, self._rest = state["_structure"], state["_rest"]
+            options = state["_is_whole"], state["_checks_promotion"], state["_planned_leading"]
+            state = {"picked": state["_picked"], "options": options, **state["_packing"]}
+        else:
+            self._structure, constants = stored.restore(state["structure"])
+            self._rest = Rest(state["rest_shapes"], constants)
+        dtype, size, encoding, is_numpy = state["vector"]
+        types = tuple(LeafType(*leaf) for leaf in state["leaves"])
+        self._segments = Segments.of(types, dtype, size or 1, encoding, is_numpy)
+        self._picked = state["picked"]
+        self._is_whole, self._is_promoted, self._leading = state["options"]
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self
 
     __copy__ = __deepcopy__
+
+
+class NoSuchSliceError(TreeError, KeyError):
+    __str__ = TreeError.__str__
+
+
+class _Slices(dict[Any, slice]):
+    """A dict of the leaves' slices, which also answers to the names of subtrees, and to paths."""
+
+    def __init__(self, names: Sequence[str], paths: Sequence[Path], cuts: Sequence[slice]) -> None:
+        super().__init__(zip(names, cuts))
+        self._names, self._paths, self._cuts = names, paths, cuts
+
+    @functools.cached_property
+    def _leaves_under(self) -> dict[object, list[int]]:
+        under: dict[object, list[int]] = {}
+        for index, (name, path) in enumerate(zip(self._names, self._paths)):
+            names = itertools.accumulate(name.split("."), "{}.{}".format)
+            for prefix in {"", *names, *(path[:length] for length in range(len(path) + 1))}:
+                under.setdefault(prefix, []).append(index)
+        return under
+
+    def __missing__(self, key: object) -> slice:
+        path = Path(key if isinstance(key, tuple) else (key,))
+        indices = self._leaves_under.get(key) or self._leaves_under.get(str(path))
+        if indices and indices[-1] - indices[0] < len(indices):
+            return slice(self._cuts[indices[0]].start, self._cuts[indices[-1]].stop)
+        if indices:
+            cause = "other leaves lie between the leaves of this name.\n  Pass a Path instead."
+        else:
+            cause = f"the vector has no such leaf or subtree.{nearest(str(path), self)}"
+            cause += "\n  Use a key of layout.slices, or the start of one."
+        raise NoSuchSliceError(f"{show_path(path)}: {cause}", path)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return dict, (dict(self),)
 
 
 def _struct(leaf: LeafType) -> jax.ShapeDtypeStruct:
@@ -355,3 +422,14 @@ def _ravel(
     if leaves and all(type(leaf) is jax.ShapeDtypeStruct for leaf in leaves):
         return jax.ShapeDtypeStruct((*layout._leading, layout.size), layout.dtype), layout
     return layout._join(leaves), layout
+
+
+# Version 1's pickles name these two, in modules that `treekit._pickles` leads here.
+LeafSpec = LeafType
+
+
+def Packing(
+    leaves: tuple[LeafType, ...], dtype: DType, size: int, as_bytes: bool, is_numpy: bool, _: int
+) -> dict[str, Any]:
+    # An empty vector's size was stored as 1, to serve as `pad_to`, and still does.
+    return {"leaves": leaves, "vector": (dtype, size, "bytes" if as_bytes else "numbers", is_numpy)}

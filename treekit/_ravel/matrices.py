@@ -18,10 +18,16 @@ from treekit._core.nodes.matching import ABSENT, match, missing, shape_fault, sh
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path
 from treekit._ravel import device, host, traced, warmup
-from treekit._ravel.segments import JAX_KINDS, Options, PathOf, Segments, kept, segments_for
-from treekit._ravel.to_leaves import read_numbers
-from treekit._ravel.to_vector import REFERENCE, to_vector
+from treekit._ravel.segments import (
+    JAX_KINDS,
+    Options,
+    PathOf,
+    Segments,
+    cached_on_segments,
+    segments_for,
+)
 from treekit._ravel.traced import split
+from treekit._ravel.transfer import REFERENCE, read_numbers, to_vector
 
 A = TypeVar("A", HostArray, jax.Array)
 _TREE_OF_TREES = "Pass a tree of trees of arrays, as jax.hessian gives."
@@ -33,27 +39,23 @@ def _shapes(segments: Segments) -> list[Shape]:
     return [leaf.shape for leaf in segments.held]
 
 
-def _is_on_host(array: jax.Array) -> bool:
-    return not compat.is_tracer(array) and warmup.host_serves(array.sharding)
-
-
 def to_blocks(segments: Segments, given: object) -> Sequence[Sequence[Array]]:
     shapes, matrix, size = _shapes(segments), read_numbers(given, "matrix"), segments.size
     if matrix.shape[-2:] != (size, size):
         cause = f"the matrix has shape {matrix.shape}, but the layout's size is {size}."
         raise tree_error(None, cause, f"Pass one of shape ({size}, {size}), or a batch of them.")
-    if isinstance(matrix, jax.Array) and not _is_on_host(matrix):
+    if isinstance(matrix, jax.Array) and not warmup.is_on_host(matrix):
         return _blocks_program(segments)(matrix)
     values, leading = np.asarray(matrix), matrix.shape[:-2]
     places = list(zip(segments.cuts, shapes))
     rows = [[values[..., i, j].reshape(leading + a + b) for j, b in places] for i, a in places]
     if not isinstance(matrix, jax.Array):
         return rows
-    home = matrix.sharding if compat.is_committed(matrix) else None
-    return [jax.device_put(host.private_copies(row), home) for row in rows]
+    sharding = matrix.sharding if compat.is_committed(matrix) else None
+    return [jax.device_put(host.private_copies(row), sharding) for row in rows]
 
 
-@kept
+@cached_on_segments
 def _blocks_program(segments: Segments) -> Callable[[jax.Array], list[list[jax.Array]]]:
     shapes, sizes = _shapes(segments), [*segments.counts, segments.padding]
 
@@ -112,13 +114,13 @@ def from_blocks(segments: Segments, blocks: Sequence[Any], path_of: PathOf) -> A
     is_numpy = not any(block.kind in JAX_KINDS for block in types)
     options = Options(None, len(leading), 1, "numbers")
     ends = segments_for(types, options, is_numpy, block_path)
-    flat = to_vector(ends, blocks, block_path, lambda notice: raise_faults([notice]))
+    flat = to_vector(ends, blocks, block_path)
     if isinstance(flat, np.ndarray):
         return _arrange(segments, flat)
-    if not _is_on_host(flat):
+    if not warmup.is_on_host(flat):
         return _arranging_program(segments)(flat)
-    home = flat.sharding if compat.is_committed(flat) else None
-    return device.put(_arrange(segments, np.asarray(flat)), home)
+    sharding = flat.sharding if compat.is_committed(flat) else None
+    return device.put(_arrange(segments, np.asarray(flat)), sharding)
 
 
 def _arrange(segments: Segments, flat: A) -> A:
@@ -138,6 +140,6 @@ def _arrange(segments: Segments, flat: A) -> A:
     return xp.pad(matrix, padding) if segments.padding else matrix
 
 
-@kept
+@cached_on_segments
 def _arranging_program(segments: Segments) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(functools.partial(_arrange, segments), inline=True)

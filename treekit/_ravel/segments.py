@@ -1,4 +1,4 @@
-"""Which segment of the vector each leaf takes. It knows nothing of the tree around the leaves."""
+"""Where a layout puts each leaf: in a segment of the vector, or among the rest that stay out."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ PathOf = Callable[[int], Path]
 Encoding = Literal["numbers", "real", "bytes"]
 """What the vector holds. With "real", a complex number takes two places: real, then imaginary."""
 
-_MOST_KEPT = 128
+JAX_KINDS = frozenset({"jax", "tracer", "struct"})
+_MOST_CACHED = 128
 _lock = threading.Lock()
 _in_use: weakref.WeakValueDictionary[Hashable, Segments] = weakref.WeakValueDictionary()
 
@@ -89,7 +90,7 @@ class Segments:
         """Whether every leaf has the vector's dtype, so that nothing is cast."""
         wide = [types.index(t) for t in held if t.kind == "jax" and _is_wide(t.dtype)]
         self._needs_x64 = wide or ([0] if types and not is_numpy and _is_wide(dtype) else [])
-        self._kept: dict[Hashable, Any] = {}
+        self._cache: dict[Hashable, Any] = {}
         self._pinned: set[Hashable] = set()
 
     @classmethod
@@ -113,7 +114,7 @@ class Segments:
     def pin(self) -> None:
         """Never drop what has been compiled so far."""
         with _lock:
-            self._pinned.update(self._kept)
+            self._pinned.update(self._cache)
 
     def require_x64_if_wide(self, path_of: PathOf) -> None:
         """A layout may be made with x64 on and used with it off, as in another process."""
@@ -133,19 +134,21 @@ class Segments:
         return {s: placement.with_leading_axes(s, self.batch_dims, leading) for s in self.shardings}
 
 
-def kept(make: Callable[Concatenate[Segments, P], R]) -> Callable[Concatenate[Segments, P], R]:
+def cached_on_segments(
+    make: Callable[Concatenate[Segments, P], R],
+) -> Callable[Concatenate[Segments, P], R]:
     """Like `lru_cache`, but results are kept on the `Segments`, where no other can evict them."""
 
     def get(segments: Segments, /, *arguments: P.args, **_: P.kwargs) -> R:
         key = (make, arguments)
-        found: R | None = segments._kept.get(key)
+        found: R | None = segments._cache.get(key)
         if found is None:
             found = make(segments, *arguments, **_)
             with _lock:
-                spare = [old for old in segments._kept if old not in segments._pinned]
-                if len(spare) >= _MOST_KEPT:
-                    del segments._kept[spare[0]]
-                found = segments._kept.setdefault(key, found)
+                spare = [old for old in segments._cache if old not in segments._pinned]
+                if len(spare) >= _MOST_CACHED:
+                    del segments._cache[spare[0]]
+                found = segments._cache.setdefault(key, found)
         return found
 
     return get
@@ -173,10 +176,9 @@ def _is_wide(dtype: DType) -> bool:
     return dtype in (np.int64, np.uint64, np.float64, np.complex128)
 
 
-JAX_KINDS = frozenset({"jax", "tracer", "struct"})
-
-
 class Options(NamedTuple):
+    """`ravel`'s, as the caller gave them."""
+
     dtype: DTypeLike | None
     batch_dims: int
     pad_to: int
@@ -311,7 +313,7 @@ def _promotion_fault(dtypes: list[DType], is_numpy: bool) -> dict[int, Fault]:
 
 
 class Rest:
-    """Arrays come back from the caller's `rest`. The other leaves are kept, as constants."""
+    """The leaves outside the vector. Arrays come back from the caller's `rest`; others are kept."""
 
     def __init__(self, shapes: dict[int, Shape], constants: dict[int, object]) -> None:
         """Both are keyed by the leaf's index in the tree."""

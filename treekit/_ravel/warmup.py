@@ -10,6 +10,8 @@ from typing import Literal
 import jax
 from jax.sharding import Sharding
 
+from treekit._core.compat import is_tracer
+from treekit._core.dtypes import Array
 from treekit._ravel import placement
 
 Strategy = Literal["auto", "host", "compiled", "accelerator"]
@@ -40,7 +42,13 @@ def host_serves(sharding: Sharding | None) -> bool:
     )
 
 
-class Countdown:
+def is_on_host(array: Array) -> bool:
+    if not isinstance(array, jax.Array):
+        return True
+    return not is_tracer(array) and host_serves(array.sharding)
+
+
+class CompileWhenHot:
     """Counts calls on a CPU until they have paid for compiling."""
 
     def __init__(self, calls: int = MOST_UNCOMPILED_CALLS) -> None:

@@ -1,0 +1,68 @@
+"""A check of values that works under `jit`, `grad` and `vmap`, by waiting until they exist."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad, batching, mlir
+
+from treekit._core import compat
+from treekit._core.dtypes import Array
+
+
+class _Check(NamedTuple):
+    is_suspect: Callable[..., jax.Array]
+    verify: Callable[..., object]
+
+
+def guard(
+    arrays: Sequence[Array], is_suspect: Callable[..., jax.Array], verify: Callable[..., object]
+) -> list[jax.Array]:
+    """`arrays` as they are, once `verify(*arrays)` has seen their values and not raised.
+
+    A compiled program calls `verify`, with NumPy arrays, only if `is_suspect(*arrays)` is true.
+    Both must allow for leading axes, which `vmap` adds. XLA drops a check that no output depends
+    on, so go on with the arrays that this returns.
+    """
+    return list(_guard_p.bind(*arrays, check=_Check(is_suspect, verify)))
+
+
+def _verify_now(*arrays: Array, check: _Check) -> Sequence[Array]:
+    check.verify(*arrays)
+    return arrays
+
+
+def _verify_when_run(*arrays: jax.Array, check: _Check) -> list[jax.Array]:
+    def verify(*values: Array) -> np.bool_:
+        check.verify(*map(np.asarray, values))
+        return np.True_
+
+    def ask_host() -> Any:
+        return jax.pure_callback(verify, jax.ShapeDtypeStruct((), bool), *arrays)
+
+    has_passed = jax.lax.cond(check.is_suspect(*arrays), ask_host, lambda: np.True_)
+    return [jnp.where(has_passed, array, np.zeros((), array.dtype)) for array in arrays]
+
+
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, check: _Check
+) -> tuple[list[jax.Array], list[int | None]]:
+    moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
+    return guard(moved, *check), [axis and 0 for axis in axes]
+
+
+# As a primitive it is the identity to every derivative, and a batch shares one `cond`.
+_guard_p = jax.extend.core.Primitive("treekit_guard")
+_guard_p.multiple_results = True
+_guard_p.def_impl(_verify_now)
+_guard_p.def_abstract_eval(lambda *arrays, check: arrays)
+ad.primitive_jvps[_guard_p] = lambda primals, tangents, check: (guard(primals, *check), tangents)
+ad.primitive_transposes[_guard_p] = lambda cotangents, *_, check: cotangents
+batching.primitive_batchers[_guard_p] = _batch
+compat.allow_in_shard_map(_guard_p)
+mlir.register_lowering(_guard_p, mlir.lower_fun(_verify_when_run, multiple_results=True))

@@ -1,0 +1,254 @@
+"""Leaves to a vector and back: check them against the layout, then hand them to an executor."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from treekit._core import compat
+from treekit._core.casts import cast
+from treekit._core.dtypes import Array, HostArray, Shape, canonical, dtype_kind, fetch, native_dtype
+from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.leaves import (
+    LeafType,
+    fit,
+    is_array,
+    is_deleted,
+    is_numpy,
+    is_shaped,
+    reading_fault,
+    show_array,
+    show_leaf,
+    subclass_attributes,
+    to_numpy,
+)
+from treekit._core.nodes.matching import shape_fault, shared_leading_axes
+from treekit._core.paths import Path
+from treekit._ravel import device, host, losses, placement, traced, warmup
+from treekit._ravel.segments import PathOf, Segments
+
+REFERENCE = "the layout"
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+
+
+def to_vector(
+    segments: Segments, leaves: Sequence[Any], path_of: PathOf, asked: bool = False
+) -> Array:
+    """`asked` says that the caller named the vector's dtype."""
+    segments.require_x64_if_wide(path_of)
+    try:
+        vector = device.hot_join(segments).join(leaves)
+        return _check_and_join(segments, leaves, path_of, asked) if vector is None else vector
+    except (RuntimeError, ValueError):
+        # Asking each leaf beforehand whether it was deleted would slow every call.
+        deleted = [reading_fault(x, path_of(i)) for i, x in enumerate(leaves) if is_deleted(x)]
+        raise_faults(list(filter(None, deleted)))
+        raise
+
+
+def _check_and_join(
+    segments: Segments, leaves: Sequence[Any], path_of: PathOf, asked: bool
+) -> Array:
+    examples = dict(zip(map(type, leaves), leaves)).values()
+    as_made = (
+        all(map(_is_plain_array, examples))
+        and list(map(_shape, leaves)) == segments.shapes
+        and list(map(_dtype, leaves)) == segments.leaf_dtypes
+    )
+    leading: Shape = ()
+    if not as_made:
+        leaves, leading = _fit_all(segments, leaves, path_of, asked)
+        examples = dict(zip(map(type, leaves), leaves)).values()
+    is_traced = any(map(compat.is_tracer, examples))
+    all_jax = all(isinstance(leaf, jax.Array) for leaf in examples)
+    sharding = None
+    if not (is_traced or segments.is_numpy):
+        jax_leaves = leaves if all_jax else [x for x in leaves if isinstance(x, jax.Array)]
+        sharding = _vector_sharding(segments, jax_leaves, leading)
+    on_host = not is_traced and (segments.is_numpy or warmup.host_serves(sharding))
+    dtype = canonical(segments.dtype) if is_traced else segments.dtype
+    if segments.encoding != "bytes" and not (segments.is_uniform and dtype == segments.dtype):
+        leaves = losses.checked_leaves(segments, leaves, path_of, dtype, asked)
+    if on_host:
+        vector = host.join(segments, leaves, leading, as_made)
+        return vector if segments.is_numpy else device.put(vector, sharding)
+    if not all_jax:  # NumPy leaves are cast on the host, where they still have all 64 bits
+        leaves = [
+            leaf if isinstance(leaf, jax.Array) else host.encode(segments, leaf, leading).copy()
+            for leaf in leaves
+        ]
+    if is_traced:
+        return traced.joiner(segments, leading)(*leaves)
+    return device.join(segments, leaves, leading, sharding)
+
+
+def _is_plain_array(leaf: object) -> bool:
+    return type(leaf) is np.ndarray or (is_array(leaf) and not isinstance(leaf, np.ndarray))
+
+
+def _vector_sharding(
+    segments: Segments, leaves: Sequence[jax.Array], leading: Shape
+) -> Sharding | None:
+    known = placement.concrete(segments.vector_sharding(leading)) if segments.shardings else None
+    if placement.is_spread(known):
+        return known
+    found = dict.fromkeys(leaf.sharding for leaf in filter(compat.is_committed, leaves))
+    return placement.vector_sharding(found, leading, segments.size) if found else known
+
+
+def _fit_all(
+    segments: Segments, leaves: Sequence[Any], path_of: PathOf, asked: bool
+) -> tuple[list[Any], Shape]:
+    """The leaves as arrays that fit their types, and the leading axes that they share."""
+    types: Sequence[LeafType] = segments.types
+    is_bytes = segments.encoding == "bytes"
+    # A tree from `unravel(cast=False)` has the vector's dtype throughout.
+    if not (is_bytes or segments.is_uniform) and all(
+        is_array(leaf) and leaf.dtype == segments.dtype for leaf in leaves
+    ):
+        types = [leaf._replace(dtype=segments.dtype) for leaf in segments.held]
+    faults: list[Fault] = []
+    arrays = [
+        leaf
+        if _is_plain_array(leaf) and leaf.dtype == wanted.dtype
+        else _fit(leaf, wanted, path_of(index), segments, asked, faults)
+        for index, (leaf, wanted) in enumerate(zip(leaves, types))
+    ]
+    shapes = [leaf.shape for leaf in types]
+    leading, misfits = shared_leading_axes(arrays, shapes)
+    for i in misfits:
+        faults.append(shape_fault(path_of(i), _shape(arrays[i]), shapes[i], leading, REFERENCE))
+    raise_faults(faults)
+    return arrays, leading
+
+
+def _fit(
+    leaf: Any, wanted: LeafType, path: Path, segments: Segments, asked: bool, faults: list[Fault]
+) -> Array | None:
+    is_bytes = segments.encoding == "bytes"
+    if not hasattr(leaf, "dtype") and hasattr(type(leaf), "__array__"):
+        leaf = np.asarray(leaf)
+    is_cast = wanted.weak and is_numpy(leaf)
+    if is_cast or not is_array(leaf) or native_dtype(leaf.dtype) == wanted.dtype:
+        way_to_ask = "" if is_bytes else f"dtype=jnp.{segments.dtype}"
+        return fit(leaf, wanted, path, faults, REFERENCE, asked=asked, way_to_ask=way_to_ask)
+    if not is_bytes and leaf.dtype == jax.dtypes.float0:  # the gradient of an integer
+        return np.zeros(leaf.shape, wanted.dtype)
+    if not is_bytes and isinstance(leaf, jax.Array) and leaf.dtype == canonical(wanted.dtype):
+        return leaf  # a traced unravel gives JAX's 32 bits for NumPy's 64
+    cause = f"this is {show_leaf(leaf)}, but the layout has {show_array(*wanted[1:3])}."
+    faults.append(Fault(path, cause, "Cast it, or make a layout for this tree with ravel(tree)."))
+    return None
+
+
+def to_leaves(segments: Segments, given: object, force: bool | None, path_of: PathOf) -> list[Any]:
+    """`force` is `unravel`'s `cast`."""
+    segments.require_x64_if_wide(path_of)
+    vector = _checked_vector(segments, given, force)
+    is_same_kind = dtype_kind(vector.dtype) == dtype_kind(segments.dtype)
+    restore = is_same_kind if force is None else bool(force)
+    if segments.encoding != "bytes":
+        vector = losses.checked_vector(segments, vector, path_of, restore, bool(force))
+    elif compat.is_tracer(vector):
+        _refuse_wide_leaves(segments, path_of)
+    if isinstance(vector, jax.core.Tracer):
+        return traced.cutter(segments, restore)(vector)
+    if not segments.numpy_indices:
+        return _jax_leaves(segments, vector, restore) if segments.jax_indices else []
+    leaves: list[Any] = _numpy_leaves(segments, vector, restore)
+    if segments.jax_indices:
+        by_index = dict(zip(segments.numpy_indices, leaves))
+        by_index.update(zip(segments.jax_indices, _jax_leaves(segments, vector, restore)))
+        leaves = [by_index[index] for index in range(len(by_index))]
+    for index in segments.scalar_indices:
+        leaves[index] = leaves[index][()]
+    return leaves
+
+
+def read_numbers(given: Any, noun: str) -> Array:
+    """What a caller passed as a vector or a matrix, as a NumPy or JAX array."""
+    if type(given) in compat.CONCRETE_ARRAY_TYPES and not given.is_deleted():
+        return given  # type: ignore[no-any-return]
+    if isinstance(given, np.ndarray) and not (np.ma.isMA(given) or subclass_attributes(given)):
+        given = np.asarray(given)  # such as SciPy's matrix, whose class no one wants back
+    if is_shaped(given) and (fault := reading_fault(given, None)):
+        raise_faults([fault._replace(cause=f"the {noun}: {fault.cause}")])
+    try:
+        array = given if isinstance(given, jax.Array) else to_numpy(given)
+    except (TypeError, ValueError):  # rows of unequal lengths, or tracers in a list
+        array = np.array(None)
+    if dtype_kind(array.dtype) in ("key", "other"):
+        cause = f"the {noun} is {show_leaf(given)}, not an array of numbers."
+        raise tree_error(None, cause, "Pass a NumPy or JAX array.")
+    return array
+
+
+def _checked_vector(segments: Segments, given: object, force: bool | None) -> Array:
+    is_bytes = segments.encoding == "bytes"
+    if is_bytes and isinstance(given, (bytes, bytearray, memoryview)):
+        given = np.frombuffer(given, np.uint8)
+    vector = read_numbers(given, "vector")
+    if vector.shape[-1:] != (segments.size,):
+        raise tree_error(
+            None,
+            f"the vector has shape {vector.shape}, but the layout's size is {segments.size}.",
+            f"Pass a vector of shape ({segments.size},), or a batch [..., {segments.size}].",
+        )
+    if is_bytes and (vector.dtype != np.uint8 or (force is not None and not force)):
+        raise tree_error(
+            None,
+            "a byte layout always restores the leaves' dtypes, and takes only uint8; "
+            f"this is {show_leaf(vector)} with cast={force}.",
+            "Pass the buffer that ravel_bytes gave. To compute on the numbers, use ravel.",
+        )
+    return vector
+
+
+def _refuse_wide_leaves(segments: Segments, path_of: PathOf) -> None:
+    remedy = "Unravel outside the trace, or turn on jax_enable_x64."
+    raise_faults(
+        [
+            Fault(path_of(index), f"a traced array can't be {dtype}, since x64 is off.", remedy)
+            for index, dtype in enumerate(segments.leaf_dtypes)
+            if canonical(dtype) != dtype
+        ]
+    )
+
+
+def _numpy_leaves(segments: Segments, vector: Array, restore: bool) -> list[HostArray]:
+    indices = segments.numpy_indices
+    if isinstance(vector, np.ndarray):
+        return host.cut(segments, vector, indices, restore)
+    if not segments.jax_indices or warmup.host_serves(vector.sharding):
+        fetched = fetch(vector)
+    else:  # only these leaves' segments leave the device
+        fetched = np.empty(vector.shape, vector.dtype)
+        for index, part in zip(indices, device.raw_parts(segments, vector, indices)):
+            fetched[..., segments.cuts[index]] = fetch(part)
+    # Copies, since a view of JAX's memory is read-only.
+    return [leaf.copy() for leaf in host.cut(segments, fetched, indices, restore)]
+
+
+def _jax_leaves(segments: Segments, vector: Array, restore: bool) -> list[jax.Array]:
+    sharding = None
+    if isinstance(vector, np.ndarray):
+        dtype = segments.dtype if restore and segments.is_uniform else canonical(vector.dtype)
+        if restore and not segments.is_uniform and dtype != vector.dtype:
+            # Narrowing the whole vector first might change an integer.
+            return host.cut_for_jax(segments, vector, restore, None)
+        vector = cast(vector, dtype)
+    elif compat.is_committed(vector):
+        sharding = vector.sharding
+    loop = device.hot_cut(segments, vector.shape[:-1], vector.dtype, restore, sharding)
+    if not loop.is_due() and not segments.is_spread and warmup.host_serves(sharding):
+        return host.cut_for_jax(segments, np.asarray(vector), restore, sharding)
+    if isinstance(vector, np.ndarray):
+        vector = device.put(host.private_copies([vector])[0], loop.sharding)
+    elif loop.sharding != sharding:
+        vector = device.put(vector, loop.sharding)
+    return loop.cutter(vector)
