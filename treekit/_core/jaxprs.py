@@ -1,0 +1,157 @@
+"""Reading jaxprs, whose classes and parameters differ between the versions of JAX.
+
+Whatever isn't recognised here is reported as None, so that a caller binds it as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+Equation = Any
+Atom = Any
+"""A variable, or a literal with its value in `val`. Both have an `aval`."""
+
+_JITS = ("jit", "pjit")
+_PLAIN_CALLS = ("closed_call", "core_call")
+_CALLS_WITH_RULES = (
+    "checkpoint",
+    "remat2",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "custom_vjp_call_jaxpr",
+)
+
+
+class Body(NamedTuple):
+    """A jaxpr, open or closed, in one form. `constants` pairs variables with their values."""
+
+    inputs: Sequence[Atom]
+    constants: Sequence[tuple[Atom, Any]]
+    equations: Sequence[Equation]
+    outputs: Sequence[Atom]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Body:
+        inner = getattr(jaxpr, "jaxpr", jaxpr)
+        constants = list(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
+        return cls(inner.invars, constants, inner.eqns, inner.outvars)
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Body, Any]:
+    """What `function` does to its arguments' leaves, and the shapes of its result."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return Body.of(jaxpr), shapes
+
+
+def is_literal(atom: Atom) -> bool:
+    return isinstance(atom, Literal)
+
+
+def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """The results of an equation's primitive on these operands, as a list even if there is one."""
+    primitive = equation.primitive
+    found = primitive.get_bind_params(equation.params)
+    functions, params = found if isinstance(found, tuple) else ((), found)
+    with as_written(equation):
+        results = primitive.bind(*functions, *operands, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def as_written(equation: Equation) -> Iterator[None]:
+    """What is bound in this context has the equation's line, names and settings."""
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def called(equation: Equation) -> Body | None:
+    """The body of an equation that only calls it once, on the equation's own operands."""
+    if equation.primitive.name not in (*_JITS, *_PLAIN_CALLS, *_CALLS_WITH_RULES):
+        return None
+    params = equation.params
+    names = [name for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in params]
+    return _fitting(Body.of(params[names[0]]), equation.invars, equation) if names else None
+
+
+def inlinable(equation: Equation) -> Body | None:
+    """`called`, if the call adds nothing: no sharding, layout, derivative or recomputation."""
+    name, params = equation.primitive.name, equation.params
+    if name in _JITS:
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        layouts = (*params["in_layouts"], *params["out_layouts"])
+        is_placed = any(type(sharding).__name__ != "UnspecifiedValue" for sharding in shardings)
+        is_tuned = any(layout is not None for layout in layouts) or params.get(
+            "compiler_options_kvs"
+        )
+        return None if is_placed or is_tuned else called(equation)
+    return called(equation) if name in _PLAIN_CALLS else None
+
+
+def _fitting(body: Body, operands: Sequence[Atom], equation: Equation) -> Body | None:
+    fits = len(body.inputs) == len(operands) and len(body.outputs) == len(equation.outvars)
+    return body if fits else None
+
+
+class Scan(NamedTuple):
+    """Its operands are constants, the carry and xs. Its results are the carry and ys."""
+
+    body: Body
+    constants: int
+    carried: int
+    length: int
+    reverse: bool
+    unroll: int
+
+
+class While(NamedTuple):
+    """Its operands are the test's constants, the body's, and the carry.
+
+    Under `vmap` the test gives an array, and only the lanes where it holds go on.
+    """
+
+    test: Body
+    body: Body
+    test_constants: int
+    body_constants: int
+
+
+class Cond(NamedTuple):
+    """Its first operand is the index of a branch, which gets the others."""
+
+    branches: list[Body]
+
+
+def control_flow(equation: Equation) -> Scan | While | Cond | None:
+    name, params = equation.primitive.name, equation.params
+    if name == "scan":
+        return _scan(equation)
+    if name == "while":
+        test, body = Body.of(params["cond_jaxpr"]), Body.of(params["body_jaxpr"])
+        return While(test, body, params["cond_nconsts"], params["body_nconsts"])
+    # `lax.platform_dependent` is a cond whose branch is chosen as it is lowered.
+    if name == "cond" and params.get("branches_platforms") is None:
+        return Cond([Body.of(branch) for branch in params["branches"]])
+    return None
+
+
+def _scan(equation: Equation) -> Scan | None:
+    params = equation.params
+    body = _fitting(Body.of(params["jaxpr"]), equation.invars, equation)
+    if body is None:
+        return None
+    # Newer versions don't count the parts. What is scanned over has one more axis outside.
+    carried = sum(map(_same_rank, equation.outvars, body.outputs))
+    constants = sum(map(_same_rank, equation.invars, body.inputs)) - carried
+    return Scan(body, constants, carried, params["length"], params["reverse"], params["unroll"])
+
+
+def _same_rank(outer: Atom, inner: Atom) -> bool:
+    return len(getattr(outer.aval, "shape", ())) == len(getattr(inner.aval, "shape", ()))
