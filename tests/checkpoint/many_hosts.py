@@ -142,17 +142,21 @@ def failures():
 
 
 def values_that_differ():
-    with pytest.warns(tk.LossWarning, match="position: this differs between processes"):
-        ck.save(FOLDER / "own", {"same": 1, "position": INDEX})
-    assert ck.load(FOLDER / "own") == {"same": 1, "position": 0}
+    ck.save(FOLDER / f"{INDEX}.npz", {"w": np.ones(2)})
+    for tree in ({"same": 1}, {"opened": ck.open(FOLDER / f"{INDEX}.npz")}):
+        for position in (INDEX, np.array([0.5, INDEX]), jax.numpy.array(INDEX)):
+            with pytest.raises(tk.TreeError, match="position: this differs between processes"):
+                ck.save(FOLDER / "own", {**tree, "position": position})
+    assert not (FOLDER / "own").exists()
 
 
 def remote():
     url, options = sys.argv[4], {"storage_options": json.loads(sys.argv[5])}
-    ck.save(f"{url}/m", state(3), **options)
-    ck.save(f"{url}/m", state(), overwrite=True, **options)
-    with failing_in(1, ck.storage.uploading, "upload"):
-        ck.save(f"{url}/m", state(2), overwrite=True, **options)
+    with failing_in(1, ck.storage.bucket, "upload_file"):
+        ck.save(f"{url}/m", state(2), **options)
+    ck.save(f"{url}/m", state(), **options)
+    with pytest.raises(tk.TreeError, match="new step"):
+        ck.save(f"{url}/m", state(3), overwrite=True, **options)
     assert_same(ck.load(f"{url}/m", state(0), **options), state())
     ck.save(f"{url}/1", {"state": state(), "config": {}}, "orbax-step", **options)
     assert_same(ck.load(url, state(0), at="state", **options), state())

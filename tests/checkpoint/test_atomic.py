@@ -23,7 +23,7 @@ from tests.checkpoint.support import (
 )
 from tests.support import python_environment, run_code
 from treekit import checkpoint as ck
-from treekit.checkpoint.storage import atomic
+from treekit.checkpoint.storage import disk
 
 OLD, NEW = {"old": ramp(3)}, {"a": ramp(300_000), "b": ramp(5)}
 
@@ -71,8 +71,8 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
     code = """
         import os, shutil, sys, time
         from treekit import checkpoint as ck
-        from treekit.checkpoint._convert import Conversion
-        from treekit.checkpoint._write import Destination
+        from treekit.checkpoint.writing.convert import Conversion
+        from treekit.checkpoint.writing.write import Target
 
         def pause(*arguments, **options):
             os.write(1, b"paused\\n")
@@ -80,7 +80,7 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
 
         if sys.argv[3] == "cleaning":
             shutil.rmtree = pause
-        target = Destination.of(sys.argv[2], None, True)
+        target = Target.of(sys.argv[2], None, True)
         conversion = Conversion(lambda: ck.open(sys.argv[1]), target, ck.Rules(), None, ())
         conversion.run(advance=pause if sys.argv[3] == "writing" else None)
     """
@@ -187,7 +187,7 @@ def test_an_empty_folder_and_a_change_of_kind(tmp_path):
 
 
 def test_a_file_system_that_cannot_exchange_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(disk, "_exchange", lambda first, second: False)
     ck.save(tmp_path / "m", OLD)
     ck.save(tmp_path / "m", NEW, overwrite=True)
     rename = os.rename
@@ -199,13 +199,16 @@ def test_a_file_system_that_cannot_exchange_folders(tmp_path, monkeypatch):
 
     with monkeypatch.context() as failing:
         failing.setattr(
-            atomic, "os", type("Os", (), {**vars(os), "rename": fail_at_the_second_rename})
+            disk, "os", type("Os", (), {**vars(os), "rename": fail_at_the_second_rename})
         )
         assert "Input/output" in refusal(ck.save, tmp_path / "m", OLD, overwrite=True)
     assert_identical(ck.load(tmp_path / "m"), NEW)
     assert listing(tmp_path) == ["m"]
     (tmp_path / "m").rename(tmp_path / "m.treekit-old")
-    assert "m.treekit-old" in refusal(ck.open, tmp_path / "m")
+    assert_identical(ck.load(tmp_path / "m"), NEW)
+    assert "already exists" in refusal(ck.save, tmp_path / "m", OLD)
+    ck.save(tmp_path / "m", OLD, overwrite=True)
+    assert listing(tmp_path) == ["m"]
 
 
 @convertible_suffix

@@ -29,7 +29,7 @@ from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.rule import Pass, Rule
 from treekit.checkpoint.rules.rules import value_toml
 from treekit.checkpoint.writing.convert import Conversion
-from treekit.checkpoint.writing.write import Destination
+from treekit.checkpoint.writing.write import Target
 
 SUMMARY = "write a checkpoint in another format, or under other names"
 
@@ -73,7 +73,7 @@ def convert(
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
     conversion = Conversion(
         lambda: open_with(source, at, others),
-        Destination.of(
+        Target.of(
             target, format, overwrite, None, max_shard_size, unique_pairs(metadata, "--metadata")
         ),
         read_rules(rules, inverse, skip_drops),

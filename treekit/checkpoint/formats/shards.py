@@ -1,7 +1,7 @@
 """A model in several files, with a JSON index whose `weight_map` says which file has each name.
 
 The names and the index are those of transformers. treekit's metadata for the whole is in the
-index's. Each shard has a mark, so that shards from two saves are never taken for one.
+index's. Each shard has its save's mark, so that shards from two saves are never taken for one.
 """
 
 from __future__ import annotations
@@ -14,25 +14,24 @@ import os
 import pathlib
 import re
 import secrets
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from treekit._core.errors import Fault, TreeError, raise_faults
 from treekit._core.paths import show_value
-from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.model import metadata
-from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable
+from treekit.checkpoint.storage.commit import Existing, Shards
 from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
+    RefusedError,
     check_limit,
     file_error,
     parse_json,
     read_header,
 )
 from treekit.checkpoint.storage.prefetch import THREADS
-from treekit.checkpoint.storage.source import Source, read_json
-from treekit.checkpoint.storage.targets import create
-from treekit.checkpoint.storage.url import Location, Url, children
+from treekit.checkpoint.storage.source import Source, check_copy, read_json
+from treekit.checkpoint.storage.url import Location, Url, is_there
 
 MARK = f"{metadata.KEY}.save"
 _ONE_SAVE = "The index and the shards must come from one save."
@@ -59,36 +58,39 @@ def read(path: Location, read_shard: Callable[[Location], Checkpoint]) -> Checkp
 
     def read_if_there(file: pathlib.Path) -> Checkpoint | None:
         shard = folder / file
-        is_there = shard.is_file() if isinstance(shard, Url) else os.path.isfile(shard)
-        return read_shard(shard) if is_there else None
+        is_file = shard.is_file() if isinstance(shard, Url) else os.path.isfile(shard)
+        return read_shard(shard) if is_file else None
 
     with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
         each = pool.map if isinstance(path, Url) and path.store.is_concurrent else map
         found = dict(zip(files, each(read_if_there, files)))
-    source.check()  # A writer removes the index before it replaces a shard.
+    source.check()  # A writer replaces the index before it touches a shard that is listed there.
     shards = {file: shard for file, shard in found.items() if shard is not None}
     remedy = "Put every shard by the index."
     missing = [file for file in files if file not in shards]
     raise_faults([Fault(None, f"{path}: the shard {f} is missing.", remedy) for f in missing])
 
+    # Of a name that several shards have, the index picks one, as it does to apply a patch.
     causes = [
-        f"the index puts {name!r} in {home}, which lacks it."
-        for name, home in homes.items()
-        if name not in shards[inside[home]].entries
+        f"{file} has {name!r}, which the index does not list."
+        for file, shard in shards.items()
+        for name in shard
+        if name not in homes
     ]
-    for file, shard in shards.items():
-        for name in shard:
-            if name not in homes:
-                causes.append(f"{file} has {name!r}, which the index does not list.")
-            elif inside[homes[name]] != file and name in shards[inside[homes[name]]].entries:
-                causes.append(f"the duplicate name {name!r} is in both {homes[name]} and {file}.")
     about = index.get("metadata") if isinstance(index.get("metadata"), dict) else {}
     marks = {file: shard.extra[MARK] for file, shard in shards.items() if MARK in shard.extra}
     mark = about.get(MARK) or next(iter(marks.values()), None)
     causes += [f"{file} is from another save." for file in marks if marks[file] != mark]
     raise_faults([Fault(None, f"{path}: {cause}", _ONE_SAVE) for cause in causes])
+    if len(marks) < len(shards):  # Only their being unchanged can show that they belong together.
+        for place in (*(folder / file for file in files), path):
+            check_copy(place)
 
-    whole = Checkpoint({name: shards[inside[home]].entries[name] for name, home in homes.items()})
+    def entry(name: str, home: str) -> Entry:
+        found = shards[inside[home]].entries.get(name)
+        return found or unreadable(f"{path}: the index puts {name!r} in {home}, which lacks it.")
+
+    whole = Checkpoint({name: entry(name, home) for name, home in homes.items()})
     if metadata.KEY in about:
         record = metadata.loads(about[metadata.KEY].encode(), path)
         whole = metadata.decode(whole.entries, record, edited=True)
@@ -121,33 +123,36 @@ def _folder(index: Location, files: list[pathlib.Path]) -> Location:
     return place.parent
 
 
-def existing(path: Location, is_sharding: bool) -> list[Location]:
-    """The files that writing `path` replaces: itself, its index, and then its shards.
+def is_shard_of(path: Location, name: str) -> bool:
+    """Whether `name` is one that treekit or transformers gives to a shard of the file `path`."""
+    stem, suffix = re.escape(path.stem), re.escape(path.suffix)
+    number = r"(-[0-9a-f]{16})?-\d{5,}-of-\d{5,}"
+    return bool(re.fullmatch(f"{stem}({suffix})?{number}{suffix}", name))
 
-    Another tool's shards are left alone by a write of one file, which readers then prefer.
-    """
+
+def existing(path: Location, is_sharding: bool) -> Existing:
+    """The files that writing `path` replaces, whichever tool wrote them."""
     index = index_of(path)
-    if not (is_sharding or _is_ours(index)):
-        return [path] if path.exists() else []
-    pattern = re.compile(rf"{re.escape(path.stem)}-\d{{5,}}-of-\d{{5,}}{re.escape(path.suffix)}")
-    beside = children(path.parent) if path.parent.is_dir() else []
-    heads = [head for head in (path, index) if head.exists()]
-    return heads + [file for file in beside if pattern.fullmatch(file.name)]
+    heads = [head for head in (path, index) if is_there(head)]
+    listed: set[str] = set()
+    with contextlib.suppress(
+        TreeError, OSError, ValueError, LookupError, TypeError, AttributeError
+    ):
+        if index in heads:
+            listed = set(map(str, read_json(index)["weight_map"].values()))
+    names = listed
+    if is_sharding or index in heads or not isinstance(path, Url):  # A listing may be long.
+        with contextlib.suppress(RefusedError, FileNotFoundError):
+            names = {child.name for child in path.parent.iterdir()}
+    ours = [name for name in sorted(names) if "-of-" in name and is_shard_of(path, name)]
+    shards = [path.with_name(name) for name in ours if name in listed]
+    return Existing(heads, shards, [path.with_name(name) for name in ours if name not in listed])
 
 
-def _is_ours(index: Location) -> bool:
-    with contextlib.suppress(TreeError, OSError, LookupError, TypeError):
-        return index.is_file() and MARK in read_json(index)["metadata"]
-    return False
-
-
-class Split(NamedTuple):
-    shards: dict[Location, Checkpoint]
-    write_index: Writer
-
-
-def split(checkpoint: Checkpoint, path: Location, max_bytes: int) -> Split | None:
-    """None if it fits one file. The order is kept, and a larger array gets a shard to itself."""
+def split(
+    checkpoint: Checkpoint, path: Location, max_bytes: int
+) -> tuple[list[Checkpoint], Shards | None]:
+    """No `Shards` if it fits one file. The order is kept, and a larger array gets its own shard."""
     groups: list[dict[str, Entry]] = []
     constants, free = {}, -1
     for name, entry in checkpoint.entries.items():
@@ -159,23 +164,21 @@ def split(checkpoint: Checkpoint, path: Location, max_bytes: int) -> Split | Non
             free = max_bytes
         groups[-1][name], free = entry, free - entry.nbytes
     if len(groups) < 2:
-        return None
+        return [checkpoint], None
     count, mark = len(groups), secrets.token_hex(8)
-    names = [f"{path.stem}-{n:05}-of-{count:05}{path.suffix}" for n in range(1, count + 1)]
     _, record = metadata.encode(Checkpoint(constants, checkpoint.nesting), lambda *_: None)
-    index = {
-        "metadata": {
-            "total_size": sum(entry.nbytes for group in groups for entry in group.values()),
-            MARK: mark,
-            metadata.KEY: metadata.dumps(record).decode(),
-        },
-        "weight_map": {name: file for file, group in zip(names, groups) for name in group},
+    about = {
+        "total_size": sum(entry.nbytes for group in groups for entry in group.values()),
+        MARK: mark,
+        metadata.KEY: metadata.dumps(record).decode(),
     }
 
-    def write_index(place: Location) -> None:
-        with create(place) as file:
-            file.write(json.dumps(index, indent=2).encode() + b"\n")
+    def names(stem: str) -> list[str]:
+        return [f"{stem}-{n:05}-of-{count:05}{path.suffix}" for n in range(1, count + 1)]
 
-    extra = {**checkpoint.extra, MARK: mark}
-    shards = {path.parent / n: Checkpoint(group, extra=extra) for n, group in zip(names, groups)}
-    return Split(shards, write_index)
+    def index(files: Sequence[str]) -> bytes:
+        homes = {name: file for file, group in zip(files, groups) for name in group}
+        return json.dumps({"metadata": about, "weight_map": homes}, indent=2).encode() + b"\n"
+
+    parts = [Checkpoint(group, extra={**checkpoint.extra, MARK: mark}) for group in groups]
+    return parts, Shards(index_of(path).name, names(path.stem), names(f"{path.stem}-{mark}"), index)

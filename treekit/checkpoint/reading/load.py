@@ -127,7 +127,7 @@ def load(
 def _together_if_shared(leaves: list[object]) -> contextlib.AbstractContextManager[None]:
     """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
     is_shared = any(map(spans_processes, classify(leaves)))
-    return processes.together() if is_shared else contextlib.nullcontext()
+    return processes.fail_on_all_hosts() if is_shared else contextlib.nullcontext()
 
 
 def _as_builtins(checkpoint: Checkpoint) -> object:

@@ -15,8 +15,7 @@ from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.model import metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint
 from treekit.checkpoint.model.subtrees import At, subtree
-from treekit.checkpoint.storage import uploading
-from treekit.checkpoint.storage.atomic import SET_ASIDE_SUFFIX
+from treekit.checkpoint.storage.disk import set_aside
 from treekit.checkpoint.storage.limits import (
     MAX_DEPTH,
     MAX_ENTRIES,
@@ -27,8 +26,15 @@ from treekit.checkpoint.storage.limits import (
     reading,
 )
 from treekit.checkpoint.storage.source import Source, read_json
-from treekit.checkpoint.storage.uploading import check_finished
-from treekit.checkpoint.storage.url import Location, StorageOptions, Url, children, location, real
+from treekit.checkpoint.storage.url import (
+    Location,
+    StorageOptions,
+    Url,
+    children,
+    is_there,
+    location,
+    real,
+)
 
 _LEGACY_TORCH_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _MSGPACK_MAP = re.compile(rb"[\x81-\x8f\xde\xdf]")
@@ -151,6 +157,8 @@ def locate(path: Location) -> Location:
     if path.is_file():
         return locate(path.parent) if layout.is_part_of_tree(path) else path
     if not path.exists():
+        if isinstance(path, pathlib.Path) and set_aside(path).exists():
+            return locate(set_aside(path))  # An overwrite was killed between two renames.
         raise _missing(path)
     if not path.is_dir():
         raise file_error(path, "this is neither a regular file nor a folder.", "Save it to a file.")
@@ -213,8 +221,6 @@ def _missing(path: Location) -> TreeError:
     remedy, hint = "Check the path.", ""
     if not isinstance(path, pathlib.Path):
         pass
-    elif os.path.lexists(aside := f"{os.path.realpath(path)}{SET_ASIDE_SUFFIX}"):
-        remedy = f"An overwrite was interrupted. The old checkpoint is whole, at {aside}."
     elif path.is_symlink():
         hint = f" It is a link to {path.readlink()}."
     elif path.parent.is_dir():
@@ -234,6 +240,10 @@ def _model_files(inside: list[Location]) -> list[Location]:
 
 
 def _without_shards(folder: Location, files: list[Location]) -> list[Location]:
+    # What an interrupted overwrite leaves beside a whole file.
+    for one in [file for file in files if not _SHARD_NAME.fullmatch(file.name)]:
+        index = shards.index_of(one)
+        files = [f for f in files if f != index and not shards.is_shard_of(one, f.name)]
     whole = [file for file in files if not _SHARD_NAME.fullmatch(file.name)]
     indexes = [file for file in whole if _INDEX_NAME.fullmatch(file.name)]
     if len(whole) < len(files) and not indexes:
@@ -241,8 +251,8 @@ def _without_shards(folder: Location, files: list[Location]) -> list[Location]:
         raise file_error(folder, cause, "Put the index beside them, or name a single shard.")
     if len(indexes) != 1 or whole == indexes:
         return whole
-    shards = read_json(indexes[0])["weight_map"].values()  # They may have any names.
-    return [file for file in whole if file.name not in shards]
+    listed = read_json(indexes[0])["weight_map"].values()  # They may have any names.
+    return [file for file in whole if file.name not in listed]
 
 
 def _step(name: str) -> tuple[str, float] | None:
@@ -309,8 +319,6 @@ def _is_step(path: Location, prefix: str) -> bool:
         return False
     # A trainer makes a step's folder before it has finished anything in it.
     names = [child.name for child in path.iterdir()]
-    if uploading.UNFINISHED in names:
-        return False
     return any(not n.startswith(".") and layout.UNFINISHED not in n for n in names)
 
 
@@ -358,18 +366,18 @@ def open(path: StrPath, *, at: At = None, storage_options: StorageOptions = None
 def _or_its_index(path: Location) -> Location:
     """A model that was saved in shards opens by the path that it was saved to."""
     is_root = isinstance(path, Url) and path.is_root
-    if path.suffix and not is_root and not path.exists():
+    if path.suffix and not is_root and not is_there(path):
         with contextlib.suppress(OSError):
             if (index := shards.index_of(path)).is_file():
                 return index
+        if isinstance(path, Url) and path.store.has_conditions:
+            path.current_stamp()  # If access was refused, that is the error.
     return path
 
 
 def read(path: Location, format: str | None = None, *, is_shard: bool = False) -> Checkpoint:
     with reading(path):
         format = format or ("orbax" if path.is_dir() else recognise(path))
-        if isinstance(path, Url) and path.is_dir():
-            check_finished(path)
         if format == "index" and is_shard:
             raise ValueError("it is named as a shard, but holds JSON")
         if format == "index":

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -23,8 +23,8 @@ MAX_AXES = 32  # NumPy 1's own limit.
 _MAX_JSON_VALUES = 24 * MAX_ENTRIES
 
 STAGING_SUFFIX = ".treekit-partial"
+UNFINISHED_UPLOAD = "upload" + STAGING_SUFFIX  # In a remote folder, while it is being written.
 
-F = TypeVar("F")
 K = TypeVar("K")
 V = TypeVar("V")
 StrPath = str | os.PathLike[str]
@@ -61,18 +61,6 @@ class Need(NamedTuple):
     request: object
 
 
-class FileSet(NamedTuple, Generic[F]):
-    """The files of one checkpoint in a folder, and those of the checkpoint that it replaces."""
-
-    new: list[F]  # Any shards, and last the file that readers start from.
-    old: list[F]  # The files that readers start from, and then any shards.
-
-    def outdated_index(self) -> list[F]:
-        """What to remove before any shard is replaced, so that no index ever lists a mix."""
-        *shards, index = self.new
-        return [index] if index in self.old and not set(shards).isdisjoint(self.old) else []
-
-
 class PastLimit(Exception):
     def __init__(self, what: str, limit: int) -> None:
         super().__init__(f"{what} is past treekit's limit of {limit:,}")
@@ -85,7 +73,8 @@ def file_error(
     kind: type[TreeError] = TreeError,
     errno: int | None = None,
 ) -> TreeError:
-    error = kind(str(tree_error(None, f"{path}: {cause}", remedy)))
+    plain = tree_error(None, f"{path}: {cause}", remedy)
+    error = kind(str(plain), faults=plain.faults)
     if isinstance(error, OSError):
         error.errno = errno
     return error
@@ -99,6 +88,12 @@ def disk_error(path: object, error: OSError, remedy: str) -> TreeError:
 def exists_error(path: object) -> TreeError:
     remedy = "Replace it with overwrite=True (--overwrite), or choose another path."
     return file_error(path, "it already exists.", remedy, ExistingFileError)
+
+
+def lost_race_error(path: object) -> TreeError:
+    remedy = "Save it again with overwrite=True (--overwrite), or choose another path."
+    cause = "it already exists: another writer got there first."
+    return file_error(path, cause, remedy, ExistingFileError)
 
 
 def changed_error(path: object) -> TreeError:
@@ -126,6 +121,17 @@ def reading(path: object) -> Iterator[None]:
         state = "cut short" if isinstance(error, EOFError) else "damaged"
         remedy = "Download or copy it again, or save it again from its source."
         raise file_error(path, f"the checkpoint is {state}: {cause}.", remedy) from error
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except TreeError:
+        raise
+    except OSError as error:
+        remedy = "The target is as it was. Check the path, its permissions and the free space."
+        raise disk_error(path, error, remedy) from error
 
 
 def check_limit(amount: int, limit: int, what: str) -> None:

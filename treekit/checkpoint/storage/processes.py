@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError, tree_error
-from treekit.checkpoint.model.lazy import Array
 from treekit.checkpoint.storage.limits import first_line
 from treekit.checkpoint.storage.url import Location
 
@@ -25,7 +25,7 @@ _KNOWN_TO_ALL = "_known_to_all_processes"  # Set on an error that needs no more 
 OWN_FOLDER_SUFFIX = ".treekit-own"
 
 
-def is_alone() -> bool:
+def is_single_process() -> bool:
     return int(jax.process_count()) == 1
 
 
@@ -38,9 +38,9 @@ def has_own_folder(path: Location) -> bool:
     return path.parent.name.endswith(OWN_FOLDER_SUFFIX)
 
 
-def replicated(array: Array) -> jax.Array:
+def replicated(array: HostArray) -> jax.Array:
     """`array`, which every process holds, as one JAX array."""
-    if is_alone():
+    if is_single_process():
         return jnp.asarray(array)
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
     everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
@@ -49,7 +49,7 @@ def replicated(array: Array) -> jax.Array:
 
 def exchange(message: str = "") -> list[str]:
     """Wait for every process, and return each one's message."""
-    return _unless_failed(_gather(_WELL + message))
+    return [message] if is_single_process() else _unless_failed(_gather(_WELL + message))
 
 
 def differing(checksums: Sequence[int]) -> list[bool]:
@@ -61,9 +61,9 @@ def differing(checksums: Sequence[int]) -> list[bool]:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def fail_on_all_hosts() -> Iterator[None]:
     """Every process runs the block. If it fails in one, it fails in all."""
-    if is_alone():
+    if is_single_process():
         yield
         return
     try:

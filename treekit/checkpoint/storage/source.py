@@ -1,14 +1,19 @@
-"""A remote file, read by ranges of bytes."""
+"""A file to read from, wherever it is. A read fails if it has changed since it was opened."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
 import contextvars
+import filecmp
 import functools
 import io
+import math
 import os
 import pathlib
+import tempfile
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -23,7 +28,8 @@ from treekit.checkpoint.storage.limits import (
     reading,
 )
 from treekit.checkpoint.storage.prefetch import Prefetcher, Wanted
-from treekit.checkpoint.storage.url import Location, Url, ignores_ranges
+from treekit.checkpoint.storage.stores import ignores_ranges
+from treekit.checkpoint.storage.url import Location, Url
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -58,13 +64,10 @@ class RemoteFile:
         self.has_costly_requests = url.protocol in ("http", "hf")
         if self._stamp is None:
             raise file_error(url, "no such file.", "Check the URL.", MissingFileError)
-        if url.size is None:
-            cause = "the server doesn't say how long the file is."
-            raise file_error(url, cause, "Download the file, and open the copy.")
-        self.size = url.size
+        self.size: int = url.info["size"]
 
     def check(self) -> None:
-        if self.url.current_stamp() != self._stamp:
+        if not self.url.store.repository and self.url.current_stamp() != self._stamp:
             raise changed_error(self.url)
 
     def fetch(self, start: int, stop: int) -> bytes:
@@ -251,8 +254,9 @@ class Source:
 
     def __init__(self, path: Location) -> None:
         self.path = path
-        self._file = RemoteFile(path) if isinstance(path, Url) else _LocalFile(path)
-        self.is_remote = isinstance(path, Url)
+        file = _url_or_copy(path) if isinstance(path, Url) else path
+        self._file = RemoteFile(file) if isinstance(file, Url) else _LocalFile(file)
+        self.is_remote = isinstance(file, Url)
         self.size = self._file.size
         # Fewer bytes than this are quicker to read than to step over.
         self.cheap_gap = self._file.cheap_gap
@@ -299,6 +303,37 @@ class Source:
     def require(self, end: int, what: str) -> None:
         if end > self.size:
             raise EOFError(f"{what} ends at byte {end:,}, but the file has {self.size:,} bytes")
+
+
+def _url_or_copy(url: Url) -> Location:
+    """Ranges of a file are safe to put together only if the server would tell of a change."""
+    info, copies = url.info, url.store.copies
+    # A time is in whole seconds, and by the server's clock, so a recent one proves nothing.
+    is_settled = (url.modified or math.inf) < time.time() - 60
+    tells = url.protocol != "http" or is_settled or info.keys() & {"ETag", "Content-MD5", "Digest"}
+    if not info or (tells and isinstance(info.get("size"), int)):
+        return url
+    if url.path not in copies:
+        copies[url.path] = _download(url)
+    return copies[url.path]
+
+
+def _download(url: Url) -> pathlib.Path:
+    """In one request, to a file that lasts as long as the URL's store."""
+    descriptor, name = tempfile.mkstemp(prefix="treekit-")
+    weakref.finalize(url.store, pathlib.Path(name).unlink, missing_ok=True)
+    os.close(descriptor)
+    url.ask(lambda: url.fs.get_file(url.key, name))
+    return pathlib.Path(name)
+
+
+def check_copy(path: Location) -> None:
+    """If this had to be downloaded whole, check by another download that it is still the same."""
+    if isinstance(path, Url) and (copy := path.store.copies.get(path.path)):
+        is_same = filecmp.cmp(copy, again := _download(path), shallow=False)
+        again.unlink()
+        if not is_same:
+            raise changed_error(path)
 
 
 class _LocalFile:

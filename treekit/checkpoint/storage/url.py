@@ -1,145 +1,32 @@
-"""A file or folder on any of fsspec's file systems, with the methods of a `pathlib.Path`."""
+"""Where a checkpoint is: a local path, or a URL with the methods of a `pathlib.Path`."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import errno
+import datetime
+import email.utils
 import os
 import pathlib
 import posixpath
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, BinaryIO, TypeVar, cast
 
-from treekit._core.errors import TreeError, import_extra, tree_error
-from treekit.checkpoint.storage import secrets
-from treekit.checkpoint.storage.limits import (
-    DiskError,
-    MissingFileError,
-    RefusedError,
-    file_error,
-    first_line,
-)
-from treekit.checkpoint.storage.secrets import without_credentials
+from treekit._core.errors import tree_error
+from treekit.checkpoint.storage.limits import MissingFileError, RefusedError, file_error
+from treekit.checkpoint.storage.stores import Info, Store, links, stamp, without_credentials
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
-Info = Mapping[str, object]
+StorageOptions = Mapping[str, object] | None
 
-_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "hf": "huggingface_hub", "http": "aiohttp"}
-_ALIASES = {"s3a": "s3", "gcs": "gs", "https": "http", "az": "abfs"}
-# An upload to these appears whole when it ends, or not at all.
-_ATOMIC = ("s3", "gs", "hf", "abfs")
-_CHECK_OPTIONS = (
-    "Check the URL and storage_options. Two kinds of store each need their own, "
-    'as in {"s3": {...}, "hf": {...}}.'
-)
-
-
-class Store:
-    """It remembers what it has been told about files, so make one for each call of a user's."""
-
-    fs: AbstractFileSystem
-
-    def __init__(self, url: str, options: Mapping[str, object]) -> None:
-        fsspec = import_extra("fsspec", "fsspec", "A URL")
-        self._secrets = secrets.secrets_in(url, options)
-        self.infos: dict[str, Info | None] = {}
-        self.listings: dict[str, dict[str, Info]] = {}
-        scheme = url.partition("://")[0]
-        self.protocol = _ALIASES.get(scheme, scheme)
-        # In a chain such as `zip://model.npz::s3://bucket/all.zip`, fsspec hands the options out.
-        is_chain = len(links(url)) > 1
-        protocols = set() if is_chain else set(fsspec.available_protocols())
-        self.options = _own_options(options, self.protocol, protocols)
-        if package := _PACKAGES.get(self.protocol):
-            import_extra(package, package, f"A URL that starts with {scheme}://")
-        shown = "::".join(map(secrets.without_credentials, links(url)))
-        self.fs, key = self.ask(shown, lambda: fsspec.core.url_to_fs(url, **self.options))
-        self.root = str(key)
-        self.is_atomic = self.protocol in _ATOMIC
-        self.is_concurrent = self.protocol == "hf" or bool(self.fs.async_impl)
-
-    def ask(self, where: object, request: Callable[[], T]) -> T:
-        """Every request goes through here."""
-        try:
-            return request()
-        except (TreeError, ImportError, MemoryError):
-            raise
-        except Exception as error:  # Each client has classes of its own.
-            failure = self._explain(where, error)
-        # Out here, so that the client's error, which may hold credentials, isn't chained to it.
-        raise failure
-
-    def _explain(self, where: object, error: BaseException) -> TreeError:
-        # fsspec reports whatever goes wrong with an HTTP server as a missing file.
-        if self.protocol == "http" and isinstance(error, FileNotFoundError):
-            error = error.__cause__ or error
-        detail = first_line(secrets.hide(str(error), self._secrets) or type(error).__name__)
-        status = _status(error)
-        if isinstance(error, FileNotFoundError) or status == 404:
-            cause, remedy = f"it was not found ({detail}).", "Check the URL."
-            return file_error(where, cause, remedy, MissingFileError, errno.ENOENT)
-        is_refused = status in (401, 403) or "Credentials" in type(error).__name__
-        if is_refused or isinstance(error, PermissionError) or detail.startswith("Forbidden"):
-            remedy = "Check the credentials in storage_options, or those of the store's own tools."
-            cause = f"access was refused ({detail})."
-            return file_error(where, cause, remedy, RefusedError, errno.EACCES)
-        if detail.startswith("Protocol not known"):
-            remedy = "Start it with one that fsspec has, such as s3://, gs://, hf:// or https://."
-            return file_error(where, "this URL's protocol is not known.", remedy)
-        if "range requests" in detail:
-            return ignores_ranges(where)
-        if isinstance(error, TypeError | ValueError | LookupError | AttributeError):
-            return file_error(where, f"the client can't use this ({detail}).", _CHECK_OPTIONS)
-        remedy = "Check the address and the connection, and try again."
-        return file_error(where, f"the request failed ({detail}).", remedy, DiskError, errno.EIO)
-
-
-def links(url: str) -> list[str]:
-    """The URLs in a chain of file systems."""
-    return re.split(r"::(?=\w+(?:://|::))", url)
-
-
-def ignores_ranges(where: object) -> TreeError:
-    cause = "the server ignores requests for a range of bytes."
-    return file_error(where, cause, "Download the file, and open the copy.")
-
-
-def _status(error: BaseException) -> object:
-    """The HTTP status, where aiohttp, gcsfs or huggingface_hub has it."""
-    response = getattr(error, "response", None)
-    return (
-        getattr(error, "status", None)
-        or getattr(response, "status_code", None)
-        or getattr(error, "code", None)
-    )
-
-
-def _own_options(
-    options: Mapping[str, object], protocol: str, protocols: set[str]
-) -> dict[str, object]:
-    """Options may be filed under protocols, so that one store never sees another's token."""
-    filed = {k: v for k, v in options.items() if k in protocols and isinstance(v, Mapping)}
-    own = {name: value for name, value in options.items() if name not in filed}
-    for name, inner in filed.items():
-        if _ALIASES.get(name, name) == protocol:
-            own.update(inner)
-    return own
-
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
-
-
-# What file systems call the thing that changes with a file's contents. The surest is first.
-_VERSION_FIELDS = (
-    *("generation", "ETag", "etag", "blob_id", "xet_hash", "Content-MD5"),
-    *("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "created"),
-)
+_COLLAPSED_URL = re.compile(r"(s3a?|gc?s|hf|https?|az|abfss?):/")
+_TIME_FIELDS = ("LastModified", "Last-Modified", "last_modified", "mtime", "created")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -153,8 +40,10 @@ class Url:
     # What follows the path: an HTTP query, and the rest of a chain of file systems, as shown.
     query: str = dataclasses.field(default="", compare=False)
     chained: str = ""
-    # Writing it is refused if another writer gets there first.
-    must_be_new: bool = dataclasses.field(default=False, compare=False)
+    # Set on a place that a commit has given out to be written.
+    upload: Callable[[], AbstractContextManager[BinaryIO]] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
     @classmethod
     def parse(cls, text: str, options: Mapping[str, object]) -> Url:
@@ -195,10 +84,6 @@ class Url:
         return self.store.fs
 
     @property
-    def options(self) -> Mapping[str, object]:
-        return self.store.options
-
-    @property
     def parent(self) -> Url:
         scheme, _, rest = self.shown.rpartition("://")
         shown = f"{scheme}://{posixpath.dirname(rest)}"
@@ -207,9 +92,9 @@ class Url:
     @property
     def is_root(self) -> bool:
         """Whether this is a whole bucket or repository, so that its parent is no folder."""
-        if self.protocol != "hf":
-            return len(self.parts) == 1
-        return len(self.parts) <= (3 if self.parts[0] in ("datasets", "spaces", "buckets") else 2)
+        if self.store.repository:
+            return "/" not in self.path.partition("@")[2]
+        return len(self.parts) <= (3 if self.protocol == "hf" else 1)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -231,14 +116,12 @@ class Url:
     def with_name(self, name: str) -> Url:
         return self.parent / name
 
-    def with_suffix(self, suffix: str) -> Url:
-        return self.with_name(self.stem + suffix)
+    def at_commit(self, sha: str) -> Url:
+        """The same file in another commit of a repository on the hub."""
+        return dataclasses.replace(self, path=re.sub("@[^/]*", f"@{sha}", self.path, count=1))
 
     def resolve(self) -> Url:
         return self
-
-    def is_symlink(self) -> bool:
-        return False
 
     def exists(self) -> bool:
         return self._known() is not None
@@ -247,7 +130,7 @@ class Url:
         return self.exists() and not self.is_dir()
 
     def is_dir(self) -> bool:
-        return (self._known() or {}).get("type") == "directory"
+        return self.info.get("type") == "directory"
 
     def iterdir(self) -> Iterator[Url]:
         if self.path not in self.store.listings:
@@ -260,23 +143,32 @@ class Url:
         return (self / name for name in self.store.listings[self.path])
 
     @property
-    def size(self) -> int | None:
-        """None if the server doesn't say."""
-        size = (self._known() or {}).get("size")
-        return size if isinstance(size, int) else None
+    def info(self) -> Info:
+        """What the store first said of it. Empty if it is missing."""
+        return self._known() or {}
+
+    @property
+    def modified(self) -> float | None:
+        """When it was written, in seconds, if the store says."""
+        when = next(filter(None, map(self.info.get, _TIME_FIELDS)), None)
+        if isinstance(when, str) and (parsed := email.utils.parsedate_tz(when)):
+            return email.utils.mktime_tz(parsed)
+        if isinstance(when, datetime.datetime):
+            return when.timestamp()
+        return when if isinstance(when, int | float) else None
 
     @property
     def stamp(self) -> object:
         """What `current_stamp` first gave."""
         if self.path not in self.store.infos:
             return self.current_stamp()
-        return _stamp(self.store.infos[self.path])
+        return stamp(self.store.infos[self.path])
 
     def current_stamp(self) -> object:
         """Something that changes when the file does. None if it is missing."""
         info = self._afresh(lambda: self.fs.info(self.key))
         self.store.infos.setdefault(self.path, info)
-        return _stamp(info)
+        return stamp(info)
 
     def ask(self, request: Callable[[], T]) -> T:
         """Run a request about this file, so that a failure names it and shows no secret."""
@@ -300,23 +192,15 @@ class Url:
     def _afresh(self, request: Callable[[], T]) -> T | None:
         """fsspec shares a file system, and what it has listed, for as long as a process lives."""
         try:
-            self.ask(lambda: self.fs.invalidate_cache(self.key))
+            if not self.store.repository:
+                self.ask(lambda: self.fs.invalidate_cache(self.key))
             return self.ask(request)
-        except MissingFileError as error:
-            if "repository not found" in str(error) or "revision not found" in str(error):
-                raise  # The hub's reason says more than "no such file" would.
+        except MissingFileError:
             return None
 
 
-def _stamp(info: Info | None) -> object:
-    if info is None:
-        return None
-    return info.get("size"), next(filter(None, map(info.get, _VERSION_FIELDS)), None)
-
-
 Location = pathlib.Path | Url
-StorageOptions = Mapping[str, object] | None
-_COLLAPSED_URL = re.compile(r"(s3a?|gc?s|hf|https?|az|abfss?):/")
+L = TypeVar("L", bound=Location)
 
 
 def location(
@@ -372,3 +256,22 @@ def is_within(path: Location, folder: Location) -> bool:
     if isinstance(inner, Url) and isinstance(outer, Url):
         return inner.protocol == outer.protocol and f"{inner.path}/".startswith(f"{outer.path}/")
     return not isinstance(inner, Url) and not isinstance(outer, Url) and inner.is_relative_to(outer)
+
+
+def files_in(path: L) -> Iterator[L]:
+    """Every file at or under `path`."""
+    if not path.is_dir():
+        yield path
+        return
+    for child in children(path):
+        yield from files_in(cast(L, child))
+
+
+def is_there(path: Location) -> bool:
+    """For a writer. A bucket that may not be listed answers 403 for a key that is missing."""
+    if isinstance(path, Url) and path.store.has_conditions:
+        for look in (path.exists, lambda: path in path.parent.iterdir()):
+            with contextlib.suppress(RefusedError):
+                return look()
+        path.store.infos[path.path] = None
+    return path.exists()

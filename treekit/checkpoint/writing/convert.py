@@ -20,8 +20,9 @@ from treekit.checkpoint.reading.sources import apply_skipping, open_source
 from treekit.checkpoint.rules.apply import Move
 from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules, passes_of
 from treekit.checkpoint.storage.limits import StrPath, file_error
-from treekit.checkpoint.storage.url import Location, StorageOptions, is_within, real
-from treekit.checkpoint.writing.write import Destination
+from treekit.checkpoint.storage.stores import check_options
+from treekit.checkpoint.storage.url import StorageOptions
+from treekit.checkpoint.writing.write import Target, prepare, write
 
 
 def convert(
@@ -63,9 +64,8 @@ def convert(
             size such as `"5GB"`, as transformers does.
         metadata: Text to store beside the arrays, on top of the source's own.
     """
-    destination = Destination.of(
-        target, format, overwrite, storage_options, max_shard_size, metadata
-    )
+    check_options(storage_options, source, target)
+    destination = Target.of(target, format, overwrite, storage_options, max_shard_size, metadata)
     opener = functools.partial(open_source, source, at, storage_options)
     with destination.together():
         Conversion(opener, destination, as_rules(rules), dtype, skip, like, at).run()
@@ -77,7 +77,7 @@ class Conversion:
     def __init__(
         self,
         open: Callable[[], Checkpoint],
-        destination: Destination,
+        destination: Target,
         rules: Rules,
         dtype: DTypeLike | None,
         skip: Selector,
@@ -96,7 +96,6 @@ class Conversion:
             cause = f"dtype casts floats only, and {float_dtype} is no float."
             raise tree_error(None, cause, "To cast particular tensors, give a rule a dtype.")
         self.source, self.passes = for_like(open(), like, rules), passes_of(rules)
-        _check_apart(self.source, self.target)
         applied = apply_skipping(self.source, rules, skip)
         self.result, self.moves, faults, _ = applied
         raise_faults(faults + unreadable_faults(self.result))
@@ -114,7 +113,7 @@ class Conversion:
 
     def check(self) -> None:
         """Raise what `run` would before it reads any data."""
-        self.destination.check(self.result)
+        prepare(self.result, self.destination)
 
     def run(self, verify: bool = False, advance: Callable[[int], None] | None = None) -> None:
         """`advance` hears of each stretch of bytes that is written, and again as it is verified."""
@@ -126,7 +125,7 @@ class Conversion:
             }
             result = dataclasses.replace(result, entries=entries)
         with casts.gathering_notices():
-            self.destination.write(result, verify)
+            write(result, self.destination, verify)
 
 
 def _typed_names(rules: Rules, moves: list[list[Move]]) -> set[str]:
@@ -146,12 +145,3 @@ def _cast(name: str, entry: Entry, dtype: DType) -> Entry:
     if entry.form != "array" or dtype_kind(entry.dtype) != "float" or entry.dtype == dtype:
         return entry
     return Entry(casts.Cast(dtype, name).of(entry.data), layer=entry.layer)
-
-
-def _check_apart(source: Checkpoint, target: Location) -> None:
-    """A target may replace the whole source, but never a part of it or something around it."""
-    is_replaced = [real(path) for path in source.paths] == [real(target)]
-    harmed = next((p for p in source.paths if is_within(target, p) or is_within(p, target)), None)
-    if harmed and not is_replaced:
-        cause = f"writing here would harm the source, {harmed}."
-        raise file_error(target, cause, "Choose a path outside it.")

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import numbers
 import re
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import NamedTuple
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, eqx, shards
+from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import metadata as _metadata
 from treekit.checkpoint.model.entry import Checkpoint, name_path, same_value, unreadable_faults
 from treekit.checkpoint.reading import locate
 from treekit.checkpoint.reading.from_tree import from_tree
-from treekit.checkpoint.storage import atomic, processes, targets
-from treekit.checkpoint.storage.limits import FileSet, PastLimit, StrPath, file_error, reading
-from treekit.checkpoint.storage.url import Location, StorageOptions, Url, location, real
+from treekit.checkpoint.storage import processes
+from treekit.checkpoint.storage.commit import Commit, Existing
+from treekit.checkpoint.storage.limits import PastLimit, StrPath, file_error, reading, writing
+from treekit.checkpoint.storage.targets import Procedure, procedure_for
+from treekit.checkpoint.storage.url import (
+    Location,
+    StorageOptions,
+    children,
+    is_there,
+    is_within,
+    location,
+    real,
+)
 from treekit.checkpoint.writing import multihost
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([KMGT])(I?)B|B?)")
@@ -54,29 +63,21 @@ def save(
     Classes, static fields and functions are code, and are not stored: `load` takes them from
     `like`.
     """
-    destination = Destination.of(path, format, overwrite, storage_options, max_shard_size, metadata)
-    with destination.together():
+    target = Target.of(path, format, overwrite, storage_options, max_shard_size, metadata)
+    with target.together():
         try:
             checkpoint = from_tree(tree, registry)
         except PastLimit as error:
             cause = f"the tree can't be saved: {error}."
             raise tree_error(None, cause, "Save it in parts.") from None
         raise_faults(unreadable_faults(checkpoint))
-        if destination.format == "eqx":
+        if target.format == "eqx":
             checkpoint = eqx.in_record_order(checkpoint, tree)
-        destination.write(checkpoint)
-
-
-class _Part(NamedTuple):
-    """A file or folder to write."""
-
-    path: Location
-    write: Writer
-    contents: Checkpoint | None  # None for an index, and where another process reads it back.
+        write(checkpoint, target)
 
 
 @dataclasses.dataclass(frozen=True)
-class Destination:
+class Target:
     """Where a checkpoint is to be written, and how."""
 
     path: Location
@@ -84,6 +85,7 @@ class Destination:
     overwrite: bool
     max_shard_bytes: int | None
     metadata: dict[str, str]
+    procedure: Procedure
 
     @classmethod
     def of(
@@ -94,7 +96,7 @@ class Destination:
         storage_options: StorageOptions = None,
         max_shard_size: int | str | None = None,
         metadata: Mapping[str, str] | None = None,
-    ) -> Destination:
+    ) -> Target:
         """From a user's arguments, which it checks."""
         target = location(path, storage_options)
         format = _target_format(target, format)
@@ -105,96 +107,106 @@ class Destination:
             cause = "shards are named after a file, and this name has no suffix."
             raise file_error(target, cause, f"Name one such as {target / 'model.safetensors'}.")
         limit = None if max_shard_size is None else _parse_size(max_shard_size)
-        return cls(target, format, overwrite, limit, _checked_metadata(metadata))
-
-    def check(self, checkpoint: Checkpoint) -> None:
-        """Raise what `write` would before it reads any data."""
-        self._replaced_files(checkpoint)
-        self._parts(checkpoint)
-
-    def write(self, checkpoint: Checkpoint, verify: bool = False) -> None:
-        """`verify` also reads every value back, before the target is replaced."""
-        find_old = functools.partial(self._replaced_files, checkpoint)
-        old, parts = find_old(), self._parts(checkpoint)
-        new = [part.path for part in parts]
-        if {*old, *new} == {self.path}:
-            with atomic.writing(self.path):  # A folder goes to a local disk first, even for a URL.
-                self._write_whole(checkpoint, parts[0], verify)
-            return
-        with targets.replacing_set(FileSet(new, old), self.overwrite, verify, find_old) as places:
-            for part, place in zip(parts, places):
-                self._write_part(part, place, verify)
+        metadata = _checked_metadata(metadata)
+        return cls(target, format, overwrite, limit, metadata, procedure_for(target))
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """Under `jax.distributed` all processes write a folder, so all fail if one does."""
-        return processes.together() if FORMATS[self.format].is_folder else contextlib.nullcontext()
+        is_folder = FORMATS[self.format].is_folder
+        return processes.fail_on_all_hosts() if is_folder else contextlib.nullcontext()
 
-    def _write_whole(self, checkpoint: Checkpoint, part: _Part, verify: bool) -> None:
+    def find(self, path: Location) -> Existing:
+        """What a checkpoint of this format at `path` would replace."""
         row = FORMATS[self.format]
-        replacing = targets.replacing(self.path, self.overwrite, row.is_folder, verify, row.is_step)
-        if not row.is_folder or processes.is_alone():
-            with replacing as place:
-                self._write_part(part, place, verify)
-                if not self.overwrite and not isinstance(self.path, Url):
-                    self._replaced_files(checkpoint)  # Shards of this name may have come meanwhile.
-            return
-        multihost.check_alike(checkpoint, self.path, self.format)
-        own = part if processes.is_first() else part._replace(contents=None)
-        write = functools.partial(self._write_part, own, verify=verify)
-        if isinstance(self.path, Url):
-            multihost.write_remote(self.path, lambda: self._replaced_files(checkpoint), write)
-        else:
-            multihost.write_shared(replacing, self.path, write)
+        with reading(path):
+            if (path.exists() if row.is_folder else is_there(path)) and path.is_dir():
+                if row.is_folder and not children(path):
+                    return Existing()
+                (layout.step_may_replace if row.is_step else layout.may_replace)(path)
+            if row.can_shard and path.suffix:
+                return shards.existing(path, self.max_shard_bytes is not None)
+            return Existing([path] if is_there(path) else [])
 
-    def _replaced_files(self, checkpoint: Checkpoint) -> list[Location]:
-        row, old = FORMATS[self.format], []
-        targets.check_target(self.path, self.overwrite, row.is_folder, row.is_step)
-        if row.can_shard:
-            with reading(self.path):
-                old = shards.existing(self.path, self.max_shard_bytes is not None)
-        for path in old:
-            targets.check_target(path, self.overwrite, is_folder=False)
-        sources = set(map(real, checkpoint.paths))
-        if old and real(shards.index_of(self.path)) not in sources:
-            for path in old:
-                if path != self.path and real(path) in sources:
-                    cause = f"writing here would harm the source, {path}."
-                    raise file_error(self.path, cause, "Choose a path outside it.")
-        return old
 
-    def _parts(self, checkpoint: Checkpoint) -> list[_Part]:
-        prepare, limit = FORMATS[self.format].prepare, self.max_shard_bytes
-        extra = {key: text for key, text in checkpoint.extra.items() if key != shards.MARK}
-        checkpoint = dataclasses.replace(checkpoint, extra={**extra, **self.metadata})
-        try:
-            locate.check_names(checkpoint)
-            if not (split := limit and shards.split(checkpoint, self.path, limit)):
-                return [_Part(self.path, prepare(checkpoint), checkpoint)]
-            parts = [_Part(path, prepare(shard), shard) for path, shard in split.shards.items()]
-        except PastLimit as error:
-            raise file_error(self.path, f"{error}.", "Save it in parts.") from None
-        return [*parts, _Part(shards.index_of(self.path), split.write_index, None)]
+def write(
+    checkpoint: Checkpoint,
+    target: Target,
+    verify: bool = False,
+    beside: Mapping[str, bytes] | None = None,
+) -> None:
+    """`verify` also reads every value back, before the target is replaced. `beside` has small
+    files that go in the same commit, by their paths from the target's folder."""
+    is_shared = FORMATS[target.format].is_folder and not processes.is_single_process()
+    if is_shared:
+        multihost.check_alike(checkpoint, target.path, target.format)
+    files, commit = prepare(checkpoint, target, verify, beside)
+    with writing(target.path), target.procedure.staged(commit) as places:
+        for (part, write_part), place in zip(files, places, strict=True):
+            with lazy.reading_ahead((entry.data for entry in part.values()), keeps=False):
+                write_part(place)
+            # An upload straight to the target is committed already, and may have been replaced.
+            if place != target.path and (not is_shared or processes.is_first()):
+                _check_reads_back(part, place, target, verify)
 
-    def _write_part(self, file: _Part, place: Location, verify: bool) -> None:
-        _, write, part = file
-        if part is None:
-            write(place)
-            return
-        with lazy.reading_ahead((entry.data for entry in part.entries.values()), keeps=False):
-            write(place)
-        # Whatever the reader would refuse later is refused now.
-        written = locate.read(place, self.format)
-        pairs = {n: (entry, written[n]) for n, entry in part.items() if n in written.entries}
-        if verify:
-            with lazy.reading_ahead((e.data for pair in pairs.values() for e in pair), keeps=False):
-                same = {name for name, pair in pairs.items() if same_value(*pair)}
-        else:
-            same = {name for name, (ours, theirs) in pairs.items() if str(ours) == str(theirs)}
-        cause = f"it did not read back from {self.path} as written."
-        remedy = "Check the disk, or choose another format."
-        if place != self.path:  # Else it was uploaded straight there.
-            remedy = f"The target is as it was. {remedy}"
-        raise_faults([Fault(name_path(name), cause, remedy) for name in part if name not in same])
+
+def prepare(
+    checkpoint: Checkpoint,
+    target: Target,
+    verify: bool = False,
+    beside: Mapping[str, bytes] | None = None,
+) -> tuple[list[tuple[Checkpoint, Writer]], Commit]:
+    """Each file's contents and writer. It raises what `write` would before it reads any data."""
+    row, path, limit = FORMATS[target.format], target.path, target.max_shard_bytes
+    extra = {key: text for key, text in checkpoint.extra.items() if key != shards.MARK}
+    checkpoint = dataclasses.replace(checkpoint, extra={**extra, **target.metadata})
+    try:
+        locate.check_names(checkpoint)
+        parts, split = shards.split(checkpoint, path, limit) if limit else ([checkpoint], None)
+        commit = Commit(
+            path,
+            target.overwrite,
+            target.find,
+            nbytes=sum(entry.nbytes for entry in checkpoint.values()),
+            shards=split,
+            beside=beside or {},
+            marks=layout.MARKS if row.is_folder else (),
+            is_verified=verify,
+        )
+        with writing(path):
+            _check_spares_source(checkpoint, target)
+            target.procedure.check(commit)
+        return [(part, row.prepare(part)) for part in parts], commit
+    except PastLimit as error:
+        raise file_error(path, f"{error}.", "Save it in parts.") from None
+
+
+def _check_spares_source(source: Checkpoint, target: Target) -> None:
+    """A target may replace the whole source, but never a part of it or something around it."""
+    path, sources = target.path, {real(file): file for file in source.paths}
+    if not sources or list(sources) == [real(path)]:
+        return
+    harmed = [file for file in source.paths if is_within(path, file) or is_within(file, path)]
+    if not harmed and FORMATS[target.format].can_shard:
+        old = [real(file) for file in target.find(path).files]
+        if real(shards.index_of(path)) not in sources:
+            harmed = [sources[file] for file in old if file in sources]
+    if harmed:
+        cause = f"writing here would harm the source, {harmed[0]}."
+        raise file_error(path, cause, "Choose a path outside it.")
+
+
+def _check_reads_back(part: Checkpoint, place: Location, target: Target, verify: bool) -> None:
+    """Whatever the reader would refuse later is refused now."""
+    written = locate.read(place, target.format)
+    pairs = {n: (entry, written[n]) for n, entry in part.items() if n in written.entries}
+    if verify:
+        with lazy.reading_ahead((e.data for pair in pairs.values() for e in pair), keeps=False):
+            same = {name for name, pair in pairs.items() if same_value(*pair)}
+    else:
+        same = {name for name, (ours, theirs) in pairs.items() if str(ours) == str(theirs)}
+    cause = f"it did not read back from {target.path} as written."
+    remedy = "The target is as it was. Check the disk, or choose another format."
+    raise_faults([Fault(name_path(name), cause, remedy) for name in part if name not in same])
 
 
 def _target_format(target: Location, format: str | None) -> str:

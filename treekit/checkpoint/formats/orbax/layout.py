@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from treekit.checkpoint.storage.limits import UNFINISHED_UPLOAD, ExistingFileError, file_error
 from treekit.checkpoint.storage.source import Source, read_json
 from treekit.checkpoint.storage.url import Location, Url, children
 
@@ -20,11 +21,13 @@ _JSON_FILES = ("metadata", "data.json")
 ARRAYS_FOLDER = "array_metadatas"
 KEY_FOLDER = "jax_random_key"
 UNFINISHED = ".orbax-checkpoint-tmp"
+# The files that make a folder look like a checkpoint. Orbax on GCS takes the last for the commit.
+MARKS = (MANIFEST, TREE_FILE, STEP_FILE, COMMIT_FILE)
 _STEP_NAME = re.compile(r"(|.*[_-])([0-9]+)")
 _OWN_NAMES = re.compile(
     r"_METADATA|_CHECKPOINT_METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
     r"|d|manifest\.ocdbt|ocdbt\.process_\w+|orbax\.checkpoint|checkpoint|metadata|metrics"
-    r"|data\.json|descriptor|\.DS_Store"
+    r"|data\.json|descriptor|\.DS_Store|" + re.escape(UNFINISHED_UPLOAD)
 )
 
 
@@ -55,6 +58,8 @@ def is_unfinished(folder: Location) -> bool:
         return True
     if (folder / COMMIT_FILE).is_file():
         return False
+    if (folder / UNFINISHED_UPLOAD).is_file():
+        return True
     if not (folder / STEP_FILE).is_file():
         return False
     # It makes this file first, and adds the time of the commit last. Old versions write no
@@ -125,7 +130,7 @@ def is_bookkeeping(item: Location) -> bool:
     return own_file is not None and (item / own_file).is_file()
 
 
-def step_items(folder: Location) -> list[Location]:
+def _step_items(folder: Location) -> list[Location]:
     """The user's items, pytrees first, if `folder` is a step that is made of items."""
     if not is_checkpoint(folder) or is_tree(folder) or (folder / KEY_FOLDER).is_dir():
         return []
@@ -133,7 +138,23 @@ def step_items(folder: Location) -> list[Location]:
     return sorted(found, key=lambda item: not (item / TREE_FILE).is_file())
 
 
-def foreign_content(folder: Location, is_item: bool = False) -> str | None:
+def may_replace(folder: Location) -> None:
+    """Raise unless one file or one pytree may take this folder's place."""
+    if found := _step_items(folder):
+        cause = "this step is made of items, and Orbax could not restore it without them."
+        remedy = f'Overwrite one item, such as {found[0]}, or use format="orbax-step".'
+        raise file_error(folder, cause, remedy, ExistingFileError)
+    step_may_replace(folder)
+
+
+def step_may_replace(folder: Location) -> None:
+    """Raise unless a step may take this folder's place."""
+    if reason := _foreign_content(folder):
+        cause = f"this folder is not one checkpoint ({reason}), so it is never overwritten."
+        raise file_error(folder, cause, "Name a new path inside it.", ExistingFileError)
+
+
+def _foreign_content(folder: Location, is_item: bool = False) -> str | None:
     """Why deleting `folder` would delete more than one checkpoint; None if it would not."""
     if not is_item and not is_checkpoint(folder):
         return "Orbax's metadata is not in it"
@@ -145,6 +166,6 @@ def foreign_content(folder: Location, is_item: bool = False) -> str | None:
             continue
         if holds_tree or not child.is_dir() or (child / STEP_FILE).exists():
             return f"it also holds {child.name}"
-        if reason := foreign_content(child, is_item=True):
+        if reason := _foreign_content(child, is_item=True):
             return reason
     return None

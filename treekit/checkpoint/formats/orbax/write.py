@@ -125,7 +125,9 @@ def _array_handler() -> object:
     standard = handlers.get_type_handler(jax.Array)
 
     async def serialize(values: object, infos: Sequence[Any], args: object = None) -> object:
-        if not processes.is_alone():  # Else it waits for the first process, which may have failed.
+        if (
+            not processes.is_single_process()
+        ):  # Else it waits for the first process, which may have failed.
             (infos[0].parent_dir / layout.ARRAYS_FOLDER).mkdir(parents=True, exist_ok=True)
         for future in await standard.serialize(values, infos, args):
             future.result()
@@ -218,12 +220,15 @@ def save(path: Location, handler: Any, arguments: object, **options: object) -> 
 
     def write_together(*given: object, **named: object) -> None:
         # Orbax's next barrier would wait for good for a process that has failed.
-        with processes.together(), _disk_errors():
+        with processes.fail_on_all_hosts(), _disk_errors():
             write_data(*given, **named)
 
     handler.save = write_together
     with _disk_errors():
         outside_loop(lambda: ocp.Checkpointer(handler).save(path, args=arguments, **options))
+    if processes.has_own_folder(path):  # Orbax renames the folders of the first process only.
+        for folder in sorted(path.parent.rglob(f"*{layout.UNFINISHED}*"), reverse=True):
+            folder.rename(folder.with_name(folder.name.partition(layout.UNFINISHED)[0]))
 
 
 @contextlib.contextmanager

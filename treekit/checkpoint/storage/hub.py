@@ -1,0 +1,82 @@
+"""Commits to a repository on the Hugging Face hub, where any change is one commit of git's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pathlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+from treekit.checkpoint.storage import processes
+from treekit.checkpoint.storage.commit import Commit
+from treekit.checkpoint.storage.limits import file_error
+from treekit.checkpoint.storage.source import check_what_was_read
+from treekit.checkpoint.storage.stores import Repository
+from treekit.checkpoint.storage.url import Location, Url, files_in
+
+
+def check(commit: Commit) -> None:
+    if commit.is_folder and not processes.is_single_process():
+        cause = "one commit to the hub can't hold the files of several processes."
+        raise file_error(commit.path, cause, "Save to a disk or a bucket, and convert that.")
+    if commit.path.is_dir() and not commit.is_folder:
+        raise file_error(commit.path, "this is a folder.", "Name a file inside it.")
+    commit.existing()
+    commit.changes_beside()
+
+
+@contextlib.contextmanager
+def staged(commit: Commit) -> Iterator[Iterable[Location]]:
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+    url = cast(Url, commit.path)
+    repository = cast(Repository, url.store.repository)
+    api, where = repository.api, repository.arguments
+    additions: dict[str, Any] = {}
+
+    def inside(file: Location) -> str:
+        return cast(Url, file).path.split("@", 1)[1].partition("/")[2]
+
+    def add(file: Url, data: pathlib.Path | bytes) -> Any:
+        additions[inside(file)] = url.ask(lambda: CommitOperationAdd(inside(file), data))
+        return additions[inside(file)]
+
+    def send_early(file: Url, data: pathlib.Path) -> None:
+        """So that the disk holds one shard at a time. Nobody sees it until the commit."""
+        addition = add(file, data)
+        url.ask(lambda: api.preupload_lfs_files(additions=[addition], **where))
+        if addition.path_or_fileobj == b"":  # Else it is small, and goes with the commit.
+            data.unlink()
+
+    def places(folder: pathlib.Path) -> Iterator[Location]:
+        for name in commit.shards.names if commit.shards else [url.name]:
+            yield (place := folder / name)
+            if not commit.is_folder:
+                send_early(url.with_name(name), place)
+            for file in files_in(place) if commit.is_folder else ():
+                add(url / file.relative_to(place), file)
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield places(pathlib.Path(folder))
+        check_what_was_read()
+        if commit.shards:
+            add(url.with_name(commit.head_name), commit.shards.index_of(commit.shards.names))
+        sha = url.ask(repository.latest)
+        commit = dataclasses.replace(commit, path=url.at_commit(sha))
+        for name, data in commit.changes_beside().items():
+            add(url.parent / name, data)
+        old = [inside(file) for path in commit.existing().files for file in files_in(path)]
+        deletions = [CommitOperationDelete(name) for name in old if name not in additions]
+        made = url.ask(
+            lambda: api.create_commit(
+                operations=[*additions.values(), *deletions],
+                commit_message=f"Save {inside(url)}",
+                parent_commit=sha,  # The hub refuses it if `old` is out of date.
+                **where,
+            )
+        )
+    if not url.at_commit(made.oid).with_name(commit.head_name).exists():
+        cause = "the hub left this out of the commit."
+        raise file_error(url, cause, "Take its name out of the repository's .gitignore.")
