@@ -267,6 +267,11 @@ def files_in(path: L) -> Iterator[L]:
         yield from files_in(cast(L, child))
 
 
+def is_empty(folder: Location) -> bool:
+    """Some stores keep the folders of files that have been removed."""
+    return not any(files_in(folder) if isinstance(folder, Url) else folder.iterdir())
+
+
 def is_there(path: Location) -> bool:
     """For a writer. A bucket that may not be listed answers 403 for a key that is missing."""
     if isinstance(path, Url) and path.store.has_conditions:

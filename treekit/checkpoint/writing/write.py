@@ -25,7 +25,7 @@ from treekit.checkpoint.storage.targets import Procedure, procedure_for
 from treekit.checkpoint.storage.url import (
     Location,
     StorageOptions,
-    children,
+    is_empty,
     is_there,
     is_within,
     location,
@@ -120,7 +120,7 @@ class Target:
         row = FORMATS[self.format]
         with reading(path):
             if (path.exists() if row.is_folder else is_there(path)) and path.is_dir():
-                if row.is_folder and not children(path):
+                if row.is_folder and is_empty(path):
                     return Existing()
                 (layout.step_may_replace if row.is_step else layout.may_replace)(path)
             if row.can_shard and path.suffix:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from treekit.checkpoint.storage.limits import UNFINISHED_UPLOAD, ExistingFileError, file_error
 from treekit.checkpoint.storage.source import Source, read_json
-from treekit.checkpoint.storage.url import Location, Url, children
+from treekit.checkpoint.storage.url import Location, Url, children, is_empty
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
@@ -78,6 +78,8 @@ def was_cut_short(step: Location, others: Iterable[Location]) -> bool:
     """Older versions note no times. Then the sign is a run whose other steps have commit files."""
     if not step.is_dir() or (step / COMMIT_FILE).is_file():
         return False
+    if is_empty(step):
+        return True
     has_gap = any(
         not any((tree / name).exists() for name in (TREE_FILE, OLD_TREE_FILE, COMMIT_FILE))
         and any(is_array(c) or c.name.startswith("ocdbt.process_") for c in items(tree))
