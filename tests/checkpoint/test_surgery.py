@@ -42,7 +42,11 @@ def watched(tensors, reads=None):
                 reads.append(array.size)
             return array
 
-        return _lazy.borrowed(array.shape, array.dtype, get, lambda window: lazy(array[window]))
+        class Counted(_lazy.Derived):
+            def narrow(self, window):
+                return lazy(array[window])
+
+        return Counted(array.shape, array.dtype, get)
 
     return Checkpoint({name: Entry(lazy(np.asarray(x))) for name, x in tensors.items()})
 

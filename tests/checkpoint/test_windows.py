@@ -34,11 +34,11 @@ def test_a_window_is_what_numpy_would_cut(tmp_path_factory, shape, data):
         st.lists(st.sampled_from(["window", "stack", "join", "row"]), max_size=3)
     ):
         if step == "stack":
-            parts = [lazy, _lazy.in_memory(np.array(-want))]
-            lazy, want = _lazy.join(parts, (2, *want.shape)), np.stack([want, -want])
+            parts = [lazy, _lazy.InMemory(np.array(-want))]
+            lazy, want = _lazy.Joined(parts, (2, *want.shape)), np.stack([want, -want])
         elif step == "join" and want.ndim:
             want = np.concatenate([want, want[:1], want])
-            lazy = _lazy.join([lazy, lazy.window([slice(1)]), lazy], want.shape)
+            lazy = _lazy.Joined([lazy, lazy.window([slice(1)]), lazy], want.shape)
         elif step == "row" and want.ndim and len(want):
             index = data.draw(st.sampled_from([len(want) - 1, slice(len(want) // 2, len(want))]))
             lazy, want = _lazy.cut(lazy, [index])[0], want[index, ...]

@@ -210,7 +210,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(run):
 
 def test_verify_catches_a_bad_write_before_it_replaces_the_target(run, monkeypatch):
     ck.save("out.safetensors", {"old": 1})
-    monkeypatch.setattr(lazy, "pour", lambda data, file: file.write(bytes(data.nbytes)))
+    monkeypatch.setattr(lazy, "write_to", lambda data, file: file.write(bytes(data.nbytes)))
     message = run("convert m.safetensors out.safetensors --verify --overwrite", status=2)
     assert "h.3.w: it did not read back" in message
     assert ck.load("out.safetensors") == {"old": 1}

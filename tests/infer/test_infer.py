@@ -384,7 +384,7 @@ def test_shapes_read_no_tensor():
 
     pair = BY_NAME["gpt:opt>nnx"]
     entries = {
-        name: Entry(lazy.borrowed(x.shape, x.dtype, refuse))
+        name: Entry(lazy.Derived(x.shape, x.dtype, refuse))
         for name, x in pair.source.shapes().items()
     }
     assert not ck.infer(Checkpoint(entries), pair.target.shapes()).missing

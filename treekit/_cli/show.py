@@ -69,7 +69,7 @@ def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
     def leaf(name: str, _: object) -> object:
         entry = checkpoint[name]
         if entry.form == "array":
-            return Unread(lazy.watched(entry.data, advance))
+            return Unread(lazy.Watched(entry.data, advance))
         if entry.form == "key":
             return jax.ShapeDtypeStruct(entry.shape, entry.dtype)
         return Unreadable() if entry.form == "unreadable" else entry.read()
@@ -126,4 +126,4 @@ def _stats_json(stats: Stats, entry: Entry | None) -> dict[str, object]:
 def _stats(entry: Entry, advance: Advance) -> Stats | None:
     if dtype_kind(entry.dtype) in ("key", "other"):
         return None
-    return merge(measure(block)() for block in lazy.watched(entry.data, advance).blocks())
+    return merge(measure(block)() for block in lazy.Watched(entry.data, advance).blocks())

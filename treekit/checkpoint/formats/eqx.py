@@ -111,7 +111,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         with create(path) as file:
             for position, data in enumerate(stored.values()):
                 file.write(npy.header_bytes(data, b"" if position else _PROMISE))
-                lazy.pour(data, file)
+                lazy.write_to(data, file)
             file.write(metadata.MAGIC + metadata.dumps({**record, "records": list(stored)}))
 
     return write

@@ -161,7 +161,7 @@ def _unchunk(node: dict[str, Any]) -> Entry:
 
     parts = [chunk.data for chunk in values(node["chunks"])]
     dtype = parts[0].dtype
-    data = lazy.join(parts, check_shape(values(node["shape"]), dtype, "a chunked array"))
+    data = lazy.Joined(parts, check_shape(values(node["shape"]), dtype, "a chunked array"))
     if sum(part.size for part in parts) != data.size or any(p.dtype != dtype for p in parts):
         raise ValueError("the chunks of an array do not add up to its shape")
     return Entry(data)
@@ -200,6 +200,22 @@ class _Room:
 
     name: str
     nbytes: int
+
+
+class _ByteStream:
+    """An array's bytes, for a format that stores them in several stretches."""
+
+    def __init__(self, data: Lazy) -> None:
+        self._blocks, self._left, self._rest = data.blocks(), data.nbytes, memoryview(b"")
+
+    def write_to(self, file: BinaryIO, nbytes: int) -> None:
+        self._left -= nbytes
+        while nbytes:
+            rest = self._rest or lazy.as_bytes(next(self._blocks))
+            count = file.write(rest[:nbytes])
+            self._rest, nbytes = rest[count:] or memoryview(b""), nbytes - count
+        if not self._left:
+            next(self._blocks, None)  # A reader makes its last checks at the end.
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
@@ -267,7 +283,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             else _nesting.for_library(checkpoint.nesting, leaves, lists=False)
         )
         rooms: dict[str, list[tuple[int, int]]] = {}
-        streams: dict[str, lazy.ByteStream] = {}
+        streams: dict[str, _ByteStream] = {}
         with create(path) as file:
             file.write(packer.pack_map_header(len(root) + 1) + packer.pack(next(iter(root))))
             file.write(packer.pack(metadata.MAGIC + metadata.dumps(record)))
@@ -281,12 +297,12 @@ def prepare(checkpoint: Checkpoint) -> Writer:
                     file.seek(piece.nbytes, 1)
                 else:
                     if piece.name not in streams:
-                        streams[piece.name] = lazy.ByteStream(stored[piece.name])
-                    streams[piece.name].pour(file, piece.nbytes)
+                        streams[piece.name] = _ByteStream(stored[piece.name])
+                    streams[piece.name].write_to(file, piece.nbytes)
             for name, data in stored.items():
-                stream = lazy.ByteStream(data)
+                stream = _ByteStream(data)
                 for offset, nbytes in rooms.get(name, ()):
                     file.seek(offset)
-                    stream.pour(file, nbytes)
+                    stream.write_to(file, nbytes)
 
     return write

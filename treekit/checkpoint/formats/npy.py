@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from numpy.lib import format as npy
 from treekit._core.dtypes import native_dtype
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Entry, named_dtype
-from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span
+from treekit.checkpoint.model.lazy import DType, Lazy, Shape, Span
 from treekit.checkpoint.storage.limits import check_limit, check_shape
 from treekit.checkpoint.storage.source import Source
 
@@ -82,14 +81,10 @@ def entry(header: Header, raw: Lazy) -> Entry:
     shape, fortran_order, dtype, *_ = header
     native = native_dtype(dtype)
     if fortran_order:
-        return Entry(lazy.borrowed(shape, native, lambda: raw.read().T, needs=raw.needs))
+        return Entry(lazy.Derived(shape, native, np.transpose, raw))
     if dtype.isnative:
         return Entry(raw)
-
-    def blocks() -> Iterator[Array]:
-        return (block.astype(native) for block in raw.blocks())
-
-    return Entry(lazy.from_blocks(shape, native, blocks, needs=raw.needs))
+    return Entry(lazy.Mapped(raw, native, lambda blocks: (b.astype(native) for b in blocks)))
 
 
 def store(name: str, entry: Entry) -> Lazy:
@@ -97,7 +92,7 @@ def store(name: str, entry: Entry) -> Lazy:
     data = entry.data
     if data.dtype.isbuiltin != 2:
         return data
-    return lazy.reinterpret(data, data.shape, np.dtype(f"V{data.dtype.itemsize}"))
+    return lazy.reinterpreted(data, data.shape, np.dtype(f"V{data.dtype.itemsize}"))
 
 
 def header_bytes(data: Lazy, comment: bytes = b"") -> bytes:

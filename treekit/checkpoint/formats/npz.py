@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import io
 import struct
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO, cast
+
+import numpy as np
 
 from treekit._core.errors import tree_error
 from treekit.checkpoint.formats import Writer, npy
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 _ENCRYPTED, _UTF8 = 0x41, 0x800  # A member's flags.
 _MAX_COMMENT_BYTES = 0xFFFF
 _MAX_DEFLATE_RATIO = 1032
+_LEAST_READ = 128  # So that reading an array's header fetches little else.
 
 
 def check_directory(source: Source) -> int:
@@ -82,7 +85,7 @@ def read(path: Location) -> Checkpoint:
 
 def _head_of(member: zipfile.ZipInfo, source: Source) -> tuple[int, int]:
     """The bytes that are likely to hold a member's own header and its array's."""
-    array_header = 128 if member.compress_type == zipfile.ZIP_STORED else 3 * _Member.MIN_READ_SIZE
+    array_header = 128 if member.compress_type == zipfile.ZIP_STORED else 3 * _LEAST_READ
     end = member.header_offset + 64 + len(member.filename.encode()) + array_header
     return min(max(member.header_offset, 0), source.size), min(max(end, 0), source.size)
 
@@ -107,49 +110,98 @@ def _member(
     start = file.seek(extra_size, 1)
     end = start + member.compress_size
     source.require(end, repr(name))
-    with _Member(file, "r", member) as stream:
-        if not member.filename.endswith(".npy") and not stream.peek(6).startswith(npy.MAGIC):
+    if not member.filename.endswith(".npy"):
+        if _Member(file, member).read(len(npy.MAGIC)) != npy.MAGIC:
             return unreadable(f"in {source.path}, this member is not an array."), end, b""
-        header = npy.read_header(cast(BinaryIO, stream), name)
-        if header.obstacle:
-            return unreadable(f"in {source.path}, {header.obstacle}."), end, b""
-        used = len(header.text) + header.data_bytes
-        if used > member.file_size:
-            raise EOFError(f"the shape of {name!r} needs more bytes than its member has")
-        rest = b""
-        if used < member.file_size:
-            # zipfile seeks by reading, which is needed only if someone has recompressed it.
-            holder = file if is_stored else cast(BinaryIO, stream)
-            holder.seek(start + used if is_stored else used)
-            rest = read_header(holder, member.file_size - used)
-            if not rest.startswith(metadata.MAGIC):
-                raise ValueError(f"{name!r} has more bytes than its shape needs")
-    open_data = functools.partial(_open_data, source, start, member, len(header.text))
-    needs = source.needs([(start, end)])
-    data = lazy.from_stream(header.stored_shape, header.dtype, open_data, needs)
-    return npy.entry(header, data), end, rest
+        file.seek(start)
+    stream = _Member(file, member)
+    header = npy.read_header(cast(BinaryIO, stream), name)
+    if header.obstacle:
+        return unreadable(f"in {source.path}, {header.obstacle}."), end, b""
+    if (spare := stream.left - header.data_bytes) < 0:
+        raise EOFError(f"the shape of {name!r} needs more bytes than its member has")
+    rest = b""
+    if spare:
+        if is_stored:
+            file.seek(end - spare)
+        else:  # Someone has compressed it again.
+            stream.skip(header.data_bytes)
+        rest = read_header(file if is_stored else cast(BinaryIO, stream), spare)
+        if not rest.startswith(metadata.MAGIC):
+            raise ValueError(f"{name!r} has more bytes than its shape needs")
+    return npy.entry(header, _MemberArray(source, start, member, header)), end, rest
 
 
-@contextlib.contextmanager
-def _open_data(source: Source, start: int, member: zipfile.ZipInfo, skip: int) -> Iterator[_Member]:
-    # Not through a ZipFile, which would list the whole directory again for each array.
-    ranges = [(start, start + member.compress_size)]
-    with source.open(start, ranges) as file, _Member(file, "r", member) as stream:
-        stream.read(skip)
-        yield stream
-        stream.read()  # The checksum is checked at the member's end.
+class _Member(io.RawIOBase):
+    """A member's bytes, from a file that is at their start. The last read checks the checksum.
 
+    zipfile would list the whole directory again for each array, and copy each one twice.
+    """
 
-class _Member(zipfile.ZipExtFile):
-    MIN_READ_SIZE = 128  # So that reading an array's header fetches little else.
+    def __init__(self, file: BinaryIO, member: zipfile.ZipInfo) -> None:
+        self._file, self._member, self._checksum = cast(io.BufferedIOBase, file), member, 0
+        self.left, self._packed_left = member.file_size, member.compress_size
+        is_stored = member.compress_type == zipfile.ZIP_STORED
+        self._inflater = None if is_stored else zlib.decompressobj(-zlib.MAX_WBITS)
 
     def readinto(self, buffer: WriteableBuffer) -> int:
-        """In blocks: the inherited method makes a second copy of the whole."""
-        view, done = memoryview(buffer), 0
-        while block := self.read(min(len(view) - done, lazy.BLOCK_BYTES)):
-            view[done : done + len(block)] = block
-            done += len(block)
-        return done
+        rest = memoryview(buffer)[: self.left]
+        size = len(rest)
+        while rest:
+            if not (count := self._fill(rest[: lazy.BLOCK_BYTES])):
+                raise EOFError(f"the data ends inside {self._member.filename!r}")
+            self._checksum, rest = zlib.crc32(rest[:count], self._checksum), rest[count:]
+        self.left -= size
+        if not self.left and self._checksum != self._member.CRC:
+            raise ValueError(f"{self._member.filename!r} fails its CRC-32 check")
+        return size
+
+    def _fill(self, buffer: memoryview) -> int:
+        if self._inflater is None:
+            return self._file.readinto(buffer)
+        while not self._inflater.eof:
+            if not (packed := self._inflater.unconsumed_tail):
+                packed = self._file.read(min(self._packed_left, max(len(buffer), _LEAST_READ)))
+                self._packed_left -= len(packed)
+            if (data := self._inflater.decompress(packed, len(buffer))) or not packed:
+                buffer[: len(data)] = data
+                return len(data)
+        return 0
+
+    def skip(self, size: int) -> None:
+        for start in range(0, size, lazy.BLOCK_BYTES):
+            self.read(min(lazy.BLOCK_BYTES, size - start))
+
+
+class _MemberArray(Lazy):
+    def __init__(
+        self, source: Source, start: int, member: zipfile.ZipInfo, header: npy.Header
+    ) -> None:
+        super().__init__(header.stored_shape, header.dtype)
+        self._source, self._member, self._header_bytes = source, member, len(header.text)
+        self._range = start, start + member.compress_size
+
+    @property
+    def needs(self) -> tuple[lazy.Need, ...]:
+        return self._source.needs([self._range])
+
+    def read(self) -> lazy.Array:
+        [result] = self._filled([lazy.allocate(self.shape, self.dtype)])
+        return result
+
+    def blocks(self) -> Iterator[lazy.Array]:
+        size, step = self.size, lazy.BLOCK_BYTES // max(self.dtype.itemsize, 1) or 1
+        starts = range(0, size, step)
+        return self._filled(np.empty(min(step, size - start), self.dtype) for start in starts)
+
+    def _filled(self, arrays: Iterable[lazy.Array]) -> Iterator[lazy.Array]:
+        with self._source.open(self._range[0], [self._range]) as file:
+            stream = _Member(file, self._member)
+            stream.skip(self._header_bytes)
+            for array in arrays:
+                stream.readinto(lazy.as_bytes(array))
+                yield array
+            stream.skip(stream.left)
 
 
 def _store(name: str, entry: Entry) -> Lazy:
@@ -175,7 +227,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             for position, (name, data) in enumerate(stored.items()):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     member.write(npy.header_bytes(data))
-                    lazy.pour(data, member)
+                    lazy.write_to(data, member)
                     member.write(b"" if position else trailer)
 
     return write

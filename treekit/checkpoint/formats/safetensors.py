@@ -181,6 +181,6 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         with create(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name in order:
-                lazy.pour(stored[name], file)
+                lazy.write_to(stored[name], file)
 
     return write

@@ -223,12 +223,7 @@ class _Offsets:
             return Entry(Span(source, start + first, shape, dtype))
         raw = Span(source, start + first, (extent,), np.dtype(np.uint8))
         return Entry(
-            lazy.borrowed(
-                shape,
-                dtype,
-                lambda: np.ndarray(shape, dtype, raw.read(), 0, strides),
-                needs=raw.needs,
-            )
+            lazy.Derived(shape, dtype, lambda x: np.ndarray(shape, dtype, x, 0, strides), raw)
         )
 
 
@@ -271,4 +266,4 @@ def tensor_entry(tensor: Tensor, source: Source | None = None) -> Entry:
             source.check()  # Touching the map of a file that was cut would crash the process.
         return libraries.tensor_to_numpy(tensor)
 
-    return Entry(lazy.borrowed(check_shape(list(tensor.shape), dtype, "a tensor"), dtype, view))
+    return Entry(lazy.Derived(check_shape(list(tensor.shape), dtype, "a tensor"), dtype, view))

@@ -207,4 +207,4 @@ def _stand_in(tensor: Tensor) -> Entry:
     if tensor.kind == "key":
         return Entry(_stand_in(Tensor((*tensor.shape, 2), "integer")).data, "key", "threefry2x32")
     zero = np.zeros((), np.float32 if tensor.kind == "float" else np.uint32)
-    return Entry(lazy.in_memory(np.broadcast_to(zero, tensor.shape)))
+    return Entry(lazy.InMemory(np.broadcast_to(zero, tensor.shape)))

@@ -12,11 +12,11 @@ import numpy as np
 
 from treekit._core import casts
 from treekit._core.dtypes import DType, HostArray, bit_width, dtype_kind, is_inexact, value_range
-from treekit._core.errors import Fault, LossNotice, TreeError, nearest, raise_faults, tree_error
+from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import name_path
-from treekit.checkpoint.model.lazy import Lazy, Window
+from treekit.checkpoint.model.lazy import Lazy
 
 _SHORT_NAMES = {
     **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
@@ -27,19 +27,6 @@ _NUMBERS = ("bool", "integer", "float", "complex")
 _KEEP = "Choose a dtype that holds it, or leave it as it is."
 ACCEPT_ROUNDING = "Accept the rounding with cast=True, or give `like` the file's dtype."
 _notices: contextvars.ContextVar[dict[Fault, None]] = contextvars.ContextVar("notices")
-
-
-class CastError(TreeError):
-    """Keeps its fault, so that the faults of many leaves can be reported together."""
-
-    fault: Fault
-
-
-def refusal(name: str, cause: str, remedy: str) -> CastError:
-    fault = Fault(name_path(name), cause, remedy)
-    error = CastError(str(tree_error(*fault)), name_path(name))
-    error.fault = fault
-    return error
 
 
 def parse_dtype(value: object) -> DType:
@@ -77,7 +64,7 @@ def gathering_notices() -> Iterator[None]:
     raise_faults(list(notices)[1:])
 
 
-def _tell(notice: LossNotice) -> None:
+def _tell(notice: Fault) -> None:
     notices = _notices.get({})
     if not notices:
         raise_faults([notice])
@@ -96,20 +83,8 @@ class Cast(NamedTuple):
     counts_units: bool = True
 
     def of(self, data: Lazy) -> Lazy:
-        """Reading the result raises `CastError` at a value that would not survive."""
-        if data.dtype == self.dtype:
-            return data
-
-        def narrow(window: Window) -> Lazy:
-            return self.of(data.window(window))
-
-        return lazy.from_blocks(
-            data.shape,
-            self.dtype,
-            lambda: self.blocks(data.blocks()),
-            data.narrow and narrow,
-            data.needs,
-        )
+        """Reading the result raises at a value that would not survive."""
+        return data if data.dtype == self.dtype else lazy.Mapped(data, self.dtype, self.blocks)
 
     def blocks(self, blocks: Iterator[HostArray]) -> Iterator[HostArray]:
         told = set() if self.counts_units else {"units"}
@@ -117,29 +92,29 @@ class Cast(NamedTuple):
             loss = casts.find_loss(block, self.dtype, exact=not self.rounding)
             if loss and not (loss.is_rounding and self.rounding):
                 remedy = ACCEPT_ROUNDING if loss.is_rounding else self.remedy
-                raise refusal(self.name, self.context + loss.cause, remedy)
+                raise tree_error(name_path(self.name), self.context + loss.cause, remedy)
             if loss and loss.kind not in told:
                 told.add(loss.kind)
-                path, cause, remedy = loss.notice(name_path(self.name), _KEEP)
-                _tell(LossNotice(path, self.context + cause, remedy))
+                notice = loss.fault(name_path(self.name), _KEEP, asked=True)
+                _tell(notice._replace(cause=self.context + notice.cause))
             yield casts.cast(block, self.dtype)
 
 
 def from_raw(data: Lazy, dtype: DType, name: str) -> Lazy:
-    """Untyped bytes as `dtype`. Reading raises `CastError` at a byte that is no value of it."""
+    """Untyped bytes as `dtype`. Reading raises at a byte that is no value of it."""
     if bit_width(dtype) >= 8:
-        return lazy.reinterpret(data, data.shape, dtype)
+        return lazy.reinterpreted(data, data.shape, dtype)
     # The spare bits are zero, or repeat an integer's sign.
     lowest = value_range(dtype)[0] if dtype_kind(dtype) == "integer" else 0
 
-    def blocks() -> Iterator[HostArray]:
-        for block in data.blocks():
+    def checked(blocks: Iterator[HostArray]) -> Iterator[HostArray]:
+        for block in blocks:
             codes = block.view(np.int8)
             is_wrong = (codes < lowest) | (codes >= 1 << bit_width(dtype))
             if is_wrong.any():
                 byte = int(codes[is_wrong.argmax()]) & 0xFF
                 cause = f"the file has untyped bytes, and {byte:#04x} is no {dtype}."
-                raise refusal(name, cause, "Give `like` the dtype that was saved.")
+                raise tree_error(name_path(name), cause, "Give `like` the dtype that was saved.")
             yield block.view(dtype)
 
-    return lazy.from_blocks(data.shape, dtype, blocks, needs=data.needs)
+    return lazy.Mapped(data, dtype, checked)

@@ -106,7 +106,17 @@ def unreadable(reason: str) -> Entry:
     def refuse() -> NoReturn:
         raise tree_error(None, reason, _LEAVE_OUT)
 
-    return Entry(Lazy((), np.dtype(object), refuse, refuse), "unreadable", reason)
+    return Entry(lazy.Derived((), np.dtype(object), refuse), "unreadable", reason)
+
+
+class _Constant(lazy.InMemory):
+    """A string or a long integer, which has no bytes of data."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(np.array(value, object))
+
+    def blocks(self) -> Iterator[lazy.Array]:
+        return iter(())
 
 
 def python_entry(value: Any, where: object) -> Entry:
@@ -114,19 +124,25 @@ def python_entry(value: Any, where: object) -> Entry:
     if isinstance(value, Entry):
         return value
     if type(value) in NUMBER_DTYPES and (type(value) is not int or -(2**63) <= value < 2**63):
-        return Entry(lazy.in_memory(np.array(value, NUMBER_DTYPES[type(value)])), "number")
+        return Entry(lazy.InMemory(np.array(value, NUMBER_DTYPES[type(value)])), "number")
     if type(value) in (str, bytes, int):
-        data = Lazy((), np.dtype(object), lambda: np.array(value, object), lambda: iter(()))
-        return Entry(data, "constant", value)
+        return Entry(_Constant(value), "constant", value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return Entry(lazy.in_memory(np.asarray(value)))
+        return Entry(lazy.InMemory(np.asarray(value)))
     return unreadable(f"{where} holds a {type(value).__name__} here, which is not array data.")
 
 
 def same_value(left: Entry, right: Entry) -> bool:
     if (str(left), left.form, left.detail) != (str(right), right.form, right.detail):
         return False
-    return all(lazy.same_bits(*pair) for pair in lazy.paired_blocks(left.data, right.data))
+    pairs = lazy.aligned_blocks([left.data, right.data])
+    return left.form == "constant" or all(_same_bits(*pair) for pair in pairs)
+
+
+def _same_bits(left: lazy.Array, right: lazy.Array) -> bool:
+    if left.dtype.name in ("int2", "uint2", "int4", "uint4"):  # Their spare bits are arbitrary.
+        left, right = left.astype(np.int8), right.astype(np.int8)
+    return np.array_equal(left.view(np.uint8), right.view(np.uint8))
 
 
 _LEAVE_OUT = "Leave it out, with skip= or with a rule that has drop = true."

@@ -1,20 +1,23 @@
-"""Arrays that are not read yet. Readers make them, rules combine them, writers drain them."""
+"""Arrays that are not read yet. Formats make them, steps combine them, and writers drain them.
+
+Each kind is a small subclass of `Lazy` that names its `inputs`. A window of one reads only the part
+of those that it needs.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
+import dataclasses
 import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, BinaryIO, TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 
 from treekit._core.dtypes import DType as DType
-from treekit._core.dtypes import HostArray, aligned_empty, native_dtype
+from treekit._core.dtypes import HostArray, aligned_empty, dtype_kind, native_dtype
 from treekit._core.dtypes import Shape as Shape
 from treekit.checkpoint.storage.limits import Need as Need
 from treekit.checkpoint.storage.limits import Reader
@@ -27,26 +30,26 @@ BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the rea
 
 
 class Lazy:
-    """`read` gives a new array, which the caller owns. `blocks` gives its elements in C order,
-    as short contiguous vectors that must not be written to.
+    """A subclass defines `read` or `blocks`, or both, and `narrow` if a window can cost less."""
 
-    `narrow` gives a window without reading the whole, if that is possible. `needs` is only a hint.
-    """
-
-    __slots__ = ("blocks", "dtype", "narrow", "needs", "read", "shape")
+    __slots__ = ("dtype", "inputs", "shape")
     has_cheap_rows = False  # Whether a window of the leading axis surely costs only its own bytes.
 
-    def __init__(
-        self,
-        shape: Shape,
-        dtype: DType,
-        read: Callable[[], Array],
-        blocks: Callable[[], Iterator[Array]],
-        narrow: Callable[[Window], Lazy] | None = None,
-        needs: tuple[Need, ...] = (),
-    ) -> None:
-        self.shape, self.dtype, self.read, self.blocks = shape, dtype, read, blocks
-        self.narrow, self.needs = narrow, needs
+    def __init__(self, shape: Shape, dtype: DType, *inputs: Lazy) -> None:
+        self.shape, self.dtype, self.inputs = shape, dtype, inputs
+
+    def read(self) -> Array:
+        """A new array, which the caller owns."""
+        result = allocate(self.shape, self.dtype)
+        flat, start = result.reshape(-1), 0
+        for block in self.blocks():
+            flat[start : start + block.size] = block
+            start += block.size
+        return result
+
+    def blocks(self) -> Iterator[Array]:
+        """The elements in C order, as short contiguous vectors that must not be written to."""
+        return iter_blocks(self.read())
 
     def window(self, index: Sequence[slice]) -> Lazy:
         """The part that `index` picks. Its slices have no step, and may leave out later axes."""
@@ -56,11 +59,22 @@ class Lazy:
         if shape == self.shape:
             return self
         if not math.prod(shape):
-            return in_memory(np.empty(shape, self.dtype))
-        window = tuple(slice(part.start, part.stop) for part in bounds)
-        if self.narrow:
-            return self.narrow(window)
-        return borrowed(shape, self.dtype, lambda: self.read()[window], needs=self.needs)
+            return InMemory(np.empty(shape, self.dtype))
+        return self.narrow(tuple(slice(part.start, part.stop) for part in bounds))
+
+    def narrow(self, window: Window) -> Lazy:
+        """A window that is neither empty nor the whole."""
+        return Derived(lengths(window), self.dtype, lambda whole: whole[window], self)
+
+    @property
+    def can_narrow(self) -> bool:
+        """Whether a window can be read without the whole."""
+        return type(self).narrow is not Lazy.narrow and all(x.can_narrow for x in self.inputs)
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        """What reading will ask of the storage, as a hint for reading ahead."""
+        return tuple(need for part in self.inputs for need in part.needs)
 
     @property
     def size(self) -> int:
@@ -75,15 +89,16 @@ def lengths(window: Sequence[slice]) -> Shape:
     return tuple(part.stop - part.start for part in window)
 
 
-def needs_of(parts: Iterable[Lazy]) -> tuple[Need, ...]:
-    return tuple(need for part in parts for need in part.needs)
+def within(outer: Window, inner: Window) -> Window:
+    """A window of a window, as a window of the whole."""
+    return tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner))
 
 
 @contextlib.contextmanager
 def reading_ahead(parts: Iterable[Lazy], keeps: bool = True) -> Iterator[None]:
     """The block will read `parts`, in this order. One that `keeps` them has room for more."""
     requests: dict[Reader, list[object]] = {}
-    for reader, request in needs_of(parts):
+    for reader, request in (need for part in parts for need in part.needs):
         requests.setdefault(reader, []).append(request)
     with keeping_pages(), contextlib.ExitStack() as stack:
         for reader, own in requests.items():
@@ -101,7 +116,7 @@ def as_bytes(contiguous: Array) -> memoryview:
     return contiguous.reshape(-1).view(np.uint8).data if contiguous.nbytes else memoryview(b"")
 
 
-def slabs(array: Array) -> Iterator[Array]:
+def iter_blocks(array: Array) -> Iterator[Array]:
     """The blocks of an array of any strides, without a copy of the whole."""
     if array.nbytes <= BLOCK_BYTES or array.size == 1:
         if array.size:
@@ -111,237 +126,78 @@ def slabs(array: Array) -> Iterator[Array]:
         array = array.reshape(-1)
     rows = BLOCK_BYTES // (array.nbytes // len(array))
     for start in range(0, len(array), rows or 1):
-        yield from slabs(array[start : start + rows] if rows else array[start, ...])
+        yield from iter_blocks(array[start : start + rows] if rows else array[start, ...])
 
 
-def borrowed(
-    shape: Shape,
-    dtype: DType,
-    get: Callable[[], Array],
-    narrow: Callable[[Window], Lazy] | None = None,
-    needs: tuple[Need, ...] = (),
-) -> Lazy:
-    """From a function whose result may be strided, or somebody else's."""
-
-    def read() -> Array:
-        result = allocate(shape, dtype)
-        result[...] = get()
-        return result
-
-    return Lazy(
-        shape, dtype, read, lambda: (np.asarray(b, dtype) for b in slabs(get())), narrow, needs
-    )
+def aligned_blocks(parts: Sequence[Lazy]) -> Iterator[list[Array]]:
+    """The blocks of arrays of one size, cut to equal lengths."""
+    streams = [part.blocks() for part in parts]
+    rests: list[Array] = [np.empty(0)] * len(parts)
+    left = parts[0].size
+    while left:
+        rests = [rest if rest.size else next(stream) for rest, stream in zip(rests, streams)]
+        size = min(rest.size for rest in rests)
+        yield [rest[:size] for rest in rests]
+        rests, left = [rest[size:] for rest in rests], left - size
+    for stream in streams:
+        next(stream, None)  # A reader checks its checksum at the end.
 
 
-def in_memory(array: Array) -> Lazy:
-    return borrowed(
-        array.shape, native_dtype(array.dtype), lambda: array, lambda w: in_memory(array[w])
-    )
-
-
-def from_blocks(
-    shape: Shape,
-    dtype: DType,
-    blocks: Callable[[], Iterator[Array]],
-    narrow: Callable[[Window], Lazy] | None = None,
-    needs: tuple[Need, ...] = (),
-) -> Lazy:
-    def read() -> Array:
-        result = allocate(shape, dtype)
-        flat, start = result.reshape(-1), 0
-        for block in blocks():
-            flat[start : start + block.size] = block
-            start += block.size
-        return result
-
-    return Lazy(shape, dtype, read, blocks, narrow, needs)
-
-
-def from_stream(
-    shape: Shape,
-    dtype: DType,
-    open_stream: Callable[[], contextlib.AbstractContextManager[io.BufferedIOBase]],
-    needs: tuple[Need, ...] = (),
-) -> Lazy:
-    """From the raw bytes that `open_stream` is positioned at."""
-
-    def fill(stream: io.BufferedIOBase, array: Array) -> Array:
-        if array.nbytes and stream.readinto(as_bytes(array)) != array.nbytes:
-            raise EOFError("the data ends inside an array")
-        return array
-
-    def read() -> Array:
-        with open_stream() as stream:
-            return fill(stream, allocate(shape, dtype))
-
-    def blocks() -> Iterator[Array]:
-        size, step = math.prod(shape), BLOCK_BYTES // max(dtype.itemsize, 1) or 1
-        with open_stream() as stream:
-            for start in range(0, size, step):
-                yield fill(stream, np.empty(min(step, size - start), dtype))
-
-    return Lazy(shape, dtype, read, blocks, None, needs)
-
-
-def reinterpret(lazy: Lazy, shape: Shape, dtype: DType) -> Lazy:
-    """The same bytes under another shape and dtype."""
-    if math.prod(shape) * dtype.itemsize != lazy.nbytes:
-        raise ValueError(f"{lazy.nbytes} bytes can't hold {dtype}{list(shape)}")
-    if not lazy.nbytes:
-        return in_memory(np.zeros(shape, dtype))
-
-    def read() -> Array:
-        return lazy.read().reshape(-1).view(dtype).reshape(shape)
-
-    def narrow(window: Window) -> Lazy:
-        return reinterpret(lazy.window(window), lengths(window), dtype)
-
-    def blocks() -> Iterator[Array]:
-        if lazy.dtype.itemsize % dtype.itemsize:  # An element could straddle two blocks.
-            return slabs(read())
-        return (block.view(dtype) for block in lazy.blocks())
-
-    keeps_axes = lazy.narrow and shape == lazy.shape[: len(shape)]
-    return Lazy(shape, dtype, read, blocks, narrow if keeps_axes else None, lazy.needs)
-
-
-def join(parts: Sequence[Lazy], shape: Shape) -> Lazy:
-    """Along the leading axis, which in C order is one part after another."""
-    is_stack = shape[:1] == (len(parts),) and {part.shape for part in parts} == {shape[1:]}
-
-    def narrow(window: Window) -> Lazy:
-        rows, *rest = window
-        if is_stack:
-            picked = [part.window(rest) for part in parts[rows]]
-        else:
-            starts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
-            picked = [
-                part.window([slice(max(rows.start - start, 0), rows.stop - start), *rest])
-                for part, start in zip(parts, starts)
-                if start < rows.stop
-            ]
-        return join(picked, lengths(window))
-
-    def blocks() -> Iterator[Array]:
-        return (block for part in parts for block in part.blocks())
-
-    has_rows = is_stack or all(part.shape and part.shape[1:] == shape[1:] for part in parts)
-    return from_blocks(shape, parts[0].dtype, blocks, narrow if has_rows else None, needs_of(parts))
-
-
-def cut(lazy: Lazy, indices: Sequence[int | slice]) -> list[Lazy]:
-    """Parts of the leading axis.
-
-    Unless rows are cheap, the whole is read once, and held until each part has been.
-    """
-    held: list[Array] = []
-    waiting: set[int] = set()
-    lock = threading.Lock()
-
-    def take(position: int) -> Array:
-        with lock:
-            if not held:
-                held.append(lazy.read())
-                waiting.update(range(len(indices)))
-            waiting.discard(position)
-            whole = held[0] if waiting else held.pop()
-        return whole[indices[position], ...]
-
-    def narrow(index: int | slice, window: Sequence[slice]) -> Lazy:
-        if isinstance(index, int):
-            row = lazy.window([slice(index, index + 1), *window])
-            return _without_leading_axis(row)
-        rows = range(index.start, index.stop)[window[0] if window else slice(None)]
-        return lazy.window([slice(rows.start, rows.stop), *window[1:]])
-
-    def part(position: int, index: int | slice) -> Lazy:
-        if lazy.has_cheap_rows:
-            return narrow(index, ())
-        rows = (index.stop - index.start,) if isinstance(index, slice) else ()
-        get, own = functools.partial(take, position), functools.partial(narrow, index)
-        return borrowed((*rows, *lazy.shape[1:]), lazy.dtype, get, lazy.narrow and own, lazy.needs)
-
-    return [part(position, index) for position, index in enumerate(indices)]
-
-
-def _without_leading_axis(row: Lazy) -> Lazy:
-    def narrow(window: Window) -> Lazy:
-        return _without_leading_axis(row.window([slice(None), *window]))
-
-    return Lazy(row.shape[1:], row.dtype, lambda: row.read()[0, ...], row.blocks, narrow, row.needs)
-
-
-def watched(lazy: Lazy, advance: Callable[[int], None]) -> Lazy:
-    """Tells `advance` how many bytes go by."""
-
-    def read() -> Array:
-        result = lazy.read()
-        advance(result.nbytes)
-        return result
-
-    def blocks() -> Iterator[Array]:
-        for block in lazy.blocks():
-            yield block
-            advance(block.nbytes)
-
-    def narrow(window: Window) -> Lazy:
-        return watched(lazy.window(window), advance)
-
-    return Lazy(lazy.shape, lazy.dtype, read, blocks, narrow if lazy.narrow else None, lazy.needs)
-
-
-def paired_blocks(left: Lazy, right: Lazy) -> Iterator[tuple[Array, Array]]:
-    """The blocks of two arrays of one size, cut to equal lengths."""
-    others = right.blocks()
-    other: Array = np.empty(0)
-    for block in left.blocks():
-        while block.size:
-            other = other if other.size else next(others)
-            size = min(block.size, other.size)
-            yield block[:size], other[:size]
-            block, other = block[size:], other[size:]
-    next(others, None)  # A reader checks its checksum at the end.
-
-
-def same_bits(left: Array, right: Array) -> bool:
-    if left.dtype.name in ("int2", "uint2", "int4", "uint4"):  # Their spare bits are arbitrary.
-        left, right = left.astype(np.int8), right.astype(np.int8)
-    return np.array_equal(left.view(np.uint8), right.view(np.uint8))
-
-
-def pour(lazy: Lazy, file: IO[bytes]) -> None:
-    for block in lazy.blocks():
+def write_to(data: Lazy, file: IO[bytes]) -> None:
+    for block in data.blocks():
         file.write(as_bytes(block))
 
 
-class ByteStream:
-    """An array's bytes, for a format that stores them in several stretches."""
+class Derived(Lazy):
+    """What `function` gives of its inputs, read whole. That may be strided, or somebody else's."""
 
-    def __init__(self, lazy: Lazy) -> None:
-        self._blocks, self._left, self._rest = lazy.blocks(), lazy.nbytes, memoryview(b"")
+    __slots__ = ("_function",)
 
-    def pour(self, file: BinaryIO, nbytes: int) -> None:
-        self._left -= nbytes
-        while nbytes:
-            rest = self._rest or as_bytes(next(self._blocks))
-            count = file.write(rest[:nbytes])
-            self._rest, nbytes = rest[count:] or memoryview(b""), nbytes - count
-        if not self._left:
-            next(self._blocks, None)  # A reader makes its last checks at the end.
+    def __init__(
+        self, shape: Shape, dtype: DType, function: Callable[..., Array], *inputs: Lazy
+    ) -> None:
+        super().__init__(shape, dtype, *inputs)
+        self._function = function
+
+    def view(self) -> Array:
+        return self._function(*(part.read() for part in self.inputs))
+
+    def read(self) -> Array:
+        result = allocate(self.shape, self.dtype)
+        result[...] = self.view()
+        return result
+
+    def blocks(self) -> Iterator[Array]:
+        return (np.asarray(block, self.dtype) for block in iter_blocks(self.view()))
+
+
+class InMemory(Derived):
+    __slots__ = ("_array",)
+
+    def __init__(self, array: Array) -> None:
+        Lazy.__init__(self, array.shape, native_dtype(array.dtype))
+        self._array = array
+
+    def view(self) -> Array:
+        return self._array
+
+    def narrow(self, window: Window) -> Lazy:
+        return InMemory(self._array[window])
 
 
 class Span(Lazy):
-    """In C order, from `offset` on. It has methods for closures, since a file may have many."""
+    """An array that lies in a file as plain bytes, in C order from `offset` on."""
 
     __slots__ = ("offset", "source", "stop")
     has_cheap_rows = True
 
     def __init__(self, source: Source, offset: int, shape: Shape, dtype: DType) -> None:
-        self.source, self.offset, self.shape, self.dtype = source, offset, shape, dtype
+        self.shape, self.dtype, self.inputs = shape, dtype, ()  # No call: a file may have many.
+        self.source, self.offset = source, offset
         self.stop = offset + math.prod(shape) * dtype.itemsize
 
     @property
-    def needs(self) -> tuple[Need, ...]:  # type: ignore[override]
+    def needs(self) -> tuple[Need, ...]:
         return self.source.needs([(self.offset, self.stop)]) if self.source.is_remote else ()
 
     def read(self) -> Array:
@@ -370,18 +226,29 @@ class Span(Lazy):
         if len(starts) == 1 and first_cut == len(shape):
             return Span(self.source, starts[0], shape, self.dtype)
         runs = [(start, start + shape[axis] * strides[axis]) for start in starts]
-        row = self.shape[first_cut:]
+        return _SpanWindow(self, window, runs, first_cut)
 
-        def blocks() -> Iterator[Array]:
-            for block in _read_runs(self.source, runs, self.dtype, math.prod(row)):
-                yield block.reshape(-1, *row)[:, *window[first_cut:]].ravel()
 
-        def narrow(inner: Window) -> Lazy:
-            return self.narrow(
-                tuple(slice(w.start + i.start, w.start + i.stop) for w, i in zip(window, inner))
-            )
+class _SpanWindow(Lazy):
+    """A window that lies in several runs of bytes. Axes from `first_cut` on are cut in memory."""
 
-        return from_blocks(shape, self.dtype, blocks, narrow, self.source.needs(runs))
+    def __init__(
+        self, whole: Span, window: Window, runs: list[tuple[int, int]], first_cut: int
+    ) -> None:
+        super().__init__(lengths(window), whole.dtype)
+        self._whole, self._window, self._runs, self._first_cut = whole, window, runs, first_cut
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return self._whole.source.needs(self._runs)
+
+    def blocks(self) -> Iterator[Array]:
+        row = self._whole.shape[self._first_cut :]
+        for block in _read_runs(self._whole.source, self._runs, self.dtype, math.prod(row)):
+            yield block.reshape(-1, *row)[:, *self._window[self._first_cut :]].ravel()
+
+    def narrow(self, window: Window) -> Lazy:
+        return self._whole.narrow(within(self._window, window))
 
 
 def _read_runs(
@@ -402,3 +269,279 @@ def _read_runs(
                 free, start = free[count:], start + count
                 if not free:
                     yield block
+
+
+class Mapped(Lazy):
+    """Element by element: `function` turns the stream of the input's blocks into another."""
+
+    def __init__(
+        self, data: Lazy, dtype: DType, function: Callable[[Iterator[Array]], Iterator[Array]]
+    ) -> None:
+        super().__init__(data.shape, dtype, data)
+        self._function = function
+
+    def blocks(self) -> Iterator[Array]:
+        return self._function(self.inputs[0].blocks())
+
+    def narrow(self, window: Window) -> Lazy:
+        return Mapped(self.inputs[0].window(window), self.dtype, self._function)
+
+
+class Watched(Lazy):
+    """Tells `advance` how many bytes go by."""
+
+    def __init__(self, data: Lazy, advance: Callable[[int], None]) -> None:
+        super().__init__(data.shape, data.dtype, data)
+        self._advance = advance
+
+    def read(self) -> Array:
+        result = self.inputs[0].read()
+        self._advance(result.nbytes)
+        return result
+
+    def blocks(self) -> Iterator[Array]:
+        for block in self.inputs[0].blocks():
+            yield block
+            self._advance(block.nbytes)
+
+    def narrow(self, window: Window) -> Lazy:
+        return Watched(self.inputs[0].window(window), self._advance)
+
+
+def reinterpreted(data: Lazy, shape: Shape, dtype: DType) -> Lazy:
+    """The same bytes under another shape and dtype."""
+    if math.prod(shape) * dtype.itemsize != data.nbytes:
+        raise ValueError(f"{data.nbytes} bytes can't hold {dtype}{list(shape)}")
+    return _Reinterpreted(shape, dtype, data) if data.nbytes else InMemory(np.zeros(shape, dtype))
+
+
+class _Reinterpreted(Lazy):
+    def read(self) -> Array:
+        return self.inputs[0].read().reshape(-1).view(self.dtype).reshape(self.shape)
+
+    def blocks(self) -> Iterator[Array]:
+        [data] = self.inputs
+        if data.dtype.itemsize % self.dtype.itemsize:  # An element could straddle two blocks.
+            return super().blocks()
+        return (block.view(self.dtype) for block in data.blocks())
+
+    def narrow(self, window: Window) -> Lazy:
+        [data] = self.inputs
+        if self.shape != data.shape[: len(self.shape)]:
+            return super().narrow(window)
+        return reinterpreted(data.window(window), lengths(window), self.dtype)
+
+
+def transposed(data: Lazy, order: Sequence[int]) -> Lazy:
+    return data if list(order) == sorted(order) else _Transposed(data, order)
+
+
+class _Transposed(Derived):
+    __slots__ = ("_order",)
+
+    def __init__(self, data: Lazy, order: Sequence[int]) -> None:
+        Lazy.__init__(self, tuple(map(data.shape.__getitem__, order)), data.dtype, data)
+        self._order = order
+
+    def view(self) -> Array:
+        return self.inputs[0].read().transpose(self._order)
+
+    def narrow(self, window: Window) -> Lazy:
+        inner = [window[self._order.index(axis)] for axis in range(len(window))]
+        return _Transposed(self.inputs[0].window(inner), self._order)
+
+
+def reshaped(data: Lazy, shape: Shape) -> Lazy:
+    return data if shape == data.shape else _Reshaped(shape, data.dtype, data)
+
+
+class _Reshaped(Lazy):
+    __slots__ = ()
+
+    def read(self) -> Array:
+        return self.inputs[0].read().reshape(self.shape)
+
+    def blocks(self) -> Iterator[Array]:
+        return self.inputs[0].blocks()
+
+    def narrow(self, window: Window) -> Lazy:
+        # Within each run of axes that the reshape mixes, read one unbroken stretch.
+        [data], shape = self.inputs, self.shape
+        inner: list[slice] = []
+        outer: list[slice] = []
+        sizes, stretches = [], []
+        for old, new in _mixed_axes(data.shape, shape):
+            wanted, start, stop = _unbroken(shape[new], *_ends(shape[new], window[new]))
+            read, first, last = _unbroken(data.shape[old], start, stop - 1)
+            inner, outer = inner + read, outer + wanted
+            sizes.append(last - first)
+            stretches.append(slice(start - first, stop - first))
+        part = data.window(inner)
+        if part.size == math.prod(lengths(window)):
+            return reshaped(part, lengths(window))
+
+        def cut_out(array: Array) -> Array:
+            stretched = array.reshape(sizes)[tuple(stretches)].reshape(lengths(outer))
+            return stretched[_relative_to(outer, window)]
+
+        return Derived(lengths(window), self.dtype, cut_out, part)
+
+
+def _relative_to(outer: Sequence[slice], window: Window) -> Window:
+    return tuple(slice(w.start - o.start, w.stop - o.start) for w, o in zip(window, outer))
+
+
+def _mixed_axes(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of the two shapes' axes that have as many elements as each other."""
+    old_ends = {math.prod(old[:end]): end for end in range(len(old) + 1)}
+    new_ends = {math.prod(new[:end]): end for end in range(len(new) + 1)}
+    old_start = new_start = 0
+    for size in sorted(old_ends.keys() & new_ends):
+        yield slice(old_start, old_ends[size]), slice(new_start, new_ends[size])
+        old_start, new_start = old_ends[size], new_ends[size]
+
+
+def _ends(shape: Shape, window: Sequence[slice]) -> tuple[int, int]:
+    """The flat positions of a window's first and last elements."""
+    first = last = 0
+    for size, part in zip(shape, window):
+        first, last = first * size + part.start, last * size + part.stop - 1
+    return first, last
+
+
+def _unbroken(shape: Shape, first: int, last: int) -> tuple[list[slice], int, int]:
+    """The least window that holds two flat positions and has no gaps, and its flat bounds."""
+    window, stride = [], math.prod(shape)
+    for size in shape:
+        is_whole = first // stride != last // stride
+        stride //= size
+        low, high = first // stride % size, last // stride % size
+        window.append(slice(0, size) if is_whole else slice(low, high + 1))
+    start, end = _ends(shape, window)
+    return window, start, end + 1
+
+
+def taken(data: Lazy, picks: Sequence[range]) -> Lazy:
+    """The positions in `picks`, which has a range for each axis. None of them is empty."""
+    part = data.window([slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in picks])
+    return part if all(r.step == 1 for r in picks) else _Strided(part, [r.step for r in picks])
+
+
+class _Strided(Derived):
+    def __init__(self, data: Lazy, steps: Sequence[int]) -> None:
+        self._picks = [range(size)[::step] for size, step in zip(data.shape, steps)]
+        index = tuple(slice(None, None, step) for step in steps)
+        super().__init__(tuple(map(len, self._picks)), data.dtype, lambda x: x[index], data)
+
+    def narrow(self, window: Window) -> Lazy:
+        return taken(self.inputs[0], [pick[part] for pick, part in zip(self._picks, window)])
+
+
+def padded(data: Lazy, shape: Shape, fill: Array | None) -> Lazy:
+    """Without a `fill`, each axis in turn grows by its mean."""
+    return data if shape == data.shape else _Padded(data, shape, fill)
+
+
+class _Padded(Lazy):
+    def __init__(self, data: Lazy, shape: Shape, fill: Array | None) -> None:
+        super().__init__(shape, data.dtype, data)
+        self._fill = fill
+
+    def read(self) -> Array:
+        [data], fill, result = self.inputs, self._fill, allocate(self.shape, self.dtype)
+        known = [slice(0, size) for size in data.shape]
+        result[tuple(known)] = data.read()
+        for axis, size in enumerate(data.shape):
+            if size < self.shape[axis]:
+                added = (*known[:axis], slice(size, None), *known[axis + 1 :])
+                result[added] = _mean(result[tuple(known)], axis) if fill is None else fill
+                known[axis] = slice(None)
+        return result
+
+    def narrow(self, window: Window) -> Lazy:
+        [data], fill = self.inputs, self._fill
+        wanted = [
+            slice(0, new) if fill is None and part.stop > old else part  # A mean needs its axis.
+            for part, old, new in zip(window, data.shape, self.shape)
+        ]
+        grown = padded(data.window(wanted), lengths(wanted), fill)
+        if grown.shape == lengths(window):
+            return grown
+        return Lazy.narrow(grown, _relative_to(wanted, window))
+
+
+def _mean(array: Array, axis: int) -> Array:
+    wide = np.complex128 if dtype_kind(array.dtype) == "complex" else np.float64
+    with np.errstate(invalid="ignore"):  # Infinities of both signs.
+        return np.asarray(array.mean(axis, wide, keepdims=True)).astype(array.dtype)
+
+
+class Joined(Lazy):
+    """Along the leading axis, which in C order is one part after another."""
+
+    def __init__(self, parts: Sequence[Lazy], shape: Shape) -> None:
+        super().__init__(shape, parts[0].dtype, *parts)
+
+    def blocks(self) -> Iterator[Array]:
+        return (block for part in self.inputs for block in part.blocks())
+
+    def narrow(self, window: Window) -> Lazy:
+        parts, (rows, *rest), row = self.inputs, window, self.shape[1:]
+        if self.shape[0] == len(parts) and all(part.shape == row for part in parts):
+            return Joined([part.window(rest) for part in parts[rows]], lengths(window))
+        if not all(part.shape and part.shape[1:] == row for part in parts):
+            return super().narrow(window)
+        starts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+        picked = [
+            part.window([slice(max(rows.start - start, 0), rows.stop - start), *rest])
+            for part, start in zip(parts, starts)
+            if start < rows.stop
+        ]
+        return Joined(picked, lengths(window))
+
+
+def cut(data: Lazy, indices: Sequence[int | slice]) -> list[Lazy]:
+    """Parts of the leading axis.
+
+    Unless rows are cheap, the whole is read once, and held until each part has been.
+    """
+    if data.has_cheap_rows:
+        return [_rows(data, index, ()) for index in indices]
+    held = _Held(indices)
+    return [_HeldRows(data, held, position) for position in range(len(indices))]
+
+
+def _rows(data: Lazy, index: int | slice, window: Window) -> Lazy:
+    if isinstance(index, int):
+        row = data.window([slice(index, index + 1), *window])
+        return reshaped(row, row.shape[1:])
+    return data.window([*within((index,), window), *window[1:]] if window else [index])
+
+
+@dataclasses.dataclass
+class _Held:
+    indices: Sequence[int | slice]
+    whole: Array | None = None
+    waiting: set[int] = dataclasses.field(default_factory=set)
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+class _HeldRows(Derived):
+    def __init__(self, data: Lazy, held: _Held, position: int) -> None:
+        self._held, self._position, self._index = held, position, held.indices[position]
+        rows = lengths([self._index]) if isinstance(self._index, slice) else ()
+        Lazy.__init__(self, (*rows, *data.shape[1:]), data.dtype, data)
+
+    def view(self) -> Array:
+        held = self._held
+        with held.lock:
+            if (whole := held.whole) is None:
+                whole, held.waiting = self.inputs[0].read(), set(range(len(held.indices)))
+            held.waiting.discard(self._position)
+            held.whole = whole if held.waiting else None
+        return whole[self._index, ...]
+
+    def narrow(self, window: Window) -> Lazy:
+        if not self.can_narrow:
+            return super().narrow(window)
+        return _rows(self.inputs[0], self._index, window)

@@ -64,7 +64,7 @@ def is_text(text: str) -> bool:
 
 def as_unsigned(data: Lazy) -> Lazy:
     """An array's bytes, for a format that lacks its dtype."""
-    return lazy.reinterpret(data, _bytes_shape(data.shape, data.dtype), _BYTE)
+    return lazy.reinterpreted(data, _bytes_shape(data.shape, data.dtype), _BYTE)
 
 
 def _bytes_shape(shape: lazy.Shape, dtype: DType) -> lazy.Shape:
@@ -157,7 +157,7 @@ def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -
         entries[name] = _annotate(name, entries[name].data, note)
     for name, note in inline.items():
         if "shape" in note:
-            entries[name] = _annotate(name, lazy.in_memory(np.empty(0, _BYTE)), note)
+            entries[name] = _annotate(name, lazy.InMemory(np.empty(0, _BYTE)), note)
         else:
             entries[name] = python_entry(_constant_from_json(note), "the metadata")
     extra = {str(key): str(value) for key, value in record["extra"].items()}
@@ -189,7 +189,7 @@ def _describes(note: Record, data: Lazy) -> bool:
 def _annotate(name: str, data: Lazy, note: Record) -> Entry:
     if "dtype" in note:
         dtype = named_dtype(note["dtype"])
-        data = lazy.reinterpret(data, check_shape(note["shape"], dtype, name), dtype)
+        data = lazy.reinterpreted(data, check_shape(note["shape"], dtype, name), dtype)
     layer = str(note.get("layer", ""))
     if "key" in note:
         return dataclasses.replace(key_entry(data, str(note["key"])), layer=layer)

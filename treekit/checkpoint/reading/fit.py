@@ -27,7 +27,14 @@ from treekit._core.dtypes import (
     number_dtype,
     plain_shape,
 )
-from treekit._core.errors import Fault, LossNotice, errors_among, raise_faults, tree_error
+from treekit._core.errors import (
+    Fault,
+    LossNotice,
+    TreeError,
+    errors_among,
+    raise_faults,
+    tree_error,
+)
 from treekit._core.leaves import LeafType, classify, leaf_type, reading_fault, show_array, show_leaf
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path, show_value
@@ -96,8 +103,10 @@ def read_leaves(pending: Mapping[K, Pending]) -> dict[K, object]:
         for key, leaf in pending.items():
             try:
                 leaves[key] = leaf.make()
-            except casts.CastError as error:
-                faults.append(error.fault)
+            except TreeError as error:
+                if not error.path:  # The file is at fault, and so it would be for every leaf.
+                    raise
+                faults += error.faults
     raise_faults(faults)
     return leaves
 
@@ -156,7 +165,7 @@ def _own_parts(data: Lazy, sharding: Sharding) -> dict[Box, Lazy]:
     hull = tuple(
         range(min(r.start for r in axis), max(r.stop for r in axis)) for axis in zip(*boxes)
     )
-    if boxes and (not data.narrow or _size(hull) == sum(map(_size, boxes))):
+    if boxes and (not data.can_narrow or _size(hull) == sum(map(_size, boxes))):
         boxes = [hull]
     return {box: data.window([slice(axis.start, axis.stop) for axis in box]) for box in boxes}
 

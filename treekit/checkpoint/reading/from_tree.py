@@ -114,16 +114,16 @@ def _leaf_entry(leaf: Any, found: LeafType, path: Path) -> Entry:
     shape, dtype = found.shape, found.dtype
     if found.kind == "jax" and dtype_kind(dtype) == "key":
         words = plain_shape(shape, dtype), np.dtype(np.uint32)
-        data = lazy.borrowed(*words, lambda: _to_host(jax.random.key_data(leaf), path))
+        data = lazy.Derived(*words, lambda: _to_host(jax.random.key_data(leaf), path))
         # Without a sharding it may wrap a NumPy array, which can't say where it is.
         return Entry(data, "key", key_impl(dtype), found.sharding and leaf)
     if found.kind == "jax":
-        return Entry(lazy.borrowed(shape, dtype, lambda: _to_host(leaf, path)), leaf=leaf)
+        return Entry(lazy.Derived(shape, dtype, lambda: _to_host(leaf, path)), leaf=leaf)
     if found.kind in ("torch", "foreign"):
-        data = lazy.borrowed(shape, dtype, lambda: to_numpy(leaf))
+        data = lazy.Derived(shape, dtype, lambda: to_numpy(leaf))
         return Entry(data, leaf=leaf if found.kind == "torch" else None)
     if type(leaf) is np.ndarray and leaf.dtype.isnative:
-        return Entry(lazy.in_memory(leaf), leaf=leaf)
+        return Entry(lazy.InMemory(leaf), leaf=leaf)
     if isinstance(leaf, enum.Enum):
         return _leaf_entry(leaf.value, leaf_type(leaf.value), path)
     if found.kind in ("text", "number"):

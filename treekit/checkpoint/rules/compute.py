@@ -12,11 +12,12 @@ from jax.typing import ArrayLike
 
 from treekit._core import casts
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
+from treekit._core.errors import tree_error
 from treekit.checkpoint.model import casts as _casts
 from treekit.checkpoint.model import lazy as _lazy
-from treekit.checkpoint.model.entry import Entry
+from treekit.checkpoint.model.entry import Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
-from treekit.checkpoint.rules import arrays, expressions
+from treekit.checkpoint.rules import expressions
 from treekit.checkpoint.rules.steps import StepError, check_size
 
 _OWN_RULE = (
@@ -83,7 +84,7 @@ class Computation:
             return self._lazy(parts, _lazy.lengths(window), work, dtype, name)
 
         def in_blocks() -> Iterator[Array]:
-            for together in arrays.blocks_together(list(inputs.values())):
+            for together in _lazy.aligned_blocks(list(inputs.values())):
                 yield self._result(
                     functools.partial(_copy_of, dict(zip(inputs, together))), work, name
                 )
@@ -93,8 +94,8 @@ class Computation:
             if result.shape != shape:
                 cause = f"its function gave the shape {list(shape)}, and now {list(result.shape)}."
                 remedy = "The result's shape must depend on the sources' shapes alone."
-                raise _casts.refusal(name, self._context + cause, remedy)
-            return _lazy.slabs(result)
+                raise tree_error(name_path(name), self._context + cause, remedy)
+            return _lazy.iter_blocks(result)
 
         is_aligned = is_elementwise and all(data.shape == shape for data in inputs.values())
         # Orbax decodes an array whole, so blocks would hold every input, and a running sum two.
@@ -102,13 +103,18 @@ class Computation:
             d for d in inputs.values() if d.needs and not d.has_cheap_rows and d.dtype == work
         ]
         results = in_blocks if is_aligned and len(decoded) < 3 else whole
-        return _lazy.from_blocks(
-            shape,
-            dtype,
-            lambda: self._rounded(results(), dtype, name),
-            narrow if is_elementwise else None,
-            _lazy.needs_of(inputs.values()),
-        )
+
+        def blocks() -> Iterator[Array]:
+            return self._rounded(results(), dtype, name)
+
+        class Computed(Lazy):
+            def blocks(self) -> Iterator[Array]:
+                return blocks()
+
+            def narrow(self, window: Window) -> Lazy:
+                return narrow(window) if is_elementwise else super().narrow(window)
+
+        return Computed(shape, dtype, *inputs.values())
 
     def _result(
         self,
@@ -131,7 +137,7 @@ class Computation:
         except FloatingPointError as error:
             if wider == work:
                 remedy = "Change the rule, or put a more specific one before it."
-                raise _casts.refusal(name, f"{self._context}{error}.", remedy) from None
+                raise tree_error(name_path(name), f"{self._context}{error}.", remedy) from None
         # A sum may overflow float32 on the way to a mean that doesn't. If not, the cast will tell.
         return self._result(read, wider, name, keys)
 
@@ -139,7 +145,7 @@ class Computation:
         largest = max(int(integers.max()), int(integers.min()), key=abs)
         if abs(largest) >= _LARGEST_EXACT_INTEGER:
             cause = f"{self._context}the integer {largest} is too large to be exact in float64."
-            raise _casts.refusal(name, cause, _OWN_RULE)
+            raise tree_error(name_path(name), cause, _OWN_RULE)
         return integers
 
     def _rounded(self, blocks: Iterator[Array], dtype: DType, name: str) -> Iterator[Array]:

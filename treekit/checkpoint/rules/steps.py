@@ -13,11 +13,11 @@ from treekit._core.errors import tree_error
 from treekit.checkpoint.model import casts, lazy
 from treekit.checkpoint.model.entry import Entry, name_path, same_value
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape
-from treekit.checkpoint.rules import arrays
 from treekit.checkpoint.rules.rule import Parts, selection
 from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES, first_line
 
 _MAX_BYTES = 10**12
+_UNTIED = "They are no longer tied. Give each a rule of its own."
 _CHECK_THE_RULE = "Change the rule, or put a more specific one before it."
 
 
@@ -72,8 +72,8 @@ def unstack(
     if not 0 < total <= MAX_ENTRIES:
         raise StepError(f"unstack makes 1 to {MAX_ENTRIES:,} names, and this is {entry}")
     others = [place for place in range(len(entry.data.shape)) if place not in places]
-    data = arrays.transposed(entry.data, places + others)
-    data = arrays.reshaped(data, (total, *data.shape[count:]))
+    data = lazy.transposed(entry.data, places + others)
+    data = lazy.reshaped(data, (total, *data.shape[count:]))
     return lengths, [_with_data(entry, part) for part in lazy.cut(data, range(total))]
 
 
@@ -87,7 +87,7 @@ def stack(entries: Mapping[str, Entry], lengths: Shape, axis: int | Sequence[int
     places = _positions(axis, count, count + len(first.shape), what)
     for place, new in sorted(zip(places, range(count))):
         order.insert(place, new)
-    return _with_data(first, arrays.transposed(arrays.reshaped(joined.data, shape), order))
+    return _with_data(first, lazy.transposed(lazy.reshaped(joined.data, shape), order))
 
 
 def split(entry: Entry, parts: Parts) -> list[Entry]:
@@ -117,7 +117,7 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
         if (entry.shape[skip:], entry.dtype) != wanted:
             raise StepError(f"{step} can't join {first_name}, {first}, and {name}, {entry}")
     shape = (sum(sizes) if sizes else len(parts), *parts[0].shape[skip:])
-    return _with_data(first, lazy.join(parts, shape))
+    return _with_data(first, lazy.Joined(parts, shape))
 
 
 def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
@@ -137,8 +137,8 @@ def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[En
             check_size(max(moves[0], moves[2], key=len), data.dtype, "rearrange")
             moves_by_shape[data.shape, data.dtype] = moves
         factors, order, shape = moves
-        data = arrays.transposed(arrays.reshaped(data, factors), order)
-        return Entry(arrays.reshaped(data, shape))
+        data = lazy.transposed(lazy.reshaped(data, factors), order)
+        return Entry(lazy.reshaped(data, shape))
 
     return rearrange
 
@@ -185,7 +185,7 @@ def take(entry: Entry, text: str) -> Entry:
         if not picks[-1]:
             raise StepError(f"{what} leaves nothing of {entry}", "To leave it out: drop = true.")
         shape += [] if isinstance(item, int) else [len(picks[-1])]
-    return _with_data(entry, arrays.reshaped(arrays.taken(data, picks), tuple(shape)))
+    return _with_data(entry, lazy.reshaped(lazy.taken(data, picks), tuple(shape)))
 
 
 def pad(entry: Entry, lengths: Sequence[int], fill: float | str | None) -> Entry:
@@ -205,11 +205,11 @@ def pad(entry: Entry, lengths: Sequence[int], fill: float | str | None) -> Entry
             raise StepError(
                 f'fill = "mean" needs some floats, and this is {entry}', "Use a number."
             )
-        return Entry(arrays.padded(data, shape, None))
+        return Entry(lazy.padded(data, shape, None))
     value, loss = cast_number(0 if fill is None else fill, data.dtype)
     if loss:
         raise StepError(f"{data.dtype} can't hold pad's fill, {fill or 0}", "Choose another fill.")
-    return Entry(arrays.padded(data, shape, value))
+    return Entry(lazy.padded(data, shape, value))
 
 
 def resizing(have: Shape, want: Shape) -> list[str]:
@@ -237,33 +237,32 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
     (first_name, first), *others = copies.items()
     if not others:
         return first
-    remedy = "They are no longer tied. Give each a rule of its own."
     for name, other in others:
         if str(other) != str(first) or other.detail != first.detail:
-            raise StepError(f"{first_name}, {first}, is no copy of {name}, {other}", remedy)
+            raise StepError(f"{first_name}, {first}, is no copy of {name}, {other}", _UNTIED)
 
-    def checked(parts: Sequence[Lazy]) -> Lazy:
-        def check() -> None:
-            for (name, _), part in zip(others, parts[1:]):
-                if not same_value(Entry(parts[0]), Entry(part)):
-                    cause = f"its values differ from {first_name}."
-                    raise tree_error(name_path(name), cause, remedy)
+    checked = _Copies(list(copies), [copy.data for copy in copies.values()])
+    return Entry(checked, first.form, first.detail)
 
-        def read() -> Array:
-            check()
-            return parts[0].read()
 
-        def blocks() -> Iterator[Array]:
-            check()
-            return parts[0].blocks()
+class _Copies(Lazy):
+    def __init__(self, names: Sequence[str], parts: Sequence[Lazy]) -> None:
+        super().__init__(parts[0].shape, parts[0].dtype, *parts)
+        self._names = names
 
-        return Lazy(
-            parts[0].shape,
-            parts[0].dtype,
-            read=read,
-            blocks=blocks,
-            narrow=lambda window: checked([part.window(window) for part in parts]),
-            needs=lazy.needs_of(parts),
-        )
+    def _first(self) -> Lazy:
+        first, *others = self.inputs
+        for name, other in zip(self._names[1:], others):
+            if not first.dtype.hasobject and not same_value(Entry(first), Entry(other)):
+                cause = f"its values differ from {self._names[0]}."
+                raise tree_error(name_path(name), cause, _UNTIED)
+        return first
 
-    return Entry(checked([copy.data for copy in copies.values()]), first.form, first.detail)
+    def read(self) -> Array:
+        return self._first().read()
+
+    def blocks(self) -> Iterator[Array]:
+        return self._first().blocks()
+
+    def narrow(self, window: lazy.Window) -> Lazy:
+        return _Copies(self._names, [part.window(window) for part in self.inputs])

@@ -120,7 +120,7 @@ class Conversion:
         result = self.result
         if advance:
             entries = {
-                name: dataclasses.replace(entry, data=lazy.watched(entry.data, advance))
+                name: dataclasses.replace(entry, data=lazy.Watched(entry.data, advance))
                 for name, entry in result.items()
             }
             result = dataclasses.replace(result, entries=entries)

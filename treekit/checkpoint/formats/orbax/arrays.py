@@ -72,6 +72,23 @@ def _allocate(part: Part) -> Array:
     return np.ndarray(part.shape, part.dtype, mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY))
 
 
+class _Stored(Lazy):
+    def __init__(self, arrays: Arrays, part: Part) -> None:
+        super().__init__(part.shape, part.dtype)
+        self._arrays, self._part = arrays, part
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return (Need(self._arrays, self._part),)
+
+    def read(self) -> Array:
+        return self._arrays.read(self._part)
+
+    def narrow(self, window: Window) -> Lazy:
+        inner = _lazy.within(self._part.window, window)
+        return _Stored(self._arrays, dataclasses.replace(self._part, window=inner))
+
+
 class Arrays:
     """`start` begins to read a part. `check` raises if the folder has been saved again."""
 
@@ -86,17 +103,7 @@ class Arrays:
 
     def lazy(self, name: str, store: Store) -> Lazy:
         shape = check_shape(list(store.shape), np.dtype(store.dtype.name), name)
-        return self._lazy(Part(name, store, tuple(slice(0, size) for size in shape)))
-
-    def _lazy(self, part: Part) -> Lazy:
-        def narrow(window: Window) -> Lazy:
-            pairs = zip(part.window, window)
-            inner = tuple(slice(old.start + new.start, old.start + new.stop) for old, new in pairs)
-            return self._lazy(Part(part.name, part.store, inner))
-
-        read = functools.partial(self._read, part)
-        needs = (Need(self, part),)
-        return Lazy(part.shape, part.dtype, read, lambda: _lazy.slabs(read()), narrow, needs)
+        return _Stored(self, Part(name, store, tuple(slice(0, size) for size in shape)))
 
     @contextlib.contextmanager
     def expecting(self, requests: Sequence[Part], keeps: bool) -> Iterator[None]:
@@ -122,7 +129,7 @@ class Arrays:
         out = _allocate(part)
         return out, self._start(part, out)
 
-    def _read(self, part: Part) -> Array:
+    def read(self, part: Part) -> Array:
         with reading(self._path):
             try:
                 with self._lock:
