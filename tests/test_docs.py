@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import pathlib
 import re
 import sys
 import types
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import treekit as tk
+from tests.replay.servers import server_python
 from tests.support import ROOT, require
 
 pytestmark = pytest.mark.standard_promotion
@@ -40,6 +42,8 @@ def test_a_page(page, tmp_path, monkeypatch):
     text = page.read_text()
     for package in re.findall(r"<!-- requires: (\w+) -->", text):
         require(package)
+    if 'python=".venv-reverb/bin/python"' in text:
+        (tmp_path / ".venv-reverb").symlink_to(pathlib.Path(server_python()).absolute().parents[1])
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
@@ -58,7 +62,9 @@ def test_a_page(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name, tmp_path, monkeypatch):
-    if "reverb" in name or "acme" in name:
+    if "reverb" in name:
+        require("cramjam")
+    if "acme" in name:
         importlib.import_module("tests.replay.common")  # repairs Acme, or skips
     monkeypatch.chdir(tmp_path)
     scope = {"tk": tk, "jax": jax, "jnp": jnp, "np": np}

@@ -1,19 +1,26 @@
-"""A DQN learns Catch. Its observations are dataclasses, in the environment and out of replay."""
+"""A DQN learns Catch from two actors, each in a process of its own.
+
+Observations are dataclasses, in the environment and out of replay. The weights go back to the
+actors through a table too. Name the server's interpreter, unless this one has dm-reverb:
+
+    python reverb_dqn.py .venv-reverb/bin/python
+"""
+
+import multiprocessing
+import sys
 
 import dm_env
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import reverb
 from dm_env import specs
-from flax import struct
+from flax import nnx, struct
 
 import treekit as tk
 
 ROWS, COLUMNS, ACTIONS = 6, 5, 3
-EPISODES, WARM_UP, BATCH_SIZE, DISCOUNT, EXPLORATION = 300, 20, 64, 0.9, 0.3
+ACTORS, EPISODES, BATCH_SIZE, DISCOUNT, EXPLORATION = 2, 150, 64, 0.9, 0.3
 
 
 @struct.dataclass
@@ -59,43 +66,55 @@ class Catch(dm_env.Environment):
         return specs.DiscreteArray(ACTIONS)
 
 
-def q_values(network, observation):
-    row, column = observation.ball
-    parts = [(row, ROWS), (column, COLUMNS), (observation.paddle, COLUMNS)]
-    return network(jnp.concatenate([jax.nn.one_hot(*part) for part in parts]))
+class QNetwork(nnx.Module):
+    def __init__(self, rngs):
+        self.first = nnx.Linear(ROWS + 2 * COLUMNS, 64, rngs=rngs)
+        self.second = nnx.Linear(64, 64, rngs=rngs)
+        self.head = nnx.Linear(64, ACTIONS, rngs=rngs)
+
+    def __call__(self, observation):
+        row, column = observation.ball
+        parts = [(row, ROWS), (column, COLUMNS), (observation.paddle, COLUMNS)]
+        x = jnp.concatenate([jax.nn.one_hot(*part) for part in parts])
+        return self.head(nnx.relu(self.second(nnx.relu(self.first(x)))))
 
 
-@eqx.filter_jit
-def best_action(network, observation):
-    return q_values(network, observation).argmax()
-
-
-def td_error(network, target, step):
-    future = q_values(target, step.next_observation).max()
-    value = q_values(network, step.observation)[step.action]
-    return step.reward + DISCOUNT * step.discount * future - value
-
-
+# Each process makes the same codecs for itself.
+GRAPH, FIRST_WEIGHTS = nnx.split(QNetwork(nnx.Rngs(0)))
+WEIGHTS = tk.Codec(FIRST_WEIGHTS)
+SPEC = Catch(seed=0).observation_spec()
+TRANSITION = tk.Codec(Transition(SPEC, Catch(seed=0).action_spec(), 0.0, 0.0, SPEC))
 optimizer = optax.adam(3e-3)
 
 
-@eqx.filter_jit
-def learn(network, target, state, batch):
-    def loss(network):
-        errors = jax.vmap(lambda step: td_error(network, target, step))(batch)
+@jax.jit
+def best_action(weights, observation):
+    return nnx.merge(GRAPH, weights)(observation).argmax()
+
+
+def td_error(weights, target, step):
+    future = nnx.merge(GRAPH, target)(step.next_observation).max()
+    value = nnx.merge(GRAPH, weights)(step.observation)[step.action]
+    return step.reward + DISCOUNT * step.discount * future - value
+
+
+@jax.jit
+def learn(weights, target, state, batch):
+    def loss(weights):
+        errors = jax.vmap(lambda step: td_error(weights, target, step))(batch)
         return jnp.mean(errors**2)
 
-    updates, state = optimizer.update(eqx.filter_grad(loss)(network), state)
-    return eqx.apply_updates(network, updates), state
+    updates, state = optimizer.update(jax.grad(loss)(weights), state)
+    return optax.apply_updates(weights, updates), state
 
 
-def play(env, network, exploration, random):
+def play(env, weights, exploration, random):
     """The transitions of one episode."""
     before = env.reset()
     while not before.last():
         explore = random.random() < exploration
         action = int(
-            random.integers(ACTIONS) if explore else best_action(network, before.observation)
+            random.integers(ACTIONS) if explore else best_action(weights, before.observation)
         )
         after = env.step(action)
         yield Transition(
@@ -104,42 +123,49 @@ def play(env, network, exploration, random):
         before = after
 
 
-def mean_return(network, episodes=100):
+def mean_return(weights, episodes=100):
     env, random = Catch(seed=1), np.random.default_rng(1)
-    return sum(s.reward for _ in range(episodes) for s in play(env, network, 0, random)) / episodes
+    return sum(s.reward for _ in range(episodes) for s in play(env, weights, 0, random)) / episodes
 
 
-def main():
-    env, random = Catch(seed=0), np.random.default_rng(0)
-    spec = env.observation_spec()
-    codec = tk.Codec(Transition(spec, env.action_spec(), 0.0, 0.0, spec))
-    table = reverb.Table(
-        "replay",
-        sampler=reverb.selectors.Uniform(),
-        remover=reverb.selectors.Fifo(),
-        max_size=10_000,
-        rate_limiter=reverb.rate_limiters.MinSize(BATCH_SIZE),
-        signature=tk.reverb.signature(codec),
-    )
-    server = reverb.Server([table])
-    client = server.localhost_client()
-
-    network = eqx.nn.MLP(ROWS + 2 * COLUMNS, ACTIONS, 64, depth=2, key=jax.random.key(0))
-    state = optimizer.init(eqx.filter(network, eqx.is_array))
-    print(f"mean return before: {mean_return(network):.2f}")
-    samples = tk.reverb.batches(client, "replay", codec, BATCH_SIZE, timeout=60)
-    with tk.reverb.Writer(client, "replay", codec, timeout=60) as writer:
-        for episode in range(EPISODES):
-            if episode % 10 == 0:
-                target = network
-            for transition in play(env, network, EXPLORATION, random):
+def act(client, seed):
+    env, random = Catch(seed), np.random.default_rng(seed)
+    newest = tk.reverb.batches(client, "weights", WEIGHTS, batch_size=1, timeout=120)
+    with tk.reverb.Writer(client, "replay", TRANSITION, timeout=120) as writer:
+        for _ in range(EPISODES):
+            (weights,) = tk.unstack(next(newest).data)
+            for transition in play(env, weights, EXPLORATION, random):
                 writer.append(transition)
-                if episode >= WARM_UP:
-                    network, state = learn(network, target, state, next(samples).data)
             writer.end_episode()
-    print(f"mean return after: {mean_return(network):.2f}")
-    server.stop()
+
+
+def train(client):
+    weights, state = FIRST_WEIGHTS, optimizer.init(FIRST_WEIGHTS)
+    samples = tk.reverb.batches(client, "replay", TRANSITION, BATCH_SIZE, timeout=120)
+    with tk.reverb.Writer(client, "weights", WEIGHTS, timeout=120) as publisher:
+        for update in range(ACTORS * EPISODES * (ROWS - 1)):
+            if update % 50 == 0:
+                target = weights
+                publisher.append(weights)
+            weights, state = learn(weights, target, state, next(samples).data)
+    return weights
+
+
+def main(python=None):
+    tables = [
+        # One update for each step that is played, however fast either side is.
+        tk.reverb.Table("replay", TRANSITION, 10_000, min_size=100, samples_per_insert=BATCH_SIZE),
+        tk.reverb.Table("weights", WEIGHTS, max_size=1),
+    ]
+    print(f"mean return before: {mean_return(FIRST_WEIGHTS):.2f}")
+    spawn = multiprocessing.get_context("spawn")  # Neither JAX nor gRPC survives a fork.
+    with tk.reverb.Server(tables, python) as server, spawn.Pool(ACTORS) as pool:
+        client = tk.reverb.Client(server.address)
+        actors = pool.starmap_async(act, [(client, seed) for seed in range(ACTORS)])
+        weights = train(client)
+        actors.get()
+    print(f"mean return after: {mean_return(weights):.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,14 +1,11 @@
-"""Writing and sampling against reverb's own API on plain dicts, and a queue under load.
+"""Writing and sampling against reverb's own client on plain dicts, and a queue under load.
 
 Name the parts to run only some: `python -m tests.benchmarks.bench_reverb write queue load`.
 """
 
-import contextlib
 import dataclasses
-import itertools
 import os
 import statistics
-import subprocess
 import sys
 import time
 
@@ -17,13 +14,15 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import numpy as np
 import reverb
-import tensorflow as tf
 
 import treekit as tk
 from tests.benchmarks import reverb_load
 from tests.benchmarks.harness import compare, report, report_ratio
 
-BATCH_SIZE, LENGTH, WARM_UP, TARGET = 256, 8, 2, 0.9
+BATCH_SIZE, LENGTH, SEQUENCES, WARM_UP = 256, 16, 32, 2
+SMALL, FRAMES = "small steps", "84×84×4 frames"
+# The workload, the length of an item, and the targets for writing and for sampling.
+CASES = [(SMALL, None, 5, 3), (FRAMES, None, 3, 2), (SMALL, LENGTH, 3, 1), (FRAMES, LENGTH, 1, 1)]
 
 
 @dataclasses.dataclass
@@ -50,7 +49,7 @@ def steps_of(workload, count=BATCH_SIZE):
         return np.asarray(random.normal(size=shape), np.float32)
 
     def view():
-        if workload == "small steps":
+        if workload == SMALL:
             return floats(16)
         # Blocks of one shade, so that frames compress as a game's do.
         return random.integers(0, 256, (21, 21, 4), np.uint8).repeat(4, 0).repeat(4, 1)
@@ -64,80 +63,60 @@ def steps_of(workload, count=BATCH_SIZE):
     ]
 
 
-WORKLOADS = ["small steps", "84×84×4 frames"]
-
-
 def tables():
-    """For each workload and kind of table, one for treekit and one for the peer."""
-    for workload, length in itertools.product(WORKLOADS, [None, LENGTH]):
+    """For each workload and kind of table, one that treekit writes and one that the peer does."""
+    for workload, length, *_ in CASES:
         (step,) = steps_of(workload, 1)
-        leading = () if length is None else (length,)
-        signatures = {
-            "treekit": tk.reverb.signature(tk.Codec(step), length),
-            "plain": {
-                name: tf.TensorSpec((*leading, *array.shape), array.dtype)
-                for name, array in tk.to_flat(step).items()
-            },
-        }
-        for side, signature in signatures.items():
-            yield reverb.Table(
-                f"{side} {workload} {length}",
-                reverb.selectors.Uniform(),
-                reverb.selectors.Fifo(),
-                max_size=BATCH_SIZE,
-                rate_limiter=reverb.rate_limiters.MinSize(1),
-                signature=signature,
-            )
+        for side, codec in [("treekit", tk.Codec(step)), ("plain", tk.Codec(tk.to_flat(step)))]:
+            yield tk.reverb.Table(f"{side} {workload} {length}", codec, BATCH_SIZE, length=length)
             if length is None:
-                yield reverb.Table.queue(f"{side} {workload} queue", 10**5, signature=signature)
+                yield tk.reverb.Table(f"{side} {workload} queue", codec, 10**5, "fifo")
 
 
-@contextlib.contextmanager
-def remote_server():
-    command = [sys.executable, "-m", "tests.benchmarks.bench_reverb", "--serve"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        yield reverb.Client(f"localhost:{int(server.stdout.readline())}")
-
-
-def our_episode(client, table, steps, length):
-    writer = tk.reverb.Writer(client, f"treekit {table}", tk.Codec(steps[0]), length)
+def our_episode(address, table, steps, length, period=None, flush=False):
+    client, codec = tk.reverb.Client(address), tk.Codec(steps[0])
+    writer = tk.reverb.Writer(client, f"treekit {table}", codec, length, period)
 
     def episode():
         for step in steps:
             writer.append(step)
+            if flush:
+                writer.flush()
         writer.end_episode()
 
     return episode
 
 
-def plain_episode(client, table, steps, length):
+def plain_episode(address, table, steps, length, period=None, flush=False):
     """It flushes as seldom as it can without reverb logging a warning about pending items."""
-    writer = client.trajectory_writer(length or 1)
+    writer = reverb.Client(address).trajectory_writer(length or 1)
     dicts = [tk.to_flat(step) for step in steps]
-    item = slice(-length, None) if length else -1
+    item, period = slice(-length, None) if length else -1, period or length or 1
 
     def episode():
         for count, step in enumerate(dicts, start=1):
             writer.append(step)
-            if count % (length or 1) == 0:
+            if count % period == 0 and count >= (length or 1):
                 trajectory = {name: column[item] for name, column in writer.history.items()}
                 writer.create_item(f"plain {table}", 1.0, trajectory)
-            if count % (24 * (length or 1)) == 0:
+            if flush:
+                writer.flush()
+            elif count % (24 * period) == 0:
                 writer.flush(24)
         writer.end_episode()
 
     return episode
 
 
-def compare_reading(work, client, table, steps, batch_size, count, rounds=7):
-    """Each turn has a new iterator, so that neither side fetches ahead in the other's time."""
+def compare_reading(work, address, table, codec, batch_size, count, target, rounds=5):
+    """Both read one table. Each turn has a new iterator, so neither fetches in the other's time."""
 
     def ours():
-        return tk.reverb.batches(client, f"treekit {table}", tk.Codec(steps[0]), batch_size)
+        return tk.reverb.batches(tk.reverb.Client(address), table, codec, batch_size)
 
     def plain():
         dataset = reverb.TrajectoryDataset.from_table_signature(
-            client.server_address, f"plain {table}", max_in_flight_samples_per_worker=2 * batch_size
+            address, table, max_in_flight_samples_per_worker=2 * batch_size
         )
         return dataset.batch(batch_size).as_numpy_iterator()
 
@@ -152,40 +131,44 @@ def compare_reading(work, client, table, steps, batch_size, count, rounds=7):
 
     times = [(turn(ours), turn(plain)) for _ in range(rounds)]
     our_time, plain_time = map(statistics.median, zip(*times))
-    report_ratio(work, our_time, "plain dicts", plain_time, TARGET)
+    report_ratio(work, our_time, "reverb's dataset", plain_time, target)
 
 
-def cases():
-    for workload, length in itertools.product(WORKLOADS, [None, LENGTH]):
-        name = workload + (f" in sequences of {length}" if length else "")
-        yield name, f"{workload} {length}", steps_of(workload), length
+def write(address):
+    def run(work, target, workload, length, count=1024, **options):
+        case = address, f"{workload} {length}", steps_of(workload, count), length
+        ours, plain = our_episode(*case, **options), plain_episode(*case, **options)
+        compare(f"write {count} {work}", ours, "reverb's writer", plain, target, rounds=7)
+
+    for workload, length, target, _ in CASES:
+        run(workload + f" in sequences of {length}" * bool(length), target, workload, length)
+    run(f"{SMALL}, with a sequence of {LENGTH} at each", 3, SMALL, LENGTH, 256, period=1)
+    run(f"{FRAMES}, with a sequence of {LENGTH} at each", 1, FRAMES, LENGTH, 256, period=1)
+    run(f"{SMALL}, with a flush after each", 1, SMALL, None, 256, flush=True)
 
 
-def write(client):
-    for name, *case in cases():
-        ours, plain = our_episode(client, *case), plain_episode(client, *case)
-        compare(f"write {BATCH_SIZE} {name}", ours, "plain dicts", plain, TARGET, rounds=15)
+def sample(address):
+    for workload, length, _, target in CASES:
+        table, steps = f"{workload} {length}", steps_of(workload)
+        our_episode(address, table, steps, length)()
+        plain_episode(address, table, steps, length)()
+        size = SEQUENCES if length else BATCH_SIZE
+        work = f"sample {size} {f'sequences of {length} ' * bool(length)}{workload}"
+        compare_reading(work, address, f"treekit {table}", tk.Codec(steps[0]), size, 15, target)
+        work, flat = f"{work} that reverb's writer wrote", tk.Codec(tk.to_flat(steps[0]))
+        compare_reading(work, address, f"plain {table}", flat, size, 15, None)
 
 
-def sample(client):
-    for name, table, steps, length in cases():
-        our_episode(client, table, steps, length)()
-        plain_episode(client, table, steps, length)()
-        batch_size = BATCH_SIZE // (length or 1)
-        compare_reading(f"sample {BATCH_SIZE} {name}", client, table, steps, batch_size, count=20)
-
-
-def queue(client):
+def queue(address):
     """treekit fetches nothing ahead from a queue. The peer does, and loses it when dropped."""
-    for workload in WORKLOADS:
+    for workload in (SMALL, FRAMES):
         table, steps = f"{workload} queue", steps_of(workload)
-        rounds, count, spare = 5, 10, 6
-        for episode in (our_episode, plain_episode):
-            fill = episode(client, table, steps, None)
-            for _ in range(rounds * (WARM_UP + count + spare)):
-                fill()
-        work = f"take {BATCH_SIZE} {workload} from a queue"
-        compare_reading(work, client, table, steps, BATCH_SIZE, count, rounds)
+        rounds, count, spare = 3, 10, 6
+        fill = our_episode(address, table, steps, None)
+        for _ in range(2 * rounds * (WARM_UP + count + spare)):
+            fill()
+        work, codec = f"take {BATCH_SIZE} {workload} from a queue", tk.Codec(steps[0])
+        compare_reading(work, address, f"treekit {table}", codec, BATCH_SIZE, count, 1, rounds)
 
 
 def load(steps=100_000):
@@ -199,24 +182,16 @@ def load(steps=100_000):
         for role, (allocated, resident) in result.growth_mb.items()
     )
     work = "allocated (and resident) memory, from the second quarter to the last"
-    target = (
-        f"under {reverb_load.CLIENT_GROWTH_MB} MB; {reverb_load.SERVER_GROWTH_MB} in the server"
-    )
-    steady = max(resident for _, resident in result.growth_mb.values()) < 40
-    report(work, figure, f"{target} (40)", steady and not reverb_load.leaking(result))
+    target = f"under {reverb_load.GROWTH_MB[0]} ({reverb_load.GROWTH_MB[1]}) MB"
+    report(work, figure, target, not reverb_load.leaking(result))
 
 
 def main(parts):
-    if parts == ["--serve"]:
-        server = reverb.Server(list(tables()))
-        print(server.port, flush=True)
-        sys.stdin.read()
-        return
     timings = [part for part in (write, sample, queue) if part.__name__ in parts or not parts]
     if timings:
-        with remote_server() as client:
+        with tk.reverb.Server(list(tables())) as server:
             for timing in timings:
-                timing(client)
+                timing(server.address)
     if "load" in parts or not parts:
         load()
 

@@ -1,6 +1,6 @@
 """Two actor processes and a learner process move numbered steps through a queue table.
 
-Each builds its own codec. This process holds the server.
+Each builds its own codec.
 """
 
 import contextlib
@@ -11,7 +11,6 @@ import pathlib
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 
 import jax.numpy as jnp
@@ -21,8 +20,8 @@ import treekit as tk
 from tests.support import ROOT, python_environment
 
 ACTORS, BATCH_SIZE, QUEUE_SIZE, EPISODE_STEPS, TIMEOUT = 2, 250, 500, 1000, 120
-# The server's own buffers fill and drain: by under 30 MB in 200,000 steps, which carry 800 MB.
-CLIENT_GROWTH_MB, SERVER_GROWTH_MB = 6, 30
+# Allocated and resident. An actor's steps take 200 MB.
+GROWTH_MB = 3, 20
 NOISE = np.random.default_rng(0).integers(0, 256, 4096, np.uint8)
 
 
@@ -42,7 +41,7 @@ class Result:
     altered: int
     seconds: float
     growth_mb: dict
-    """For each process, the growth of its allocated and of its resident memory."""
+    """For each client, the growth of its allocated and of its resident memory."""
 
 
 def step(number):
@@ -79,10 +78,7 @@ def growth(readings):
 
 
 def leaking(result):
-    return any(
-        allocated >= (SERVER_GROWTH_MB if role == "server" else CLIENT_GROWTH_MB)
-        for role, (allocated, _) in result.growth_mb.items()
-    )
+    return any(np.greater_equal(mb, GROWTH_MB).any() for mb in result.growth_mb.values())
 
 
 def act(client, steps, actor):
@@ -112,56 +108,44 @@ def learn(client, steps):
     return {"growth": growth(readings), "altered": altered} | {k: int(n) for k, n in counts.items()}
 
 
-def run(steps):
-    import reverb
-
-    table = reverb.Table.queue(
-        "queue", QUEUE_SIZE, signature=tk.reverb.signature(tk.Codec(step(0)))
-    )
+def run(steps, python=None):
+    table = tk.reverb.Table("queue", tk.Codec(step(0)), QUEUE_SIZE, "fifo")
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        server = reverb.Server([table], None, reverb.checkpointers.DefaultCheckpointer(folder))
-        stack.callback(server.stop)
+        server = stack.enter_context(tk.reverb.Server([table], python))
         workers = {}
         for role in ["learner", *(f"actor {actor}" for actor in range(ACTORS))]:
-            workers[role] = stack.enter_context(start(role, server.port, steps))
+            workers[role] = stack.enter_context(start(role, server.address, steps))
             stack.callback(workers[role].kill)
         for worker in workers.values():
             worker.stdout.readline()
-        began, readings = time.perf_counter(), []
+        began = time.perf_counter()
         for worker in workers.values():
             worker.stdin.close()
-        while workers["learner"].poll() is None:
-            if table.info.num_unique_samples < steps:
-                readings.append(memory_mb())
-                seconds = time.perf_counter() - began
-            time.sleep(0.02)
-        reports = {role: json.loads(worker.stdout.read()) for role, worker in workers.items()}
+        reports = {role: json.loads(worker.stdout.readline()) for role, worker in workers.items()}
+        seconds = time.perf_counter() - began
         growth_mb = {role: report.pop("growth") for role, report in reports.items()}
-        reports["learner"]["doubled"] += table.info.current_size
-    growth_mb["server"] = growth(readings)
+        left = tk.reverb.Client(server.address).server_info(TIMEOUT)["queue"].current_size
+        reports["learner"]["doubled"] += left
     return Result(**reports["learner"], seconds=seconds, growth_mb=growth_mb)
 
 
-def start(role, port, steps):
+def start(role, address, steps):
     return subprocess.Popen(
-        [sys.executable, "-m", __name__, role, str(port), str(steps)],
-        env=python_environment(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2"),
+        [sys.executable, "-m", __name__, role, address, str(steps)],
+        env=python_environment(),
         cwd=ROOT,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
 
 
-def work(role, port, steps):
-    import reverb
-
-    client = reverb.Client(f"localhost:{port}")
+def work(role, address, steps):
+    client = tk.reverb.Client(address)
     print("ready", flush=True)
     sys.stdin.read()
     report = learn(client, steps) if role == "learner" else act(client, steps, int(role[-1]))
-    print(json.dumps(report))
+    print(json.dumps(report), flush=True)
 
 
 if __name__ == "__main__":
-    work(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    work(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -157,13 +157,14 @@ def test_the_oracle_tells_each_case_from_its_like_and_sees_jax_lose_things():
     assert state_of(tied) != state_of([tied[0], CASES["tied"](1)[0]])
 
 
-@covers("reverb.signature", "reverb.Writer", "reverb.batches")
+@covers("reverb.signature", "reverb.Table", "reverb.Writer", "reverb.batches")
 def test_a_reverb_server_is_exact_or_told():
     reverb = require("reverb")
     tables = {}
     for number, case in enumerate(CASES):
         with contextlib.suppress(tk.TreeError), warnings.catch_warnings(action="ignore"):
             signature = tk.reverb.signature(tk.Codec(tree(case, 2)))
+            tk.reverb.Table("table", tk.Codec(tree(case, 2)), 1)
             tables[number] = reverb.Table.queue(str(number), 1, signature=signature)
     server = reverb.Server(list(tables.values()))
     client, names = server.localhost_client(), map(str, itertools.count())
@@ -261,6 +262,7 @@ def test_explaining_recompiles_changes_no_outcome(case):
 TAKE_NO_TREE = {
     *("Difference", "Node", "Path", "Problem"),  # results
     *("LossWarning", "RecompileWarning", "TreeError"),
+    *("reverb.Client", "reverb.Server"),
     "ragged.attention",  # computes new values from floats
 }
 

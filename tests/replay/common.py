@@ -1,7 +1,6 @@
 """What the tests of reverb and Acme share. Importing it repairs Acme, or skips the test module."""
 
 import contextlib
-import dataclasses
 import runpy
 import subprocess
 import sys
@@ -13,30 +12,13 @@ import numpy as np
 import pytest
 
 import treekit as tk
+from tests.replay.servers import CODEC, TIMEOUT
 from tests.support import EXAMPLES, python_environment, require
 
 reverb = require("reverb")
 tf = require("tensorflow")
 runpy.run_path(str(EXAMPLES / "acme_repairs.py"))
 
-TIMEOUT = 30
-"""For waits that should succeed: a fault then fails the test instead of hanging it."""
-
-
-@dataclasses.dataclass
-class Step:
-    """Its fields are out of sorted order and share a dtype, so a swap would go unrefused."""
-
-    z: np.ndarray
-    a: np.ndarray
-    number: int
-
-
-def step(number):
-    return Step(np.full(3, number, np.float32), np.full(3, -number, np.float32), number)
-
-
-CODEC = tk.Codec(step(0))
 SIGNATURE = tk.reverb.signature(CODEC)
 
 
@@ -73,20 +55,6 @@ def served_by_another_process(folder, tables):
     command = [sys.executable, "-c", _SERVER.format(tables=tables), str(folder)]
     with subprocess.Popen(command, env=python_environment(), **pipes) as server:
         yield reverb.Client(f"localhost:{int(server.stdout.readline())}"), server
-
-
-def write(client, steps, codec=CODEC, **options):
-    with tk.reverb.Writer(client, "table", codec, timeout=TIMEOUT, **options) as writer:
-        for item in steps:
-            writer.append(item)
-
-
-def read(client, count, codec=CODEC):
-    return next(tk.reverb.batches(client, "table", codec, count, timeout=TIMEOUT)).data
-
-
-def size(client):
-    return client.server_info(TIMEOUT)["table"].current_size
 
 
 @contextlib.contextmanager

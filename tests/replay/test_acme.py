@@ -11,7 +11,8 @@ from dm_env import specs
 from flax import struct
 
 import treekit as tk
-from tests.replay.common import assert_same_bits, queue, replay, row, size
+from tests.replay.common import assert_same_bits, queue, replay, row
+from tests.replay.servers import size
 from tests.support import require
 
 acme = require("acme")

@@ -9,20 +9,14 @@ import pytest
 
 import treekit as tk
 from tests.replay.common import (
-    CODEC,
     SIGNATURE,
-    TIMEOUT,
-    Step,
     queue,
-    read,
     replay,
     reverb,
     served_by_another_process,
-    size,
-    step,
     times_out,
-    write,
 )
+from tests.replay.servers import CODEC, TIMEOUT, Step, read, size, step, write
 from tests.support import run_code
 
 both_tables = pytest.mark.parametrize("table", [queue, replay])
@@ -118,7 +112,6 @@ def test_a_server_that_dies_stops_the_reader(serve, table):
 
 @pytest.mark.slow
 def test_a_server_in_another_process_that_runs_dry_and_is_then_killed(tmp_path):
-    """In its own process, reverb reads a table directly. This goes through gRPC."""
     tables = 'queue(SIGNATURE), replay(SIGNATURE, name="replay")'
     with served_by_another_process(tmp_path, tables) as (client, server):
         queued = drain_then_refill(client)
@@ -133,16 +126,17 @@ def test_a_server_in_another_process_that_runs_dry_and_is_then_killed(tmp_path):
                 pass
 
 
-def test_dropping_the_iterator_ends_its_thread(serve):
+def test_dropping_the_iterator_ends_its_threads(serve):
     client = serve(replay(SIGNATURE))
     before = set(threading.enumerate())
     samples = tk.reverb.batches(client, "table", CODEC, timeout=0.1)
-    (thread,) = set(threading.enumerate()) - before
     with times_out("it is empty"):
         next(samples)
+    threads = set(threading.enumerate()) - before
     del samples
-    thread.join(TIMEOUT)
-    assert not thread.is_alive()
+    for thread in threads:
+        thread.join(TIMEOUT)
+    assert {thread.is_alive() for thread in threads} == {False}
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Whole episodes and short last items, which come back as `Ragged` arrays."""
 
-import itertools
 import pathlib
 import time
 from typing import NamedTuple
@@ -14,20 +13,15 @@ from hypothesis import strategies as st
 
 import treekit as tk
 from tests.replay.common import (
-    CODEC,
-    TIMEOUT,
-    Step,
     bits,
     queue,
-    read,
     replay,
     reverb,
     served_by_another_process,
-    size,
-    step,
     tf,
     times_out,
 )
+from tests.replay.servers import CODEC, TIMEOUT, Step, read, rows, size, step
 
 EPISODES = tk.reverb.signature(CODEC, length="episode")
 WHOLE, PARTIAL = {"length": "episode"}, {"length": 3, "partial": True}
@@ -55,12 +49,6 @@ def numbered(lengths):
 
 def steps_of(episodes):
     return [map(step, episode) for episode in episodes]
-
-
-def rows(ragged):
-    """By slicing, so that `Ragged` isn't its own judge."""
-    values, offsets = np.asarray(ragged.values), np.asarray(ragged.offsets)
-    return [values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
 
 
 def test_whole_episodes_come_back_as_rows_of_the_users_class(serve):
@@ -139,15 +127,12 @@ def test_every_dtype_comes_back_bit_for_bit_and_static_data_stays(serve, kind):
         assert got == [bits(each["arrays"][position]) for each in steps]
 
 
-def test_64_bit_leaves_stay_exact_and_are_warned_of_before_any_item_is_taken(serve):
+def test_64_bit_leaves_stay_exact_with_and_without_x64(serve):
     first = {"time": np.int64(2**40 + 1), "x": np.float64(0.1), "narrow": 1}
     codec = tk.Codec(first)
     client = serve(queue(tk.reverb.signature(codec, "episode")))
     write_episodes(client, [[first]] * 2, codec, **WHOLE)
-    with pytest.warns(tk.LossWarning, match=r"^2 losses.\ntime: .*int64.*\nx: .*float64"):
-        samples = tk.reverb.batches(client, "table", codec, 1, TIMEOUT)
-    assert size(client) == 2
-    batch = next(samples).data
+    batch = read(client, 1, codec)
     assert (rows(batch["time"]), rows(batch["x"])) == ([[2**40 + 1]], [[0.1]])
     with jax.experimental.enable_x64():
         assert read(client, 1, codec)["time"].sum().tolist() == [2**40 + 1]
@@ -226,7 +211,7 @@ def test_an_unfinished_episode_is_never_written_and_never_dropped_unsaid(serve):
             writer.flush()
         return writer
 
-    with pytest.warns(tk.LossWarning, match="closed 3 steps into an episode"):
+    with pytest.raises(tk.TreeError, match="closed 3 steps into an episode"):
         begin().close()
     with pytest.warns(RuntimeWarning, match="never closed.*3 steps into an episode"):
         begin()
@@ -297,6 +282,7 @@ def test_a_writer_of_other_items_is_refused(serve, held, own, message):
         (WHOLE | {"period": 2}, "each episode is one item"),
         (WHOLE | {"max_length": 0}, "max_length is 0"),
         (PARTIAL | {"max_length": 9}, "limits only whole episodes"),
+        (PARTIAL | {"drop_remainder": True}, "Pass one of them"),
     ],
 )
 def test_bad_arguments(arguments, message):

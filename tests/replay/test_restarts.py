@@ -5,8 +5,9 @@ import time
 import pytest
 
 import treekit as tk
-from tests.replay.common import TIMEOUT, queue, replay, reverb, size, times_out, write
-from treekit._reverb.tables import Watch, blocked
+from tests.replay.common import queue, replay, reverb, times_out
+from tests.replay.servers import TIMEOUT, size, write
+from treekit._reverb.tables import RemoteTable
 
 OLD, NEW = tk.Codec({"a": 0.0, "b": 0.0}), tk.Codec({"b": 0.0, "c": 0.0})
 
@@ -50,7 +51,7 @@ def test_the_rate_limiter_is_blamed_only_when_it_blocks(serve):
     client = serve(queue(tk.reverb.signature(OLD), size=1))
 
     def blamed(action):
-        return "rate limiter" in str(blocked(client.server_info()["table"], action, 1))
+        return "rate limiter" in str(RemoteTable(client, "table", 1).too_slow(action))
 
     assert not blamed("take")
     write(client, [{"a": 1.0, "b": 2.0}], OLD)
@@ -61,7 +62,6 @@ def test_the_rate_limiter_is_blamed_only_when_it_blocks(serve):
 @pytest.mark.parametrize("table", [queue, replay])
 @pytest.mark.parametrize("timeout", [0.5, None])
 def test_a_reader_goes_on_with_a_like_table_restarted_in_this_process(serve, table, timeout):
-    """reverb reads such a table directly, and would wait on the stopped one for ever."""
     client = serve(table(tk.reverb.signature(OLD)))
     write(client, [{"a": 1.0, "b": 1.0}], OLD)
     samples = tk.reverb.batches(client, "table", OLD, 1, timeout)
@@ -87,22 +87,8 @@ def test_a_reader_that_was_waiting_goes_on_after_a_restart(serve, table):
     assert next(samples).data["a"].to_padded().tolist() == [[2], [2]]
 
 
-def test_a_table_that_lives_on_is_not_taken_for_a_new_one(serve):
-    client = serve(queue(tk.reverb.signature(OLD)))
-    watch = Watch(client, client.server_info()["table"], "")
-    for count in range(20):
-        write(client, [{"a": 1.0, "b": 2.0}] * count, OLD)
-        client.reset("table")
-        assert watch.check() is not None
-    assert not watch.restarted
-    restart(serve, client, queue(tk.reverb.signature(OLD)))
-    assert any(watch.check() and watch.restarted for _ in range(TIMEOUT))
-
-
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The server stopped during a fetch")
 def test_a_queue_that_stops_in_the_middle_of_a_fetch_is_read_again_after_a_restart(serve):
-    """Nearly always, that fetch is left waiting on the stopped table."""
     codec, count = tk.Codec(0), 20_000
     client = serve(queue(tk.reverb.signature(codec), count))
     write(client, range(count), codec)

@@ -18,19 +18,8 @@ from flax.core import FrozenDict
 from flax.training.train_state import TrainState
 
 import treekit as tk
-from tests.replay.common import (
-    CODEC,
-    TIMEOUT,
-    assert_same_bits,
-    queue,
-    read,
-    reverb,
-    row,
-    size,
-    step,
-    tf,
-    write,
-)
+from tests.replay.common import assert_same_bits, queue, reverb, row, tf
+from tests.replay.servers import CODEC, TIMEOUT, read, size, step, write
 
 
 def through_a_server(serve, tree):

@@ -7,19 +7,8 @@ import numpy as np
 import pytest
 
 import treekit as tk
-from tests.replay.common import (
-    CODEC,
-    assert_same_bits,
-    queue,
-    read,
-    replay,
-    reverb,
-    row,
-    size,
-    step,
-    tf,
-    write,
-)
+from tests.replay.common import assert_same_bits, queue, replay, reverb, row, tf
+from tests.replay.servers import CODEC, read, size, step, write
 
 STORED = pathlib.Path(__file__).parent / "signature_v1.pbtxt"
 both_ends = pytest.mark.parametrize("connect", [tk.reverb.Writer, tk.reverb.batches])
@@ -154,13 +143,12 @@ def test_a_table_without_a_signature_is_refused(serve, connect):
     assert size(client) == 0
 
 
-@both_ends
-def test_another_tables_unreadable_signature_is_blamed(serve, connect):
+def test_another_tables_signature_that_reverb_cannot_read_does_no_harm(serve):
     Renamed = collections.namedtuple("Renamed", ["class"], rename=True)
     spoiler = queue(Renamed(tf.TensorSpec((), tf.int32)), name="other")
     client = serve(queue(tk.reverb.signature(CODEC)), spoiler)
-    with pytest.raises(tk.TreeError, match="field such as _0"):
-        connect(client, "table", CODEC)
+    write(client, [step(4)])
+    assert read(client, 1).number.tolist() == [4]
 
 
 @pytest.mark.parametrize(

@@ -7,19 +7,8 @@ import numpy as np
 import pytest
 
 import treekit as tk
-from tests.replay.common import (
-    CODEC,
-    SIGNATURE,
-    TIMEOUT,
-    queue,
-    read,
-    replay,
-    reverb,
-    size,
-    step,
-    times_out,
-    write,
-)
+from tests.replay.common import SIGNATURE, queue, replay, reverb, times_out
+from tests.replay.servers import CODEC, TIMEOUT, read, size, step, write
 
 
 def writer_of(client, timeout=TIMEOUT, **options):
@@ -32,7 +21,7 @@ def writer_of(client, timeout=TIMEOUT, **options):
 def test_sequences_never_cross_an_episodes_end(serve, length, period):
     client = serve(queue(tk.reverb.signature(CODEC, length)))
     expected = []
-    with writer_of(client, length=length, period=period) as writer:
+    with writer_of(client, length=length, period=period, drop_remainder=True) as writer:
         for episode, steps in enumerate([7, 0, 2, 13, length, 1]):
             numbers = [100 * episode + index for index in range(steps)]
             starts = range(0, steps - length + 1, period or length)
@@ -140,12 +129,11 @@ def test_leaving_the_block_flushes_after_an_exception_too(serve):
             use()
 
 
-def test_a_writer_never_runs_so_far_ahead_that_reverb_logs_warnings(serve, capfd):
+def test_a_writer_stays_close_behind_a_small_queue(serve):
     client = serve(queue(SIGNATURE, size=1))
     with times_out("wasn't taken"), writer_of(client, timeout=0.2) as writer:
-        for number in range(1000):
+        for number in range(1 + 48 + 1):
             writer.append(step(number))
-    assert "pending items" not in capfd.readouterr().err
 
 
 def test_a_writer_that_is_never_closed_flushes_or_warns(serve):
@@ -178,7 +166,7 @@ def test_a_full_queue_times_out_and_the_step_can_be_tried_again(serve):
 
 def test_an_episode_ends_even_if_its_flush_times_out(serve):
     client = serve(queue(tk.reverb.signature(CODEC, 2), size=1))
-    with writer_of(client, timeout=0.5, length=2) as writer:
+    with writer_of(client, timeout=0.5, length=2, drop_remainder=True) as writer:
         for number in range(5):
             writer.append(step(number))
         with times_out("didn't take items within 0.5 s"):
@@ -227,12 +215,10 @@ def test_a_server_that_dies_stops_the_writer(serve):
 def test_a_close_that_times_out_counts_the_items_that_may_still_arrive(serve, count):
     client = serve(queue(SIGNATURE, size=2))
     writer = writer_of(client, timeout=1)
-    # A full table's server reads no further request. In one chunk, the items all go in the first.
-    one_chunk = reverb.pybind.ConstantChunkerOptions(count + 1, count + 1)
-    for position in range(len(CODEC.encode(step(0)))):
-        writer._sender._columns.ConfigureChunker(position, one_chunk)
-    for number in range(count):
-        writer.append(step(number))
+    # A full table's server reads no further request, so these must all go in the first.
+    with writer._sender._work:
+        for number in range(count):
+            writer.append(step(number))
     with times_out(f"closed, and {count - 2} items? (is|are) unconfirmed.*may double them"):
         writer.close()
     assert read(client, count).number.tolist() == list(range(count))

@@ -1,123 +1,148 @@
-"""reverb's own writer, fed with flat columns, and the rule that cuts steps into items."""
+"""Getting a writer's items to their table: in order, and to a queue at most once."""
 
 from __future__ import annotations
 
-import bisect
 import collections
 import math
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-import reverb
+from treekit._reverb.chunks import Item
+from treekit._reverb.client import RETRY_SECONDS, Stream
+from treekit._reverb.messages import proto
+from treekit._reverb.tables import PROMPT, RemoteTable
 
-from treekit._core.dtypes import HostArray
-
-# reverb queues items without limit, and floods the log once 50 are waiting. So after each burst of
-# this size a writer waits until only that burst is on its way. Asking at every step is slower.
-_BURST_ITEMS = 24
-_BURST_BYTES = 16 * 2**20
-# An episode is compressed as it grows, in chunks of at most this size.
-_CHUNK_STEPS = 256
-_CHUNK_BYTES = 2**20
-# reverb's waits don't hear Ctrl-C, so a long one is made of short ones.
-SHORT_WAIT = 0.25
+_REQUEST_BYTES = 2**20
 
 
 class Sender:
-    """Makes an item of the last `length` steps every `period` steps.
+    """Sends items in the background, and opens a new stream when one is lost.
 
-    With no `period`, only the end of an episode makes an item. With `partial`, so does the end of
-    an episode whose last steps are in no item yet. `column_bytes` is in the table's order.
+    Items that were sent but not confirmed may or may not have arrived. A table that keeps its
+    items knows them by their keys, so they are sent again. A queue may have given them to a learner
+    and forgotten them, so there they are only counted.
     """
 
-    def __init__(
-        self,
-        client: reverb.Client,
-        table: str,
-        column_bytes: Sequence[int],
-        length: int,
-        period: int | None,
-        *,
-        partial: bool,
-        squeeze: bool,
-    ) -> None:
-        self.table, self._length, self._period, self._partial = table, length, period, partial
-        self._writer = client.trajectory_writer(length, validate_items=False)
-        # reverb's Python writer spends most of a step on flattening it and on a nested history.
-        # The columns are flat already, so they go to the C++ writer inside it.
-        self._columns = self._writer._writer
-        for position, size in enumerate(column_bytes):
-            # Every full item ends where a chunk does, so it is sent at once, with no spare step.
-            steps = math.gcd(length, period) if period else _episode_chunk(size, length)
-            self._columns.ConfigureChunker(
-                position, reverb.pybind.ConstantChunkerOptions(steps, length)
+    def __init__(self, table: RemoteTable) -> None:
+        self._table = table
+        lock = threading.RLock()
+        self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
+        self._unsent: collections.deque[Item] = collections.deque()
+        self._unconfirmed: dict[int, Item] = {}
+        self._closed = False
+        self.pending = 0
+        """The items that are on their way."""
+        self.in_doubt = 0
+        """The items that a lost connection cut off from a queue, and nobody was told of."""
+        self.failure: Exception | None = None
+        """Why no more items can be sent."""
+        self._stream = table.open("InsertStream", table.timeout)
+        threading.Thread(target=self._run, name="treekit.reverb", daemon=True).start()
+
+    def send(self, item: Item) -> None:
+        with self._work:
+            self._unsent.append(item)
+            self.pending += 1
+            if len(self._unsent) == 1:
+                self._work.notify_all()
+
+    def wait(self, pending: int, timeout: float) -> bool:
+        """Wait until at most `pending` items are on their way, or something went wrong."""
+        with self._progress:
+            return self._progress.wait_for(
+                lambda: self.pending <= pending or bool(self.in_doubt or self.failure),
+                timeout if timeout < math.inf else None,
             )
-        item_bytes = sum(column_bytes) * (period or length)
-        self.burst = max(1, min(_BURST_ITEMS, _BURST_BYTES // (item_bytes + 1)))
-        self.items_since_flush = 0
-        self.steps = 0
-        """The length of the episode so far."""
-        self._squeeze = [squeeze] * len(column_bytes)
-        self._recent: collections.deque[list[object]] = collections.deque(maxlen=length)
-        self._priority = 1.0
-        self._items = self._steps_in_items = self._last_item_end = self._next_item_start = 0
 
-    def append(self, arrays: Sequence[HostArray], priority: float) -> None:
-        self._recent.append(self._columns.Append(arrays))
-        self._priority = priority
-        self.steps += 1
-        if self._period and self.steps == self._next_item_start + self._length:
-            self._make_item(self._recent)
-            self._next_item_start += self._period
-
-    def end_episode(self) -> int:
-        """Make any last item, and return how many of the episode's steps are in none."""
-        rest = self.steps - self._next_item_start
-        if self._partial and rest > 0 and self.steps > self._last_item_end:
-            self._make_item(list(self._recent)[-rest:])
-        left_out = self.steps - self._steps_in_items
-        self.steps = self._steps_in_items = self._last_item_end = self._next_item_start = 0
-        self._recent.clear()
-        return left_out
-
-    def _make_item(self, steps: Sequence[list[object]]) -> None:
-        self._columns.CreateItem(self.table, self._priority, [*zip(*steps)], self._squeeze)
-        self._items += 1
-        self.items_since_flush += 1
-        self._steps_in_items += min(len(steps), self.steps - self._last_item_end)
-        self._last_item_end = self.steps
-
-    def flush(self, pending: int, timeout: float) -> bool:
-        """Whether the server confirmed all but `pending` items in time."""
-        deadline = time.monotonic() + timeout
-        while timeout > 0:
-            try:
-                # To reverb, 0 ms means for ever.
-                self._writer.flush(pending, math.ceil(1000 * min(timeout, SHORT_WAIT)))
-            except reverb.DeadlineExceededError:
-                timeout = deadline - time.monotonic()
-            else:
-                self.items_since_flush = 0
-                return True
-        return False
-
-    def release_episode(self) -> None:
-        """Free the data of an episode that has ended and been flushed."""
-        self._writer.end_episode()
-
-    def show_unconfirmed(self) -> str:
-        """What becomes of the items that are on their way, if the writer closes now."""
-        # reverb has no count of them, but says at once whether there are more than a number.
-        count = bisect.bisect(range(self._items), False, key=lambda n: self.flush(n, 0.001))
-        return (
-            f"{count} {'item is' if count == 1 else 'items are'} unconfirmed. A live server keeps "
-            "those that reached it, and inserts them when the table has room, so sending them "
-            "again may double them."
-        )
+    def forget(self, count: int) -> None:
+        """The caller has heard of `count` items in doubt."""
+        with self._progress:
+            self.in_doubt -= count
 
     def close(self) -> None:
-        self._writer.close()
+        with self._work:
+            self._closed = True
+            self._work.notify_all()
+        self._stream.close()
 
+    def _run(self) -> None:
+        try:
+            while True:
+                self._deliver(self._stream)
+                if not self._reconnect():
+                    return
+        except Exception as error:
+            with self._progress:
+                self.failure = error
+                self._progress.notify_all()
+        finally:
+            self._stream.close()
 
-def _episode_chunk(step_bytes: int, longest: int) -> int:
-    return max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // (step_bytes + 1), longest))
+    def _deliver(self, stream: Stream) -> None:
+        stream.send(self._requests(stream))
+        try:
+            for response in stream.responses():
+                keys = proto.InsertResponse.FromString(response).keys[:]
+                with self._progress:
+                    for key in keys:
+                        del self._unconfirmed[key]
+                    self.pending -= len(keys)
+                    self._progress.notify_all()
+        finally:
+            with self._work:
+                cut, self._unconfirmed = list(self._unconfirmed.values()), {}
+                if self._table.is_queue:
+                    self.in_doubt += len(cut)
+                    self.pending -= len(cut)
+                else:
+                    self._unsent.extendleft(reversed(cut))
+                self._work.notify_all()
+                self._progress.notify_all()
+
+    def _reconnect(self) -> bool:
+        """Open a new stream, once there is something to send. False if the writer closes first."""
+        with self._work:
+            self._work.wait_for(lambda: self._unsent or self._closed)
+        while not self._closed:
+            time.sleep(RETRY_SECONDS)
+            try:
+                self._stream = self._table.open("InsertStream", PROMPT)
+            except TimeoutError:
+                continue
+            return not self._closed
+        return False
+
+    def _requests(self, stream: Stream) -> Iterator[bytes]:
+        """All that is waiting goes in one request, unless that would be large."""
+        held: set[int] = set()  # The chunks that the server keeps for this stream.
+        while items := self._next_items(stream):
+            parts: list[bytes] = []
+            size = 0
+            for item in items:
+                for chunk in item.chunks:
+                    if chunk.key in held:
+                        continue
+                    if size > _REQUEST_BYTES:  # A long episode's chunks go ahead of it.
+                        yield b"".join(parts)
+                        parts, size = [], 0
+                    held.add(chunk.key)
+                    parts.append(chunk.request)
+                    size += len(chunk.request)
+            parts += [item.request for item in items]
+            # A request with items drops every chunk that it doesn't list.
+            held = {chunk.key for chunk in items[-1].chunks}
+            yield b"".join([*parts, proto.InsertRequest(keep=held).SerializeToString()])
+
+    def _next_items(self, stream: Stream) -> list[Item]:
+        items: list[Item] = []
+        size = 0
+        with self._work:
+            while not self._unsent and stream.is_open:
+                self._work.wait()
+            if stream.is_open:
+                while self._unsent and size < _REQUEST_BYTES:
+                    items.append(item := self._unsent.popleft())
+                    self._unconfirmed[item.key] = item
+                    size += len(item.request) + sum([len(c.request) for c in item.chunks])
+        return items

@@ -1,24 +1,22 @@
-"""A table's signature: making one from a codec, and holding a codec against one."""
+"""A table's signature: making one from a codec, reading one, and holding a codec against one."""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import functools
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import tensorflow as tf
 import tree
-from reverb.reverb_types import TableInfo
 
 from treekit._convert.codec import Codec, Column, Wire
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.errors import Fault, import_extra, raise_faults, tree_error
 from treekit._core.paths import Path
-from treekit._reverb.arguments import checked_wire
-from treekit._reverb.items import Axes, Length, Varying, item_axes, show_item, varying
-
-T = TypeVar("T")
-Specs = Mapping[tuple[str, ...], tf.TensorSpec]
+from treekit._reverb.arguments import Axes, Length, Varying, checked_wire, item_axes, varying
+from treekit._reverb.messages import DTYPE_NAMES, proto
 
 # Protobuf reads 100 nested messages. A server's answer uses 2 above a signature and 3 below.
 _MESSAGE_LEVELS = 95
@@ -32,36 +30,67 @@ _LABEL = re.compile(
 _LATER_LABEL = re.compile(r"treekit/(?![12]:)\d+:")
 
 
-def signature(codec: Codec[T], length: Length = None, partial: bool = False) -> PyTree:
-    """The `signature=` of a reverb table that holds steps like the codec's.
+@dataclasses.dataclass(frozen=True)
+class ColumnSpec:
+    """What a `tf.TensorSpec` says of one column. None is a size, or a rank, that is left open."""
 
-    >>> codec = tk.Codec({"x": jnp.zeros(2, jnp.bfloat16)})
-    >>> tk.reverb.signature(codec, length=5)
-    {'x': TensorSpec(shape=(5, 2), dtype=tf.uint16, name='treekit/1:bfloat16[2]')}
-    >>> tk.reverb.signature(codec, length="episode")["x"].shape
-    TensorShape([None, 2])
+    shape: tuple[int | None, ...] | None
+    dtype: str
+    name: str
+
+
+Specs = Mapping[tuple[str, ...], ColumnSpec]
+
+
+def signature(codec: Codec[Any], length: Length = None, partial: bool = False) -> PyTree:
+    """The `signature=` of a `reverb.Table` that holds steps like the codec's.
+
+    It is a nest of `tf.TensorSpec`s, so this needs TensorFlow. treekit's own `Table` doesn't.
 
     An item is one step by default, `length` steps if that is a number, or a whole episode with
     `length="episode"`. With `partial=True`, an item may be shorter than `length`. Give `Writer`
     the same two arguments.
-
-    Each spec's name records what reverb can't: the leaf's own dtype, and its shape in one step.
     """
     wire = checked_wire(codec)
-    axes = item_axes(length, partial)
+    specs = column_specs(wire, item_axes(length, partial))
+    purpose = "Unlike treekit.reverb.Table, a signature for reverb.Table"
+    tf = import_extra("tensorflow", "tensorflow-cpu", purpose)
+    return wire.nest([tf.TensorSpec(spec.shape, spec.dtype, spec.name) for spec in specs])
+
+
+def column_specs(wire: Wire, axes: Axes) -> list[ColumnSpec]:
+    """Each name records what reverb can't: the leaf's own dtype, and its shape in one step."""
     raise_faults(unstorable(wire))
-    leading, prefix = axes, "treekit/1"
+    leading, prefix = [size if isinstance(size, int) else None for size in axes], "treekit/1"
     if axis := varying(axes):
-        leading = (None,)
         prefix = f"treekit/2:up-to-{axis.longest}" if axis.longest else "treekit/2:episode"
-    return wire.nest(
-        [
-            tf.TensorSpec(
-                (*leading, *c.wire_shape), c.wire_dtype, f"{prefix}:{_show(c.dtype, c.shape)}"
-            )
-            for c in wire.columns
-        ]
-    )
+    return [
+        ColumnSpec(
+            (*leading, *c.wire_shape), c.wire_dtype.name, f"{prefix}:{_show(c.dtype, c.shape)}"
+        )
+        for c in wire.columns
+    ]
+
+
+@functools.lru_cache(256)
+def parse_signature(message: bytes) -> PyTree:
+    """A server's signature as a nest of `ColumnSpec`s; None if it has none."""
+    return _parse(message)
+
+
+def _parse(message: bytes) -> PyTree:
+    for field, value in proto.Value.FromString(message).ListFields():
+        if field.name in ("list", "tuple"):
+            return (list if field.name == "list" else tuple)(map(_parse, value.values))
+        if field.name in ("dict", "namedtuple"):
+            named = {pair.key: _parse(pair.value) for pair in value.pairs}
+            if field.name == "dict":
+                return named
+            return collections.namedtuple("Signature", named, rename=True)(*named.values())
+        shape = tuple(dim.size if dim.size >= 0 else None for dim in value.shape.dim)
+        dtype = DTYPE_NAMES.get(value.dtype, f"TensorFlow's dtype {value.dtype}")
+        return ColumnSpec(None if value.shape.unknown_rank else shape, dtype, value.name)
+    return None
 
 
 def unstorable(wire: Wire, levels_above: int = 0) -> list[Fault]:
@@ -97,23 +126,26 @@ def _name(path: Iterable[object]) -> tuple[str, ...]:
 
 
 def match_table(
-    columns: Sequence[Column], table: TableInfo, axes: Axes | None = None
+    columns: Sequence[Column], table: str, held: PyTree, axes: Axes | None = None
 ) -> tuple[list[int], Axes]:
-    """The table's position for each of `columns`, and its items' axes, which must be `axes`."""
-    if table.signature is None:
+    """The position in the signature `held` of each of `columns`, and its items' axes.
+
+    Those must be `axes`, if given.
+    """
+    if held is None:
         raise tree_error(
             None,
-            f"The table {table.name!r} has no signature, so its columns can't be matched by name.",
-            "Make it with reverb.Table(..., signature=treekit.reverb.signature(codec)).",
+            f"The table {table!r} has no signature, so its columns can't be matched by name.",
+            "Make it with treekit.reverb.Table, or with signature=treekit.reverb.signature(codec).",
         )
-    specs = columns_by_name(table.signature)
-    if any(_LATER_LABEL.match(spec.name or "") for spec in specs.values()):
-        cause = f"The signature of the table {table.name!r} was made by a later treekit."
+    specs = columns_by_name(held)
+    if any(_LATER_LABEL.match(spec.name) for spec in specs.values()):
+        cause = f"The signature of the table {table!r} was made by a later treekit."
         raise tree_error(None, cause, "Upgrade treekit in this process.")
     if axes is None:
         each = [_held(c, specs[_name(c.path)]).axes for c in columns if _name(c.path) in specs]
         axes = max(dict.fromkeys(each), key=each.count, default=())
-    raise_faults(disagreements(columns, table.name, specs, axes))
+    raise_faults(disagreements(columns, table, specs, axes))
     positions = {name: position for position, name in enumerate(specs)}
     return [positions[_name(column.path)] for column in columns], axes
 
@@ -146,13 +178,13 @@ def disagreements(
             theirs = f"the table {table!r} has {_show(held.dtype, held.shape)}"
             causes.append((column.path, f"the codec has {_show(*own)}, but {theirs}."))
         elif not _fits(held.axes, axes):
-            other_axes[show_item(held.axes)] = None
+            other_axes[_show_item(held.axes)] = None
     remedy = "Use a codec like the table's, or make the table's signature from this one."
     return [Fault((*under, *path), cause, remedy) for path, cause in causes] + [
         Fault(
             None,
-            f"An item of the table {table!r} is {item}, not {show_item(axes)}.",
-            "Give signature and Writer the same length= and partial=.",
+            f"An item of the table {table!r} is {item}, not {_show_item(axes)}.",
+            "Give the table and the writer the same length= and partial=.",
         )
         for item in other_axes
     ]
@@ -166,22 +198,26 @@ class _Held(NamedTuple):
     axes: Axes
 
 
-def _held(column: Column, spec: tf.TensorSpec) -> _Held:
-    shape = tuple(column.wire_shape if spec.shape.rank is None else spec.shape.as_list())
-    if label := _LABEL.fullmatch(spec.name or ""):
+def _held(column: Column, spec: ColumnSpec) -> _Held:
+    shape = column.wire_shape if spec.shape is None else spec.shape
+    if label := _LABEL.fullmatch(spec.name):
         step = tuple(map(int, re.findall(r"\d+", label["shape"])))
         if label["varying"]:
             return _Held(label["dtype"], step, (Varying(int(label["longest"] or 0) or None),))
         hidden = len(column.wire_shape) - len(column.shape)
         return _Held(label["dtype"], step, shape[: max(0, len(shape) - len(step) - hidden)])
     extra = int(len(shape) > len(column.wire_shape))
-    dtype = spec.dtype.name
-    # Here the table wants the real thing, which reverb's writers can't send.
-    return _Held(f"tf.{dtype}" if dtype == "bfloat16" else dtype, shape[extra:], shape[:extra])
+    return _Held(spec.dtype, shape[extra:], shape[:extra])
 
 
 def _fits(held: Axes, wanted: Axes) -> bool:
     return len(held) == len(wanted) and all(a is None or a == b for a, b in zip(held, wanted))
+
+
+def _show_item(axes: Axes) -> str:
+    if axis := varying(axes):
+        return f"a sequence of up to {axis.longest}" if axis.longest else "a whole episode"
+    return f"a sequence of {axes[0] or 'any length'}" if axes else "a single step"
 
 
 def _show(dtype: object, shape: Iterable[int | None]) -> str:

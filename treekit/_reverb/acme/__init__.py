@@ -1,8 +1,13 @@
 """The insides of `treekit.acme`. Importing any of them first checks that Acme is there."""
 
-from treekit._reverb import require
+import importlib.util
 
-require("acme", "dm-acme")
+# Installed by name, Acme gets versions that don't work together, so the error names the pins.
+if importlib.util.find_spec("acme") is None:
+    raise ImportError(
+        "dm-acme isn't installed. To get it, on Python 3.11 and Linux x86-64, run in treekit's "
+        "checkout: pip install --no-deps -r reverb-requirements.txt"
+    )
 try:
     import acme  # noqa: F401
 except ModuleNotFoundError as error:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import dm_env
+import jax
+import tree
 from acme import adders, types
 from acme.adders import reverb as reverb_adders
-from reverb.reverb_types import TableInfo
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, raise_faults, tree_error
@@ -16,8 +17,8 @@ from treekit._core.leaves import show_leaf
 from treekit._reverb.acme.fields import Field
 from treekit._reverb.acme.rewards import Numbers, is_bare
 from treekit._reverb.arguments import check_timeout
+from treekit._reverb.client import Client, TableInfo, as_client, find_table
 from treekit._reverb.signatures import columns_by_name, disagreements
-from treekit._reverb.tables import find_table
 
 Step = reverb_adders.Step
 Transition = types.Transition
@@ -51,20 +52,24 @@ class Adder(adders.Adder):  # type: ignore[misc]
             raise tree_error(None, f"adder is {show_leaf(adder)}.", remedy)
         self._adder = adder
         self._observation, self._action, self._extras = observation, action, extras
-        self._checked = False
+        self._tables = list(_tables_of(adder))
+        self._checked: list[Any] = []
         self._outcomes: list[_Outcome] = []
 
     def add_first(self, timestep: dm_env.TimeStep) -> None:
-        # Not sooner, because Acme lets an adder be made before its server is up.
-        if not self._checked:
-            tables = [table for table in _tables_of(self._adder) if _is_acmes(table.signature)]
+        # Not sooner, because Acme lets an adder be made before its server is up; and in every
+        # episode, because the server may have restarted.
+        tables = [find_table(*table)[0] for table in self._tables]
+        tables = [table for table in tables if _is_acmes(table.signature)]
+        signatures = [[*columns_by_name(table.signature).items()] for table in tables]
+        if signatures != self._checked:
             for table in tables:
                 self._check(table)
             _check_same_order(tables)
             outcomes = [outcome for table in tables if (outcome := _outcome_of(table.signature))]
             # A broadcast reward would not fit the other tables, so those come first.
             self._outcomes = sorted(outcomes, key=lambda outcome: outcome.broadcast)
-            self._checked = True
+            self._checked = signatures
         observation = self._observation.encode(timestep.observation)
         self._adder.add_first(timestep._replace(observation=observation))
 
@@ -88,7 +93,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
         """Acme writes by position, so a renamed leaf would land in another's column."""
         parts = table.signature._asdict()
         start = parts.get("start_of_episode")
-        leading = () if start is None else tuple(start.shape.as_list())
+        leading = () if start is None else start.shape or ()
         faults = []
         for field in (self._observation, self._action, self._extras):
             specs = columns_by_name(parts[field.name])
@@ -118,12 +123,15 @@ def _check_same_order(tables: list[TableInfo]) -> None:
 def _outcome_of(signature: PyTree) -> _Outcome | None:
     """None if the signature leaves a shape open."""
     is_step = signature._fields == Step._fields
-    leading = signature.start_of_episode.shape.rank if is_step else 0
+    leading = len(signature.start_of_episode.shape or ()) if is_step else 0
     specs = columns_by_name((signature.reward, signature.discount)).values()
-    if not all(spec.shape[leading:].is_fully_defined() for spec in specs):
+    if any(spec.shape is None or None in spec.shape[leading:] for spec in specs):
         return None
-    reward = Numbers("reward", signature.reward, leading)
-    discount = Numbers("discount", signature.discount, leading)
+    of_step = tree.map_structure(
+        lambda spec: jax.ShapeDtypeStruct(spec.shape[leading:], spec.dtype),
+        (signature.reward, signature.discount),
+    )
+    reward, discount = map(Numbers, ("reward", "discount"), of_step)
     return _Outcome(reward, discount, not is_step and len(reward.shapes) == len(discount.shapes))
 
 
@@ -133,12 +141,12 @@ def _outcome_like(timestep: dm_env.TimeStep) -> _Outcome:
     return _Outcome(reward, Numbers.like("discount", timestep.discount))
 
 
-def _tables_of(adder: adders.Adder) -> Iterator[TableInfo]:
-    """The tables that `adder` writes to. Acme has no public way to ask."""
+def _tables_of(adder: adders.Adder) -> Iterator[tuple[Client, str, float]]:
+    """How to find each table that `adder` writes to. Acme has no public way to ask."""
     if isinstance(adder, reverb_adders.ReverbAdder):
         timeout = check_timeout(adder._get_signature_timeout_ms / 1000)
-        for name in adder._priority_fns:
-            yield find_table(adder._client, name, timeout)
+        client = as_client(adder._client)
+        yield from ((client, name, timeout) for name in adder._priority_fns)
     elif isinstance(adder, adders.ForkingAdder):
         for inner in adder._adders:
             yield from _tables_of(inner)

@@ -27,13 +27,11 @@ from treekit._reverb.acme.fields import under
 class Numbers:
     """The names, shapes and dtypes of a reward or a discount, from a nest of specs or numbers."""
 
-    def __init__(self, name: str, specs: PyTree, leading: int = 0) -> None:
+    def __init__(self, name: str, specs: PyTree) -> None:
         self.name, self._reference = name, f"the {name}_spec"
         leaves, self._structure = flatten(specs)
         # Weak, since dm_env's helpers make 64-bit numbers whatever the spec says.
-        self._types = [
-            LeafType("numpy", t.shape[leading:], t.dtype, True) for t in classify(leaves)
-        ]
+        self._types = [LeafType("numpy", t.shape, t.dtype, True) for t in classify(leaves)]
         self.shapes = [wanted.shape for wanted in self._types]
 
     @classmethod
