@@ -1,9 +1,8 @@
 """Merge a peft LoRA into SmolLM2 from the command line, and compare it with peft's own merge.
 
-Needs peft, torch and transformers. The rules are in lora.toml.
+Needs peft, torch and transformers.
 """
 
-import pathlib
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,6 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-RULES = pathlib.Path(__file__).with_name("lora.toml")
 
 
 def make_adapter(folder):
@@ -23,7 +21,7 @@ def make_adapter(folder):
     torch.manual_seed(0)
     base = transformers.LlamaForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
     config = peft.LoraConfig(
-        r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], init_lora_weights=False
+        r=8, lora_alpha=20, target_modules=["q_proj", "v_proj"], init_lora_weights=False
     )
     model = peft.get_peft_model(base, config)
     model.save_pretrained(folder, save_embedding_layers=False)
@@ -34,7 +32,7 @@ def main(folder):
     base, merged = hf_hub_download(MODEL, "model.safetensors"), f"{folder}/merged.safetensors"
     model = make_adapter(f"{folder}/adapter")
 
-    command = ["convert", base, merged, "--with", f"lora={folder}/adapter", "--rules", RULES]
+    command = ["convert", base, merged, "--adapter", f"{folder}/adapter"]
     subprocess.run([sys.executable, "-m", "treekit", *command], check=True)
 
     ours, theirs = safetensors.torch.load_file(merged), model.merge_and_unload().state_dict()

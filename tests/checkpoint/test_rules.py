@@ -209,7 +209,8 @@ def test_more_faults(apply):
     assert "expects 2 rows in q" in refusal(apply, {"q": ramp(1), "k": ramp(2)}, [sized])
     tied = Rules([Rule("e", ["a", "b"])]).inverse()
     assert "no longer tied" in refusal(apply, {"a": ramp(2), "b": ramp(2) + 1}, tied)
-    assert "missing b" in refusal(apply, {"a": ramp(2)}, tied)
+    for name in "ab":  # Safetensors holds a tied weight under one of its names.
+        assert_identical(apply({name: ramp(2)}, tied), apply({"a": ramp(2), "b": ramp(2)}, tied))
     assert "not a Rule" in refusal(apply, {"a": 1}, [{"source": "a"}])
     assert "limit" in refusal(apply, {"a": 1}, [Rule("a", "b." * 200)])
 

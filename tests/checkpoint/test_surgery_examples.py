@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.checkpoint.support import assert_same_tree
 from tests.support import EXAMPLES, ROOT, require
+from treekit import checkpoint as ck
 
 pytestmark = pytest.mark.standard_promotion
 
@@ -34,6 +35,14 @@ def test_smollm_goes_to_nnx_and_back_bit_for_bit(tmp_path):
     assert exported.keys() == {*published, "lm_head.weight"}
     for name, tensor in published.items():
         assert torch.equal(exported[name].view(torch.int16), tensor.view(torch.int16))
+
+
+def test_smollms_rules_take_its_own_download():
+    weights = ck.open(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "model.safetensors"))
+    assert "lm_head.weight" not in weights
+    got = ck.load(weights, rules=EXAMPLES / "smollm.toml", skip="blocks")
+    assert got.keys() == {"embed.embedding", "norm.scale"}
+    assert_same_tree(got["embed.embedding"], weights["model.embed_tokens.weight"].read())
 
 
 @pytest.mark.slow

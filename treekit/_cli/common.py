@@ -1,25 +1,25 @@
-"""What the commands share: arguments, entries as leaves and as JSON, and the progress bar."""
+"""What the commands share: arguments, and entries as leaves and as JSON."""
 
 from __future__ import annotations
 
 import argparse
 import collections
 import contextlib
+import dataclasses
 import functools
 import json
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from treekit import checkpoint
 from treekit._core.errors import tree_error
 from treekit._debug.wording import show_bytes, show_count
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry
-from treekit.checkpoint.model.subtrees import beside
-from treekit.checkpoint.reading import locate
+from treekit.checkpoint.model.subtrees import beside, subtree
 from treekit.checkpoint.rules.rules import Rules, as_rules
 
-Advance = Callable[[int], None]
 PATH_HELP = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
 
 
@@ -50,41 +50,54 @@ def unique_pairs(pairs: Sequence[tuple[str, str]], flag: str) -> dict[str, str]:
     return dict(pairs)
 
 
-def add_rule_arguments(parser: argparse.ArgumentParser, source: str) -> None:
-    """The flags that `read_rules` and `open_with` take, for the argument called `source`."""
-    add = parser.add_argument
-    add("--at", metavar="NAME", help=f"use only the part of {source} under this name")
-    add(
-        "--with",
-        dest="others",
-        metavar="NAME=PATH",
-        type=pair("NAME=PATH"),
-        action="append",
-        default=[],
-        help=f"add another checkpoint to {source}, under the prefix NAME; may be repeated",
-    )
-    add(
-        "--rules",
-        metavar="FILE",
-        action="append",
-        default=[],
-        help=f"TOML rules to apply to {source}; repeat it for further passes",
-    )
-    add("--inverse", action="store_true", help="apply the rules backwards")
-    add("--skip-drops", action="store_true", help="with --inverse, do without dropped tensors")
+def add_repeated(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, help: str, **more: Any
+) -> None:
+    help = f"{help}; may be repeated"
+    parser.add_argument(flag, metavar=metavar, action="append", default=[], help=help, **more)
 
 
-def read_rules(files: Sequence[str], inverse: bool = False, skip_drops: bool = False) -> Rules:
-    if (inverse and not files) or (skip_drops and not inverse):
-        flag, needed = ("--inverse", "--rules FILE") if inverse else ("--skip-drops", "--inverse")
-        raise tree_error(None, f"{flag} needs {needed}.", f"Add it, or remove {flag}.")
-    rules = as_rules(functools.reduce(Rules.then, files, Rules()))
-    return rules.inverse(skip_drops) if inverse else rules
+@dataclasses.dataclass
+class SourceFlags:
+    """What a command does to its first checkpoint, in this order."""
 
+    dequantize: bool
+    adapter: list[str]
+    at: str | None
+    others: list[tuple[str, str]]
+    rules: list[str]
+    inverse: bool
+    skip_drops: bool
 
-def open_with(path: str, at: str | None, others: Sequence[tuple[str, str]]) -> Checkpoint:
-    paths = unique_pairs(others, "--with")
-    return beside(locate.open(path, at=at), {name: locate.open(p) for name, p in paths.items()})
+    @staticmethod
+    def add_to(parser: argparse.ArgumentParser, source: str) -> None:
+        add, repeated = parser.add_argument, functools.partial(add_repeated, parser)
+        add("--dequantize", action="store_true", help=f"apply {source}'s float8 or MXFP4 scales")
+        repeated("--adapter", "PATH", f"merge a LoRA that peft saved into {source}")
+        add("--at", metavar="NAME", help=f"use only the part of {source} under this name")
+        other = f"add another checkpoint to {source}, under the prefix NAME"
+        repeated("--with", "NAME=PATH", other, dest="others", type=pair("NAME=PATH"))
+        repeated("--rules", "FILE", f"a pass of TOML rules to apply to {source}")
+        add("--inverse", action="store_true", help="apply the rules backwards")
+        add("--skip-drops", action="store_true", help="with --inverse, do without dropped tensors")
+
+    def open(self, path: str) -> Checkpoint:
+        others = unique_pairs(self.others, "--with")
+        model = checkpoint.open(path)
+        model = model.dequantize() if self.dequantize else model
+        for adapter in self.adapter:
+            model = model.merge_adapter(adapter)
+        return beside(subtree(model, self.at), {n: checkpoint.open(p) for n, p in others.items()})
+
+    def read_rules(self) -> Rules:
+        for flag, needed, is_alone in [
+            ("--inverse", "--rules FILE", self.inverse and not self.rules),
+            ("--skip-drops", "--inverse", self.skip_drops and not self.inverse),
+        ]:
+            if is_alone:
+                raise tree_error(None, f"{flag} needs {needed}.", f"Add it, or remove {flag}.")
+        rules = as_rules(functools.reduce(Rules.then, self.rules, Rules()))
+        return rules.inverse(self.skip_drops) if self.inverse else rules
 
 
 class Unread:
@@ -120,25 +133,3 @@ def total_bytes(entries: Mapping[str, Entry]) -> int:
 
 def summary(entries: Mapping[str, Entry]) -> str:
     return f"{show_count(len(entries), 'tensor')}, {show_bytes(total_bytes(entries))}"
-
-
-@contextlib.contextmanager
-def progress(verb: str, total: int) -> Iterator[Advance]:
-    """A bar of bytes on standard error, if that is a terminal."""
-    if not total or sys.stderr is None or not sys.stderr.isatty():
-        yield lambda count: None
-        return
-    from rich import console, progress
-
-    with progress.Progress(
-        verb,
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(verb, total=total)
-        yield lambda count: bar.advance(task, count)

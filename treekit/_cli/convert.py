@@ -6,22 +6,22 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from treekit._cli.common import (
     PATH_HELP,
-    add_rule_arguments,
+    SourceFlags,
+    add_repeated,
     entry_json,
-    open_with,
     pair,
     print_json,
-    progress,
-    read_rules,
     summary,
     total_bytes,
     unique_pairs,
 )
 from treekit._core.names import fold_names, natural_key
 from treekit._core.paths import printable
+from treekit._core.progress import progress
 from treekit.checkpoint.formats import WRITABLE
 from treekit.checkpoint.model.entry import Entry
 from treekit.checkpoint.model.steps import merged_items
@@ -40,13 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, or no suffix for Orbax")
     formats = ", ".join(name for name in WRITABLE if name != "eqx")
     add("--format", metavar="F", help=f"in place of the target's suffix: {formats}")
-    add_rule_arguments(parser, "SOURCE")
-    skip = "leave out the names that this matches; may be repeated"
-    add("--skip", metavar="PATTERN", action="append", default=[], help=skip)
+    SourceFlags.add_to(parser, "SOURCE")
+    add_repeated(parser, "--skip", "PATTERN", "leave out the names that this matches")
     add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
     add("--max-shard-size", metavar="SIZE", help="split a safetensors file into shards, as of 5GB")
-    note = "text to store beside the arrays; may be repeated"
-    add("--metadata", metavar="K=V", type=pair("K=V"), action="append", default=[], help=note)
+    add_repeated(parser, "--metadata", "K=V", "text to store beside the arrays", type=pair("K=V"))
     add("--dry-run", action="store_true", help="check and print what would happen; write nothing")
     add("--verify", action="store_true", help="read the result back before it becomes the target")
     add("--overwrite", action="store_true", help="replace a checkpoint that is at TARGET")
@@ -56,11 +54,6 @@ def convert(
     source: str,
     target: str,
     format: str | None,
-    at: str | None,
-    others: list[tuple[str, str]],
-    rules: list[str],
-    inverse: bool,
-    skip_drops: bool,
     skip: list[str],
     dtype: str | None,
     max_shard_size: str | None,
@@ -69,14 +62,16 @@ def convert(
     verify: bool,
     overwrite: bool,
     as_json: bool,
+    **source_flags: Any,
 ) -> int:
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
+    flags = SourceFlags(**source_flags)
     conversion = Conversion(
-        lambda: open_with(source, at, others),
+        lambda: flags.open(source),
         Target.of(
             target, format, overwrite, None, max_shard_size, unique_pairs(metadata, "--metadata")
         ),
-        read_rules(rules, inverse, skip_drops),
+        flags.read_rules(),
         dtype,
         skip,
     )
@@ -84,7 +79,7 @@ def convert(
     if dry_run:
         conversion.check()
     else:
-        with progress("Converting", total_bytes(after) * (1 + verify)) as advance:
+        with progress("Converting", total_bytes(after) * (1 + verify), delay=0) as advance:
             conversion.run(verify, advance)
     if note := merged_items(before, conversion.format):
         print(printable(note), file=sys.stderr)
@@ -171,9 +166,7 @@ def _listed(entries: Mapping[str, Entry]) -> list[str]:
     for kind, names in by_type.items():
         for label, indices in fold_names(names):
             run = sorted((names[index] for index in indices), key=natural_key)
-            if (
-                label.count("…") == 1 and "," not in label
-            ):  # It has no gaps, so its ends say it all.
+            if label.count("…") == 1 and "," not in label:  # It has no gaps: its ends say it all.
                 label = f"{run[0]} … {run[-1]}"
             lines.append(
                 printable(f"{label} {len(run)} × {kind}" if run[1:] else f"{label} {kind}")

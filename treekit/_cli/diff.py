@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treekit._cli import common
 from treekit._core.errors import raise_faults
 from treekit._core.paths import Path, printable
+from treekit._core.progress import progress
 from treekit._core.selection import Patterns
 from treekit._debug.diff.differences import Difference, report_lines
 from treekit._debug.diff.functions import kinds_to_ignore
@@ -26,25 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("left", metavar="A", help=common.PATH_HELP)
     add("right", metavar="B", help="the checkpoint to compare it with")
-    common.add_rule_arguments(parser, "A")
+    common.SourceFlags.add_to(parser, "A")
     tolerance = common.not_negative(float, "a number")
     add("--rtol", metavar="X", type=tolerance, default=0.0, help="tolerance, relative to B")
     add("--atol", metavar="X", type=tolerance, default=0.0, help="absolute tolerance")
-    add(
-        "--skip",
-        metavar="PATTERN",
-        action="append",
-        default=[],
-        help="leave out the names that match, such as '**.rngs'; may be repeated",
-    )
-    add(
-        "--ignore",
-        metavar="KIND",
-        action="append",
-        default=[],
-        help="leave out one kind of difference: only_left, only_right, type, shape, dtype or "
-        "value; may be repeated",
-    )
+    common.add_repeated(parser, "--skip", "PATTERN", "leave out names such as '**.rngs'")
+    kinds = "only_left, only_right, type, shape, dtype or value"
+    common.add_repeated(parser, "--ignore", "KIND", f"leave out one kind of difference: {kinds}")
 
 
 class _Pair(NamedTuple):
@@ -56,32 +45,30 @@ class _Pair(NamedTuple):
 def diff(
     left: str,
     right: str,
-    at: str | None,
-    others: Sequence[tuple[str, str]],
-    rules: Sequence[str],
-    inverse: bool,
-    skip_drops: bool,
     rtol: float,
     atol: float,
     skip: Sequence[str],
     ignore: Sequence[str],
     as_json: bool,
+    **source_flags: Any,
 ) -> int:
     """Compare two checkpoints by name. Exit 0 if they are the same, 1 if not, 2 on an error."""
     ignored = [*kinds_to_ignore(kind for text in ignore for kind in text.split(",")), "weak_type"]
-    passes = common.read_rules(rules, inverse, skip_drops)
-    ours, _, faults, _ = apply_rules(common.open_with(left, at, others), passes)
+    flags = common.SourceFlags(**source_flags)
+    passes = flags.read_rules()
+    ours, _, faults, _ = apply_rules(flags.open(left), passes)
     raise_faults(faults)
     theirs = locate.open(right)
     skipped = _drop(skip, ours, theirs)
     raise_faults(unreadable_faults(ours) + unreadable_faults(theirs))
     count, differences, records = len(ours), [], []
-    with common.progress("Comparing", common.total_bytes(ours)) as advance:
+    with progress("Comparing", common.total_bytes(ours), delay=0) as advance:
         for pair in _pairs(ours, theirs):
             for found in _compare(pair, LeafComparer(Tolerance(rtol, atol), ignored)):
                 differences.append(found)
                 records.append(_record(pair, found))
-            advance(pair.left.nbytes if pair.left else 0)
+            if advance and pair.left:
+                advance(pair.left.nbytes)
     if as_json:
         common.print_json({"same": not differences, "differences": records})
     elif differences:

@@ -9,17 +9,16 @@ import numpy as np
 
 from treekit._cli.common import (
     PATH_HELP,
-    Advance,
     Unread,
     entry_json,
     not_negative,
     print_json,
-    progress,
     scalar_json,
     total_bytes,
 )
 from treekit._core.dtypes import dtype_kind
 from treekit._core.paths import printable
+from treekit._core.progress import Advance, progress
 from treekit._debug.describe.description import describe
 from treekit._debug.describe.stats import Stats, measure, merge
 from treekit.checkpoint.model import lazy
@@ -41,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def show(path: str, depth: int | None, stats: bool, at: str | None, as_json: bool) -> int:
     """List a checkpoint's tensors. Without --stats, none of them is read."""
     checkpoint = locate.open(path, at=at)
-    with progress("Reading", total_bytes(checkpoint) if stats else 0) as advance:
+    with progress("Reading", total_bytes(checkpoint) if stats else 0, delay=0) as bar:
+        advance = bar or (lambda amount: None)
         if as_json:
             document = _document(checkpoint, depth, advance if stats else None)
         else:

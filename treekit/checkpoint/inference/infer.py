@@ -16,6 +16,7 @@ from treekit.checkpoint.model.entry import Checkpoint
 from treekit.checkpoint.reading.load import load
 from treekit.checkpoint.reading.sources import is_path
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
+from treekit.checkpoint.storage.stores import check_options
 from treekit.checkpoint.storage.url import StorageOptions
 
 
@@ -56,6 +57,7 @@ def infer(
         cause = f"score is {show_value(score)}, which is not a function."
         raise tree_error(None, cause, "Pass one that takes the model and returns a distance.")
     known = as_rules(rules)
+    check_options(storage_options, source, like)
     weights, target = read_model(source, storage_options), read_model(like, storage_options)
     if score is not None and len(weights.entries) < len(weights.tensors):
         raise tree_error(None, "the source has only shapes to score.", "Pass its real weights.")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from treekit._core import casts
@@ -25,6 +26,7 @@ _SHORT_NAMES = {
 _FULL_NAME = re.compile(r"bool$|(u?int|b?float|b?complex)[0-9]")
 _NUMBERS = ("bool", "integer", "float", "complex")
 _KEEP = "Choose a dtype that holds it, or leave it as it is."
+_NAME_A_WIDER = 'Name a dtype that holds it, as in dtype="float32".'
 ACCEPT_ROUNDING = "Accept the rounding with cast=True, or give `like` the file's dtype."
 _notices: contextvars.ContextVar[dict[Fault, None]] = contextvars.ContextVar("notices")
 
@@ -84,7 +86,12 @@ class Cast(NamedTuple):
 
     def of(self, data: Lazy) -> Lazy:
         """Reading the result raises at a value that would not survive."""
-        return data if data.dtype == self.dtype else lazy.Mapped(data, self.dtype, self.blocks)
+        if data.dtype == self.dtype:
+            return data
+        is_allowed = self.rounding or casts.is_exact_cast(data.dtype, self.dtype)
+        if isinstance(data, Computed) and is_inexact(self.dtype) and is_allowed:
+            return data.remake(self.dtype)
+        return lazy.Mapped(data, self.dtype, self.blocks)
 
     def blocks(self, blocks: Iterator[HostArray]) -> Iterator[HostArray]:
         told = set() if self.counts_units else {"units"}
@@ -98,6 +105,58 @@ class Cast(NamedTuple):
                 notice = loss.fault(name_path(self.name), _KEEP, asked=True)
                 _tell(notice._replace(cause=self.context + notice.cause))
             yield casts.cast(block, self.dtype)
+
+
+class Computed(Lazy):
+    """A result of arithmetic. A cast has it made again in the new dtype, so it is rounded once."""
+
+    def __init__(self, data: Lazy, remake: Callable[[DType], Lazy]) -> None:
+        super().__init__(data.shape, data.dtype, data)
+        self.remake = remake
+
+    def read(self) -> HostArray:
+        return self.inputs[0].read()
+
+    def blocks(self) -> Iterator[HostArray]:
+        return self.inputs[0].blocks()
+
+    def narrow(self, window: lazy.Window) -> Lazy:
+        return self.inputs[0].window(window)
+
+
+def unrounded(data: Lazy, work: DType) -> Lazy:
+    """`data` for more arithmetic, which will be done in `work`."""
+    if isinstance(data, Computed) and is_inexact(data.dtype) and data.dtype != work:
+        return data.remake(work)
+    return data
+
+
+def rounded(
+    results: Iterator[HostArray], dtype: DType, name: str, context: str, is_named: bool
+) -> Iterator[HostArray]:
+    """Blocks of computed values as the float `dtype`, which the caller may have named.
+
+    In a large sum a few values cancel, and round to zero. That is a loss only if all are so small.
+    """
+    checked, limits = Cast(dtype, name, context=context, counts_units=False), jnp.finfo(dtype)
+    largest, underflow = 0.0, None
+    for block in results:
+        if block.dtype == dtype:
+            yield block
+            continue
+        if is_named or block.dtype.kind != "f":
+            yield from checked.blocks(iter([block]))
+            continue
+        size = max(float(block.max()), -float(block.min()))
+        largest = max(largest, size)
+        if not float(limits.tiny) <= size <= float(limits.max):
+            loss = casts.find_loss(block, dtype)
+            if loss and not loss.is_rounding:
+                raise tree_error(name_path(name), context + loss.cause, _NAME_A_WIDER)
+            underflow = underflow or (loss if size < float(limits.tiny) else None)
+        yield casts.cast(block, dtype)
+    if underflow and largest < float(limits.tiny):
+        raise tree_error(name_path(name), context + underflow.cause, _NAME_A_WIDER)
 
 
 def from_raw(data: Lazy, dtype: DType, name: str) -> Lazy:

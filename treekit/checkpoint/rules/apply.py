@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from treekit._core.errors import Fault, tree_error
+from treekit._core.errors import Fault, TreeError, tree_error
 from treekit._core.names import fold_names
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.collector import collector_paused
@@ -16,7 +16,6 @@ from treekit.checkpoint.model.suggestions import Suggester
 from treekit.checkpoint.rules.groups import Applier, Match
 from treekit.checkpoint.rules.rule import Pass, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
-from treekit.checkpoint.rules.steps import StepError
 from treekit.checkpoint.rules.templates import Template, TemplateIndex
 from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit
 
@@ -177,11 +176,10 @@ class _Run:
                 try:
                     outputs = applier.apply(group, before)
                     stacked += [(applier, group)] if applier.stack else []
-                except StepError as error:
-                    fault = Fault(
-                        name_path(first), f"{applier.label}: {error.cause}.", error.remedy
-                    )
-                    failures.setdefault((applier, error.remedy), []).append(fault)
+                except TreeError as error:
+                    _, cause, remedy = error.faults[0]
+                    fault = Fault(name_path(first), f"{applier.label}: {cause}.", remedy)
+                    failures.setdefault((applier, remedy), []).append(fault)
                     self.broken[applier] = None
             number = applier.number if applier else None
             origin = f"{first} ({f'{self._prefix}rule {number}' if applier else 'unchanged'})"

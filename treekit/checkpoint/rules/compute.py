@@ -5,158 +5,217 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core import casts
+from treekit._core.casts import cast
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
-from treekit._core.errors import tree_error
-from treekit.checkpoint.model import casts as _casts
-from treekit.checkpoint.model import lazy as _lazy
+from treekit._core.errors import TreeError, tree_error
+from treekit.checkpoint.model import casts, lazy
 from treekit.checkpoint.model.entry import Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
 from treekit.checkpoint.rules import expressions
-from treekit.checkpoint.rules.steps import StepError, check_size
+from treekit.checkpoint.rules.steps import CHANGE_THE_RULE, check_size, refusal
 
 _OWN_RULE = (
     "Counters, keys and strings need rules before this one: one to keep a copy, and one to drop "
     "the others."
 )
 _OPEN_PATH = "If this is a checkpoint's path, put tk.checkpoint.open(path) in its place."
+_NAME_A_DTYPE = f"{_OWN_RULE} For arithmetic on integers, give this rule a dtype."
 _LARGEST_EXACT_INTEGER = 2**53
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+Function = Callable[..., ArrayLike]
+
+
+class _Plan(NamedTuple):
+    """What a rule does with sources of some shapes and dtypes."""
+
+    how: expressions.Expression | Function
+    shape: Shape
+    dtype: DType
+    is_named: bool  # The caller has asked for that dtype.
+    work: DType
+    keeps_integers: bool  # A function may work on their bits.
+    are_counters: bool  # The sources are integers that may only be combined if they are equal.
+    is_mean: bool
+    context: str  # What a message says before the cause.
 
 
 class Computation:
     """One rule's expression or function, for each group of tensors that the rule matches."""
 
-    def __init__(
-        self, how: str | Callable[..., ArrayLike], dtype: DType | None, label: str
-    ) -> None:
+    def __init__(self, how: str | Function, has_dtype: bool, label: str) -> None:
         self._how = expressions.parse(how) if isinstance(how, str) else how
-        self._dtype, self._context = dtype, f"{label}: compute: "
-        self._shapes: dict[object, Shape] = {}
+        self._has_dtype, self._context = has_dtype, f"{label}: compute: "
+        self._plans: dict[object, _Plan] = {}
 
-    def entry(self, sources: Mapping[str, Entry], names: Mapping[str, str]) -> Entry:
+    def entry(
+        self, sources: Mapping[str, Entry], names: Mapping[str, str], dtype: DType | None
+    ) -> Entry:
         """Both mappings have the keys of the rule's `source`. `names` are the checkpoint's."""
-        first, name = next(iter(sources.values())), next(iter(names.values()))
-        dtype = first.dtype if self._dtype is None else self._dtype
         for key, entry in sources.items():
-            if dtype_kind(entry.dtype) in ("key", "other"):
+            if (kind := dtype_kind(entry.dtype)) in ("key", "other"):
                 cause = f"compute needs numbers, and {names[key]} is {entry}"
-                is_key = dtype_kind(entry.dtype) == "key"
-                raise StepError(cause, _OWN_RULE if is_key else f"{_OWN_RULE} {_OPEN_PATH}")
-            if not _casts.is_castable(entry.dtype, dtype):
-                cause = f"compute gives {dtype}, which can't hold {names[key]}, {entry}"
-                raise StepError(cause, f'Add dtype = "{entry.dtype}".')
+                raise refusal(cause, _OWN_RULE if kind == "key" else f"{_OWN_RULE} {_OPEN_PATH}")
         inputs = {key: entry.data for key, entry in sources.items()}
-        work = np.result_type(
-            *(_working_dtype(d) for d in (dtype, *(e.dtype for e in sources.values())))
-        )
+        types = (dtype, *((data.shape, data.dtype) for data in inputs.values()))
         try:
-            shape = self._shape({key: data.shape for key, data in inputs.items()}, work)
-        except ValueError as error:
+            plan = self._plans.get(types) or self._plans.setdefault(
+                types, self._plan(inputs, dtype)
+            )
+        except TreeError as error:
             shown = "; ".join(f"{key} is {names[key]}, {entry}" for key, entry in sources.items())
-            raise StepError(f"compute: {error} ({shown})") from error
-        is_number = first.form == "number" and not shape and self._dtype is None
-        return Entry(
-            self._lazy(inputs, shape, work, dtype, name), "number" if is_number else "array"
-        )
+            _, cause, remedy = error.faults[0]
+            raise refusal(f"compute: {cause} ({shown})", remedy) from error
+        for key, entry in sources.items():
+            if not casts.is_castable(entry.dtype, plan.dtype):
+                cause = f"compute gives {plan.dtype}, which can't hold {names[key]}, {entry}"
+                raise refusal(cause, f'Add dtype = "{entry.dtype}".')
+        first, name = next(iter(sources)), next(iter(names.values()))
+        inputs = {key: casts.unrounded(data, plan.work) for key, data in inputs.items()}
+        if plan.are_counters:
+            inputs[first] = _Counter(name, self._context, *inputs.values())
+        data = inputs[first] if plan.are_counters and plan.is_mean else _Result(plan, name, inputs)
+        is_number = sources[first].form == "number" and not plan.shape and not self._has_dtype
+        return Entry(data, "number" if is_number else "array")
 
-    def _shape(self, shapes: Mapping[str, Shape], work: DType) -> Shape:
-        key = (*shapes.values(), work)
-        if key not in self._shapes:
-            how = self._how
-            found = [_trial(how, shapes, work)] if callable(how) else how.shapes(shapes)
-            for shape in found:
-                check_size(shape, work, "compute")
-            self._shapes[key] = found[-1]
-        return self._shapes[key]
+    def _plan(self, inputs: Mapping[str, Lazy], named: DType | None) -> _Plan:
+        how, shapes = self._how, {key: data.shape for key, data in inputs.items()}
+        dtypes = [data.dtype for data in inputs.values()]
+        floats = [dtype for dtype in dtypes if is_inexact(dtype)]
+        are_alike = not floats and len(dtypes) > 1 and len(set(shapes.values())) == 1
+        is_mean = are_alike and _is_mean(how, shapes)
+        keeps_integers = callable(how) and not is_mean
+        narrowest = floats if keeps_integers else dtypes
+        work = np.result_type(_FLOAT32, *map(working_dtype, [*narrowest, named or _FLOAT32]))
 
-    def _lazy(
-        self, inputs: Mapping[str, Lazy], shape: Shape, work: DType, dtype: DType, name: str
-    ) -> Lazy:
-        is_elementwise = not callable(self._how) and self._how.is_elementwise
+        dtype = dtypes[0]
+        is_quantised = dtype.itemsize < (2 if is_inexact(dtype) else 4)
+        if callable(how):
+            given = [d if keeps_integers and d not in floats else work for d in dtypes]
+            shape, made = _trial(how, shapes, given)
+            if is_quantised and keeps_integers and not floats:
+                dtype = _FLOAT32 if is_inexact(made) and made.itemsize not in (2, 4) else made
+        else:
+            *earlier, shape = how.shapes(shapes)
+            for each in earlier:
+                check_size(each, work, "compute")
+        check_size(shape, work, "compute")
+        if is_quantised and floats:
+            dtype = np.result_type(*map(working_dtype, floats))
+        are_counters = are_alike and not (keeps_integers or self._has_dtype)
+        steps = (work, keeps_integers, are_counters, is_mean, self._context)
+        return _Plan(how, shape, named or dtype, named is not None, *steps)
 
-        def narrow(window: Window) -> Lazy:
-            parts = {key: _broadcast_window(data, window) for key, data in inputs.items()}
-            return self._lazy(parts, _lazy.lengths(window), work, dtype, name)
 
-        def in_blocks() -> Iterator[Array]:
-            for together in _lazy.aligned_blocks(list(inputs.values())):
-                yield self._result(
-                    functools.partial(_copy_of, dict(zip(inputs, together))), work, name
-                )
+class _Counter(Lazy):
+    """The first of some integers. Reading it checks that the others are equal."""
 
-        def whole() -> Iterator[Array]:
-            result = self._result(lambda key: inputs[key].read(), work, name, inputs)
-            if result.shape != shape:
-                cause = f"its function gave the shape {list(shape)}, and now {list(result.shape)}."
-                remedy = "The result's shape must depend on the sources' shapes alone."
-                raise tree_error(name_path(name), self._context + cause, remedy)
-            return _lazy.iter_blocks(result)
+    def __init__(self, name: str, context: str, *inputs: Lazy) -> None:
+        super().__init__(inputs[0].shape, inputs[0].dtype, *inputs)
+        self._name, self._context = name, context
 
-        is_aligned = is_elementwise and all(data.shape == shape for data in inputs.values())
+    def blocks(self) -> Iterator[Array]:
+        for first, *others in lazy.aligned_blocks(self.inputs):
+            for other in others:
+                if (differs := first != other).any():
+                    pair = " and ".join(str(each[differs.argmax()]) for each in (first, other))
+                    cause = f"{self._context}its sources are integers, and differ: {pair}."
+                    raise tree_error(name_path(self._name), cause, _NAME_A_DTYPE)
+            yield first
+
+
+class _Result(Lazy):
+    def __init__(self, plan: _Plan, name: str, sources: Mapping[str, Lazy]) -> None:
+        super().__init__(plan.shape, plan.dtype, *sources.values())
+        self._plan, self._name, self._sources = plan, name, sources
+        self._is_elementwise = not callable(plan.how) and plan.how.is_elementwise
+
+    @property
+    def can_narrow(self) -> bool:
+        return self._is_elementwise
+
+    def narrow(self, window: Window) -> Lazy:
+        if not self._is_elementwise:
+            return super().narrow(window)
+        parts = {key: _broadcast_window(data, window) for key, data in self._sources.items()}
+        return _Result(self._plan._replace(shape=lazy.lengths(window)), self._name, parts)
+
+    def blocks(self) -> Iterator[Array]:
+        plan = self._plan
+        if is_inexact(self.dtype):
+            yield from casts.rounded(
+                self._wide(), self.dtype, self._name, plan.context, plan.is_named
+            )
+            return
+        remedy = f'Add dtype = "float32". {_OWN_RULE}'
+        whole = casts.Cast(self.dtype, self._name, context=plan.context, remedy=remedy)
+        for block in whole.blocks(self._wide()):
+            yield block if plan.keeps_integers else self._exact(block)
+
+    def _wide(self) -> Iterator[Array]:
+        work, sources = self._plan.work, self._sources
         # Orbax decodes an array whole, so blocks would hold every input, and a running sum two.
-        decoded = [
-            d for d in inputs.values() if d.needs and not d.has_cheap_rows and d.dtype == work
-        ]
-        results = in_blocks if is_aligned and len(decoded) < 3 else whole
+        decoded = [d for d in self.inputs if d.needs and not d.has_cheap_rows and d.dtype == work]
+        if (
+            self._is_elementwise
+            and len(decoded) < 3
+            and all(d.shape == self.shape for d in self.inputs)
+        ):
+            for together in lazy.aligned_blocks(self.inputs):
+                yield self._evaluate(
+                    functools.partial(_copy_of, dict(zip(sources, together))), work
+                )
+            return
+        result = self._evaluate(lambda key: sources[key].read(), work)
+        if result.shape != self.shape:
+            cause = f"its function gave the shape {list(self.shape)}, and now {list(result.shape)}"
+            raise self._error(cause, "The result's shape must depend on the sources' shapes alone.")
+        yield from lazy.iter_blocks(result)
 
-        def blocks() -> Iterator[Array]:
-            return self._rounded(results(), dtype, name)
-
-        class Computed(Lazy):
-            def blocks(self) -> Iterator[Array]:
-                return blocks()
-
-            def narrow(self, window: Window) -> Lazy:
-                return narrow(window) if is_elementwise else super().narrow(window)
-
-        return Computed(shape, dtype, *inputs.values())
-
-    def _result(
-        self,
-        read: Callable[[str], Array],
-        work: DType,
-        name: str,
-        keys: Mapping[str, object] | None = None,
-    ) -> Array:
+    def _evaluate(self, read: Callable[[str], Array], work: DType) -> Array:
         def operand(key: str) -> Array:
             array = read(key)
-            if dtype_kind(array.dtype) == "integer" and array.size:
-                self._exact(array, name)
-            return casts.cast(array, work)
+            if is_inexact(array.dtype):
+                return cast(array, work)
+            return array if self._plan.keeps_integers else cast(self._exact(array), work)
 
-        wider = np.result_type(work, np.float64)
+        how, wider = self._plan.how, np.result_type(work, _FLOAT64)
         try:
-            if not callable(self._how):
-                return self._how.evaluate(operand, is_narrow=work != wider)
-            return _call(self._how, {key: operand(key) for key in keys or ()})
+            if callable(how):
+                return _call(how, {key: operand(key) for key in self._sources})
+            return how.evaluate(operand, is_narrow=work != wider)
         except FloatingPointError as error:
             if wider == work:
-                remedy = "Change the rule, or put a more specific one before it."
-                raise tree_error(name_path(name), f"{self._context}{error}.", remedy) from None
+                raise self._error(str(error), CHANGE_THE_RULE) from None
         # A sum may overflow float32 on the way to a mean that doesn't. If not, the cast will tell.
-        return self._result(read, wider, name, keys)
+        return self._evaluate(read, wider)
 
-    def _exact(self, integers: Array, name: str) -> Array:
-        largest = max(int(integers.max()), int(integers.min()), key=abs)
+    def _exact(self, integers: Array) -> Array:
+        largest = max(int(integers.max(initial=0)), int(integers.min(initial=0)), key=abs)
         if abs(largest) >= _LARGEST_EXACT_INTEGER:
-            cause = f"{self._context}the integer {largest} is too large to be exact in float64."
-            raise tree_error(name_path(name), cause, _OWN_RULE)
+            raise self._error(
+                f"the integer {largest} is too large to be exact in float64", _OWN_RULE
+            )
         return integers
 
-    def _rounded(self, blocks: Iterator[Array], dtype: DType, name: str) -> Iterator[Array]:
-        cast = _casts.Cast(dtype, name, context=self._context, counts_units=False)
-        if is_inexact(dtype):
-            return cast.blocks(blocks)
-        cast = cast._replace(remedy=f'Add dtype = "float32". {_OWN_RULE}')
-        return (self._exact(block, name) for block in cast.blocks(blocks))
+    def _error(self, cause: str, remedy: str) -> TreeError:
+        return tree_error(name_path(self._name), f"{self._plan.context}{cause}.", remedy)
 
 
-def _call(function: Callable[..., ArrayLike], inputs: Mapping[str, Array]) -> Array:
+def working_dtype(dtype: DType) -> DType:
+    """The narrowest that arithmetic on `dtype` is done in."""
+    if not is_inexact(dtype):
+        return _FLOAT64 if dtype.itemsize > 1 else _FLOAT32
+    narrowest = np.dtype(np.complex64) if dtype_kind(dtype) == "complex" else _FLOAT32
+    return max(narrowest, dtype, key=lambda each: each.itemsize)
+
+
+def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     were_finite = all(np.isfinite(array).all() for array in inputs.values())
     with np.errstate(all="ignore", over="raise"):
         result = np.asarray(function(**inputs))
@@ -169,32 +228,49 @@ def _copy_of(blocks: Mapping[str, Array], key: str) -> Array:
     return blocks[key].copy()
 
 
-def _working_dtype(dtype: DType) -> DType:
-    if not is_inexact(dtype):
-        return np.dtype(np.float64 if dtype.itemsize > 1 else np.float32)
-    narrowest = np.dtype(np.complex64 if dtype_kind(dtype) == "complex" else np.float32)
-    return max(narrowest, dtype, key=lambda each: each.itemsize)
-
-
 def _broadcast_window(data: Lazy, window: Window) -> Lazy:
     own = window[len(window) - len(data.shape) :]
     return data.window([slice(None) if size == 1 else part for size, part in zip(data.shape, own)])
 
 
-def _trial(function: Callable[..., ArrayLike], shapes: Mapping[str, Shape], work: DType) -> Shape:
-    """The shape that a user's function gives, found without the checkpoint's data."""
-    narrow = jax.dtypes.canonicalize_dtype(work)
+def _is_mean(how: expressions.Expression | Function, shapes: Mapping[str, Shape]) -> bool:
+    """Whether equal sources give themselves back, as they do in any weighted average."""
+
+    def gives_back(value: float) -> bool:
+        if callable(how):
+            result = np.asarray(how(**{key: np.full(s, value) for key, s in shapes.items()}))
+            return result.shape in shapes.values() and np.allclose(result, value, 1e-6)
+        result = how.evaluate(lambda key: np.array(value), is_narrow=False)
+        return how.is_elementwise and np.allclose(result, value, 1e-6)
+
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):  # It may need integers.
+        return gives_back(3.0) and gives_back(50.0)
+    return False
+
+
+def _trial(
+    function: Function, shapes: Mapping[str, Shape], dtypes: list[DType]
+) -> tuple[Shape, DType]:
+    """The shape and dtype that a user's function gives, found without the checkpoint's data."""
+    types = dict(zip(shapes, zip(shapes.values(), dtypes)))
     # Tracing costs nothing, but works only if the function sticks to what JAX's arrays can do.
     with contextlib.suppress(Exception):
-        structs = {key: jax.ShapeDtypeStruct(shape, narrow) for key, shape in shapes.items()}
-        return tuple(jax.eval_shape(lambda inputs: function(**inputs), structs).shape)
+        if all(map(is_inexact, dtypes)):  # JAX promotes integers in its own way.
+            narrow = jax.dtypes.canonicalize_dtype(dtypes[0])
+            structs = {key: jax.ShapeDtypeStruct(shape, narrow) for key, shape in shapes.items()}
+            return jax.eval_shape(lambda inputs: function(**inputs), structs).shape, dtypes[0]
     random = np.random.default_rng(0).random
-    samples = {key: random(s, np.float32).astype(work, copy=False) for key, s in shapes.items()}
+    samples = {
+        key: random(shape, np.float32).astype(dtype, copy=False)
+        if is_inexact(dtype)
+        else np.ones(shape, dtype)
+        for key, (shape, dtype) in types.items()
+    }
     try:
         with np.errstate(all="ignore"):
             result = np.asarray(function(**samples))
     except Exception as error:
-        raise ValueError(f"its function raised {type(error).__name__}: {error}") from error
+        raise refusal(f"its function raised {type(error).__name__}: {error}") from error
     if dtype_kind(result.dtype) in ("key", "other"):
-        raise ValueError("its function gave something other than an array of numbers")
-    return result.shape
+        raise refusal("its function gave something other than an array of numbers")
+    return result.shape, result.dtype

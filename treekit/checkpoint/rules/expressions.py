@@ -10,10 +10,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from treekit._core.errors import tree_error
 from treekit.checkpoint.model.lazy import Array, Shape
 
 MAX_LENGTH = 2_000
 _TINY = float(np.finfo(np.float32).tiny)
+_SHAPES = (
+    "+ and - need equal shapes, or a scalar. * and / may broadcast into the larger operand. "
+    "Rearrange a source in a pass before, or in Python give compute a function."
+)
 T = TypeVar("T")
 
 _TOKEN = re.compile(
@@ -55,7 +60,7 @@ class Expression(NamedTuple):
         return stack.pop()
 
     def shapes(self, sources: Mapping[str, Shape]) -> list[Shape]:
-        """The shape of each value on the way, the result's last. `ValueError` if they don't fit."""
+        """The shape of each value on the way, the result's last. An error if they don't fit."""
         found: list[Shape] = []
 
         def operand(step: str | float) -> tuple[str, Shape]:
@@ -70,13 +75,11 @@ class Expression(NamedTuple):
             elif operator == _TRANSPOSE:
                 text, shape = f"{left}.T", shape[::-1]
             else:
-                try:
-                    text, shape = f"({left} {operator} {right})", _combined(operator, shape, other)
-                except ValueError:
-                    cause = (
-                        f"{left} {operator} {right} can't combine {list(shape)} and {list(other)}"
-                    )
-                    raise ValueError(cause) from None
+                text, combined = f"({left} {operator} {right})", _combined(operator, shape, other)
+                if combined is None:
+                    cause = f"{text[1:-1]} can't combine {list(shape)} and {list(other)}"
+                    raise tree_error(None, cause, _SHAPES)
+                shape = combined
             found.append(shape)
             return text, shape
 
@@ -102,13 +105,20 @@ class Expression(NamedTuple):
             return np.asarray(self._fold(operand, apply))
 
 
-def _combined(operator: str, left: Shape, right: Shape) -> Shape:
-    if operator != "@":
-        return np.broadcast_shapes(left, right)
-    if not left or not right or left[-1] != right[-2:][0]:
-        raise ValueError
-    columns = right[-1:] if len(right) > 1 else ()
-    return (*np.broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *columns)
+def _combined(operator: str, left: Shape, right: Shape) -> Shape | None:
+    """NumPy would also make [3, 3] of [3, 1] + [3], which nobody means of two checkpoints."""
+    if operator == "@":
+        batch = _combined("*", left[:-2], right[:-2])
+        if batch is None or not left or not right or left[-1] != right[-2:][0]:
+            return None
+        return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
+    for small, large in ((left, right), (right, left)):
+        fits = len(small) <= len(large) and all(
+            a in (1, b) for a, b in zip(small[::-1], large[::-1])
+        )
+        if fits and (operator in "*/" or small == large or math.prod(small) == 1):
+            return large
+    return None
 
 
 def _apply(operator: str, *operands: Array | float) -> Array | float:

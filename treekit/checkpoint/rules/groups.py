@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from treekit._core import recipes
+from treekit._core.dtypes import DType, is_inexact
 from treekit._core.errors import TreeError
+from treekit.checkpoint.model.casts import Computed
 from treekit.checkpoint.model.entry import Entry
-from treekit.checkpoint.model.lazy import Shape
+from treekit.checkpoint.model.lazy import Lazy, Shape
 from treekit.checkpoint.rules import steps
-from treekit.checkpoint.rules.compute import Computation
+from treekit.checkpoint.rules.compute import Computation, working_dtype
 from treekit.checkpoint.rules.rule import (
     Rule,
     known_axes,
@@ -24,7 +26,7 @@ from treekit.checkpoint.rules.rule import (
     settings,
     templates,
 )
-from treekit.checkpoint.rules.steps import StepError
+from treekit.checkpoint.rules.steps import refusal
 from treekit.checkpoint.rules.templates import ANY_INDEX, BelowZero, Values
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ class Applier:
         self._free = [name for name in self.sources[0].variables if name not in self._gathered]
         self._scattered = (*self.unstack, *(rule.split or ()))
         self._dtype = None if rule.dtype is None else np.dtype(rule.dtype)
-        self._computation = rule.compute and Computation(rule.compute, self._dtype, self.label)
+        self._computation = rule.compute and Computation(rule.compute, bool(rule.dtype), self.label)
         self._order = list(enumerate(self.sources))
         if rule.compute:  # `lora.{**p}.A.weight` fits `{**p}.weight` too, so it is tried first.
             self._order.sort(key=lambda pair: -sum(map(len, pair[1].literals)))
@@ -94,27 +96,43 @@ class Applier:
     def apply(self, group: Mapping[str, Match], entries: Entries) -> list[tuple[str, Entry]]:
         """The outputs of the names that differ only in what this rule gathers."""
         try:
-            return self._apply(group, entries)
+            outputs = self._apply(group, entries, self._dtype)
         except BelowZero as error:
             if error.template not in self.targets:
                 remedy = "Start its range where that index is 0."
-                raise StepError(f"its source {error}, which is below zero", remedy) from None
+                raise refusal(f"its source {error}, which is below zero", remedy) from None
             name, _, scale, offset = error.slot
             bounds = [0, -(offset // scale)] if scale > 0 else [offset // -scale + 1, 1_000_000]
             remedy = (
                 f"If those are to go, drop them with a rule before this one: source = "
                 f'"{self.sources[0].text}", range = {{ {name} = {bounds} }}, drop = true'
             )
-            raise StepError(f"its target {error}, which is below zero", remedy) from None
+            raise refusal(f"its target {error}, which is below zero", remedy) from None
+        if self._dtype is not None or not (self._computation or _computed(group, entries)):
+            return outputs
+        inputs = {name: entries[name] for name in group}
+        again = functools.cache(functools.partial(self._apply, group, inputs))
 
-    def _apply(self, group: Mapping[str, Match], entries: Entries) -> list[tuple[str, Entry]]:
+        def remake(position: int, dtype: DType) -> Lazy:
+            return again(dtype)[position][1].data
+
+        return [
+            (name, Entry(Computed(entry.data, functools.partial(remake, position)), entry.form))
+            for position, (name, entry) in enumerate(outputs)
+        ]
+
+    def _apply(
+        self, group: Mapping[str, Match], entries: Entries, dtype: DType | None
+    ) -> list[tuple[str, Entry]]:
+        if dtype is not None and (computed := _computed(group, entries)):
+            entries = self._unrounded(group, entries, computed, dtype)
         free = self.free(next(iter(group.values())))
         lengths, layers = self._layers(group, free)
-        made = {layer[0][0]: dict(self._transform(layer, entries)) for layer in layers}
+        made = {layer[0][0]: dict(self._transform(layer, entries, dtype)) for layer in layers}
         first_name, results = next(iter(made.items()))
         for name, layer in made.items():
             if layer.keys() != results.keys():
-                raise StepError(f"{first_name} and {name} unstack unequally")
+                raise refusal(f"{first_name} and {name} unstack unequally")
         if self.stack:
             results = {
                 key: steps.stack(
@@ -131,6 +149,21 @@ class Applier:
             for key, entry in results.items()
         ]
 
+    def _unrounded(
+        self, names: Iterable[str], entries: Entries, computed: set[DType], dtype: DType
+    ) -> Entries:
+        """The inputs in the dtype that comes out, before a step hides that they are computed."""
+        found = {name: entries[name] for name in names}
+        for name, entry in found.items():
+            wanted = (
+                np.result_type(*map(working_dtype, (dtype, entry.data.dtype)))
+                if self._computation
+                else dtype
+            )
+            if entry.data.dtype in computed and is_inexact(wanted):
+                found[name] = steps.cast(entry, wanted, name, self.label)
+        return found
+
     def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, Sequence[_Layer]]:
         """The lengths of the axes to stack, and the names at each index of them."""
         concat = self._concat.variable if self._concat else ""
@@ -138,17 +171,21 @@ class Applier:
         for name, (source, values, spelling) in group.items():
             if other := self.sources[source].other_match(spelling, values):
                 cause = f"the name is ambiguous: it fits with {_show(values)} and {_show(other)}"
-                raise StepError(cause, "Spell out more of the source.")
+                raise refusal(cause, "Spell out more of the source.")
             place = (*map(int, map(values.__getitem__, self.stack)), values.get(concat, ""), source)
             if found.setdefault(place, name) != name:
                 shown = ", ".join(map(str, place[:-2] or values.values()))
-                raise StepError(f"{found[place]} and {name} both have the index {shown}")
+                raise refusal(f"{found[place]} and {name} both have the index {shown}")
         spans = [
             range(self.indices(placeholder).start, 1 + max(indices))
             for placeholder, indices in zip(self.stack, zip(*found))
         ]
         part_names = self._concat.names if self._concat else ("",)
         sources = range(len(self.sources))
+        if sources[1:] and not self._computation:  # A file may hold a tied weight only once.
+            found = {
+                (*place[:-1], s): name for place, name in found.items() for s in sources
+            } | found
         # A name's index may be anything, and no more of a span than this is needed to find a gap.
         starts = [span[: len(found) + 6] for span in spans]
         places: Iterator[tuple[Any, ...]] = itertools.product(*starts, part_names, sources)
@@ -161,13 +198,13 @@ class Applier:
         ordered = list(map(found.__getitem__, itertools.product(*spans, part_names, sources)))
         return tuple(map(len, spans)), _in_runs(_in_runs(ordered, len(sources)), len(part_names))
 
-    def _missing(self, names: str, group: Mapping[str, Match]) -> StepError:
+    def _missing(self, names: str, group: Mapping[str, Match]) -> TreeError:
         if not self._computation or self._gathered:
             remedy = (
                 "stack needs every index from 0 up, or from the start of a range; concat needs "
-                "every part, and a list every copy."
+                "every part."
             )
-            return StepError(f"missing {names}", remedy)
+            return refusal(f"missing {names}", remedy)
         if any(match.source for match in group.values()):
             remedy = "Correct the sources, or drop what is left over with a rule before this one."
         else:
@@ -175,29 +212,31 @@ class Applier:
                 "Correct the sources. A first source with no partner at all can go to a later "
                 f'rule: source = "{self.sources[0].text}", target = "{self.targets[0].text}".'
             )
-        return StepError(f"it has no partner for compute: missing {names}", remedy)
+        return refusal(f"it has no partner for compute: missing {names}", remedy)
 
     def _transform(
-        self, layer: _Layer, entries: Entries
+        self, layer: _Layer, entries: Entries, dtype: DType | None
     ) -> Iterator[tuple[tuple[str, ...], Entry]]:
         """Each result, under its unstacked indices and its split name."""
         rule, name = self.rule, layer[0][0]
-        for index, entry in self._combined(layer, entries):
+        for index, entry in self._combined(layer, entries, dtype):
             if rule.rearrange:
                 entry = self._rearrange(entry)
             if rule.take:
                 entry = steps.take(entry, rule.take)
             if rule.pad:
                 entry = steps.pad(entry, rule.pad, rule.fill)
-            if self._dtype is not None:
-                entry = steps.cast(entry, self._dtype, name, self.label)
+            if dtype is not None:
+                entry = steps.cast(entry, dtype, name, self.label)
             if self._split:
                 for part, piece in zip(self._split.names, steps.split(entry, self._split)):
                     yield (*index, part), piece
             else:
                 yield index, entry
 
-    def _combined(self, layer: _Layer, entries: Entries) -> list[tuple[tuple[str, ...], Entry]]:
+    def _combined(
+        self, layer: _Layer, entries: Entries, dtype: DType | None
+    ) -> list[tuple[tuple[str, ...], Entry]]:
         """The one tensor that a layer's names make, at each unstacked index."""
         if len(self.sources) == 1 and not (self._concat or self._computation or self.unstack):
             return [((), entries[layer[0][0]])]
@@ -207,7 +246,7 @@ class Applier:
             inputs = {
                 names[0]: steps.merge_copies({n: entries[n] for n in names}) for names in layer
             }
-        return [(index, self._combine(layer, row)) for index, row in self._rows(inputs)]
+        return [(index, self._combine(layer, row, dtype)) for index, row in self._rows(inputs)]
 
     def _rows(self, inputs: Entries) -> Iterator[tuple[tuple[str, ...], Entries]]:
         """The inputs at each unstacked index."""
@@ -217,20 +256,18 @@ class Applier:
         cuts = [steps.unstack(e, len(self.unstack), self.rule.axis) for e in inputs.values()]
         lengths = cuts[0][0]
         if any(other != lengths for other, _ in cuts):
-            raise StepError(f"{' and '.join(inputs)} unstack unequally")
+            raise refusal(f"{' and '.join(inputs)} unstack unequally")
         spans = [self.indices(each)[:length] for each, length in zip(self.unstack, lengths)]
         for placeholder, span, length in zip(self.unstack, spans, lengths):
             if len(span) < length:
                 cause = (
                     f"unstack makes {length} indices, and range has {len(span)} for {placeholder}"
                 )
-                raise StepError(
-                    cause, "Widen the range, or cut the axis with take in a pass before."
-                )
+                raise refusal(cause, "Widen the range, or cut the axis with take in a pass before.")
         for index, row in zip(itertools.product(*spans), zip(*(rows for _, rows in cuts))):
             yield tuple(map(str, index)), dict(zip(inputs, row))
 
-    def _combine(self, layer: _Layer, row: Entries) -> Entry:
+    def _combine(self, layer: _Layer, row: Entries, dtype: DType | None) -> Entry:
         def joined(source: int) -> Entry:
             pieces = {names[source]: row[names[source]] for names in layer}
             concat = self._concat
@@ -242,16 +279,22 @@ class Applier:
             return joined(0)
         keys = list(self.rule.source)
         sources = {key: joined(source) for source, key in enumerate(keys)}
-        return self._computation.entry(sources, dict(zip(keys, layer[0])))
+        return self._computation.entry(sources, dict(zip(keys, layer[0])), dtype)
 
     @functools.cached_property
     def _rearrange(self) -> Callable[[Entry], Entry]:
         try:
             recipe = recipes.parse(str(self.rule.rearrange))
         except TreeError as error:
-            cause, remedy = str(error).split("\n")
-            raise StepError(f"rearrange: {cause.rstrip('.')}", remedy.strip()) from None
+            _, cause, remedy = error.faults[0]
+            raise refusal(f"rearrange: {cause.rstrip('.')}", remedy) from None
         return steps.rearranging(recipe, known_axes(self.rule, recipe))
+
+
+def _computed(names: Iterable[str], entries: Entries) -> set[DType]:
+    """The dtypes of those floats that an earlier pass or step has computed."""
+    found = (entries[name].data for name in names)
+    return {data.dtype for data in found if type(data) is Computed and is_inexact(data.dtype)}
 
 
 def _in_runs(items: Sequence[T], length: int) -> list[tuple[T, ...]]:

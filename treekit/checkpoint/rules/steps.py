@@ -9,26 +9,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from treekit._core import recipes
 from treekit._core.casts import cast_number
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
-from treekit._core.errors import tree_error
+from treekit._core.errors import TreeError, tree_error
 from treekit.checkpoint.model import casts, lazy
 from treekit.checkpoint.model.entry import Entry, name_path, same_value
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape
 from treekit.checkpoint.rules.rule import Parts, selection
-from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES, first_line
+from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES
 
 _MAX_BYTES = 10**12
 _UNTIED = "They are no longer tied. Give each a rule of its own."
-_CHECK_THE_RULE = "Change the rule, or put a more specific one before it."
+CHANGE_THE_RULE = "Change the rule, or put a more specific one before it."
 
 
-class StepError(Exception):
-    def __init__(self, cause: str, remedy: str = _CHECK_THE_RULE) -> None:
-        self.cause, self.remedy = cause, remedy
+def refusal(cause: str, remedy: str = CHANGE_THE_RULE) -> TreeError:
+    """`apply_rules` adds which tensor and which rule it is about."""
+    return tree_error(None, cause, remedy)
 
 
 def _data(entry: Entry, step: str) -> Lazy:
     if entry.form in ("constant", "unreadable"):
-        raise StepError(f"{step} needs an array, and this is {entry}")
+        raise refusal(f"{step} needs an array, and this is {entry}")
     return entry.data
 
 
@@ -38,15 +38,15 @@ def _with_data(entry: Entry, data: Lazy) -> Entry:
 
 def _leading(entry: Entry, step: str) -> int:
     if not entry.shape:
-        raise StepError(f"{step} needs a leading axis, and this is {entry}")
+        raise refusal(f"{step} needs a leading axis, and this is {entry}")
     return entry.shape[0]
 
 
 def check_size(shape: Shape, dtype: DType, step: str) -> None:
     if len(shape) > MAX_AXES:
-        raise StepError(f"{step} would make {len(shape)} axes, past the limit of {MAX_AXES}")
+        raise refusal(f"{step} would make {len(shape)} axes, past the limit of {MAX_AXES}")
     if math.prod(filter(None, shape)) * dtype.itemsize > _MAX_BYTES:
-        raise StepError(f"{step} would make {dtype}{list(shape)}, past the limit of 1 TB")
+        raise refusal(f"{step} would make {dtype}{list(shape)}, past the limit of 1 TB")
 
 
 def _positions(axis: int | Sequence[int] | None, count: int, ndim: int, what: str) -> list[int]:
@@ -58,7 +58,7 @@ def _positions(axis: int | Sequence[int] | None, count: int, ndim: int, what: st
         found = [position + ndim if position < 0 else position for position in axis]
     if len(set(found)) < count or not all(0 <= position < ndim for position in found):
         need = "a leading axis" if count == 1 else f"{count} leading axes"
-        raise StepError(what.format(need if axis is None else f"room for axis = {axis}"))
+        raise refusal(what.format(need if axis is None else f"room for axis = {axis}"))
     return found
 
 
@@ -70,7 +70,7 @@ def unstack(
     lengths = tuple(entry.shape[place] for place in places)
     total = math.prod(lengths)
     if not 0 < total <= MAX_ENTRIES:
-        raise StepError(f"unstack makes 1 to {MAX_ENTRIES:,} names, and this is {entry}")
+        raise refusal(f"unstack makes 1 to {MAX_ENTRIES:,} names, and this is {entry}")
     others = [place for place in range(len(entry.data.shape)) if place not in places]
     data = lazy.transposed(entry.data, places + others)
     data = lazy.reshaped(data, (total, *data.shape[count:]))
@@ -98,7 +98,7 @@ def split(entry: Entry, parts: Parts) -> list[Entry]:
         if length and not parts.sizes and length % needed == 0:
             sizes = ", ".join(f'"{name}" = {length // needed}' for name in parts.names)
             remedy = f"For equal parts of that axis: split = {{ {parts.variable} = {{ {sizes} }} }}"
-        raise StepError(f"split needs a leading axis of {needed}, and this is {entry}", remedy)
+        raise refusal(f"split needs a leading axis of {needed}, and this is {entry}", remedy)
     ends = [0, *itertools.accumulate(parts.sizes or ())]
     indices = list(map(slice, ends, ends[1:])) or range(needed)
     return [_with_data(entry, part) for part in lazy.cut(entry.data, indices)]
@@ -109,13 +109,13 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
     parts = [_data(entry, step) for entry in entries.values()]
     for (name, entry), size in zip(entries.items(), sizes or ()):
         if _leading(entry, step) != size:
-            raise StepError(f"{step} expects {size} rows in {name}, which is {entry}")
+            raise refusal(f"{step} expects {size} rows in {name}, which is {entry}")
     skip = 1 if sizes else 0
     first_name, first = next(iter(entries.items()))
     wanted = (first.shape[skip:], first.dtype)
     for name, entry in entries.items():
         if (entry.shape[skip:], entry.dtype) != wanted:
-            raise StepError(f"{step} can't join {first_name}, {first}, and {name}, {entry}")
+            raise refusal(f"{step} can't join {first_name}, {first}, and {name}, {entry}")
     shape = (sum(sizes) if sizes else len(parts), *parts[0].shape[skip:])
     return _with_data(first, lazy.Joined(parts, shape))
 
@@ -126,14 +126,14 @@ def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[En
 
     def rearrange(entry: Entry) -> Entry:
         if entry.form == "key":
-            raise StepError("PRNG keys can't be rearranged")
+            raise refusal("PRNG keys can't be rearranged")
         data = _data(entry, "rearrange")
         if not (moves := moves_by_shape.get((data.shape, data.dtype))):
             try:
                 moves = _rearrangement(recipe, data.shape, axes)
-            except ValueError as error:
-                cause = f"rearrange {recipe.text!r} does not fit {entry}: {first_line(error)}"
-                raise StepError(cause) from None
+            except TreeError as error:
+                cause = error.faults[0].cause.rstrip(".")
+                raise refusal(f"rearrange {recipe.text!r} does not fit {entry}: {cause}") from None
             check_size(max(moves[0], moves[2], key=len), data.dtype, "rearrange")
             moves_by_shape[data.shape, data.dtype] = moves
         factors, order, shape = moves
@@ -149,15 +149,15 @@ def _rearrangement(
     """A recipe as a reshape, a transpose and another reshape."""
     recipe, sizes = recipe.spelled_out(len(shape)), dict(axes)
     if unused := sizes.keys() - recipe.names:
-        raise ValueError(f"axes has {min(unused)}, which the pattern lacks")
+        raise refusal(f"axes has {min(unused)}, which the pattern lacks")
     for (names, _), length in zip(recipe.left, shape):
         unknown = [name for name in names if name not in sizes]
         if len(unknown) > 1:
-            raise ValueError(f"axes must give the length of all but one of {', '.join(unknown)}")
+            raise refusal(f"axes must give the length of all but one of {', '.join(unknown)}")
         known = math.prod(sizes.get(name, 1) for name in names)
         if length % known if unknown else length != known:
             relation = "a multiple of " if unknown else ""
-            raise ValueError(f"({' '.join(names)}) must be {relation}{known}, and is {length}")
+            raise refusal(f"({' '.join(names)}) must be {relation}{known}, and is {length}")
         sizes.update(dict.fromkeys(unknown, length // known))
     return (
         tuple(sizes[name] for name in recipe.names),
@@ -171,7 +171,7 @@ def take(entry: Entry, text: str) -> Entry:
     what = f"take {text!r}"
     given = len(items) - items.count(...)
     if given > len(entry.shape):
-        raise StepError(f"{what} is for {given} axes, and this is {entry}")
+        raise refusal(f"{what} is for {given} axes, and this is {entry}")
     at = items.index(...) if ... in items else len(items)
     items[at:at] = [slice(None)] * (len(entry.shape) - given)
     items += [slice(None)] * (len(data.shape) - len(entry.shape))  # The words of a PRNG key.
@@ -180,10 +180,10 @@ def take(entry: Entry, text: str) -> Entry:
         part = slice(item, item + 1 or None) if isinstance(item, int) else item
         # NumPy would shorten a slice that runs past the end, and so hide the mistake.
         if any(abs(end or 0) > size for end in (part.start, part.stop)):
-            raise StepError(f"{what} runs past the end of {entry}")
+            raise refusal(f"{what} runs past the end of {entry}")
         picks.append(range(size)[part])
         if not picks[-1]:
-            raise StepError(f"{what} leaves nothing of {entry}", "To leave it out: drop = true.")
+            raise refusal(f"{what} leaves nothing of {entry}", "To leave it out: drop = true.")
         shape += [] if isinstance(item, int) else [len(picks[-1])]
     return _with_data(entry, lazy.reshaped(lazy.taken(data, picks), tuple(shape)))
 
@@ -191,24 +191,22 @@ def take(entry: Entry, text: str) -> Entry:
 def pad(entry: Entry, lengths: Sequence[int], fill: float | str | None) -> Entry:
     data, what = _data(entry, "pad"), f"pad {list(lengths)}"
     if dtype_kind(entry.dtype) in ("key", "other"):
-        raise StepError(f"pad needs numbers, and this is {entry}")
+        raise refusal(f"pad needs numbers, and this is {entry}")
     if len(lengths) > len(data.shape):
-        raise StepError(f"{what} is for {len(lengths)} axes, and this is {entry}")
+        raise refusal(f"{what} is for {len(lengths)} axes, and this is {entry}")
     shape = (*(old if new < 0 else new for new, old in zip(lengths, data.shape)),)
     shape += data.shape[len(shape) :]
     if any(new < old for new, old in zip(shape, data.shape)):
         keys = " and ".join(resizing(data.shape, shape)).replace("=", " = ")
-        raise StepError(f"{what} would shrink {entry}", f"Write {keys} instead.")
+        raise refusal(f"{what} would shrink {entry}", f"Write {keys} instead.")
     check_size(shape, data.dtype, what)
     if isinstance(fill, str):
         if not is_inexact(data.dtype) or not data.size:
-            raise StepError(
-                f'fill = "mean" needs some floats, and this is {entry}', "Use a number."
-            )
+            raise refusal(f'fill = "mean" needs some floats, and this is {entry}', "Use a number.")
         return Entry(lazy.padded(data, shape, None))
     value, loss = cast_number(0 if fill is None else fill, data.dtype)
     if loss:
-        raise StepError(f"{data.dtype} can't hold pad's fill, {fill or 0}", "Choose another fill.")
+        raise refusal(f"{data.dtype} can't hold pad's fill, {fill or 0}", "Choose another fill.")
     return Entry(lazy.padded(data, shape, value))
 
 
@@ -225,7 +223,7 @@ def resizing(have: Shape, want: Shape) -> list[str]:
 
 def cast(entry: Entry, dtype: DType, name: str, label: str) -> Entry:
     if not casts.is_castable(entry.dtype, dtype):
-        raise StepError(f"{entry} can't be cast to {dtype}")
+        raise refusal(f"{entry} can't be cast to {dtype}")
     if entry.dtype == dtype and entry.form == "array":
         return entry
     data = casts.Cast(dtype, name, context=f"{label}: dtype: ").of(entry.data)
@@ -239,7 +237,7 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
         return first
     for name, other in others:
         if str(other) != str(first) or other.detail != first.detail:
-            raise StepError(f"{first_name}, {first}, is no copy of {name}, {other}", _UNTIED)
+            raise refusal(f"{first_name}, {first}, is no copy of {name}, {other}", _UNTIED)
 
     checked = _Copies(list(copies), [copy.data for copy in copies.values()])
     return Entry(checked, first.form, first.detail)
