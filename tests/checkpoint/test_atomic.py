@@ -71,7 +71,7 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
     code = """
         import os, shutil, sys, time
         from treekit import checkpoint as ck
-        from treekit.checkpoint.writing.convert import Conversion
+        from treekit.checkpoint.writing.convert import write_converted
         from treekit.checkpoint.writing.write import Target
 
         def pause(*arguments, **options):
@@ -81,8 +81,8 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
         if sys.argv[3] == "cleaning":
             shutil.rmtree = pause
         target = Target.of(sys.argv[2], None, True)
-        conversion = Conversion(lambda: ck.open(sys.argv[1]), target, ck.Rules(), None, ())
-        conversion.run(advance=pause if sys.argv[3] == "writing" else None)
+        advance = pause if sys.argv[3] == "writing" else None
+        write_converted(ck.open(sys.argv[1]), target, advance=advance)
     """
     command = [sys.executable, "-c", textwrap.dedent(code), tmp_path / "source.npz", target, moment]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=python_environment()) as writer:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import pathlib
-import warnings
+import types
 
 import equinox as eqx
 import flax.linen as nn
@@ -22,7 +22,6 @@ from flax.training import train_state
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-import treekit as tk
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from tests.support import require
 from treekit import checkpoint as ck
@@ -181,19 +180,20 @@ def test_what_treekit_saved_needs_no_like(tmp_path, kind):
 
 
 @pytest.mark.parametrize(("source", "target"), [("orbax", "msgpack"), ("msgpack", "orbax")])
-def test_without_like_an_unsure_container_is_told_of(tmp_path, source, target):
-    (name, write, read_source), (file, _, _) = LIBRARIES[source], LIBRARIES[target]
+def test_without_like_flax_and_orbax_get_the_containers_that_the_other_stored(
+    tmp_path, source, target
+):
+    (name, write, read_source), (file, _, read) = LIBRARIES[source], LIBRARIES[target]
     write(tmp_path / name, trained("linen"))
     ck.convert(tmp_path / name, tmp_path / "between.safetensors")
     for path in (name, "between.safetensors"):
-        with pytest.warns(tk.LossWarning, match=r"(?s)opt_state.*like="):
-            ck.convert(tmp_path / path, tmp_path / file, overwrite=True)
+        ck.convert(tmp_path / path, tmp_path / file, overwrite=True)
+        assert_identical(ck.load(tmp_path / file), ck.load(tmp_path / name))
     ck.convert(tmp_path / file, tmp_path / "back" / name)
     assert_restored(read_source(tmp_path / "back" / name, fresh("linen")), trained("linen"))
     ck.convert(tmp_path / name, tmp_path / "params" / file, at="params")
-    with warnings.catch_warnings(action="error"), pytest.raises(tk.LossWarning):
-        ck.convert(tmp_path / name, tmp_path / "strict" / file)
-    assert not (tmp_path / "strict" / file).exists()
+    restored = read(tmp_path / "params" / file, fresh("linen").params)
+    assert_restored(restored, trained("linen").params)
 
 
 @pytest.mark.parametrize("source", ["msgpack", "orbax"])
@@ -253,8 +253,12 @@ def test_equinox_skips_a_plain_dataclass(tmp_path):
     ):
         assert (got.first, got.config.rate, got.last) == (1, 0.25, 2)
     assert ck.load(tmp_path / "ours.eqx", like).config.rate == 0.5
-    with pytest.warns(tk.LossWarning, match="config.table: Equinox can't see this array"):
-        ck.load(tmp_path / "theirs.eqx", dataclasses.replace(like, config=Config(0.25, ramp(2))))
+    like = dataclasses.replace(like, config=Config(0.25, ramp(2)))
+    message = refusal(ck.load, tmp_path / "theirs.eqx", like)
+    assert "config.table: Equinox can't see this array" in message
+    assert ck.load(tmp_path / "theirs.eqx", like, keep="config.table").last == 2
+    like = dataclasses.replace(like, config=types.SimpleNamespace(inner=[ramp(2)]))
+    assert "config" in refusal(ck.load, tmp_path / "theirs.eqx", like)
 
 
 @pytest.mark.parametrize("format", TARGETS)
@@ -267,10 +271,9 @@ def test_a_lone_surrogate_is_kept_in_a_value_and_refused_in_a_name(tmp_path, for
     assert ck.load(path)["a"]["text"] == "\ud800"
 
 
-def test_a_stored_file_still_knows_what_flax_could_not_tell(tmp_path):
+def test_a_stored_file_still_knows_which_keys_flax_kept_whole(tmp_path):
     path = pathlib.Path(__file__).parent / "fixtures" / "v1-from-flax.safetensors"
-    with pytest.warns(tk.LossWarning, match="a.b: Flax stores a list"):
-        ck.convert(path, tmp_path / "m")
+    ck.convert(path, tmp_path / "m")
     assert_identical(ocp.PyTreeCheckpointer().restore(tmp_path / "m"), {"a.b": {"0": ramp(2)}})
 
 

@@ -83,14 +83,13 @@ class Metres(np.ndarray):
     pass
 
 
-def test_an_array_subclass_is_told():
+def test_an_array_subclass_is_refused():
     length = ramp(2).view(Metres)
-    with pytest.warns(tk.LossWarning, match="x: this Metres"):
-        ck.save("m.npz", {"x": length})
+    assert "x: this Metres" in refusal(ck.save, "m.npz", {"x": length})
     length.unit = "m"
     assert "x: this Metres has more than values (unit)" in refusal(ck.save, "n.npz", {"x": length})
-    with pytest.warns(tk.LossWarning, match="x: `like` has a Metres"):
-        assert_identical(ck.load("m.npz", {"x": length}), {"x": ramp(2)})
+    assert "x: `like` has a Metres" in refusal(ck.load, {"x": ramp(2)}, {"x": length})
+    assert ck.load({"x": ramp(2)}, {"x": length}, keep="x")["x"] is length
 
 
 def test_every_float_is_cast():
@@ -154,8 +153,11 @@ def test_a_tuple_in_keep_or_skip_is_a_path_or_patterns_as_in_select():
     assert ck.load(source, like, keep=("head", "w")) == {"head": {"w": 0, "b": 1}, "body": 1}
     assert ck.load(source, like, keep=("head", "body")) == like
     assert ck.load(source, skip=("head", "w")) == {"head": {"b": 1}, "body": 1}
-    with pytest.warns(tk.LossWarning, match="taken as patterns"):
-        assert ck.load({**source, "w": 1}, {**like, "w": 0}, keep=("head", "w"))["w"] == 0
+    source, like = {**source, "w": 1}, {**like, "w": 0}
+    assert "fits both" in refusal(ck.load, source, like, keep=("head", "w"))
+    assert "fits both" in refusal(ck.load, source, skip=("head", "w"))
+    assert "fits both" in refusal(ck.save, "m.npz", source, skip=("head", "w"))
+    assert ck.load(source, like, keep=["head", "w"]) == {**like, "body": 1}
 
 
 def test_a_class_in_keep_picks_its_instances():
@@ -165,10 +167,11 @@ def test_a_class_in_keep_picks_its_instances():
     assert [float(x[0]) for x in jax.tree.leaves(got)] == [5, 0, 6, 1]  # bias, mean, scale, var
 
 
-def normalised(*fields, inside=None):
+def normalised(*fields, inside=None, affine=True):
     """A model with a BatchNorm in each field, and a state whose statistics say whose they are."""
     cls = type("Net", (eqx.Module,), {"__annotations__": dict.fromkeys(fields, eqx.nn.BatchNorm)})
     options = {} if eqx.__version__.startswith("0.11.") else {"mode": "ema"}
+    options["channelwise_affine"] = affine
 
     def make():
         net = cls(*(eqx.nn.BatchNorm(2, "batch", **options) for _ in fields))
@@ -183,8 +186,8 @@ def statistics(net, state, field):
     return state.get(getattr(layer, "ema_state_index", None) or layer.state_index)
 
 
-def trained(*fields, inside=None):
-    model, state = normalised(*fields, inside=inside)
+def trained(*fields, **options):
+    model, state = normalised(*fields, **options)
     leaves, treedef = jax.tree.flatten(state)
     return model, treedef.unflatten([x if x.dtype == bool else x + n for n, x in enumerate(leaves)])
 
@@ -208,10 +211,48 @@ def test_equinox_statistics_follow_through_a_conversion_and_a_renamed_parent():
         )
 
 
-def test_equinox_layers_that_cannot_be_followed_are_told():
-    rules = [Rule("0.a.{**p}", "0.x.{**p}"), Rule("0.b.{**p}", "0.y.{**p}")]
-    with pytest.warns(tk.LossWarning, match="statistics go by order"):
-        ck.load(trained("a", "b"), normalised("y", "x"), rules)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("renames", [{"a": "stem", "b": "head"}, {"a": "b", "b": "a"}, {"a": "x"}])
+def test_equinox_statistics_follow_renamed_layers(renames, order):
+    old = trained("a", "b")
+    ck.save("m.safetensors", old)
+    names = {"a": "a", "b": "b"} | renames
+    like = normalised(*list(names.values())[::order])
+    rules = [Rule(f"0.{was}.{{**p}}", f"0.{now}.{{**p}}") for was, now in renames.items()]
+    new = ck.load("m.safetensors", like, rules)
+    for was, now in names.items():
+        assert_identical(statistics(*new, now), statistics(*old, was))
+
+
+def test_equinox_statistics_follow_rules_that_name_each_weight_in_two_passes():
+    old = trained("a", "b")
+    first = [Rule(f"0.{x}.{p}", f"{x}_{p}") for x in "ab" for p in ("weight", "bias")]
+    rules = ck.Rules(first).then([Rule("a_{p}", "0.y.{p}"), Rule("b_{p}", "0.x.{p}")])
+    new = ck.load(old, normalised("x", "y"), rules)
+    for was, now in ["ay", "bx"]:
+        assert_identical(statistics(*new, now), statistics(*old, was))
+
+
+def test_equinox_statistics_follow_a_layer_without_weights():
+    old = trained("a1", "a2", affine=False)
+    like = normalised("b2", "b1", affine=False)
+    rule = Rule("0.a{i}.{**p}", "0.b{i}.{**p}")
+    new = ck.load(
+        {"0": {**vars(old[0]), "a3": {"w": 1}}, "1": old[1]},
+        {"0": {**vars(like[0]), "b3": {"w": 0}}, "1": like[1]},
+        rule,
+    )
+    for i in "12":
+        assert_identical(statistics(like[0], new["1"], f"b{i}"), statistics(*old, f"a{i}"))
+
+
+def test_a_replaced_layer_does_not_inherit_statistics():
+    old, like = trained("a", "b"), normalised("a", "x")
+    message = refusal(ck.load, old, like, keep="0.x", skip="0.b")
+    assert "has statistics of" in message
+    model, state = ck.load(old, like, keep=["0.x", "1.2", "1.3"], skip="0.b")
+    assert_identical(statistics(model, state, "a"), statistics(*old, "a"))
+    assert_identical(statistics(model, state, "x"), statistics(*like, "x"))
 
 
 @pytest.mark.standard_promotion

@@ -181,7 +181,7 @@ def test_every_fault_is_reported_before_any_data_is_read(tmp_path, monkeypatch):
         Rule("rows", "r.{s}", split=QKV),
     ]
     opened = ck.open(tmp_path / "m.npz")
-    monkeypatch.setattr("treekit.checkpoint.reading.locate.open", lambda path, **options: opened)
+    monkeypatch.setattr("treekit.checkpoint._api.open_source", lambda *arguments: opened)
     monkeypatch.delattr(Source, "open")
     message = refusal(ck.convert, tmp_path / "m.npz", tmp_path / "out.npz", rules)
     for expected in [

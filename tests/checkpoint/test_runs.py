@@ -29,7 +29,7 @@ def test_a_model_file_beside_steps_is_refused(tmp_path, name):
     assert ck.load(tmp_path) == {"step": -1}
     ck.save(tmp_path / "1", {"step": 1})
     message = refusal(ck.load, tmp_path)
-    assert f"{tmp_path / name}, or the latest step, {tmp_path / '1'}." in message
+    assert f"Name one: 1, {name}." in message
 
 
 def test_an_empty_step_is_passed_over_but_not_a_damaged_one(tmp_path):

@@ -17,7 +17,8 @@ from treekit._core.errors import tree_error
 from treekit._debug.wording import show_bytes, show_count
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry
-from treekit.checkpoint.model.subtrees import beside, subtree
+from treekit.checkpoint.model.subtrees import beside
+from treekit.checkpoint.reading.locate import open_source
 from treekit.checkpoint.rules.rules import Rules, as_rules
 
 PATH_HELP = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
@@ -87,7 +88,9 @@ class SourceFlags:
         model = model.dequantize() if self.dequantize else model
         for adapter in self.adapter:
             model = model.merge_adapter(adapter)
-        return beside(subtree(model, self.at), {n: checkpoint.open(p) for n, p in others.items()})
+        return beside(
+            open_source(model, self.at), {n: checkpoint.open(p) for n, p in others.items()}
+        )
 
     def read_rules(self) -> Rules:
         for flag, needed, is_alone in [

@@ -23,13 +23,13 @@ from treekit._core.names import fold_names, natural_key
 from treekit._core.paths import printable
 from treekit._core.progress import progress
 from treekit.checkpoint.formats import WRITABLE
+from treekit.checkpoint.formats.orbax.items import merged_items
 from treekit.checkpoint.model.entry import Entry
-from treekit.checkpoint.model.steps import merged_items
-from treekit.checkpoint.rules.apply import Move
+from treekit.checkpoint.rules.apply import Applied, Move
 from treekit.checkpoint.rules.rule import Pass, Rule
-from treekit.checkpoint.rules.rules import value_toml
-from treekit.checkpoint.writing.convert import Conversion
-from treekit.checkpoint.writing.write import Target
+from treekit.checkpoint.rules.rules import passes_of, value_toml
+from treekit.checkpoint.writing.convert import converted, write_converted
+from treekit.checkpoint.writing.write import Target, prepare
 
 SUMMARY = "write a checkpoint in another format, or under other names"
 
@@ -66,24 +66,19 @@ def convert(
 ) -> int:
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
     flags = SourceFlags(**source_flags)
-    conversion = Conversion(
-        lambda: flags.open(source),
-        Target.of(
-            target, format, overwrite, None, max_shard_size, unique_pairs(metadata, "--metadata")
-        ),
-        flags.read_rules(),
-        dtype,
-        skip,
-    )
-    before, after = conversion.source, conversion.result
+    notes = unique_pairs(metadata, "--metadata")
+    destination = Target.of(target, format, overwrite, None, max_shard_size, notes)
+    rules, before = flags.read_rules(), flags.open(source)
+    applied = converted(before, destination.format, rules, dtype, skip)
+    after = applied.result
     if dry_run:
-        conversion.check()
+        prepare(after, destination)
     else:
         with progress("Converting", total_bytes(after) * (1 + verify), delay=0) as advance:
-            conversion.run(verify, advance)
-    if note := merged_items(before, conversion.format):
+            write_converted(after, destination, verify, advance)
+    if note := merged_items(before, destination.format):
         print(printable(note), file=sys.stderr)
-    passes = _passes(conversion)
+    passes = _passes(before, applied)
     if as_json:
         steps = [
             {
@@ -98,8 +93,8 @@ def convert(
         print_json(
             {
                 "source": before.origin,
-                "target": str(conversion.target),
-                "format": conversion.format,
+                "target": str(destination.path),
+                "format": destination.format,
                 "written": not dry_run,
                 "verified": verify and not dry_run,
                 "count": len(after),
@@ -111,22 +106,22 @@ def convert(
     for number, moves in enumerate(passes if dry_run else (), 1):
         if len(passes) > 1:
             print(f"Pass {number}:")
-        for text in _described(moves, conversion.passes[number - 1 : number]):
+        for text in _described(moves, passes_of(rules)[number - 1 : number]):
             print(text)
     dropped = sum(len(move.sources) for moves in passes for move in moves if not move.targets)
     line = (
         f"{'Would write' if dry_run else 'Wrote and verified' if verify else 'Wrote'} "
-        f"{conversion.target} ({conversion.format}): {summary(after)}, from {before.origin}."
+        f"{destination.path} ({destination.format}): {summary(after)}, from {before.origin}."
     )
     print(printable(line + (f" {dropped} dropped." if dropped else "")))
     return 0
 
 
-def _passes(conversion: Conversion) -> list[list[Move]]:
+def _passes(source: Mapping[str, Entry], applied: Applied) -> list[list[Move]]:
     """Each pass's moves. The last has the tensors as they are written, after --dtype."""
-    unchanged = [Move({name: e}, {name: e}, None) for name, e in conversion.source.items()]
-    *earlier, last = conversion.moves or [unchanged]
-    written = conversion.result.entries
+    unchanged = [Move({name: e}, {name: e}, None) for name, e in source.items()]
+    *earlier, last = applied.moves or [unchanged]
+    written = applied.result.entries
     return [*earlier, [m._replace(targets={n: written[n] for n in m.targets}) for m in last]]
 
 

@@ -56,9 +56,9 @@ def diff(
     ignored = [*kinds_to_ignore(kind for text in ignore for kind in text.split(",")), "weak_type"]
     flags = common.SourceFlags(**source_flags)
     passes = flags.read_rules()
-    ours, _, faults, _ = apply_rules(flags.open(left), passes)
+    ours, _, faults, *_ = apply_rules(flags.open(left), passes)
     raise_faults(faults)
-    theirs = locate.open(right)
+    theirs = locate.open_source(right)
     skipped = _drop(skip, ours, theirs)
     raise_faults(unreadable_faults(ours) + unreadable_faults(theirs))
     count, differences, records = len(ours), [], []

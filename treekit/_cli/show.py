@@ -21,6 +21,7 @@ from treekit._core.paths import printable
 from treekit._core.progress import Advance, progress
 from treekit._debug.describe.description import describe
 from treekit._debug.describe.stats import Stats, measure, merge
+from treekit.checkpoint.formats.eqx import NAMELESS
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def show(path: str, depth: int | None, stats: bool, at: str | None, as_json: bool) -> int:
     """List a checkpoint's tensors. Without --stats, none of them is read."""
-    checkpoint = locate.open(path, at=at)
+    checkpoint = locate.open_source(path, at=at)
     with progress("Reading", total_bytes(checkpoint) if stats else 0, delay=0) as bar:
         advance = bar or (lambda amount: None)
         if as_json:
@@ -52,7 +53,7 @@ def show(path: str, depth: int | None, stats: bool, at: str | None, as_json: boo
     first, *shards = checkpoint.paths
     details = [checkpoint.format]
     details += [f"{len(shards)} shards"] if len(shards) > 1 else []
-    details += ["no names: these are positions"] if checkpoint.nameless else []
+    details += [NAMELESS] if checkpoint.format_state is NAMELESS else []
     print(f"{printable(str(first))} ({', '.join(details)})")
     print(picture)
     for name, entry in checkpoint.items():

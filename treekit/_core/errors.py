@@ -132,6 +132,22 @@ def nearest(name: str, names: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+class Suggester:
+    """`nearest` for many faults, at a cost that doesn't grow with faults times names."""
+
+    def __init__(self) -> None:
+        self._comparisons_left = 20_000
+
+    def closest(self, name: str, names: Iterable[str]) -> list[str]:
+        """One of `names`, or none."""
+        candidates = list(itertools.islice(names, self._comparisons_left))
+        self._comparisons_left -= len(candidates)
+        return difflib.get_close_matches(name, candidates, n=1)
+
+    def __call__(self, name: str, names: Iterable[str]) -> str:
+        return nearest(name, self.closest(name, names))
+
+
 def warn(message: str | Warning) -> None:
     """Warn at the line that called treekit, however deep inside it this is."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -1,8 +1,12 @@
-"""The table of formats. A format is a row here, and a module beside this one.
+"""The table of formats. A format is a row here, and a module beside this one, which has:
 
-A module has `read(path)`, and `prepare(checkpoint)` if treekit writes the format. `prepare` refuses
-what the format can't store, and returns the function that writes a path. That function takes the
-entries in their order, which keeps the outputs of one rule together.
+    recognises(path, head)  whether a file that starts so is of this format. A folder needs none
+    read(path)              a `Checkpoint` of lazy entries
+    prepare(checkpoint)     if treekit writes it: refuses what it can't store, and returns the
+                            function that writes a path. That takes the entries in their order,
+                            which keeps the outputs of one rule together
+
+It may also have `respell`, `align` and `order`, which `Format`'s methods describe.
 
 A path is local or a URL. A module reads it through `Source` and writes it through `create`, and so
 doesn't need to know which.
@@ -12,10 +16,12 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
-from treekit.checkpoint.model.entry import Checkpoint
+from treekit._core.errors import Fault
+from treekit.checkpoint.formats.orbax import layout
+from treekit.checkpoint.model.entry import Checkpoint, Like
 from treekit.checkpoint.storage.url import Location
 
 Writer = Callable[[Location], None]
@@ -26,11 +32,19 @@ class Format:
     name: str
     title: str  # As messages name it.
     suffixes: tuple[str, ...] = ()
-    is_folder: bool = False
-    is_step: bool = False  # A folder of items, which may replace another.
+    marks: tuple[str, ...] = ()  # If it is a folder, the files that say that it is whole.
+    may_replace: Callable[[Location], None] = layout.may_replace  # It refuses a folder, or returns.
     is_writable: bool = True
     can_shard: bool = False
+    nests_names: bool = False  # Its library has no dotted names, so `load` nests them.
     module: str = ""  # If it isn't the format's name.
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.marks)
+
+    def recognises(self, path: Location, head: bytes) -> bool:
+        return not self.is_folder and bool(self._module().recognises(path, head))
 
     def read(self, path: Location) -> Checkpoint:
         checkpoint: Checkpoint = self._module().read(path)
@@ -39,6 +53,24 @@ class Format:
     def prepare(self, checkpoint: Checkpoint) -> Writer:
         write: Writer = self._module().prepare(checkpoint)
         return write
+
+    def respell(self, checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
+        """Where its names can be spelt in several ways, in the way that the user's `names` are."""
+        hook = getattr(self._module(), "respell", None)
+        return hook(checkpoint, names) if hook else checkpoint
+
+    def align(self, checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Checkpoint:
+        """After the rules, under names that `like` can find. It may add to `like.kept`."""
+        hook = getattr(self._module(), "align", None)
+        if hook is None:
+            return self.respell(checkpoint, like.names) if like else checkpoint
+        aligned: Checkpoint = hook(checkpoint, like, faults)
+        return aligned
+
+    def order(self, checkpoint: Checkpoint, tree: object) -> Checkpoint:
+        """In the order in which its library will read `tree`, which is None if it isn't known."""
+        hook = getattr(self._module(), "order", None)
+        return hook(checkpoint, tree) if hook else checkpoint
 
     def _module(self) -> ModuleType:
         # On first use, since importing Orbax takes seconds.
@@ -49,13 +81,24 @@ FORMATS = {
     row.name: row
     for row in (
         Format("safetensors", "safetensors", (".safetensors",), can_shard=True),
-        Format("orbax", "Orbax", is_folder=True, module="orbax.read"),
-        Format("orbax-step", "an Orbax step", is_folder=True, is_step=True, module="orbax.steps"),
-        Format("msgpack", "Flax msgpack", (".msgpack",)),
-        Format("npz", "npz", (".npz",)),
-        Format("eqx", ".eqx", (".eqx",)),
+        Format("orbax", "Orbax", marks=layout.MARKS, nests_names=True, module="orbax.read"),
+        Format(
+            "orbax-step",
+            "an Orbax step",
+            marks=layout.MARKS,
+            may_replace=layout.step_may_replace,
+            module="orbax.steps",
+        ),
+        Format("msgpack", "Flax msgpack", (".msgpack",), nests_names=True),
         Format("torch", "PyTorch", (".pt", ".pth", ".bin"), is_writable=False),
+        Format("npz", "npz", (".npz",)),  # After PyTorch, whose files are zips too.
+        Format("eqx", ".eqx", (".eqx",)),
     )
 }
 SUFFIXES = {suffix: row.name for row in FORMATS.values() for suffix in row.suffixes}
 WRITABLE = tuple(row.name for row in FORMATS.values() if row.is_writable)
+
+
+def named_by(path: Location) -> str | None:
+    """The format that a path's suffix names."""
+    return SUFFIXES.get(path.suffix.lower())

@@ -8,6 +8,7 @@ comes again with its real value: Flax keeps only the later one.
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -15,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from treekit._core.errors import import_extra, tree_error
-from treekit.checkpoint.formats import Writer
+from treekit.checkpoint.formats import Writer, named_by
 from treekit.checkpoint.model import lazy, metadata
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import (
@@ -59,6 +60,16 @@ _TAGS: dict[int, tuple[str, int, int]] = {
     **{0xDC + n: ("list", 2 << n, 0) for n in range(2)},
     **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
 }
+
+
+_NAMED_MAP = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf....)[\xa0-\xbf\xd9\xda]", re.DOTALL)
+_BARE_ARRAY = re.compile(rb"(?:\xc7.|\xc8..|\xc9....|[\xd7\xd8])[\x01\x03]\x93", re.DOTALL)
+
+
+def recognises(path: Location, head: bytes) -> bool:
+    """A map's first bytes say little, so they count only if the name claims nothing else."""
+    is_likely = metadata.MAGIC in head or named_by(path) in (None, "torch", "msgpack")
+    return bool(_BARE_ARRAY.match(head) or (is_likely and _NAMED_MAP.match(head)))
 
 
 def _library() -> ModuleType:
@@ -183,7 +194,7 @@ def read(path: Location) -> Checkpoint:
             entries[name] = unreadable(
                 f"{path} has only a placeholder: the array is in other files."
             )
-    return Checkpoint(entries, _nesting.as_written(nesting, _nesting.MaybeList))
+    return Checkpoint(entries, _nesting.as_written(nesting))
 
 
 def _store(name: str, entry: Entry) -> Lazy:
@@ -220,12 +231,6 @@ class _ByteStream:
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     library = _library()
-    metadata.warn_if_unsure(
-        checkpoint,
-        _nesting.MaybeEmpty,
-        "Orbax stores None and an empty state, such as optax's EmptyState, alike. Flax will see "
-        "None, and can't restore an empty state from that.",
-    )
     stored, record = metadata.encode(checkpoint, _store)
     packer = library.Packer()
 

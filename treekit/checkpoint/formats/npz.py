@@ -36,6 +36,10 @@ _MAX_DEFLATE_RATIO = 1032
 _LEAST_READ = 128  # So that reading an array's header fetches little else.
 
 
+def recognises(path: Location, head: bytes) -> bool:
+    return head.startswith((b"PK\3\4", b"PK\5\6"))
+
+
 def check_directory(source: Source) -> int:
     """How many members a zip has. zipfile would list them all before anyone could refuse."""
     with source.open() as file:

@@ -13,7 +13,6 @@ import numpy as np
 from treekit._core.errors import tree_error
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.model import lazy, metadata
-from treekit.checkpoint.model.collector import collector_paused
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint.model.lazy import Lazy, Shape, Span
 from treekit.checkpoint.storage.limits import (
@@ -21,6 +20,7 @@ from treekit.checkpoint.storage.limits import (
     MAX_HEADER_BYTES,
     check_limit,
     check_shape,
+    file_error,
     parse_json,
     unique,
 )
@@ -49,12 +49,18 @@ _NUMPY_DTYPES = {code: np.dtype(name) for code, name in _DTYPES.items() if name 
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-@collector_paused()
+def recognises(path: Location, head: bytes) -> bool:
+    return head[4:9] == b"\0\0\0\0{"
+
+
 def read(path: Location) -> Checkpoint:
     source = Source(path)
     with source.open() as file:
         source.require(8, "its header's length")
         start = 8 + int.from_bytes(file.read(8), "little")
+        if start >> 32 and file.read(1) not in b"{ ":
+            cause = "this is not a safetensors file, despite its name."
+            raise file_error(path, cause, "Download or copy it again.")
         check_limit(start - 8, MAX_HEADER_BYTES, "its header's size in bytes")
         source.require(start, "its header")
         text = file.read(start - 8)

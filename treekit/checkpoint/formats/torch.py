@@ -18,7 +18,7 @@ import numpy as np
 
 from treekit._core import libraries
 from treekit._core.errors import TreeError, import_extra
-from treekit.checkpoint.formats import npz
+from treekit.checkpoint.formats import named_by, npz
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, named_dtype, python_entry, unreadable
@@ -130,12 +130,22 @@ def _array(data: object, dtype: StandIn, shape: tuple[int, ...], is_fortran: boo
 
 Tensor = Any  # PyTorch may not be installed.
 
+_LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _FIRST_SAFE_VERSION = (2, 10)
 _SEVERAL = (
     "this file holds several saves end to end, as torch.distributed.checkpoint writes them.",
     "Save one object to a file. For a distributed checkpoint, use "
     "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, 'model.pt').",
 )
+
+
+def recognises(path: Location, head: bytes) -> bool:
+    if not npz.recognises(path, head):
+        return _LEGACY_MAGIC in head[:32]
+    first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    return not first.endswith(b".npy") and (
+        first.endswith(b"/data.pkl") or named_by(path) == "torch"
+    )
 
 
 def read(path: Location) -> Checkpoint:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit._core.progress import Advance, progress
+from treekit.checkpoint._api import load
 from treekit.checkpoint.inference import scoring
 from treekit.checkpoint.inference.doubts.ask import ask
 from treekit.checkpoint.inference.draft import Draft
@@ -13,8 +14,7 @@ from treekit.checkpoint.inference.port import Findings, Port
 from treekit.checkpoint.inference.scoring import Score, Trials
 from treekit.checkpoint.inference.values import draft_by_values
 from treekit.checkpoint.model.entry import Checkpoint
-from treekit.checkpoint.reading.load import load
-from treekit.checkpoint.reading.sources import is_path
+from treekit.checkpoint.reading.locate import is_path
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
 from treekit.checkpoint.storage.stores import check_options
 from treekit.checkpoint.storage.url import StorageOptions

@@ -22,7 +22,7 @@ from treekit.checkpoint.inference.layers import Tensor
 from treekit.checkpoint.inference.layouts import TensorSlice
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
-from treekit.checkpoint.reading.sources import is_path, open_source
+from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.rules.apply import apply_rules
 from treekit.checkpoint.rules.rule import Rule
 from treekit.checkpoint.rules.rules import Rules, passes_of
@@ -129,7 +129,7 @@ def with_hints(
         names = list(source.tensors)
         return Hints(rules, names, {n: (n,) for n in names}, {}, {}, [], set()), source, target, {}
     entries = {n: source.entries.get(n) or _stand_in(x) for n, x in source.tensors.items()}
-    result, moves, faults, _ = apply_rules(Checkpoint(entries), rules)
+    result, moves, faults, *_ = apply_rules(Checkpoint(entries), rules)
     raise_faults(faults)
     origins: dict[str, Collection[str]] = {name: (name,) for name in entries}
     made_by: dict[str, list[Rule]] = {name: [] for name in entries}

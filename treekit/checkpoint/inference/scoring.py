@@ -17,13 +17,13 @@ from treekit._core.dtypes import HostArray
 from treekit._core.errors import tree_error
 from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
+from treekit.checkpoint._api import load
 from treekit.checkpoint.inference.draft import Choices, Draft, Question, SlicePair, tensor_names
 from treekit.checkpoint.inference.layers import Segments
 from treekit.checkpoint.inference.layouts import TARGET
 from treekit.checkpoint.inference.models import Hints
 from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.model.entry import Entry
-from treekit.checkpoint.reading.load import load
 
 _PROBES = 4
 Score = Callable[[Any], Any]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from typing import Any, Literal, NoReturn, cast
+from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
+from typing import Any, Literal, NamedTuple, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from treekit._core.dtypes import DType
 from treekit._core.errors import Fault, tree_error
 from treekit._core.leaves import show_array
 from treekit._core.names import short_names
+from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import nesting as _nesting
@@ -43,8 +44,8 @@ class Entry:
     detail: Any = None
     # The array in memory that this is, unchanged, so that loading it need not copy it.
     leaf: object = None
-    # In Equinox's State, the layer that it belongs to.
-    layer: str = ""
+    # Text that is stored with it, and that means something only to whoever put it there.
+    note: str = ""
 
     @property
     def shape(self) -> Shape:
@@ -184,11 +185,8 @@ class Checkpoint(Mapping[str, Entry]):
     format: str = ""
     # What was read: the file or folder first, then any shards.
     paths: tuple[Location, ...] = ()
-    # The names are only positions, as in an .eqx file from elsewhere.
-    nameless: bool = False
-    # The kind of each item of an Orbax step; and its only item, if the names leave that out.
-    step_items: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    lone_item: str = ""
+    # What its format knows of it beyond all this. Only that format's module reads it.
+    format_state: object = None
 
     @property
     def origin(self) -> str:
@@ -222,3 +220,21 @@ class Checkpoint(Mapping[str, Entry]):
 
     def __repr__(self) -> str:
         return f"<{self.format} checkpoint of {len(self)} entries>"
+
+
+def under(prefix: str, checkpoint: Checkpoint) -> dict[str, Entry]:
+    """The entries, as they are named once the checkpoint is put at the key `prefix`."""
+    if checkpoint.nesting is not _nesting.LEAF:
+        return {f"{prefix}.{name}": entry for name, entry in checkpoint.items()}
+    return dict.fromkeys([prefix], *checkpoint.values())
+
+
+class Like(NamedTuple):
+    """The tree that a checkpoint is meant for."""
+
+    tree: object
+    leaves: list[Any]
+    structure: Structure
+    names: Sequence[str]
+    kept: set[int]  # The leaves that stay as they are.
+    can_keep: bool  # Whether the call has a `keep` for a remedy to name.

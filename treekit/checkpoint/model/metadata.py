@@ -5,13 +5,13 @@ Version 1 is a JSON object:
     version   1
     nesting   the containers (`_nesting.to_json`)
     notes     by name, how a stored array differs from the value: its `dtype` and `shape`, a PRNG
-              implementation under `key`, or `number` for a Python number; and in Equinox's State,
-              the `layer` that it belongs to
+              implementation under `key`, or `number` for a Python number; and under `layer`, the
+              entry's own `note`
     inline    by name, the values that are not stored as arrays: a `str`, `bytes` or `int`, the
               last two in hexadecimal, or a note for an array of no elements
     extra     other tools' metadata
     records   in an .eqx file, the name of each record
-    marks     the names in the nesting that are a `WholeKey`, a `MaybeList` or a `MaybeEmpty`
+    marks     under `WholeKey`, the names in the nesting that are one. Other marks mean nothing now
     unnamed   in Orbax, what the entry with the empty name is stored as
 """
 
@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 from treekit._core.dtypes import DType
-from treekit._core.errors import Fault, LossNotice, raise_faults
+from treekit._core.errors import Fault, raise_faults
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import (
@@ -48,11 +48,6 @@ KEY = "treekit"
 MAGIC = b"treekit metadata\n"  # Where the record sits among raw bytes.
 _BYTE, _VOID2 = np.dtype(np.uint8), np.dtype("V2")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MARK_NAMES: dict[type, str] = {
-    _nesting.WholeKey: "WholeKey",
-    _nesting.MaybeList: "MaybeList",
-    _nesting.MaybeEmpty: "MaybeEmpty",
-}
 
 Record = dict[str, Any]  # Parsed JSON, laid out as above.
 
@@ -97,8 +92,8 @@ def encode(
             note.update(dtype=_VOID2.str, shape=list(data.shape))
         if entry.form != "array":
             note[entry.form] = entry.detail or True
-        if entry.layer:
-            note["layer"] = entry.layer
+        if entry.note:
+            note["layer"] = entry.note
         if data is None:
             inline[name] = note
             continue
@@ -113,17 +108,9 @@ def encode(
         "inline": inline,
         "extra": checkpoint.extra,
     }
-    if marks := _nesting.marks(checkpoint.nesting):
-        record["marks"] = {_MARK_NAMES[kind]: names for kind, names in marks.items()}
+    if whole := _nesting.whole_keys(checkpoint.nesting):
+        record["marks"] = {"WholeKey": whole}
     return stored, record
-
-
-def warn_if_unsure(checkpoint: Checkpoint, kind: type, cause: str) -> None:
-    """Say so if the source couldn't tell something that the target's library needs to know."""
-    if names := _nesting.marks(checkpoint.nesting).get(kind):
-        others = f" The same holds in {len(names) - 1} more places." if names[1:] else ""
-        remedy = "Convert with like=, the tree that you will restore."
-        raise_faults([LossNotice(name_path(names[0]), cause + others, remedy)])
 
 
 def dumps(record: Record) -> bytes:
@@ -144,13 +131,8 @@ def loads(text: bytes, path: Location) -> Record:
 def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -> Checkpoint:
     """Undo `encode`. `edited` allows that another tool has since added or removed arrays."""
     notes, inline = record["notes"], record["inline"]
-    if edited:
-        replaced = [name for name in inline if name in entries]
-        replaced += [n for n in notes if n in entries and not _describes(notes[n], entries[n].data)]
-        cause = "another tool stored a tensor here, where treekit had saved something else."
-        remedy = "The tensor is what loads. Save the file again to drop the old value."
-        raise_faults([LossNotice(name_path(name), cause, remedy) for name in replaced])
-        notes = {n: note for n, note in notes.items() if n in entries and n not in replaced}
+    if edited:  # What another tool has stored under a name replaces what the record says of it.
+        notes = {n: x for n, x in notes.items() if n in entries and _describes(x, entries[n].data)}
         inline = {name: note for name, note in inline.items() if name not in entries}
     entries = dict(entries)
     for name, note in notes.items():
@@ -162,10 +144,8 @@ def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -
             entries[name] = python_entry(_constant_from_json(note), "the metadata")
     extra = {str(key): str(value) for key, value in record["extra"].items()}
     nesting = _nesting.from_json(record["nesting"])
-    if marks := {kind: set(names) for kind, names in record.get("marks", {}).items()}:
-        nesting = _nesting.mark(
-            nesting, lambda kind, name: name in marks.get(_MARK_NAMES[kind], ())
-        )
+    if whole := record.get("marks", {}).get("WholeKey"):
+        nesting = _nesting.as_written(nesting, set(whole))
     checkpoint = Checkpoint(entries, nesting, extra)
     if checkpoint.nesting is _nesting.FLAT:
         return checkpoint
@@ -192,9 +172,9 @@ def _annotate(name: str, data: Lazy, note: Record) -> Entry:
         data = lazy.reinterpreted(data, check_shape(note["shape"], dtype, name), dtype)
     layer = str(note.get("layer", ""))
     if "key" in note:
-        return dataclasses.replace(key_entry(data, str(note["key"])), layer=layer)
+        return dataclasses.replace(key_entry(data, str(note["key"])), note=layer)
     is_number = "number" in note and not data.shape and data.dtype in NUMBER_DTYPES.values()
-    return Entry(data, "number" if is_number else "array", layer=layer)
+    return Entry(data, "number" if is_number else "array", note=layer)
 
 
 def _constant_to_json(value: str | bytes | int) -> dict[str, str]:

@@ -1,13 +1,13 @@
 """A checkpoint's containers, apart from its values.
 
 A nesting is made of dicts, lists, tuples and None, with LEAF wherever an entry goes. The entry's
-name is the keys on the way to it. A nesting that Flax or Orbax wrote also has the three subclasses
-below, which say what a conversion must keep and what the file could not tell.
+name is the keys on the way to it.
 """
 
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -36,14 +36,6 @@ class WholeKey(str):
     """A key with a dot in it that must stay one key. Any other is nested for Flax and Orbax."""
 
 
-class MaybeList(dict[object, Nesting]):
-    """Flax stores a list or a tuple as a dict with the keys "0", "1", and so on."""
-
-
-class MaybeEmpty(tuple[()]):
-    """None. Orbax stores a namedtuple with no fields, such as optax's EmptyState, as None too."""
-
-
 _CONTAINERS = (dict, list, tuple)
 
 
@@ -66,6 +58,12 @@ def _are_positions(keys: Collection[object]) -> bool:
     return "0" in keys and set(keys) == set(map(str, range(len(keys))))
 
 
+def node_names(names: Iterable[str]) -> list[str]:
+    """The names of some leaves, and of every node above them."""
+    paths = (itertools.accumulate(name.split("."), "{}.{}".format) for name in names)
+    return list(dict.fromkeys(itertools.chain.from_iterable(paths)))
+
+
 def check_name(name: str) -> None:
     check_limit(len(name), MAX_NAME_LENGTH, "the length of a name")
     check_limit(name.count(".") + 1, MAX_DEPTH, "its nesting")
@@ -81,7 +79,7 @@ def fill(tree: object, leaf: Callable[[str, object], object], unwrap: _Unwrap = 
     def visit(node: object, prefix: str) -> object:
         nonlocal count
         node = unwrap(node) if unwrap else node
-        if node is None or isinstance(node, MaybeEmpty):
+        if node is None:
             return None
         if not isinstance(node, _CONTAINERS):
             return leaf(prefix[:-1], node)
@@ -110,37 +108,20 @@ def separate(tree: object, unwrap: _Unwrap = None) -> tuple[Nesting, dict[str, o
     return fill(tree, take, unwrap), unique(leaves)
 
 
-def mark(node: Nesting, applies: Callable[[type, str], bool], prefix: str = "") -> Nesting:
-    """Use each of the three subclasses wherever it could stand and `applies(subclass, name)`."""
-    if node is None:
-        return MaybeEmpty() if applies(MaybeEmpty, prefix[:-1]) else None
+def as_written(node: Nesting, only: Collection[str] | None = None, prefix: str = "") -> Nesting:
+    """With each dotted key, or `only` those at these names, as a `WholeKey`."""
     if not isinstance(node, _CONTAINERS):
         return node
     marked = {}
     for key, child in children(node):
         name = f"{prefix}{key!s}"
-        is_whole = isinstance(key, str) and "." in key and applies(WholeKey, name)
-        marked[WholeKey(key) if is_whole else key] = mark(child, applies, f"{name}.")
-    if not isinstance(node, dict):
-        return type(node)(marked.values())
-    return (
-        MaybeList(marked) if _are_positions(marked) and applies(MaybeList, prefix[:-1]) else marked
-    )
+        is_whole = isinstance(key, str) and "." in key and (only is None or name in only)
+        marked[WholeKey(key) if is_whole else key] = as_written(child, only, f"{name}.")
+    return marked if isinstance(node, dict) else type(node)(marked.values())
 
 
-def as_written(nesting: Nesting, unsure: type | None = None) -> Nesting:
-    """A nesting whose keys a conversion keeps, from a format that can't tell what `unsure` is."""
-    return mark(nesting, lambda kind, _: kind in (WholeKey, unsure))
-
-
-def marks(nesting: Nesting) -> dict[type, list[str]]:
-    """The names at which each of the three subclasses stands."""
-    found: dict[type, list[str]] = {}
-    for name, key, node in nodes(nesting):
-        for kind in (type(key), type(node)):
-            if kind in (WholeKey, MaybeList, MaybeEmpty):
-                found.setdefault(kind, []).append(name)
-    return found
+def whole_keys(nesting: Nesting) -> list[str]:
+    return [name for name, key, _ in nodes(nesting) if type(key) is WholeKey]
 
 
 def nest(
@@ -191,8 +172,6 @@ def nest(
         if isinstance(model, list | tuple) and _are_positions(built):
             ordered = [built[str(position)] for position in range(len(built))]
             return ordered if isinstance(model, list) else tuple(ordered)
-        if isinstance(model, MaybeList) and _are_positions(built):
-            return MaybeList(built.items())
         keys = {str(key): key for key, _ in children(model)}
         return {
             WholeKey(key) if whole.get(prefix + key) == len(prefix) else keys.get(key, key): child
@@ -215,7 +194,7 @@ def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) 
     """The tree that Flax or Orbax sees: string keys, dotted names nested, and never empty."""
 
     def visit(node: Nesting, prefix: str) -> object:
-        if node is None or isinstance(node, MaybeEmpty):
+        if node is None:
             return None
         if not isinstance(node, _CONTAINERS):
             return values.get(prefix[:-1])
@@ -231,7 +210,7 @@ def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) 
 def to_json(node: Nesting) -> Json:
     if isinstance(node, _Mark):
         return node.value
-    if node is None or isinstance(node, MaybeEmpty):
+    if node is None:
         return None
     if isinstance(node, dict):
         return {"dict": [[_key_to_json(key), to_json(child)] for key, child in node.items()]}

@@ -5,13 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Mapping
 
-from treekit._core.errors import tree_error
+from treekit._core.errors import Suggester, tree_error
 from treekit._core.paths import Path, show_value
 from treekit.checkpoint.model import nesting as _nesting
-from treekit.checkpoint.model import steps
-from treekit.checkpoint.model.entry import Checkpoint
+from treekit.checkpoint.model.entry import Checkpoint, under
 from treekit.checkpoint.model.nesting import FLAT, LEAF
-from treekit.checkpoint.model.suggestions import Suggester, node_names
 
 At = str | tuple[Hashable, ...] | None
 
@@ -27,7 +25,6 @@ def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
     name = at_name(at)
     if not name:
         return checkpoint
-    checkpoint = steps.for_names(checkpoint, [name])
     entries = {
         inner[len(name) + 1 :]: entry
         for inner, entry in checkpoint.entries.items()
@@ -37,7 +34,7 @@ def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
         entries = {"": checkpoint[name]}
     found = [] if checkpoint.nesting is FLAT else _nodes_at(checkpoint.nesting, name)
     if not entries and not found:
-        names = node_names(checkpoint)
+        names = _nesting.node_names(checkpoint)
         hint = Suggester()(name, names)
         roots = [root for root in names if "." not in root]
         listed = ", ".join(roots[:8]) + (", …" if roots[8:] else "")
@@ -51,9 +48,7 @@ def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
         [nesting] = found
     else:
         nesting = FLAT
-    return dataclasses.replace(
-        checkpoint, entries=entries, nesting=nesting, step_items={}, lone_item=""
-    )
+    return dataclasses.replace(checkpoint, entries=entries, nesting=nesting, format_state=None)
 
 
 def _nodes_at(node: object, name: str) -> list[object]:
@@ -79,7 +74,7 @@ def beside(main: Checkpoint, others: Mapping[str, Checkpoint]) -> Checkpoint:
         if taken := next((name for name in entries if f"{name}.".startswith(f"{prefix}.")), None):
             cause = f"{other.origin} can't go under {prefix!r}, since there is a {taken} already."
             raise tree_error(None, cause, "Choose another name for it.")
-        entries.update((f"{prefix}.{name}" if name else prefix, e) for name, e in other.items())
+        entries.update(under(prefix, other))
         paths += other.paths
     nesting = main.nesting
     if others and nesting is not FLAT:

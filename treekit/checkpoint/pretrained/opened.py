@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from typing import Any
 
 from jax.typing import DTypeLike
 
@@ -49,10 +47,5 @@ class OpenedCheckpoint(Checkpoint):
             with reading(path):  # A trainer saves its own state in the same folder.
                 files = [path / name for name in adapters.WEIGHTS_FILES if path.is_dir()]
                 path = next((file for file in files if file.is_file()), path)
-            adapter = locate.open(path)
+            adapter = locate.open_source(path)
         return self.of(adapters.merged(self, adapter))
-
-
-@functools.wraps(locate.open)
-def open(path: StrPath, **options: Any) -> OpenedCheckpoint:
-    return OpenedCheckpoint.of(locate.open(path, **options))

@@ -1,6 +1,6 @@
 """Equinox's `State` keeps each layer's statistics under a position, not under the layer's name.
 
-So a saved entry remembers its layer, and loading follows that if the layers have changed places.
+So a saved entry remembers its layer, and loading follows that to wherever the layer is now.
 """
 
 from __future__ import annotations
@@ -9,18 +9,19 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from treekit._core import libraries
-from treekit._core.errors import Fault, LossNotice
+from treekit._core.errors import Fault
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import walk_values
-from treekit._core.paths import Path
-from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
+from treekit.checkpoint.model import nesting
+from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, name_path
+from treekit.checkpoint.rules.apply import Applied
 
 
-def state_layers(tree: object, structure: Structure) -> dict[str, list[str]]:
+def _state_layers(tree: object, structure: Structure) -> dict[str, list[str]]:
     """For the name of each `State` in `tree`, the name of the layer at each of its positions."""
     classes = {shell.type for _, shell in structure.nodes()} if "equinox" in sys.modules else ()
     if not any(map(libraries.is_equinox, classes)):
@@ -52,55 +53,97 @@ def _relative(layers: Sequence[str]) -> list[str]:
     return [layer[shared.rfind(".") + 1 :] for layer in layers]
 
 
-def _positions(entries: Mapping[str, Entry], state: str) -> dict[str, tuple[int, str]]:
+def _positions(entries: Collection[str], state: str) -> dict[str, tuple[int, str]]:
     """For each name within `state`, its position there, and the rest of the name."""
     pattern = re.compile(re.escape(f"{state}." if state else "") + r"([0-9]{1,9})(\..*|)")
     found = {name: pattern.fullmatch(name) for name in entries}
     return {name: (int(match[1]), match[2]) for name, match in found.items() if match}
 
 
-def note_layers(entries: dict[str, Entry], states: Mapping[str, list[str]]) -> None:
-    for state, layers in states.items():
+def note_layers(entries: dict[str, Entry], tree: object, structure: Structure) -> None:
+    for state, layers in _state_layers(tree, structure).items():
         for name, (position, _) in _positions(entries, state).items():
-            entries[name] = dataclasses.replace(entries[name], layer=layers[position])
+            entries[name] = dataclasses.replace(entries[name], note=layers[position])
 
 
-def follow_layers(
-    checkpoint: Checkpoint, states: Mapping[str, list[str]], faults: list[Fault]
-) -> Checkpoint:
-    """The checkpoint with each layer's statistics at the position that `states` has for it."""
-    entries, renamed = checkpoint.entries, {}
-    for state, layers in states.items():
+def follow_layers(applied: Applied, like: Like, faults: list[Fault]) -> Checkpoint:
+    """The checkpoint with each layer's statistics at the position that `like` has for it."""
+    entries, renamed = applied.result.entries, {}
+    for state, layers in _state_layers(like.tree, like.structure).items():
         positions = _positions(entries, state)
-        saved = {position: entries[name].layer for name, (position, _) in positions.items()}
-        if saved and all(saved.values()):
-            moves = _moves(dict(sorted(saved.items())), layers, name_path(state), faults)
-            for name, (position, rest) in positions.items():
-                renamed[name] = f"{state}.{moves[position]}{rest}".removeprefix("." * (not state))
+        saved = dict(sorted((place, entries[name].note) for name, (place, _) in positions.items()))
+        if not saved or not all(saved.values()):
+            continue
+        moves = _by_name(saved, layers, _by_rules(saved, layers, applied, like))
+        wanted = _positions([n for i, n in enumerate(like.names) if i not in like.kept], state)
+        free = sorted(set(range(len(layers))) - {*moves.values()})
+        lost = [position for position in saved if position not in moves]
+        if lost and (unfilled := sorted({place for place, _ in wanted.values()} & {*free})):
+            cause = (
+                f"this State has statistics of {saved[lost[0]]}, and `like` wants those of "
+                f"{layers[unfilled[0]]}."
+            )
+            remedy = (
+                "Load the State in one call with its model, so that it follows the rules that "
+                "rename the layers; or take a new layer's statistics from `like` with keep=."
+            )
+            faults.append(Fault(name_path(state), cause, remedy))
+        moves.update(zip(lost, [*free, *range(len(layers), len(layers) + len(lost))]))
+        for name, (position, rest) in positions.items():
+            renamed[name] = f"{state}.{moves[position]}{rest}".removeprefix("." * (not state))
     if all(old == new for old, new in renamed.items()):
-        return checkpoint
+        return applied.result
     moved = {renamed.get(name, name): entry for name, entry in entries.items()}
-    return dataclasses.replace(checkpoint, entries=moved)
+    return dataclasses.replace(applied.result, entries=moved)
 
 
-def _moves(
-    saved: Mapping[int, str], layers: list[str], path: Path, faults: list[Fault]
+def _by_rules(
+    saved: Mapping[int, str], layers: list[str], applied: Applied, like: Like
 ) -> dict[int, int]:
-    """Each saved position's new one."""
-    old, new = list(saved.values()), layers
-    if not set(old) & set(new):
-        old, new = _relative(old), _relative(new)
-    places = {layer: position for position, layer in enumerate(new)}
-    moves = {position: places.pop(layer) for position, layer in zip(saved, old) if layer in places}
-    # The rest were renamed, added or removed, and can only keep their order.
-    unknown = [position for position in saved if position not in moves]
-    moves.update(zip(unknown, [*places.values(), *range(len(new), len(new) + len(unknown))]))
-    pairs = [(saved[p], layers[moves[p]]) for p in unknown if moves[p] < len(layers)]
-    is_sure = len(unknown) == len(places) == 1 or all(
-        was.split(".")[-2:] == now.split(".")[-2:] for was, now in pairs
-    )
-    if not is_sure:
-        shown = "; ".join(f"{was} to {now}" for was, now in pairs[:4]) + "; …" * (len(pairs) > 4)
-        cause = f"this State's layers have other names now, so statistics go by order: {shown}."
-        faults.append(LossNotice(path, cause, "Check that the layers have kept their order."))
+    """The new positions of the layers whose new names the rules show."""
+    if not applied.passes:
+        return {}
+    before = [name for name, _, _ in nesting.nodes(applied.passes[0].source.nesting)]
+    now = _full_names(layers, {str(path) for path, _ in like.structure.nodes()})
+    places = {name: position for position, names in enumerate(now) for name in names}
+    moves = {}
+    for position, names in zip(saved, _full_names(list(saved.values()), set(before))):
+        found = {places[new] for name in names for new in _renamed(name, applied) if new in places}
+        if len(found) == 1 and found.isdisjoint(moves.values()):
+            [moves[position]] = found
     return moves
+
+
+def _full_names(layers: list[str], nodes: Collection[str]) -> list[list[str]]:
+    """Each layer's name in a tree that has these nodes, for every copy of the model in it."""
+    ends = _relative(layers)
+    starts = [name.removesuffix(ends[0]) for name in nodes if f".{name}".endswith(f".{ends[0]}")]
+    starts = [start for start in starts if all(start + end in nodes for end in ends)]
+    return [[start + end for start in starts] for end in ends]
+
+
+def _renamed(index: str, applied: Applied) -> set[str]:
+    """A `StateIndex` has no leaf, so it goes with its layer's weights, if that has any."""
+    layer, _, field = index.rpartition(".")
+    names = {name for name in applied.passes[0].source if name.rpartition(".")[0] == layer}
+    for moves in applied.moves:
+        names = {
+            new for move in moves if not names.isdisjoint(move.sources) for new in move.targets
+        }
+    if names:
+        return {f"{name.rpartition('.')[0]}.{field}".removeprefix(".") for name in names}
+    new: str | None = index
+    for each in applied.passes:
+        new = new and each.rename(new)
+    return {new} if new else set()
+
+
+def _by_name(saved: Mapping[int, str], layers: list[str], moves: dict[int, int]) -> dict[int, int]:
+    """`moves`, and the new positions of the other layers that have kept their names."""
+    old, new = list(saved.values()), layers
+    if not moves and not set(old) & set(new):
+        old, new = _relative(old), _relative(new)
+    places = {layer: place for place, layer in enumerate(new) if place not in moves.values()}
+    return {
+        position: places[layer] for position, layer in zip(saved, old) if layer in places
+    } | moves

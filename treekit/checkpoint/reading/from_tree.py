@@ -17,8 +17,8 @@ from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path
-from treekit.checkpoint.model import lazy
-from treekit.checkpoint.model import nesting as _nesting
+from treekit._core.selection import Selector, choices_in, pick, pick_names
+from treekit.checkpoint.model import lazy, nesting
 from treekit.checkpoint.model.entry import (
     IN_MEMORY,
     NUMBER_DTYPES,
@@ -26,63 +26,87 @@ from treekit.checkpoint.model.entry import (
     Entry,
     key_data_type,
     python_entry,
+    under,
 )
 from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
-from treekit.checkpoint.reading.equinox_state import note_layers, state_layers
+from treekit.checkpoint.reading.equinox_state import note_layers
+from treekit.checkpoint.reading.transform import idle_faults, is_nothing, transform
+from treekit.checkpoint.storage.limits import PastLimit
 
+_ABSENT = object()  # A skipped leaf. A sequence has None there, to keep the others' positions.
 _KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
 
 
-def from_tree(tree: object, registry: str) -> Checkpoint:
-    """An opened checkpoint inside `tree` stays unread. It warns of whatever is left out."""
-    leaves, structure = flatten(tree, Registry(registry, (Checkpoint, Entry)), "export")
-    inside = [leaf for leaf in leaves if isinstance(leaf, Checkpoint)]
+def from_tree(tree: object, registry: str, skip: Selector = ()) -> Checkpoint:
+    """An opened checkpoint inside `tree` stays unread. What `skip` picks is not even looked at."""
+    try:
+        return _from_tree(tree, Registry(registry, (Checkpoint, Entry)), skip)
+    except PastLimit as error:
+        raise tree_error(None, f"the tree is too large: {error}.", "Take it in parts.") from None
+
+
+def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
+    leaves, structure = flatten(tree, registry, "export")
+    picked = None if is_nothing(skip) else pick(tree, skip, registry)
+    skipped = set(picked.indices if picked else ())
+    inside = [x for i, x in enumerate(leaves) if isinstance(x, Checkpoint) and i not in skipped]
     types = classify(None if isinstance(leaf, Checkpoint | Entry) else leaf for leaf in leaves)
     entries: dict[str, Entry] = {}
     faults: list[Fault] = []
     ends: list[Nesting] = []
     for name, path, leaf, found in zip(structure.names(), structure.paths, leaves, types):
-        _nesting.check_name(name)
-        if isinstance(leaf, Checkpoint):
-            start = f"{name}." if path else ""
-            entries.update(
-                {name if leaf.nesting is LEAF else start + n: e for n, e in leaf.items()}
-            )
+        nesting.check_name(name)
+        if len(ends) in skipped:
+            ends.append(_ABSENT)
+        elif isinstance(leaf, Checkpoint):
+            entries.update(under(name, leaf) if path else leaf.entries)
             ends.append(dict.fromkeys(leaf, LEAF) if leaf.nesting is FLAT else leaf.nesting)
-            continue
-        own = [] if isinstance(leaf, Entry) else _faults(leaf, found, path)
-        faults += own
-        is_stored = found.kind not in ("function", "closure") and not errors_among(own)
-        if is_stored:
-            entries[name] = _leaf_entry(leaf, found, path)
-        ends.append(LEAF if is_stored else None)
-    raise_faults(faults)
-    nesting = nesting_of(structure, ends)
+        else:
+            own = [] if isinstance(leaf, Entry) else _faults(leaf, found, path)
+            faults += own
+            is_stored = found.kind not in ("function", "closure") and not errors_among(own)
+            if is_stored:
+                entries[name] = _leaf_entry(leaf, found, path)
+            ends.append(LEAF if is_stored else None)
+    containers = nesting_of(structure, ends)
     try:
-        _nesting.separate(nesting)
+        nesting.separate(containers)
     except ValueError as error:
         cause = f"with the checkpoints inside this tree, {error}."
         raise tree_error(None, cause, "Put each under a key of its own.") from None
-    note_layers(entries, state_layers(tree, structure))
+    note_layers(entries, tree, structure)
     extra = {key: text for part in reversed(inside) for key, text in part.extra.items()}
     paths = tuple(path for part in inside for path in part.paths)
-    return Checkpoint(entries, nesting, extra, IN_MEMORY, paths)
+    whole = Checkpoint(entries, containers, extra, IN_MEMORY, paths)
+    if picked and inside:  # A pattern may pick names within them.
+        patterns = choices_in(skip, lambda choices: pick(tree, choices, registry), False)
+        patterns = [choice for choice in patterns if isinstance(choice, str | Path)]
+        idle = pick_names(entries, patterns).idle
+        if found_inside := [choice for choice in patterns if choice not in idle]:
+            whole = transform(whole, None, found_inside, None, faults).result
+        picked = picked._replace(idle=[c for c in picked.idle if c not in found_inside])
+    raise_faults((idle_faults(picked, "skip", structure.names()) if picked else []) + faults)
+    return whole
 
 
 def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
     """The tree's containers as builtins, with one of `ends` in place of each leaf."""
-    return structure.fold(ends, _container)
+    root = structure.fold(ends, _container)
+    return None if root is _ABSENT else root
 
 
 def _container(path: Path, shell: Shell, children: list[Nesting]) -> Nesting:
     if shell.kind == "none":
         return None
-    keys = [_nesting.plain_key(key) for key in shell.keys]
+    if children and all(child is _ABSENT for child in children):
+        return _ABSENT if path else {}
+    keys = [nesting.plain_key(key) for key in shell.keys]
     if shell.kind in ("sequence", "custom") and keys == list(range(len(keys))):
+        children = [None if child is _ABSENT else child for child in children]
         return children if issubclass(shell.type, list) else tuple(children)
     if len(set(keys)) < len(keys):
         raise tree_error(path, "two of its keys have one name.", "Rename one of them.")
-    return dict(zip(keys, children))
+    return {key: child for key, child in zip(keys, children) if child is not _ABSENT}
 
 
 def _faults(leaf: object, found: LeafType, path: Path) -> list[Fault]:

@@ -3,108 +3,135 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+import math
+import operator
+import string
+from collections.abc import Collection
+from typing import NamedTuple
 
-from treekit._core.errors import Fault, LossNotice, nearest, raise_faults
-from treekit._core.leaves import is_code, is_python_number, is_shaped, leaf_type, reading_fault
-from treekit._core.names import pair_names as names_for
-from treekit._core.nodes.structure import Structure
-from treekit.checkpoint.formats import eqx
-from treekit.checkpoint.model.entry import Checkpoint, name_path
-from treekit.checkpoint.model.suggestions import Suggester
-from treekit.checkpoint.rules.apply import Applied, nameless_fault
+import jax
+
+from treekit._core import libraries
+from treekit._core.dtypes import Shape
+from treekit._core.errors import Fault, Suggester, nearest
+from treekit._core.leaves import is_code, leaf_type, reading_fault, show_leaf
+from treekit._core.names import pair_names
+from treekit._core.nodes.registries import Registry
+from treekit._core.nodes.structure import Purpose, flatten
+from treekit._core.selection import Selector, pick
+from treekit.checkpoint.model import casts, nesting
+from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, Like, name_path
+from treekit.checkpoint.reading.equinox_state import follow_layers
+from treekit.checkpoint.reading.transform import idle_faults, is_nothing
+from treekit.checkpoint.rules.apply import Applied
+from treekit.checkpoint.rules.steps import resizing
 
 _MANY = 3
 _INFER = " tk.checkpoint.infer(source, like) can work out the rules."
 
 
-def pair_names(
-    applied: Applied,
-    leaves: Sequence[object],
-    structure: Structure,
-    faults: list[Fault],
-    kept: Collection[int] = (),
-    at: str = "",
-    like: object = None,
-) -> dict[str, int]:
-    """For each name to read, in the checkpoint's order, the index of its leaf. Adds to `faults`."""
-    checkpoint = applied.result
-    moves = (move for each in applied.moves for move in each if move.targets)
-    if checkpoint.nameless and all(list(move.targets) == list(move.sources) for move in moves):
-        return _by_position(checkpoint, like, leaves, structure, kept, faults)
-    paired = names_for(structure, checkpoint.entries)
+def as_like(tree: object, registry: str, keep: Selector | None, faults: list[Fault]) -> Like:
+    """Without a `keep`, not even an empty one, the tree is only a pattern and is not rebuilt."""
+    purpose: Purpose | None = None if keep is None else "rebuild"
+    leaves, structure = flatten(tree, Registry(registry, (Checkpoint, Entry)), purpose)
+    if any(issubclass(cls, Checkpoint | Entry) for cls in set(map(type, leaves))):
+        return as_like(structure.unflatten(list(map(_outline, leaves))), registry, keep, faults)
+    names, kept = structure.names(), []
+    if keep is not None and not is_nothing(keep):
+        picked = pick(tree, keep, registry)
+        faults += idle_faults(picked, "keep", names)
+        kept = picked.indices
+    for index in kept:
+        is_meta = libraries.is_tensor(leaves[index]) and leaves[index].is_meta
+        if is_meta or leaf_type(leaves[index]).kind in ("struct", "spec"):
+            cause = "keep picks it, but `like` has only its shape."
+            faults.append(Fault(structure.paths[index], cause, "Give `like` a real array there."))
+    return Like(tree, leaves, structure, names, set(kept), keep is not None)
+
+
+def _outline(leaf: object) -> object:
+    """An opened checkpoint stands for a tree of its shapes and dtypes."""
+    if isinstance(leaf, Checkpoint):
+        is_flat = leaf.nesting is nesting.FLAT
+        return nesting.fill(leaf.entries if is_flat else leaf.tree(), lambda _, e: _outline(e))
+    if not isinstance(leaf, Entry):
+        return leaf
+    if leaf.form == "number":
+        return leaf.dtype.type(0).item()
+    return leaf.read() if leaf.dtype.hasobject else jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+
+class Pairs(NamedTuple):
+    """Which entry goes to which leaf."""
+
+    source: Checkpoint
+    like: Like
+    indices: dict[str, int]  # For each name to read, in the source's order, the index of its leaf.
+    has_rules: bool
+
+    def mismatch(self, name: str) -> Fault:
+        """The fault of an entry that can't be its leaf."""
+        entry, index = self.source.entries[name], self.indices[name]
+        leaf, wanted = self.like.leaves[index], leaf_type(self.like.leaves[index])
+        holder = "the source" if self.source.format == IN_MEMORY else "the file"
+        cause = f"{holder} has {entry}, but `like` has {show_leaf(leaf)}."
+        remedy = "Give `like` what is stored"
+        is_plain = "{" not in name and all(isinstance(size, int) for size in wanted.shape)
+        if is_plain and entry.form == "array" and casts.is_castable(entry.dtype, wanted.dtype):
+            keys = _reshaping(entry.shape, wanted.shape)
+            rule = _rule(name, *keys, has_rules=self.has_rules)
+            remedy = f"Change it with a rule, {rule}" if keys else remedy
+        return Fault(self.like.structure.paths[index], cause, remedy + _or_keep(self.like))
+
+
+def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
+    """By names alone."""
+    applied = applied._replace(result=follow_layers(applied, like, faults))
+    source, (_, leaves, structure, _, kept, _) = applied.result, like
+    paired = pair_names(structure, source.entries)
     found = {name: index for index, name in enumerate(paired) if name is not None}
     absent = [i for i, name in enumerate(paired) if name is None and i not in kept]
     absent = [index for index in absent if not is_code(leaves[index])]
     if holders := {index for index in absent if leaf_type(leaves[index]).kind == "holder"}:
         faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
         absent = [index for index in absent if index not in holders]
-    if absent or len(found) < len(checkpoint):
-        if checkpoint.nameless and nameless_fault(checkpoint) not in faults:
-            faults.insert(0, nameless_fault(checkpoint))
+    if absent or len(found) < len(source):
         is_all = all(index in kept for index in found.values()) and not faults
-        shifted = _prefix_fault(applied, structure, absent, at) if absent and is_all else None
-        faults += [shifted] if shifted else _leftovers(applied, leaves, structure, absent, found)
-    return {name: found[name] for name in checkpoint if name in found and found[name] not in kept}
+        shifted = _prefix_fault(applied, like, absent, at) if absent and is_all else None
+        faults += [shifted] if shifted else _leftovers(applied, like, absent, found)
+    indices = {name: found[name] for name in source if name in found and found[name] not in kept}
+    return Pairs(source, like, indices, _has_rules(applied))
 
 
-def _by_position(
-    checkpoint: Checkpoint,
-    like: object,
-    leaves: Sequence[object],
-    structure: Structure,
-    kept: Collection[int],
-    faults: list[Fault],
-) -> dict[str, int]:
-    """Equinox writes one record for each array or number. Kept leaves may have theirs or not."""
-    every = [i for i, leaf in enumerate(leaves) if is_shaped(leaf) or is_python_number(leaf)]
-    recorded = eqx.recorded_names(like)
-    stored = [i for i, name in enumerate(structure.names()) if name in recorded] or every
-    unkept = [[index for index in indices if index not in kept] for indices in (stored, every)]
-    for indices in (stored, every, *unkept):
-        if len(indices) == len(checkpoint):
-            cause = "Equinox can't see this array, so the file doesn't have it."
-            remedy = "It stays as `like` has it. Say so with keep=, or register its class with JAX."
-            unread = sorted({*every} - {*indices, *kept})
-            raise_faults(
-                [
-                    LossNotice(structure.paths[i], cause, remedy)
-                    for i in unread
-                    if is_shaped(leaves[i])
-                ]
-            )
-            return {name: index for name, index in zip(checkpoint, indices) if index not in kept}
-    cause = (
-        f"{checkpoint.origin} has {len(checkpoint)} records, but `like` has {len(stored)} "
-        "arrays and numbers."
+def has_shape(shape: Shape, wanted: Shape) -> bool:
+    """A length of None in `like` stands for any."""
+    return shape == wanted or (
+        len(shape) == len(wanted) and all(b is None or a == b for a, b in zip(shape, wanted))
     )
-    remedy = "It has no names, so it loads by position: pass the model that it was saved from."
-    faults.append(Fault(None, cause, remedy))
-    return {}
 
 
-def suggested_rule(source: str, *arguments: str, has_rules: bool) -> str:
+def _or_keep(like: Like) -> str:
+    return ", or take it from `like` with keep=." if like.can_keep else "."
+
+
+def _rule(source: str, *arguments: str, has_rules: bool) -> str:
     """Python for one more rule. It sees the names that the user's rules have made."""
-    rule = f"Rule({', '.join([quoted(source), *arguments])})"
+    rule = f"Rule({', '.join([_quoted(source), *arguments])})"
     return f"rules.then({rule})" if has_rules else rule
 
 
-def quoted(name: str) -> str:
+def _quoted(name: str) -> str:
     return f'"{name}"' if name.isprintable() and not {'"', "\\"} & set(name) else repr(name)
 
 
-def has_rules(applied: Applied) -> bool:
+def _has_rules(applied: Applied) -> bool:
     return any(move.rule for each in applied.moves for move in each)
 
 
 def _leftovers(
-    applied: Applied,
-    leaves: Sequence[object],
-    structure: Structure,
-    absent: list[int],
-    found: Collection[str],
+    applied: Applied, like: Like, absent: list[int], found: Collection[str]
 ) -> list[Fault]:
-    checkpoint, names = applied.result, structure.names()
+    checkpoint, (_, leaves, structure, names, _, _) = applied.result, like
     spare = [name for name in checkpoint if name not in found]
     suggest, example, missing = Suggester(), "", []
     for index in absent:
@@ -114,9 +141,9 @@ def _leftovers(
             missing.append((index, f"missing from {checkpoint.origin}.{nearest(short, near)}"))
             is_alike = near and checkpoint[near[0]].shape == getattr(leaves[index], "shape", ())
             if is_alike and not example and "{" not in near[0] + short:
-                rule = suggested_rule(near[0], quoted(short), has_rules=has_rules(applied))
+                rule = _rule(near[0], _quoted(short), has_rules=_has_rules(applied))
                 example = f", as in {rule}"
-    remedy = f"Rename a tensor to it with a rule{example}, or take it from `like` with keep=."
+    remedy = f"Rename a tensor to it with a rule{example}{_or_keep(like)}"
     remedy += _INFER if min(len(missing), len(spare)) >= _MANY else ""
     unexpected = (
         "unexpected: `like` has no such leaf.",
@@ -128,12 +155,10 @@ def _leftovers(
     ]
 
 
-def _prefix_fault(
-    applied: Applied, structure: Structure, absent: list[int], at: str
-) -> Fault | None:
+def _prefix_fault(applied: Applied, like: Like, absent: list[int], at: str) -> Fault | None:
     """One fault for all, if the names differ only in how they start."""
     checkpoint = applied.result
-    wanted = [str(structure.short_paths[index]).split(".") for index in absent]
+    wanted = [str(like.structure.short_paths[index]).split(".") for index in absent]
     have = {*checkpoint, *checkpoint.long_names}
     columns = zip(*(path[:-1] for path in wanted)) if wanted[1:] else ()
     shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
@@ -151,12 +176,52 @@ def _prefix_fault(
     ours = ".".join(wanted[0][:depth])
     cause = f"the names in `like` are missing from {checkpoint.origin}: all differ by a prefix. "
     cause += f"It has {f'{theirs}.{ends[0]}'.lstrip('.')} for {'.'.join(wanted[0])}."
-    if ours or has_rules(applied):
+    if ours or _has_rules(applied):
         source, target = (f"{start}.{{**p}}".lstrip(".") for start in (theirs, ours))
-        remedy = f"Use {suggested_rule(source, quoted(target), has_rules=has_rules(applied))}"
+        remedy = f"Use {_rule(source, _quoted(target), has_rules=_has_rules(applied))}"
         remedy += ", and skip= for the rest." if len(ends) < count else "."
     else:
-        choices = [f"at={quoted(f'{at}.{start}'.lstrip('.'))}" for start in (theirs, *others[:4])]
+        choices = [f"at={_quoted(f'{at}.{start}'.lstrip('.'))}" for start in (theirs, *others[:4])]
         remedy = f"Load that part with {choices[0]}."
         remedy += f" The same names are also {', '.join(choices[1:])}." if others else ""
     return Fault(None, cause, remedy)
+
+
+def _reshaping(have: Shape, want: Shape) -> list[str]:
+    """The keys of a rule that would turn one shape into the other, if there is a plain one."""
+    if have == want or 0 in have + want:
+        return []
+    old, new = ([size for size in shape if size != 1] for shape in (have, want))
+    if sorted(old) != sorted(new):
+        if len(have) != len(want) or math.prod(have) == math.prod(want):
+            return _regrouping(have, want)
+        # A length that has moved means a transpose. Cutting and padding would fit, and be wrong.
+        before, after = zip(*((a, b) for a, b in zip(have, want) if a != b))
+        is_mixed = len({a < b for a, b in zip(before, after)}) > 1
+        return [] if is_mixed and {*before} & {*after} else resizing(have, want)
+    names = string.ascii_letters[: len(old)]
+    by_size: dict[int, list[str]] = {}
+    for name, size in zip(names, old):
+        by_size.setdefault(size, []).append(name)
+    orders = iter(names), (by_size[size].pop(0) for size in new)
+    left, right = (
+        " ".join("1" if size == 1 else next(order) for size in shape)
+        for shape, order in zip((have, want), orders)
+    )
+    return [f'rearrange="{left} -> {right}"']
+
+
+def _regrouping(have: Shape, want: Shape) -> list[str]:
+    """Axes that are split or merged, as attention's heads are."""
+    ends = [list(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (have, want)]
+    cuts = sorted({*ends[0], *ends[1]})
+    if ends[0][-1] != ends[1][-1] or any(b % a for a, b in itertools.pairwise(cuts)):
+        return []
+    names = string.ascii_letters
+    sides = (
+        [" ".join(names[cuts.index(a) : cuts.index(b)]) for a, b in itertools.pairwise(side)]
+        for side in ends
+    )
+    left, right = (" ".join(a if len(a) == 1 else f"({a})" for a in side) for side in sides)
+    axes = ", ".join(f'"{n}": {b // a}' for n, (a, b) in zip(names, itertools.pairwise(cuts)))
+    return [f'rearrange="{left} -> {right}"', f"axes={{{axes}}}"]

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from treekit._core.errors import Fault, TreeError, tree_error
+from treekit._core.errors import Fault, Suggester, TreeError, tree_error
 from treekit._core.names import fold_names
 from treekit.checkpoint.model import nesting as _nesting
-from treekit.checkpoint.model.collector import collector_paused
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
-from treekit.checkpoint.model.suggestions import Suggester
 from treekit.checkpoint.rules.groups import Applier, Match
 from treekit.checkpoint.rules.rule import Pass, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
@@ -31,23 +29,32 @@ class Move(NamedTuple):
     rule: int | None  # Counted from 1, within its pass.
 
 
+class Renaming(NamedTuple):
+    """What one pass saw, and where it would move a node of any name, if anywhere."""
+
+    source: Checkpoint
+    rename: Callable[[str], str | None]
+
+
 class Applied(NamedTuple):
     result: Checkpoint
     moves: list[list[Move]]  # For each pass; none at all if there was nothing to apply.
     faults: list[Fault]
     # Names that a faulty rule would have made, so that they aren't reported again as missing.
     unmade: list[Template]
+    passes: Sequence[Renaming] = ()
 
 
-@collector_paused()
 def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) -> Applied:
     """The checkpoint that `rules` make, less the `skipped` names, and every fault on the way."""
     passes = passes_of(rules)
     moves: list[list[Move]] = []
+    renamings = []
     if passes == (Pass(()),) and not skipped:
         return Applied(checkpoint, moves, [], [])
     for number, each in enumerate(passes, 1):
         run = _Run(checkpoint, each, pass_prefix(number, len(passes)), () if moves else skipped)
+        renamings.append(Renaming(checkpoint, run.rename))
         checkpoint = run.result()
         moves.append(run.moves)
         if run.faults:  # A later pass would only report their consequences.
@@ -56,17 +63,10 @@ def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] =
             is_last = number == len(passes)
             if not is_last:
                 checkpoint = dataclasses.replace(checkpoint, entries={}, nesting=_nesting.FLAT)
-            return Applied(checkpoint, moves, run.faults, unmade if is_last else everything)
-    return Applied(checkpoint, moves, [], [])
-
-
-def nameless_fault(checkpoint: Checkpoint) -> Fault:
-    cause = f"{checkpoint.origin} has no names, so rules see only positions: 0, 1, 2 and so on."
-    remedy = (
-        "Give every position its name with a rule; or load it without rules, like the model that "
-        "it was saved from, and save that to give it names."
-    )
-    return Fault(None, cause, remedy)
+            return Applied(
+                checkpoint, moves, run.faults, unmade if is_last else everything, renamings
+            )
+    return Applied(checkpoint, moves, [], [], renamings)
 
 
 class _Run:
@@ -103,11 +103,11 @@ class _Run:
 
     def _renested(self, names: Collection[str]) -> _nesting.Nesting:
         old = self._checkpoint.nesting
-        new = _nesting.renest(old, names, self._rename)
+        new = _nesting.renest(old, names, self.rename)
         if type(new) is dict and new and set(new) == set(map(str, range(len(new)))):
             # A sequence whose prefix a rule takes off is still a sequence, now at the root.
             for name, _, node in _nesting.nodes(old):
-                if name and type(node) in (list, tuple) and self._rename(name) == "":
+                if name and type(node) in (list, tuple) and self.rename(name) == "":
                     items = [new[str(position)] for position in range(len(new))]
                     return items if isinstance(node, list) else tuple(items)
         return new
@@ -132,7 +132,7 @@ class _Run:
             passed_over = passed_over or (applier, match)
         return passed_over
 
-    def _rename(self, name: str) -> str | None:
+    def rename(self, name: str) -> str | None:
         if name in self._skipped:
             return None
         winner = self._winner(name)
@@ -156,7 +156,6 @@ class _Run:
                 unmatched.append(name)
                 groups[name] = (None, {name: Match(0, {}, name)})
         if unused:
-            self.faults += [nameless_fault(self._checkpoint)] if self._checkpoint.nameless else []
             self.faults += self._unused_faults(list(unused), unmatched)
             self.broken.update(unused)
         if self._is_strict:

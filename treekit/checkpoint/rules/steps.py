@@ -227,7 +227,7 @@ def cast(entry: Entry, dtype: DType, name: str, label: str) -> Entry:
     if entry.dtype == dtype and entry.form == "array":
         return entry
     data = casts.Cast(dtype, name, context=f"{label}: dtype: ").of(entry.data)
-    return Entry(data, layer=entry.layer)
+    return Entry(data, note=entry.note)
 
 
 def merge_copies(copies: Mapping[str, Entry]) -> Entry:

@@ -1,4 +1,4 @@
-"""`save`: a checkpoint goes to its target whole, or not at all."""
+"""A checkpoint goes to its target whole, or not at all."""
 
 from __future__ import annotations
 
@@ -11,13 +11,11 @@ from fractions import Fraction
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
-from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, eqx, shards
-from treekit.checkpoint.formats.orbax import layout
+from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, shards
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import metadata as _metadata
-from treekit.checkpoint.model.entry import Checkpoint, name_path, same_value, unreadable_faults
+from treekit.checkpoint.model.entry import Checkpoint, name_path, same_value
 from treekit.checkpoint.reading import locate
-from treekit.checkpoint.reading.from_tree import from_tree
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit, Existing
 from treekit.checkpoint.storage.limits import PastLimit, StrPath, file_error, reading, writing
@@ -35,45 +33,6 @@ from treekit.checkpoint.writing import multihost
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([KMGT])(I?)B|B?)")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # What a byte that is not UTF-8 becomes in `sys.argv`.
-
-
-def save(
-    path: StrPath,
-    tree: object,
-    format: str | None = None,
-    overwrite: bool = False,
-    *,
-    registry: str = "auto",
-    storage_options: StorageOptions = None,
-    max_shard_size: int | str | None = None,
-    metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write the leaves of any pytree under their names. It is written whole, or not at all.
-
-    >>> tk.checkpoint.save("saved.safetensors", {"w": jnp.ones(2), "step": 3, "pair": (1.5, None)})
-    >>> tk.checkpoint.load("saved.safetensors")
-    {'pair': (1.5, None), 'step': 3, 'w': array([1., 1.], dtype=float32)}
-
-    `path` is a local path, or a URL such as `s3://bucket/model.safetensors`, whose file system is
-    given `storage_options`. The suffix picks the format, and none means Orbax.
-
-    `max_shard_size`, in bytes or as text such as `"5GB"`, splits a safetensors file into shards as
-    transformers does. `metadata` is text to store beside the arrays.
-
-    Classes, static fields and functions are code, and are not stored: `load` takes them from
-    `like`.
-    """
-    target = Target.of(path, format, overwrite, storage_options, max_shard_size, metadata)
-    with target.together():
-        try:
-            checkpoint = from_tree(tree, registry)
-        except PastLimit as error:
-            cause = f"the tree can't be saved: {error}."
-            raise tree_error(None, cause, "Save it in parts.") from None
-        raise_faults(unreadable_faults(checkpoint))
-        if target.format == "eqx":
-            checkpoint = eqx.in_record_order(checkpoint, tree)
-        write(checkpoint, target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +81,7 @@ class Target:
             if (path.exists() if row.is_folder else is_there(path)) and path.is_dir():
                 if row.is_folder and is_empty(path):
                     return Existing()
-                (layout.step_may_replace if row.is_step else layout.may_replace)(path)
+                row.may_replace(path)
             if row.can_shard and path.suffix:
                 return shards.existing(path, self.max_shard_bytes is not None)
             return Existing([path] if is_there(path) else [])
@@ -169,7 +128,7 @@ def prepare(
             nbytes=sum(entry.nbytes for entry in checkpoint.values()),
             shards=split,
             beside=beside or {},
-            marks=layout.MARKS if row.is_folder else (),
+            marks=row.marks,
             is_verified=verify,
         )
         with writing(path):

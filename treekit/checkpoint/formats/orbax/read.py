@@ -16,10 +16,11 @@ from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.formats.orbax import layout, write
 from treekit.checkpoint.formats.orbax import remote as orbax_remote
 from treekit.checkpoint.formats.orbax.arrays import Arrays, Spec, copy
+from treekit.checkpoint.formats.orbax.items import Items, join
+from treekit.checkpoint.formats.orbax.items import respell as respell
 from treekit.checkpoint.formats.orbax.library import handlers, ocp, orbax_path, outside_loop, ts
 from treekit.checkpoint.model import metadata as _metadata
 from treekit.checkpoint.model import nesting as _nesting
-from treekit.checkpoint.model import steps
 from treekit.checkpoint.model.entry import (
     NUMBER_DTYPES,
     Checkpoint,
@@ -34,7 +35,6 @@ from treekit.checkpoint.storage.url import Location, children
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
-    write.warn_if_unsure(checkpoint)
     item = write.tree_item(checkpoint)
     return lambda path: write.save(path, *item(path))
 
@@ -92,19 +92,19 @@ def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoi
                 items[name] = dataclasses.replace(items[name], nesting=nesting)
     if len(items) == 1 and not record.get("named"):
         [(name, item)] = items.items()
-        step = dataclasses.replace(item, step_items=kinds, lone_item=name)
+        step = dataclasses.replace(item, format_state=Items(kinds, name))
     else:
-        step = dataclasses.replace(steps.join(items), step_items=kinds)
+        step = dataclasses.replace(join(items), format_state=Items(kinds))
     if "metrics" not in items and layout.is_bookkeeping(path / "metrics"):
         metrics = json.dumps(read_json(path / "metrics" / "metrics"))
         step = dataclasses.replace(step, extra={"metrics": metrics, **step.extra})
     return step
 
 
-def _from_builtins(tree: object, path: Location, unsure: type | None = None) -> Checkpoint:
+def _from_builtins(tree: object, path: Location) -> Checkpoint:
     nesting, leaves = _nesting.separate(tree)
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
-    return Checkpoint(entries, _nesting.as_written(nesting, unsure))
+    return Checkpoint(entries, _nesting.as_written(nesting))
 
 
 @dataclasses.dataclass
@@ -222,7 +222,7 @@ def _read_tree(path: Location) -> Checkpoint:
         return _metadata.decode({names.get(n, n): entry for n, entry in entries.items()}, record)
     for name, impl in _key_implementations(path).items():
         entries[name] = key_entry(entries[name].data, impl)
-    return Checkpoint(entries, _nesting.as_written(nesting, _nesting.MaybeEmpty), custom)
+    return Checkpoint(entries, _nesting.as_written(nesting), custom)
 
 
 def _custom_metadata(path: Location) -> dict[str, str]:

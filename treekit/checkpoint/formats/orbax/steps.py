@@ -22,10 +22,11 @@ from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.formats.orbax import write as orbax_writing
+from treekit.checkpoint.formats.orbax.items import items_of, split
 from treekit.checkpoint.formats.orbax.library import ocp
 from treekit.checkpoint.formats.orbax.read import read as read
 from treekit.checkpoint.formats.orbax.write import Item
-from treekit.checkpoint.model import metadata, steps
+from treekit.checkpoint.model import metadata
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry
 from treekit.checkpoint.storage.url import Location
@@ -36,11 +37,9 @@ _RESERVED = (layout.OLD_TREE_FILE, layout.MANIFEST, layout.COMMIT_FILE, layout.K
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
-    orbax_writing.warn_if_unsure(checkpoint)
+    before = items_of(checkpoint)
     parts = _parts(checkpoint)
-    kinds = {
-        name: _kind(name, part, checkpoint.step_items.get(name)) for name, part in parts.items()
-    }
+    kinds = {name: _kind(name, part, before.kinds.get(name)) for name, part in parts.items()}
     items = {name: _ITEMS[kinds[name]](part) for name, part in parts.items()}
     if kinds.get("metrics") == "json":
         items["metrics"] = _json_item(parts["metrics"], "metrics")
@@ -51,7 +50,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         "version": metadata.VERSION,
         "extra": checkpoint.extra,
         "json": {n: _nesting.to_json(parts[n].nesting) for n in parts if kinds[n] == "json"},
-        "named": not checkpoint.lone_item,
+        "named": not before.lone,
     }
     custom: dict[str, object] = {metadata.KEY: metadata.dumps(record).decode()}
     for key, text in checkpoint.extra.items():  # Back to where the reader found them.
@@ -84,9 +83,9 @@ def _folder_options() -> dict[str, object]:
 
 
 def _parts(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
-    if checkpoint.lone_item:
+    if lone := items_of(checkpoint).lone:
         own = {k: v for k, v in checkpoint.extra.items() if not re.match(r"metrics$|step\.", k)}
-        return {checkpoint.lone_item: dataclasses.replace(checkpoint, extra=own)}
+        return {lone: dataclasses.replace(checkpoint, extra=own)}
     nesting = checkpoint.nesting
     has_dots = any(type(key) is str and "." in key for key, _ in _nesting.children(nesting))
     if nesting is _nesting.FLAT or has_dots:
@@ -104,7 +103,7 @@ def _parts(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
             or layout.UNFINISHED in key
         ]
     )
-    return steps.split(checkpoint, nesting)
+    return split(checkpoint, nesting)
 
 
 def _kind(name: str, part: Checkpoint, before: str | None) -> str:

@@ -160,14 +160,6 @@ def device_array(entry: Entry) -> jax.Array:
     return keys
 
 
-def warn_if_unsure(checkpoint: Checkpoint) -> None:
-    cause = (
-        'Flax stores a list or a tuple as a dict with the keys "0", "1" and so on. Orbax will see '
-        "a dict, and can't restore a list or a tuple from that."
-    )
-    metadata.warn_if_unsure(checkpoint, nesting.MaybeList, cause)
-
-
 def tree_item(checkpoint: Checkpoint) -> Item:
     stored, record = metadata.encode(checkpoint, _store)
     places: dict[str, str] = {}

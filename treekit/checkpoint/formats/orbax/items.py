@@ -8,10 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from treekit.checkpoint.model import nesting as _nesting
-from treekit.checkpoint.model.entry import Checkpoint
+from treekit.checkpoint.model.entry import Checkpoint, under
 from treekit.checkpoint.model.nesting import Nesting
+
+
+class Items(NamedTuple):
+    """The `format_state` of a step."""
+
+    kinds: Mapping[str, str] = {}
+    lone: str = ""  # Its only item, if the names leave that out.
+
+
+def items_of(checkpoint: Checkpoint) -> Items:
+    return checkpoint.format_state if isinstance(checkpoint.format_state, Items) else Items()
 
 
 def join(items: Mapping[str, Checkpoint]) -> Checkpoint:
@@ -20,8 +32,7 @@ def join(items: Mapping[str, Checkpoint]) -> Checkpoint:
     for name, item in items.items():
         inner = _nesting.nest(item) if item.nesting is _nesting.FLAT else item.nesting
         nesting[_nesting.WholeKey(name) if "." in name else name] = inner
-        for key, entry in item.items():
-            entries[name if inner is _nesting.LEAF else f"{name}.{key}"] = entry
+        entries.update(under(name, item))
         extra.update({f"{name}.{key}": value for key, value in item.extra.items()})
     _nesting.separate(nesting)  # Two items must not spell one name.
     return Checkpoint(entries, nesting, extra)
@@ -46,20 +57,21 @@ def split(checkpoint: Checkpoint, nesting: Mapping[str, Nesting]) -> dict[str, C
     return items
 
 
-def for_names(step: Checkpoint, names: Iterable[str]) -> Checkpoint:
+def respell(step: Checkpoint, names: Iterable[str]) -> Checkpoint:
     """A step of one item, with or without the item's name: whichever suits the caller's `names`."""
-    if len(step.step_items) != 1:
+    kinds, lone = items_of(step)
+    if len(kinds) != 1:
         return step
-    [item] = step.step_items
+    [item] = kinds
 
     def are_in_item(some: Iterable[str]) -> set[bool]:
         return {f"{name}.".startswith(f"{item}.") for name in some}
 
     wanted = are_in_item(names)
-    if step.lone_item and wanted == {True} and True not in are_in_item(step):
+    if lone and wanted == {True} and True not in are_in_item(step):
         other, lone = join({item: step}), ""
     elif (
-        not step.lone_item
+        not lone
         and wanted == {False}
         and isinstance(step.nesting, dict)
         and [*step.nesting] == [item]
@@ -67,14 +79,16 @@ def for_names(step: Checkpoint, names: Iterable[str]) -> Checkpoint:
         other, lone = split(step, step.nesting)[item], item
     else:
         return step
-    return dataclasses.replace(step, entries=other.entries, nesting=other.nesting, lone_item=lone)
+    return dataclasses.replace(
+        step, entries=other.entries, nesting=other.nesting, format_state=Items(kinds, lone)
+    )
 
 
 def merged_items(step: Checkpoint, format: str) -> str | None:
     """A note for whoever converts a step of several items to one Orbax pytree."""
-    if format != "orbax" or len(step.step_items) < 2:
+    if format != "orbax" or len(items_of(step).kinds) < 2:
         return None
     return (
-        f"The items {', '.join(step.step_items)} are merged into one pytree, which a "
+        f"The items {', '.join(items_of(step).kinds)} are merged into one pytree, which a "
         "CheckpointManager can't restore. To keep them as items, use --format orbax-step."
     )
