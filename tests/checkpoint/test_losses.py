@@ -226,7 +226,8 @@ def test_equinox_statistics_follow_renamed_layers(renames, order):
 
 def test_equinox_statistics_follow_rules_that_name_each_weight_in_two_passes():
     old = trained("a", "b")
-    first = [Rule(f"0.{x}.{p}", f"{x}_{p}") for x in "ab" for p in ("weight", "bias")]
+    fields = ("weight", "bias", "axis_name", "inference")
+    first = [Rule(f"0.{x}.{p}", f"{x}_{p}") for x in "ab" for p in fields]
     rules = ck.Rules(first).then([Rule("a_{p}", "0.y.{p}"), Rule("b_{p}", "0.x.{p}")])
     new = ck.load(old, normalised("x", "y"), rules)
     for was, now in ["ay", "bx"]:
