@@ -135,7 +135,9 @@ def measure(part, folder, gigabytes, rounds):
         size = os.path.getsize(folder / "ours.safetensors")
         (folder / "ours.safetensors").unlink()
         shutil.rmtree(folder / "out")
-    (seconds, peak), (their_seconds, their_peak) = (map(statistics.median, zip(*x)) for x in (ours, theirs))
+    (seconds, peak), (their_seconds, their_peak) = (
+        map(statistics.median, zip(*x)) for x in (ours, theirs)
+    )
     work, above = f"{part}, {size / 1e6:,.0f} MB out", peak - run(folder, treekit, "--version")[1]
     report_ratio(work, seconds, "transformers" + " and peft" * (part == "merge"), their_seconds, 2)
     figure = f"{above / 1e6:.0f} MB above the imports; in all {peak / 1e6:.0f} MB, against {their_peak / 1e6:,.0f}"

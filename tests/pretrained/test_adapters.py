@@ -168,13 +168,14 @@ def test_two_adapters_and_windows(tmp_path):
 
 
 def test_the_command_streams(tmp_path, monkeypatch):
+    monkeypatch.setattr("treekit.checkpoint.pretrained.adapters._PRODUCT", 700_000)
     want = write(tmp_path, (1500, 1001), layers=6)
     monkeypatch.chdir(tmp_path)
     tracemalloc.start()
     assert main(["convert", "base", "out.safetensors", "--adapter", "tuned"]) == 0
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2 * 1500 * 1001 * 4
+    assert peak < 1.5 * 1500 * 1001 * 4
     for name, x in ck.load("out.safetensors").items():
         np.testing.assert_allclose(x, want[name], 1e-5, 1e-5)
     assert main(["diff", "base", "out.safetensors", "--adapter", "tuned"]) == 0

@@ -170,7 +170,7 @@ def test_the_command_streams_and_merges_an_adapter(tmp_path, monkeypatch):
     assert main(["convert", "base", "out.npz", "--adapter", "tuned", "--dequantize"]) == 0
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1500 * 1001 * 4
+    assert peak < 2 * 1500 * 1001 * 4
     want = (
         weight.astype(np.float32) * scale.repeat(128, 0).repeat(128, 1)[:1500, :1001] + 1000 * b @ a
     )

@@ -35,7 +35,9 @@ def guard(
 
 
 def _verify_now(*arrays: Array, check: _Check) -> Sequence[Array]:
-    check.verify(*(array if isinstance(array, jax.Array) else np.asarray(array) for array in arrays))
+    check.verify(
+        *(array if isinstance(array, jax.Array) else np.asarray(array) for array in arrays)
+    )
     return arrays
 
 

@@ -37,6 +37,8 @@ _OTHER_VARIANTS = (
 )
 # The others, such as PiSSA, change the base model's weights before training starts.
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+# Elements at a time. BLAS's threads meet after each product, which is slow on a busy machine.
+_PRODUCT = 1 << 23
 _USE_PEFT = "treekit merges LoRA, rsLoRA and DoRA. Merge this one with peft's merge_and_unload."
 _ONE_MODEL = "Check that the adapter was trained on this model, and has its own config."
 
@@ -342,11 +344,16 @@ class _Merged(WorkedOut):
         a, b = (part.read().astype(work) for part in (update.a, update.b))
         left, right = (a.T.copy(), b.T.copy()) if update.inputs_first else (b, a)
         left *= update.scale
+        buffer = np.empty((min(len(left), _PRODUCT // right.shape[1] or 1), right.shape[1]), work)
 
         def sums(weight: Lazy) -> Iterator[tuple[slice, Array]]:
+            start, product = 0, left[:0]
             for rows, values in runs_of_rows(weight, 1):
-                result = left[rows] @ right
-                result += values.astype(work, copy=False)
+                if rows.stop > start + len(product):
+                    start, some = rows.start, left[rows.start :][: len(buffer)]
+                    product = np.matmul(some, right, out=buffer[: len(some)])
+                result = values.astype(work)
+                result += product[rows.start - start : rows.stop - start]
                 yield rows, result
 
         weight = casts.unrounded(self.weight, work)
