@@ -1,4 +1,4 @@
-"""Merging an adapter and dequantising, as whole commands, against transformers and peft. Linux only.
+"""Merging an adapter and dequantising, as commands, against transformers and peft. Linux only.
 
     python -m tests.benchmarks.bench_pretrained [--gigabytes 3.5] [--rounds N] [merge|fp8|mxfp4 ...]
 
@@ -140,7 +140,8 @@ def measure(part, folder, gigabytes, rounds):
     )
     work, above = f"{part}, {size / 1e6:,.0f} MB out", peak - run(folder, treekit, "--version")[1]
     report_ratio(work, seconds, "transformers" + " and peft" * (part == "merge"), their_seconds, 2)
-    figure = f"{above / 1e6:.0f} MB above the imports; in all {peak / 1e6:.0f} MB, against {their_peak / 1e6:,.0f}"
+    in_all = f"in all {peak / 1e6:.0f} MB, against {their_peak / 1e6:,.0f}"
+    figure = f"{above / 1e6:.0f} MB above the imports; {in_all}"
     report(f"{work}, memory", figure, f"{4 * largest / 1e6:.0f} MB", above <= 4 * largest)
 
 

@@ -220,6 +220,13 @@ FC = "base_model.model.h.0.fc"
         ({"tensors": {f"{FC}.lora_E": np.ones(2)}}, r"h\.0\.fc\.lora_E: .* unused"),
         ({"tensors": {f"{FC}2.lora_A.weight": np.ones((2, 4))}}, r"h\.0\.fc2: .* unused"),
         ({"tensors": {f"{FC}.base_layer.weight": np.ones((7, 4))}}, r"the base float32\[6,4\]"),
+        *[
+            (
+                {"config": {"modules_to_save": ["fc"]}, "tensors": {name: np.ones(6)}},
+                "no such tensor",
+            )
+            for name in ("h.7.fc.weight", "h.0.fc.extra")
+        ],
         ({"dtype": jnp.float8_e4m3fn}, "dequantize"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

@@ -22,8 +22,7 @@ from treekit._core.progress import Advance, progress
 from treekit._debug.describe.description import describe
 from treekit._debug.describe.stats import Stats, measure, merge
 from treekit.checkpoint.formats.eqx import NAMELESS
-from treekit.checkpoint.model import lazy
-from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model import lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry
 from treekit.checkpoint.reading import locate
 
@@ -76,9 +75,9 @@ def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
         return Unreadable() if entry.form == "unreadable" else entry.read()
 
     # Dotted names nest, so that like layers fold into one row.
-    is_one_leaf = checkpoint.nesting is _nesting.LEAF
-    nesting = _nesting.LEAF if is_one_leaf else _nesting.nest(checkpoint, checkpoint.nesting)
-    return _with_text_keys(_nesting.fill(nesting, leaf))
+    is_one_leaf = checkpoint.nesting is nesting.LEAF
+    containers = nesting.LEAF if is_one_leaf else nesting.nest(checkpoint, checkpoint.nesting)
+    return _with_text_keys(nesting.fill(containers, leaf))
 
 
 def _with_text_keys(node: object) -> object:

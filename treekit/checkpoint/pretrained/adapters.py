@@ -87,7 +87,7 @@ class _Merge:
 
     def entries(self, adapter: Checkpoint) -> dict[str, Entry]:
         layers: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
-        whole = {}
+        whole: dict[str, Entry] = {}
         for stored, entry in adapter.items():
             name = _WRAPPERS.sub("", stored)
             found = _PART.fullmatch(name)
@@ -145,6 +145,12 @@ class _Merge:
         modules = self._config.get("modules_to_save", list, [])
         return any(f"{module}." in name for module in modules)
 
+    def _is_new_head(self, name: str) -> bool:
+        """A classifier is in no block, and the base has no part of it."""
+        layer = name.rpartition(".")[0]
+        is_known = any(self._find(f"{layer}.{leaf}") for leaf in ("weight", "bias"))
+        return not is_known and self._is_saved_whole(_block_of(name))
+
     def _replace(self, name: str, entry: Entry, ties: list[str]) -> None:
         """With a tensor that was trained whole, such as a new head, a bias or a grown table."""
         place = self._find(name)
@@ -153,7 +159,7 @@ class _Merge:
             old = self._base.entries[ties[0]]
             if not self._is_saved_whole(name):
                 return  # peft saves a tied head beside its table.
-        if old is None and not self._is_saved_whole(name):
+        if old is None and not self._is_new_head(name):
             return self._fault(
                 name, f"the adapter's {entry} would go unused: the base has no such tensor."
             )
@@ -340,8 +346,8 @@ class _Merged(WorkedOut):
 
     def rows(self) -> Iterator[Array]:
         update, work = self._update, self.work
-        magnitude = update.magnitude and update.magnitude.read().astype(work).reshape(-1)
         a, b = (part.read().astype(work) for part in (update.a, update.b))
+        magnitude = update.magnitude.read().astype(work).ravel() if update.magnitude else None
         left, right = (a.T.copy(), b.T.copy()) if update.inputs_first else (b, a)
         left *= update.scale
         buffer = np.empty((min(len(left), _PRODUCT // right.shape[1] or 1), right.shape[1]), work)

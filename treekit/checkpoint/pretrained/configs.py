@@ -33,11 +33,13 @@ class Config(NamedTuple):
         value = self.values.get(key)
         if value is None:
             return default
-        if kind in (int, float) and type(value) in (int, float) and abs(value) < 2**53:
-            value = kind(value) if kind(value) == value else value
-        if type(value) is not kind or (kind is float and not abs(value) < 2**53):
+        if kind in (int, float):
+            is_right = type(value) in (int, float) and abs(value) < 2**53 and kind(value) == value
+        else:
+            is_right = isinstance(value, kind)
+        if not is_right:
             raise self.error(f"{key} is {show_value(value)}.", f"Make it {_KINDS[kind]}.")
-        return value
+        return kind(value)
 
     def section(self, key: str) -> Config:
         return Config(self.path, self.get(key, dict, {}))

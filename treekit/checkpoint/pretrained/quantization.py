@@ -73,7 +73,7 @@ def dequantized(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
             )
             remedy = _ONE_MODEL if config else "Put the model's config.json beside its weights."
             faults.append(Fault(name_path(name), cause, remedy))
-    raise_faults(faults + _stray_scales(entries, new_names, scheme))
+    raise_faults(faults + _stray_scales(entries, new_names))
     if not made:
         cause = f"{checkpoint.origin} has no quantised tensor that treekit knows."
         raise tree_error(None, cause, f"If it is in floats, use it as it is. {_KNOWN}")
@@ -108,11 +108,15 @@ def _scale_names(weight: str) -> list[str]:
     return names
 
 
-def _stray_scales(
-    entries: Mapping[str, Entry], used: Mapping[str, object], scheme: _Scheme
-) -> list[Fault]:
-    ends = ("_scale_inv", "weight_scale", "weight_scale_2", "weight_zero_point", "qscale_weight")
-    ends += ("_proj_scales",) if scheme.has_float4 else ()
+def _stray_scales(entries: Mapping[str, Entry], used: Mapping[str, object]) -> list[Fault]:
+    ends = (
+        "_scale_inv",
+        "weight_scale",
+        "weight_scale_2",
+        "weight_zero_point",
+        "qscale_weight",
+        "_proj_scales",
+    )
     cause = "no quantised weight takes this scale."
     strays = [name for name in entries if name.endswith(ends) and name not in used]
     return [Fault(name_path(name), cause, _ONE_MODEL) for name in strays]
@@ -179,7 +183,7 @@ def _block(config: Config, key: str) -> Shape:
     return tuple(map(int, sizes))
 
 
-def _scaled(name: str, weight: Lazy, scale: Lazy, scheme: _Scheme) -> Lazy | None:
+def _scaled(name: str, weight: Lazy, scale: Lazy, scheme: _Scheme, /) -> Lazy | None:
     """None if the scale doesn't fit."""
     if weight.dtype == np.int8 or bit_width(weight.dtype) == 4:
         scheme = _Scheme(((1, _MX_BLOCK),))
@@ -204,7 +208,7 @@ def _scaled(name: str, weight: Lazy, scale: Lazy, scheme: _Scheme) -> Lazy | Non
     return None
 
 
-def _mxfp4(name: str, blocks: Lazy, scales: Lazy, scheme: _Scheme) -> Lazy | None:
+def _mxfp4(name: str, blocks: Lazy, scales: Lazy, scheme: _Scheme, /) -> Lazy | None:
     """gpt-oss stores `[experts, outputs, blocks, 16]` bytes, and multiplies by their transpose."""
     is_exponent = scales.dtype == np.uint8 or "e8m0" in scales.dtype.name
     if blocks.shape != (*scales.shape, _MX_BLOCK // 2) or len(scales.shape) < 2 or not is_exponent:

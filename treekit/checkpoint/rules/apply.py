@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treekit._core.errors import Fault, Suggester, TreeError, tree_error
 from treekit._core.names import fold_names
-from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint.rules.groups import Applier, Match
 from treekit.checkpoint.rules.rule import Pass, pass_prefix
@@ -62,7 +62,7 @@ def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] =
             everything = [Template("{**anything}", {})]
             is_last = number == len(passes)
             if not is_last:
-                checkpoint = dataclasses.replace(checkpoint, entries={}, nesting=_nesting.FLAT)
+                checkpoint = dataclasses.replace(checkpoint, entries={}, nesting=nesting.FLAT)
             return Applied(
                 checkpoint, moves, run.faults, unmade if is_last else everything, renamings
             )
@@ -93,20 +93,20 @@ class _Run:
             raise tree_error(None, cause, "Unstack fewer axes.")
         for name in entries:
             try:
-                _nesting.check_name(name)
+                nesting.check_name(name)
             except PastLimit as error:
                 raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
         old = self._checkpoint
         is_flat = old.format == IN_MEMORY and self._appliers and _holds_flat_dicts(old.nesting)
-        nesting = _nesting.FLAT if is_flat else self._renested(entries)
-        return dataclasses.replace(old, entries=entries, nesting=nesting)
+        containers = nesting.FLAT if is_flat else self._renested(entries)
+        return dataclasses.replace(old, entries=entries, nesting=containers)
 
-    def _renested(self, names: Collection[str]) -> _nesting.Nesting:
+    def _renested(self, names: Collection[str]) -> nesting.Nesting:
         old = self._checkpoint.nesting
-        new = _nesting.renest(old, names, self.rename)
+        new = nesting.renest(old, names, self.rename)
         if type(new) is dict and new and set(new) == set(map(str, range(len(new)))):
             # A sequence whose prefix a rule takes off is still a sequence, now at the root.
-            for name, _, node in _nesting.nodes(old):
+            for name, _, node in nesting.nodes(old):
                 if name and type(node) in (list, tuple) and self.rename(name) == "":
                     items = [new[str(position)] for position in range(len(new))]
                     return items if isinstance(node, list) else tuple(items)
@@ -224,15 +224,15 @@ class _Run:
                 )
 
 
-def _holds_flat_dicts(nesting: object) -> bool:
+def _holds_flat_dicts(root: object) -> bool:
     """Whether this is `state_dict`s in dicts, whose dotted names should stay whole."""
-    pending, has_dots = [nesting], False
+    pending, has_dots = [root], False
     while pending:
         node = pending.pop()
         if isinstance(node, dict) and node and all(isinstance(key, str) for key in node):
             has_dots = has_dots or any("." in key for key in node)
             pending += node.values()
-        elif node is not _nesting.LEAF:
+        elif node is not nesting.LEAF:
             return False
     return has_dots
 
