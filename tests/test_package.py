@@ -18,6 +18,17 @@ LEVELS = [
     {"reverb", "acme", "_cli"},
     {"__init__", "__main__"},
 ]
+CHECKPOINT_LEVELS = [
+    {"storage"},
+    {"model"},
+    {"formats", "rules"},
+    {"reading"},
+    {"writing"},
+    {"pretrained"},
+    {"_api"},
+    {"inference"},
+    {"__init__"},
+]
 
 
 def module_name(file):
@@ -47,13 +58,37 @@ def test_imports_point_one_way_and_never_at_private_jax():
     assert wrong == []
 
 
-def test_the_core_has_no_import_circle():
-    core = {module_name(file): file for file in FILES if "_core" in file.parts}
-    imports = {
-        name: {m if m in core else m.rpartition(".")[0] for m in imported_modules(file)}
-        for name, file in core.items()
+def own_imports():
+    """For each module, those of the package that it imports."""
+    modules = {module_name(file): file for file in FILES}
+    return {
+        name: {m if m in modules else m.rpartition(".")[0] for m in imported_modules(file)}
+        & modules.keys()
+        for name, file in modules.items()
     }
-    assert set(graphlib.TopologicalSorter(imports).static_order()) >= set(core)
+
+
+def test_imports_point_one_way_among_the_folders_of_checkpoint():
+    level = {part: number for number, parts in enumerate(CHECKPOINT_LEVELS) for part in parts}
+
+    def part(module):
+        return [*module.split("."), "__init__"][2]
+
+    inside = re.compile(r"treekit\.checkpoint\b")
+    imports = {name: found for name, found in own_imports().items() if inside.match(name)}
+    assert {part(name) for name in imports} == set(level)
+    wrong = [
+        (name, module)
+        for name, found in imports.items()
+        for module in filter(inside.match, found)
+        if part(module) != part(name) and level[part(module)] >= level[part(name)]
+    ]
+    assert wrong == []
+
+
+def test_there_is_no_import_circle():
+    imports = own_imports()
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,12 @@ def test_a_cut_torch_file(tmp_path):
 
 @file_suffix
 def test_damage_gives_a_tree_error_or_a_whole_result(tmp_path, suffix):
+    """Without a checksum, an edit may change what it hits. It must never change anything else."""
     path = tmp_path / f"m{suffix}"
-    ck.save(path, awkward_tree())
-    whole = path.read_bytes()
+    random = np.random.default_rng(0)
+    witnesses = {f"witness{n}": random.integers(0, 256, 24, np.uint8) for n in range(4)}
+    ck.save(path, {**awkward_tree(), **witnesses})
+    whole, names = path.read_bytes(), set(ck.open(path))
     new_bytes = st.binary(max_size=4) | st.sampled_from([b"9", b"-", b"\xff" * 4, b"[", b"null"])
     edit = st.tuples(st.sampled_from(range(len(whole))), st.booleans(), new_bytes)
 
@@ -77,8 +80,15 @@ def test_damage_gives_a_tree_error_or_a_whole_result(tmp_path, suffix):
             message = str(error)
         else:
             assert len(tk.to_flat(loaded)) == len(opened)
-            if suffix == ".npz" and "half" in opened:  # The one format with checksums.
-                assert_identical(loaded["half"], awkward_tree()["half"])
+            for name, want in witnesses.items():
+                start = whole.index(want.tobytes())
+                is_unhurt = data[start : start + want.size] == want.tobytes()
+                has_name = data.count(name.encode()) == whole.count(name.encode())
+                if suffix == ".npz" or (is_unhurt and has_name):  # Only npz has checksums.
+                    assert opened[name].read().tobytes() == want.tobytes()
+            if suffix == ".npz":
+                assert set(opened) == names
+                assert_identical(loaded, {**awkward_tree(), **witnesses})
             return
         assert path.name in message
 

@@ -1,6 +1,7 @@
 """`load` with `like`: names, casts, kinds of leaf and devices."""
 
 import math
+import sys
 import warnings
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import treekit as tk
-from tests.checkpoint.support import FORMATS, assert_identical, ramp, refusal
+from tests.checkpoint.support import FORMATS, assert_identical, awkward_tree, ramp, refusal
 from tests.support import JAX_VERSION, run_code
 from treekit import checkpoint as ck
 
@@ -265,3 +266,42 @@ def test_a_registry_is_passed_on(tmp_path):
     assert ck.load(tmp_path / "m.npz", {"a": (0, 0)}, registry="dm-tree") == {"a": (1, 2)}
     with pytest.raises(tk.TreeError, match="registry"):
         ck.load(tmp_path / "m.npz", {"a": (0, 0)}, registry="jaks")
+
+
+def test_a_length_of_none_in_like_takes_any(tmp_path):
+    like = {"w": jax.ShapeDtypeStruct((None, 3), np.float32)}
+    assert_identical(ck.load({"w": ramp(2, 3)}, like), {"w": jnp.asarray(ramp(2, 3))})
+    ck.convert({"w": ramp(2, 3)}, tmp_path / "m.npz", like=like)
+    for wrong in (ramp(2, 4), ramp(3)):
+        assert "`like` has float32[None,3]" in refusal(ck.load, {"w": wrong}, like)
+        assert "[None,3]" in refusal(ck.convert, {"w": wrong}, tmp_path / "n.npz", like=like)
+
+
+def test_an_opened_checkpoint_is_a_like(tmp_path):
+    ck.save(tmp_path / "m.npz", awkward_tree())
+    opened = ck.open(tmp_path / "m.npz")
+    ck.convert(dict(opened), tmp_path / "n.msgpack", like=opened)
+    assert_identical(ck.load(tmp_path / "n.msgpack"), awkward_tree())
+    np.savez(tmp_path / "flat.npz", **{"a.w": ramp(2)})
+    flat = ck.open(tmp_path / "flat.npz")
+    for like in (flat, dict(flat)):
+        assert_identical(ck.load({"a": {"w": ramp(2)}}, like), {"a.w": jnp.asarray(ramp(2))})
+    message = refusal(ck.convert, {"a.w": ramp(3)}, tmp_path / "o.npz", like=flat)
+    assert "a.w: the source has float32[3], but `like` has float32[2]" in message
+
+
+def test_a_plain_load_visits_few_files(tmp_path):
+    ck.save(tmp_path / "m.safetensors", {"w": ramp(2)})
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        ck.load(tmp_path / "m.safetensors")
+    finally:
+        sys.setprofile(None)
+    own = sorted(
+        file.rpartition("/treekit/")[2]
+        for file in files
+        if "/treekit/" in file and "site-packages" not in file and "/tests/" not in file
+    )
+    assert not [file for file in own if "rules/" in file or "orbax" in file]
+    assert 5 < len(own) <= 13, own

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import pathlib
 import pickle
 import shutil
@@ -250,3 +251,40 @@ def test_other_bytes_are_not_taken_for_a_huge_header(tmp_path, data):
 def test_a_plain_pickle_is_named_as_one(tmp_path, name):
     (path := tmp_path / name).write_bytes(pickle.dumps({"w": ramp(2)}))
     assert "load it with pickle.load" in refusal(ck.open, path)
+
+
+def saved_in_turn(folder, *names):
+    touch(folder, *names)
+    for second, name in enumerate(names):
+        os.utime(folder / name, (second, second))
+
+
+def test_a_later_save_in_another_format_is_not_passed_over(tmp_path):
+    saved_in_turn(tmp_path / "a", "flax_model.msgpack", "model.safetensors")
+    assert ck.load(tmp_path / "a") == {"name": "model.safetensors"}
+    saved_in_turn(tmp_path / "b", "model.safetensors", "flax_model.msgpack")
+    assert "model.safetensors, flax_model.msgpack" in refusal(ck.load, tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "receipt", [".git/index", ".cache/huggingface/download/pytorch_model.bin.metadata"]
+)
+def test_a_hubs_copies_may_arrive_in_any_order(tmp_path, receipt):
+    saved_in_turn(tmp_path, "model.safetensors", "pytorch_model.bin", receipt)
+    assert ck.load(tmp_path) == {"name": "model.safetensors"}
+    ck.save(tmp_path / "pytorch_model.bin", {}, format="msgpack", overwrite=True)
+    assert "several checkpoints" in refusal(ck.load, tmp_path)
+
+
+def test_a_snapshot_in_the_hubs_cache(tmp_path):
+    saved_in_turn(tmp_path / "blobs", "first", "second")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (snapshot / "model.safetensors").symlink_to("../blobs/first")
+    (snapshot / "flax_model.msgpack").symlink_to("../blobs/second")
+    assert ck.load(snapshot) == {"name": "first"}
+
+
+def test_two_formats_in_a_bucket(s3):
+    for name in ("model.safetensors", "flax_model.msgpack"):
+        ck.save(f"{s3.url}/{name}", {"name": name}, storage_options=s3.options)
+    assert "several checkpoints" in refusal(ck.load, s3.url, storage_options=s3.options)

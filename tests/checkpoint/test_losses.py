@@ -266,3 +266,43 @@ def test_a_fused_state_saves_and_loads_under_its_leaves_names():
         assert_same_tree(ck.load(plain, like), fused)
     zeros = jax.tree.map(jnp.zeros_like, fused[0])
     assert_same_tree(ck.load(params, zeros, keep="b").unfuse(), {**params, "b": jnp.zeros(2)})
+
+
+@every_suffix
+def test_save_leaves_out_what_skip_picks(suffix):
+    tree = {"w": ramp(2), "cache": {"k": ramp(3), "lock": object()}, "pair": (Model(), 1)}
+    ck.save(f"m{suffix}", tree, skip=["**.cache", "pair.0"])
+    assert_identical(ck.load(f"m{suffix}"), {"w": ramp(2), "pair": (None, 1)})
+    assert "cache.k: missing" in refusal(ck.load, f"m{suffix}", tree)
+    assert ck.load(f"m{suffix}", tree, keep=["cache", "pair.0"])["cache"]["k"] is tree["cache"]["k"]
+
+
+def test_skip_in_save_takes_any_selector_and_must_pick_something():
+    state = nnx.state(nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+    ck.save("m.npz", state, skip=nnx.BatchStat)
+    assert set(ck.open("m.npz")) == {"bias.value", "scale.value"}
+    ck.save("n.npz", {"old": ck.open("m.npz"), "step": 1}, skip="old.bias")
+    assert set(ck.open("n.npz")) == {"old.scale.value", "step"}
+    assert "Did you mean 'mean'" in refusal(ck.save, "o.npz", state, skip="maen")
+
+
+@pytest.mark.parametrize("scale", ["fc.weight_scale_inv", "fc.weight_scale", "fc.scale"])
+def test_float8_codes_are_not_cast_without_their_scale(scale):
+    codes = np.array([448], jnp.float8_e4m3fn)
+    ck.save("m.safetensors", {"fc.weight": codes, scale: np.float32([0.25])})
+    wide, rename = {"fc.weight": ramp(1)}, Rule("fc.weight", "kernel")
+    for message in (
+        refusal(ck.convert, "m.safetensors", "n.npz", dtype="float32"),
+        refusal(ck.convert, "m.safetensors", "n.npz", rename, "bfloat16", skip=scale),
+        refusal(ck.load, "m.safetensors", wide),
+        refusal(ck.load, "m.safetensors", wide, skip=scale),
+        refusal(ck.load, "m.safetensors", {"kernel": ramp(1)}, [rename, Rule(scale, drop=True)]),
+        refusal(ck.load, {"fc.weight": np.int8([3]), scale: 0.25}, wide, skip=scale),
+    ):
+        assert "dequantize()" in message
+        assert scale in message
+    scaled = Rule({"w": "fc.weight", "s": scale}, "fc.weight", compute="w * s")
+    assert ck.load("m.safetensors", wide, scaled)["fc.weight"] == 112
+    assert ck.load("m.safetensors", {**wide, scale: ramp(1)})["fc.weight"] == 448
+    bare = Rule("fc.weight", dtype="float32")
+    assert ck.load("m.safetensors", wide, bare, skip=scale)["fc.weight"] == 448

@@ -267,7 +267,7 @@ def test_the_targets_suffix_picks_the_format(tmp_path):
     with np.load(tmp_path / "M.NPZ") as archive:
         assert list(archive) == ["w"]
     assert "Did you mean '.safetensors'" in refusal(ck.save, tmp_path / "m.safetensor", tree)
-    assert "read only" in refusal(ck.save, tmp_path / "m.pt", tree)
+    assert "read only" in refusal(ck.save, tmp_path / "m.gguf", tree)
     assert "Did you mean 'orbax'" in refusal(ck.save, tmp_path / "m", tree, format="orbx")
     assert "like=model" in refusal(ck.convert, tmp_path / "M.NPZ", tmp_path / "m.eqx")
     ck.save(tmp_path / "new" / "model-1.5", tree, format="msgpack")

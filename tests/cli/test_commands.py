@@ -246,7 +246,7 @@ def test_paths_as_people_type_them(run, tmp_path, monkeypatch):
         ("convert m.safetensors o.npz --rules m.safetensors", "m.safetensors: it is not"),
         ("convert m.safetensors o.npz --rules .", "directory"),
         ("convert m.safetensors o.h5", "names no format"),
-        ("convert m.safetensors o.pt", "read only"),
+        ("convert m.safetensors o.gguf", "read only"),
         ("convert m.safetensors o.eqx", "like=model"),
         ("convert m.safetensors o --format hdf5", "not a format"),
         ("convert m.safetensors o.npz --dtype float", "not a dtype"),

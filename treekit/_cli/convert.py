@@ -37,7 +37,7 @@ SUMMARY = "write a checkpoint in another format, or under other names"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help=PATH_HELP)
-    add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, or no suffix for Orbax")
+    add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, .pt; no suffix for Orbax")
     formats = ", ".join(name for name in WRITABLE if name != "eqx")
     add("--format", metavar="F", help=f"in place of the target's suffix: {formats}")
     SourceFlags.add_to(parser, "SOURCE")

@@ -1,4 +1,4 @@
-"""Read, write and convert checkpoints: safetensors, Orbax, Flax msgpack, npz, .eqx and PyTorch."""
+"""Read, write and convert checkpoints: safetensors, Orbax, msgpack, npz, .eqx, PyTorch, GGUF."""
 
 from treekit.checkpoint._api import convert, load, open, save
 from treekit.checkpoint.inference.infer import infer

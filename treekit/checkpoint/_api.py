@@ -26,7 +26,7 @@ from treekit.checkpoint.storage.limits import StrPath
 from treekit.checkpoint.storage.stores import check_options
 from treekit.checkpoint.storage.url import StorageOptions, location
 from treekit.checkpoint.writing.convert import converted, write_converted
-from treekit.checkpoint.writing.write import Target, write
+from treekit.checkpoint.writing.write import Target
 
 T = TypeVar("T")
 
@@ -116,9 +116,7 @@ def load(
     wanted = None if like is None else as_like(like, registry, keep, faults)
     with _together_if_shared(wanted):
         source = open_source(path, at, storage_options, registry)
-        applied = transform(
-            source, None if rules is None else as_rules(rules), skip, wanted, faults
-        )
+        applied = transform(source, rules, skip, wanted, faults)
         if wanted is None:
             raise_faults(faults + unreadable_faults(applied.result))
             return read_builtins(applied.result)
@@ -166,7 +164,7 @@ def save(
     with target.together():
         checkpoint = from_tree(tree, registry, skip)
         raise_faults(unreadable_faults(checkpoint))
-        write(FORMATS[target.format].order(checkpoint, tree), target)
+        write_converted(FORMATS[target.format].order(checkpoint, tree), target)
 
 
 def convert(

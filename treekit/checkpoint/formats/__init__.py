@@ -37,6 +37,8 @@ class Format:
     is_writable: bool = True
     can_shard: bool = False
     nests_names: bool = False  # Its library has no dotted names, so `load` nests them.
+    keeps_names_whole: bool = False  # Its library wants the names that rules make as they are.
+    finds_its_shards: bool = False  # They have no index, and any one opens them all.
     module: str = ""  # If it isn't the format's name.
 
     @property
@@ -90,9 +92,10 @@ FORMATS = {
             module="orbax.steps",
         ),
         Format("msgpack", "Flax msgpack", (".msgpack",), nests_names=True),
-        Format("torch", "PyTorch", (".pt", ".pth", ".bin"), is_writable=False),
+        Format("torch", "PyTorch", (".pt", ".pth", ".bin"), keeps_names_whole=True),
         Format("npz", "npz", (".npz",)),  # After PyTorch, whose files are zips too.
         Format("eqx", ".eqx", (".eqx",)),
+        Format("gguf", "GGUF", (".gguf",), is_writable=False, finds_its_shards=True),
     )
 }
 SUFFIXES = {suffix: row.name for row in FORMATS.values() for suffix in row.suffixes}

@@ -105,19 +105,12 @@ def _member(
         raise ValueError(f"{name!r} is compressed in a way that NumPy never uses")
     if member.file_size > member.compress_size * (1 if is_stored else _MAX_DEFLATE_RATIO):
         raise ValueError(f"{name!r} claims more bytes than it can hold")
-    source.require(member.header_offset + 30, repr(name))
-    file.seek(member.header_offset)
-    magic, flags, name_size, extra_size = struct.unpack("<4s2xH18xHH", file.read(30))
-    own_name = file.read(name_size).decode("utf-8" if flags & _UTF8 else "cp437")
-    if magic != b"PK\3\4" or own_name != member.orig_filename:
-        raise ValueError(f"{name!r} is not where its directory says")
-    start = file.seek(extra_size, 1)
+    start = _seek_data(source, file, member)
     end = start + member.compress_size
-    source.require(end, repr(name))
-    if not member.filename.endswith(".npy"):
-        if _Member(file, member).read(len(npy.MAGIC)) != npy.MAGIC:
-            return unreadable(f"in {source.path}, this member is not an array."), end, b""
-        file.seek(start)
+    is_array = member.filename.endswith(".npy") or first_bytes(source, file, member, 6) == npy.MAGIC
+    if not is_array:
+        return unreadable(f"in {source.path}, this member is not an array."), end, b""
+    file.seek(start)
     stream = _Member(file, member)
     header = npy.read_header(cast(BinaryIO, stream), name)
     if header.obstacle:
@@ -134,6 +127,24 @@ def _member(
         if not rest.startswith(metadata.MAGIC):
             raise ValueError(f"{name!r} has more bytes than its shape needs")
     return npy.entry(header, _MemberArray(source, start, member, header)), end, rest
+
+
+def _seek_data(source: Source, file: BinaryIO, member: zipfile.ZipInfo) -> int:
+    name = member.filename.removesuffix(".npy")
+    source.require(member.header_offset + 30, repr(name))
+    file.seek(member.header_offset)
+    magic, flags, name_size, extra_size = struct.unpack("<4s2xH18xHH", file.read(30))
+    own_name = file.read(name_size).decode("utf-8" if flags & _UTF8 else "cp437")
+    if magic != b"PK\3\4" or own_name != member.orig_filename:
+        raise ValueError(f"{name!r} is not where its directory says")
+    start = file.seek(extra_size, 1)
+    source.require(start + member.compress_size, repr(name))
+    return start
+
+
+def first_bytes(source: Source, file: BinaryIO, member: zipfile.ZipInfo, size: int) -> bytes:
+    _seek_data(source, file, member)
+    return _Member(file, member).read(size) or b""
 
 
 class _Member(io.RawIOBase):

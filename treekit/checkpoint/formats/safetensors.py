@@ -5,16 +5,20 @@ The library can neither stream a write nor give NumPy a float8, and it overlooks
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 
-from treekit._core.errors import tree_error
+from treekit._core.errors import Fault, tree_error
+from treekit._core.names import pair_names
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.model import lazy, metadata
-from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, unreadable
-from treekit.checkpoint.model.lazy import Lazy, Shape, Span
+from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, name_path, unreadable
+from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span, Window
 from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
@@ -22,7 +26,6 @@ from treekit.checkpoint.storage.limits import (
     check_shape,
     file_error,
     parse_json,
-    unique,
 )
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
@@ -32,6 +35,8 @@ _RESERVED = "__metadata__"
 # transformers 4 takes a file with no metadata for PyTorch's, but refuses metadata without a format.
 _ASSUMED_FORMAT = "pt"
 _ASSUMED = "format_is_assumed"
+_PACKED = "F4"  # Two to a byte.
+_BYTE = np.dtype(np.uint8)
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -44,6 +49,7 @@ _DTYPES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    _PACKED: "float4_e2m1fn",
 }
 _NUMPY_DTYPES = {code: np.dtype(name) for code, name in _DTYPES.items() if name in np.sctypeDict}
 _CODES = {name: code for code, name in _DTYPES.items()}
@@ -65,14 +71,17 @@ def read(path: Location) -> Checkpoint:
         source.require(start, "its header")
         text = file.read(start - 8)
     check_limit(text.count(b'"data_offsets"'), MAX_ENTRIES, "its number of entries")
-    tensors = _Tensors(source, start)
-    header = parse_json(text, tensors.make_object)
+    header = parse_json(text)
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
     extra = {key: str(value) for key, value in (header.pop(_RESERVED, None) or {}).items()}
-    entries = tensors.entries(header)
+    entries = _entries(source, start, header)
     if metadata.KEY not in extra:
-        return Checkpoint(entries, extra=extra)
+        ties = {name: kept for name, kept in extra.items() if _is_tie(name, kept, entries)}
+        entries |= {name: dataclasses.replace(entries[kept]) for name, kept in ties.items()}
+        extra = {key: value for key, value in extra.items() if key not in ties}
+        state = {entries[name]: entries[kept] for name, kept in ties.items()}
+        return Checkpoint(entries, extra=extra, format_state=state or None)
     record = metadata.loads(extra.pop(metadata.KEY).encode(), path)
     if record.get(_ASSUMED) and extra.get("format") == _ASSUMED_FORMAT:
         del extra["format"]
@@ -80,92 +89,115 @@ def read(path: Location) -> Checkpoint:
     return metadata.decode(entries, {**record, "extra": extra}, edited=True)
 
 
-class _Tensors:
-    """Turns a header's fields into arrays that are not read yet."""
+def _is_tie(name: str, kept: str, entries: Mapping[str, Entry]) -> bool:
+    """`save_model` stores tied tensors under the first name, and notes the others as metadata."""
+    is_likely = name != "format" and not kept.isdecimal() and ("." in name or kept < name)
+    return is_likely and kept in entries and name not in entries
 
-    def __init__(self, source: Source, start: int) -> None:
-        self._source, self._start = source, start
-        self._checked_shapes: dict[tuple[object, ...], Shape] = {}
 
-    def make_object(self, pairs: list[tuple[str, Any]]) -> object:
-        """As the JSON is parsed, since keeping every tensor's dict and lists would cost most of
-        the time. Fields that are wrong stay as they are, until there is a name to blame."""
-        fields = dict(pairs)
-        if len(fields) == len(pairs):
-            try:
-                return self._span("", fields)
-            except (LookupError, TypeError, ValueError):
-                pass
-        return unique(pairs)
+def align(checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Checkpoint:
+    """A model that ties its weights in code needs just one of their names."""
+    if like is None:
+        return checkpoint
+    ties = cast(dict[Entry, Entry], checkpoint.format_state)  # From each copy to the stored one.
+    wanted = set(pair_names(like.structure, checkpoint.entries))
+    used = {entry for name, entry in checkpoint.items() if name in wanted}
+    spare = {*ties, *(stored for copy, stored in ties.items() if copy in used)}
+    entries = {n: entry for n, entry in checkpoint.items() if n in wanted or entry not in spare}
+    return dataclasses.replace(checkpoint, entries=entries)
 
-    def entries(self, header: dict[str, Any]) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        reached, is_in_order = self._start, True
-        for name, found in header.items():
-            if type(found) is Span:
-                entries[name] = Entry(found)
-                reached, is_in_order = found.stop, is_in_order and found.offset == reached
-            elif (code := found["dtype"]) in _NUMPY_DTYPES:
-                entries[name], is_in_order = Entry(self._span(name, found)), False
-            else:
-                reason = f"{self._source.path} stores it as {code}, for which NumPy has no dtype."
-                entries[name], is_in_order = unreadable(reason), False
-        if not is_in_order or reached != self._source.size:
-            self._check_coverage(header)
-        return entries
 
-    def _span(self, name: str, fields: dict[str, Any]) -> Span:
-        (begin, end), dtype = self._bounds(name, fields), _NUMPY_DTYPES[fields["dtype"]]
-        axes = fields["shape"]
-        try:
-            shape = self._checked_shapes[type(axes), *axes]
-        except (KeyError, TypeError):
-            shape = check_shape(axes, dtype, name)
-            self._checked_shapes[type(axes), *axes] = shape
-        data = Span(self._source, begin, shape, dtype)
-        if data.stop != end:
-            spanned = f"its offsets span {end - begin:,}"
-            raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
-        return data
-
-    def _bounds(self, name: str, fields: dict[str, Any]) -> tuple[int, int]:
-        begin, end = fields["data_offsets"]
+def _entries(source: Source, start: int, header: dict[str, Any]) -> dict[str, Entry]:
+    entries, extents = {}, []
+    shapes: dict[str, Shape] = {}  # A model has few, and checking one takes longer than the rest.
+    for name, fields in header.items():
+        (begin, end), code, axes = fields["data_offsets"], fields["dtype"], fields["shape"]
         if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
             raise ValueError(f"{name!r} has impossible offsets")
-        return self._start + begin, self._start + end
+        extents.append((begin, end, name))
+        if (dtype := _NUMPY_DTYPES.get(code)) is None:
+            entries[name] = unreadable(
+                f"{source.path} stores it as {code}, for which NumPy has no dtype."
+            )
+            continue
+        shape = shapes.get(repr(axes)) or shapes.setdefault(
+            repr(axes), check_shape(axes, dtype, name)
+        )
+        if code == _PACKED:
+            if math.prod(shape) % 2:
+                raise ValueError(f"{name!r} has an odd number of {code} values")
+            rows = shape[:-1] if shape[-1] % 2 == 0 else ()
+            span = Span(source, start + begin, (*rows, math.prod(shape[len(rows) :]) // 2), _BYTE)
+            entries[name] = Entry(lazy.reshaped(_Unpacked(span, dtype), shape))
+        else:
+            span = Span(source, start + begin, shape, dtype)
+            entries[name] = Entry(span)
+        if span.stop != start + end:
+            spanned = f"its offsets span {end - begin:,}"
+            raise ValueError(f"the shape of {name!r} needs {span.nbytes:,} bytes, but {spanned}")
+    reached, previous = 0, ""
+    for begin, end, name in sorted(extents):
+        if begin < reached:
+            raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
+        if begin > reached:
+            raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
+        if start + end > source.size:
+            source.require(start + end, repr(name))
+        reached, previous = end, name
+    if spare := source.size - start - reached:
+        raise ValueError(f"{spare:,} trailing bytes belong to no tensor")
+    return entries
 
-    def _check_coverage(self, header: dict[str, Any]) -> None:
-        bounds = {
-            name: (found.offset, found.stop) if type(found) is Span else self._bounds(name, found)
-            for name, found in header.items()
-        }
-        reached, previous = self._start, ""
-        for name in sorted(bounds, key=bounds.__getitem__):
-            begin, end = bounds[name]
-            if begin < reached:
-                raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
-            if begin > reached:
-                raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
-            self._source.require(end, repr(name))
-            reached, previous = end, name
-        if reached < self._source.size:
-            raise ValueError(f"{self._source.size - reached:,} trailing bytes belong to no tensor")
+
+class _Unpacked(Lazy):
+    """Two values from each byte, the low half first."""
+
+    def __init__(self, packed: Lazy, dtype: DType) -> None:
+        super().__init__((*packed.shape[:-1], 2 * packed.shape[-1]), dtype, packed)
+
+    def blocks(self) -> Iterator[Array]:
+        for block in self.inputs[0].blocks():
+            wide = block.astype("<u2")
+            yield ((wide | wide << 4) & 0x0F0F).view(self.dtype)
+
+    def narrow(self, window: Window) -> Lazy:
+        *rows, last = window
+        bytes_ = self.inputs[0].window([*rows, slice(last.start // 2, (last.stop + 1) // 2)])
+        wider, odd = _Unpacked(bytes_, self.dtype), last.start % 2
+        cut = slice(odd, odd + last.stop - last.start)
+        return lazy.Derived(lazy.lengths(window), self.dtype, lambda x: x[..., cut], wider)
+
+
+class _Packed(Lazy):
+    def __init__(self, data: Lazy) -> None:
+        super().__init__((data.size // 2,), _BYTE, data)
+
+    def blocks(self) -> Iterator[Array]:
+        left = np.empty(0, _BYTE)  # A block may end in the middle of a byte.
+        for block in self.inputs[0].blocks():
+            halves = np.concatenate([left, block.view(_BYTE) & 0x0F])
+            pairs, left = np.split(halves, [len(halves) // 2 * 2])
+            yield pairs[::2] | pairs[1::2] << 4
 
 
 def _store(name: str, entry: Entry) -> Lazy:
     if name == _RESERVED:
         raise tree_error(name_path(name), "safetensors reserves this name.", "Rename it.")
-    return entry.data if entry.data.dtype.name in _CODES else metadata.as_unsigned(entry.data)
+    data, code = entry.data, _CODES.get(entry.data.dtype.name)
+    is_ragged = code == _PACKED and (not data.shape or data.shape[-1] % 2)  # Rows are whole bytes.
+    return data if code and not is_ragged else metadata.as_unsigned(data)
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = metadata.encode(checkpoint, _store)
+    codes = {name: _CODES[data.dtype.name] for name, data in stored.items()}
+    raw = {name: _Packed(x) if codes[name] == _PACKED else x for name, x in stored.items()}
     # The file is written from start to end, as an upload must be. Arrays that would leave the next
     # one unaligned go last, widest first.
-    order = sorted(stored, key=lambda n: stored[n].nbytes % 8 and 16 - stored[n].dtype.itemsize)
+    order = sorted(raw, key=lambda n: raw[n].nbytes % 8 and 16 - raw[n].dtype.itemsize)
     offsets, end = {}, 0
     for name in order:
-        offsets[name], end = end, end + stored[name].nbytes
+        offsets[name], end = end, end + raw[name].nbytes
     record["extra"] = {}
     if "format" not in checkpoint.extra:
         record[_ASSUMED] = True
@@ -175,9 +207,9 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     }
     for name, data in stored.items():
         header[name] = {
-            "dtype": _CODES[data.dtype.name],
+            "dtype": codes[name],
             "shape": data.shape,
-            "data_offsets": (offsets[name], offsets[name] + data.nbytes),
+            "data_offsets": (offsets[name], offsets[name] + raw[name].nbytes),
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -187,6 +219,6 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         with create(path) as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name in order:
-                lazy.write_to(stored[name], file)
+                lazy.write_to(raw[name], file)
 
     return write

@@ -1,132 +1,38 @@
-"""PyTorch's pickles, read only through its restricted unpickler."""
+"""PyTorch's files: written by `torch.save`, and read only through its restricted unpickler.
+
+Where PyTorch can't hold it all, treekit's metadata is an attribute of the first tensor.
+"""
 
 from __future__ import annotations
 
 import bisect
 import collections
 import contextlib
+import dataclasses
 import pathlib
 import pickle
 import re
+import tempfile
 import threading
 import zipfile
-from collections.abc import Callable
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
 from treekit._core import libraries
-from treekit._core.errors import TreeError, import_extra
-from treekit.checkpoint.formats import named_by, npz
-from treekit.checkpoint.model import lazy
-from treekit.checkpoint.model import nesting as _nesting
+from treekit._core.dtypes import bit_width
+from treekit._core.errors import TreeError, import_extra, tree_error
+from treekit.checkpoint.formats import Writer, named_by, npz
+from treekit.checkpoint.model import lazy, metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, named_dtype, python_entry, unreadable
-from treekit.checkpoint.model.lazy import Array, Span
+from treekit.checkpoint.model.lazy import Array, Lazy, Span
 from treekit.checkpoint.storage.limits import check_shape, file_error
 from treekit.checkpoint.storage.source import Source
+from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
-
-# `torch.load(weights_only=True)`, for a file that holds other objects beside its tensors.
-#
-# PyTorch refuses a whole file if its pickle names a class that it doesn't trust. Here each such
-# name is bound to a stand-in that only remembers its arguments. Nothing that the file names
-# is imported or called.
-
-SAVE_TENSORS = "Save tensors only, as torch.save(model.state_dict(), path) does."
-_MAX_STAND_INS = 64
-_lock = threading.Lock()  # PyTorch keeps what it trusts in one global set.
-
-
-class StandIn:
-    name: ClassVar[str]
-    arguments: tuple[Any, ...]
-    state: Any = None
-
-    def __new__(cls, *arguments: object) -> StandIn:
-        self = super().__new__(cls)
-        self.arguments = arguments
-        return self
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-def _stand_in(name: str, container: type | None = None) -> type:
-    """`container` replaces a subclass of dict or list, which PyTorch would not fill."""
-    fields: dict[str, object] = {"name": name}
-    if container:
-        fields["__new__"] = lambda *_: container()
-    return type(name, (StandIn,), fields)
-
-
-def unpickle(torch: ModuleType, path: Location, call: Callable[[], object]) -> object:
-    """What `call`, which is torch.load, gives once every name that it refuses has a stand-in."""
-    stand_ins: dict[str, type] = {}
-    for _ in range(2 * _MAX_STAND_INS):
-        # PyTorch's messages leave out the name of the builtins module.
-        bound = [(c, n if "." in n else f"builtins.{n}") for n, c in stand_ins.items()]
-        try:
-            with _lock, torch.serialization.safe_globals(bound):
-                return call()
-        except pickle.UnpicklingError as error:
-            text = str(error)
-        except (TypeError, AttributeError):
-            if not stand_ins:
-                raise
-            break  # PyTorch needed the real class, as for a subclass of Tensor.
-        needed = re.search(r"GLOBAL (\S+)", text)
-        filled = re.search(rf"Can only (SET)?.*<class '{re.escape(__name__)}\.(\S+)'>", text)
-        if needed and needed[1] not in stand_ins:
-            stand_ins[needed[1]] = _stand_in(needed[1])
-        elif filled:
-            stand_ins[filled[2]] = _stand_in(
-                filled[2], collections.OrderedDict if filled[1] else list
-            )
-        elif needed or stand_ins:
-            raise needs_code(path, needed[1] if needed else list(stand_ins)[-1])
-        else:  # PyTorch's own message advises turning the protection off.
-            raise ValueError("PyTorch's restricted unpickler can't read it")
-    raise needs_code(path, list(stand_ins)[-1])
-
-
-def needs_code(path: Location, name: str) -> TreeError:
-    return file_error(
-        path, f"its pickle needs {name}, and loading that could run code.", SAVE_TENSORS
-    )
-
-
-def plain_value(value: object) -> object:
-    """The data of a NumPy value, a Namespace or a path. Any other stand-in stays as it is."""
-    if not isinstance(value, StandIn):
-        return value
-    try:
-        match value.name.replace("._core.", ".core."), value.arguments, value.state:
-            case "argparse.Namespace" | "types.SimpleNamespace", (), dict() | None as fields:
-                return fields or {}
-            case "pathlib.PosixPath" | "pathlib._local.PosixPath", parts, None:
-                return str(pathlib.PurePosixPath(*parts))
-            case "bytes", (), None:
-                return b""
-            case "numpy.core.multiarray.scalar", (dtype, data), None:
-                return _array(data, dtype, (), False)
-            case "numpy.core.multiarray._reconstruct", _, (1, shape, dtype, is_fortran, data):
-                return _array(data, dtype, shape, is_fortran)
-    except (TypeError, ValueError, AttributeError, IndexError):  # Such as an array of objects.
-        pass
-    return value
-
-
-def _array(data: object, dtype: StandIn, shape: tuple[int, ...], is_fortran: bool) -> object:
-    (code, *_), order, data = dtype.arguments, dtype.state[1], plain_value(data)
-    if not isinstance(data, bytes) or not re.fullmatch(r"[biufcSU]\d+", code):
-        raise TypeError
-    flat = np.frombuffer(data, named_dtype(order + code))
-    return flat.reshape(shape, order="F" if is_fortran else "C")
-
 
 Tensor = Any  # PyTorch may not be installed.
 
@@ -137,6 +43,10 @@ _SEVERAL = (
     "Save one object to a file. For a distributed checkpoint, use "
     "torch.distributed.checkpoint.format_utils.dcp_to_torch_save(folder, 'model.pt').",
 )
+_SAVE_TENSORS = "Save tensors only, as torch.save(model.state_dict(), path) does."
+_MAX_STAND_INS = 64
+_MOST_BYTES_IN_MEMORY = 256 << 20
+_lock = threading.Lock()  # PyTorch keeps what it trusts in one global set.
 
 
 def recognises(path: Location, head: bytes) -> bool:
@@ -148,22 +58,24 @@ def recognises(path: Location, head: bytes) -> bool:
     )
 
 
-def read(path: Location) -> Checkpoint:
-    torch = import_extra("torch", "torch", "Reading a PyTorch file")
+def _library() -> ModuleType:
+    torch = import_extra("torch", "torch", "A PyTorch file")
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _FIRST_SAFE_VERSION:
         cause = f"PyTorch {torch.__version__} can be made to run code by a file that it loads."
-        raise file_error(path, cause, 'Upgrade it: pip install "torch>=2.10"')
-    source = Source(path)
+        raise tree_error(None, cause, 'Upgrade it: pip install "torch>=2.10"')
+    return torch
+
+
+def read(path: Location) -> Checkpoint:
+    torch, source = _library(), Source(path)
     with source.open() as file:
         members = _check_file(source, file)
         # The tensors' bytes can be used where they lie, unless they need inflating or swapping.
-        is_plain = bool(members) and not any(map(_needs_decoding, members))
-        # torch.load would hand a path with this suffix to the safetensors library.
-        maps = is_plain and isinstance(path, pathlib.Path) and path.suffix != ".safetensors"
-        if is_plain and not maps:
+        # PyTorch's own mmap=True would not notice a record that is shorter than its tensor.
+        if members and not any(map(_needs_decoding, members)):
             with contextlib.suppress(_NoOffsets, NotImplementedError):
                 return _load(torch, source, file, _Offsets(members))
-        checkpoint = _load(torch, source, file, maps=maps)
+        checkpoint = _load(torch, source, file)
         if not members and file.tell() < source.size and file.read(1) == b"\x80":
             raise file_error(path, *_SEVERAL)
         return checkpoint
@@ -184,12 +96,11 @@ def _check_file(source: Source, file: BinaryIO) -> list[zipfile.ZipInfo]:
             inside = {member.filename.partition("/")[2]: member for member in members}
             if "constants.pkl" in inside:
                 cause = "this is a TorchScript program, and loading that could run code."
-                raise file_error(source.path, cause, SAVE_TENSORS)
+                raise file_error(source.path, cause, _SAVE_TENSORS)
             if min((member.header_offset for member in members), default=0):
                 raise file_error(source.path, *_SEVERAL)
-            if "data.pkl" in inside:
-                with archive.open(inside["data.pkl"]) as pickled:
-                    head = pickled.read(2)
+            if "data.pkl" in inside:  # Not through zipfile, which wants checksums that may be off.
+                head = npz.first_bytes(source, file, inside["data.pkl"], 2)
     if head in (b"\x80\4", b"\x80\5"):
         cause = f"it was saved with pickle_protocol={head[1]}, which PyTorch can't read safely."
         remedy = "If you trust it, load it with PyTorch and save it without pickle_protocol."
@@ -238,42 +149,213 @@ class _Offsets:
 
 
 def _load(
-    torch: ModuleType,
-    source: Source,
-    file: BinaryIO,
-    offsets: _Offsets | None = None,
-    maps: bool = False,
+    torch: ModuleType, source: Source, file: BinaryIO, offsets: _Offsets | None = None
 ) -> Checkpoint:
-    def call() -> object:
-        file.seek(0)
-        place = "meta" if offsets else "cpu"
-        return torch.load(source.path if maps else file, place, weights_only=True, mmap=maps)
+    root = _unpickle(torch, source.path, file, "meta" if offsets else "cpu")
+    containers, leaves = nesting.separate(root, _plain_value)
+    tensors = [leaf for leaf in leaves.values() if libraries.is_tensor(leaf)]
+    unknown = next((leaf for leaf in leaves.values() if isinstance(leaf, _Unbuilt)), None)
+    if unknown and not tensors:
+        raise _needs_code(source.path, unknown.name)
 
-    root = unpickle(torch, source.path, call)
-    nesting, leaves = _nesting.separate(root, plain_value)
-    unknown = next((leaf for leaf in leaves.values() if isinstance(leaf, StandIn)), None)
-    if unknown and not any(map(libraries.is_tensor, leaves.values())):
-        raise needs_code(source.path, unknown.name)
-
-    def entry(leaf: object) -> Entry:
-        if isinstance(leaf, StandIn):
-            cause = f"{source.path} has a {leaf.name} here, and loading that could run code."
-            return unreadable(cause)
+    def entry(leaf: Any) -> Entry:
+        if isinstance(leaf, _Unbuilt):
+            return unreadable(
+                f"{source.path} has a {leaf.name} here, and loading that could run code."
+            )
         if not libraries.is_tensor(leaf):
             return python_entry(leaf, source.path)
-        return offsets.entry(leaf, source) if offsets else tensor_entry(leaf, source)
+        if offsets:
+            return offsets.entry(leaf, source)
+        if obstacle := libraries.tensor_obstacle(leaf):
+            return unreadable(f"in {source.path}, {obstacle[0]}")
+        dtype = libraries.tensor_dtype(leaf.dtype)
+        shape = check_shape(list(leaf.shape), dtype, "a tensor")
+        return Entry(lazy.Derived(shape, dtype, lambda: libraries.tensor_to_numpy(leaf)))
 
-    return Checkpoint({name: entry(leaf) for name, leaf in leaves.items()}, nesting)
+    entries = {name: entry(leaf) for name, leaf in leaves.items()}
+    texts = [vars(tensor)[metadata.KEY] for tensor in tensors if metadata.KEY in vars(tensor)]
+    if not texts:
+        return Checkpoint(entries, containers)
+    record = metadata.loads(texts[0].encode(), source.path)
+    if record["names"] != _digest(entries):  # A script has edited the file, or moved the tensor.
+        record |= {"nesting": nesting.to_json(containers), "inline": {}, "marks": {}}
+    return metadata.decode(entries, record, edited=True)
 
 
-def tensor_entry(tensor: Tensor, source: Source | None = None) -> Entry:
-    if obstacle := libraries.tensor_obstacle(tensor):
-        return unreadable(f"in {source.path}, {obstacle[0]}" if source else obstacle[0])
-    dtype = libraries.tensor_dtype(tensor.dtype)
+class _Unbuilt:
+    """A stand-in for an object in the pickle. It only remembers its arguments."""
 
-    def view() -> Array:
-        if source:
-            source.check()  # Touching the map of a file that was cut would crash the process.
-        return libraries.tensor_to_numpy(tensor)
+    name: ClassVar[str]
+    arguments: tuple[Any, ...]
+    state: Any = None
 
-    return Entry(lazy.Derived(check_shape(list(tensor.shape), dtype, "a tensor"), dtype, view))
+    def __new__(cls, *arguments: object) -> _Unbuilt:
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _stand_in(name: str, container: type | None = None) -> type:
+    """`container` replaces a subclass of dict or list, which PyTorch would not fill."""
+    fields: dict[str, object] = {"name": name}
+    if container:
+        fields["__new__"] = lambda *_: container()
+    return type(name, (_Unbuilt,), fields)
+
+
+def _unpickle(torch: ModuleType, path: Location, file: BinaryIO, device: str) -> object:
+    """PyTorch refuses a whole file if its pickle names a class that it doesn't trust.
+
+    So each such name is bound to a stand-in. Nothing that the file names is imported or called.
+    """
+    stand_ins: dict[str, type] = {}
+    for _ in range(2 * _MAX_STAND_INS):
+        # PyTorch's messages leave out the name of the builtins module.
+        bound = [(c, n if "." in n else f"builtins.{n}") for n, c in stand_ins.items()]
+        try:
+            with _lock, torch.serialization.safe_globals(bound):
+                file.seek(0)
+                return torch.load(file, device, weights_only=True)
+        except pickle.UnpicklingError as error:
+            text = str(error)
+        except (TypeError, AttributeError):
+            if not stand_ins:
+                raise
+            break  # PyTorch needed the real class, as for a subclass of Tensor.
+        needed = re.search(r"GLOBAL (\S+)", text)
+        filled = re.search(rf"Can only (SET)?.*<class '{re.escape(__name__)}\.(\S+)'>", text)
+        if needed and needed[1] not in stand_ins:
+            names = [needed[1], *(() if stand_ins else _untrusted_names(torch, file))]
+            stand_ins |= {name: _stand_in(name) for name in names[:_MAX_STAND_INS]}
+        elif filled:
+            stand_ins[filled[2]] = _stand_in(
+                filled[2], collections.OrderedDict if filled[1] else list
+            )
+        elif needed or stand_ins:
+            raise _needs_code(path, needed[1] if needed else list(stand_ins)[-1])
+        else:  # PyTorch's own message advises turning the protection off.
+            raise ValueError("PyTorch's restricted unpickler can't read it")
+    raise _needs_code(path, list(stand_ins)[-1])
+
+
+def _untrusted_names(torch: ModuleType, file: BinaryIO) -> list[str]:
+    """All at once, if PyTorch can list them. It can't for a file from before PyTorch 1.6."""
+    file.seek(0)
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    except (ValueError, pickle.UnpicklingError):
+        return []
+    return sorted(name.removeprefix("builtins.") for name in names)
+
+
+def _needs_code(path: Location, name: str) -> TreeError:
+    return file_error(
+        path, f"its pickle needs {name}, and loading that could run code.", _SAVE_TENSORS
+    )
+
+
+def _plain_value(value: object) -> object:
+    """The data of a NumPy value, a Namespace or a path. Any other stand-in stays as it is."""
+    if not isinstance(value, _Unbuilt):
+        return value
+    try:
+        match value.name.replace("._core.", ".core."), value.arguments, value.state:
+            case "argparse.Namespace" | "types.SimpleNamespace", (), dict() | None as fields:
+                return fields or {}
+            case "pathlib.PosixPath" | "pathlib._local.PosixPath", parts, None:
+                return str(pathlib.PurePosixPath(*parts))
+            case "bytes", (), None:
+                return b""
+            case "numpy.core.multiarray.scalar", (dtype, data), None:
+                return _array(data, dtype, (), False)
+            case "numpy.core.multiarray._reconstruct", _, (1, shape, dtype, is_fortran, data):
+                return _array(data, dtype, shape, is_fortran)
+    except (TypeError, ValueError, AttributeError, IndexError):  # Such as an array of objects.
+        pass
+    return value
+
+
+def _array(data: object, dtype: _Unbuilt, shape: tuple[int, ...], is_fortran: bool) -> object:
+    (code, *_), order, data = dtype.arguments, dtype.state[1], _plain_value(data)
+    if not isinstance(data, bytes) or not re.fullmatch(r"[biufcSU]\d+", code):
+        raise TypeError
+    flat = np.frombuffer(data, named_dtype(order + code))
+    return flat.reshape(shape, order="F" if is_fortran else "C")
+
+
+def prepare(checkpoint: Checkpoint) -> Writer:
+    torch = _library()
+
+    def store(name: str, entry: Entry) -> Lazy:
+        dtype = entry.data.dtype
+        has_dtype = isinstance(getattr(torch, dtype.name, None), torch.dtype)
+        return (
+            entry.data if has_dtype and bit_width(dtype) >= 8 else metadata.as_unsigned(entry.data)
+        )
+
+    plain = {name: entry for name, entry in checkpoint.items() if _is_picklable(entry)}
+    rest = {name: entry for name, entry in checkpoint.items() if name not in plain}
+    stored, record = metadata.encode(dataclasses.replace(checkpoint, entries=rest), store)
+    needs_record = any(record.get(part) for part in ("notes", "inline", "extra", "marks"))
+    if needs_record and not stored:
+        cause = "without any array, a PyTorch file has no room for this tree's metadata."
+        raise tree_error(None, cause, "Choose another format.")
+
+    def write(path: Location) -> None:
+        with _in_memory(stored, path) as arrays, create(path) as file:
+            tensors = {name: _tensor(torch, array, stored[name]) for name, array in arrays.items()}
+            if needs_record:
+                text = metadata.dumps({**record, "names": _digest([*plain, *tensors])}).decode()
+                setattr(next(iter(tensors.values())), metadata.KEY, text)
+            values = {name: entry.read() for name, entry in plain.items()} | tensors
+            is_flat = checkpoint.nesting is nesting.FLAT
+            containers = dict.fromkeys(checkpoint, nesting.LEAF) if is_flat else checkpoint.nesting
+            try:
+                torch.save(nesting.fill(containers, lambda name, _: values.get(name)), file)
+            except RuntimeError as error:  # It fails again as it closes, which hides the cause.
+                raise (error.__context__ or error) from None
+
+    return write
+
+
+def _digest(names: Iterable[str]) -> int:
+    return zlib.crc32(ascii(sorted(names)).encode())
+
+
+def _is_picklable(entry: Entry) -> bool:
+    """Whether it is a Python value that PyTorch's restricted unpickler reads."""
+    value = entry.detail
+    is_awkward = value == b"" or (isinstance(value, int) and value.bit_length() >= 255 * 8)
+    return entry.form == "number" or (entry.form == "constant" and not is_awkward)
+
+
+@contextlib.contextmanager
+def _in_memory(stored: Mapping[str, Lazy], target: Location) -> Iterator[dict[str, Array]]:
+    """`torch.save` wants every array at once, so a large model is mapped from a temporary file."""
+    if sum(data.nbytes for data in stored.values()) <= _MOST_BYTES_IN_MEMORY:
+        yield {name: data.read() for name, data in stored.items()}
+        return
+    folder = target.parent if isinstance(target, pathlib.Path) else None
+    with tempfile.TemporaryFile(dir=folder) as file:
+        starts = {}
+        for name, data in stored.items():
+            starts[name] = file.tell()
+            lazy.write_to(data, file)
+            file.write(bytes(-file.tell() % 64))
+        file.flush()
+        mapped = np.memmap(file, np.uint8, "r+")
+        yield {name: mapped[start:][: stored[name].nbytes] for name, start in starts.items()}
+
+
+def _tensor(torch: ModuleType, array: Array, data: Lazy) -> Tensor:
+    dtype = getattr(torch, data.dtype.name)
+    if not data.size:
+        return torch.empty(data.shape, dtype=dtype)
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(data.shape)

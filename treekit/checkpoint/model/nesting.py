@@ -116,7 +116,7 @@ def as_written(node: Nesting, only: Collection[str] | None = None, prefix: str =
     for key, child in children(node):
         name = f"{prefix}{key!s}"
         is_whole = isinstance(key, str) and "." in key and (only is None or name in only)
-        marked[WholeKey(key) if is_whole else key] = as_written(child, only, f"{name}.")
+        marked[WholeKey(key) if is_whole else plain_key(key)] = as_written(child, only, f"{name}.")
     return marked if isinstance(node, dict) else type(node)(marked.values())
 
 
@@ -183,10 +183,12 @@ def nest(
 
 def renest(old: Nesting, names: Collection[str], rename: Callable[[str], str | None]) -> Nesting:
     """The nesting after rules have changed the names."""
-    if old is FLAT or separate(old)[1].keys() == set(names):
+    if old is FLAT or (leaves := separate(old)[1].keys()) == set(names):
         return old
     if type(old) is dict and all(type(k) is str and v is LEAF for k, v in old.items()):
         return FLAT
+    if leaves > set(names):  # Some were left out, and the others keep their keys.
+        return as_written(nest(names, as_written(old), rename), set(whole_keys(old)))
     return nest(names, old, rename)
 
 

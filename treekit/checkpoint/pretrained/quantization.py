@@ -19,11 +19,11 @@ from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
 from treekit.checkpoint.pretrained.configs import Config, config_beside
 from treekit.checkpoint.pretrained.rows import WorkedOut, runs_of_rows
+from treekit.checkpoint.reading.scales import scale_names
 
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT4 = np.array([sign * x for sign in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], _FLOAT32)
 _MX_BLOCK = 32
-_SCALE_SUFFIXES = ("_scale_inv", "_scale")
 # These say how to quantise a layer's inputs, which a model in floats doesn't do.
 _ACTIVATION_SCALES = re.compile(r"[._](input_scale(_ub)?|activation_scale|qscale_act)$")
 _KNOWN = (
@@ -54,7 +54,7 @@ def dequantized(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
             weight = name.removesuffix("_blocks")
             scales, build = [f"{weight}_scales"], _mxfp4
         elif _is_quantised(entry) or (scheme.has_float4 and entry.dtype == np.int8):
-            weight, scales, build = name, _scale_names(name), _scaled
+            weight, scales, build = name, scale_names(name), _scaled
         else:
             continue
         found = [scale for scale in scales if scale in entries]
@@ -90,22 +90,9 @@ def dequantized(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
     return dataclasses.replace(checkpoint, entries=result, nesting=containers)
 
 
-def scale_of(entries: Mapping[str, Entry], name: str) -> str | None:
-    """The scale that is stored beside a quantised tensor, without which its values are wrong."""
-    names = _scale_names(name) if _is_quantised(entries[name]) else []
-    return next((scale for scale in names if scale in entries), None)
-
-
 def _is_quantised(entry: Entry) -> bool:
     is_narrow = dtype_kind(entry.dtype) == "float" and entry.dtype.itemsize == 1
     return is_narrow and "e8m0" not in entry.dtype.name  # That is a scale.
-
-
-def _scale_names(weight: str) -> list[str]:
-    names = [weight + suffix for suffix in _SCALE_SUFFIXES]
-    if f".{weight}".endswith(".weight"):
-        names += [weight.removesuffix("weight") + own for own in ("scale", "qscale_weight")]
-    return names
 
 
 def _stray_scales(entries: Mapping[str, Entry], used: Mapping[str, object]) -> list[Fault]:

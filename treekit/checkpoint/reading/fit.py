@@ -40,6 +40,7 @@ from treekit._core.leaves import (
     to_numpy,
 )
 from treekit._core.paths import show_value
+from treekit._core.progress import progress
 from treekit.checkpoint.formats import FORMATS
 from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import (
@@ -51,6 +52,7 @@ from treekit.checkpoint.model.entry import (
 )
 from treekit.checkpoint.model.lazy import Lazy, reading_ahead
 from treekit.checkpoint.reading.match import Pairs, has_shape
+from treekit.checkpoint.reading.scales import unscaled_faults
 
 K = TypeVar("K")
 Box = tuple[range, ...]  # The indices of a window, along each axis.
@@ -66,9 +68,8 @@ class Pending(NamedTuple):
 
 def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending]:
     """How to read each leaf, by its index. It reads no data."""
-    source, like, indices, _ = pairs
-    unchanged, plan = _unchanged_leaves(source), {}
-    narrowed: list[Fault] = []  # What will be wrong, unless the values happen to survive.
+    source, like, indices = pairs.applied.result, pairs.like, pairs.indices
+    unchanged, plan, dtypes = _unchanged_leaves(source), {}, {}
     types = classify(like.leaves[index] for index in indices.values())
     for (name, index), wanted in zip(indices.items(), types):
         entry, leaf = source.entries[name], like.leaves[index]
@@ -81,14 +82,18 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending]
         elif obstacle := _obstacle(leaf, wanted):
             faults.append(Fault(like.structure.paths[index], *obstacle))
         elif pending := _pending(entry, leaf, wanted, like.names[index], rounding):
-            plan[index], have = pending, entry.data.dtype
-            if have != wanted.dtype and not rounding and casts.may_round(have, wanted.dtype):
-                cause = f"the file has {have}, and `like` the narrower {wanted.dtype}."
-                narrowed.append(Fault(like.structure.paths[index], cause, casts.ACCEPT_ROUNDING))
+            plan[index] = pending
+            if entry.data.dtype != wanted.dtype:
+                dtypes[name] = wanted.dtype
         else:
             faults.append(pairs.mismatch(name))
-    if faults:  # No value will be read, so a likely refusal is named now.
-        faults += narrowed
+    faults += unscaled_faults(pairs.applied, dtypes, indices)
+    if faults and not rounding:  # No value will be read, so a likely refusal is named now.
+        for name, dtype in dtypes.items():
+            if casts.may_round(have := source.entries[name].data.dtype, dtype):
+                cause = f"the file has {have}, and `like` the narrower {dtype}."
+                path = like.structure.paths[indices[name]]
+                faults.append(Fault(path, cause, casts.ACCEPT_ROUNDING))
     return plan
 
 
@@ -96,7 +101,11 @@ def read(plan: Mapping[K, Pending]) -> dict[K, object]:
     """In this order. Every value that a cast refuses is named in one error."""
     leaves: dict[K, object] = {}
     faults: list[Fault] = []
-    with casts.gathering_notices(), reading_ahead(p for leaf in plan.values() for p in leaf.parts):
+    with (
+        progress("Loading", len(plan), of_bytes=False) as advance,
+        casts.gathering_notices(),
+        reading_ahead(part for leaf in plan.values() for part in leaf.parts),
+    ):
         for key, leaf in plan.items():
             try:
                 leaves[key] = leaf.make()
@@ -104,6 +113,8 @@ def read(plan: Mapping[K, Pending]) -> dict[K, object]:
                 if not error.path:  # The file is at fault, and so it would be for every leaf.
                     raise
                 faults += error.faults
+            if advance:
+                advance(1)
         raise_faults(faults)
     return leaves
 

@@ -59,7 +59,7 @@ _AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it, and open what is inside."
 # Files that are often taken for a checkpoint: how each starts, what it is, and what to do.
 _OTHER_FILES = (
-    (rb"\Z", "empty", _AGAIN),
+    (rb"\Z", "an empty file", _AGAIN),
     (rb"version https://git-lfs", "a Git LFS pointer, not the weights", "Run `git lfs pull`."),
     (rb"(?i)\s*<(!doctype|html)", "a web page, not the weights", "Download the raw file."),
     (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
@@ -67,7 +67,7 @@ _OTHER_FILES = (
     (rb"\xfd7zXZ\x00", "compressed with xz", _UNPACK),
     (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _UNPACK),
     (rb"[\w./].{256}ustar(\x0000|  \x00)", "a tar archive", _UNPACK),
-    (rb"\x89HDF\r\n", "HDF5", "Save its weights as safetensors with the library that wrote it."),
+    (rb"\x89HDF\r\n", "an HDF5 file", "Save its weights as safetensors with its own library."),
 )
 
 
@@ -127,7 +127,7 @@ def _recognise(path: Location) -> str:
         return found
     for start, what, remedy in _OTHER_FILES:
         if re.match(start, head, re.DOTALL):
-            raise file_error(path, f"the file is {what}.", remedy)
+            raise file_error(path, f"this is {what}.", remedy)
     if path.suffix.lower() == ".json" or (head.startswith(b"{") and not claimed):
         return "index"
     if claimed and re.fullmatch(rb"[\t\n\r -~]{2,}", head):
@@ -167,7 +167,7 @@ def _or_its_index(path: Location) -> Location:
 
 def locate(path: Location) -> Location:
     if path.is_file():
-        return locate(path.parent) if layout.is_part_of_tree(path) else path
+        return locate(path.parent) if not named_by(path) and layout.is_part_of_tree(path) else path
     if not path.exists():
         if isinstance(path, pathlib.Path) and set_aside(path).exists():
             return locate(set_aside(path))  # An overwrite was killed between two renames.
@@ -262,8 +262,14 @@ def _without_shards(files: list[Location]) -> list[Location]:
         index = shards.index_of(one)
         files = [f for f in files if f != index and not shards.is_shard_of(one, f.name)]
     whole = [file for file in files if not _SHARD_NAME.fullmatch(file.name)]
+    parts = [
+        f
+        for f in files
+        if f not in whole and (name := named_by(f)) and FORMATS[name].finds_its_shards
+    ]
+    whole += {part.name.rsplit("-", 3)[0]: part for part in parts}.values()  # One for each model.
     indexes = [file for file in whole if _INDEX_NAME.fullmatch(file.name)]
-    if len(whole) < len(files) and not indexes:
+    if len({*whole, *parts}) < len(files) and not indexes:
         cause = "this folder has shards, but their index (*.index.json) is missing."
         raise file_error(
             files[0].parent, cause, "Put the index beside them, or name a single shard."

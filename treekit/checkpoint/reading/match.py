@@ -58,28 +58,28 @@ def _outline(leaf: object) -> object:
         return leaf
     if leaf.form == "number":
         return leaf.dtype.type(0).item()
-    return leaf.read() if leaf.dtype.hasobject else jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    has_axes = leaf.form in ("array", "key")
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if has_axes else leaf.read()
 
 
 class Pairs(NamedTuple):
     """Which entry goes to which leaf."""
 
-    source: Checkpoint
+    applied: Applied
     like: Like
     indices: dict[str, int]  # For each name to read, in the source's order, the index of its leaf.
-    has_rules: bool
 
     def mismatch(self, name: str) -> Fault:
         """The fault of an entry that can't be its leaf."""
-        entry, index = self.source.entries[name], self.indices[name]
+        entry, index = self.applied.result.entries[name], self.indices[name]
         leaf, wanted = self.like.leaves[index], leaf_type(self.like.leaves[index])
-        holder = "the source" if self.source.format == IN_MEMORY else "the file"
+        holder = "the source" if self.applied.result.format == IN_MEMORY else "the file"
         cause = f"{holder} has {entry}, but `like` has {show_leaf(leaf)}."
         remedy = "Give `like` what is stored"
         is_plain = "{" not in name and all(isinstance(size, int) for size in wanted.shape)
         if is_plain and entry.form == "array" and casts.is_castable(entry.dtype, wanted.dtype):
             keys = _reshaping(entry.shape, wanted.shape)
-            rule = _rule(name, *keys, has_rules=self.has_rules)
+            rule = _rule(name, *keys, has_rules=_has_rules(self.applied))
             remedy = f"Change it with a rule, {rule}" if keys else remedy
         return Fault(self.like.structure.paths[index], cause, remedy + _or_keep(self.like))
 
@@ -100,7 +100,7 @@ def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
         shifted = _prefix_fault(applied, like, absent, at) if absent and is_all else None
         faults += [shifted] if shifted else _leftovers(applied, like, absent, found)
     indices = {name: found[name] for name in source if name in found and found[name] not in kept}
-    return Pairs(source, like, indices, _has_rules(applied))
+    return Pairs(applied, like, indices)
 
 
 def has_shape(shape: Shape, wanted: Shape) -> bool:

@@ -14,13 +14,14 @@ from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.entry import Checkpoint, Like
 from treekit.checkpoint.rules.apply import Applied, apply_rules
 from treekit.checkpoint.rules.rule import listed
-from treekit.checkpoint.rules.rules import Rules, passes_of
+from treekit.checkpoint.rules.rules import Rules, RulesLike, as_rules, passes_of
 
 
 def transform(
-    source: Checkpoint, rules: Rules | None, skip: Selector, like: Like | None, faults: list[Fault]
+    source: Checkpoint, given: RulesLike, skip: Selector, like: Like | None, faults: list[Fault]
 ) -> Applied:
     """Under names that `like` can find, as far as the source's format can see to that."""
+    rules = None if given is None else as_rules(given)
     row = None if source.format_state is None else FORMATS[source.format]
     if row:
         spelt = _sources(rules) or (like.names if like else ())

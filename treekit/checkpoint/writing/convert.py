@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -11,12 +10,14 @@ from jax.typing import DTypeLike
 from treekit._core.dtypes import DType, dtype_kind
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify
+from treekit._core.progress import Advance, progress
 from treekit._core.selection import Selector
 from treekit.checkpoint.formats import FORMATS
 from treekit.checkpoint.model import casts, lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable_faults
 from treekit.checkpoint.reading.from_tree import key_impl, nesting_of
 from treekit.checkpoint.reading.match import Pairs, as_like, has_shape, match
+from treekit.checkpoint.reading.scales import unscaled_faults
 from treekit.checkpoint.reading.transform import transform
 from treekit.checkpoint.rules.apply import Applied, Move
 from treekit.checkpoint.rules.rules import Rules, passes_of
@@ -44,6 +45,8 @@ def converted(
         result = _nested_like(match(applied, wanted, at, faults), faults)
         if isinstance(like, Checkpoint) and like.nesting is nesting.FLAT:
             result = dataclasses.replace(result, nesting=nesting.FLAT)
+    elif FORMATS[format].keeps_names_whole and any(each.rules for each in passes_of(rules)):
+        result = dataclasses.replace(result, nesting=nesting.FLAT)
     return applied._replace(result=FORMATS[format].order(result, wanted and wanted.tree))
 
 
@@ -51,16 +54,17 @@ def write_converted(
     result: Checkpoint,
     target: Target,
     verify: bool = False,
-    advance: Callable[[int], None] | None = None,
+    advance: Advance | None = None,
 ) -> None:
     """`advance` hears of each stretch of bytes that is written, and again as it is verified."""
-    if advance:
-        entries = {
-            name: dataclasses.replace(entry, data=lazy.Watched(entry.data, advance))
-            for name, entry in result.items()
-        }
-        result = dataclasses.replace(result, entries=entries)
-    with casts.gathering_notices():
+    total = sum(entry.nbytes for entry in result.values()) * (1 + verify)
+    with progress("Writing", total) as bar, casts.gathering_notices():
+        if advance := advance or bar:
+            entries = {
+                name: dataclasses.replace(entry, data=lazy.Watched(entry.data, advance))
+                for name, entry in result.items()
+            }
+            result = dataclasses.replace(result, entries=entries)
         write(result, target, verify)
 
 
@@ -71,6 +75,8 @@ def _with_floats_as(named: DTypeLike, applied: Applied, rules: Rules) -> Checkpo
         raise tree_error(None, cause, "To cast particular tensors, give a rule a dtype.")
     typed = _typed_names(rules, applied.moves)
     entries = {n: e if n in typed else _cast(n, e, dtype) for n, e in applied.result.items()}
+    changed = [name for name, entry in applied.result.items() if entries[name] is not entry]
+    raise_faults(unscaled_faults(applied, dict.fromkeys(changed, dtype)))
     return dataclasses.replace(applied.result, entries=entries)
 
 
@@ -95,7 +101,7 @@ def _cast(name: str, entry: Entry, dtype: DType) -> Entry:
 
 def _nested_like(pairs: Pairs, faults: list[Fault]) -> Checkpoint:
     """The same values under `like`'s names, and in its containers."""
-    source, like, indices, _ = pairs
+    source, like, indices = pairs.applied.result, pairs.like, pairs.indices
     types, entries = classify(like.leaves), {}
     for name, index in indices.items():
         entry = entries[like.names[index]] = _as_kind(source.entries[name], types[index])

@@ -177,8 +177,9 @@ def _target_format(target: Location, format: str | None) -> str:
         cause = f"the suffix {target.suffix!r} names no format.{hint}"
         raise file_error(target, cause, f"Change it, or give format (--format): {choices}.")
     format = str(format).lower()
-    if format == "torch":
-        raise file_error(target, "PyTorch files are read only.", "PyTorch can load .safetensors.")
+    if format in FORMATS and format not in WRITABLE:
+        remedy = "Write safetensors, which that format's own tools can convert."
+        raise file_error(target, f"{FORMATS[format].title} files are read only.", remedy)
     if format not in WRITABLE:
         cause = f"{format!r} is not a format.{nearest(format, WRITABLE)}"
         raise tree_error(None, cause, f"Choose from {choices}.")
