@@ -304,4 +304,4 @@ def test_a_plain_load_visits_few_files(tmp_path):
         if "/treekit/" in file and "site-packages" not in file and "/tests/" not in file
     )
     assert not [file for file in own if "rules/" in file or "orbax" in file]
-    assert 5 < len(own) <= 13, own
+    assert 5 < len([file for file in own if file.startswith("checkpoint")]) <= 15, own

@@ -132,7 +132,7 @@ def read_builtins(source: Checkpoint) -> object:
     )
     containers = source.nesting
     if containers is nesting.FLAT:
-        if source.format == IN_MEMORY or not FORMATS[source.format].nests_names:
+        if source.format not in FORMATS or not FORMATS[source.format].nests_names:
             return values
         containers = nesting.nest(values)
     return nesting.fill(containers, lambda name, _: values[name])
