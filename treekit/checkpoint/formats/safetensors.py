@@ -26,6 +26,7 @@ from treekit.checkpoint.storage.limits import (
     check_shape,
     file_error,
     parse_json,
+    unique,
 )
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
@@ -71,11 +72,12 @@ def read(path: Location) -> Checkpoint:
         source.require(start, "its header")
         text = file.read(start - 8)
     check_limit(text.count(b'"data_offsets"'), MAX_ENTRIES, "its number of entries")
-    header = parse_json(text)
+    tensors = _Tensors(source, start)
+    header = parse_json(text, tensors.make_object)
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
     extra = {key: str(value) for key, value in (header.pop(_RESERVED, None) or {}).items()}
-    entries = _entries(source, start, header)
+    entries = tensors.entries(header)
     if metadata.KEY not in extra:
         ties = {name: kept for name, kept in extra.items() if _is_tie(name, kept, entries)}
         entries |= {name: dataclasses.replace(entries[kept]) for name, kept in ties.items()}
@@ -107,46 +109,89 @@ def align(checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Che
     return dataclasses.replace(checkpoint, entries=entries)
 
 
-def _entries(source: Source, start: int, header: dict[str, Any]) -> dict[str, Entry]:
-    entries, extents = {}, []
-    shapes: dict[str, Shape] = {}  # A model has few, and checking one takes longer than the rest.
-    for name, fields in header.items():
-        (begin, end), code, axes = fields["data_offsets"], fields["dtype"], fields["shape"]
+class _Tensors:
+    """Turns a header's fields into arrays that are not read yet."""
+
+    def __init__(self, source: Source, start: int) -> None:
+        self._source, self._start = source, start
+        self._shapes: dict[tuple[object, ...], Shape] = {}  # Those that have been checked.
+
+    def make_object(self, pairs: list[tuple[str, Any]]) -> object:
+        """As the JSON is parsed: keeping every tensor's dict and lists takes three times as long.
+
+        Fields that are wrong or unusual stay as they are, until there is a name to blame.
+        """
+        fields = dict(pairs)
+        try:
+            if len(fields) == len(pairs) and fields["dtype"] != _PACKED:
+                return self._span("", fields, fields["shape"], _NUMPY_DTYPES[fields["dtype"]])
+        except (LookupError, TypeError, ValueError):
+            pass
+        return unique(pairs)
+
+    def entries(self, header: dict[str, Any]) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        reached, is_in_order = self._start, True
+        for name, found in header.items():
+            if type(found) is Span:
+                entries[name] = Entry(found)
+                reached, is_in_order = found.stop, is_in_order and found.offset == reached
+            else:
+                entries[name], is_in_order = self._unusual(name, found), False
+        if not is_in_order or reached != self._source.size:
+            self._check_coverage(header)
+        return entries
+
+    def _unusual(self, name: str, fields: dict[str, Any]) -> Entry:
+        code, axes = fields["dtype"], fields["shape"]
+        if (dtype := _NUMPY_DTYPES.get(code)) is None:
+            return unreadable(
+                f"{self._source.path} stores it as {code}, which NumPy has no dtype for."
+            )
+        if code != _PACKED:
+            return Entry(self._span(name, fields, axes, dtype))
+        shape = check_shape(axes, dtype, name)
+        if math.prod(shape) % 2:
+            raise ValueError(f"{name!r} has an odd number of {code} values")
+        rows = () if shape[-1] % 2 else shape[:-1]
+        packed = self._span(name, fields, [*rows, math.prod(shape[len(rows) :]) // 2], _BYTE)
+        return Entry(lazy.reshaped(_Unpacked(packed, dtype), shape))
+
+    def _span(self, name: str, fields: dict[str, Any], axes: Any, dtype: DType) -> Span:
+        begin, end = self._bounds(name, fields)
+        try:
+            shape = self._shapes[type(axes), *axes]
+        except (KeyError, TypeError):
+            shape = check_shape(axes, dtype, name)
+            self._shapes[type(axes), *axes] = shape
+        data = Span(self._source, begin, shape, dtype)
+        if data.stop != end:
+            spanned = f"its offsets span {end - begin:,}"
+            raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
+        return data
+
+    def _bounds(self, name: str, fields: dict[str, Any]) -> tuple[int, int]:
+        begin, end = fields["data_offsets"]
         if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
             raise ValueError(f"{name!r} has impossible offsets")
-        extents.append((begin, end, name))
-        if (dtype := _NUMPY_DTYPES.get(code)) is None:
-            entries[name] = unreadable(
-                f"{source.path} stores it as {code}, for which NumPy has no dtype."
-            )
-            continue
-        shape = shapes.get(repr(axes)) or shapes.setdefault(
-            repr(axes), check_shape(axes, dtype, name)
-        )
-        if code == _PACKED:
-            if math.prod(shape) % 2:
-                raise ValueError(f"{name!r} has an odd number of {code} values")
-            rows = shape[:-1] if shape[-1] % 2 == 0 else ()
-            span = Span(source, start + begin, (*rows, math.prod(shape[len(rows) :]) // 2), _BYTE)
-            entries[name] = Entry(lazy.reshaped(_Unpacked(span, dtype), shape))
-        else:
-            span = Span(source, start + begin, shape, dtype)
-            entries[name] = Entry(span)
-        if span.stop != start + end:
-            spanned = f"its offsets span {end - begin:,}"
-            raise ValueError(f"the shape of {name!r} needs {span.nbytes:,} bytes, but {spanned}")
-    reached, previous = 0, ""
-    for begin, end, name in sorted(extents):
-        if begin < reached:
-            raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
-        if begin > reached:
-            raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
-        if start + end > source.size:
-            source.require(start + end, repr(name))
-        reached, previous = end, name
-    if spare := source.size - start - reached:
-        raise ValueError(f"{spare:,} trailing bytes belong to no tensor")
-    return entries
+        return self._start + begin, self._start + end
+
+    def _check_coverage(self, header: dict[str, Any]) -> None:
+        bounds = {
+            name: (found.offset, found.stop) if type(found) is Span else self._bounds(name, found)
+            for name, found in header.items()
+        }
+        reached, previous = self._start, ""
+        for name in sorted(bounds, key=bounds.__getitem__):
+            begin, end = bounds[name]
+            if begin < reached:
+                raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
+            if begin > reached:
+                raise ValueError(f"a gap of {begin - reached:,} bytes lies before {name!r}")
+            self._source.require(end, repr(name))
+            reached, previous = end, name
+        if reached < self._source.size:
+            raise ValueError(f"{self._source.size - reached:,} trailing bytes belong to no tensor")
 
 
 class _Unpacked(Lazy):

@@ -60,16 +60,17 @@ _PLAIN = (np.ndarray, bool, int, float, complex)
 
 
 class Pending(NamedTuple):
-    """A leaf that is not read yet: `make` reads `parts`, and nothing else."""
+    """A leaf that is not read yet. As with an `Entry`, `read` reads `data` and nothing else."""
 
-    make: Callable[[], object]
-    parts: tuple[Lazy, ...] = ()
+    read: Callable[[], object]
+    data: Lazy = Lazy((), np.dtype(object))
 
 
-def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending]:
+def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending | Entry]:
     """How to read each leaf, by its index. It reads no data."""
     source, like, indices = pairs.applied.result, pairs.like, pairs.indices
-    unchanged, plan, dtypes = _unchanged_leaves(source), {}, {}
+    unchanged, dtypes = _unchanged_leaves(source), {}
+    plan: dict[int, Pending | Entry] = {}
     types = classify(like.leaves[index] for index in indices.values())
     for (name, index), wanted in zip(indices.items(), types):
         entry, leaf = source.entries[name], like.leaves[index]
@@ -97,18 +98,18 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending]
     return plan
 
 
-def read(plan: Mapping[K, Pending]) -> dict[K, object]:
+def read(plan: Mapping[K, Pending | Entry]) -> dict[K, object]:
     """In this order. Every value that a cast refuses is named in one error."""
     leaves: dict[K, object] = {}
     faults: list[Fault] = []
     with (
         progress("Loading", len(plan), of_bytes=False) as advance,
         casts.gathering_notices(),
-        reading_ahead(part for leaf in plan.values() for part in leaf.parts),
+        reading_ahead(leaf.data for leaf in plan.values()),
     ):
         for key, leaf in plan.items():
             try:
-                leaves[key] = leaf.make()
+                leaves[key] = leaf.read()
             except TreeError as error:
                 if not error.path:  # The file is at fault, and so it would be for every leaf.
                     raise
@@ -121,15 +122,9 @@ def read(plan: Mapping[K, Pending]) -> dict[K, object]:
 
 def read_builtins(source: Checkpoint) -> object:
     """Each value as it was saved, in dicts, lists and tuples."""
-    unchanged = _unchanged_leaves(source)
-    values = read(
-        {
-            name: Pending(functools.partial(_as_array, entry.leaf))
-            if name in unchanged
-            else Pending(entry.read, (entry.data,))
-            for name, entry in source.items()
-        }
-    )
+    unchanged = _unchanged_leaves(source).items()
+    given = {name: Pending(functools.partial(_as_array, leaf)) for name, leaf in unchanged}
+    values = read({**source.entries, **given})
     containers = source.nesting
     if containers is nesting.FLAT:
         if source.format not in FORMATS or not FORMATS[source.format].nests_names:
@@ -185,14 +180,14 @@ def _obstacle(like: object, wanted: LeafType) -> tuple[str, str] | None:
 
 def _pending(
     entry: Entry, like: object, wanted: LeafType, name: str, rounding: bool
-) -> Pending | None:
+) -> Pending | Entry | None:
     """None if the two are too unlike."""
     if isinstance(like, enum.Enum):
         member = functools.partial(_member, type(like), name)
         return None if entry.shape else _pending_entry(entry, member)
     if entry.form == "constant":
         is_alike = isinstance(like, type(entry.detail)) and not isinstance(like, bool)
-        return Pending(entry.read) if is_alike else None
+        return entry if is_alike else None
     data, dtype = entry.data, wanted.dtype
     if isinstance(like, str) and data.dtype.kind == "U":
         return None if entry.shape else _pending_entry(entry, np.ndarray.item)
@@ -215,7 +210,8 @@ def _pending(
             return None
     if wanted.kind == "torch":
         return _pending_entry(Entry(data), functools.partial(libraries.tensor_like, like=like))
-    return _pending_array(data, wanted)
+    is_as_stored = wanted.kind == "numpy" and entry.form == "array" and data is entry.data
+    return entry if is_as_stored else _pending_array(data, wanted)
 
 
 def _member(cls: type[enum.Enum], name: str, value: object) -> enum.Enum:
@@ -228,25 +224,25 @@ def _member(cls: type[enum.Enum], name: str, value: object) -> enum.Enum:
 
 def _pending_entry(entry: Entry, then: Callable[[Any], object]) -> Pending:
     """The value as it was saved, passed through `then`."""
-    return Pending(lambda: then(entry.read()), (entry.data,))
+    return Pending(lambda: then(entry.read()), entry.data)
 
 
 def _pending_array(data: Lazy, wanted: LeafType) -> Pending:
     """`data`, which has the shape and dtype of `wanted`, as that kind of leaf."""
     if wanted.kind == "number":
-        return Pending(lambda: data.read().item(), (data,))
+        return Pending(lambda: data.read().item(), data)
     if wanted.kind == "numpy scalar":
-        return Pending(lambda: data.read()[()], (data,))
+        return Pending(lambda: data.read()[()], data)
     # JAX would narrow 64 bits without a word, so a struct that asks for them gets NumPy.
     if wanted.kind not in ("jax", "tracer", "struct") or canonical(data.dtype) != data.dtype:
-        return Pending(data.read, (data,))
+        return Pending(data.read, data)
     sharding = _sharding(wanted)
     if not isinstance(sharding, Sharding) or sharding.is_fully_addressable:
-        return Pending(lambda: _weak_as(wanted, jax.device_put(data.read(), sharding)), (data,))
+        return Pending(lambda: _weak_as(wanted, jax.device_put(data.read(), sharding)), data)
     parts = _own_parts(data, sharding)
     return Pending(
         lambda: _weak_as(wanted, _from_own_parts(parts, data.shape, sharding)),
-        tuple(parts.values()),
+        Lazy(data.shape, data.dtype, *parts.values()),
     )
 
 
@@ -261,7 +257,7 @@ def _pending_key(data: Lazy, wanted: LeafType) -> Pending:
         placed = jax.make_array_from_callback(words.shape, sharding, words.__getitem__)
         return from_plain(placed, wanted.dtype)
 
-    return Pending(make, (data,))
+    return Pending(make, data)
 
 
 def spans_processes(wanted: LeafType) -> bool:
