@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from treekit._debug.describe import describe
     from treekit._debug.diff import Difference, assert_same, diff
     from treekit._debug.recompiles import RecompileWarning, explain_recompiles
+    from treekit._debug.runs import diff_runs, explain_nans, record
 
 __all__ = [
     "Codec",
@@ -40,6 +41,8 @@ __all__ = [
     "check",
     "describe",
     "diff",
+    "diff_runs",
+    "explain_nans",
     "explain_recompiles",
     "from_builtins",
     "from_flat",
@@ -50,6 +53,7 @@ __all__ = [
     "mask",
     "ravel",
     "ravel_bytes",
+    "record",
     "replace",
     "select",
     "stack",
@@ -74,6 +78,9 @@ _DEBUG = {
     "Problem": "check",
     "RecompileWarning": "recompiles",
     "explain_recompiles": "recompiles",
+    "diff_runs": "runs",
+    "explain_nans": "runs",
+    "record": "runs",
 }
 
 if not TYPE_CHECKING:

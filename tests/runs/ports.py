@@ -208,10 +208,10 @@ class GRU(eqx.Module):
         return h, h
 
     def __call__(self, xs):
-        _, states = jax.lax.scan(self.step, jnp.zeros(24), xs)
+        _, states = jax.lax.scan(lambda h, x: self.step(h, x), jnp.zeros(24), xs)
         summary = states.mean(0)
         return dense(self.w, "head", summary)
 
 
 def gru(weights, xs):
-    return eqx.filter_jit(jax.vmap(GRU(weights), in_axes=1))(xs)
+    return eqx.filter_jit(eqx.filter_vmap(GRU(weights), in_axes=1))(xs)

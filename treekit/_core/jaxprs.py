@@ -6,6 +6,7 @@ Whatever isn't recognised here is reported as None, so that a caller binds it as
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -155,3 +156,42 @@ def _scan(equation: Equation) -> Scan | None:
 
 def _same_rank(outer: Atom, inner: Atom) -> bool:
     return len(getattr(outer.aval, "shape", ())) == len(getattr(inner.aval, "shape", ()))
+
+
+def inner_equations(equation: Equation) -> Iterator[Equation]:
+    """The equations of every jaxpr among an equation's parameters, at any depth."""
+    # A scatter's is only how it combines two numbers.
+    for found in jax.tree.leaves([p for name, p in equation.params.items() if name != "update_jaxpr"]):
+        for inner in getattr(getattr(found, "jaxpr", found), "eqns", ()):
+            yield inner
+            yield from inner_equations(inner)
+
+
+def frames(equation: Equation) -> list[tuple[str, int]]:
+    """The files and lines that wrote an equation, innermost first, within its own jaxpr.
+
+    Beyond the trace's boundary, older versions go on with whoever first called a cached function.
+    """
+    traceback = equation.source_info.traceback
+    inside = itertools.takewhile(
+        lambda frame: not frame.function_name.startswith("trace_to_jaxpr_dynamic"),
+        traceback.frames if traceback else (),
+    )
+    return [(frame.file_name, frame.line_num) for frame in inside]
+
+
+def scope(equation: Equation) -> str:
+    """Its named scopes and transformations within its own jaxpr, as in "transpose(jvp(MLP))/up"."""
+    return str(equation.source_info.name_stack)
+
+
+def changes_state(equation: Equation) -> bool:
+    """Whether it writes to a `Ref`, or calls Python for its effect."""
+    kinds = ("IOEffect", "OrderedIOEffect", "WriteEffect", "AccumEffect")
+    return any(type(effect).__name__ in kinds for effect in equation.effects)
+
+
+def without_donation(equation: Equation) -> Equation:
+    if not any(donated := equation.params.get("donated_invars", ())):
+        return equation
+    return equation.replace(params=equation.params | {"donated_invars": (False,) * len(donated)})

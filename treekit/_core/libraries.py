@@ -6,8 +6,9 @@ tests/core/test_peers.py has a test for each assumption, which fails when the li
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,20 @@ def is_variable_state_of(value: object, cls: type) -> bool:
         return False
     named = getattr(value, "type", None)
     return isinstance(named, type) and issubclass(named, cls)
+
+
+def is_nnx_object(value: object) -> bool:
+    """A module, an optimiser or `Rngs`: what `nnx.split` takes apart, and a call may change."""
+    return _is_from(type(value), "flax.nnx.pytreelib.", "flax.nnx.object.")
+
+
+def split_nnx(objects: list[Any]) -> tuple[Callable[[Any], Any], Any]:
+    """A function that makes copies of NNX objects, which share what these do, and its argument."""
+    if not objects:
+        return list, []
+    nnx = sys.modules["flax.nnx"]
+    graph, state = nnx.split(objects)
+    return functools.partial(nnx.merge, graph), state
 
 
 def is_flax_id(value: object) -> bool:
@@ -221,3 +236,11 @@ def wraps_jit(module: str) -> bool:
 def inner_jit(jitted: object) -> object:
     """The `jax.jit` function inside an `nnx.jit` one, which knows the static arguments."""
     return getattr(jitted, "jitted_fn", jitted)
+
+
+# Whose lines aren't a user's own
+
+FRAMEWORKS = (
+    *("jax", "jaxlib", "numpy", "flax", "equinox", "haiku", "optax", "chex", "einops"),
+    *("jaxtyping", "beartype", "typeguard", "treekit"),
+)

@@ -1,0 +1,157 @@
+"""From the values that failed to pair, to the first that matters and the lines behind it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from treekit._core.paths import Path
+from treekit._debug.runs.values import Run, Value, distance, elementwise_error
+
+MOST_LINES = 5
+_CONVINCING = 256  # Fewer elements may agree though what they were made from doesn't.
+_NEAR = 0.1
+_LOOK_AHEAD = 300
+
+
+class Blame(NamedTuple):
+    theirs: Value | None
+    ours: Value
+    error: float | None
+    lines: tuple[str, ...]
+    parameters: tuple[Path, ...]
+
+
+def blame(reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Value]) -> Blame:
+    """`theirs` and `ours` are the values at which the runs are known to differ."""
+    their_lost, our_lost = _lost(reference, theirs), _lost(port, ours)
+    telling = [value for value in their_lost if _is_telling(value)] or their_lost
+    first = next(iter(telling), None)
+    expected = _sources(first) if first else set()
+    candidates = [v for v in our_lost if not v.is_move][:_LOOK_AHEAD] or our_lost or list(ours)
+
+    def likeness(value: Value) -> float:
+        found = _sources(value)
+        overlap = len(found & expected) / (len(found | expected) or 1)
+        return overlap + 0.2 * bool(first and value.size == first.size)
+
+    suspect = max(candidates, key=likeness)
+    cone, frontier = _cone(suspect)
+    weights = dict.fromkeys(cone, 0.8) | {suspect: 1.0}
+    for value in frontier:
+        is_expected = _fingerprint(value) in expected
+        for distance_back, earlier in enumerate(_trail(value)):
+            weight = 0.65 if earlier.is_move else 0.5
+            weights.setdefault(earlier, (weight + 0.2 * (not is_expected)) * 0.98**distance_back)
+    # The reference may have a value that a right port lacks too, so the fault can lie just after.
+    later, seen = {suspect}, set(suspect.place.lines()[:1])
+    for value in our_lost[:_LOOK_AHEAD]:
+        if later.intersection(value.inputs):
+            later.add(value)
+            seen.update(value.place.lines()[:1])
+            weights.setdefault(value, 0.75 * 0.8 ** max(len(seen) - 2, 0))
+    for value in candidates[: candidates.index(suspect)]:
+        weights.setdefault(value, 0.55)
+    paths = (each.path for value in frontier for each in _trail(value) if each.is_given)
+    named, error = _near_miss(telling, candidates) or (first, _gap(suspect, first))
+    lines = rank_lines(port, weights)
+    return Blame(named, suspect, error, lines, tuple(dict.fromkeys(filter(None, paths))))
+
+
+def rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
+    """A helper's line that was right for another caller passes the suspicion to its own."""
+    right: dict[str, set[tuple[str, ...]]] = collections.defaultdict(set)
+    places = {tuple(map(id, v.place.equations)): v.place for v in port.values if v.twin}
+    for stack in (tuple(place.lines()) for place in places.values()):
+        for depth, line in enumerate(stack):
+            right[line].add(stack[depth + 1 :])
+    scores: dict[str, float] = {}
+    for value, weight in weights.items():
+        stack = tuple(value.place.lines())
+        for depth, line in enumerate(stack):
+            is_proven = bool(right[line] - {stack[depth + 1 :]})
+            scores[line] = max(scores.get(line, 0), weight * (0.6 if is_proven else 1))
+            weight *= 0.98 if is_proven else 0.6
+    return tuple(sorted(scores, key=lambda line: -scores[line])[:MOST_LINES])
+
+
+def _lost(run: Run, failing: Iterable[Value]) -> list[Value]:
+    """The unpaired values that lead to a failure, and to nothing that paired."""
+    leads, evidence = set(failing), collections.defaultdict[Value, int](int)
+    lost = []
+    for value in reversed(run.values):
+        if value.twin and not value.is_move:
+            agreed = value.in_order if value.array is not None else value.twin.in_order
+            evidence[value] = max(evidence[value], int((agreed[1:] != agreed[:-1]).sum()))
+        for earlier in value.inputs:
+            evidence[earlier] = max(evidence[earlier], evidence[value])
+        if value in leads:
+            leads.update(value.inputs)
+            is_cleared = evidence[value] >= min(_CONVINCING, max(value.size / 2, 8))
+            if value.size and not (value.is_settled or is_cleared):
+                lost.append(value)
+    return lost[::-1]
+
+
+def _is_telling(value: Value) -> bool:
+    """Whether a port is likely to have it too. It may well move and scale at other points."""
+    is_scaling = value.operation in ("mul", "div", "neg") and (
+        sum(each.size > 1 for each in value.inputs) < 2
+    )
+    return value.is_active and not (value.is_move or is_scaling)
+
+
+def _ancestors(start: Value, goes_on: Callable[[Value], bool]) -> list[Value]:
+    found, queue = {start: None}, [start]
+    for value in queue:
+        for earlier in value.inputs if goes_on(value) else ():
+            if earlier not in found:
+                found[earlier] = None
+                queue.append(earlier)
+    return queue
+
+
+def _cone(last: Value) -> tuple[list[Value], list[Value]]:
+    """The unsettled values that it is made from, and the settled ones that they start from."""
+    found = _ancestors(last, lambda value: value is last or not value.is_settled)
+    frontier = [value for value in found if value.is_settled]
+    return [value for value in found if not value.is_settled], frontier
+
+
+def _trail(settled: Value) -> list[Value]:
+    """Pairing is blind to layout, so the moves that led to a settled value may be wrong."""
+    return _ancestors(settled, lambda v: v.is_move or not v.size or len(v.inputs) == 1)
+
+
+def _fingerprint(value: Value) -> tuple[int, str]:
+    root = value.root
+    # Of two twins, the reference's has kept its elements.
+    root = root.twin if root.twin and root.array is None else root
+    return root.size, f"{root.magnitude:.6e}"
+
+
+def _sources(value: Value) -> set[tuple[int, str]]:
+    return {_fingerprint(each) for each in _cone(value)[1] if each.size > 1}
+
+
+def _near_miss(theirs: list[Value], ours: list[Value]) -> tuple[Value, float] | None:
+    """The first value of the first module that the port has too, a little off."""
+    same_module = itertools.takewhile(lambda value: value.module == theirs[0].module, theirs[:12])
+    for value in same_module:
+        for other in ours[:50]:
+            if other.size == value.size and abs(other.magnitude - value.magnitude) < (
+                _NEAR * value.magnitude
+            ):
+                if other.array is not None and value.array is not None:
+                    if (error := elementwise_error(other.array, value.array)) < _NEAR:
+                        return value, error
+    return None
+
+
+def _gap(ours: Value, theirs: Value | None) -> float | None:
+    if theirs is None or ours.array is None or theirs.array is None or ours.size != theirs.size:
+        return None
+    is_alike = ours.array.shape == theirs.array.shape
+    return elementwise_error(ours.array, theirs.array) if is_alike else distance(ours, theirs)

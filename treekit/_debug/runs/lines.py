@@ -1,0 +1,43 @@
+"""Which line of the user's code wrote an equation, and how a line is shown."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Iterable, Sequence
+
+from treekit._core import jaxprs, libraries
+from treekit._core.paths import printable
+
+
+def own_lines(equations: Iterable[jaxprs.Equation]) -> list[str]:
+    """The lines of these equations outside JAX and its frameworks, as "file:number"."""
+    return _lines_outside(equations, libraries.FRAMEWORKS)
+
+
+def call_stack(equations: Sequence[jaxprs.Equation]) -> list[str]:
+    """The lines of an equation and those around it. A stock layer, called alone, has its own."""
+    return own_lines(equations) or _lines_outside(equations, ("jax", "jaxlib", "treekit"))
+
+
+def _lines_outside(equations: Iterable[jaxprs.Equation], packages: Iterable[str]) -> list[str]:
+    modules = [sys.modules[name] for name in packages if name in sys.modules]
+    folders = tuple(os.path.join(folder, "") for module in modules for folder in module.__path__)
+    standard = os.path.dirname(os.__file__)
+    return [
+        f"{file}:{number}"
+        for equation in equations
+        for file, number in jaxprs.frames(equation)
+        if not file.startswith((*folders, "<frozen")) and os.path.dirname(file) != standard
+    ]
+
+
+def show_line(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    code = linecache.getline(file, int(number)).strip()
+    return printable(f"  {os.path.basename(file)}:{number}   {code}".rstrip(), 160)
+
+
+def show_iterations(iterations: Sequence[int]) -> str:
+    return f" in iteration {' of '.join(map(str, reversed(iterations)))}" if iterations else ""

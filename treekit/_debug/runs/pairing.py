@@ -1,0 +1,111 @@
+"""Replays a port beside its reference, and pairs the values that agree.
+
+A paired value is replaced by the reference's, so each step is judged alone and rounding doesn't
+add up.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treekit._debug.runs.recording import ValueReplay
+from treekit._debug.runs.replay import Step
+from treekit._debug.runs.values import Norm, Run, Value, distance, is_plain, relative_error
+
+_ROUNDING = 5e-7  # What a sum can be off by in float32, when its terms are right.
+_NORM_MARGIN = 1000  # An epsilon is known exactly, so its effect needs no room for rounding.
+
+
+class Parting(NamedTuple):
+    """Two values that should agree and don't, though what is made of them may."""
+
+    theirs: Value
+    ours: Value
+    error: float
+    epsilons: tuple[float, float] | None = None
+
+
+class Pairing(ValueReplay):
+    def __init__(self, reference: Run, rtol: float) -> None:
+        super().__init__()
+        self.reference, self.rtol = reference, rtol
+        self.worst_step = 0.0
+        self.parting: Parting | None = None
+        self._by_size: dict[int, list[Value]] = collections.defaultdict(list)
+        for value in sorted(reference.values, key=_magnitude):
+            value.twin = None  # a recording may be compared again
+            if value.array is not None:
+                self._by_size[value.size].append(value)
+
+    def value_of(self, step: Step, inputs: list[Value], array: Any) -> tuple[Any, Value]:
+        norms = len(self.made.norms)
+        _, value = super().value_of(step, inputs, array)
+        if not self.parting and len(self.made.norms) > norms:
+            self.parting = self._other_epsilon(self.made.norms[-1])
+        if self.parting or value.array is None or not (matches := self._matches(value)):
+            return array, value
+        error, twin = min(matches, key=lambda match: match[0])
+        self.parting = self._diluted(twin, value, error)
+        if self.parting:
+            return array, value
+        for _, match in matches:
+            match.twin = value
+        value.twin, self.worst_step = twin, max(self.worst_step, error)
+        ours, value.array = value.array, None
+        del value.in_order
+        if not error or ours.shape != array.shape:  # complex numbers stay
+            return array, value
+        # The n-th smallest takes the n-th smallest's place, whatever the layout.
+        flat = ours.flatten()
+        plain = np.flatnonzero(is_plain(flat))
+        flat[plain[np.argsort(flat[plain])]] = twin.in_order
+        return flat.reshape(ours.shape).astype(array.dtype, copy=False), value
+
+    def _matches(self, value: Value) -> list[tuple[float, Value]]:
+        alike = self._by_size.get(value.size, [])
+        first = bisect.bisect_left(alike, value.magnitude / (1 + self.rtol), key=_magnitude)
+        last = bisect.bisect_right(alike, value.magnitude * (1 + 2 * self.rtol), key=_magnitude)
+        errors = [(distance(value, other), other) for other in alike[first:last]]
+        return [(error, other) for error, other in errors if error <= self.rtol]
+
+    def _other_epsilon(self, ours: Norm) -> Parting | None:
+        def error(theirs: Norm) -> float:
+            return relative_error(ours.radicand - ours.epsilon + theirs.epsilon, theirs.radicand)
+
+        alike = [n for n in self.reference.norms if n.radicand.size == ours.radicand.size]
+        partings = []
+        for theirs in (each for each in alike if error(each) <= 10 * self.rtol):
+            effect = abs(ours.epsilon - theirs.epsilon) * float(np.mean(0.5 / theirs.radicand))
+            is_same = np.isclose(ours.epsilon, theirs.epsilon, 0.01, 0)
+            if is_same or effect <= self.rtol / _NORM_MARGIN:
+                return None
+            epsilons = theirs.epsilon, ours.epsilon
+            partings.append(Parting(theirs.value, ours.value, effect, epsilons))
+        return next(iter(partings), None)
+
+    def _diluted(self, theirs: Value, ours: Value, error: float) -> Parting | None:
+        """A residual sum can agree although its small branch doesn't."""
+        if theirs.operation != "add" or theirs.twin:
+            return None
+        branches = _unsettled_terms(theirs)
+        if len(branches) != 1 or not branches[0].magnitude:
+            return None
+        (branch,), own = branches, _unsettled_terms(ours)
+        twins = [term.root.twin for term in ours.inputs]
+        if ours.operation == "add" and len(own) == 1 and any(t.root in twins for t in theirs.inputs):
+            return Parting(branch, own[0], distance(own[0], branch))
+        implied = (error - max(_ROUNDING, self.rtol / 20)) * theirs.magnitude / branch.magnitude
+        return Parting(branch, ours, implied) if implied > self.rtol else None
+
+
+def _unsettled_terms(total: Value) -> list[Value]:
+    roots = [term.root for term in total.inputs if not term.is_settled]
+    return [root for root in roots if root.size == total.size and root.array is not None]
+
+
+def _magnitude(value: Value) -> float:
+    return value.magnitude

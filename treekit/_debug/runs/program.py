@@ -1,0 +1,111 @@
+"""A call of a JAX function as a jaxpr, which runs again without touching the caller's objects."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from treekit._core import jaxprs, libraries
+from treekit._core.errors import check_argument, tree_error
+from treekit._core.leaves import is_deleted
+from treekit._core.nodes.walker import walk
+from treekit._core.paths import Keys, Path
+from treekit._debug.wording import show_error
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    body: jaxprs.Body
+    inputs: list[Any]
+    input_paths: list[Path]
+    output_paths: list[Path]
+
+    def check_inputs(self) -> None:
+        for path, array in zip(self.input_paths, self.inputs):
+            if is_deleted(array):
+                cause = "this array was deleted, as by donation to an earlier call."
+                raise tree_error(path, cause, "Pass a copy from before that call.")
+
+
+def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+    """Arrays are traced, and all else is static. What NNX objects change counts as an output."""
+    check_argument("the function", function, Callable, "a function or a model, then its arguments")
+    if inspect.ismethod(function):
+        function, args = function.__func__, (function.__self__, *args)
+    names = _argument_names(function, len(args))
+    leaves, treedef = jax.tree.flatten((function, args, kwargs), libraries.is_nnx_object)
+    merge, state = libraries.split_nnx([leaf for leaf in leaves if libraries.is_nnx_object(leaf)])
+    flat, flat_treedef = jax.tree.flatten((_without_nnx(leaves), state))
+    traced = [n for n, leaf in enumerate(flat) if _is_array(leaf)]
+    input_paths: list[Path] = []
+    output_paths: list[Path] = []
+
+    def call(*arrays: Any) -> list[Any]:
+        given = dict(zip(traced, arrays))
+        others, state = flat_treedef.unflatten([given.get(n, leaf) for n, leaf in enumerate(flat)])
+        copies = iter(merge(state))
+        function, args, kwargs = treedef.unflatten(
+            [next(copies) if leaf is None else leaf for leaf in others]
+        )
+        arguments = {"self": function, **dict(zip(names, args)), **kwargs}
+        before = {id(array): path for path, array in _arrays(arguments)}
+        input_paths.extend(before.get(id(array), Path()) for array in arrays)
+        outputs = _arrays(function(*args, **kwargs))
+        outputs += [pair for pair in _arrays(arguments) if id(pair[1]) not in before]
+        output_paths.extend(path for path, _ in outputs)
+        return [array for _, array in outputs]
+
+    # A caller may write to a NumPy array afterwards, but not to a JAX array.
+    inputs = [flat[n] if isinstance(flat[n], jax.Array) else flat[n].copy() for n in traced]
+    try:
+        body, _ = jaxprs.trace(call, *inputs)
+    except jax.errors.JAXTypeError as error:
+        cause = f"the function can't be traced: {show_error(error)}"
+        remedy = "Pass a part of it that jax.jit accepts, with its arrays as arguments."
+        raise tree_error(None, cause, remedy) from error
+    if any(map(jaxprs.changes_state, body.equations)):
+        cause = "the function writes to a Ref or calls io_callback, so it can't be replayed."
+        raise tree_error(None, cause, "Pass a part of it that only computes.")
+    program = Program(body, list(map(_narrow, inputs, body.inputs)), input_paths, output_paths)
+    program.check_inputs()
+    return program
+
+
+def _without_nnx(leaves: list[Any]) -> list[Any]:
+    return [None if libraries.is_nnx_object(leaf) else leaf for leaf in leaves]
+
+
+def _narrow(array: Any, variable: jaxprs.Atom) -> Any:
+    """As `jit` takes it without x64."""
+    with np.errstate(over="ignore"):
+        return array if array.dtype == variable.aval.dtype else array.astype(variable.aval.dtype)
+
+
+def _is_array(leaf: object) -> bool:
+    is_numpy = isinstance(leaf, np.ndarray | np.generic)
+    return isinstance(leaf, jax.Array) or (is_numpy and leaf.dtype.kind not in "OSUMm")  # type: ignore[attr-defined]
+
+
+def _arrays(tree: object, prefix: Keys = ()) -> list[tuple[Path, Any]]:
+    found = []
+    for node in walk(tree, registry="jax"):
+        path = Path((*prefix, *node.path))
+        if node.is_leaf and libraries.is_nnx_object(node.value):  # no pytree before Flax 0.11
+            found += _arrays(libraries.split_nnx([node.value])[1].get(0), path)
+        elif _is_array(node.value) or type(node.value) is float:
+            found.append((path, node.value))
+    return found
+
+
+def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [named[n] if n < len(named) else f"args{n}" for n in range(count)]

@@ -1,0 +1,170 @@
+"""The values of a run, and how far two of them are apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treekit._core.dtypes import DType, HostArray, is_extension
+from treekit._core.paths import Path
+from treekit._debug.runs.replay import Place
+
+_MASKED = -1e8  # -inf, finfo.min and -1e9 all stand for "not attended to".
+_BLOCK = 2**18
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An operation's result, an argument or a weight, with what it was made from."""
+
+    operation: str
+    inputs: Sequence[Value] = ()
+    array: HostArray | None = None
+    """The elements of a computed float. Others have none."""
+    size: int = 0
+    magnitude: float = 0.0
+    """The sum of the elements' absolute values, which no layout changes."""
+    is_move: bool = False
+    """Its elements are some of its operands' own."""
+    is_given: bool = False
+    """It is an argument, a weight or a constant, or only moves those."""
+    is_active: bool = False
+    """It depends on the arguments, as a table of angles doesn't."""
+    same: Value | None = None
+    """An earlier value that has the same elements, in another layout."""
+    twin: Value | None = None
+    """The other run's value that agrees with it."""
+    number: float | None = None
+    """A scalar's one element."""
+    path: Path | None = None
+    module: str = ""
+    place: Place = dataclasses.field(default_factory=Place)
+
+    @property
+    def root(self) -> Value:
+        return self.same or self
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is known to be right, as far as its elements go."""
+        return self.is_given or self.root.twin is not None
+
+    def hold(self, array: HostArray) -> None:
+        """Note a float array's size and magnitude, and keep it if it was computed."""
+        flat = array.ravel("K")
+        blocks = (as_float(flat[n : n + _BLOCK]) for n in range(0, flat.size, _BLOCK))
+        self.magnitude = sum(
+            float(np.abs(block).sum(dtype=np.float64, where=is_plain(block))) for block in blocks
+        )
+        self.size, self.array = array.size, None if self.is_given else as_float(array)
+        self.number = float(as_float(flat)[0]) if array.size == 1 and flat.dtype.kind != "c" else None
+
+    def copy(self, other: Value) -> None:
+        self.same, self.size, self.number = other.root, other.size, other.number
+
+    @functools.cached_property
+    def in_order(self) -> HostArray:
+        assert self.array is not None
+        return np.sort(self.array[is_plain(self.array)])
+
+
+def derive(operation: str, inputs: Sequence[Value], is_move: bool, **fields: object) -> Value:
+    is_given = is_move and all(each.is_given or not each.size for each in inputs)
+    is_active = any(each.is_active for each in inputs)
+    return Value(operation, inputs, None, 0, 0.0, is_move, is_given, is_active, **fields)  # type: ignore[arg-type]
+
+
+def as_float(array: HostArray) -> HostArray:
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
+    is_narrow = is_extension(array.dtype) or array.dtype == np.float16
+    return array.astype(np.float32) if is_narrow else array
+
+
+def is_plain(array: HostArray) -> HostArray:
+    return np.asarray((array > _MASKED) & (array < np.inf))
+
+
+def relative_error(ours: HostArray, theirs: HostArray) -> float:
+    scale = np.abs(theirs).sum(dtype=np.float64)
+    gap = np.abs(ours - theirs).sum(dtype=np.float64)
+    return 0.0 if not gap else float(gap / scale) if scale and gap < math.inf else math.inf
+
+
+def distance(ours: Value, theirs: Value) -> float:
+    """The error between the sorted elements, so that no layout matters."""
+    if ours.in_order.size != theirs.in_order.size:
+        return math.inf
+    return relative_error(ours.in_order, theirs.in_order)
+
+
+def elementwise_error(ours: HostArray, theirs: HostArray) -> float:
+    """The error in place. Where the shapes differ, it is that of the best order of axes."""
+    if ours.size != theirs.size:
+        return math.inf
+    ours, theirs = (
+        as_float(x).squeeze() if x.dtype.kind not in "biu" else x.astype(float).squeeze()
+        for x in (ours, theirs)
+    )
+    if ours.size != theirs.size:  # one is complex
+        return math.inf
+    layouts = [ours.reshape(theirs.shape)]
+    if ours.shape != theirs.shape and ours.ndim <= 6:
+        turned = map(ours.transpose, itertools.permutations(range(ours.ndim)))
+        layouts += [each for each in turned if each.shape == theirs.shape]
+
+    def error(ours: HostArray) -> float:
+        # What is masked alike must not set the scale.
+        counts = is_plain(theirs) | ~((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)))
+        return relative_error(ours[counts], theirs[counts])
+
+    return min(map(error, layouts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """The root that a normalisation takes, of a variance and an epsilon."""
+
+    radicand: HostArray
+    epsilon: float
+    value: Value
+
+
+def find_norm(value: Value) -> Norm | None:
+    """The norm, if `value` is the square root of a sum with a small constant."""
+    is_power = value.operation == "pow" and value.inputs[-1].number in (0.5, -0.5)
+    if not (value.operation in ("sqrt", "rsqrt") or is_power):
+        return None
+    total = value.inputs[0].root
+    if total.array is None:
+        return None
+    numbers = [each.number for each in total.inputs if each.number and each.is_given]
+    if total.operation == "add" and len(numbers) == 1 and 0 < numbers[0] < 0.1:
+        return Norm(np.sort(total.array, None), numbers[0], total)
+    return None
+
+
+class Output(NamedTuple):
+    path: Path
+    array: HostArray
+    value: Value
+
+
+@dataclasses.dataclass
+class Run:
+    values: list[Value] = dataclasses.field(default_factory=list)
+    """In the order that they were made."""
+    outputs: list[Output] = dataclasses.field(default_factory=list)
+    norms: list[Norm] = dataclasses.field(default_factory=list)
+    narrow_dtype: DType | None = None
+    """A dtype below float32 that it computes in."""
+
+    def note_dtype(self, value: Value, dtype: DType) -> None:
+        if dtype.itemsize < 4 and not value.is_given:
+            self.narrow_dtype = dtype
