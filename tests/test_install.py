@@ -4,7 +4,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import EXAMPLES, ROOT
+
+pytestmark = pytest.mark.any_jax
 
 
 def run(*command, cwd):

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from tests.support import EXAMPLES, require
 from treekit import checkpoint as ck
 
-pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow]
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow, pytest.mark.any_jax]
 
 
 def test_distilgpt2_into_equinox():

@@ -33,7 +33,10 @@ class ResNet(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem, self.stem_norm = nn.Conv2d(3, 8, 5, 2, 2, bias=False), nn.BatchNorm2d(8)
-        self.first, self.first_norm = nn.Conv2d(8, 16, 3, 2, 1, bias=False), nn.BatchNorm2d(16, 1e-3)
+        self.first, self.first_norm = (
+            nn.Conv2d(8, 16, 3, 2, 1, bias=False),
+            nn.BatchNorm2d(16, 1e-3),
+        )
         self.second, self.second_norm = nn.Conv2d(16, 16, 3, 1, 2, 2), nn.GroupNorm(4, 16)
         self.shortcut, self.head = nn.Conv2d(8, 16, 1, 2), nn.Linear(64, 10)
 

@@ -161,7 +161,9 @@ def _same_rank(outer: Atom, inner: Atom) -> bool:
 def inner_equations(equation: Equation) -> Iterator[Equation]:
     """The equations of every jaxpr among an equation's parameters, at any depth."""
     # A scatter's is only how it combines two numbers.
-    for found in jax.tree.leaves([p for name, p in equation.params.items() if name != "update_jaxpr"]):
+    for found in jax.tree.leaves(
+        [p for name, p in equation.params.items() if name != "update_jaxpr"]
+    ):
         for inner in getattr(getattr(found, "jaxpr", found), "eqns", ()):
             yield inner
             yield from inner_equations(inner)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import itertools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from treekit._core.paths import Path
-from treekit._debug.runs.values import Run, Value, distance, elementwise_error
+from treekit._debug.runs.values import Run, Value, elementwise_error
 
 MOST_LINES = 5
 _CONVINCING = 256  # Fewer elements may agree though what they were made from doesn't.
@@ -35,7 +36,7 @@ def blame(reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Val
     def likeness(value: Value) -> float:
         found = _sources(value)
         overlap = len(found & expected) / (len(found | expected) or 1)
-        return overlap + 0.2 * bool(first and value.size == first.size)
+        return overlap * (1.3 if first and value.size == first.size else 1) * (overlap > 0.3)
 
     suspect = max(candidates, key=likeness)
     cone, frontier = _cone(suspect)
@@ -54,26 +55,32 @@ def blame(reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Val
             weights.setdefault(value, 0.75 * 0.8 ** max(len(seen) - 2, 0))
     for value in candidates[: candidates.index(suspect)]:
         weights.setdefault(value, 0.55)
+    # What the reference's operation reads, the port should have read just here.
+    twins = [each.root.twin for each in _cone(first)[1] if each.root.twin] if first else []
+    for value in port.values:
+        if value in twins or any(each.root in twins for each in value.inputs):
+            weights[value] = max(weights.get(value, 0), 0.6)
     paths = (each.path for value in frontier for each in _trail(value) if each.is_given)
-    named, error = _near_miss(telling, candidates) or (first, _gap(suspect, first))
+    named, error = _near_miss(telling, candidates) or (first, _gap(candidates, first))
     lines = rank_lines(port, weights)
     return Blame(named, suspect, error, lines, tuple(dict.fromkeys(filter(None, paths))))
 
 
 def rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
     """A helper's line that was right for another caller passes the suspicion to its own."""
-    right: dict[str, set[tuple[str, ...]]] = collections.defaultdict(set)
-    places = {tuple(map(id, v.place.equations)): v.place for v in port.values if v.twin}
-    for stack in (tuple(place.lines()) for place in places.values()):
-        for depth, line in enumerate(stack):
-            right[line].add(stack[depth + 1 :])
+    right: dict[tuple[str, ...], set[tuple[str, ...]]] = collections.defaultdict(set)
+    paired = {tuple(map(id, v.place.equations)): v for v in port.values if v.twin and not v.is_move}
+    for value in paired.values():
+        stack = tuple(value.place.lines())
+        right[value.operation, *stack[:1]].add(stack)
     scores: dict[str, float] = {}
     for value, weight in weights.items():
         stack = tuple(value.place.lines())
+        others = right[value.operation, *stack[:1]] - {stack}
+        shared = max((len(os.path.commonprefix([stack, other])) for other in others), default=0)
         for depth, line in enumerate(stack):
-            is_proven = bool(right[line] - {stack[depth + 1 :]})
-            scores[line] = max(scores.get(line, 0), weight * (0.6 if is_proven else 1))
-            weight *= 0.98 if is_proven else 0.6
+            factor = 0.6 if depth < shared else 0.6 ** (depth - shared)
+            scores[line] = max(scores.get(line, 0), weight * factor)
     return tuple(sorted(scores, key=lambda line: -scores[line])[:MOST_LINES])
 
 
@@ -100,7 +107,8 @@ def _is_telling(value: Value) -> bool:
     is_scaling = value.operation in ("mul", "div", "neg") and (
         sum(each.size > 1 for each in value.inputs) < 2
     )
-    return value.is_active and not (value.is_move or is_scaling)
+    is_filled = value.operation.endswith(("_like", "fill"))
+    return value.is_active and not (value.is_move or is_scaling or is_filled)
 
 
 def _ancestors(start: Value, goes_on: Callable[[Value], bool]) -> list[Value]:
@@ -150,8 +158,9 @@ def _near_miss(theirs: list[Value], ours: list[Value]) -> tuple[Value, float] | 
     return None
 
 
-def _gap(ours: Value, theirs: Value | None) -> float | None:
-    if theirs is None or ours.array is None or theirs.array is None or ours.size != theirs.size:
+def _gap(ours: list[Value], theirs: Value | None) -> float | None:
+    """How far off the port's nearest value is."""
+    if theirs is None or theirs.array is None:
         return None
-    is_alike = ours.array.shape == theirs.array.shape
-    return elementwise_error(ours.array, theirs.array) if is_alike else distance(ours, theirs)
+    alike = [v.array for v in ours[:20] if v.array is not None and v.size == theirs.size]
+    return min((elementwise_error(array, theirs.array) for array in alike), default=None)

@@ -76,7 +76,9 @@ def diff_runs(reference: Recording, port: Recording, rtol: float | None = None) 
     if not isinstance(ours, Program):
         raise tree_error(None, "both runs are PyTorch's.", "Compare one with a JAX function.")
     with np.errstate(all="ignore"):
-        return _compare(theirs if isinstance(theirs, Run) else ValueReplay().record(theirs), ours, rtol)
+        return _compare(
+            theirs if isinstance(theirs, Run) else ValueReplay().record(theirs), ours, rtol
+        )
 
 
 def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Departure:
@@ -113,7 +115,9 @@ def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Depa
     text = f"The runs part{show_iterations(place.iterations)} at {printable(at or 'the output')}: "
     text += f"off by {_show(error)}" if error < math.inf else "the port has no such value"
     if parting and parting.epsilons:
-        text += ", since epsilon is {} in the reference and {} here.".format(*map(_show, parting.epsilons))
+        text += ", since epsilon is {} in the reference and {} here.".format(
+            *map(_show, parting.epsilons)
+        )
     else:
         text += f", after agreeing to {_show(pairing.worst_step)}."
     uses = ", ".join(map(show_path, found.parameters[:4]))

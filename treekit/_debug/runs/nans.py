@@ -22,14 +22,71 @@ from treekit._debug.runs.lines import show_iterations, show_line
 from treekit._debug.runs.program import trace
 from treekit._debug.runs.replay import Place, Replay, Step, run_plainly, size_of
 
-_INF, _NAN = 1, 2
+_MASK, _INF, _NAN = 1, 2, 3  # A mask's infinity was written as one, and is meant.
 _LONG_LOOP = 8  # From this iteration on, compiling the body pays.
 _ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    complex conj convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1
-    floor igamma igammac imag integer_pow lgamma log log1p logistic max min mul name neg pow real
-    reduce_precision rem round rsqrt select_n sharding_constraint sign sin sinh sqrt square
-    stop_gradient sub tan tanh""".split()
+    [
+        "abs",
+        "acos",
+        "acosh",
+        "add",
+        "add_any",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "bessel_i0e",
+        "bessel_i1e",
+        "cbrt",
+        "ceil",
+        "clamp",
+        "complex",
+        "conj",
+        "convert_element_type",
+        "copy",
+        "cos",
+        "cosh",
+        "digamma",
+        "div",
+        "erf",
+        "erf_inv",
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "floor",
+        "igamma",
+        "igammac",
+        "imag",
+        "integer_pow",
+        "lgamma",
+        "log",
+        "log1p",
+        "logistic",
+        "max",
+        "min",
+        "mul",
+        "name",
+        "neg",
+        "pow",
+        "real",
+        "reduce_precision",
+        "rem",
+        "round",
+        "rsqrt",
+        "select_n",
+        "sharding_constraint",
+        "sign",
+        "sin",
+        "sinh",
+        "sqrt",
+        "square",
+        "stop_gradient",
+        "sub",
+        "tan",
+        "tanh",
+    ]
 )
 # Each element of an operand reaches some element of the result.
 _ONTO = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "rev", "reduce_sum")
@@ -89,7 +146,9 @@ def explain_nans(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     ends = [(flawed, path) for (_, flawed), path, is_spoiled in outputs if is_spoiled and flawed]
     if not ends:
         cause = "the compiled function's outputs aren't finite, but are when it is replayed."
-        remedy = "XLA rounds in another order: look for values near overflow, and use a wider dtype."
+        remedy = (
+            "XLA rounds in another order: look for values near overflow, and use a wider dtype."
+        )
         raise tree_error(program.output_paths[spoiled.index(True)], cause, remedy)
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
         return _Search(program.output_paths).births(replay.steps, ends)
@@ -97,11 +156,14 @@ def explain_nans(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def _flaws(array: Any) -> HostArray | None:
     """For each element `_NAN`, `_INF` or 0. None if all are finite."""
-    if not is_inexact(getattr(array, "dtype", None)) or np.isfinite(array := np.asarray(array)).all():
+    if (
+        not is_inexact(getattr(array, "dtype", None))
+        or np.isfinite(array := np.asarray(array)).all()
+    ):
         return None
     if (is_nan := np.isnan(array)).all():
         return np.broadcast_to(np.int8(_NAN), array.shape)
-    return np.asarray(is_nan * np.int8(_NAN) + np.isinf(array))
+    return np.asarray(is_nan * np.int8(_NAN) + np.isinf(array) * np.int8(_INF))
 
 
 @dataclasses.dataclass(eq=False)
@@ -111,8 +173,6 @@ class _Flawed:
     flaws: HostArray
     path: Path | None = None
     is_given: bool = False
-    is_planted: bool = False
-    """It has only infinities that were written as such, as in a mask."""
     is_read: bool = False
     spoils_forward: bool = False
 
@@ -138,10 +198,12 @@ class _FlawReplay(Replay[_Flawed | None]):
         flaws = _flaws(array)
         if flaws is None:
             return None
-        return _Flawed(flaws, path, True, is_planted=path is None and flaws.max() == _INF)
+        return _Flawed(flaws if path is not None else flaws - (flaws == _INF), path, True)
 
     def iterate(self, body: jaxprs.Body, operands: list[Any], place: Place) -> list[Any]:
-        if place.iterations[-1] >= _LONG_LOOP and all(not f or f.is_planted for _, f in operands):
+        if place.iterations[-1] >= _LONG_LOOP and all(
+            f.flaws.max() == _MASK for _, f in operands if f
+        ):
             compiled = jax.jit(functools.partial(run_plainly, body))
             results = self._compiled.setdefault(id(body.equations), compiled)(
                 [array for array, _ in operands]
@@ -158,13 +220,19 @@ class _FlawReplay(Replay[_Flawed | None]):
         outputs = [None if flaws is None else _Flawed(flaws) for flaws in map(_flaws, results)]
         if made := [flawed for flawed in outputs if flawed]:
             inherited = [flawed.flaws for flawed in known]
-            if step.name not in _ELEMENTWISE:
+            if step.name == "select_n":
+                inherited = _selected(operands[0][0], inputs)
+            elif step.name not in _ELEMENTWISE:
                 inherited = [flaws.max() for flaws in inherited]
             worst = functools.reduce(np.maximum, inherited, np.int8(0))
-            adds_flaws = any((flawed.flaws > worst).any() for flawed in made)
-            for flawed in made:
-                flawed.is_planted = not adds_flaws and all(each.is_planted for each in known)
-            keeps = adds_flaws or _has_word(step, _ORDERING)
+            if any((flawed.flaws == _MASK).any() for flawed in known):
+                has_overflowed = any((flawed.flaws == _INF).any() for flawed in known)
+                is_mask = worst == _MASK if step.name in _ELEMENTWISE else not has_overflowed
+                for flawed in made:
+                    flawed.flaws = flawed.flaws - ((flawed.flaws == _INF) & is_mask)
+            keeps = any((flawed.flaws > worst).any() for flawed in made) or _has_word(
+                step, _ORDERING
+            )
             kept = [x if keeps or not is_inexact(x.dtype) else _shape(x) for x, _ in operands]
             arrays = [x for x in kept if not isinstance(x, jax.ShapeDtypeStruct)]
             arrays += [flawed.flaws for flawed in made if any(flawed.flaws.strides)]
@@ -285,15 +353,20 @@ def _elementwise(at: _FlawedStep, _: int, mask: HostArray) -> tuple[list[Any], H
     """Which elements of each operand spoil those in `mask`, and which are born here."""
     flaws = [flawed.flaws if flawed else np.int8(0) for flawed in at.inputs]
     if at.step.name == "select_n":
-        flaws = [each * (np.asarray(at.operands[0]) == n - 1) for n, each in enumerate(flaws)]
+        flaws = _selected(at.operands[0], at.inputs)
     assert at.outputs[0]
     # A NaN that a mask's infinities make, as in a row with nothing allowed, is born here.
     turned = at.outputs[0].flaws == _NAN
-    flaws = [x * ~turned if f and f.is_planted else x for x, f in zip(flaws, at.inputs)]
     worst = functools.reduce(np.maximum, flaws)
-    inherited = mask & (worst > 0)
+    inherited = mask & (worst > _MASK * turned)
     feeds = [inherited & (each == worst) if f else False for each, f in zip(flaws, at.inputs)]
     return list(map(_unbroadcast, feeds, at.operands)), mask & ~inherited
+
+
+def _selected(which: Any, inputs: list[_Flawed | None]) -> list[Any]:
+    """The flaws of `select_n`'s operands, of which the first says which to take."""
+    chosen = np.asarray(which)
+    return [f.flaws * (chosen == n - 1) if f else np.int8(0) for n, f in enumerate(inputs)]
 
 
 def _unbroadcast(mask: Any, operand: Any) -> Any:
@@ -306,14 +379,12 @@ def _unbroadcast(mask: Any, operand: Any) -> Any:
 def _general(at: _FlawedStep, position: int, mask: HostArray) -> tuple[list[Any], HostArray]:
     result = at.outputs[position]
     assert result
-    is_nan = (result.flaws[mask] == _NAN).any()
-    suspects = [f if f and not (is_nan and f.is_planted) else None for f in at.inputs]
-    reads = _reads(at, position, mask) if any(suspects) else [False] * len(suspects)
-    flaws = [f.flaws * read if f else np.int8(0) for f, read in zip(suspects, reads)]
+    reads = _reads(at, position, mask) if any(at.inputs) else [False] * len(at.inputs)
+    flaws = [f.flaws * read if f else np.int8(0) for f, read in zip(at.inputs, reads)]
     worst = max((each.max() for each in flaws), default=0)
-    # A mask may hold NaNs and, from elsewhere, infinities.
-    least = 1 if (result.flaws[mask] == _INF).any() else max(worst, 1)
-    return [each >= least for each in flaws], mask & (worst == 0)
+    # NaNs come from NaNs, or else from infinities; and the mildest flaw from any as bad.
+    least = max(min(result.flaws[mask].min(), max(worst, _INF)), _MASK)
+    return [each >= least for each in flaws], mask & (worst < least)
 
 
 def _reads(at: _FlawedStep, position: int, mask: HostArray) -> Sequence[Any]:

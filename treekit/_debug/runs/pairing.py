@@ -74,11 +74,14 @@ class Pairing(ValueReplay):
 
     def _other_epsilon(self, ours: Norm) -> Parting | None:
         def error(theirs: Norm) -> float:
-            return relative_error(ours.radicand - ours.epsilon + theirs.epsilon, theirs.radicand)
+            # Either may have repeated a group's variance for each of its channels.
+            size = min(ours.radicand.size, theirs.radicand.size)
+            left, right = (norm.radicand[:: norm.radicand.size // size] for norm in (ours, theirs))
+            is_alike = left.size == right.size
+            return relative_error(left - ours.epsilon + theirs.epsilon, right) if is_alike else 1
 
-        alike = [n for n in self.reference.norms if n.radicand.size == ours.radicand.size]
         partings = []
-        for theirs in (each for each in alike if error(each) <= 10 * self.rtol):
+        for theirs in (each for each in self.reference.norms if error(each) <= 10 * self.rtol):
             effect = abs(ours.epsilon - theirs.epsilon) * float(np.mean(0.5 / theirs.radicand))
             is_same = np.isclose(ours.epsilon, theirs.epsilon, 0.01, 0)
             if is_same or effect <= self.rtol / _NORM_MARGIN:
@@ -96,7 +99,11 @@ class Pairing(ValueReplay):
             return None
         (branch,), own = branches, _unsettled_terms(ours)
         twins = [term.root.twin for term in ours.inputs]
-        if ours.operation == "add" and len(own) == 1 and any(t.root in twins for t in theirs.inputs):
+        if (
+            ours.operation == "add"
+            and len(own) == 1
+            and any(t.root in twins for t in theirs.inputs)
+        ):
             return Parting(branch, own[0], distance(own[0], branch))
         implied = (error - max(_ROUNDING, self.rtol / 20)) * theirs.magnitude / branch.magnitude
         return Parting(branch, ours, implied) if implied > self.rtol else None

@@ -21,12 +21,43 @@ from treekit._debug.runs.replay import Memory, size_of
 from treekit._debug.runs.values import Norm, Output, Run, Value, as_float, derive, find_norm
 
 _KEEP_ELEMENTS = frozenset(
-    """view unsafe_view reshape t transpose permute squeeze unsqueeze expand clone detach alias
-    flip lift_fresh""".split()
+    [
+        "view",
+        "unsafe_view",
+        "reshape",
+        "t",
+        "transpose",
+        "permute",
+        "squeeze",
+        "unsqueeze",
+        "expand",
+        "clone",
+        "detach",
+        "alias",
+        "flip",
+        "lift_fresh",
+    ]
 )
 _MOVES = _KEEP_ELEMENTS | frozenset(
-    """slice select split unsafe_split split_with_sizes unbind cat stack embedding index gather
-    index_select repeat constant_pad_nd to_copy copy as_strided""".split()
+    [
+        "slice",
+        "select",
+        "split",
+        "unsafe_split",
+        "split_with_sizes",
+        "unbind",
+        "cat",
+        "stack",
+        "embedding",
+        "index",
+        "gather",
+        "index_select",
+        "repeat",
+        "constant_pad_nd",
+        "to_copy",
+        "copy",
+        "as_strided",
+    ]
 )
 
 
@@ -103,7 +134,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._modules.pop()
 
         hooks = torch.nn.modules.module
-        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
+        with (
+            hooks.register_module_forward_pre_hook(enter),
+            hooks.register_module_forward_hook(leave),
+        ):
             try:
                 yield
             finally:
@@ -131,7 +165,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         full_name = func.__name__.partition(".")[0]
         name = full_name.strip("_")
         if name in ("bernoulli", "native_dropout"):
-            cause = f"{self._modules[-1] or 'the module'} applies dropout, which no port can repeat."
+            cause = (
+                f"{self._modules[-1] or 'the module'} applies dropout, which no port can repeat."
+            )
             raise tree_error(None, cause, "Call .eval() on the model first.")
         inputs = [self.value_of(tensor) for _, tensor in _tensors((args, kwargs))]
         numbers = [each for each in args if isinstance(each, float)]

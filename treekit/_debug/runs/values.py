@@ -63,7 +63,9 @@ class Value:
             float(np.abs(block).sum(dtype=np.float64, where=is_plain(block))) for block in blocks
         )
         self.size, self.array = array.size, None if self.is_given else as_float(array)
-        self.number = float(as_float(flat)[0]) if array.size == 1 and flat.dtype.kind != "c" else None
+        self.number = (
+            float(as_float(flat)[0]) if array.size == 1 and flat.dtype.kind != "c" else None
+        )
 
     def copy(self, other: Value) -> None:
         self.same, self.size, self.number = other.root, other.size, other.number
