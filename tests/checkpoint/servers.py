@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import email.utils
 import http.client
 import http.server
 import io
@@ -143,6 +144,9 @@ class Traffic:
     longest_reply: float = float("inf")  # It hangs up after this many bytes of a body.
     # Called with each request. It may return a status, which is then the whole answer.
     before: object = lambda request: None
+    # The same, once the relayed server has carried the request out.
+    after: object = lambda request: None
+    version_header: str = "ETag"  # By which a web server tells that a file has changed.
     lock: object = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -192,7 +196,7 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def _serving(respond):
+def serving(respond):
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.respond, server.traffic = respond, Traffic(server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -209,6 +213,8 @@ def relay(port):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as upstream:
             upstream.request(request.command, request.path, body, dict(request.headers))
             with upstream.getresponse() as response:
+                if status := request.server.traffic.after(request):
+                    return request.reply(status, {"Content-Length": 0}, None)
                 headers, stream = dict(response.headers), response
                 if "Content-Length" not in headers:
                     stream = io.BytesIO(response.read())
@@ -216,7 +222,7 @@ def relay(port):
                     headers["Content-Length"] = len(stream.getvalue())
                 request.reply(response.status, headers, stream)
 
-    return _serving(respond)
+    return serving(respond)
 
 
 def web_server(folder):
@@ -227,14 +233,22 @@ def web_server(folder):
         if not path.is_file():
             return request.reply(404, {"Content-Length": 0}, None)
         with path.open("rb") as file:
-            status = path.stat()
-            size, headers = status.st_size, {"ETag": f'"{status.st_ino}-{status.st_mtime_ns}"'}
-            if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
-                return request.reply(200, {**headers, "Content-Length": size}, file)
-            start, stop = file.seek(int(asked[1])), min(int(asked[2]) + 1, size)
-            if start >= size:
-                return request.reply(416, {"Content-Length": 0}, None)
-            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
-            request.reply(206, {**headers, "Content-Length": stop - start}, file)
+            status, name = path.stat(), request.server.traffic.version_header
+            versions = {
+                "ETag": f'"{status.st_ino}-{status.st_mtime_ns}"',
+                "Last-Modified": email.utils.formatdate(status.st_mtime, usegmt=True),
+            }
+            send_file(request, file, status.st_size, {name: versions[name]} if name else {})
 
-    return _serving(respond)
+    return serving(respond)
+
+
+def send_file(request, file, size, headers):
+    """All of it, or the range that is asked for."""
+    if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", ""))):
+        return request.reply(200, {**headers, "Content-Length": size}, file)
+    start, stop = file.seek(int(asked[1])), min(int(asked[2]) + 1, size)
+    if start >= size:
+        return request.reply(416, {"Content-Length": 0}, None)
+    headers = {**headers, "Content-Range": f"bytes {start}-{stop - 1}/{size}"}
+    request.reply(206, {**headers, "Content-Length": stop - start}, file)

@@ -1,8 +1,10 @@
 """Checkpoints in a real S3 server, on a web server, on the hub and in other file systems."""
 
+import contextlib
 import io
 import itertools
 import json
+import os
 import pathlib
 import sys
 import threading
@@ -425,3 +427,57 @@ def test_a_model_on_the_hub(capsys):
     assert "wte" in capsys.readouterr().out
     with pytest.raises(FileNotFoundError):
         ck.open("hf://distilbert/distilgpt2/absent.safetensors")
+
+
+def test_one_token_is_not_given_to_two_kinds_of_store(s3, web):
+    options = {"s3": s3.options, "headers": {"Authorization": "hunter2"}}
+    message = refusal(ck.convert, f"{web.url}/m.npz", f"{s3.url}/m.npz", storage_options=options)
+    assert "would give headers to both http:// and s3://" in message
+    assert not web.traffic.requests + s3.traffic.requests
+
+
+def test_a_web_server_that_fails_once(web, tmp_path):
+    ck.save(tmp_path / "m.safetensors", OLD, max_shard_size=4000)
+    for position in itertools.count():
+        numbers = itertools.count(-position)
+        web.traffic.before = lambda _, numbers=numbers: None if next(numbers) else 500
+        assert_identical(ck.load(f"{web.url}/m.safetensors"), OLD)
+        if next(numbers) <= 0:
+            break
+    assert position > 5
+
+
+@pytest.mark.parametrize("header", ["ETag", "Last-Modified", None])
+@pytest.mark.parametrize("name", ["m.msgpack", "model.safetensors"])
+def test_a_web_server_whose_files_change_before_any_request(web, tmp_path, header, name):
+    def publish(tree):
+        if name == "m.msgpack":
+            ck.save(tmp_path / name, tree, overwrite=True)
+        else:
+            write_shards(tmp_path, [{key: array} for key, array in tree.items()])
+
+    web.traffic.version_header, outcomes = header, set()
+    for position in itertools.count():
+        publish(OLD)
+        numbers, turn = itertools.count(-position), threading.Lock()
+
+        def change(request, numbers=numbers, turn=turn):
+            with turn:
+                return None if next(numbers) else publish(NEW)
+
+        web.traffic.before = change
+        with contextlib.suppress(tk.TreeError):
+            found = ck.load(f"{web.url}/{name}")
+            outcomes.add(is_old := bool(found["w0"][1] > 0))
+            assert_identical(found, OLD if is_old else NEW)
+        if next(numbers) <= 0:
+            break
+    assert outcomes == {True, False}
+
+
+def test_a_file_that_has_not_changed_for_a_while_is_read_by_range(web, tmp_path):
+    ck.save(tmp_path / "m.safetensors", {"w": ramp(100_000)})
+    os.utime(tmp_path / "m.safetensors", (1e9, 1e9))
+    web.traffic.version_header = "Last-Modified"
+    ck.open(f"{web.url}/m.safetensors")
+    assert web.traffic.sent < 10_000

@@ -202,3 +202,13 @@ def test_transformers_loads_shards_and_a_converted_pickle(tmp_path):
         assert target.exists() == (size is None)
         loaded = transformers.GPT2LMHeadModel.from_pretrained(target.parent)
         assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
+def test_the_index_says_where_a_name_is(tmp_path):
+    index = write_shards(tmp_path, [{"a": ramp(1), "b": ramp(2)}, {"c": ramp(3)}])
+    safetensors.numpy.save_file({"a": -ramp(4)}, tmp_path / "patch.safetensors")
+    homes = json.loads(index.read_text())["weight_map"]
+    homes.update(a="patch.safetensors", tied=homes["c"])
+    index.write_text(json.dumps({"weight_map": homes}))
+    assert f"puts 'tied' in {homes['c']}, which lacks it" in refusal(ck.load, tmp_path)
+    assert_identical(ck.load(tmp_path, skip="tied"), {"a": -ramp(4), "b": ramp(2), "c": ramp(3)})

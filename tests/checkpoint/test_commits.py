@@ -1,0 +1,448 @@
+"""Every request and every rename of a save is failed in turn, and raced by a writer or a reader.
+
+Each version of a checkpoint holds one number in all its values, so a mix has two.
+"""
+
+import concurrent.futures
+import contextlib
+import errno
+import itertools
+import json
+import os
+import pathlib
+import shutil
+import tempfile
+import threading
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+
+import treekit as tk
+from tests.checkpoint import servers
+from tests.checkpoint.support import listing, refusal, write_shards
+from treekit import checkpoint as ck
+from treekit.checkpoint.storage import bucket, disk
+from treekit.checkpoint.writing.write import Target, write
+
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow]
+
+KINDS = {
+    "file": ("m.safetensors", {}),
+    "shards": ("m.safetensors", {"max_shard_size": 160}),
+    "more shards": ("m.safetensors", {"max_shard_size": 80}),
+    "verified": ("m.safetensors", {"verify": True}),
+    "model": ("m.safetensors", {"has_config": True}),
+    "sharded model": ("m.safetensors", {"max_shard_size": 160, "has_config": True}),
+    "npz": ("m.npz", {}),
+    "orbax": ("7", {}),
+    "step": ("7", {"format": "orbax-step"}),
+}
+OVERWRITES = [
+    *itertools.product(["file", "shards"], repeat=2),
+    ("shards", "more shards"),
+    ("file", "verified"),
+    ("npz", "npz"),
+]
+FIRST_SAVES = [(None, kind) for kind in ("file", "shards", "model", "sharded model", "step")]
+
+
+def save(folder, kind, version, options=None, overwrite=True):
+    name, how = KINDS[kind]
+    tree = {key: np.full(10, version) for key in "abc"}
+    if kind == "step":
+        tree = {"config": {"version": version}, "state": tree}
+    path, format, size = f"{folder}/{name}", how.get("format"), how.get("max_shard_size")
+    if how.keys() <= {"format", "max_shard_size"}:
+        return ck.save(path, tree, format, overwrite, storage_options=options, max_shard_size=size)
+    with tempfile.TemporaryDirectory() as source:
+        ck.save(f"{source}/m.npz", tree)
+        beside = {"config.json": b"%d" % version} if "has_config" in how else {}
+        target = Target.of(path, None, overwrite, options, size)
+        write(ck.open(f"{source}/m.npz"), target, "verify" in how, beside)
+
+
+def returns(function, *arguments, **options):
+    with contextlib.suppress(tk.TreeError):
+        function(*arguments, **options)
+        return True
+    return False
+
+
+def version_at(path, options=None):
+    """None if it is refused."""
+    try:
+        tree = ck.load(path, storage_options=options)
+    except tk.TreeError:
+        return None
+    arrays = tree.get("state", tree)
+    assert list(arrays) == list("abc")
+    [version] = {*np.ravel(list(arrays.values())), *tree.get("config", {}).values()}
+    return version
+
+
+def version_in(folder, kind, options=None):
+    """By the path that it was saved to, and by its folder."""
+    version = version_at(f"{folder}/{KINDS[kind][0]}", options)
+    assert version_at(folder, options) == version
+    return version
+
+
+def version_for_others(folder, kind):
+    """As transformers or Orbax reads it, which know nothing of treekit's marks."""
+    path = folder / KINDS[kind][0]
+    if kind in ("orbax", "step"):
+        arrays = ocp.PyTreeCheckpointer().restore(path / "state" if kind == "step" else path)
+    elif kind == "npz":
+        with np.load(path) as file:
+            arrays = dict(file)
+    else:
+        index = folder / f"{path.name}.index.json"
+        homes = json.loads(index.read_text())["weight_map"] if not path.exists() else None
+        files = {name: folder / homes[name] if homes else path for name in "abc"}
+        arrays = {name: safetensors.numpy.load_file(file)[name] for name, file in files.items()}
+    configs = [int((folder / "config.json").read_text())] if "model" in kind else []
+    [version] = {*np.ravel([arrays[name] for name in "abc"]), *configs}
+    return version
+
+
+def is_change(request):
+    return request.command in ("PUT", "POST", "DELETE")
+
+
+def at_each_position(s3, old, act, counts=lambda request: True, when="before"):
+    """Yields a new folder with version 1 in it, until a run makes no request at the position.
+
+    `act(folder, distance)` hears of each request from the position on, and may answer it.
+    """
+    if old:
+        save(f"{s3.url}/old", old, 1, s3.direct_options)
+    files = s3.client.cat(s3.client.find(f"{s3.url}/old")) if old else {}
+    for position in itertools.count():
+        folder, numbers, reached = f"{s3.url}/at{position}", itertools.count(-position), []
+        s3.client.pipe({key.replace("/old/", f"/at{position}/"): v for key, v in files.items()})
+
+        def hook(request, folder=folder, numbers=numbers, reached=reached):
+            if not counts(request) or (distance := next(numbers)) < 0:
+                return None
+            reached.append(True)
+            return act(folder, distance)
+
+        s3.traffic.before = lambda request: None
+        setattr(s3.traffic, when, hook)
+        yield folder
+        if not reached:
+            assert position
+            return
+
+
+@pytest.mark.parametrize(("old", "new"), OVERWRITES + FIRST_SAVES)
+@pytest.mark.parametrize("fault", ["refused", "unanswered", "killed"])
+def test_each_request_fails_in_turn(s3, tmp_path, old, new, fault):
+    def act(folder, distance):
+        if fault == "killed":
+            s3.traffic.before = lambda request: 403
+        return None if distance else 403
+
+    seen, before = set(), 1 if old else None
+    counts = (lambda request: True) if fault == "refused" else is_change
+    when = "after" if fault == "unanswered" else "before"
+    for folder in at_each_position(s3, old, act, counts, when):
+        has_returned = returns(save, folder, new, 2, s3.options)
+        seen.add(version := version_in(folder, new, s3.direct_options))
+        assert version in ({2} if has_returned else {before, 2})
+        if version and fault == "killed":
+            copy = tmp_path / folder.rpartition("/")[2]
+            s3.client.get(folder, str(copy), recursive=True)
+            assert version_for_others(copy, new) == version
+        if version != 2 and fault != "refused":
+            save(folder, new, 2, s3.direct_options)
+            assert version_in(folder, new, s3.direct_options) == 2
+    assert seen == {before, 2} or fault == "unanswered"
+
+
+@pytest.mark.parametrize(("old", "new"), [*OVERWRITES[:4], *FIRST_SAVES])
+def test_another_writer_comes_before_each_request(s3, old, new):
+    rivals = ["file", "shards"] if old else [new]
+    for rival in rivals:
+        others = []
+
+        def act(folder, distance, rival=rival, others=others):
+            if not distance:
+                others.append(returns(save, folder, rival, 3, s3.direct_options))
+
+        url = s3.url
+        s3.url = f"{url}/{rival.replace(' ', '')}"
+        for folder in at_each_position(s3, old, act):
+            others.clear()
+            winners = {2} if returns(save, folder, new, 2, s3.options) else set()
+            winners |= {3} if any(others) else set()
+            version = version_in(folder, new, s3.direct_options)
+            assert version in winners
+            if "model" in new:
+                assert int(s3.client.cat_file(f"{folder}/config.json")) == version
+        s3.url = url
+
+
+@pytest.mark.parametrize("old", ["file", "shards"])
+def test_two_writers_that_each_remove_the_others_kind(s3, s3_port, old):
+    """The first is stopped at one change, the second at another, and they finish in that order."""
+    url = s3.url
+    with servers.relay(s3_port) as traffic, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        options = servers.s3_options(traffic.port)
+        for first, second, stop in [
+            *(("file", "shards", stop) for stop in (2, 3)),
+            *(("shards", "file", stop) for stop in (0, 1)),
+        ]:
+            has_stopped, may_go_on, running = threading.Event(), threading.Event(), []
+
+            def act(
+                folder, distance, second=second, stop=stop, state=(has_stopped, may_go_on, running)
+            ):
+                has_stopped, may_go_on, running = state
+                numbers = itertools.count()
+
+                def wait(request):
+                    if is_change(request) and next(numbers) == stop:
+                        has_stopped.set()
+                        assert may_go_on.wait(60)
+
+                if not distance:
+                    traffic.before = wait
+                    running.append(pool.submit(returns, save, folder, second, 3, options))
+                    running[0].add_done_callback(lambda _: has_stopped.set())
+                    assert has_stopped.wait(60)
+
+            s3.url = f"{url}/{first}{stop}"
+            for folder in at_each_position(s3, old, act, is_change):
+                has_stopped.clear(), may_go_on.clear(), running.clear()
+                try:
+                    assert returns(save, folder, first, 2, s3.options)
+                finally:
+                    may_go_on.set()
+                assert all(future.result() for future in running)
+                assert version_in(folder, first, s3.direct_options) in (2, 3)
+
+
+@pytest.mark.parametrize("kind", ["file", "shards", "step"])
+def test_without_overwrite_one_of_two_writers_wins(s3, kind):
+    def act(folder, distance):
+        if not distance and returns(save, folder, kind, 3, s3.direct_options, overwrite=False):
+            winners.append(3)
+
+    for folder in at_each_position(s3, None, act, is_change):
+        winners = []
+        if returns(save, folder, kind, 2, s3.options, overwrite=False):
+            winners.append(2)
+        assert winners == [version_in(folder, kind, s3.direct_options)]
+
+
+@pytest.mark.parametrize(("old", "new"), [*OVERWRITES[:4], ("npz", "npz"), ("step", "step")])
+def test_a_writer_comes_before_each_request_of_a_reader(s3, old, new):
+    save(f"{s3.url}/new", new, 2, s3.direct_options)
+    step = s3.client.cat(s3.client.find(f"{s3.url}/new"))
+
+    def act(folder, distance):
+        if not distance and new == "step":  # As a user would, whom treekit has refused.
+            s3.client.rm(folder, recursive=True)
+            prefix = s3.url.removeprefix("s3://") + "/new"
+            s3.client.pipe({key.replace(prefix, folder): data for key, data in step.items()})
+        elif not distance:
+            save(folder, new, 2, s3.direct_options)
+
+    seen = set()
+    for folder in at_each_position(s3, old, act):
+        seen.add(version_at(f"{folder}/{KINDS[old][0]}", s3.options))
+    assert seen == {1, 2, None}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "remedy"),
+    [
+        ("orbax", "orbax", "new step"),
+        ("step", "step", "new step"),
+        ("model", "model", "new folder"),
+    ],
+)
+def test_what_a_bucket_cannot_replace_at_once_is_refused_untouched(s3, old, new, remedy):
+    save(s3.url, old, 1, s3.direct_options)
+    assert remedy in refusal(save, s3.url, new, 2, s3.options)
+    assert {method for method, _ in s3.traffic.requests} <= {"GET", "HEAD"}
+    if old == "model":  # The same config is no change.
+        save(s3.url, "sharded model", 1, s3.options)
+
+
+def test_a_live_upload_from_elsewhere_is_left_alone_and_a_stale_one_replaced(s3, monkeypatch):
+    s3.client.pipe({f"{s3.url}/7/upload.treekit-partial": b"far 1 x", f"{s3.url}/7/w/0": b"?"})
+    assert "another writer" in refusal(save, s3.url, "step", 2, s3.options)
+    monkeypatch.setattr(bucket, "_CLAIM_SECONDS", -5)
+    assert "overwrite=True" in refusal(save, s3.url, "step", 2, s3.options, overwrite=False)
+    save(s3.url, "step", 2, s3.options)
+    assert not [key for key in s3.client.find(s3.url) if key.endswith(("partial", "w/0"))]
+
+
+def test_a_killed_writers_shards_go_once_they_are_stale(s3, monkeypatch):
+    s3.client.pipe_file(f"{s3.url}/m-00001-of-00002.safetensors", b"?")
+    for seconds, files in [(3600, 4), (-5, 3)]:
+        monkeypatch.setattr(bucket, "_STRAY_SECONDS", seconds)
+        save(s3.url, "shards", 1, s3.options)
+        assert len(s3.client.find(s3.url)) == files
+    assert version_in(s3.url, "shards", s3.options) == 1
+
+
+def test_a_bucket_that_may_not_be_listed(s3):
+    def policy(request):
+        path, _, query = request.path.partition("?")
+        is_missing = request.command in ("GET", "HEAD") and not s3.client.isfile(path[1:])
+        return 403 if "list-type" in query or is_missing else None
+
+    s3.traffic.before = policy
+    for first in ("file", "shards"):
+        folder = f"{s3.url}/{first}"
+        save(folder, first, 0, s3.options, overwrite=False)
+        for version, kind in enumerate(["shards", "shards", "file", "file"], 1):
+            assert "already exists" in refusal(save, folder, kind, 9, s3.options, overwrite=False)
+            save(folder, kind, version, s3.options)
+            assert version_at(f"{folder}/m.safetensors", s3.options) == version
+            assert len(s3.client.find(folder)) == (3 if kind == "shards" else 1)
+
+
+@contextlib.contextmanager
+def before_each_change(act, can_exchange):
+    """Of the disk, outside a writer's hidden folder."""
+    is_acting = threading.Lock()
+
+    def wrapped(function):
+        def change(*paths, **options):
+            is_seen = not options and any("treekit-partial" not in str(path) for path in paths)
+            if is_seen and is_acting.acquire(blocking=False):
+                try:
+                    act()
+                finally:
+                    is_acting.release()
+            return function(*paths, **options)
+
+        return change
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "replace", "link", "unlink"):
+            patch.setattr(os, name, wrapped(getattr(os, name)))
+        exchange = disk._exchange if can_exchange else lambda *paths: False
+        patch.setattr(disk, "_exchange", wrapped(exchange))
+        yield
+
+
+FOLDERS = [
+    ("orbax", "orbax"),
+    ("step", "step"),
+    *itertools.permutations(["model", "sharded model"]),
+]
+on_disk = pytest.mark.parametrize(
+    ("old", "new", "can_exchange"),
+    [(*pair, True) for pair in OVERWRITES + FIRST_SAVES + FOLDERS]
+    + [(*pair, False) for pair in FOLDERS],
+)
+
+
+@on_disk
+def test_a_kill_before_each_change_to_a_disk(tmp_path, old, new, can_exchange):
+    root, states = tmp_path / "root", []
+
+    def keep_a_copy():  # A kill leaves the files just as they are.
+        states.append(shutil.copytree(root, tmp_path / str(len(states))))
+
+    root.mkdir()
+    if old:
+        save(root / "run", old, 1)
+    with before_each_change(keep_a_copy, can_exchange):
+        save(root / "run", new, 2)
+    keep_a_copy()
+    versions = []
+    for state in states:
+        versions.append(version_in(state / "run", new))
+        if versions[-1] and can_exchange:
+            assert version_for_others(state / "run", new) == versions[-1]
+        save(state / "run", new, 3)
+        assert (listing(state), listing(state / "run")) == (["run"], listing(root / "run"))
+    assert [version for version, _ in itertools.groupby(versions)] == [1 if old else None, 2]
+
+
+@on_disk
+def test_each_change_to_a_disk_fails_in_turn(tmp_path, old, new, can_exchange):
+    for position in itertools.count():
+        folder, numbers = tmp_path / str(position), itertools.count(-position)
+
+        def fail(numbers=numbers):
+            if not next(numbers):
+                raise OSError(errno.EIO, "Input/output error")
+
+        if old:
+            save(folder, old, 1)
+        with before_each_change(fail, can_exchange):
+            has_returned = returns(save, folder, new, 2)
+        assert version_in(folder, new) in ({2} if has_returned else {1 if old else None, 2})
+        if next(numbers) <= 0:
+            assert position
+            assert has_returned
+            break
+
+
+@pytest.mark.parametrize("kind", ["shards", "orbax", "step"])
+def test_a_folder_is_replaced_before_each_look_of_a_reader(tmp_path, monkeypatch, kind):
+    folder, other, stat, seen = tmp_path / "run", tmp_path / "other", os.stat, set()
+    save(folder, kind, 1)
+    save(other, kind, 2)
+    for position in itertools.count():
+        numbers = itertools.count(-position)
+
+        def swap_then_stat(*arguments, numbers=numbers, **options):
+            if not next(numbers):
+                for old, new in [(folder, "aside"), (other, "run"), (tmp_path / "aside", "other")]:
+                    old.rename(tmp_path / new)
+            return stat(*arguments, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", swap_then_stat)
+            seen.add(version_at(folder / KINDS[kind][0]))
+        if next(numbers) <= 0:
+            break
+    assert seen == {1, 2, None}
+
+
+@pytest.mark.parametrize("kinds", [("file", "shards", "more shards"), ("step",)], ids=str)
+def test_writers_and_a_reader_on_one_disk(tmp_path, kinds):
+    save(tmp_path, kinds[0], 0)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        writers = [pool.submit(save, tmp_path, kind, n) for n, kind in enumerate(kinds * 4, 1)]
+        while not all(writer.done() for writer in writers):
+            version_at(tmp_path / KINDS[kinds[0]][0])
+    assert [writer.exception() for writer in writers] == [None] * len(writers)
+    assert version_in(tmp_path, kinds[0]) == version_for_others(tmp_path, kinds[0]) > 0
+
+
+def test_files_beside_the_weights(tmp_path, monkeypatch):
+    save(tmp_path / "m", "model", 1, overwrite=False)
+    (tmp_path / "m/logs").mkdir()
+    (tmp_path / "m/logs/notes").write_text("mine")
+    save(tmp_path / "m", "sharded model", 2)
+    assert (tmp_path / "m/logs/notes").read_text() == "mine"
+    monkeypatch.chdir(tmp_path / "m")
+    assert "working folder" in refusal(save, pathlib.Path(), "model", 3)
+    save(pathlib.Path(), "model", 2)
+    (tmp_path / "m/m.safetensors").unlink()
+    assert "config.json: it already" in refusal(save, tmp_path / "m", "model", 3, overwrite=False)
+
+
+def test_a_file_beside_another_tools_shards(tmp_path, s3):
+    write_shards(tmp_path, [{"x": np.ones(1)}, {"y": np.ones(1)}], "m.safetensors.index.json")
+    for shard in tmp_path.glob("model-*"):
+        shard.rename(tmp_path / shard.name.replace("model", "m"))
+    index = tmp_path / "m.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-", "m-"))
+    s3.client.pipe({f"{s3.url}/{file.name}": file.read_bytes() for file in tmp_path.iterdir()})
+    for folder, options in [(tmp_path, None), (s3.url, s3.options)]:
+        assert "already exists" in refusal(save, folder, "file", 2, options, overwrite=False)
+        save(folder, "file", 2, options)
+    assert listing(tmp_path) == ["m.safetensors"]
+    assert len(s3.client.find(s3.url)) == 1
