@@ -13,7 +13,10 @@ from tests.checkpoint.test_commits import returns, save, version_at, version_for
 from tests.support import require
 from treekit import checkpoint as ck
 
-pytestmark = pytest.mark.standard_promotion
+pytestmark = [
+    pytest.mark.standard_promotion,
+    pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning"),  # The client's own call.
+]
 
 URL = f"hf://{REPOSITORY}"
 
@@ -21,16 +24,19 @@ URL = f"hf://{REPOSITORY}"
 @pytest.fixture
 def hub(monkeypatch):
     require("fsspec")
-    constants = require("huggingface_hub.constants")
-    hub = Hub()
+    library, hub = require("huggingface_hub"), Hub()
+    for name in ("XET", "TELEMETRY", "PROGRESS_BARS"):
+        monkeypatch.setattr(f"huggingface_hub.constants.HF_HUB_DISABLE_{name}", True)
     with servers.serving(hub.respond) as hub.traffic:
         endpoint = f"http://127.0.0.1:{hub.traffic.port}"
         hub.options = {"endpoint": endpoint, "token": "dummy-token"}
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        for name in ("XET", "TELEMETRY", "PROGRESS_BARS"):
-            monkeypatch.setattr(constants, f"HF_HUB_DISABLE_{name}", True)
+
+        def stay_here(request):
+            assert str(request.url).startswith(f"{endpoint}/")
+
+        library.get_session().event_hooks["request"].insert(0, stay_here)
         yield hub
-        require("huggingface_hub").close_session()
+        library.close_session()
 
 
 def files_in(folder):
@@ -49,7 +55,8 @@ def test_163_shards_take_few_calls_beyond_the_reads(hub, tmp_path):
     hub.commit(files_in(tmp_path))
     assert_identical(ck.load(URL, storage_options=hub.options), tree)
     paths = [path for _, path in hub.traffic.requests]
-    assert sum("/resolve/" not in path for path in paths) <= 5
+    calls = [path for path in paths if "/resolve/" not in path]
+    assert len(calls) <= 5, calls
     assert len(paths) < 3 * 163 + 10
 
 

@@ -19,9 +19,8 @@ import numpy as np
 from treekit._core.dtypes import DType as DType
 from treekit._core.dtypes import HostArray, aligned_empty, dtype_kind, native_dtype
 from treekit._core.dtypes import Shape as Shape
-from treekit.checkpoint.storage.limits import Need as Need
-from treekit.checkpoint.storage.limits import Reader
-from treekit.checkpoint.storage.source import SMALL_BYTES, Source, keeping_pages
+from treekit.checkpoint.storage.prefetch import ReadRequest as ReadRequest
+from treekit.checkpoint.storage.source import SMALL_BYTES, Source, expecting
 
 Array: TypeAlias = HostArray
 Window = tuple[slice, ...]  # One slice an axis, each with its start and stop, and no step.
@@ -72,7 +71,7 @@ class Lazy:
         return type(self).narrow is not Lazy.narrow and all(x.can_narrow for x in self.inputs)
 
     @property
-    def needs(self) -> tuple[Need, ...]:
+    def needs(self) -> tuple[ReadRequest, ...]:
         """What reading will ask of the storage, as a hint for reading ahead."""
         return tuple(need for part in self.inputs for need in part.needs)
 
@@ -94,16 +93,11 @@ def within(outer: Window, inner: Window) -> Window:
     return tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner))
 
 
-@contextlib.contextmanager
-def reading_ahead(parts: Iterable[Lazy], keeps: bool = True) -> Iterator[None]:
+def reading_ahead(
+    parts: Iterable[Lazy], keeps: bool = True
+) -> contextlib.AbstractContextManager[None]:
     """The block will read `parts`, in this order. One that `keeps` them has room for more."""
-    requests: dict[Reader, list[object]] = {}
-    for reader, request in (need for part in parts for need in part.needs):
-        requests.setdefault(reader, []).append(request)
-    with keeping_pages(), contextlib.ExitStack() as stack:
-        for reader, own in requests.items():
-            stack.enter_context(reader.expecting(own, keeps))
-        yield
+    return expecting((request for part in parts for request in part.needs), keeps)
 
 
 def allocate(shape: Shape, dtype: DType) -> Array:
@@ -197,7 +191,7 @@ class Span(Lazy):
         self.stop = offset + math.prod(shape) * dtype.itemsize
 
     @property
-    def needs(self) -> tuple[Need, ...]:
+    def needs(self) -> tuple[ReadRequest, ...]:
         return self.source.needs([(self.offset, self.stop)]) if self.source.is_remote else ()
 
     def read(self) -> Array:
@@ -239,7 +233,7 @@ class _SpanWindow(Lazy):
         self._whole, self._window, self._runs, self._first_cut = whole, window, runs, first_cut
 
     @property
-    def needs(self) -> tuple[Need, ...]:
+    def needs(self) -> tuple[ReadRequest, ...]:
         return self._whole.source.needs(self._runs)
 
     def blocks(self) -> Iterator[Array]:

@@ -7,8 +7,8 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -45,20 +45,6 @@ class DiskError(TreeError, OSError):
 
 class RefusedError(DiskError, PermissionError):
     pass
-
-
-class Reader(Protocol):
-    def expecting(
-        self, requests: Sequence[Any], keeps: bool
-    ) -> contextlib.AbstractContextManager[None]:
-        """The block will probably ask for these, in this order, so they can be fetched ahead."""
-
-
-class Need(NamedTuple):
-    """Something that reading an array asks of a reader, such as a range of a file's bytes."""
-
-    reader: Reader
-    request: object
 
 
 class PastLimit(Exception):

@@ -1,4 +1,4 @@
-"""Fetches ranges of remote files before they are asked for, so that the requests overlap."""
+"""Starts reads before they are asked for, so that they overlap."""
 
 from __future__ import annotations
 
@@ -6,15 +6,87 @@ import bisect
 import collections
 import concurrent.futures
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 _CHUNK_BYTES = 4 << 20
-_AHEAD_BYTES = 20 << 20  # A client holds a reply twice over, so this costs about 50 MB.
+_AHEAD_BYTES = 16 << 20  # With the chunk in use, and each reply held twice over, about 50 MB.
+_MOST_STARTED = 64
 _SMALL_GAP = 512  # A request's own headers are longer than this.
 THREADS = 16
+
+
+class Reader(Protocol):
+    def expecting(self, requests: Sequence[Any], keeps: bool) -> AbstractContextManager[None]:
+        """The block will probably ask for these, in this order, so they can be fetched ahead."""
+
+
+class ReadRequest(NamedTuple):
+    """Something that reading an array asks of a reader, such as a range of a file's bytes."""
+
+    reader: Reader
+    request: object
+
+
+class _Costed(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+R = TypeVar("R", bound=_Costed)
+T = TypeVar("T")
+
+
+class ReadAhead(Generic[R, T]):
+    """Starts the requests that are expected, in order, while those not yet taken fit a budget.
+
+    A wrong guess at what is wanted costs only time.
+    """
+
+    def __init__(self, start: Callable[[R], T]) -> None:
+        self._start, self._lock = start, threading.Lock()
+        self._expected: collections.OrderedDict[R, None] = collections.OrderedDict()
+        self._started: dict[R, T] = {}
+        self.budget = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._expected or self._started)
+
+    def expect(self, requests: Iterable[R], budget: int) -> None:
+        with self._lock:
+            self._expected.update(dict.fromkeys(requests))
+            self.budget = budget
+
+    def forget(self, requests: Iterable[R]) -> None:
+        with self._lock:
+            for request in requests:
+                self._expected.pop(request, None)
+                self._started.pop(request, None)
+
+    def take(self, request: R, then: R | None = None) -> T:
+        """What `start` gave for it. `then` starts too, even if wrong guesses fill the budget."""
+        with self._lock:
+            self._begin(request)
+            started = self._started.pop(request)
+            if then in self._expected:
+                self._begin(then)
+            free = self.budget - sum(ahead.nbytes for ahead in self._started)
+            while self._expected and len(self._started) < _MOST_STARTED:
+                ahead = next(iter(self._expected))
+                if (free := free - ahead.nbytes) < 0:
+                    break
+                self._begin(ahead)
+        return started
+
+    def _begin(self, request: R) -> None:
+        self._expected.pop(request, None)
+        if request not in self._started:
+            self._started[request] = self._start(request)
 
 
 class File(Protocol):
@@ -40,26 +112,30 @@ class _Chunk:
     unread: int
     turn: int
     continues: _Chunk | None = None  # The next piece of the same range.
-    data: concurrent.futures.Future[bytes] | None = None
+    data: bytes | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
 
 
 class Prefetcher:
-    """Holds a bounded number of bytes, and more for a reader that `keeps` what it reads.
-
-    A wrong guess at what is wanted costs only time.
-    """
+    """Ranges of remote files. A reader that `keeps` what it reads has room for more of them."""
 
     def __init__(self, wanted: Iterable[Wanted], keeps: bool = False) -> None:
         ranges = dict.fromkeys(wanted)
         is_costly = any(part.file.has_costly_requests for part in ranges)
         self._chunk_bytes = _CHUNK_BYTES * (4 if is_costly else 2 if keeps else 1)
-        self._ahead_bytes = _AHEAD_BYTES * (4 if is_costly or keeps else 1)
-        self._waiting = collections.deque(_chunks(ranges, self._chunk_bytes))
+        chunks = list(_chunks(ranges, self._chunk_bytes))
         self._by_file: dict[File, list[_Chunk]] = {}
-        for chunk in sorted(self._waiting, key=lambda chunk: chunk.start):
+        for chunk in sorted(chunks, key=lambda chunk: chunk.start):
             self._by_file.setdefault(chunk.file, []).append(chunk)
-        self._held = 0
-        self._pool = concurrent.futures.ThreadPoolExecutor(THREADS, "treekit-fetch")
+        pool = self._pool = concurrent.futures.ThreadPoolExecutor(THREADS, "treekit-fetch")
+        self._ahead = ReadAhead[_Chunk, concurrent.futures.Future[bytes]](
+            lambda chunk: pool.submit(chunk.file.fetch, chunk.start, chunk.stop)
+        )
+        budget = _AHEAD_BYTES * (5 if is_costly or keeps else 1)
+        self._ahead.expect((chunk for chunk in chunks if chunk.file.is_concurrent), budget)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -84,26 +160,13 @@ class Prefetcher:
         return chunk if chunk and offset < chunk.stop and chunk.unread > 0 else None
 
     def _take(self, chunk: _Chunk, offset: int, size: int) -> memoryview:
-        data = self._start(chunk)
-        if chunk.file.is_concurrent:
-            # Even past the bound, which a wrong guess may have used up.
-            if chunk.continues and chunk.continues.unread > 0:
-                self._start(chunk.continues)
-            while self._waiting and self._held < self._ahead_bytes:
-                if (ahead := self._waiting.popleft()).unread > 0 and ahead.file.is_concurrent:
-                    self._start(ahead)
-        part = memoryview(data.result())[offset - chunk.start :][:size]
+        if chunk.data is None:
+            chunk.data = self._ahead.take(chunk, chunk.continues).result()
+        part = memoryview(chunk.data)[offset - chunk.start :][:size]
         chunk.unread -= len(part)
         if chunk.unread <= 0:
             chunk.data = None
-            self._held -= chunk.stop - chunk.start
         return part
-
-    def _start(self, chunk: _Chunk) -> concurrent.futures.Future[bytes]:
-        if chunk.data is None:
-            chunk.data = self._pool.submit(chunk.file.fetch, chunk.start, chunk.stop)
-            self._held += chunk.stop - chunk.start
-        return chunk.data
 
 
 def _chunks(wanted: Iterable[Wanted], limit: int) -> Iterator[_Chunk]:

@@ -14,20 +14,19 @@ import pathlib
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from treekit.checkpoint.storage.limits import (
     DiskError,
     MissingFileError,
-    Need,
     changed_error,
     file_error,
     parse_json,
     read_header,
     reading,
 )
-from treekit.checkpoint.storage.prefetch import Prefetcher, Wanted
+from treekit.checkpoint.storage.prefetch import Prefetcher, Reader, ReadRequest, Wanted
 from treekit.checkpoint.storage.stores import ignores_ranges
 from treekit.checkpoint.storage.url import Location, Url
 
@@ -46,13 +45,13 @@ class _Shared(NamedTuple):
     """What a run of reads shares."""
 
     prefetcher: Prefetcher
-    unchecked: set[RemoteFile]
+    unchecked: set[_RemoteFile]
 
 
 _shared = contextvars.ContextVar[_Shared | None]("shared", default=None)
 
 
-class RemoteFile:
+class _RemoteFile:
     """Asks the store whether the file is still the same after each read, or after a run of them."""
 
     cheap_gap = 64 << 10
@@ -91,8 +90,8 @@ class RemoteFile:
             file.seek(start)
             return bytes(file.read(stop - start))
 
-    def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
-        return tuple(Need(_READER, Wanted(self, *part)) for part in ranges)
+    def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
+        return tuple(ReadRequest(_READER, Wanted(self, *part)) for part in ranges)
 
     @contextlib.contextmanager
     def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
@@ -135,13 +134,13 @@ def check_what_was_read() -> None:
         _check(shared.unchecked)
 
 
-def _check(files: set[RemoteFile]) -> None:
+def _check(files: set[_RemoteFile]) -> None:
     while files:
         files.pop().check()
 
 
 @contextlib.contextmanager
-def _checking(files: set[RemoteFile]) -> Iterator[None]:
+def _checking(files: set[_RemoteFile]) -> Iterator[None]:
     try:
         yield
     except Exception:
@@ -156,7 +155,7 @@ class _Stream(io.BufferedIOBase):
     """For parsers, which read a few bytes at a time. It fetches little at first, more as the
     reading goes straight on, and keeps what it has fetched, since parsers go back."""
 
-    def __init__(self, file: RemoteFile, fill: Fill, ranges: Sequence[Range]) -> None:
+    def __init__(self, file: _RemoteFile, fill: Fill, ranges: Sequence[Range]) -> None:
         self._file, self._fill, self._ranges = file, fill, sorted(ranges)
         self._kept: list[tuple[int, bytearray]] = []
         self._position = self._reached = self._kept_bytes = 0
@@ -237,13 +236,17 @@ _pages = contextvars.ContextVar[dict[tuple["Source", int], bytes] | None]("pages
 
 
 @contextlib.contextmanager
-def keeping_pages() -> Iterator[None]:
-    """For a run of reads, since opening a file for each small array would take most of the time."""
-    token = _pages.set({})
-    try:
+def expecting(requests: Iterable[ReadRequest], keeps: bool) -> Iterator[None]:
+    """A run of reads that will probably make these requests. It also keeps pages of local files,
+    since opening a file for each small array would take most of the time."""
+    by_reader: dict[Reader, list[object]] = {}
+    for reader, request in requests:
+        by_reader.setdefault(reader, []).append(request)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_pages.reset, _pages.set({}))
+        for reader, own in by_reader.items():
+            stack.enter_context(reader.expecting(own, keeps))
         yield
-    finally:
-        _pages.reset(token)
 
 
 class Source:
@@ -255,7 +258,7 @@ class Source:
     def __init__(self, path: Location) -> None:
         self.path = path
         file = _url_or_copy(path) if isinstance(path, Url) else path
-        self._file = RemoteFile(file) if isinstance(file, Url) else _LocalFile(file)
+        self._file = _RemoteFile(file) if isinstance(file, Url) else _LocalFile(file)
         self.is_remote = isinstance(file, Url)
         self.size = self._file.size
         # Fewer bytes than this are quicker to read than to step over.
@@ -292,7 +295,7 @@ class Source:
             pages[self, offset - within] = page
         return page, within
 
-    def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
+    def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
         """For `Lazy.needs`, so that these ranges can be fetched ahead."""
         return self._file.needs(ranges)
 
@@ -348,7 +351,7 @@ class _LocalFile:
         if _stamp(os.stat(self._absolute if descriptor is None else descriptor)) != self._stamp:
             raise changed_error(self._path)
 
-    def needs(self, ranges: Sequence[Range]) -> tuple[Need, ...]:
+    def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
         return ()  # The system reads ahead.
 
     @contextlib.contextmanager
