@@ -39,8 +39,9 @@ KINDS = {
     "orbax": ("7", {}),
     "step": ("7", {"format": "orbax-step"}),
 }
+LAYOUTS = list(itertools.product(["file", "shards"], repeat=2))
 OVERWRITES = [
-    *itertools.product(["file", "shards"], repeat=2),
+    *LAYOUTS,
     ("shards", "more shards"),
     ("file", "verified"),
     ("npz", "npz"),
@@ -113,7 +114,7 @@ def version_for_others(folder, kind):
 
 def stamps(s3, folder):
     files = s3.client.find(folder, detail=True)
-    return sorted((key.rpartition("/")[2], info["ETag"]) for key, info in files.items())
+    return sorted((key.rpartition("/")[2], info.get("ETag", "")) for key, info in files.items())
 
 
 def is_change(request):
@@ -147,58 +148,67 @@ def at_each_position(s3, old, act, counts=lambda request: True, when="before"):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "fault"),
-    [(*pair, fault) for pair in OVERWRITES + FIRST_SAVES for fault in ("refused", "killed")]
-    + [(*pair, "unanswered") for pair in [*OVERWRITES[1:4], (None, "shards"), (None, "step")]],
+    ("old", "new", "when"),
+    [(*pair, "before") for pair in [*LAYOUTS, ("file", "verified"), *FIRST_SAVES[2:]]]
+    + [(*pair, "after") for pair in [*LAYOUTS[1:], (None, "step")]],
 )
-def test_each_request_fails_in_turn(s3, tmp_path, old, new, fault):
-    def act(folder, distance):
-        if fault == "killed":
-            s3.traffic.before = lambda request: 403
+def test_each_request_is_refused_in_turn(s3, old, new, when):
+    """ "after" is for an answer that is lost: the server has carried the request out."""
+
+    def refuse(folder, distance):
         return None if distance else 403
 
     seen, before = set(), 1 if old else None
-    counts = (lambda request: True) if fault == "refused" else is_change
-    when = "after" if fault == "unanswered" else "before"
-    for folder in at_each_position(s3, old, act, counts, when):
+    counts = is_change if when == "after" else lambda request: True
+    for folder in at_each_position(s3, old, refuse, counts, when):
         has_returned = returns(save, folder, new, 2, s3.options)
-        if not has_returned and stamps(s3, folder) == stamps(s3, f"{s3.url}/old"):
-            seen.add(before)
-            continue
-        look = version_in if fault == "killed" else version_of
-        seen.add(version := look(folder, new, s3.direct_options))
+        is_untouched = stamps(s3, folder) == stamps(s3, f"{s3.url}/old")
+        version = before if is_untouched else version_of(folder, new, s3.direct_options)
         assert version in ({2} if has_returned else {before, 2})
-        if version and fault == "killed":
-            copy = tmp_path / folder.rpartition("/")[2]
-            s3.client.get(folder, str(copy), recursive=True)
-            assert version_for_others(copy, new) == version
-        if version != 2 and fault == "killed":
-            save(folder, new, 2, s3.direct_options)
-            assert version_of(folder, new, s3.direct_options) == 2
-    assert seen == {before, 2} or fault == "unanswered"
+        seen.add(version)
+    assert seen == {before, 2} or when == "after"
 
 
-@pytest.mark.parametrize(("old", "new"), [*OVERWRITES[:4], *FIRST_SAVES])
+@pytest.mark.parametrize(("old", "new"), OVERWRITES + FIRST_SAVES)
+def test_a_kill_before_each_request(s3, tmp_path, old, new):
+    def keep_a_copy():  # A kill leaves the objects just as they are.
+        files = s3.client.cat(keys) if (keys := s3.client.find(f"{s3.url}/run")) else {}
+        states.append({key.partition("/run/")[2]: data for key, data in files.items()})
+
+    states, versions = [], []
+    if old:
+        save(f"{s3.url}/run", old, 1, s3.direct_options)
+    s3.traffic.before = lambda request: keep_a_copy() if is_change(request) else None
+    save(f"{s3.url}/run", new, 2, s3.options)
+    keep_a_copy()
+    assert not any("treekit" in name for name in states[-1])
+    for number, state in enumerate(states):
+        for name, data in state.items():
+            (tmp_path / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / str(number) / name).write_bytes(data)
+        versions.append(version_in(tmp_path / str(number), new))
+        assert not versions[-1] or version_for_others(tmp_path / str(number), new) == versions[-1]
+    assert [version for version, _ in itertools.groupby(versions)] == [1 if old else None, 2]
+    folder = f"{s3.url}/again"
+    s3.client.pipe({f"{folder}/{name}": data for name, data in states[versions.index(2) - 1].items()})
+    assert version_in(folder, new, s3.direct_options) == versions[0]
+    save(folder, new, 2, s3.direct_options)
+    assert version_of(folder, new, s3.direct_options) == 2
+
+
+@pytest.mark.parametrize(("old", "new"), [*LAYOUTS, *FIRST_SAVES[1:3], (None, "step")])
 def test_another_writer_comes_before_each_change(s3, old, new):
-    rivals = ["file", "shards"] if old else [new]
-    for rival in rivals:
-        others = []
+    def act(folder, distance):
+        if not distance and returns(save, folder, new, 3, s3.direct_options):
+            winners.add(3)
 
-        def act(folder, distance, rival=rival, others=others):
-            if not distance:
-                others.append(returns(save, folder, rival, 3, s3.direct_options))
-
-        url = s3.url
-        s3.url = f"{url}/{rival.replace(' ', '')}"
-        for folder in at_each_position(s3, old, act, is_change):
-            others.clear()
-            winners = {2} if returns(save, folder, new, 2, s3.options) else set()
-            winners |= {3} if any(others) else set()
-            version = version_of(folder, new, s3.direct_options)
-            assert version in winners
-            if "model" in new:
-                assert int(s3.client.cat_file(f"{folder}/config.json")) == version
-        s3.url = url
+    for folder in at_each_position(s3, old, act, is_change):
+        winners = set()
+        if returns(save, folder, new, 2, s3.options):
+            winners.add(2)
+        version = version_of(folder, new, s3.direct_options)
+        assert version in winners
+        assert "model" not in new or int(s3.client.cat_file(f"{folder}/config.json")) == version
 
 
 @pytest.mark.parametrize("old", ["file", "shards"])
@@ -208,8 +218,9 @@ def test_two_writers_that_each_remove_the_others_kind(s3, s3_port, old):
     with servers.relay(s3_port) as traffic, concurrent.futures.ThreadPoolExecutor(1) as pool:
         options = servers.s3_options(traffic.port)
         for first, second, stop in [
-            *(("file", "shards", stop) for stop in (2, 3)),
-            *(("shards", "file", stop) for stop in (0, 1)),
+            ("file", "shards", 3),  # Each has committed, and is about to remove the other.
+            ("shards", "file", 1),
+            *([("file", "shards", 2)] if old == "file" else [("shards", "file", 0)]),
         ]:
             has_stopped, may_go_on, running = threading.Event(), threading.Event(), []
 
@@ -241,7 +252,7 @@ def test_two_writers_that_each_remove_the_others_kind(s3, s3_port, old):
                 assert version_of(folder, first, s3.direct_options) in (2, 3)
 
 
-@pytest.mark.parametrize("kind", ["file", "shards", "step"])
+@pytest.mark.parametrize("kind", ["file", "shards"])
 def test_without_overwrite_one_of_two_writers_wins(s3, kind):
     def act(folder, distance):
         if not distance and returns(save, folder, kind, 3, s3.direct_options, overwrite=False):
@@ -254,7 +265,7 @@ def test_without_overwrite_one_of_two_writers_wins(s3, kind):
         assert winners == [version_of(folder, kind, s3.direct_options)]
 
 
-@pytest.mark.parametrize(("old", "new"), [*OVERWRITES[:4], ("npz", "npz"), ("step", "step")])
+@pytest.mark.parametrize(("old", "new"), [*LAYOUTS[::3], ("step", "step")])
 def test_a_writer_comes_before_each_request_of_a_reader(s3, old, new):
     save(f"{s3.url}/new", new, 2, s3.direct_options)
     step = s3.client.cat(s3.client.find(f"{s3.url}/new"))

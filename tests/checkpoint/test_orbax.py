@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -214,6 +215,28 @@ def test_the_command_says_when_it_merges_items(tmp_path, capsys):
     for option in (["--format", "orbax-step"], ["--at", "state"]):
         assert command(["convert", str(tmp_path / "1"), str(tmp_path / option[1]), *option]) == 0
         assert not capsys.readouterr().err
+
+
+def test_a_step_may_list_a_descriptor_that_it_lacks(tmp_path):
+    ck.save(tmp_path / "1", {"state": {"w": ramp(2)}, "config": CONFIG}, "orbax-step")
+    file = tmp_path / "1/_CHECKPOINT_METADATA"
+    step = json.loads(file.read_text())
+    step["item_handlers"]["descriptor"] = "orbax.checkpoint.ProtoCheckpointHandler"
+    file.write_text(json.dumps(step))
+    assert_identical(ck.load(tmp_path), {"state": {"w": ramp(2)}, "config": CONFIG})
+    shutil.rmtree(tmp_path / "1/config")
+    assert "'config' is missing" in refusal(ck.load, tmp_path)
+
+
+def test_orbax_still_writes_through_the_private_method_that_treekit_overrides(tmp_path, monkeypatch):
+    async def full_disk(*arguments, **options):
+        calls.append(arguments)
+        raise ValueError("no space")
+
+    calls = []
+    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "_open_and_write", full_disk)
+    assert "no space" in refusal(ck.save, tmp_path / "m", [ramp(1), ramp(2), ramp(3)])
+    assert len(calls) == 3
 
 
 def test_a_stored_step_keeps_opening():

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _LOCK = "locked"
 _WRITEBACK_BYTES = 8 << 20
-_SET_ASIDE_SUFFIX = ".treekit-old"
+SET_ASIDE_SUFFIX = ".treekit-old"
 _ELSEWHERE = "Choose another path."
 
 
@@ -70,9 +70,17 @@ def staged(commit: Commit) -> Iterator[Iterable[Location]]:
         yield [place]
 
 
-def set_aside(path: Path) -> Path:
+def surviving(path: Path) -> Path:
+    """`path`; or its old version, if an overwrite of it or its folder stopped between two renames."""
+    for moved in () if os.path.lexists(path) else (path, path.parent):
+        if not moved.exists() and _set_aside(moved).exists():
+            return _set_aside(moved) / path.relative_to(moved)
+    return path
+
+
+def _set_aside(path: Path) -> Path:
     """Where a folder's old version is while it is replaced, on a disk that can't exchange two."""
-    return Path(f"{_real(path)}{_SET_ASIDE_SUFFIX}")
+    return Path(f"{_real(path)}{SET_ASIDE_SUFFIX}")
 
 
 def _real(path: Location) -> Path:
@@ -85,7 +93,7 @@ def _staged(commit: Commit) -> Iterator[list[Path]]:
     # A link is followed, unless the checkpoint has other files beside the link.
     if not (commit.shards or commit.beside or set(commit.find(path).files) - {path}):
         path = _real(path)
-    if commit.beside and set_aside(path.parent).exists() and not path.parent.exists():
+    if surviving(path.parent) != path.parent:
         _restore(path.parent)
     with _staging(path) as stage:
         places = [stage / name for name in (commit.shards.names if commit.shards else ["new"])]
@@ -269,7 +277,7 @@ def _move(new: Path, target: Path, overwrite: bool) -> None:
         os.replace(new, target)
     elif not _exchange(new, target):
         try:  # Between these two, readers open the one that is set aside.
-            os.rename(target, set_aside(target))
+            os.rename(target, _set_aside(target))
             os.rename(new, target)
         finally:
             _restore(target)
@@ -277,7 +285,7 @@ def _move(new: Path, target: Path, overwrite: bool) -> None:
 
 def _restore(target: Path) -> None:
     """Put back what an overwrite set aside, or remove it if the new version is there."""
-    if not os.path.lexists(aside := set_aside(target)):
+    if not os.path.lexists(aside := _set_aside(target)):
         return
     if not os.path.lexists(target):
         os.rename(aside, target)

@@ -11,12 +11,14 @@ import dataclasses
 import functools
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+import pathlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from treekit._core.dtypes import DType
+from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.formats.orbax.library import release_buffers, ts
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.lazy import Array, Lazy, ReadRequest, Window
@@ -54,6 +56,30 @@ class Part:
     @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def zarr_spec(is_zarr3: bool, has_every_chunk: bool) -> Spec:
+    """But for where the array is. Old versions of Orbax leave out a chunk of zeros."""
+    return {
+        "driver": "zarr3" if is_zarr3 else "zarr",
+        "fill_missing_data_reads": not has_every_chunk,
+        "recheck_cached_data": False,
+        "recheck_cached_metadata": False,
+    }
+
+
+def open_on_disk(folder: pathlib.Path, specs: Mapping[str, Spec]) -> dict[str, Store]:
+    files: Spec = {"driver": "file", "path": f"{folder.resolve()}/"}
+    if (folder / layout.MANIFEST).exists():
+        files = {"driver": "ocdbt", "base": files, "path": "", "cache_pool": "cache_pool#index"}
+    context = ts.Context(
+        {"cache_pool#index": {"total_bytes_limit": 10**8}, "file_io_concurrency": {"limit": 128}}
+    )
+    opening = {
+        name: ts.open(spec | {"kvstore": files | {"path": files["path"] + name}}, context=context)
+        for name, spec in specs.items()
+    }
+    return {name: future.result() for name, future in opening.items()}
 
 
 def copy(store: Store, window: Window, out: Array) -> Running:

@@ -20,6 +20,7 @@ OLD_TREE_FILE = "checkpoint"  # Before _METADATA, the structure was in this msgp
 _JSON_FILES = ("metadata", "data.json")
 ARRAYS_FOLDER = "array_metadatas"
 KEY_FOLDER = "jax_random_key"
+DESCRIPTOR = "descriptor"  # A step may list this item without having it.
 UNFINISHED = ".orbax-checkpoint-tmp"
 # The files that make a folder look like a checkpoint. Orbax on GCS takes the last for the commit.
 MARKS = (MANIFEST, TREE_FILE, STEP_FILE, COMMIT_FILE)
@@ -117,6 +118,13 @@ def is_checkpoint(folder: Location) -> bool:
     )
 
 
+def step_file(folder: Location) -> Location | None:
+    """That of the step which `folder` is, or is an item of."""
+    if (folder / STEP_FILE).is_file():
+        return folder / STEP_FILE
+    return folder.resolve().parent / STEP_FILE if _is_in_a_step(folder) else None
+
+
 def _is_in_a_step(folder: Location) -> bool:
     if isinstance(folder, Url) and folder.is_root:
         return False
@@ -128,7 +136,7 @@ def _is_in_a_step(folder: Location) -> bool:
 
 def is_bookkeeping(item: Location) -> bool:
     """Whether Orbax made this folder for itself. A user's item may have either name too."""
-    own_file = {"descriptor": "descriptor.pbtxt", "metrics": "metrics"}.get(item.name)
+    own_file = {DESCRIPTOR: "descriptor.pbtxt", "metrics": "metrics"}.get(item.name)
     return own_file is not None and (item / own_file).is_file()
 
 

@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from treekit.checkpoint.formats import Writer
-from treekit.checkpoint.formats.orbax import layout, write
-from treekit.checkpoint.formats.orbax import remote as orbax_remote
-from treekit.checkpoint.formats.orbax.arrays import Arrays, Spec, copy
+from treekit.checkpoint.formats.orbax import layout, remote, write
+from treekit.checkpoint.formats.orbax.arrays import Arrays, Spec, copy, open_on_disk, zarr_spec
 from treekit.checkpoint.formats.orbax.items import Items, join
 from treekit.checkpoint.formats.orbax.items import respell as respell
-from treekit.checkpoint.formats.orbax.library import handlers, ocp, orbax_path, outside_loop, ts
-from treekit.checkpoint.model import metadata as _metadata
-from treekit.checkpoint.model import nesting as _nesting
+from treekit.checkpoint.formats.orbax.library import handlers, ocp, orbax_path, outside_loop
+from treekit.checkpoint.model import metadata, nesting
 from treekit.checkpoint.model.entry import (
     NUMBER_DTYPES,
     Checkpoint,
@@ -29,9 +28,11 @@ from treekit.checkpoint.model.entry import (
     python_entry,
     unreadable,
 )
-from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, check_limit
+from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, changed_error, check_limit
 from treekit.checkpoint.storage.source import Source, read_json
 from treekit.checkpoint.storage.url import Location, children
+
+Check = Callable[[], None]
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
@@ -40,31 +41,55 @@ def prepare(checkpoint: Checkpoint) -> Writer:
 
 
 def read(path: Location) -> Checkpoint:
-    step_file = path / layout.STEP_FILE
-    step = read_json(step_file) if step_file.is_file() else {}
+    check = _watch(path)
+    try:
+        return _read_folder(path, check)
+    finally:  # Its items are read one after another, so they could be from two saves.
+        check()
+
+
+def _watch(path: Location) -> Check:
+    """A function that raises if the step has been saved again."""
+    if step_file := layout.step_file(path):
+        return Source(step_file).check  # It has the time of the save.
+    if not isinstance(path, pathlib.Path):
+        return lambda: None
+    folder, status = path.resolve(), path.stat()
+
+    def check() -> None:
+        if not os.path.samestat(status, folder.stat()):
+            raise changed_error(path)
+
+    return check
+
+
+def _read_folder(path: Location, check: Check) -> Checkpoint:
+    step = read_json(path / layout.STEP_FILE) if (path / layout.STEP_FILE).is_file() else {}
     listed = step.get("item_handlers")
     for item in listed if isinstance(listed, dict) else ():
-        if not (path / item).is_dir():
+        if item != layout.DESCRIPTOR and not (path / item).is_dir():
             raise ValueError(f"its item {item!r} is missing")
     custom = dict(step.get("custom_metadata") or step.get("custom") or {})
-    record = custom.pop(_metadata.KEY, None)
-    record = record and _metadata.loads(record.encode(), path)
-    _, checkpoint = _read_item(path, 0, record or {})
+    record = custom.pop(metadata.KEY, None)
+    record = record and metadata.loads(record.encode(), path)
+    _, checkpoint = _read_item(path, check, 0, record or {})
     extra = record["extra"] if record else {f"step.{k}": json.dumps(v) for k, v in custom.items()}
     return dataclasses.replace(checkpoint, extra={**extra, **checkpoint.extra})
 
 
-def _read_item(path: Location, depth: int, record: _metadata.Record) -> tuple[str, Checkpoint]:
-    """The kind of item that a folder is, as `_steps` names them, and its contents."""
+def _read_item(
+    path: Location, check: Check, depth: int, record: metadata.Record
+) -> tuple[str, Checkpoint]:
+    """The kind of item that a folder is, as `Items` names them, and its contents."""
     check_limit(depth, MAX_DEPTH, "its nesting")
     if layout.is_array(path / layout.OLD_TREE_FILE):
-        return "array", _from_builtins(_read_array(path), path)
+        return "array", _from_builtins(_read_array(path, check), path)
     if layout.is_tree(path):
-        return "tree", _read_tree(path)
+        return "tree", _read_tree(path, check)
     if file := layout.json_file(path):
         return "json", _from_builtins(read_json(file), path)
     if (path / layout.KEY_FOLDER).is_dir():
-        data = _read_array(path / layout.KEY_FOLDER).data
+        data = _read_array(path / layout.KEY_FOLDER, check).data
         is_typed = read_json(path / "jax_random_key_metadata" / "metadata")["typed"]
         # Orbax records no implementation here, and restores the default one.
         impl = jax.config.values["jax_default_prng_impl"]
@@ -72,10 +97,10 @@ def _read_item(path: Location, depth: int, record: _metadata.Record) -> tuple[st
     if depth and not layout.items(path):
         reason = f"{path} is an item that is neither a pytree, an array nor JSON."
         return "tree", _from_builtins(unreadable(reason), path)
-    return "tree", _read_step(path, depth, record)
+    return "tree", _read_step(path, check, depth, record)
 
 
-def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoint:
+def _read_step(path: Location, check: Check, depth: int, record: metadata.Record) -> Checkpoint:
     folders = {
         item.name: item
         for item in layout.items(path)
@@ -85,11 +110,11 @@ def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoi
         raise ValueError(f"it has neither items nor a {layout.TREE_FILE} file")
     kinds, items = {}, {}
     for name, folder in folders.items():
-        kinds[name], items[name] = _read_item(folder, depth + 1, {})
+        kinds[name], items[name] = _read_item(folder, check, depth + 1, {})
         if kinds[name] == "json" and name in record.get("json", ()):
-            nesting = _nesting.from_json(record["json"][name])
-            if _nesting.separate(nesting)[1].keys() == items[name].entries.keys():
-                items[name] = dataclasses.replace(items[name], nesting=nesting)
+            saved = nesting.from_json(record["json"][name])
+            if nesting.separate(saved)[1].keys() == items[name].entries.keys():
+                items[name] = dataclasses.replace(items[name], nesting=saved)
     if len(items) == 1 and not record.get("named"):
         [(name, item)] = items.items()
         step = dataclasses.replace(item, format_state=Items(kinds, name))
@@ -102,29 +127,22 @@ def _read_step(path: Location, depth: int, record: _metadata.Record) -> Checkpoi
 
 
 def _from_builtins(tree: object, path: Location) -> Checkpoint:
-    nesting, leaves = _nesting.separate(tree)
+    containers, leaves = nesting.separate(tree)
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
-    return Checkpoint(entries, _nesting.as_written(nesting))
+    return Checkpoint(entries, nesting.as_written(containers))
 
 
 @dataclasses.dataclass
 class _Unread:
-    """What `_Deferring` restores in place of an array. Orbax measures it as it would one."""
+    """What `_LazyReader` restores in place of an array. Orbax measures it as it would one."""
 
-    info: Any
+    name: str
+    spec: Spec
     is_scalar: bool = False
     size, nbytes, shape, dtype = 0, 0, (0,), np.dtype(np.uint8)
 
-    def spec(self) -> Spec:
-        spec: Spec = handlers.get_json_tspec_read(
-            self.info,
-            use_ocdbt=self.info.is_ocdbt_checkpoint,
-            raise_array_data_missing_error=self.info.raise_array_data_missing_error,
-        )
-        return spec
 
-
-class _Deferring(handlers.NumpyHandler):  # type: ignore[misc]
+class _LazyReader(handlers.NumpyHandler):  # type: ignore[misc]
     def __init__(self, stored_type: str) -> None:
         super().__init__()
         self._stored_type = stored_type
@@ -132,8 +150,10 @@ class _Deferring(handlers.NumpyHandler):  # type: ignore[misc]
     def typestr(self) -> str:
         return self._stored_type
 
-    async def deserialize(self, infos: Sequence[object], args: object = None) -> list[_Unread]:
-        return [_Unread(info, self._stored_type == "scalar") for info in infos]
+    async def deserialize(self, infos: Sequence[Any], args: object = None) -> list[_Unread]:
+        specs = (zarr_spec(info.use_zarr3, info.raise_array_data_missing_error) for info in infos)
+        is_scalar = self._stored_type == "scalar"
+        return [_Unread(info.name, spec, is_scalar) for info, spec in zip(infos, specs)]
 
 
 class _Strings(handlers.StringHandler):  # type: ignore[misc]
@@ -149,7 +169,7 @@ def _for_orbax(path: Location) -> Iterator[object]:
     if isinstance(path, pathlib.Path):
         yield orbax_path(path)
     else:
-        with orbax_remote.structure_files(path) as folder:
+        with remote.structure_files(path) as folder:
             yield orbax_path(folder)
 
 
@@ -161,80 +181,72 @@ def _marker(path: Location) -> Source:
     raise ValueError(f"its {layout.TREE_FILE} file is missing")
 
 
-def _open_arrays(path: Location, marker: Source, unread: dict[str, _Unread]) -> dict[str, Entry]:
-    specs = {leaf.info.name: leaf.spec() for leaf in unread.values()}
+def _open_arrays(
+    path: Location, marker: Source, check: Check, unread: dict[str, _Unread]
+) -> dict[str, Entry]:
+    specs = {leaf.name: leaf.spec for leaf in unread.values()}
     if isinstance(path, pathlib.Path):
-        opening = [ts.open(specs[u.info.name], context=u.info.ts_context) for u in unread.values()]
         arrays = Arrays(path, lambda part, out: copy(part.store, part.window, out), marker.check)
-        stores = [future.result() for future in opening]
-    else:
-        remote = orbax_remote.Chunks(path, marker, specs)
-        arrays = Arrays(path, remote.start, lambda: None)
-        stores = remote.open([leaf.info.name for leaf in unread.values()])
+        stores = open_on_disk(path, specs)
+    else:  # A remote marker is the same in two saves of one structure.
+        chunks = remote.Chunks(path, [marker.check, check], specs)
+        arrays, stores = Arrays(path, chunks.start, lambda: None), chunks.open()
     marker.check()
     entries = {}
-    for (name, leaf), store in zip(unread.items(), stores):
-        data = arrays.lazy(leaf.info.name, store)
+    for name, leaf in unread.items():
+        data = arrays.lazy(leaf.name, stores[leaf.name])
         # Orbax calls a NumPy scalar a scalar too, but a Python number would not keep its dtype.
         is_number = leaf.is_scalar and not data.shape and data.dtype in NUMBER_DTYPES.values()
         entries[name] = Entry(data, "number" if is_number else "array")
     return entries
 
 
-def _read_array(path: Location) -> Entry:
+def _read_array(path: Location, check: Check) -> Entry:
     """An item that is one array. Orbax's handler for these takes no registry, and can't defer."""
     name, marker = layout.OLD_TREE_FILE, _marker(path)
-    with _for_orbax(path) as folder:
-        info = handlers.ParamInfo(
-            name=name,
-            path=folder / name,  # type: ignore[operator]
-            parent_dir=folder,
-            is_ocdbt_checkpoint=False,
-            ts_context=handlers.get_ts_context(use_ocdbt=False),
-            raise_array_data_missing_error=(path / layout.TREE_FILE).exists(),
-        )
-    entry = _open_arrays(path, marker, {name: _Unread(info)})[name]
+    spec = zarr_spec((path / name / "zarr.json").exists(), (path / layout.TREE_FILE).exists())
+    entry = _open_arrays(path, marker, check, {name: _Unread(name, spec)})[name]
     impl = _key_implementations(path).get(name)
     return key_entry(entry.data, impl) if impl else entry
 
 
-def _read_tree(path: Location) -> Checkpoint:
+def _read_tree(path: Location, check: Check) -> Checkpoint:
     marker, custom = _marker(path), _custom_metadata(path)
     registry = handlers.create_type_handler_registry(
         # Orbax warns unless it finds its own handler for jax.Array. A later one takes its name.
         (jax.Array, handlers.get_type_handler(jax.Array)),
         (str, _Strings()),
-        (_Unread, _Deferring("jax.Array")),
-        (np.ndarray, _Deferring("np.ndarray")),
-        (int, _Deferring("scalar")),
+        (_Unread, _LazyReader("jax.Array")),
+        (np.ndarray, _LazyReader("np.ndarray")),
+        (int, _LazyReader("scalar")),
     )
     is_ocdbt = (path / layout.MANIFEST).exists()
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=is_ocdbt, type_handler_registry=registry)
     with _for_orbax(path) as folder:
-        nesting, leaves = _nesting.separate(outside_loop(lambda: handler.restore(folder)))
+        containers, leaves = nesting.separate(outside_loop(lambda: handler.restore(folder)))
     unread = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _Unread)}
-    leaves.update(_open_arrays(path, marker, unread))
+    leaves.update(_open_arrays(path, marker, check, unread))
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
 
-    if text := custom.pop(_metadata.KEY, None):
-        record = _metadata.loads(text.encode(), path)
+    if text := custom.pop(metadata.KEY, None):
+        record = metadata.loads(text.encode(), path)
         names = {record.get("unnamed"): ""}
-        return _metadata.decode({names.get(n, n): entry for n, entry in entries.items()}, record)
+        return metadata.decode({names.get(n, n): entry for n, entry in entries.items()}, record)
     for name, impl in _key_implementations(path).items():
         entries[name] = key_entry(entries[name].data, impl)
-    return Checkpoint(entries, _nesting.as_written(nesting), custom)
+    return Checkpoint(entries, nesting.as_written(containers), custom)
 
 
 def _custom_metadata(path: Location) -> dict[str, str]:
     """It also checks the limits, before Orbax builds the tree."""
     if not (path / layout.TREE_FILE).is_file():
         return {}
-    metadata = read_json(path / layout.TREE_FILE)
-    leaves = metadata["tree_metadata"].values()
+    stored = read_json(path / layout.TREE_FILE)
+    leaves = stored["tree_metadata"].values()
     check_limit(len(leaves), MAX_ENTRIES, "its number of entries")
     depth = max((len(leaf["key_metadata"]) for leaf in leaves), default=0)
     check_limit(depth, MAX_DEPTH, "its nesting")
-    custom = metadata.get("custom_metadata") or {}
+    custom = stored.get("custom_metadata") or {}
     custom = custom if isinstance(custom, dict) else {"custom_metadata": custom}
     return {key: v if isinstance(v, str) else json.dumps(v) for key, v in custom.items()}
 

@@ -12,7 +12,7 @@ import functools
 import itertools
 import pathlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from treekit.checkpoint.formats.orbax import layout
@@ -20,10 +20,10 @@ from treekit.checkpoint.formats.orbax.arrays import Part, Running, Spec, Store, 
 from treekit.checkpoint.formats.orbax.library import ts
 from treekit.checkpoint.model.lazy import Array
 from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_HEADER_BYTES, check_limit
+from treekit.checkpoint.storage.prefetch import THREADS
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.url import Location
 
-_REQUESTS = 16  # In flight at once.
 
 
 def _whole(file: Location) -> bytes:
@@ -49,15 +49,17 @@ def _in_memory(files: Mapping[str, bytes]) -> Any:
 
 
 class Chunks:
-    """The stored chunks of one pytree's arrays. `specs` has Orbax's description of each array."""
+    """The stored chunks of one pytree's arrays. A check raises if it has been saved again."""
 
-    def __init__(self, path: Location, marker: Source, specs: Mapping[str, Spec]) -> None:
-        self._path, self._marker, self._specs = path, marker, specs
+    def __init__(
+        self, path: Location, checks: Sequence[Callable[[], None]], specs: Mapping[str, Spec]
+    ) -> None:
+        self._path, self._checks, self._specs = path, checks, specs
         self._headers: dict[str, dict[str, bytes]] = {}
         self._source = functools.cache(self._file)
         # A read waits for its fetches, so the two can't share threads.
-        self._reads = concurrent.futures.ThreadPoolExecutor(_REQUESTS)
-        self._fetches = concurrent.futures.ThreadPoolExecutor(_REQUESTS)
+        self._reads = concurrent.futures.ThreadPoolExecutor(THREADS)
+        self._fetches = concurrent.futures.ThreadPoolExecutor(THREADS)
         # In OCDBT, each key's value, or where that is. Otherwise each key is a file.
         self._index: dict[str, bytes | str] | None = None
         if (path / layout.MANIFEST).is_file():
@@ -105,11 +107,10 @@ class Chunks:
         return {key: found for key, found in zip(keys, values) if found is not None}
 
     def _store(self, name: str, chunks: Mapping[str, bytes]) -> Store:
-        spec = {key: value for key, value in self._specs[name].items() if key != "kvstore"}
         files = _in_memory({**self._headers[name], **chunks})
-        return ts.open(spec, kvstore=files.spec(retain_context=True)).result()
+        return ts.open(self._specs[name], kvstore=files.spec(retain_context=True)).result()
 
-    def open(self, names: Sequence[str]) -> list[Store]:
+    def open(self) -> dict[str, Store]:
         """Stores that know their shapes and dtypes, and hold no data."""
 
         def open_one(name: str) -> Store:
@@ -119,18 +120,19 @@ class Chunks:
                 raise ValueError(f"its array {name!r} is missing")
             return self._store(name, {})
 
-        return list(self._reads.map(open_one, names))
+        return dict(zip(self._specs, self._reads.map(open_one, self._specs)))
 
     def start(self, part: Part, out: Array) -> Running:
         def read() -> None:
+            is_sure = False
             try:
                 chunks = self._values(part.name, _chunk_keys(part))
                 copy(self._store(part.name, chunks), part.window, out).result()
-            except Exception:
-                self._marker.check()  # A new save is the likeliest cause.
-                raise
-            if self._index is None:  # A new save's chunks have the same names as the old one's.
-                self._marker.check()
+                # Without OCDBT, a new save's chunks have the same names as the old one's.
+                is_sure = self._index is not None
+            finally:
+                for check in () if is_sure else self._checks:
+                    check()
 
         return self._reads.submit(read)
 

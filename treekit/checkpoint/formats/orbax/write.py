@@ -59,7 +59,7 @@ class _Unwritten:
     data: Lazy
 
 
-class _Waiting(handlers.TypeHandler):  # type: ignore[misc]
+class _BlockingHandler(handlers.TypeHandler):  # type: ignore[misc]
     """Returns or raises only once all its writes have ended.
 
     Orbax raises at the first that fails. The others would go on to write into a folder that is
@@ -75,6 +75,7 @@ class _Waiting(handlers.TypeHandler):  # type: ignore[misc]
             raise self._failure
         return []
 
+    # A private method of Orbax's handlers for arrays and scalars. A test fails if it goes.
     async def _open_and_write(self, *arguments: object, **options: object) -> None:
         try:
             await super()._open_and_write(*arguments, **options)
@@ -82,15 +83,15 @@ class _Waiting(handlers.TypeHandler):  # type: ignore[misc]
             self._failure = error
 
 
-class _Scalars(_Waiting, handlers.ScalarHandler):  # type: ignore[misc]
+class _Scalars(_BlockingHandler, handlers.ScalarHandler):  # type: ignore[misc]
     pass
 
 
-class _Strings(_Waiting, handlers.StringHandler):  # type: ignore[misc]
+class _Strings(_BlockingHandler, handlers.StringHandler):  # type: ignore[misc]
     pass
 
 
-class _Draining(_Waiting, handlers.NumpyHandler):  # type: ignore[misc]
+class _LazyWriter(_BlockingHandler, handlers.NumpyHandler):  # type: ignore[misc]
     """Reads each array just before it is written."""
 
     async def serialize(  # type: ignore[override]
@@ -125,9 +126,8 @@ def _array_handler() -> object:
     standard = handlers.get_type_handler(jax.Array)
 
     async def serialize(values: object, infos: Sequence[Any], args: object = None) -> object:
-        if (
-            not processes.is_single_process()
-        ):  # Else it waits for the first process, which may have failed.
+        # Else Orbax waits for the first process to make it, and that one may have failed.
+        if not processes.is_single_process():
             (infos[0].parent_dir / layout.ARRAYS_FOLDER).mkdir(parents=True, exist_ok=True)
         for future in await standard.serialize(values, infos, args):
             future.result()
@@ -194,7 +194,7 @@ def tree_item(checkpoint: Checkpoint) -> Item:
         registry = handlers.create_type_handler_registry(
             (jax.Array, _array_handler()),
             (str, _Strings()),
-            (_Unwritten, _Draining()),
+            (_Unwritten, _LazyWriter()),
             (int, scalars),
             (float, scalars),
         )
@@ -215,7 +215,7 @@ def save(path: Location, handler: Any, arguments: object, **options: object) -> 
         with processes.fail_on_all_hosts(), _disk_errors():
             write_data(*given, **named)
 
-    handler.save = write_together
+    handler.save = write_together  # Orbax would not know a subclass, and would store its name.
     with _disk_errors():
         outside_loop(lambda: ocp.Checkpointer(handler).save(path, args=arguments, **options))
     if processes.has_own_folder(path):  # Orbax renames the folders of the first process only.
