@@ -153,7 +153,7 @@ def at_each_position(s3, old, act, counts=lambda request: True, when="before"):
     + [(*pair, "after") for pair in [*LAYOUTS[1:], (None, "step")]],
 )
 def test_each_request_is_refused_in_turn(s3, old, new, when):
-    """ "after" is for an answer that is lost: the server has carried the request out."""
+    """A refusal after the server has carried the request out stands for an answer that is lost."""
 
     def refuse(folder, distance):
         return None if distance else 403
@@ -190,7 +190,9 @@ def test_a_kill_before_each_request(s3, tmp_path, old, new):
         assert not versions[-1] or version_for_others(tmp_path / str(number), new) == versions[-1]
     assert [version for version, _ in itertools.groupby(versions)] == [1 if old else None, 2]
     folder = f"{s3.url}/again"
-    s3.client.pipe({f"{folder}/{name}": data for name, data in states[versions.index(2) - 1].items()})
+    s3.client.pipe(
+        {f"{folder}/{name}": data for name, data in states[versions.index(2) - 1].items()}
+    )
     assert version_in(folder, new, s3.direct_options) == versions[0]
     save(folder, new, 2, s3.direct_options)
     assert version_of(folder, new, s3.direct_options) == 2

@@ -131,6 +131,7 @@ def test_a_save_to_a_branch_holds_one_shard_on_disk_at_a_time(hub, tmp_path, mon
     ck.save(url, tree, max_shard_size=800, storage_options=hub.options)
     assert (max(held), len(hub.commits), len(hub.files())) == (1, 3, 1)
     assert_identical(ck.load(url, storage_options=hub.options), tree)
+    assert "model.safetensors" in refusal(ck.save, URL, tree, storage_options=hub.options)
     assert ".gitignore" in refusal(save, f"{URL}/ignored", "file", 1, hub.options)
 
 

@@ -228,7 +228,9 @@ def test_a_step_may_list_a_descriptor_that_it_lacks(tmp_path):
     assert "'config' is missing" in refusal(ck.load, tmp_path)
 
 
-def test_orbax_still_writes_through_the_private_method_that_treekit_overrides(tmp_path, monkeypatch):
+def test_orbax_still_writes_through_the_private_method_that_treekit_overrides(
+    tmp_path, monkeypatch
+):
     async def full_disk(*arguments, **options):
         calls.append(arguments)
         raise ValueError("no space")

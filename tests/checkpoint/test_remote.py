@@ -404,6 +404,11 @@ def test_a_cloud_storage_emulator(cloud_environment, tmp_path):
         ck.save(url, OLD, storage_options=options, max_shard_size=4000)
         ck.save(url, NEW, overwrite=True, storage_options=options, max_shard_size=2000)
         assert_identical(ck.load(url, storage_options=options), NEW)
+        client = require("gcsfs").GCSFileSystem(**options, use_listings_cache=False)
+        for size, tree, files in [(None, OLD, 2), (4000, NEW, 4)]:
+            ck.save(url, tree, overwrite=True, storage_options=options, max_shard_size=size)
+            assert_identical(ck.load(url, storage_options=options), tree)
+            assert len(client.find(folder)) == files
         opened = ck.open(f"{folder}/m.npz", storage_options=options)
         ck.save(f"{folder}/m.npz", awkward_tree() | OLD, overwrite=True, storage_options=options)
         assert "changed after" in refusal(opened["wide"].read)

@@ -65,7 +65,7 @@ def staged(commit: Commit) -> contextlib.AbstractContextManager[Iterable[Locatio
 
 
 def _not_in_one_step(url: Location, what: str, remedy: str) -> TreeError:
-    cause = f"this store can't replace {what} in one step, so a failure could lose both versions."
+    cause = f"it already exists, and this store can't replace {what} in one step."
     return file_error(url, cause, remedy, ExistingFileError)
 
 
@@ -74,7 +74,7 @@ def _changes_beside(commit: Commit, has_old: bool) -> dict[Url, bytes]:
     changes = {folder / name: data for name, data in commit.changes_beside().items()}
     for file in changes:
         if has_old or is_there(file):
-            raise _not_in_one_step(folder, f"weights and {file.name}", "Save to a new folder.")
+            raise _not_in_one_step(folder, f"weights and {file.name}", "Use a new folder.")
     return changes
 
 
@@ -220,7 +220,7 @@ def _remains(commit: Commit) -> dict[Url, Info]:
     if not folder.is_dir() or not claim.exists() or (folder / commit.marks[-1]).exists():
         if commit.find(folder).heads:
             remedy = "Save it as a new step or under a new name, and delete the old one afterwards."
-            raise _not_in_one_step(folder, "a folder, which already exists here,", remedy)
+            raise _not_in_one_step(folder, "a folder", remedy)
         return {}
     files = _marks_first(commit, files_in(folder))
     remains = {file: file.info for file in files}

@@ -21,8 +21,9 @@ def check(commit: Commit) -> None:
     if commit.is_folder and not processes.is_single_process():
         cause = "one commit to the hub can't hold the files of several processes."
         raise file_error(commit.path, cause, "Save to a disk or a bucket, and convert that.")
-    if commit.path.is_dir() and not commit.is_folder:
-        raise file_error(commit.path, "this is a folder.", "Name a file inside it.")
+    if cast(Url, commit.path).is_root or (commit.path.is_dir() and not commit.is_folder):
+        remedy = f"Name a path inside it, such as {commit.path / 'model.safetensors'}."
+        raise file_error(commit.path, "this is a folder or a whole repository.", remedy)
     commit.existing()
     commit.changes_beside()
 
@@ -43,20 +44,18 @@ def staged(commit: Commit) -> Iterator[Iterable[Location]]:
         additions[inside(file)] = url.ask(lambda: CommitOperationAdd(inside(file), data))
         return additions[inside(file)]
 
-    def send_early(file: Url, data: pathlib.Path) -> None:
-        """So that the disk holds one shard at a time. Nobody sees it until the commit."""
-        addition = add(file, data)
-        url.ask(lambda: api.preupload_lfs_files(additions=[addition], **where))
-        if addition.path_or_fileobj == b"":  # Else it is small, and goes with the commit.
-            data.unlink()
+    def send(files: dict[Url, pathlib.Path]) -> None:
+        """At once, so that the disk holds one shard at a time. Nobody sees it until the commit."""
+        added = [add(file, local) for file, local in files.items()]
+        url.ask(lambda: api.preupload_lfs_files(additions=added, **where))
+        for addition, local in zip(added, files.values()):
+            if addition.path_or_fileobj == b"":  # Else it is small, and goes with the commit.
+                local.unlink()
 
     def places(folder: pathlib.Path) -> Iterator[Location]:
         for name in commit.shards.names if commit.shards else [url.name]:
-            yield (place := folder / name)
-            if not commit.is_folder:
-                send_early(url.with_name(name), place)
-            for file in files_in(place) if commit.is_folder else ():
-                add(url / file.relative_to(place), file)
+            yield folder / name
+            send({url.parent / file.relative_to(folder): file for file in files_in(folder / name)})
 
     with tempfile.TemporaryDirectory() as folder:
         yield places(pathlib.Path(folder))

@@ -124,7 +124,8 @@ class Store:
             bucket, name, _ = self.fs.split_path(key)
             self.fs.call_s3("delete_object", Bucket=bucket, Key=name, IfMatch=info["ETag"])
         elif self.protocol == "gs":
-            self.fs.rm_file(f"{key}#{info['generation']}")
+            bucket, name, _ = self.fs.split_path(key)
+            self.fs.call("DELETE", "b/{}/o/{}", bucket, name, ifGenerationMatch=info["generation"])
         elif stamp(self.fs.info(key)) == stamp(info):
             self.fs.rm_file(key)
         else:
@@ -179,7 +180,8 @@ async def _retrying_client(**options: Any) -> Any:
     import aiohttp
     import aiohttp_retry
 
-    retries = aiohttp_retry.ExponentialRetry(attempts=3, start_timeout=0.05, statuses={429})
+    errors: set[type[Exception]] = {aiohttp.ClientConnectionError}
+    retries = aiohttp_retry.ExponentialRetry(3, 0.05, statuses={429}, exceptions=errors)
     return aiohttp_retry.RetryClient(aiohttp.ClientSession(**options), retry_options=retries)
 
 

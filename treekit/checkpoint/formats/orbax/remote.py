@@ -25,7 +25,6 @@ from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.url import Location
 
 
-
 def _whole(file: Location) -> bytes:
     source = Source(file)
     return source.read(0, source.size)
