@@ -197,7 +197,7 @@ class _MemberArray(Lazy):
         self._range = start, start + member.compress_size
 
     @property
-    def needs(self) -> tuple[lazy.Need, ...]:
+    def needs(self) -> tuple[lazy.ReadRequest, ...]:
         return self._source.needs([self._range])
 
     def read(self) -> lazy.Array:

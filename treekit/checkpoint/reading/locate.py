@@ -18,7 +18,7 @@ from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.entry import Checkpoint
 from treekit.checkpoint.model.subtrees import At, at_name, subtree
 from treekit.checkpoint.reading.from_tree import from_tree
-from treekit.checkpoint.storage.disk import set_aside
+from treekit.checkpoint.storage.disk import SET_ASIDE_SUFFIX, surviving
 from treekit.checkpoint.storage.limits import (
     MAX_DEPTH,
     MAX_ENTRIES,
@@ -82,7 +82,7 @@ def open_source(
     if isinstance(source, str | bytes | os.PathLike | Url):
         path = location(cast(StrPath, source), storage_options)
         with reading(path):
-            path = locate(_or_its_index(path))
+            path = locate(_or_its_index(surviving(path)))
         whole = read(path)
     elif isinstance(source, Checkpoint):
         whole = source
@@ -169,8 +169,6 @@ def locate(path: Location) -> Location:
     if path.is_file():
         return locate(path.parent) if not named_by(path) and layout.is_part_of_tree(path) else path
     if not path.exists():
-        if isinstance(path, pathlib.Path) and set_aside(path).exists():
-            return locate(set_aside(path))  # An overwrite was killed between two renames.
         raise _missing(path)
     if not path.is_dir():
         raise file_error(path, "this is neither a regular file nor a folder.", "Save it to a file.")
@@ -179,6 +177,7 @@ def locate(path: Location) -> Location:
     if layout.is_checkpoint(path):
         return path
     inside = [child for child in children(path) if not child.name.startswith(".")]
+    inside = [child for child in inside if _is_current(child)]
     found = _candidates(inside)
     if len(found) > 1:
         raise file_error(
@@ -187,6 +186,12 @@ def locate(path: Location) -> Location:
     if not found:
         raise _holds_nothing(path, inside)
     return locate(found[0])
+
+
+def _is_current(path: Location) -> bool:
+    """False for an old version that an overwrite has set aside, once the new one is there."""
+    name = path.name.removesuffix(SET_ASIDE_SUFFIX)
+    return name == path.name or not path.with_name(name).exists()
 
 
 def _candidates(inside: list[Location]) -> list[Location]:
@@ -282,6 +287,7 @@ def _without_shards(files: list[Location]) -> list[Location]:
 
 def _step(name: str) -> tuple[str, float] | None:
     """The prefix and the number of `10`, `checkpoint-10` or, as Flax allows, `ckpt1.5`."""
+    name = name.removesuffix(SET_ASIDE_SUFFIX)
     if not (match := _STEP_NAME.fullmatch(name)) or layout.UNFINISHED in name:
         return None
     return match[1], int(match[2]) if match[2].isdigit() else float(match[2])

@@ -70,15 +70,17 @@ def staged(commit: Commit) -> Iterator[Iterable[Location]]:
         yield [place]
 
 
-def surviving(path: Path) -> Path:
+def surviving(path: Location) -> Location:
     """`path`; or its old version, if an overwrite of it or its folder stopped half way."""
-    for moved in () if os.path.lexists(path) else (path, path.parent):
-        if not moved.exists() and set_aside(moved).exists():
-            return set_aside(moved) / path.relative_to(moved)
+    if not isinstance(path, Path) or os.path.lexists(path):
+        return path
+    for moved in (path, path.parent):
+        if not moved.exists() and _set_aside(moved).exists():
+            return _set_aside(moved) / path.relative_to(moved)
     return path
 
 
-def set_aside(path: Path) -> Path:
+def _set_aside(path: Path) -> Path:
     """Where a folder's old version is while it is replaced, on a disk that can't exchange two."""
     return Path(f"{_real(path)}{SET_ASIDE_SUFFIX}")
 
@@ -277,7 +279,7 @@ def _move(new: Path, target: Path, overwrite: bool) -> None:
         os.replace(new, target)
     elif not _exchange(new, target):
         try:  # Between these two, readers open the one that is set aside.
-            os.rename(target, set_aside(target))
+            os.rename(target, _set_aside(target))
             os.rename(new, target)
         finally:
             _restore(target)
@@ -285,7 +287,7 @@ def _move(new: Path, target: Path, overwrite: bool) -> None:
 
 def _restore(target: Path) -> None:
     """Put back what an overwrite set aside, or remove it if the new version is there."""
-    if not os.path.lexists(aside := set_aside(target)):
+    if not os.path.lexists(aside := _set_aside(target)):
         return
     if not os.path.lexists(target):
         os.rename(aside, target)
