@@ -68,7 +68,9 @@ def test_safetensors_small_floats_agree_with_pytorch(tmp_path):
 
 def test_safetensors_with_unaligned_data_and_a_packed_dtype(tmp_path):
     header = {"a": field(0, 1), "b": field(1, 9, [2], "F32"), "c": field(9, 12, [4], "F6_E2M3")}
-    path = write_safetensors(tmp_path / "m.safetensors", header, b"\7" + ramp(2).tobytes() + bytes(3))
+    path = write_safetensors(
+        tmp_path / "m.safetensors", header, b"\7" + ramp(2).tobytes() + bytes(3)
+    )
     assert "c: " in refusal(ck.load, path)
     assert_identical(ck.load(path, skip="c"), {"a": np.array([7], np.uint8), "b": ramp(2)})
 

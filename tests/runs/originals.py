@@ -87,7 +87,7 @@ def _llama():
 
 @functools.cache
 def original(name, spread=0.1):
-    """A model, its weights and its inputs. `spread` is the noise on top of its own initial values."""
+    """A model, its weights and its inputs. `spread` is the noise added to its initial values."""
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
 

@@ -3,6 +3,8 @@
 Every third fault of each table was set aside while the methods were written.
 """
 
+# ruff: noqa: E501
+
 import pathlib
 import sys
 import types

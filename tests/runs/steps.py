@@ -1,4 +1,4 @@
-"""Steps whose outputs are finite, though some hold a masked NaN. The faults are planted in these."""
+"""Steps whose outputs are finite, though some hold a masked NaN. Faults are planted in these."""
 
 import equinox as eqx
 import flax.linen as nn

@@ -18,6 +18,15 @@ Equation = Any
 Atom = Any
 """A variable, or a literal with its value in `val`. Both have an `aval`."""
 
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
+    expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p logistic lt max
+    min mul ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor""".split()
+)
+"""Primitives that make each element from the operands' elements at its own index."""
+
 _JITS = ("jit", "pjit")
 _PLAIN_CALLS = ("closed_call", "core_call")
 _CALLS_WITH_RULES = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-import os
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -77,11 +77,15 @@ def rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
     for value, weight in weights.items():
         stack = tuple(value.place.lines())
         others = right[value.operation, *stack[:1]] - {stack}
-        shared = max((len(os.path.commonprefix([stack, other])) for other in others), default=0)
+        shared = max((_shared_depth(stack, other) for other in others), default=0)
         for depth, line in enumerate(stack):
             factor = 0.6 if depth < shared else 0.6 ** (depth - shared)
             scores[line] = max(scores.get(line, 0), weight * factor)
     return tuple(sorted(scores, key=lambda line: -scores[line])[:MOST_LINES])
+
+
+def _shared_depth(left: Sequence[str], right: Sequence[str]) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.eq, left, right))))
 
 
 def _lost(run: Run, failing: Iterable[Value]) -> list[Value]:
@@ -89,14 +93,15 @@ def _lost(run: Run, failing: Iterable[Value]) -> list[Value]:
     leads, evidence = set(failing), collections.defaultdict[Value, int](int)
     lost = []
     for value in reversed(run.values):
-        if value.twin and not value.is_move:
+        if value.twin:
             agreed = value.in_order if value.array is not None else value.twin.in_order
             evidence[value] = max(evidence[value], int((agreed[1:] != agreed[:-1]).sum()))
         for earlier in value.inputs:
             evidence[earlier] = max(evidence[earlier], evidence[value])
         if value in leads:
             leads.update(value.inputs)
-            is_cleared = evidence[value] >= min(_CONVINCING, max(value.size / 2, 8))
+            needed = min(_CONVINCING, max(value.size / 4, 8)) if value.root.magnitude else 1
+            is_cleared = evidence[value] >= needed
             if value.size and not (value.is_settled or is_cleared):
                 lost.append(value)
     return lost[::-1]
@@ -147,15 +152,8 @@ def _sources(value: Value) -> set[tuple[int, str]]:
 def _near_miss(theirs: list[Value], ours: list[Value]) -> tuple[Value, float] | None:
     """The first value of the first module that the port has too, a little off."""
     same_module = itertools.takewhile(lambda value: value.module == theirs[0].module, theirs[:12])
-    for value in same_module:
-        for other in ours[:50]:
-            if other.size == value.size and abs(other.magnitude - value.magnitude) < (
-                _NEAR * value.magnitude
-            ):
-                if other.array is not None and value.array is not None:
-                    if (error := elementwise_error(other.array, value.array)) < _NEAR:
-                        return value, error
-    return None
+    gaps = ((value, _gap(ours, value)) for value in same_module)
+    return next(((value, gap) for value, gap in gaps if gap is not None and gap < _NEAR), None)
 
 
 def _gap(ours: list[Value], theirs: Value | None) -> float | None:

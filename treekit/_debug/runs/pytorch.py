@@ -21,43 +21,12 @@ from treekit._debug.runs.replay import Memory, size_of
 from treekit._debug.runs.values import Norm, Output, Run, Value, as_float, derive, find_norm
 
 _KEEP_ELEMENTS = frozenset(
-    [
-        "view",
-        "unsafe_view",
-        "reshape",
-        "t",
-        "transpose",
-        "permute",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "clone",
-        "detach",
-        "alias",
-        "flip",
-        "lift_fresh",
-    ]
+    """view unsafe_view reshape t transpose permute squeeze unsqueeze expand clone detach alias flip
+    lift_fresh""".split()
 )
 _MOVES = _KEEP_ELEMENTS | frozenset(
-    [
-        "slice",
-        "select",
-        "split",
-        "unsafe_split",
-        "split_with_sizes",
-        "unbind",
-        "cat",
-        "stack",
-        "embedding",
-        "index",
-        "gather",
-        "index_select",
-        "repeat",
-        "constant_pad_nd",
-        "to_copy",
-        "copy",
-        "as_strided",
-    ]
+    """slice select split unsafe_split split_with_sizes unbind cat stack embedding index gather
+    index_select repeat constant_pad_nd to_copy copy as_strided""".split()
 )
 
 

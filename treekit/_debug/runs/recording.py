@@ -17,22 +17,11 @@ from treekit._debug.runs.replay import Memory, Replay, Step, size_of
 from treekit._debug.runs.values import Output, Run, Value, derive, find_norm
 
 _KEEP_ELEMENTS = frozenset(
-    [
-        "reshape",
-        "squeeze",
-        "transpose",
-        "broadcast_in_dim",
-        "rev",
-        "copy",
-        "stop_gradient",
-        "name",
-        "sharding_constraint",
-        "device_put",
-        "convert_element_type",
-    ]
+    """reshape squeeze transpose broadcast_in_dim rev copy stop_gradient name sharding_constraint
+    device_put convert_element_type""".split()
 )
 _MOVES = _KEEP_ELEMENTS | frozenset(
-    ["slice", "dynamic_slice", "gather", "concatenate", "split", "pad", "tile", "stack", "unstack"]
+    """slice dynamic_slice gather concatenate split pad tile stack unstack""".split()
 )
 
 

@@ -26,7 +26,7 @@ _PRINTS = ("debug_callback", "debug_print")
 
 
 class Place(NamedTuple):
-    """An equation, then those that it is inside; and the iteration of each loop, outermost first."""
+    """An equation, then those that it is inside; and each loop's iteration, outermost first."""
 
     equations: tuple[jaxprs.Equation, ...] = ()
     iterations: tuple[int, ...] = ()
