@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from treekit.checkpoint.storage.disk import SET_ASIDE_SUFFIX
 from treekit.checkpoint.storage.limits import UNFINISHED_UPLOAD, ExistingFileError, file_error
 from treekit.checkpoint.storage.source import Source, read_json
 from treekit.checkpoint.storage.url import Location, Url, children, is_empty
@@ -34,7 +35,9 @@ _OWN_NAMES = re.compile(
 
 def is_step_name(name: str) -> bool:
     """As a CheckpointManager names a step: `10` or `checkpoint_10`."""
-    return bool(_STEP_NAME.fullmatch(name)) and UNFINISHED not in name
+    return (
+        bool(_STEP_NAME.fullmatch(name.removesuffix(SET_ASIDE_SUFFIX))) and UNFINISHED not in name
+    )
 
 
 def is_array(folder: Location) -> bool:
