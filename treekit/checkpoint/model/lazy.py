@@ -327,22 +327,29 @@ class _Reinterpreted(Lazy):
 
 
 def transposed(data: Lazy, order: Sequence[int]) -> Lazy:
-    return data if list(order) == sorted(order) else _Transposed(data, order)
+    if list(order) == sorted(order):
+        return data
+    return Transposed(data, order, tuple(data.shape[axis] for axis in order))
 
 
-class _Transposed(Derived):
-    __slots__ = ("_order",)
+class Transposed(Derived):
+    """A rule may make one for every tensor of a large model, so it is one object and no more."""
 
-    def __init__(self, data: Lazy, order: Sequence[int]) -> None:
-        Lazy.__init__(self, tuple(map(data.shape.__getitem__, order)), data.dtype, data)
-        self._order = order
+    __slots__ = ("_data", "_order")
+
+    def __init__(self, data: Lazy, order: Sequence[int], shape: Shape) -> None:
+        self.shape, self.dtype, self._data, self._order = shape, data.dtype, data, order
+
+    @property
+    def inputs(self) -> tuple[Lazy, ...]:  # type: ignore[override]
+        return (self._data,)
 
     def view(self) -> Array:
-        return self.inputs[0].read().transpose(self._order)
+        return self._data.read().transpose(self._order)
 
     def narrow(self, window: Window) -> Lazy:
         inner = [window[self._order.index(axis)] for axis in range(len(window))]
-        return _Transposed(self.inputs[0].window(inner), self._order)
+        return Transposed(self._data.window(inner), self._order, lengths(window))
 
 
 def reshaped(data: Lazy, shape: Shape) -> Lazy:

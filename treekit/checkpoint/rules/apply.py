@@ -151,7 +151,9 @@ class _Run:
                 self.moves.append(Move({name: self._checkpoint.entries[name]}, {}, None))
             elif winner:
                 applier, match = winner
-                groups.setdefault(applier.group_of(match), (applier, {}))[1][name] = match
+                if (key := applier.group_of(match)) not in groups:
+                    groups[key] = (applier, {})
+                groups[key][1][name] = match
             else:
                 unmatched.append(name)
                 groups[name] = (None, {name: Match(0, {}, name)})
@@ -266,7 +268,9 @@ def _short_stacks(stacked: list[tuple[Applier, _Group]]) -> Iterator[Fault]:
     for applier, group in stacked:
         names = [slot.name for slot in applier.sources[0].slots]
         for index in applier.stack:
-            end, name = max((1 + int(match.values[index]), name) for name, match in group.items())
+            numbers = [int(match.values[index]) for match in group.values()]
+            last, name = max(zip(numbers, group))
+            end = last + 1
             # The placeholders before the index say which list of layers a name is in.
             owners = tuple(map(applier.free(group[name]).get, names[: names.index(index)]))
             lists.setdefault((applier, index, owners), []).append((end, name, group[name]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -128,18 +129,19 @@ class Applier:
             entries = self._unrounded(group, entries, computed, dtype)
         free = self.free(next(iter(group.values())))
         lengths, layers = self._layers(group, free)
-        made = {layer[0][0]: dict(self._transform(layer, entries, dtype)) for layer in layers}
-        first_name, results = next(iter(made.items()))
-        for name, layer in made.items():
-            if layer.keys() != results.keys():
-                raise refusal(f"{first_name} and {name} unstack unequally")
-        if self.stack:
-            results = {
-                key: steps.stack(
-                    {n: layer[key] for n, layer in made.items()}, lengths, self.rule.axis
-                )
-                for key in results
-            }
+        made: dict[tuple[str, ...], dict[str, Entry]] = collections.defaultdict(dict)
+        for layer in layers:
+            for key, entry in self._transform(layer, entries, dtype):
+                made[key][layer[0][0]] = entry
+        every = next(iter(made.values()))
+        first_name = next(iter(every))
+        if odd := next((each for each in made.values() if len(each) < len(every)), None):
+            lacking = next(name for name in every if name not in odd)
+            raise refusal(f"{next(iter(odd))} and {lacking} unstack unequally")
+        results = {
+            key: steps.stack(each, lengths, self.rule.axis) if self.stack else each[first_name]
+            for key, each in made.items()
+        }
         is_whole = len(results) == 1 and (len(group) == 1 or not self._gathered)
         if self.rule.target is None and is_whole:
             return [(first_name, entry) for entry in results.values()]
@@ -164,7 +166,7 @@ class Applier:
                 found[name] = steps.cast(entry, wanted, name, self.label)
         return found
 
-    def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, Sequence[_Layer]]:
+    def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, Iterator[_Layer]]:
         """The lengths of the axes to stack, and the names at each index of them."""
         concat = self._concat.variable if self._concat else ""
         found: dict[tuple[Any, ...], str] = {}  # By its indices, its part and its source.
@@ -293,12 +295,12 @@ class Applier:
 
 def _computed(names: Iterable[str], entries: Entries) -> set[DType]:
     """The dtypes of those floats that an earlier pass or step has computed."""
-    found = (entries[name].data for name in names)
-    return {data.dtype for data in found if type(data) is Computed and is_inexact(data.dtype)}
+    found = {data.dtype for name in names if type(data := entries[name].data) is Computed}
+    return set(filter(is_inexact, found))
 
 
-def _in_runs(items: Sequence[T], length: int) -> list[tuple[T, ...]]:
-    return list(zip(*[iter(items)] * length))
+def _in_runs(items: Iterable[T], length: int) -> Iterator[tuple[T, ...]]:
+    return zip(*[iter(items)] * length)
 
 
 def _show(values: Values) -> str:

@@ -122,7 +122,7 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
 
 def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
     """Most of a model's tensors have one of a few shapes, so each shape is worked out once."""
-    moves_by_shape: dict[tuple[Shape, DType], tuple[Shape, tuple[int, ...], Shape]] = {}
+    moves_by_shape: dict[tuple[Shape, DType], tuple[Shape, Sequence[int], Shape, Shape]] = {}
 
     def rearrange(entry: Entry) -> Entry:
         if entry.form == "key":
@@ -130,15 +130,16 @@ def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[En
         data = _data(entry, "rearrange")
         if not (moves := moves_by_shape.get((data.shape, data.dtype))):
             try:
-                moves = _rearrangement(recipe, data.shape, axes)
+                factors, order, shape = _rearrangement(recipe, data.shape, axes)
             except TreeError as error:
                 cause = error.faults[0].cause.rstrip(".")
                 raise refusal(f"rearrange {recipe.text!r} does not fit {entry}: {cause}") from None
-            check_size(max(moves[0], moves[2], key=len), data.dtype, "rearrange")
-            moves_by_shape[data.shape, data.dtype] = moves
-        factors, order, shape = moves
-        data = lazy.transposed(lazy.reshaped(data, factors), order)
-        return Entry(lazy.reshaped(data, shape))
+            check_size(max(factors, shape, key=len), data.dtype, "rearrange")
+            turned = () if list(order) == sorted(order) else tuple(factors[axis] for axis in order)
+            moves = moves_by_shape[data.shape, data.dtype] = factors, order, turned, shape
+        factors, order, turned, shape = moves
+        data = lazy.reshaped(data, factors)
+        return Entry(lazy.reshaped(lazy.Transposed(data, order, turned) if turned else data, shape))
 
     return rearrange
 

@@ -123,10 +123,14 @@ class Template:
             self._regexes[laziness, choices] = re.compile(regex)
         return self._regexes[laziness, choices]
 
-    def _match(self, name: str, laziness: str) -> Values | None:
+    @functools.cached_property
+    def _greedy(self) -> re.Pattern[str]:
+        return self._regex("", ())
+
+    def match(self, name: str, laziness: str = "") -> Values | None:
         if not self.slots:
             return {} if name == self.text else None
-        found = self._regex(laziness, ()).fullmatch(f"{name}.")
+        found = (self._regex(laziness, ()) if laziness else self._greedy).fullmatch(f"{name}.")
         if found is None:
             return None
         values = self._values(found.groups())
@@ -153,12 +157,9 @@ class Template:
                 return None
         return values
 
-    def match(self, name: str) -> Values | None:
-        return self._match(name, "")
-
     def other_match(self, name: str, values: Values) -> Values | None:
         """A second way in which `name` fits, if there is one."""
-        found = None if self._fits_one_way else self._match(name, "?")
+        found = None if self._fits_one_way else self.match(name, "?")
         return None if found == values else found
 
     def fill(self, values: Mapping[str, str]) -> str:
@@ -197,9 +198,10 @@ class TemplateIndex:
 
     def candidates(self, *names: str) -> list[int]:
         """The numbers that came with the templates, in rising order."""
-        found = set(self._always)
+        found = self._always[:]
         for name in names:
-            found.update(self._by_name.get(name, ()))
-            for segment in self._by_segment.keys() & name.split("."):
-                found.update(self._by_segment[segment])
-        return sorted(found)
+            found += self._by_name.get(name, ())
+            for segment in name.split("."):
+                if segment in self._by_segment:
+                    found += self._by_segment[segment]
+        return sorted(set(found)) if len(found) > 1 else found
