@@ -14,6 +14,8 @@ from treekit._reverb.messages import proto
 from treekit._reverb.tables import PROMPT, RemoteTable
 
 _REQUEST_BYTES = 2**20
+# A request costs as much as twenty items, so an item waits this long for company.
+_LINGER_SECONDS = 0.003
 
 
 class Sender:
@@ -30,7 +32,7 @@ class Sender:
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
         self._unsent: collections.deque[Item] = collections.deque()
         self._unconfirmed: dict[int, Item] = {}
-        self._closed = False
+        self._closed = self._hurry = False
         self.pending = 0
         """The items that are on their way."""
         self.in_doubt = 0
@@ -50,6 +52,8 @@ class Sender:
     def wait(self, pending: int, timeout: float) -> bool:
         """Wait until at most `pending` items are on their way, or something went wrong."""
         with self._progress:
+            self._hurry = bool(self._unsent)
+            self._work.notify_all()
             return self._progress.wait_for(
                 lambda: self.pending <= pending or bool(self.in_doubt or self.failure),
                 timeout if timeout < math.inf else None,
@@ -140,9 +144,12 @@ class Sender:
         with self._work:
             while not self._unsent and stream.is_open:
                 self._work.wait()
+            if not self._hurry:
+                self._work.wait(_LINGER_SECONDS)
             if stream.is_open:
                 while self._unsent and size < _REQUEST_BYTES:
                     items.append(item := self._unsent.popleft())
                     self._unconfirmed[item.key] = item
                     size += len(item.request) + sum([len(c.request) for c in item.chunks])
+                self._hurry = bool(self._unsent)
         return items

@@ -261,7 +261,7 @@ def _start(command: list[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
             stdout=subprocess.PIPE,
             stderr=log,
             # Ctrl-C is for the parent, which may still want to flush or to save a checkpoint.
-            start_new_session=True,
+            process_group=0,
         )
     except OSError as error:
         raise _wrong_python(command[0], f"can't be run: {error.strerror}.") from None
