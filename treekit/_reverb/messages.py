@@ -36,30 +36,26 @@ _FIELDS = {
     "MutateRequest": "1 table string, 2 updates Update*, 3 deletes uint64*",
     "ResetRequest": "1 table string",
     "CheckpointResponse": "1 path string",
-    # Writing.
-    "Tensor": "1 dtype int32, 2 shape Shape, 4 content bytes",
-    "Tensors": "1 tensors Tensor*",
-    "Range": "1 episode uint64, 2 first int32, 3 last int32",
-    "Chunk": "1 key uint64, 2 range Range, 5 data Tensors, 6 tensor_count int32, 7 size int64",
-    "Slice": "1 chunk uint64, 2 offset int32, 3 length int32, 4 index int32",
-    "Column": "1 slices Slice*, 2 squeeze bool",
-    "Trajectory": "1 columns Column*",
-    "Item": "1 key uint64, 2 table string, 5 priority double, 8 trajectory Trajectory",
-    "InsertRequest": "1 chunks Chunk*, 2 items Item*, 3 keep uint64*",
-    "InsertResponse": "1 keys uint64*",
-    # Sampling. Protobuf merges a repeated message that is declared as a single one, so a `Merged`
-    # message lists a field of them all, with no Python object for each.
+    "InsertResponse": "1 packed_keys bytes*",
     "Timeout": "1 milliseconds int64",
     "SampleRequest": "1 table string, 2 count int64, 3 timeout Timeout",
-    "MergedTensor": "1 dtypes int32*, 2 shapes bytes*, 4 contents bytes*",
-    "MergedTensors": "1 tensors MergedTensor",
-    "MergedTrajectory": "1 columns Column",
+    # Samples. Protobuf merges a repeated message that is declared as a single one, so each of these
+    # lists a field of many. A `Raw` one stops a level sooner.
+    "Tensors": "1 dtypes int32*, 2 shapes bytes*, 4 contents bytes*",
+    "ChunkData": "1 tensors Tensors",
+    "Chunks": "1 keys uint64*, 4 deltas bool*, 5 data ChunkData, 6 widths int32*",
+    "Entries": "1 infos bytes*, 2 chunks Chunks, 3 ends bool*",
+    "SampleResponse": "1 entries Entries",
+    "RawEntries": "2 chunks bytes*",
+    "RawSampleResponse": "1 entries RawEntries",
+    "Items": "1 keys uint64*, 5 priorities double*, 6 times_sampled int32*, 8 trajectories bytes*",
+    "Infos": "1 items Items, 2 probabilities double*, 3 table_sizes int64*",
+    "Slices": "1 chunks uint64*, 2 offsets int32*, 3 lengths int32*, 4 indices int32*",
+    "Columns": "1 slices Slices",
+    "Trajectories": "1 columns Columns",
     "RawTrajectory": "1 columns bytes*",
-    "SampledChunk": "1 key uint64, 4 delta_encoded bool, 5 data MergedTensors",
-    "SampledItem": "1 key uint64, 5 priority double, 6 times_sampled int32, 8 trajectory bytes",
-    "SampledInfo": "1 item SampledItem, 2 probability double, 3 table_size int64",
-    "Entry": "1 info SampledInfo, 2 chunks SampledChunk*, 3 ends_item bool",
-    "SampleResponse": "1 entries Entry*",
+    "RawColumn": "1 slices bytes*",
+    "RawSlices": "1 columns RawColumn",
 }
 
 DTYPE_NAMES = {
@@ -84,19 +80,32 @@ DTYPE_NAMES = {
 DTYPE_NUMBERS = {name: number for number, name in DTYPE_NAMES.items()}
 
 
+def varint(number: int) -> bytes:
+    if number < 2**7:
+        return b"%c" % number
+    if number < 2**14:
+        return b"%c%c" % (number & 127 | 128, number >> 7)
+    return b"%c%b" % (number & 127 | 128, varint(number >> 7))
+
+
+def field(number: int, content: bytes) -> bytes:
+    """The encoding of a field that holds a message, a string or packed numbers."""
+    return b"%c%b%b" % (number << 3 | 2, varint(len(content)), content)
+
+
 def _declare() -> Any:
     """A class for each message, in a pool of their own, as TensorFlow may be loaded too."""
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="replay.proto", syntax="proto3")
     for message, fields in _FIELDS.items():
         declared = file.message_type.add(name=message)
-        for number, name, kind in (field.split() for field in fields.split(",")):
+        for number, name, kind in (each.split() for each in fields.split(",")):
             label = kinds.LABEL_REPEATED if kind.endswith("*") else kinds.LABEL_OPTIONAL
-            field = declared.field.add(name=name, number=int(number), label=label)
+            added = declared.field.add(name=name, number=int(number), label=label)
             if (kind := kind.rstrip("*")) in _FIELDS:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+                added.type, added.type_name = kinds.TYPE_MESSAGE, f".{kind}"
             else:
-                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+                added.type = getattr(kinds, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     classes = {m: message_factory.GetMessageClass(pool.FindMessageTypeByName(m)) for m in _FIELDS}

@@ -15,11 +15,11 @@ from treekit._core.dtypes import Array, HostArray, PyTree, canonical
 from treekit._core.errors import tree_error
 from treekit._core.nodes.structure import picker
 from treekit._reverb.arguments import check_count, check_timeout, checked_wire, counted, varying
-from treekit._reverb.chunks import MisfitError, SampledItem, SampleInfo, unpack
 from treekit._reverb.client import Client
 from treekit._reverb.receiver import QueueReceiver, ReplayReceiver
 from treekit._reverb.signatures import match_table
 from treekit._reverb.tables import RemoteTable
+from treekit._reverb.unpacking import MisfitError, Response, SampleInfo, count_items, unpack
 from treekit.ragged import Ragged
 
 T = TypeVar("T")
@@ -70,22 +70,23 @@ class _Batches(Iterator[Any]):
         weakref.finalize(self, self._receiver.close)
 
     def __next__(self) -> Any:
-        items = self._receiver.take()
+        responses = self._receiver.take()
         try:
-            sample = self._decode(items)
+            sample = self._decode(responses)
         except Exception:
-            self._receiver.release(len(items))  # They would fail again. Only Ctrl-C keeps them.
+            self._receiver.release(len(responses))  # They would fail again. Only Ctrl-C keeps them.
             raise
-        self._receiver.release(len(items))
+        self._receiver.release(len(responses))
         return sample
 
-    def _decode(self, items: Sequence[SampledItem]) -> Any:
+    def _decode(self, responses: Sequence[Response]) -> Any:
         try:
-            info, lengths, arrays = unpack(items, self._columns, self._capacity)
+            info, lengths, arrays = unpack(responses, self._columns, self._capacity)
             arrays = self._in_codec_order(arrays)
             data = self._ragged(arrays, lengths) if self._varying else self._dense(arrays, lengths)
         except MisfitError:
-            used_up = f" The queue gave up {counted(len(items), 'item')}." * self._table.is_queue
+            items = counted(count_items(responses), "item")
+            used_up = f" The queue gave up {items}." if self._table.is_queue else ""
             raise tree_error(
                 None,
                 f"The items of the table {self._table.name!r} differ from its signature, or in "

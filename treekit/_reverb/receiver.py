@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import time
 import warnings
-from typing import Any
 
 from treekit._core.errors import TreeError
 from treekit._reverb.arguments import counted
-from treekit._reverb.chunks import SampledItem
 from treekit._reverb.client import RETRY_SECONDS, no_answer
 from treekit._reverb.messages import proto
 from treekit._reverb.tables import PROMPT, RemoteTable, ready_items
+from treekit._reverb.unpacking import Response, count_items
 
 # A request that waits in a queue can't be withdrawn: it takes items even if its stream is gone.
 # So it expires, after this long if the queue was empty,
@@ -23,14 +23,14 @@ _RACED_WAIT = 2.0
 
 
 class _Inbox:
-    """A stream of samples, whose thread adds each to `items` once it is whole."""
+    """A stream of samples, whose thread adds to `responses` up to the end of an item."""
 
-    def __init__(self, table: RemoteTable, items: list[SampledItem], timeout: float) -> None:
+    def __init__(self, table: RemoteTable, responses: list[Response], timeout: float) -> None:
         self.stream, self._name = table.open("SampleStream", timeout), table.name
-        self.items = items
+        self.responses = responses
         self.owed = 0
         """The items that were asked for, and haven't arrived."""
-        self.ended = False
+        self.unfinished, self.ended = 0, False
         self.failure: Exception | None = None
         self.last_heard = self.end_time = -math.inf
         self._changed = threading.Condition()
@@ -53,26 +53,27 @@ class _Inbox:
             )
 
     def _run(self) -> None:
-        entries: list[Any] = []
+        arrived: list[Response] = []
         try:
-            for response in self.stream.responses():
-                whole = []
-                for entry in proto.SampleResponse.FromString(response).entries[:]:
-                    entries.append(entry)
-                    if entry.ends_item:
-                        whole.append(entries)
-                        entries = []
-                with self._changed:
-                    self.items += whole
-                    self.owed -= len(whole)
-                    self.last_heard = time.monotonic()
-                    if not self.owed:
-                        self._changed.notify_all()
+            for response in map(Response, self.stream.responses()):
+                self.last_heard = time.monotonic()
+                arrived.append(response)
+                self.unfinished += len(response.infos) - response.ended
+                if not self.unfinished:
+                    self._hand_over(arrived, is_last=False)
+                    arrived = []
         except Exception as error:
             self.failure = error
+        self.end_time = time.monotonic()
+        self._hand_over(arrived, is_last=True)
+
+    def _hand_over(self, arrived: list[Response], *, is_last: bool) -> None:
         with self._changed:
-            self.ended, self.end_time = True, time.monotonic()
-            self._changed.notify_all()
+            if count := count_items(arrived):
+                self.responses += arrived
+            self.owed, self.ended = self.owed - count, is_last
+            if self.ended or not self.owed:
+                self._changed.notify_all()
 
 
 class ReplayReceiver:
@@ -82,18 +83,18 @@ class ReplayReceiver:
         self._table, self._size = table, size
         self._inbox: _Inbox | None = None
 
-    def take(self) -> list[SampledItem]:
+    def take(self) -> list[Response]:
         deadline = time.monotonic() + self._table.timeout
         while True:
             inbox = self._inbox
             if inbox is None or inbox.ended:
                 inbox = self._inbox = _Inbox(self._table, [], deadline - time.monotonic())
-            if not inbox.items and not inbox.owed:
+            if not inbox.responses and not inbox.owed:
                 inbox.ask(self._size)
             if inbox.wait(max(deadline - time.monotonic(), RETRY_SECONDS)) and not inbox.owed:
-                items, inbox.items = inbox.items, []
+                responses, inbox.responses = inbox.responses, []
                 inbox.ask(self._size)
-                return items
+                return responses
             if inbox.failure:
                 raise inbox.failure
             if time.monotonic() >= deadline:
@@ -118,27 +119,27 @@ class QueueReceiver:
     def __init__(self, table: RemoteTable, size: int) -> None:
         self._table, self._size = table, size
         self._inbox: _Inbox | None = None
-        self._items: list[SampledItem] = []
+        self._responses: list[Response] = []
         self._error: Exception | None = None
 
-    def take(self) -> list[SampledItem]:
+    def take(self) -> list[Response]:
         """The next batch, which is kept until `release`. If an error cut it short, that is next."""
         if self._error is None:
             try:
                 self._fill()
             except (TimeoutError, TreeError) as error:
-                if not self._items:
+                if not self._responses:
                     raise
                 self._error = error.with_traceback(None)  # That would keep the iterator alive.
-        if self._items:
-            return self._items[:]
+        if self._responses:
+            return self._responses[:]
         try:
             raise self._error  # type: ignore[misc]
         finally:
             self._error = None
 
     def release(self, count: int) -> None:
-        del self._items[:count]
+        del self._responses[:count]
 
     def close(self) -> None:
         """Own up to the items that go with a dropped iterator."""
@@ -146,45 +147,48 @@ class QueueReceiver:
             inbox.wait(_EMPTY_WAIT + PROMPT)
             inbox.stream.close()
         owed = inbox.owed if inbox and not inbox.stream.timed_out else 0
-        if count := len(self._items) + owed:
+        if count := count_items(self._responses) + owed:
             lost = f"{'up to ' if owed else ''}{counted(count, 'item')} of {self._table.name!r}"
             warnings.warn(f"An iterator was dropped mid-batch, losing {lost}.", RuntimeWarning, 1)
 
     def _fill(self) -> None:
         timeout = self._table.timeout
-        deadline, asked = time.monotonic() + timeout, False
-        while len(self._items) < self._size:
-            count = len(self._items)
-            if self._inbox is None or not self._inbox.owed:
-                if asked and time.monotonic() >= deadline:
-                    raise self._table.too_slow("give")
-                self._ask(deadline - time.monotonic())
-                asked = True
+        deadline, lacking, seen = time.monotonic() + timeout, self._size, 0
+        for attempt in itertools.count():
             self._await_answer()
-            if len(self._items) > count:
-                deadline = time.monotonic() + timeout
+            if count := count_items(self._responses[seen:]):
+                deadline, lacking = time.monotonic() + timeout, lacking - count
+            seen = len(self._responses)
+            if not lacking:
+                return
+            if attempt and time.monotonic() >= deadline:
+                raise self._table.too_slow("give")
+            self._ask(lacking, deadline - time.monotonic())
 
-    def _ask(self, timeout: float) -> None:
+    def _ask(self, lacking: int, timeout: float) -> None:
         if self._inbox is not None:
             self._table.refresh(timeout)
         if self._inbox is None or not self._inbox.stream.is_open:
-            self._inbox = _Inbox(self._table, self._items, timeout)
+            self._inbox = _Inbox(self._table, self._responses, timeout)
         if ready := ready_items(self._table.info):
-            self._inbox.ask(min(ready, self._size - len(self._items)), _RACED_WAIT)
-        elif len(self._items) < self._size:
+            self._inbox.ask(min(ready, lacking), _RACED_WAIT)
+        else:
             self._inbox.ask(1, max(min(timeout, _EMPTY_WAIT), 0.001))
 
     def _await_answer(self) -> None:
         inbox, table = self._inbox, self._table
-        assert inbox is not None
+        if inbox is None:
+            return
         while not inbox.wait(table.timeout + _RACED_WAIT):
             if time.monotonic() - inbox.last_heard > table.timeout + _RACED_WAIT:
                 # The request stands, and a later call collects its answer.
-                raise table.too_slow("give", f" Up to {self._owed()} may be on the way.")
+                raise table.too_slow(
+                    "give", f" Up to {counted(inbox.owed, 'item')} may be on the way."
+                )
         if not inbox.owed:
             return
         if inbox.failure or self._may_have_lost(inbox):
-            consequence = f"Up to {self._owed()} of {table.name!r} may be lost."
+            consequence = f"Up to {counted(inbox.owed, 'item')} of {table.name!r} may be lost."
             error = inbox.failure or table.dropped(consequence, "Call next again to go on.")
             self._inbox = None
             raise error
@@ -194,6 +198,8 @@ class QueueReceiver:
         """Whether the table may have given up items to a request that ended without them."""
         table, before, server_id = self._table, self._table.info, self._table.server_id
         was_empty = not ready_items(before)
+        if inbox.unfinished:
+            return True
         if inbox.stream.timed_out:
             # An expiry right behind an item means that the server was still sending.
             return not was_empty and inbox.end_time - inbox.last_heard < _RACED_WAIT / 2
@@ -209,6 +215,3 @@ class QueueReceiver:
             return False  # It is another server, as the next request will say.
         samples = [info.rate_limiter_info.sample_stats.completed for info in (before, after)]
         return table.server_id == server_id and samples[0] != samples[1]
-
-    def _owed(self) -> str:
-        return counted(self._inbox.owed if self._inbox else 0, "item")

@@ -8,9 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from treekit._reverb.chunks import Item
 from treekit._reverb.client import RETRY_SECONDS, Stream
-from treekit._reverb.messages import proto
+from treekit._reverb.packing import Item, Key, confirmed_keys, keep_request
 from treekit._reverb.tables import PROMPT, RemoteTable
 
 _REQUEST_BYTES = 2**20
@@ -31,7 +30,7 @@ class Sender:
         lock = threading.RLock()
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
         self._unsent: collections.deque[Item] = collections.deque()
-        self._unconfirmed: dict[int, Item] = {}
+        self._unconfirmed: dict[Key, Item] = {}
         self._closed = self._hurry = False
         self.pending = 0
         """The items that are on their way."""
@@ -87,7 +86,7 @@ class Sender:
         stream.send(self._requests(stream))
         try:
             for response in stream.responses():
-                keys = proto.InsertResponse.FromString(response).keys[:]
+                keys = confirmed_keys(response)
                 with self._progress:
                     for key in keys:
                         del self._unconfirmed[key]
@@ -119,7 +118,7 @@ class Sender:
 
     def _requests(self, stream: Stream) -> Iterator[bytes]:
         """All that is waiting goes in one request, unless that would be large."""
-        held: set[int] = set()  # The chunks that the server keeps for this stream.
+        held: set[Key] = set()  # The chunks that the server keeps for this stream.
         while items := self._next_items(stream):
             parts: list[bytes] = []
             size = 0
@@ -136,7 +135,7 @@ class Sender:
             parts += [item.request for item in items]
             # A request with items drops every chunk that it doesn't list.
             held = {chunk.key for chunk in items[-1].chunks}
-            yield b"".join([*parts, proto.InsertRequest(keep=held).SerializeToString()])
+            yield b"".join([*parts, keep_request(held)])
 
     def _next_items(self, stream: Stream) -> list[Item]:
         items: list[Item] = []

@@ -26,8 +26,8 @@ from treekit._reverb.arguments import (
     encode_step,
     item_axes,
 )
-from treekit._reverb.chunks import Chunk, Item, Packer
 from treekit._reverb.client import TableInfo
+from treekit._reverb.packing import Chunk, Item, Packer
 from treekit._reverb.sender import Sender
 from treekit._reverb.signatures import match_table
 from treekit._reverb.tables import RemoteTable
