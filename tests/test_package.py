@@ -94,7 +94,7 @@ def test_there_is_no_import_circle():
 @pytest.mark.parametrize(
     ("owner", "pattern"),
     [
-        ("_core/nodes/", r"\.(branches|leaf_slots|slot_paths|slot_count)\b"),
+        ("_core/nodes/|_pickles", r"\.(branches|leaf_slots|slot_paths|slot_count)\b"),
         ("_convert/", r"\._own_wire\b"),
         (
             "_core/libraries.py",
@@ -105,7 +105,7 @@ def test_there_is_no_import_circle():
 def test_insides_stay_with_their_owner(owner, pattern):
     users = [file for file in FILES if re.search(pattern, file.read_text())]
     assert users
-    assert [str(file) for file in users if owner not in file.as_posix()] == []
+    assert [str(file) for file in users if not re.search(owner, file.as_posix())] == []
 
 
 def test_constraints_hold_versions_only():

@@ -196,12 +196,6 @@ def test_nnx_variables_answer_to_their_own_names(through):
 
 
 @pytest.mark.skipif(JAX_VERSION < (0, 7), reason="NNX modules were not pytrees yet")
-def test_a_tied_parameter_warns_that_it_comes_back_untied(through):
-    with pytest.warns(UserWarning, match="embed and head.*untied") as caught:
-        through(Tied(1, True), Tied(0, True))
-    assert caught[0].filename == __file__
-
-
 def test_a_frozen_module_met_twice_is_no_tie(through):
     layer = eqx.nn.Linear(2, 2, key=jax.random.key(0))
     assert eqx.tree_equal(through([layer, layer], [layer, layer]), [layer, layer])

@@ -48,9 +48,6 @@ def test_a_callable_that_holds_weights_is_no_mere_function():
     like = {"step": 0, "act": jax.nn.relu, "model": Model()}
     assert "model: no registry opens this Model" in refusal(ck.load, "m.npz", like)
     assert ck.load("m.npz", like, keep="model") == {**like, "step": 1}
-    w = jnp.ones(2)
-    with pytest.warns(tk.LossWarning, match="f: this function holds arrays"):
-        ck.save("f.npz", {"f": lambda x: w * x})
 
 
 def test_an_nnx_model_is_stored_or_refused():
@@ -70,13 +67,11 @@ class Averaged:
         self.ema = np.zeros(2)
 
 
-def test_an_attribute_that_is_no_field_is_stored_or_told():
+def test_an_attribute_that_is_no_field_is_refused():
     tree = Averaged(ramp(2))
     tree.ema += 1
-    with pytest.warns(tk.LossWarning, match="ema"):
-        ck.save("m.npz", tree)
-    with pytest.warns(tk.LossWarning, match="ChainMap"):
-        ck.save("chain.npz", collections.ChainMap({"w": ramp(2)}, {"w": ramp(3)}))
+    assert "ema: this attribute is no leaf" in refusal(ck.save, "m.npz", tree)
+    assert "ChainMap" in refusal(ck.save, "m.npz", collections.ChainMap({"w": 1}, {"w": ramp(3)}))
 
 
 class Metres(np.ndarray):

@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 import jax
@@ -72,14 +73,13 @@ def test_an_nnx_variable_answers_to_its_own_name():
         ("**.attn.bias", ["h.0.attn.bias"]),
         ("**.*attn.bias", ["h.0.attn.bias", "h.0.c_attn.bias"]),
         ("**.bias", ["bias", "h.0.attn.bias", "h.0.c_attn.bias"]),
-        ("*.bias", []),
+        ("*.*.*.bias", ["h.0.attn.bias", "h.0.c_attn.bias"]),
         ("h", ["h.0.attn.bias", "h.0.c_attn.bias"]),
         ("w[0]", ["w[0]"]),
         (["bias", "w*"], ["bias", "w[0]"]),
         ([], []),
     ],
 )
-@pytest.mark.filterwarnings("ignore:where='\\*.bias' picks no leaf")
 def test_patterns_fit_nested_and_flat_trees_alike(where, expected):
     tree = {"bias": 0, "h": [{"attn": {"bias": 1}, "c_attn": {"bias": 2}}], "w[0]": 3}
     assert names(tree, where) == names(tk.to_flat(tree), where) == expected
@@ -89,11 +89,11 @@ def test_patterns_fit_nested_and_flat_trees_alike(where, expected):
     st.lists(st.sampled_from(["a", "b", "ab", "*", "**", "a*", "*a*b"]), min_size=1, max_size=4),
     st.lists(st.sampled_from(["a", "b", "ab", "aab", "ba"]), min_size=1, max_size=4),
 )
-@pytest.mark.filterwarnings("ignore:where=.* picks no leaf")
 def test_patterns_agree_with_a_regular_expression(pattern, name):
     parts = ["(?:[^/]+/)*" if s == "**" else s.replace("*", "[^/]*") + "/" for s in pattern]
     expected = re.match("".join(parts), "/".join(name) + "/") is not None
-    assert bool(tk.select({".".join(name): 0}, ".".join(pattern))) == expected
+    with contextlib.nullcontext() if expected else pytest.raises(tk.TreeError, match="no leaf"):
+        assert tk.select({".".join(name): 0}, ".".join(pattern))
 
 
 def test_predicates_and_paths_select():

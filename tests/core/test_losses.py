@@ -1,8 +1,6 @@
-"""Ties and state outside the leaves are told about, and ordinary trees are left in peace."""
+"""What can't come back whole is refused, and ordinary trees are left in peace."""
 
 import collections
-import dataclasses
-import pickle
 import warnings
 
 import dm_env
@@ -12,8 +10,8 @@ import numpy as np
 import pytest
 
 import treekit as tk
-from tests.promise.cases import CASES, RegisteredAveraged, Variable, values
-from tests.trees import REAL, nnx_variable, real_trees
+from tests.promise.cases import CASES
+from tests.trees import REAL, real_trees
 
 
 @pytest.mark.standard_promotion
@@ -25,49 +23,6 @@ def test_ordinary_trees_raise_no_warning(name):
     tk.assert_same(tk.unstack(tk.stack([tree, tree]))[0], tree, ignore=("type", "weak_type"))
 
 
-def test_an_attribute_that_the_constructor_gives_back_is_no_loss():
-    assert list(tk.to_flat(RegisteredAveraged(values(1)))) == ["weights"]
-
-
-def test_a_changed_attribute_is_told_about_however_warm_the_codec_is():
-    node = RegisteredAveraged(values(1))
-    codec = tk.Codec({"a": node})
-    for _ in range(100):
-        codec.encode({"a": node})
-    node.ema += 1
-    with pytest.warns(tk.LossWarning, match=r"a\.ema: .* dropped") as heard:
-        codec.encode({"a": node})
-    assert heard[0].filename == __file__
-    assert pickle.loads(pickle.dumps(heard[0].message)).path == ("a", "ema")
-
-
-def test_a_changed_counter_is_told_about_too():
-    @dataclasses.dataclass
-    class Counted:
-        w: object
-
-        def __post_init__(self):
-            self.calls = 0
-
-    jax.tree_util.register_dataclass(Counted, ["w"], [])
-    nodes = [Counted(1.0), Counted(2.0)]
-    nodes[1].calls = 5
-    with pytest.warns(tk.LossWarning, match=r"^1\.calls"):
-        assert tk.to_builtins(nodes) == ({"w": 1.0}, {"w": 2.0})
-
-
-def test_a_tie_is_named_once_at_its_top():
-    shared = Variable([Variable(values(1))])
-    with pytest.warns(tk.LossWarning, match="^b: a and b are one object"):
-        tk.replace({"a": shared, "b": shared}, {})
-
-
-def test_a_tied_nnx_variable_is_told_about():
-    shared = nnx_variable()
-    with pytest.warns(tk.LossWarning, match="untied"):
-        tk.update({"a": shared, "b": shared}, "a", lambda x: x * 2)
-
-
 def test_one_array_in_two_places_is_no_tie():
     array = jnp.ones(2)
     assert tk.replace([array, array], {})[1] is array
@@ -76,8 +31,8 @@ def test_one_array_in_two_places_is_no_tie():
 def test_a_model_that_like_has_as_a_leaf_is_not_taken_for_a_function():
     with pytest.raises(tk.TreeError, match="model: missing"):
         tk.from_flat({}, {"model": CASES["callable object"](1)})
-    with pytest.warns(tk.LossWarning, match="f: this function holds arrays"):
-        tk.from_flat({}, {"f": CASES["closure"](1)})
+    like = {"f": CASES["closure"](1)}
+    assert tk.from_flat({}, like) == like
 
 
 def test_a_loop_hears_of_a_loss_once():
@@ -117,15 +72,16 @@ def test_functions_with_one_code_and_other_globals_differ():
         codec.encode({"f": third})
 
 
-def test_an_ordered_dicts_attributes_are_told_about():
+def test_an_ordered_dicts_attributes_are_kept_or_refused():
     def make(ema):
         node = collections.OrderedDict(w=jnp.ones(2))
         node.ema, node._metadata = np.full(2, ema), {"version": ema}  # as a state_dict has
         return {"a": node}
 
-    for call in (tk.to_flat, tk.Codec, tk.ravel):
-        with pytest.warns(tk.LossWarning, match=r"^a\.ema: .* dropped"):
-            call(make(1))
+    with pytest.raises(tk.TreeError, match=r"^a\.ema: this attribute is no leaf"):
+        tk.to_flat(make(1))
+    vector, layout = tk.ravel(make(1))
+    assert layout.unravel(vector)["a"].ema.tolist() == [1, 1]
     assert [d.path for d in tk.diff(make(1), make(2))] == [("a", "ema")]
     plain = make(1)
     del plain["a"].ema
@@ -134,7 +90,7 @@ def test_an_ordered_dicts_attributes_are_told_about():
     assert [problem.path for problem in tk.check(make(1))] == [("a", "ema")]
 
 
-def test_arrays_in_a_functions_attributes_are_told_about():
+def test_arrays_in_a_functions_attributes_count():
     def make(scale):
         def layer(x):
             return x
@@ -142,8 +98,8 @@ def test_arrays_in_a_functions_attributes_are_told_about():
         layer.scale = np.full(2, scale)
         return {"layer": layer, "w": jnp.ones(2)}
 
-    with pytest.warns(tk.LossWarning, match="layer: this function holds arrays"):
-        tk.ravel(make(1))
+    with pytest.raises(tk.TreeError, match=r"layer: .* other values"):
+        tk.checkpoint.load(make(1), make(2))
     assert [d.path for d in tk.diff(make(1), make(2))] == [("layer",)]
     assert not tk.diff(make(1), make(1))
 

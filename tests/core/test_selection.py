@@ -40,10 +40,9 @@ def test_a_class_picks_its_instances():
         (nnx.Param, "picks no leaf"),
     ],
 )
-def test_picking_nothing_warns_in_select_and_is_an_error_elsewhere(where, message):
-    with pytest.warns(tk.LossWarning, match=message):
-        tk.select(PARAMS, where)
+def test_picking_nothing_is_an_error(where, message):
     for call in (
+        tk.select,
         tk.mask,
         lambda t, w: tk.label(t, {"a": w}, "b"),
         lambda t, w: tk.update(t, w, id),
@@ -207,3 +206,8 @@ def test_tensors_of_floats_are_inexact_arrays():
 def test_stack_says_how_to_reach_arrays_in_an_object():
     with pytest.raises(tk.TreeError, match=r"(?s)^m: in tree 1, .*Make it a dataclass"):
         tk.stack([{"m": types.SimpleNamespace(w=np.full(2, n))} for n in (1, 2)])
+
+
+def test_none_is_a_label_like_any_other():
+    labels = tk.label(PARAMS, {"decay": "**.kernel"}, default=None)
+    assert labels == {"dense": {"kernel": "decay", "bias": None}, "step": None}

@@ -355,7 +355,7 @@ def paths(tree, target="jit"):
 )
 def test_a_mutable_static_field_is_named_and_does_go_stale(static, change, read):
     node = Scaled(X, copy.deepcopy(static))
-    assert paths({"node": node, "custom": Custom(X, node.scale)}) == ["custom", "node.scale"]
+    assert paths({"node": node, "custom": Custom(X, node.scale)}) == ["custom.data", "node.scale"]
     peek = jax.jit(lambda node: read(node.scale))
     peek(node)
     change(node.scale)

@@ -175,7 +175,7 @@ def test_static_fields_that_are_arrays_or_long():
     assert "scale: static values: 1 of 3 differ, largest error 3 at [2]" in report
     report = str(tk.diff(Scaled(1, (*range(99), "old")), Scaled(1, (*range(99), "new"))))
     assert "'old') vs …" in report
-    assert found(Custom(1, "a"), Custom(1, "b")) == [("", "static")]
+    assert found(Custom(1, "a"), Custom(1, "b")) == [("data", "static")]
 
 
 @pytest.mark.parametrize(

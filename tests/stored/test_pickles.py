@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import treekit as tk
-from tests.stored import pickled
+from tests.stored import classes, pickled
 from tests.support import JAX_VERSION, run_code
 from tests.trees import contents
 
 pytestmark = pytest.mark.standard_promotion
-FILES = sorted(pathlib.Path(__file__).parent.glob("v*.pickle"))
+FOLDER = pathlib.Path(__file__).parent
+FILES = sorted(FOLDER.glob("v*.pickle"))
 
 
 @pytest.fixture(params=FILES, ids=lambda file: file.stem)
@@ -63,3 +64,44 @@ def test_a_pickle_has_a_version_and_names_one_module(name):
     assert {text for text in texts if text.startswith("treekit")} == {type(thing).__module__}
     with pytest.raises(tk.TreeError, match="Upgrade treekit"):
         object.__new__(type(thing)).__setstate__(thing.__getstate__() | {"version": 99})
+
+
+@pytest.fixture
+def old():
+    stored = pickle.loads((FOLDER / "classes-0.2.0.pickle").read_bytes())
+    return lambda name: pickle.loads(stored[name])
+
+
+def test_every_public_class_loads(old):
+    assert (old("error").path, str(old("loss warning"))) == (("a",), "a: lost.")
+    assert isinstance(old("recompile warning"), tk.RecompileWarning)
+    assert [[each.path for each in old(name)] for name in ("diff", "check")] == [[("a",)]] * 2
+    source = {"a.qk": np.float32([[1], [2]])}
+    assert tk.checkpoint.load(source, rules=[old("rule")])["a.k"] == 2
+    assert tk.checkpoint.load(source, rules=old("passes"))["b"] == 2
+    theirs = {"fc.weight": np.ones((3, 2)), "fc.bias": np.ones(3)}
+    assert tk.checkpoint.load(theirs, rules=old("port").rules)["fc"]["kernel"].shape == (2, 3)
+
+
+def test_children_that_were_stored_by_position_load(old):
+    tree, like = classes.positions(), classes.positions(2.0)
+    codec, layout = old("codec of positions"), old("layout of positions")
+    assert contents(codec.encode(tree)) == contents(old("wire of positions"))
+    assert layout.ravel(tree).tolist() == tk.ravel(tree)[0].tolist() == [5, 0.5, 1]
+    for back in (
+        tk.checkpoint.load(FOLDER / "positions-0.2.0.safetensors", like),
+        codec.decode(old("wire of positions")),
+        tk.Codec(like).decode(old("wire of positions")),
+        layout.unravel(np.float32([5, 0.5, 1])),
+    ):
+        assert vars(back["prior"]) == {"mean": 5, "deviation": 0.5}
+
+
+def test_an_attribute_that_was_taken_for_static_data_loads(old):
+    tree, codec, layout = classes.counted(), old("codec of a counter"), old("layout of a counter")
+    for back in (
+        tk.checkpoint.load(FOLDER / "counter-0.2.0.safetensors", tree),
+        codec.decode(codec.encode(tree)),
+        layout.unravel(layout.ravel(tree)),
+    ):
+        assert (back.w.tolist(), back.step) == ([1, 2], 0)

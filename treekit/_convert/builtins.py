@@ -11,12 +11,13 @@ from treekit._convert.namedtuples import record_class
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, name_clash, raise_faults, tree_error
-from treekit._core.leaves import is_code, reading_fault, show_leaf
+from treekit._core.leaves import is_code, show_leaf
 from treekit._core.names import pair_names
+from treekit._core.nodes.attributes import AttributeScreen
 from treekit._core.nodes.matching import ABSENT, match, missing, unexpected
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
 from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
-from treekit._core.nodes.structure import Screen, Structure, flatten
+from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Key, show_value
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def to_builtins(
 
 
 def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
-    screen, records_are_dicts = Screen("export"), build is _as_builtin
+    screen, records_are_dicts = AttributeScreen(), build is _as_builtin
     converters: dict[type, _Converter] = {}
     leaf_types: set[type] = set()
 
@@ -75,7 +76,7 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
     def convert(node: object, depth: int) -> PyTree:
         shell, children = openers.known[type(node)](node)  # type: ignore[misc]
         if shell.type not in BUILTIN_TYPES and shell not in screen.cleared:
-            if screen.may_lose(shell, node, children):
+            if screen.may_have_any(shell, node, children):
                 raise _NeedsCareError
             is_struct = libraries.is_flax_struct(shell.type) and not hasattr(node, "__slots__")
             if records_are_dicts and is_struct and vars(node).keys() >= set(shell.keys):
@@ -166,11 +167,10 @@ def fill(
 ) -> PyTree:
     """Close `structure` around `found`, taking absent functions and strings from `own`."""
     if type(ABSENT) in set(map(type, found)):
-        found, absent = list(found), list[Fault]()
+        found, absent = list(structure.join_ties(found)), list[Fault]()
         for index, path in enumerate(structure.paths):
             if found[index] is ABSENT and is_code(own[index]):
                 found[index] = own[index]
-                absent += filter(None, [reading_fault(own[index], path)])
             elif found[index] is ABSENT:
                 absent.append(missing(path))
         faults = absent + faults

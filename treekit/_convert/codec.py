@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from typing_extensions import TypeVar
 
+from treekit import _pickles
 from treekit._convert.builtins import key_clashes
 from treekit._core import libraries
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, is_tracer
@@ -51,7 +53,6 @@ from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import is_constant, same_static, snapshot
 from treekit._core.nodes.structure import Structure, capture, flatten, picker
 from treekit._core.paths import Path, show_path
-from treekit._core.pickling import pickled_version
 from treekit._core.selection import Selector, pick
 
 _LIKE = "the codec's `like`"
@@ -125,11 +126,26 @@ class Wire:
             raise_faults(faults)
         return arrays, leading
 
+    @functools.cached_property
+    def by_position(self) -> Wire | None:
+        """The wire as 0.2.0 laid it out, which named no child by its attribute, if that differs."""
+        structure = self.structure.by_position()
+        if structure is None:
+            return None
+        columns = zip(self.leaf_indices, self.columns)
+        renamed = {i: column._replace(path=structure.paths[i]) for i, column in columns}
+        return Wire(structure, renamed, self.constants)
+
     def unnest(self, nested: PyTree) -> Sequence[Any]:
         """Undo `nest`, by name."""
         arrays = self._containers.split(nested)
         if arrays is None or any(type(array) in (dict, tuple, list) for array in arrays):
             arrays, faults = match(self._containers, nested, reference="the codec")
+            if faults and (former := self.by_position) is not None:
+                found, others = match(former._containers, nested, reference="the codec")
+                if len(others) < len(faults):
+                    by_index = dict(zip(former.leaf_indices, found))
+                    arrays, faults = [by_index[index] for index in self.leaf_indices], others
             absent = [c.path for c, array in zip(self.columns, arrays) if array is ABSENT]
             raise_faults([missing(path, _LIKE) for path in absent] + faults)
         return arrays
@@ -256,7 +272,6 @@ def _shared_axes(columns: Sequence[Column], arrays: Sequence[Any], faults: list[
 
 
 T = TypeVar("T", default=Any)
-_PICKLE_VERSION = 2
 
 
 class Codec(Generic[T]):
@@ -312,19 +327,21 @@ class Codec(Generic[T]):
     def __getstate__(self) -> dict[str, object]:
         wire = self._own_wire
         return {
-            "version": _PICKLE_VERSION,
+            "version": stored.VERSION,
             "structure": stored.store(wire.structure, wire.constants),
-            "columns": {i: tuple(c)[1:] for i, c in zip(wire.leaf_indices, wire.columns)},
+            "columns": {
+                i: stored.store_dtypes(c[1:]) for i, c in zip(wire.leaf_indices, wire.columns)
+            },
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if pickled_version(state, _PICKLE_VERSION, "Codec") == 1:
-            structure, constants = state["_structure"], state["_constants"]
-            indices = {path: index for index, path in enumerate(structure.paths)}
-            columns = {indices[column.path]: column for column in state["_columns"]}
-        else:
-            structure, constants = stored.restore(state["structure"])
-            columns = {i: Column(structure.paths[i], *c) for i, c in state["columns"].items()}
+        if stored.pickled_version(state, stored.VERSION, "Codec") == 1:
+            state = _pickles.codec_state(state)
+        structure, constants = stored.restore(state["structure"])
+        columns = {
+            index: Column(structure.paths[index], *stored.restore_dtypes(fields))
+            for index, fields in state["columns"].items()
+        }
         self._own_wire = Wire(structure, columns, constants)
 
     def __deepcopy__(self, memo: object = None) -> Codec[T]:

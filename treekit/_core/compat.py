@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import itertools
 import sys
@@ -14,9 +16,6 @@ from jax.typing import DTypeLike
 
 _registry: Any = tree_util.default_registry
 _LEAF = tree_util.tree_structure(0)
-_make_treedef: Any = getattr(tree_util.PyTreeDef, "from_node_data_and_children", None) or getattr(
-    tree_util.PyTreeDef, "make_from_node_data_and_children", None
-)
 
 flatten_one_level: Callable[[Any], Any] = _registry.flatten_one_level
 """`(children, data)` of a JAX node; None for a leaf."""
@@ -38,8 +37,47 @@ def flatten_one_level_with_keys(node: object) -> tuple[Sequence[object], Sequenc
     return [tree_util.FlattenedIndexKey(i) for i in range(len(children))], children, data
 
 
-def one_level_treedef(node_type: type, data: object, arity: int) -> tree_util.PyTreeDef:
-    return _make_treedef(_registry, (node_type, data), [_LEAF] * arity)
+def unflattener(cls: type, data: object, arity: int) -> Callable[[Sequence[object]], Any]:
+    """What closes a node of a registered class around its children, as JAX does."""
+    make = getattr(tree_util.PyTreeDef, "from_node_data_and_children", None)
+    if make is not None and not issubclass(cls, tuple):  # it takes any namedtuple for a plain one
+        return make(_registry, (cls, data), [_LEAF] * arity).unflatten  # type: ignore[no-any-return]
+    # Every version can unpickle a treedef, which is a list of nodes with the root last.
+    treedef: Any = tree_util.PyTreeDef.__new__(tree_util.PyTreeDef)
+    root = (_registration_kind(cls), arity, data, cls, arity, arity + 1)
+    treedef.__setstate__((_registry, [*[_pickled_root(0)] * arity, root]))
+    return treedef.unflatten  # type: ignore[no-any-return]
+
+
+def _pickled_root(tree: object) -> Any:
+    treedef: Any = tree_util.tree_structure(tree, is_leaf=lambda value: value is not tree)
+    return treedef.__getstate__()[1][-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _registration_kind(cls: Any) -> int:
+    """JAX's number for `register_dataclass`'s classes, or for all others. A blank one tells which.
+
+    The first kind only reads attributes, so flattens once the blank has them all.
+    """
+    with contextlib.suppress(Exception):
+        blank = blank_instance(cls)
+        while True:
+            try:
+                return int(_pickled_root(blank)[0])
+            except AttributeError as error:
+                if error.obj is not blank or hasattr(blank, str(error.name)):
+                    raise
+                object.__setattr__(blank, str(error.name), None)
+                object.__getattribute__(blank, str(error.name))
+    return int(_pickled_root(tree_util.Partial(abs))[0])
+
+
+def blank_instance(cls: Any) -> Any:
+    """An instance with no attributes, made without running any of the class's code."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, [None] * len(getattr(cls, "_fields", ())))
+    return next(base for base in (dict, list, object) if issubclass(cls, base)).__new__(cls)
 
 
 def is_tracer(value: object) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, LossNotice, check_argument, raise_faults, tree_error
+from treekit._core.errors import Fault, check_argument, raise_faults, tree_error
 from treekit._core.names import Finder, PathLike
 from treekit._core.nodes.registries import Openers
-from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.stand_ins import StandInShell
+from treekit._core.nodes.statics import ABSENT
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, pick, pick_each
@@ -38,12 +38,11 @@ def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Pat
     {Path(('a', 'w')): 1, Path(('c', 'w')): 3}
 
     `where` is a pattern, a path, a class, a function of a `Node`, or a list of those. Each picks
-    every leaf beneath the nodes that it matches. A pattern that picks nothing gives a warning.
+    every leaf beneath the nodes that it matches. A pattern that picks nothing is an error.
     """
     picked = pick(tree, where, registry)
     if picked.leaves:
-        idle = picked.idle_faults("where", of_predicates=False)
-        raise_faults([LossNotice(*fault) for fault in idle])
+        raise_faults(picked.idle_faults("where", of_predicates=False))
     return {leaf.path: leaf.value for leaf, mark in zip(picked.leaves, picked.marks) if mark}
 
 
@@ -72,12 +71,8 @@ def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") ->
         if any(path[:stop] in new for stop in range(len(path)))
     ]
     raise_faults(finder.faults)
-
-    def close(path: Path, shell: Shell, children: list[Any]) -> PyTree:
-        return new[path] if path in new else shell.close(children)
-
-    leaves = [new.get(path, leaf) for path, leaf in zip(structure.paths, leaves)]
-    return structure.fold(leaves, close)  # type: ignore[no-any-return]
+    given = {index: new.pop(path) for index, path in enumerate(structure.paths) if path in new}
+    return structure.graft(structure.updated(leaves, given), new)  # type: ignore[no-any-return]
 
 
 def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: str = "auto") -> T:
@@ -91,7 +86,9 @@ def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: s
     check_argument("fn", fn, Callable, "a function of a leaf, as in update(tree, where, fn)")
     leaves, structure = flatten(tree, registry, "rebuild")
     marks = _marks(tree, where, registry)
-    return structure.unflatten([fn(x) if mark else x for x, mark in zip(leaves, marks)])  # type: ignore[no-any-return]
+    picked = {structure.repeats.get(index, index) for index, mark in enumerate(marks) if mark}
+    new = {index: fn(leaves[index]) for index in sorted(picked)}
+    return structure.unflatten(structure.updated(leaves, new))  # type: ignore[no-any-return]
 
 
 def mask(tree: PyTree, where: Selector, *, registry: str = "auto") -> PyTree:
@@ -106,7 +103,11 @@ def mask(tree: PyTree, where: Selector, *, registry: str = "auto") -> PyTree:
 
 
 def label(
-    tree: PyTree, labels: Mapping[Any, Selector], default: object = None, *, registry: str = "auto"
+    tree: PyTree,
+    labels: Mapping[Any, Selector],
+    default: object = ABSENT,
+    *,
+    registry: str = "auto",
 ) -> PyTree:
     """A tree like `tree`, with a label for each leaf, as `optax.multi_transform` takes.
 
@@ -128,7 +129,7 @@ def label(
             cause = f"earlier labels take every leaf that {show_value(name)} picks."
             faults.append(Fault(None, cause, "The first label wins, so put this one before them."))
         chosen |= dict.fromkeys(free, name)
-    if default is None:
+    if default is ABSENT:
         paths = [path for index, path in enumerate(structure.paths) if index not in chosen]
         faults += [
             Fault(path, "no label picks it.", "Add one, or pass default=.") for path in paths

@@ -37,8 +37,7 @@ LeafKind = Literal[
     "number",  # Python's
     "enum",
     "text",
-    "function",  # anything callable that holds no array, and Equinox's placeholder for a tie
-    "closure",  # a function that closes over arrays, or is bound to some
+    "function",  # also any callable that holds no array, and Equinox's placeholder for a tie
     "holder",  # any other object that holds arrays, callable or not
     "object",
 ]
@@ -145,8 +144,8 @@ def _read_other(leaf: Any) -> LeafType:
         kind: LeafKind = "foreign" if hasattr(type(leaf), "__array__") else "spec"
         dtype = getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype)  # TensorFlow's
         return LeafType(kind, tuple(leaf.shape), native_dtype(dtype))
-    if holds_arrays(leaf):
-        return LeafType("closure" if is_function(leaf) else "holder")
+    if not is_function(leaf) and holds_arrays(leaf):
+        return LeafType("holder")
     return LeafType("function" if callable(leaf) or libraries.is_placeholder(leaf) else "object")
 
 
@@ -181,7 +180,7 @@ def is_python_number(value: object) -> bool:
 
 def is_code(value: object) -> bool:
     """A function or a string, which `like` supplies where the data lacks it."""
-    return isinstance(value, (str, bytes)) or leaf_type(value).kind in ("function", "closure")
+    return isinstance(value, (str, bytes)) or leaf_type(value).kind == "function"
 
 
 def is_deleted(value: object) -> bool:
@@ -221,9 +220,6 @@ def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
     if kind == "holder":
         cause = f"no registry opens this {cls.__name__}, so the arrays in it would be left out."
         return Fault(path, cause, libraries.arrays_remedy(leaf))
-    if kind == "closure":
-        cause = "this function holds arrays, which are left out."
-        return LossNotice(path, cause, "Make them leaves, as jax.tree_util.Partial does.")
     return None
 
 

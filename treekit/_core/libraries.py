@@ -1,4 +1,4 @@
-"""All that treekit assumes about Flax, Equinox, optax and PyTorch, none of which it imports.
+"""All that treekit assumes about other libraries' objects. It imports none of those libraries.
 
 tests/core/test_peers.py has a test for each assumption, which fails when the library changes.
 """
@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from treekit._core.dtypes import DType, HostArray, Shape, is_extension
@@ -19,6 +22,7 @@ VARIABLE_KEY = "value"
 """The key of an NNX variable's only child, which a name may leave off."""
 
 
+@functools.lru_cache(maxsize=4096)
 def _is_from(cls: type, *packages: str) -> bool:
     return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
 
@@ -32,6 +36,84 @@ def is_meant_to_be_constant(cls: type) -> bool:
     """JAX's and optax's objects, such as `MultiSteps`, and linen modules. No one changes them."""
     is_jax = cls.__module__.partition(".")[0] in ("jax", "jaxlib", "optax")
     return is_jax or _is_from(cls, "flax.linen.module.")
+
+
+def is_from_optax(function: object) -> bool:
+    """What such a function closes over are hyperparameters, which a run is free to change."""
+    return str(getattr(function, "__module__", "")).startswith("optax.")
+
+
+def has_library_state(cls: type) -> bool:
+    """Whether its private attributes are its library's own, which flattening drops on purpose."""
+    return _is_from(cls, *_KEEP_THEIR_OWN_BOOKS)
+
+
+_KEEP_THEIR_OWN_BOOKS = (
+    *("flax.nnx.", "flax.core.", "equinox.", "jax.", "treekit."),
+    *("distrax.", "numpyro.", "tensorflow_probability."),
+)
+
+
+# attrs
+
+
+def is_frozen_attrs(cls: Any) -> bool:
+    return getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
+
+
+def blank_attrs_hash(cls: type) -> dict[str, None]:
+    """The attribute in which an attrs class caches its hash, which `__init__` would have set."""
+    return {"_attrs_cached_hash": None} if hasattr(cls, "_attrs_cached_hash") else {}
+
+
+# NumPyro and distrax
+
+
+def unordered_fields(cls: Any) -> Sequence[str] | None:
+    """A NumPyro distribution's children, whose order is a set's, so changes with the process."""
+    is_distribution = _is_from(cls, "numpyro.") and hasattr(cls, "gather_pytree_data_fields")
+    return cls.gather_pytree_data_fields() if is_distribution else None
+
+
+def borrows_methods(cls: type) -> bool:
+    """distrax's objects may set `self.forward = self._inner.forward`.
+
+    They flatten such a method as static data, so it would stay bound to the old values.
+    """
+    return _is_from(cls, "distrax.")
+
+
+_BORROWED = "method of "
+
+
+def unbind_methods(node: Any) -> Any:
+    """A copy of a distrax object in which each borrowed method is only its name."""
+
+    def unbind(value: Any) -> Any:
+        owner = type(value.__self__) if isinstance(value, types.MethodType) else None
+        names = [name for name, held in vars(node).items() if type(held) is owner]
+        return f"{_BORROWED}{names[0]}.{value.__name__}" if len(names) == 1 else value
+
+    twin = object.__new__(type(node))
+    twin.__dict__ = {name: _below(unbind_methods, unbind(x)) for name, x in vars(node).items()}
+    return twin
+
+
+def bind_methods(node: Any) -> Any:
+    """Undo `unbind_methods`, in place."""
+    own = vars(node)
+    _below(bind_methods, own)
+    for name, value in own.items():
+        if isinstance(value, str) and value.startswith(_BORROWED):
+            own[name] = operator.attrgetter(value.removeprefix(_BORROWED))(node)
+    return node
+
+
+def _below(change: Callable[[Any], Any], value: object) -> Any:
+    def is_object(item: object) -> bool:
+        return borrows_methods(type(item)) and hasattr(item, "tree_flatten")
+
+    return jax.tree.map(lambda x: change(x) if is_object(x) else x, value, is_leaf=is_object)
 
 
 # Flax
@@ -68,9 +150,13 @@ def is_flax_struct(cls: type) -> bool:
     return "_flax_dataclass" in vars(cls)
 
 
-def has_library_state(cls: type) -> bool:
-    """Whether its private attributes are its library's own, which flattening drops on purpose."""
-    return _is_from(cls, "flax.nnx.", "flax.core.", "equinox.", "jax.", "treekit.")
+def is_from_nnx(cls: type) -> bool:
+    return _is_from(cls, "flax.nnx.")
+
+
+def is_training_code(cls: type, field: str) -> bool:
+    """A `TrainState`'s functions are handed the weights, whatever else they are bound to."""
+    return field in ("apply_fn", "tx") and _is_from(cls, "flax.training.")
 
 
 def has_pytree_order(cls: type) -> bool:

@@ -183,6 +183,9 @@ def pair_names(structure: Structure, given: Collection[str], sep: str = ".") -> 
                 if other not in taken:
                     paired[index] = other
                     taken.add(other)
+        if None in paired and (former := structure.by_position()) is not None:
+            for index, other in enumerate(pair_names(former, given, sep)):
+                paired[index] = paired[index] or (None if other in taken else other)
     return paired
 
 

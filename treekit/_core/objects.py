@@ -1,12 +1,15 @@
-"""Attributes and arrays inside an object, which flattening doesn't reach."""
+"""What an object holds, which flattening doesn't reach: its attributes, and arrays at any depth."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
+import logging
+import threading
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,13 +17,18 @@ import numpy as np
 
 from treekit._core import compat, libraries
 
-_NEVER_HOLD = (str, bytes, int, float, complex, type(None), type, types.ModuleType, np.dtype)
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+# A class, a module, a logger or a thread belongs to the process, and leads to most of it.
+_NEVER_HOLD = (type, types.ModuleType, logging.Logger, threading.Thread, np.dtype, np.generic)
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
-_MOST_OBJECTS = 20_000  # a logger or a client can lead to most of the process
 
 
-def attributes(value: object) -> dict[str, Any]:
-    """An instance's attributes and slots, less its caches. None of its own code runs."""
+def attributes(value: object, *, caches: bool = False) -> dict[str, Any]:
+    """An instance's attributes and slots. None of its own code runs.
+
+    What a lazy property has computed is left out. Without `caches`, so is a private attribute
+    that is named like a cache.
+    """
     cls: Any = type(value)
     if issubclass(cls, (type, types.ModuleType, types.FunctionType)):
         return {}
@@ -30,11 +38,14 @@ def attributes(value: object) -> dict[str, Any]:
         state = None
     found = dict(state) if type(state) is dict else {}
     for name, slot in _slots(cls):
-        try:
+        with contextlib.suppress(AttributeError):  # never set
             found[name] = slot.__get__(value)
-        except AttributeError:
-            continue  # never set
-    return {name: item for name, item in found.items() if not _is_cache(cls, name)}
+    lazy = lazy_properties(cls)
+    return {
+        name: item
+        for name, item in found.items()
+        if name not in lazy and (caches or not _is_private_cache(name))
+    }
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,12 +55,28 @@ def _slots(cls: type) -> list[tuple[str, types.MemberDescriptorType]]:
     return [(name, slot) for name, slot in members if type(slot) is types.MemberDescriptorType]
 
 
-def _is_cache(cls: type, name: str) -> bool:
-    if not isinstance(name, str):
-        return False
-    if name.startswith("_") and ("cache" in name or name == "_hash" or name.endswith("__")):
-        return True
-    return isinstance(getattr(cls, name, None), functools.cached_property)
+@functools.lru_cache(maxsize=256)
+def lazy_properties(cls: type) -> frozenset[str]:
+    """The properties that an attribute of their own name overrides, as with `cached_property`."""
+    members = {name: item for base in reversed(cls.__mro__) for name, item in vars(base).items()}
+    return frozenset(
+        name
+        for name, kind in zip(members, map(type, members.values()))
+        if hasattr(kind, "__get__") and not hasattr(kind, "__set__")
+        if any(word in kind.__name__.lower() for word in ("property", "lazy", "cached"))
+    )
+
+
+def _is_private_cache(name: object) -> bool:
+    is_private = isinstance(name, str) and name.startswith("_")
+    return is_private and ("cache" in name or name == "_hash" or name.endswith("__"))  # type: ignore[operator, attr-defined]
+
+
+def set_attributes(value: Any, items: Iterable[tuple[str, object]]) -> Any:
+    """Returns `value`. It may be frozen, and its `__setattr__` doesn't run."""
+    for name, item in items:
+        object.__setattr__(value, name, item)
+    return value
 
 
 def is_python_object(value: object) -> bool:
@@ -61,43 +88,27 @@ def is_function(value: object) -> bool:
     """A function, or what wraps one as `partial` and `jit` do; not an instance with `__call__`."""
     if isinstance(value, (*_FUNCTIONS, type)):
         return True
-    return callable(value) and (hasattr(value, "__name__") or not attributes(value))
+    return callable(value) and (hasattr(value, "__name__") or not attributes(value, caches=True))
 
 
-def holds_arrays(
-    value: object,
-    *,
-    in_functions: bool = True,
-    or_specs: bool = False,
-    besides: Collection[int] = (),
-) -> bool:
-    """Whether `value` is an array of numbers, or leads to one whose id is not in `besides`.
-
-    With `in_functions`, what a function closes over or is bound to counts too. With `or_specs`,
-    so does a `ShapeDtypeStruct`.
-    """
-    pending, seen = [value], {id(value), *besides}
-    for item in pending:
-        cls = type(item)
-        if issubclass(cls, (*_NEVER_HOLD, np.generic)):
-            continue
-        if isinstance(item, np.ndarray):
-            if item.dtype.kind not in "USO":
-                return True
-        elif isinstance(item, jax.Array) or libraries.is_tensor(item) or compat.is_ref(item):
-            return True
-        elif isinstance(item, jax.ShapeDtypeStruct):
-            if or_specs:
-                return True
-        elif len(pending) < _MOST_OBJECTS and (in_functions or not is_function(item)):
-            for inner in _held_by(item):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    pending.append(inner)
-    return False
+def bound_values(function: object) -> dict[str, Any] | None:
+    """What a Python function, a method or a `partial` brings to each call, by name; else None."""
+    if isinstance(function, types.MethodType):
+        return {"__func__": function.__func__, "__self__": function.__self__}
+    if isinstance(function, functools.partial):
+        return {"func": function.func, "args": function.args, "keywords": function.keywords}
+    if not isinstance(function, types.FunctionType):
+        return None
+    code, found = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
+    return found | dict(defaults) | (function.__kwdefaults__ or {})
 
 
-def _held_by(value: object) -> Iterable[object]:
+def held_by(value: object) -> Iterable[object]:
+    """One step into any object: its items, its attributes, or what it is bound to."""
     held: Iterable[object] = ()
     if isinstance(value, dict):
         held = dict.values(value)
@@ -105,15 +116,100 @@ def _held_by(value: object) -> Iterable[object]:
         held = value
     elif isinstance(value, types.MappingProxyType):
         held = value.values()
-    elif isinstance(value, types.FunctionType):
-        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-    elif isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
-    elif isinstance(value, functools.partial):
-        held = value.func, value.args, value.keywords
-    elif isinstance(value, types.CellType):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            held = (value.cell_contents,)
+    elif isinstance(value, jax.tree_util.PyTreeDef):
+        held = value.node_data(), *value.children()
     elif callable(value):
-        held = (getattr(value, "__dict__", {}).get("__wrapped__"),)
-    return *held, *attributes(value).values()
+        own = getattr(value, "__dict__", {})
+        marks = own.values() if isinstance(value, types.FunctionType) else [own.get("__wrapped__")]
+        held = *(bound_values(value) or {}).values(), *marks
+    if type(value) in (dict, list, tuple):
+        return held
+    return *held, *attributes(value, caches=True).values()
+
+
+def arrays_in(
+    value: object, *, in_functions: bool = True, besides: Collection[int] = ()
+) -> Iterator[Any]:
+    """The arrays of numbers that `value` is or leads to, other than by way of the ids `besides`.
+
+    With `in_functions`, what a function closes over or is bound to counts too.
+    """
+    pending, seen = [value], {id(value), *besides}
+    for item in pending:
+        cls = type(item)
+        if cls in ATOMS or issubclass(cls, _NEVER_HOLD):
+            continue
+        if isinstance(item, np.ndarray):
+            if item.dtype.kind not in "USO":
+                yield item
+        elif isinstance(item, jax.Array) or libraries.is_tensor(item) or compat.is_ref(item):
+            yield item
+        elif not (callable(item) and is_function(item)) or (
+            in_functions and not libraries.is_from_optax(item)
+        ):
+            for inner in held_by(item):
+                if type(inner) not in ATOMS and id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)
+
+
+def holds_arrays(
+    value: object, *, in_functions: bool = True, besides: Collection[int] = ()
+) -> bool:
+    return next(arrays_in(value, in_functions=in_functions, besides=besides), None) is not None
+
+
+_PURE_PACKAGES = {
+    *("builtins", "math", "operator", "_operator", "functools", "_functools", "itertools", "copy"),
+    *("collections", "typing", "enum", "dataclasses", "attr", "attrs", "numpy", "scipy", "jax"),
+    *("jaxlib", "einops", "chex", "flax", "equinox", "optax"),
+}
+_EFFECTS = {
+    *("open", "print", "input", "exec", "save", "savez", "savetxt", "tofile", "mkdir", "touch"),
+    *("unlink", "write", "write_text", "write_bytes", "rand", "randn", "shuffle"),
+}
+_MUTATORS = frozenset({"append", "add", "extend", "update", "setdefault", "pop"})
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__attrs_post_init__")
+
+
+@functools.lru_cache(maxsize=256)
+def only_computes(cls: type) -> bool:
+    """Whether its constructor is safe to run again: by all the code that it names, it opens no
+    file, prints nothing and changes no global."""
+    pending: list[tuple[Any, frozenset[str]]] = [(cls, frozenset())]
+    seen = set()
+    for value, names in pending:
+        if type(value) in ATOMS or (id(value), names) in seen:
+            continue
+        seen.add((id(value), names))
+        is_named = isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
+        home = value if is_named else type(value)
+        package = value.__name__ if isinstance(value, types.ModuleType) else home.__module__
+        if isinstance(value, (list, dict, set)) and names & _MUTATORS:
+            return False
+        if isinstance(value, (staticmethod, classmethod, property)):
+            pending.append((getattr(value, "fget", None) or value.__func__, names))  # type: ignore[union-attr]
+        elif str(package or "builtins").partition(".")[0] in _PURE_PACKAGES:
+            continue
+        elif isinstance(value, types.FunctionType):
+            steps = list(instructions(value.__code__))
+            used = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
+            if used & _EFFECTS or any(step.opname == "STORE_GLOBAL" for step in steps):
+                return False
+            found = [*(bound_values(value) or {}).values(), cls]
+            pending += [(x, used) for x in (*found, *map(value.__globals__.get, used))]
+        elif isinstance(value, types.BuiltinFunctionType):
+            return False
+        else:
+            owners = [value] if isinstance(value, types.ModuleType) else home.__mro__
+            wanted = (*names, *_CONSTRUCTORS) if isinstance(value, type) else (*names, "__call__")
+            pending += [(vars(owner).get(name), names) for owner in owners for name in wanted]
+    return True
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of a function, and of the functions and comprehensions in it."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from instructions(inner)

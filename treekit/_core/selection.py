@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree, is_inexact
-from treekit._core.errors import MOST_HINTS, Fault, LossNotice, nearest, raise_faults, tree_error
+from treekit._core.errors import MOST_HINTS, Fault, nearest, tree_error
 from treekit._core.leaves import is_shaped, leaf_type, show_leaf
 from treekit._core.libraries import VARIABLE_KEY
 from treekit._core.nodes.registries import Openers, Registry
@@ -139,6 +139,7 @@ class Picked(NamedTuple):
     leaves: list[Node]
     marks: list[bool]
     idle: list[Choice]
+    choices: Sequence[Choice] = ()
 
     @property
     def indices(self) -> list[int]:
@@ -192,15 +193,13 @@ class Picked(NamedTuple):
         return False
 
 
-def pick(
-    tree: PyTree, where: Selector, registry: str | Registry, *, prefer_patterns: bool = False
-) -> Picked:
-    """What `where` picks in `tree`. See `_is_path` for `prefer_patterns`."""
+def pick(tree: PyTree, where: Selector, registry: str | Registry) -> Picked:
+    """What `where` picks in `tree`."""
 
     def picker(choices: list[Choice]) -> Picked:
         return _pick(tree, choices, registry)
 
-    return picker(choices_in(where, picker, prefer_patterns))
+    return picker(choices_in(where, picker))
 
 
 def pick_each(
@@ -218,7 +217,7 @@ def pick_each(
         return Picked([], [], [choice for choice in choices if not found[choice]])
 
     for where in wheres:
-        choices = choices_in(where, picker, prefer_patterns=False)
+        choices = choices_in(where, picker)
         if all(isinstance(choice, (str, Path)) and found[choice] for choice in choices):
             yield sorted({index for choice in choices for index in found[choice]}), lambda _: []
         else:
@@ -226,7 +225,7 @@ def pick_each(
             yield picked.indices, picked.idle_faults
 
 
-def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool = False) -> Picked:
+def pick_names(named: dict[str, Any], where: Selector) -> Picked:
     """`pick` among dotted names, such as a checkpoint's, where a path stands for its name.
 
     Its leaves are in the dict's order, each with its name as `path[0]`.
@@ -237,10 +236,10 @@ def pick_names(named: dict[str, Any], where: Selector, *, prefer_patterns: bool 
     def picker(choices: list[Choice]) -> Picked:
         return _pick(ordered, [str(c) if isinstance(c, Path) else c for c in choices], registry)
 
-    return picker(choices_in(where, picker, prefer_patterns))
+    return picker(choices_in(where, picker))
 
 
-def choices_in(where: object, picker: _Picker, prefer_patterns: bool) -> list[Choice]:
+def choices_in(where: object, picker: _Picker) -> list[Choice]:
     """A `where` as a flat list. `picker` is asked at most once, however many tuples it has."""
     items = list(_items_in(where))
     readings = {choice for item in items if type(item) is tuple for choice in _readings(item)}
@@ -250,7 +249,7 @@ def choices_in(where: object, picker: _Picker, prefer_patterns: bool) -> list[Ch
         if type(item) is not tuple:
             choices.append(item)
         else:
-            choices += [Path(item)] if _is_path(item, idle, prefer_patterns) else item
+            choices += [Path(item)] if _is_path(item, idle) else item
     return choices
 
 
@@ -277,20 +276,14 @@ def _items_in(where: object) -> Iterator[Any]:
         )
 
 
-def _is_path(items: tuple[str, ...], idle: set[Choice], prefer_patterns: bool) -> bool:
-    """The tree tells whether a tuple of strings is one path or several patterns.
-
-    If both fit, it is an error; or, with `prefer_patterns`, it is patterns and a warning.
-    """
+def _is_path(items: tuple[str, ...], idle: set[Choice]) -> bool:
+    """Whether a tuple of strings is one path, and not several patterns. The tree must tell."""
     if items in idle or ".".join(items) in idle:  # among dotted names, a path is its name
         return False
     if not idle.isdisjoint(items):
         return True
     cause = f"{show_value(items)} fits both as one path and as {len(items)} patterns."
     remedy = "Write the path as a dotted name, or the patterns as a list."
-    if prefer_patterns:
-        raise_faults([LossNotice(items, f"{cause} It is taken as patterns.", remedy)])
-        return False
     raise tree_error(items, cause, remedy)
 
 
@@ -307,7 +300,8 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
                 if number in used or _pick(tree, [choice], registry).idle:
                     continue
             used.add(number)
-    return Picked(leaves, marks, [c for number, c in enumerate(choices) if number not in used])
+    idle = [choice for number, choice in enumerate(choices) if number not in used]
+    return Picked(leaves, marks, idle, choices)
 
 
 def _is_predicate(choice: Choice) -> TypeGuard[Callable[[Node], object]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import are_sortable, is_treedef
-from treekit._core.nodes.structure import can_be_tied
+from treekit._core.nodes.ties import can_be_tied
 from treekit._core.nodes.walker import Node, Repeat, traverse
 from treekit._core.paths import Path
 

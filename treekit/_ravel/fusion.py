@@ -21,7 +21,6 @@ from treekit._core.nodes.matching import match
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path, show_path, show_value
-from treekit._core.pickling import pickled_version
 from treekit._ravel import placement
 from treekit._ravel.segments import Segments
 
@@ -91,7 +90,7 @@ class Fusion:
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Fusion:
-        pickled_version(state, _PICKLE_VERSION, "Fused")
+        stored.pickled_version(state, _PICKLE_VERSION, "Fused")
         structure, constants = stored.restore(state["structure"])
         return cls(
             structure, tuple(map(Buffer._make, state["buffers"])), constants, state["scalars"]

@@ -15,17 +15,17 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from typing_extensions import TypeVar
 
+from treekit import _pickles
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import DType, PyTree, Shape
 from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_error
-from treekit._core.leaves import LeafType, classify, is_array, reading_fault, show_leaf
+from treekit._core.leaves import LeafType, classify, is_array, show_leaf
 from treekit._core.libraries import arrays_remedy
 from treekit._core.nodes import stored
 from treekit._core.nodes.matching import ABSENT, match, missing
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, picker
 from treekit._core.paths import Path, show_path, show_value
-from treekit._core.pickling import pickled_version
 from treekit._core.selection import Selector, pick
 from treekit._ravel import device, filling, matrices, placement
 from treekit._ravel.segments import JAX_KINDS, Options, Rest, Segments, segments_for
@@ -34,7 +34,6 @@ from treekit._ravel.transfer import REFERENCE, to_leaves, to_vector
 T = TypeVar("T", default=Any)
 Vector = Any
 """A NumPy or a JAX array, as the tree decides. A union would make every caller narrow it."""
-_PICKLE_VERSION = 2
 
 
 @jax.tree_util.register_static
@@ -79,6 +78,8 @@ class Layout(Generic[T]):
         if where is not None:
             found = pick(like, where, self._structure.registry)
             wanted = found.indices
+        if repeats := self._structure.repeats:  # a tied variable is in the vector once
+            wanted = sorted({repeats.get(index, index) for index in wanted})
         self._picked = list(wanted)
         if not numeric.issuperset(types):
             self._picked = [index for index in wanted if types[index] in numeric]
@@ -93,7 +94,7 @@ class Layout(Generic[T]):
         picked = self._pick(types)
         is_numpy = bool(kinds) and not kinds & JAX_KINDS
         self._segments: Segments = segments_for(picked, options, is_numpy, self._path_of)
-        left_out = sorted(set(range(len(leaves))).difference(self._picked))
+        left_out = sorted(set(range(len(leaves))).difference(self._picked, repeats))
         self._rest = Rest.of(leaves, types, left_out, options.batch_dims)
         self._is_whole = where is None
         self._is_promoted = options.dtype is None and options.encoding != "bytes"
@@ -246,6 +247,7 @@ class Layout(Generic[T]):
         return to_vector(self._segments, leaves, self._path_of, asked)
 
     def _tree(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
+        others = [*others, *[ABSENT] * len(self._structure.repeats)]
         leaves = self._in_tree_order([*picked, *others]) if others else picked
         return self._structure.unflatten(leaves)
 
@@ -259,7 +261,7 @@ class Layout(Generic[T]):
 
     @functools.cached_property
     def _in_tree_order(self) -> Callable[[Sequence[object]], Sequence[object]]:
-        indices = [*self._picked, *self._rest.indices]
+        indices = [*self._picked, *self._rest.indices, *self._structure.repeats]
         return picker(sorted(range(len(indices)), key=indices.__getitem__))
 
     @functools.cached_property
@@ -287,25 +289,22 @@ class Layout(Generic[T]):
         """Builtins and dtypes. Shardings are left out, since they belong to one process."""
         segments = self._segments
         return {
-            "version": _PICKLE_VERSION,
+            "version": stored.VERSION,
             "structure": stored.store(self._structure, self._rest.constants),
             "picked": self._picked,
-            "leaves": [leaf[:4] for leaf in segments.types],
+            "leaves": [stored.store_dtypes(leaf[:4]) for leaf in segments.types],
             "vector": (segments.dtype, segments.size, segments.encoding, segments.is_numpy),
             "rest_shapes": self._rest.shapes,
             "options": (self._is_whole, self._is_promoted, self._leading),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if pickled_version(state, _PICKLE_VERSION, "Layout") == 1:
-            self._structure, self._rest = state["_structure"], state["_rest"]
-            options = state["_is_whole"], state["_checks_promotion"], state["_planned_leading"]
-            state = {"picked": state["_picked"], "options": options, **state["_packing"]}
-        else:
-            self._structure, constants = stored.restore(state["structure"])
-            self._rest = Rest(state["rest_shapes"], constants)
+        if stored.pickled_version(state, stored.VERSION, "Layout") == 1:
+            state = _pickles.layout_state(state)
+        self._structure, constants = stored.restore(state["structure"])
+        self._rest = Rest(state["rest_shapes"], constants)
         dtype, size, encoding, is_numpy = state["vector"]
-        types = tuple(LeafType(*leaf) for leaf in state["leaves"])
+        types = tuple(LeafType(*stored.restore_dtypes(leaf)) for leaf in state["leaves"])
         self._segments = Segments.of(types, dtype, size or 1, encoding, is_numpy)
         self._picked = state["picked"]
         self._is_whole, self._is_promoted, self._leading = state["options"]
@@ -358,8 +357,6 @@ def _struct(leaf: LeafType) -> jax.ShapeDtypeStruct:
 
 def _unreadable(path: Path, leaf: object, found: LeafType) -> Fault | None:
     """What is wrong with leaving a leaf in the layout, as functions and strings are."""
-    if found.kind == "closure":
-        return reading_fault(leaf, path)
     is_text = getattr(found.dtype, "kind", None) in ("U", "S")
     if found.kind != "holder" and (is_text or not found.is_shaped):
         return None
@@ -422,14 +419,3 @@ def _ravel(
     if leaves and all(type(leaf) is jax.ShapeDtypeStruct for leaf in leaves):
         return jax.ShapeDtypeStruct((*layout._leading, layout.size), layout.dtype), layout
     return layout._join(leaves), layout
-
-
-# Version 1's pickles name these two, in modules that `treekit._pickles` leads here.
-LeafSpec = LeafType
-
-
-def Packing(
-    leaves: tuple[LeafType, ...], dtype: DType, size: int, as_bytes: bool, is_numpy: bool, _: int
-) -> dict[str, Any]:
-    # An empty vector's size was stored as 1, to serve as `pad_to`, and still does.
-    return {"leaves": leaves, "vector": (dtype, size, "bytes" if as_bytes else "numbers", is_numpy)}

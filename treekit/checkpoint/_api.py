@@ -124,7 +124,7 @@ def load(
         plan = fit(pairs, cast, faults)
         raise_faults(faults)  # All of them at once, and no data has been read.
         leaves = read(plan)
-    return wanted.structure.unflatten([leaves.get(i, x) for i, x in enumerate(wanted.leaves)])
+    return wanted.structure.unflatten(wanted.structure.updated(wanted.leaves, leaves))
 
 
 def _together_if_shared(like: Like | None) -> contextlib.AbstractContextManager[None]:
@@ -158,7 +158,7 @@ def save(
     transformers does. `metadata` is text to store beside the arrays.
 
     `skip` has patterns of what to leave out, because it can't or needn't be stored. Classes, static
-    fields and functions are code, and are not stored: `load` takes them from `like`.
+    fields and functions are code: `load` takes them from `like`, and checks the arrays in them.
     """
     target = Target.of(path, format, overwrite, storage_options, max_shard_size, metadata)
     with target.together():

@@ -9,20 +9,16 @@ from treekit._core.dtypes import Array, PyTree, Shape
 from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
 from treekit._core.libraries import VARIABLE_KEY
+from treekit._core.nodes.attributes import with_attributes
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.statics import ABSENT as ABSENT
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import walk_values
 from treekit._core.paths import Key, Keys, Path, show_value
 
-
-class _Absent:
-    def __repr__(self) -> str:
-        return "ABSENT"
-
-
-ABSENT: Any = _Absent()
+_POSITIONAL = ("sequence", "custom")
 Strictness = Literal["names", "statics", "classes"]
 
 
@@ -93,7 +89,7 @@ class _Matcher:
         one_of_each_type = dict(zip(map(type, leaves), leaves))
         if not subtrees and any(self.openers.opener(leaf) for leaf in one_of_each_type.values()):
             leaves = [self._as_leaf(*pair) for pair in zip(self.structure.leaf_slots, leaves)]
-        return leaves, self.faults
+        return self.structure.join_ties(leaves), self.faults
 
     def _as_leaf(self, slot: int, value: object) -> object:
         opened = self.openers.open(value)
@@ -129,7 +125,13 @@ class _Matcher:
                 self._unexpected(self._path(slot), node)
             return
         other, children = opened
+        if shell.kind in _POSITIONAL:
+            other = other.by_position()
+        elif other.kind in _POSITIONAL:
+            shell = shell.by_position()
         if same_class and self.strictness != "names":
+            if not (other.own_attributes() and same_static(shell.data, other.data)):
+                other = with_attributes(other, node, children, self._path(slot))[0]
             self._compare_statics(shell, slot, other, node)
         if same_static(shell.keys, other.keys):
             self.values[start : start + len(children)] = children

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from jax import tree_util
 
-from treekit._core import compat
+from treekit._core import compat, libraries
 from treekit._core.nodes.shells import Kind, Opened, Opener, Shell, is_namedtuple
-from treekit._core.nodes.statics import same_static, static_fields
+from treekit._core.nodes.statics import same_static, static_contents, static_fields
+from treekit._core.objects import attributes, set_attributes
 from treekit._core.paths import Key
 
 _KEY_ATTRIBUTES: dict[type, str] = {
@@ -59,9 +61,11 @@ class _RegisteredShell(Shell):
 
 
 class JaxShell(_RegisteredShell):
-    __slots__ = ("_unflatten", "entries", "is_dict_like", "restores_fields")
+    __slots__ = ("_unflatten", "attribute_count", "entries", "is_dict_like", "restores_fields")
     registry = "jax"
     is_dict_like: bool
+    restores_fields: bool
+    attribute_count: int | None
 
     def __init__(self, node: Any, entries: Sequence[Key], children: Any, data: Any) -> None:
         self.type, self.data = type(node), data
@@ -75,25 +79,30 @@ class JaxShell(_RegisteredShell):
             for key, child in zip(self.keys, children)
         )
         self._unflatten: Any = None
+        self.attribute_count = None
+        """Where `capture` has set it, `split` passes on no node that has gained an attribute."""
 
     def close(self, children: Sequence[object]) -> object:
         node = (self._unflatten or self.construct)(children)
         if self.restores_fields:
-            for name, child in zip(self.keys, children):
-                object.__setattr__(node, name, child)
+            set_attributes(node, zip(self.keys, children))
         return node
 
     def construct(self, children: Sequence[object]) -> object:
         if self._unflatten is None:
-            treedef = compat.one_level_treedef(self.type, self.data, len(self.keys))
-            self._unflatten = treedef.unflatten
+            self._unflatten = self._unflattener()
         return self._unflatten(children)
+
+    def _unflattener(self) -> Callable[[Sequence[object]], object]:
+        return compat.unflattener(self.type, self.data, len(self.keys))
 
     def reopen(self, node: object) -> Opened:
         return open_jax_node(node)
 
     def split(self, node: Any) -> Sequence[object] | None:
         if type(node) is not self.type:
+            return None
+        if self.attribute_count is not None and len(node.__dict__) != self.attribute_count:
             return None
         children, data = compat.flatten_one_level(node)
         children = tuple(children)
@@ -104,16 +113,136 @@ class JaxShell(_RegisteredShell):
     def key_entry(self, index: int) -> Key:
         return super().key_entry(index) if self.entries is None else self.entries[index]
 
-    def __copy__(self) -> JaxShell:
-        twin = object.__new__(JaxShell)
-        twin.type, twin.kind, twin.keys, twin.data = self.type, self.kind, self.keys, self.data
-        twin.entries, twin.is_dict_like, twin._unflatten = self.entries, self.is_dict_like, None
-        twin.restores_fields = self.restores_fields
+    def with_data(self, data: Any) -> Self:
+        twin = super().with_data(data)
+        twin._unflatten = None
         return twin
+
+
+class NamedByAttributeShell(JaxShell):
+    """A class that is registered without keys, and whose children are its attributes."""
+
+    __slots__ = ("has_fixed_order", "order", "static_attributes")
+
+    def __init__(self, node: Any, names: Sequence[str], children: Any, data: Any) -> None:
+        self.has_fixed_order = libraries.unordered_fields(type(node)) is None or len(names) == 1
+        self.order = tuple(names)
+        """The names in the order in which the class flattens, in this process."""
+        keys = self.order if self.has_fixed_order else tuple(sorted(names))
+        by_name = dict(zip(names, children))
+        super().__init__(node, [*map(tree_util.GetAttrKey, keys)], map(by_name.get, keys), data)
+        self.kind, self.is_dict_like = "record", True
+        held = set(map(id, static_contents(data)))
+        self.static_attributes = tuple(
+            item
+            for item in attributes(node).items()
+            if item[0] not in by_name and id(item[1]) in held
+        )
+
+    def _unflattener(self) -> Callable[[Sequence[object]], object]:
+        unflatten, places = super()._unflattener(), list(map(self.keys.index, self.order))
+        if self.keys == self.order:
+            return unflatten
+        return lambda children: unflatten([children[place] for place in places])
+
+    def split(self, node: Any) -> Sequence[object] | None:
+        children = super().split(node)
+        if children is None or self.keys == self.order:
+            return children
+        return [children[self.order.index(key)] for key in self.keys]
+
+    def key_entry(self, index: int) -> Key:
+        return tree_util.FlattenedIndexKey(self.order.index(self.keys[index]))
+
+    def by_position(self) -> Shell:
+        if not self.has_fixed_order or self.keys != self.order:
+            return self
+        twin = object.__new__(JaxShell)
+        twin.type, twin.data, twin.keys = self.type, self.data, tuple(range(len(self.keys)))
+        twin.kind, twin.is_dict_like, twin.restores_fields = "custom", False, False
+        twin.entries = twin._unflatten = twin.attribute_count = None
+        return twin
+
+    def follow_this_process(self) -> None:
+        """After unpickling: the class may now have its children and data in another order."""
+        with contextlib.suppress(Exception):  # if it can't flatten markers, it keeps the old order
+            names, data = _flatten_markers(self.type, self.static_attributes, self.keys, {})
+            parts = [
+                sorted(repr(x) for x in static_contents(each) if not isinstance(x, (tuple, list)))
+                for each in (data, self.data)
+            ]
+            if sorted(names) == sorted(self.keys) and parts[0] == parts[1]:
+                self.order, self.data = tuple(names), data
+
+
+class _Marker:
+    """Stands for an attribute's value, to show where flattening puts it."""
+
+    def __init__(self, value: object) -> None:
+        self.__value = value
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.__value, name)
+
+
+def _flatten_markers(
+    cls: type, others: Iterable[tuple[str, object]], names: Iterable[str], values: Mapping[str, Any]
+) -> tuple[list[str], object]:
+    """The name that each child has, and the data. A child that is no marker is a KeyError.
+
+    A bare object is what JAX itself puts in a child's place. One of `values` answers for its shape.
+    """
+    markers = {name: _Marker(values[name]) if name in values else object() for name in names}
+    found = dict(others) | markers
+    if issubclass(cls, tuple):
+        node = tuple.__new__(cls, [found.pop(name) for name in cls._fields])  # type: ignore[attr-defined]
+    else:
+        node = compat.blank_instance(cls)
+    children, data = compat.flatten_one_level(set_attributes(node, found.items()))
+    by_id = {id(marker): name for name, marker in markers.items()}
+    return [by_id[id(child)] for child in children], data
+
+
+def _attribute_names(node: Any, children: Sequence[object]) -> Sequence[str] | None:
+    """The attribute that each child is. Identity alone can't tell, as two may hold one value."""
+    found = attributes(node, caches=True)
+    found |= dict(zip(node._fields, node)) if is_namedtuple(node) else {}
+    names = libraries.unordered_fields(type(node)) or ()
+    if len(names) == len(children):
+        return names if all(map(operator.is_, map(vars(node).get, names), children)) else None
+    ids = set(map(id, children))
+    marked = [name for name, value in found.items() if id(value) in ids]
+    for values in ({}, found) if len(marked) >= len(children) else ():
+        with contextlib.suppress(Exception):  # it looks at its children, or they aren't attributes
+            names = _flatten_markers(type(node), found.items(), marked, values)[0]
+            return names if len(set(names)) == len(names) == len(children) else None
+    return None
+
+
+class BorrowingShell(JaxShell):
+    """A distrax object, whose methods must follow its new children."""
+
+    __slots__ = ()
+    split = Shell.split
+
+    def _unflattener(self) -> Callable[[Sequence[object]], object]:
+        unflatten = super()._unflattener()
+        return lambda children: libraries.bind_methods(unflatten(children))
 
 
 def open_jax_node(node: object) -> Opened:
     entries, children, data = compat.flatten_one_level_with_keys(node)
+    if not children or type(entries[0]) is not tree_util.FlattenedIndexKey:
+        return JaxShell(node, entries, children, data), children
+    is_container = isinstance(node, (Mapping, Sequence)) and not is_namedtuple(node)
+    if names := None if is_container else _attribute_names(node, children):
+        shell = NamedByAttributeShell(node, names, children, data)
+        return shell, [children[names.index(key)] for key in shell.keys]
+    if libraries.borrows_methods(type(node)):
+        unbound = libraries.unbind_methods(node)
+        return BorrowingShell(
+            node, entries, children, compat.flatten_one_level(unbound)[1]
+        ), children
     return JaxShell(node, entries, children, data), children
 
 
@@ -144,7 +273,7 @@ def jax_dataclass_opener(cls: type) -> Opener:
             ):
                 return last, children
         shell, children = open_jax_node(node)
-        if fields.issuperset(shell.keys):
+        if type(shell) is JaxShell and fields.issuperset(shell.keys):
             last, known, arity = shell, shell.data, len(shell.keys)
             size = len(known) if type(known) is tuple else -1
         return shell, children

@@ -1,6 +1,6 @@
 """A shell is a node with its children taken out: all that it takes to put others back in.
 
-This module has the base class, and the containers that JAX has built in.
+This module has the base class, the containers that JAX has built in, and the nodes of a treedef.
 """
 
 from __future__ import annotations
@@ -47,6 +47,8 @@ class Shell:
     data: Any
     may_drop_attributes = False
     """Whether the node's class decides what is kept of it, and so may leave something out."""
+    restores_fields = False
+    """Whether `close` gives the node its children as they are, whatever `construct` does."""
 
     def close(self, children: Sequence[object]) -> object:
         """A node like the one that was opened, around `children`."""
@@ -77,6 +79,14 @@ class Shell:
     def static(self, node: object) -> dict[str, Any]:
         """The static data by name. `node` is the one that was opened."""
         return {}
+
+    def own_attributes(self) -> dict[str, Any] | None:
+        """For a class that no one registered, the attributes that `data` carries over."""
+        return None
+
+    def by_position(self) -> Shell:
+        """This shell with the keys that 0.2.0 gave it, which stored data still has."""
+        return self
 
     def key_entry(self, index: int) -> Key:
         """JAX's own key for a child."""
@@ -164,6 +174,9 @@ class NamedTupleShell(Shell):
         return self, node
 
     def static(self, node: object) -> dict[str, object]:
+        return dict(self.data or ())
+
+    def own_attributes(self) -> dict[str, Any]:
         return dict(self.data or ())
 
 
@@ -261,6 +274,9 @@ class OrderedDictShell(Shell):
 
     def close(self, children: Sequence[object]) -> object:
         return collections.OrderedDict(zip(self.keys, children))
+
+    def split(self, node: Any) -> Sequence[object] | None:
+        return None if getattr(node, "__dict__", None) else super().split(node)
 
     def reopen(self, node: Any) -> Opened:
         return open_ordered_dict(node)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import dis
 import enum
-import functools
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -19,9 +17,23 @@ import numpy as np
 from treekit._core import libraries
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import to_plain
-from treekit._core.objects import attributes, holds_arrays, is_python_object
+from treekit._core.objects import (
+    attributes,
+    bound_values,
+    holds_arrays,
+    instructions,
+    is_python_object,
+)
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Any = _Absent()
 
 
 def same_static(left: object, right: object) -> bool:
@@ -42,8 +54,8 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
     if left is right:
         return True
     cls = type(left)
-    if cls is not type(right):
-        return False
+    if cls is not type(right):  # a traced Ragged's data is a marker that equals None
+        return (left is None or right is None) and (left == right) is True
     if cls in _ATOMS:
         return bool(left == right)
     if cls is tuple:
@@ -87,10 +99,7 @@ def _same_globals(
     """Whether two functions find the same values under the names that their code uses."""
     if left.__globals__ is right.__globals__:
         return True
-    codes, names = [left.__code__], set[str]()
-    for code in codes:
-        names.update(op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    names = {step.argval for step in instructions(left.__code__) if step.opname == "LOAD_GLOBAL"}
     return all(_same(left.__globals__.get(n), right.__globals__.get(n), seen) for n in names)
 
 
@@ -107,24 +116,19 @@ def _parts(value: Any) -> Any:
         return str(value.dtype), np.asarray(to_plain(value))
     if libraries.is_tensor(value) and not libraries.tensor_obstacle(value):
         return libraries.tensor_to_numpy(value)
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, np.random.RandomState):
+        return value.get_state(legacy=False)
     if isinstance(value, types.FunctionType):
-        cells = value.__closure__ or ()
-        defaults = value.__defaults__, value.__kwdefaults__
         # Its other attributes are the marks that decorators leave.
         arrays = {n: x for n, x in vars(value).items() if holds_arrays(x, in_functions=False)}
-        return value.__module__, value.__code__, defaults, cells, arrays
-    if isinstance(value, types.CellType):
-        try:
-            return (value.cell_contents,)
-        except ValueError:
-            return ()
+        return value.__module__, value.__code__, [*(bound_values(value) or {}).values()], arrays
     if isinstance(value, types.CodeType):
         arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
         return value.co_code, value.co_consts, value.co_names, arguments
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
+    if (bound := bound_values(value)) is not None:
+        return bound
     if (statics := libraries.equinox_statics(value)) is not None:
         return statics
     if dataclasses.is_dataclass(value):
@@ -164,7 +168,7 @@ def is_mutable(record: object) -> bool:
     return not (
         isinstance(record, tuple)
         or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-        or getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"  # attrs
+        or libraries.is_frozen_attrs(cls)
         or libraries.is_equinox(cls)
         or cls.__module__.partition(".")[0] == "treekit"
     )

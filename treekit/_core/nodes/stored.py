@@ -1,19 +1,36 @@
-"""A structure as plain data, for a pickle that names none of treekit's private classes.
+"""A structure as plain data, for a pickle that names none of treekit's or JAX's private classes.
 
 Stored data depends on these tags, and on the names of the shells' slots.
 """
 
 from __future__ import annotations
 
+import pickle
+import pkgutil
+import sys
+import traceback
+import types
 from collections.abc import Mapping
 from typing import Any
 
-from treekit._core.errors import Fault, raise_faults
+import jax
+import ml_dtypes
+import numpy as np
+
+from treekit._core import libraries
+from treekit._core.dtypes import DType
+from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.nodes import registered, shells, unregistered
+from treekit._core.nodes.attributes import Attributes, WithAttributes
 from treekit._core.nodes.registries import as_registry
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure
-from treekit._core.pickling import ByName, is_standard_pickler, pickles, unpicklable
+from treekit._core.nodes.ties import Ties
+from treekit._core.paths import Keys, show_value
+
+VERSION = 3
+"""Of a pickled `Layout` or `Codec`."""
+StoredShell = tuple[str, dict[str, Any]]
 
 _SHELLS: dict[str, type[Shell]] = {
     "none": shells.NoneShell,
@@ -24,19 +41,27 @@ _SHELLS: dict[str, type[Shell]] = {
     "ordered dict": shells.OrderedDictShell,
     "default dict": shells.DefaultDictShell,
     "jax": registered.JaxShell,
+    "jax by attribute": registered.NamedByAttributeShell,
+    "distrax": registered.BorrowingShell,
     "optree": registered.OptreeShell,
     "record": unregistered.RecordShell,
     "sequence subclass": unregistered.SequenceSubclassShell,
     "mapping": unregistered.MappingShell,
+    "with attributes": WithAttributes,
 }
 _TAGS = {cls: tag for tag, cls in _SHELLS.items()}
 _CACHES = ("entries", "_unflatten")
-StoredShell = tuple[str, dict[str, Any]]
+_NESTED = ("items", "inner")
+_EXTENSION_DTYPES = [
+    (np.dtype(cls), np.dtype(cls).__reduce__()[2])
+    for cls in vars(ml_dtypes).values()
+    if isinstance(cls, type) and issubclass(cls, np.generic)
+]
 
 
 def store(structure: Structure, constants: Mapping[int, object]) -> dict[str, Any]:
     """The structure, and the leaves that stay with it. Names what the pickler would fail on."""
-    if is_standard_pickler():
+    if _is_standard_pickler():
         raise_faults(_unpicklable_parts(structure, constants))
     stored = {shell: _store_shell(shell) for shell, _, _, _ in structure.branches}
     return {
@@ -45,7 +70,7 @@ def store(structure: Structure, constants: Mapping[int, object]) -> dict[str, An
         "registry": as_registry(structure.registry).name,
         "statics": {slot: _by_name(fields) for slot, fields in structure.statics.items()},
         "mutable_slots": structure.mutable_slots,
-        "watched_slots": structure.watched_slots,
+        "ties": structure.ties and tuple(structure.ties),
         "constants": _by_name(constants),
     }
 
@@ -53,44 +78,126 @@ def store(structure: Structure, constants: Mapping[int, object]) -> dict[str, An
 def restore(state: dict[str, Any]) -> tuple[Structure, dict[int, Any]]:
     """Undo `store`."""
     branches = [(_restore_shell(shell), *slots) for shell, *slots in state["branches"]]
-    structure = object.__new__(Structure)
-    structure.__setstate__(state | {"branches": branches})
+    registry = as_registry(state["registry"])._replace(sees_originals=False)
+    structure = Structure(branches, state["leaf_slots"], registry)  # type: ignore[arg-type]
+    structure.statics, structure.mutable_slots = state["statics"], state["mutable_slots"]
+    structure.ties = Ties(*state["ties"]) if state.get("ties") else None
+    for index, (shell, slot, start, stop) in enumerate(structure.branches):
+        if shell.kind == "custom" and len(libraries.unordered_fields(shell.type) or ()) > 1:
+            cause = f"this {shell.type.__name__} was pickled by position, in an unknown order."
+            raise tree_error(structure.slot_paths[slot], cause, "Make it anew from an example.")
+        if slot in state.get("watched_slots", ()):  # version 2's nodes with other attributes
+            whole = WithAttributes(shell, Attributes((), {}), (), structure.slot_paths[slot])
+            structure.branches[index] = whole, slot, start, stop
     return structure, state["constants"]
 
 
-def _by_name(values: Mapping[Any, object]) -> dict[Any, object]:
-    return {key: ByName.wrap(value) for key, value in values.items()}
+def pickled_version(state: dict[str, Any], newest: int, what: str) -> int:
+    """The version of a pickle's state, which the first didn't record. Call this before all else."""
+    # Unpickling bfloat16 or its like gives this process's dtype the flags of the writer's. If
+    # those came from another version of ml_dtypes, JAX no longer recognises the dtype.
+    for dtype, flags in _EXTENSION_DTYPES:
+        if dtype.__reduce__()[2] != flags:
+            dtype.__setstate__(flags)  # type: ignore[attr-defined]
+    version: int = state.get("version", 1)
+    if version > newest:
+        cause = f"this {what} was pickled in version {version}, and this treekit reads {newest}."
+        raise tree_error(None, cause, "Upgrade treekit.")
+    return version
+
+
+def store_dtypes(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`fields`, with a PRNG key's dtype as its name. JAX's own pickle suits only its version."""
+    names = {dtype: name for name, dtype in _key_dtypes().items()} if "key<" in str(fields) else {}
+    return tuple(names.get(field, field) for field in fields)
+
+
+def restore_dtypes(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Undo `store_dtypes`."""
+    return tuple(_key_dtypes()[x] if type(x) is str and x.startswith("key<") else x for x in fields)
+
+
+def _key_dtypes() -> dict[str, DType]:
+    impls = ("threefry2x32", "rbg", "unsafe_rbg")
+    keys = jax.eval_shape(lambda: [jax.random.key(0, impl=impl) for impl in impls])
+    return {str(key.dtype): key.dtype for key in keys}
 
 
 def _store_shell(shell: Shell) -> StoredShell:
     names = [name for base in type(shell).__mro__ for name in vars(base).get("__slots__", ())]
-    fields = {name: None if name in _CACHES else getattr(shell, name) for name in names}
-    if "items" in fields:
-        fields["items"] = _store_shell(fields["items"])  # type: ignore[arg-type]
-    if "data" in fields:
-        fields["data"] = ByName.wrap(fields["data"])
-    return _TAGS[type(shell)], fields
+    fields: dict[str, Any] = {
+        name: None if name in _CACHES else getattr(shell, name) for name in names
+    }
+    stored = {n: _store_shell(x) if n in _NESTED else _ByName.wrap(x) for n, x in fields.items()}
+    return _TAGS[type(shell)], stored
 
 
 def _restore_shell(stored: StoredShell) -> Shell:
     tag, fields = stored
     shell = object.__new__(_SHELLS[tag])
+    if isinstance(shell, registered.JaxShell):
+        shell.attribute_count = None  # new in version 3
     for name, value in fields.items():
-        setattr(shell, name, _restore_shell(value) if name == "items" else value)
+        setattr(shell, name, _restore_shell(value) if name in _NESTED else value)
+    if isinstance(shell, registered.NamedByAttributeShell):
+        shell.follow_this_process()
     return shell
 
 
+class _ByName:
+    """Pickles as a module's global, and unpickles as that very object.
+
+    Pickle does so for functions and classes only. Equinox tests a sentinel by identity, and
+    `jax.nn.relu` is an object whose copy can't be pickled.
+    """
+
+    def __init__(self, module: str, name: str) -> None:
+        self._where = f"{module}:{name}"
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return pkgutil.resolve_name, (self._where,)
+
+    @classmethod
+    def wrap(cls, value: object) -> object:
+        """`value`, with each such global in it or in its tuples replaced."""
+        if type(value) is tuple:
+            return tuple(map(cls.wrap, value))
+        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        # cloudpickle sends what `__main__` has by value, since a worker's `__main__` is another.
+        is_named = isinstance(value, (type, types.FunctionType))
+        if module is None or module.__name__ == "__main__" or is_named:
+            return value
+        name = next((name for name, held in vars(module).items() if held is value), None)
+        is_stateless = callable(value) or getattr(value, "__dict__", None) == {}
+        return cls(module.__name__, name) if name is not None and is_stateless else value
+
+
+def _by_name(values: Mapping[Any, object]) -> dict[Any, object]:
+    return {key: _ByName.wrap(value) for key, value in values.items()}
+
+
+def _is_standard_pickler() -> bool:
+    """`__getstate__` isn't told who is pickling, and these can do what pickle can't."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return not any("cloudpickle" in name or name.startswith("dill") for name in callers)
+
+
+def _pickles(value: object) -> bool:
+    try:
+        pickle.dumps(_ByName.wrap(value))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
 def _unpicklable_parts(structure: Structure, constants: Mapping[int, object]) -> list[Fault]:
-    faults = []
+    parts: list[tuple[Keys, object]] = []
     for shell, slot, _, _ in structure.branches:
-        if not pickles(_store_shell(shell)):
+        if not _pickles(_store_shell(shell)):
             path = structure.slot_paths[slot]
             fields = structure.statics.get(slot, {}).items()
-            named = [unpicklable((*path, name), item) for name, item in fields if not pickles(item)]
-            faults += named or [
-                unpicklable(path, shell.data if pickles(shell.type) else shell.type)
-            ]
-    paths = structure.paths
-    return faults + [
-        unpicklable(paths[i], item) for i, item in constants.items() if not pickles(item)
-    ]
+            named = [((*path, name), item) for name, item in fields if not _pickles(item)]
+            parts += named or [(path, shell.data if _pickles(shell.type) else shell.type)]
+    parts += [(structure.paths[i], item) for i, item in constants.items() if not _pickles(item)]
+    remedy = "Use cloudpickle, or define it at the top level of a module."
+    return [Fault(path, f"pickle can't store {show_value(part)}.", remedy) for path, part in parts]

@@ -2,127 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from treekit._core import libraries
-from treekit._core.compat import is_tracer
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, LossNotice, name_clash, raise_faults
+from treekit._core.errors import Fault, name_clash, raise_faults
+from treekit._core.nodes import ties
+from treekit._core.nodes.attributes import Attributes, AttributeScreen, left_behind, with_attributes
+from treekit._core.nodes.registered import JaxShell
 from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError, as_registry
 from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
-from treekit._core.nodes.statics import is_mutable, same_static, snapshot, static_contents
+from treekit._core.nodes.statics import ABSENT, is_mutable, snapshot
 from treekit._core.nodes.unrolled import Branch, unrolled_split, unrolled_unflatten
 from treekit._core.nodes.walker import MAX_DEPTH, walk_values
-from treekit._core.objects import attributes, holds_arrays
-from treekit._core.paths import Keys, Path, show_path
+from treekit._core.objects import holds_arrays
+from treekit._core.paths import Path
 
 Purpose = Literal["rebuild", "export"]
-"""A tree that is rebuilt keeps its static data, but not its ties. An export has only its leaves."""
-
-
-def spare_attributes(shell: Shell, node: object, children: Sequence[object]) -> dict[str, Any]:
-    """The attributes of a node that are neither its children nor its static data."""
-    if not shell.may_drop_attributes or libraries.has_library_state(shell.type):
-        return {}
-    if not (found := attributes(node)):
-        return {}
-    kept = {*map(id, children), *map(id, static_contents(shell.data))}
-    names = set(map(str, shell.keys))
-    return {
-        name: value
-        for name, value in found.items()
-        if name not in names and id(value) not in kept and not _only_lists(value, kept)
-    }
-
-
-def _only_lists(value: object, kept: set[int]) -> bool:
-    items = value.values() if isinstance(value, dict) else value
-    return isinstance(value, (dict, list, tuple)) and kept.issuperset(map(id, items))  # type: ignore[call-overload]
-
-
-def dropped_attributes(shell: Shell, node: object, children: Sequence[object]) -> dict[str, Any]:
-    """The attributes that the node would lack, or have otherwise, once it was rebuilt."""
-    spare = spare_attributes(shell, node, children)
-    if shell.registry == "python":  # a mapping lays its items out anew, and may shadow some
-        own = set(map(id, children))
-        return {name: item for name, item in spare.items() if holds_arrays(item, besides=own)}
-    spare = {
-        name: value
-        for name, value in spare.items()
-        if not is_tracer(value) and (not name.startswith("_") or holds_arrays(value))
-    }
-    if not spare:
-        return spare
-    try:
-        twin = attributes(shell.close(children))
-    except Exception:  # an export never rebuilds, so a class that can't be is not yet a fault
-        return {name: value for name, value in spare.items() if holds_arrays(value)}
-    return {
-        name: value
-        for name, value in spare.items()
-        if name not in twin or not (is_tracer(twin[name]) or same_static(value, twin[name]))
-    }
-
-
-def dropped_notices(
-    path: Keys, shell: Shell, node: object, children: Sequence[object]
-) -> Iterator[LossNotice]:
-    for name in dropped_attributes(shell, node, children):
-        cause = f"this {shell.type.__name__} doesn't flatten this attribute, so it is dropped."
-        yield LossNotice((*path, name), cause, "Make it a field, or a child of its class.")
-
-
-def static_notices(path: Keys, shell: Shell, node: object) -> Iterator[LossNotice]:
-    if has_static_arrays(shell):
-        fields = shell.static(node).items()
-        names = [name for name, value in fields if holds_arrays(value, in_functions=False)]
-        for where in [(*path, name) for name in names] or [tuple(path)]:
-            cause = "this holds an array, but is static data and not a leaf, so it is left out."
-            yield LossNotice(where, cause, "Make it an ordinary field.")
-
-
-def has_static_arrays(shell: Shell) -> bool:
-    return shell.type is not dict and holds_arrays(shell.data, in_functions=False)
-
-
-def can_be_tied(shell: Shell, node: object) -> bool:
-    """Whether two of this node would behave otherwise than one, as two `nnx.Param`s do."""
-    return shell.kind == "record" and is_mutable(node)
-
-
-def tie_notice(path: Keys, first: Keys) -> LossNotice:
-    cause = f"{show_path(first)} and {show_path(path)} are one object, and come back untied."
-    return LossNotice(path, cause, "Tie them again afterwards. With NNX, pass nnx.state(model).")
-
-
-class Screen:
-    """Passes over the nodes that surely lose nothing, at little cost, for the length of a call."""
-
-    def __init__(self, purpose: Purpose) -> None:
-        self._purpose = purpose
-        self.cleared: set[Shell] = set()
-        """Shells whose every node loses nothing."""
-        self._attribute_counts: dict[type, int] = {}
-
-    def may_lose(self, shell: Shell, node: object, children: Sequence[object]) -> bool:
-        """Whether the node has spare attributes or, in an export, static arrays."""
-        if self._purpose == "export" and has_static_arrays(shell):
-            return True
-        count = len(getattr(node, "__dict__", ()))
-        if shell.kind != "record" or self._attribute_counts.get(shell.type) != count:
-            if spare_attributes(shell, node, children):
-                return True
-            self._attribute_counts[shell.type] = count
-        if not shell.may_drop_attributes or (
-            dataclasses.is_dataclass(node) and not is_mutable(node)
-        ):
-            self.cleared.add(shell)
-        return False
-
+"""A tree that is rebuilt keeps its attributes and ties. An export has only its leaves."""
 
 T = TypeVar("T")
 _USES_BEFORE_UNROLLING = 32  # about what unrolling costs
@@ -147,8 +47,10 @@ class Structure:
         """Static fields by name, for each slot that has some. Only `capture` fills it."""
         self.mutable_slots: set[int] = set()
         """Slots whose static data is copied for each new tree, so that none can change ours."""
-        self.watched_slots: set[int] = set()
-        """Slots whose nodes have attributes that a later tree might lose."""
+        self.ties: ties.Ties | None = None
+        # `capture` leaves these two empty, so as to hold none of the user's arrays.
+        self._values: list[Any] = []
+        self._attributes: dict[int, Attributes] = {}
         self._splits = self._unflattens = 0
         self._split: Callable[[PyTree], Sequence[Any] | None] | None = None
         self._unflatten: Callable[[Sequence[object]], PyTree] | None = None
@@ -156,6 +58,8 @@ class Structure:
     def unflatten(self, leaves: Sequence[object]) -> PyTree:
         if self._unflatten is not None:
             return self._unflatten(leaves)
+        if self.ties is not None:
+            return self.graft(leaves, {})
         self._unflattens += 1
         if self._should_unroll(self._unflattens):
             self._unflatten = unrolled_unflatten(self.branches, self.leaf_slots, self._closer)
@@ -163,6 +67,22 @@ class Structure:
         for shell, slot, start, stop in reversed(self.branches):
             close = self._closer(shell, slot) if slot in mutable else shell.close
             values[slot] = close(values[start:stop])
+        return values[0]
+
+    def graft(self, leaves: Sequence[object], subtrees: Mapping[Path, PyTree]) -> PyTree:
+        """`unflatten`, with `subtrees` in the place of some inner nodes."""
+        leaves, paths = self.join_ties(leaves), self.slot_paths
+        shared: dict[int, int] = {}
+        if self.ties is not None:
+            subtrees, shared = ties.share(self.ties, leaves, subtrees, paths)
+        values, built = self._by_slot(leaves), dict[int, PyTree]()
+        for shell, slot, start, stop in reversed(self.branches):
+            group = shared.get(slot, slot)
+            if subtrees and paths[slot] in subtrees:
+                built[group] = subtrees[paths[slot]]
+            elif group not in built:
+                built[group] = self._closer(shell, slot)(values[start:stop])
+            values[slot] = built[group]
         return values[0]
 
     def split(self, tree: PyTree) -> Sequence[Any] | None:
@@ -173,7 +93,7 @@ class Structure:
             except KeyError:
                 return None
         self._splits += 1
-        if self._should_unroll(self._splits) and not self.watched_slots:
+        if self._should_unroll(self._splits) and not self.repeats:
             self._split = unrolled_split(self.branches, self.leaf_slots)
         values = [tree]
         for shell, slot, _, _ in self.branches:
@@ -181,10 +101,35 @@ class Structure:
             if children is None:
                 return None
             values += children
-            if slot in self.watched_slots:
-                path = self.slot_paths[slot]
-                raise_faults(list(dropped_notices(path, shell, values[slot], children)))
-        return self.pick_leaves(values)
+        return self.join_ties(self.pick_leaves(values))
+
+    @property
+    def repeats(self) -> Mapping[int, int]:
+        """For each leaf of a tied variable, past its first place, the index of the leaf there."""
+        return {} if self.ties is None else self.ties.repeats
+
+    def join_ties(self, leaves: Sequence[T]) -> Sequence[T]:
+        """`leaves` with one value for each tied variable. `ABSENT` and None take the other's."""
+        return ties.join(leaves, self.repeats, self.paths) if self.repeats else leaves
+
+    def with_ties(self, indices: Iterable[int]) -> set[int]:
+        """These leaves' indices, and those of the leaves that they are tied to."""
+        firsts = {self.repeats.get(index, index) for index in indices}
+        return firsts | {index for index, first in self.repeats.items() if first in firsts}
+
+    def updated(self, leaves: Sequence[object], new: Mapping[int, object]) -> list[object]:
+        """`leaves` for `unflatten`, with `new` ones by index. A tied leaf follows its like."""
+        updated = list(leaves)
+        for index in self.with_ties(new) if self.repeats else new:
+            updated[index] = new.get(index, ABSENT)
+        return updated
+
+    def by_position(self) -> Structure | None:
+        """The structure with the names that 0.2.0 gave it, if any of those differ."""
+        branches = [(shell.by_position(), *slots) for shell, *slots in self.branches]
+        if all(old[0] is new[0] for old, new in zip(branches, self.branches)):
+            return None
+        return Structure(branches, self.leaf_slots, self.registry)  # type: ignore[arg-type]
 
     def fold(self, leaves: Sequence[T], build: Callable[[Path, Shell, list[T]], T]) -> T:
         """Build something of the tree's shape from the bottom up, given a value for each leaf."""
@@ -196,6 +141,12 @@ class Structure:
     def nodes(self) -> Iterator[tuple[Path, Shell]]:
         """The inner nodes, parents first."""
         return ((self.slot_paths[slot], shell) for shell, slot, _, _ in self.branches)
+
+    def custom_nodes(self) -> Iterator[tuple[Path, Shell, object, Attributes | None]]:
+        """After `flatten`, each node that is no builtin container, with its other attributes."""
+        for shell, slot, _, _ in self.branches:
+            if shell.type not in BUILTIN_TYPES:
+                yield self.slot_paths[slot], shell, self._values[slot], self._attributes.get(slot)
 
     def _should_unroll(self, uses: int) -> bool:
         return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= _MOST_SLOTS_TO_UNROLL
@@ -258,6 +209,7 @@ class Structure:
     def equals(self, other: Structure) -> bool:
         return self is other or (
             self.leaf_slots == other.leaf_slots
+            and self.ties == other.ties
             and len(self.branches) == len(other.branches)
             and all(
                 a[1] == b[1] and a[0].equals(b[0]) for a, b in zip(self.branches, other.branches)
@@ -267,13 +219,6 @@ class Structure:
     def digest(self) -> int:
         """A hash that agrees with `equals`."""
         return hash(tuple((shell.type, shell.keys) for shell, _, _, _ in self.branches))
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        """Version 1 of a pickled `Layout` or `Codec` holds a structure as it then was."""
-        registry = as_registry(state["registry"])._replace(sees_originals=False)
-        Structure.__init__(self, state["branches"], state["leaf_slots"], registry)
-        self.statics, self.mutable_slots = state["statics"], state["mutable_slots"]
-        self.watched_slots = state.get("watched_slots", set())
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], Sequence[T]]:
@@ -288,29 +233,34 @@ def flatten(
 ) -> tuple[list[Any], Structure]:
     """The leaves, and a structure for use within this call. To keep one, use `capture`.
 
-    Given the `purpose`, it warns of what that would lose beyond the leaves.
+    Given the `purpose`, it sees to what the nodes have beyond their children.
     """
     values, structure = _take_apart(tree, registry)
+    structure._values = values
     if purpose is not None:
-        _warn_of_losses(structure, values, purpose)
+        structure._attributes = _survey(structure, values)
+    if purpose == "export":
+        raise_faults(list(_left_behind(structure)))
     return [values[slot] for slot in structure.leaf_slots], structure
 
 
 def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any], Structure]:
     """`flatten`, with a structure that knows its static fields and outlasts their mutation.
 
-    It warns of what a rebuilt tree would lose. It takes a `StandIn` as JAX does.
+    It takes a `StandIn` as JAX does.
     """
     values, structure = _take_apart(tree, as_registry(registry)._replace(sees_originals=False))
-    _warn_of_losses(structure, values, "rebuild")
+    _survey(structure, values)
     captured: dict[Shell, tuple[Shell, dict[str, Any]]] = {}
     for index, (shell, slot, start, stop) in enumerate(structure.branches):
-        if shell.type is dict or shell.data is None:
+        if shell.type in BUILTIN_TYPES:
             continue
+        if isinstance(shell, JaxShell) and shell not in captured and _can_gain(values[slot]):
+            shell.attribute_count = len(vars(values[slot]))
         if shell not in captured:
-            data = snapshot(shell.data)
-            kept = shell if data is shell.data else shell.with_data(data)
-            captured[shell] = kept, snapshot(shell.static(values[slot]))
+            data = snapshot(own := shell.data)
+            kept = shell if data is own else shell.with_data(data)
+            captured[shell] = kept, {} if data is None else snapshot(shell.static(values[slot]))
         kept, static = captured[shell]
         if static:
             structure.statics[slot] = static
@@ -320,35 +270,41 @@ def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any],
     return [values[slot] for slot in structure.leaf_slots], structure
 
 
-def _warn_of_losses(structure: Structure, values: list[Any], purpose: Purpose) -> None:
-    screen = Screen(purpose)
-    notices: list[Fault] = []
-    tieable: dict[type, bool] = {}
-    first_slots: dict[int, int] = {}
-    repeated: set[int] = set()  # the slots beneath a tie, which need no word of their own
-    for shell, slot, start, stop in structure.branches:
-        if slot in repeated:
-            repeated.update(range(start, stop))
-            continue
+def _can_gain(node: object) -> bool:
+    """Whether a later node of its class may have an attribute that this one lacks."""
+    is_ours = not libraries.has_library_state(type(node))
+    return is_ours and hasattr(node, "__dict__") and is_mutable(node)
+
+
+def _survey(structure: Structure, values: list[Any]) -> dict[int, Attributes]:
+    """Give the structure its ties, and shells that see to their nodes' other attributes."""
+    screen, found = AttributeScreen(), {}
+    can_be_tied: dict[type, bool] = {}
+    mutables = []
+    for index, (shell, slot, start, stop) in enumerate(structure.branches):
         if shell.type in BUILTIN_TYPES:
             continue
         node = values[slot]
-        if shell not in screen.cleared and screen.may_lose(shell, node, values[start:stop]):
+        if shell.type not in can_be_tied:
+            can_be_tied[shell.type] = ties.can_be_tied(shell, node)
+        if can_be_tied[shell.type]:
+            mutables.append(id(node))
+        if shell not in screen.cleared and screen.may_have_any(shell, node, values[start:stop]):
             path = structure.slot_paths[slot]
-            structure.watched_slots.add(slot)
-            notices += dropped_notices(path, shell, node, values[start:stop])
-            notices += static_notices(path, shell, node) if purpose == "export" else ()
-        if shell.type not in tieable:
-            tieable[shell.type] = purpose == "rebuild" and can_be_tied(shell, node)
-        if tieable[shell.type]:
-            first = first_slots.setdefault(id(node), slot)
-            if first != slot and holds_arrays(
-                values[start:stop], in_functions=False, or_specs=True
-            ):
-                paths = structure.slot_paths
-                notices.append(tie_notice(paths[slot], paths[first]))
-                repeated.update(range(start, stop))
-    raise_faults(notices)
+            whole, attributes = with_attributes(shell, node, values[start:stop], path)
+            structure.branches[index] = (whole, slot, start, stop)
+            found.update({slot: attributes} if attributes else {})
+    if len(set(mutables)) < len(mutables):
+        structure.ties = ties.find(structure.branches, structure.leaf_slots, values)
+    return found
+
+
+def _left_behind(structure: Structure) -> Iterator[Fault]:
+    """An export can't tell whether `like` will have the same arrays, so refuses those too."""
+    for path, _, node, found in structure.custom_nodes() if structure._attributes else ():
+        for name, value in found.carried.items() if found else ():
+            if name in found.state or holds_arrays(value):  # type: ignore[union-attr]
+                yield left_behind((*path, name), node)
 
 
 def _take_apart(tree: PyTree, registry: str | Registry) -> tuple[list[Any], Structure]:

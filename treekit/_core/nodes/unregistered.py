@@ -1,7 +1,7 @@
 """Shells of Python's own containers and records, which no one has registered.
 
 They close without running `__init__`, which has run once already and might change the values
-again. Attributes that aren't children are the node's static data.
+again. Attributes that aren't children are the node's static data; see `attributes.py`.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from treekit._core import libraries
 from treekit._core.errors import tree_error
 from treekit._core.nodes.shells import Opened, Shell
+from treekit._core.objects import lazy_properties, only_computes, set_attributes
 from treekit._core.paths import Key
 
 Attributes = tuple[tuple[str, object], ...]
@@ -34,13 +37,9 @@ def _other_attributes(node: Any, leave: Iterable[str] = ()) -> Attributes:
         state = (state[0] or {}) | ({} if hasattr(node, "__attrs_attrs__") else state[1])
     if not state or getattr(node, "__dict__", None) is node:
         return ()
-    names = state.keys() - leave - {"__orig_class__"}
-    return tuple(
-        (name, state[name])
-        for name in sorted(names)
-        # A cache would be stale around other children.
-        if not isinstance(getattr(type(node), name, None), functools.cached_property)
-    )
+    # What a lazy property has computed would be stale around other children.
+    names = state.keys() - leave - {"__orig_class__"} - lazy_properties(type(node))
+    return tuple((name, state[name]) for name in sorted(names))
 
 
 class _PythonShell(Shell):
@@ -52,26 +51,47 @@ class _PythonShell(Shell):
     def static(self, node: object) -> dict[str, object]:
         return dict(self.data or ())
 
+    def own_attributes(self) -> dict[str, Any]:
+        return dict(self.data or ())
+
     def _restore_attributes(self, node: Any) -> Any:
-        for name, value in self.data or ():
-            object.__setattr__(node, name, value)
-        return node
+        return set_attributes(node, self.data) if self.data else node
 
 
 class RecordShell(_PythonShell):
     __slots__ = ()
-    kind = "record"
+    kind, restores_fields = "record", True
 
     def close(self, children: Sequence[object]) -> object:
-        node: Any = object.__new__(self.type)
-        for name, child in zip(self.keys, children):
-            object.__setattr__(node, name, child)
-        if hasattr(self.type, "_attrs_cached_hash"):
-            object.__setattr__(node, "_attrs_cached_hash", None)
+        node = set_attributes(object.__new__(self.type), zip(self.keys, children))
+        if hasattr(self.type, "__attrs_attrs__"):
+            set_attributes(node, libraries.blank_attrs_hash(self.type).items())
         return self._restore_attributes(node)
+
+    def construct(self, children: Sequence[object]) -> object:
+        wanted = _parameters(self.type)
+        named = zip(self._argument_names(), children)
+        return self.type(**{name: child for name, child in named if name in wanted})
+
+    def can_construct(self) -> bool:
+        """Whether the fields are enough to call the class, and calling it again does no harm."""
+        required = {n for n, p in _parameters(self.type).items() if p.default is p.empty}
+        return required <= set(self._argument_names()) and only_computes(self.type)
+
+    def takes_more_than_fields(self) -> bool:
+        return not _parameters(self.type).keys() <= set(self._argument_names())
+
+    def _argument_names(self) -> list[str]:
+        is_attrs = hasattr(self.type, "__attrs_attrs__")
+        return [key.lstrip("_") if is_attrs else key for key in self.keys]
 
     def reopen(self, node: object) -> Opened:
         return open_record(record_fields(self.type) or (), self.registry, node)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:
+    return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])  # type: ignore[misc]
 
 
 def open_record(fields: tuple[str, ...], registry: str, node: Any) -> Opened:

@@ -13,10 +13,10 @@ from treekit._core import compat, libraries
 from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
+from treekit._core.nodes.attributes import sort_attributes
 from treekit._core.nodes.registries import Openers, Registry
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
-from treekit._core.nodes.structure import dropped_attributes, spare_attributes
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes
 from treekit._core.paths import Key, Path, printable, show_path, show_value
@@ -57,8 +57,7 @@ class JitSurvey(Survey):
             if has_unsortable_keys(node):
                 yield Problem(path, *unsortable("JAX", node))
             elif node._shell is not None:  # an OrderedDict can have attributes
-                dropped = dropped_attributes(node._shell, node.value, node.children)
-                yield from (_lost_attribute(node, field) for field in dropped)
+                yield from _lost_attributes(node, node._shell, node.children)
         else:
             yield from _static_problems(node)
             yield from _round_trip_problems(node, self._jax)
@@ -240,15 +239,14 @@ def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
     for key in _made_concrete(shell, children, openers):
         message = f"rebuilding the {name} takes this out of JAX, which fails on jit's tracers."
         yield Problem(Path((*path, key)), message, remedy)
-    for field in _lost_attributes(node.value, twin, shell, children):
-        yield _lost_attribute(node, field)
+    yield from _lost_attributes(node, shell, children)
 
 
-def _lost_attribute(node: Node, field: str) -> Problem:
-    message = (
-        f"jit silently loses this attribute, which the {show_type(node.type)} doesn't flatten."
-    )
-    return Problem(Path((*node.path, field)), message, "Make it a child or a static field.")
+def _lost_attributes(node: Node, shell: Shell, children: Sequence[object]) -> Iterator[Problem]:
+    found = sort_attributes(shell, node.value, children)
+    cause = f"jit silently loses this attribute, which the {show_type(node.type)} doesn't flatten."
+    for name in found.carried if found else ():
+        yield Problem(Path((*node.path, name)), cause, "Make it a child or a static field.")
 
 
 def _made_concrete(shell: Shell, children: Sequence[object], openers: Openers) -> list[Key]:
@@ -270,20 +268,6 @@ def _made_concrete(shell: Shell, children: Sequence[object], openers: Openers) -
 
 def _is_on_host(value: object) -> bool:
     return is_numpy(value) or is_python_number(value)
-
-
-def _lost_attributes(
-    node: object, twin: object, shell: Shell, children: Sequence[object]
-) -> Iterator[str]:
-    kept = attributes(twin)
-    for field, value in spare_attributes(shell, node, children).items():
-        if field not in kept:
-            yield field
-        elif kept[field] is not value and _differ(value, kept[field]):
-            # A private attribute that is new in each instance is an id or a lock, and no setting.
-            again = attributes(shell.construct(children)) if field.startswith("_") else kept
-            if not _differ(kept[field], again.get(field)):
-                yield field
 
 
 def _differ(before: object, after: object) -> bool:

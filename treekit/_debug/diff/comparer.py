@@ -14,11 +14,11 @@ from treekit._core import compat
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType
+from treekit._core.nodes.attributes import spare_attributes
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import Shell, TreedefShell
 from treekit._core.nodes.stand_ins import StandInShell
 from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.structure import spare_attributes
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes, holds_arrays
 from treekit._core.paths import Key, Path, key_text, show_value

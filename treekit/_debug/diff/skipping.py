@@ -37,7 +37,7 @@ class Skips:
             used = {choices[i] for path in paths for i in patterns.matches(str(path))} | paths
             return Picked([], [], [choice for choice in choices if choice not in used])
 
-        choices = [] if skip is None else choices_in(skip, picker, False)
+        choices = [] if skip is None else choices_in(skip, picker)
         return cls(choices, trees) if choices else None
 
     def covers(self, path: Place, is_leaf: bool = False) -> bool:

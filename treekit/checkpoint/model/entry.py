@@ -238,3 +238,4 @@ class Like(NamedTuple):
     names: Sequence[str]
     kept: set[int]  # The leaves that stay as they are.
     can_keep: bool  # Whether the call has a `keep` for a remedy to name.
+    kept_outside: set[str]  # The attributes and static fields that `keep` picks.

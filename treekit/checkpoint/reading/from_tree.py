@@ -17,7 +17,7 @@ from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path
-from treekit._core.selection import Selector, choices_in, pick, pick_names
+from treekit._core.selection import Selector, pick, pick_names
 from treekit.checkpoint.model import lazy, nesting
 from treekit.checkpoint.model.entry import (
     IN_MEMORY,
@@ -29,6 +29,7 @@ from treekit.checkpoint.model.entry import (
     under,
 )
 from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
+from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
 from treekit.checkpoint.reading.transform import idle_faults, is_nothing, transform
 from treekit.checkpoint.storage.limits import PastLimit
@@ -46,9 +47,12 @@ def from_tree(tree: object, registry: str, skip: Selector = ()) -> Checkpoint:
 
 
 def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
-    leaves, structure = flatten(tree, registry, "export")
+    leaves, structure = flatten(tree, registry, "rebuild")
     picked = None if is_nothing(skip) else pick(tree, skip, registry)
     skipped = set(picked.indices if picked else ())
+    outside, skipped_outside = constants.outside_leaves(leaves, structure), set[str]()
+    if picked:
+        skipped_outside, picked = constants.pick_outside(outside, picked)
     inside = [x for i, x in enumerate(leaves) if isinstance(x, Checkpoint) and i not in skipped]
     types = classify(None if isinstance(leaf, Checkpoint | Entry) else leaf for leaf in leaves)
     entries: dict[str, Entry] = {}
@@ -64,7 +68,7 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
         else:
             own = [] if isinstance(leaf, Entry) else _faults(leaf, found, path)
             faults += own
-            is_stored = found.kind not in ("function", "closure") and not errors_among(own)
+            is_stored = found.kind != "function" and not errors_among(own)
             if is_stored:
                 entries[name] = _leaf_entry(leaf, found, path)
             ends.append(LEAF if is_stored else None)
@@ -76,11 +80,11 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
         raise tree_error(None, cause, "Put each under a key of its own.") from None
     note_layers(entries, tree, structure)
     extra = {key: text for part in reversed(inside) for key, text in part.extra.items()}
+    constants.record(outside, skipped_outside, extra, faults)
     paths = tuple(path for part in inside for path in part.paths)
     whole = Checkpoint(entries, containers, extra, IN_MEMORY, paths)
     if picked and inside:  # A pattern may pick names within them.
-        patterns = choices_in(skip, lambda choices: pick(tree, choices, registry), False)
-        patterns = [choice for choice in patterns if isinstance(choice, str | Path)]
+        patterns = [choice for choice in picked.choices if isinstance(choice, str | Path)]
         idle = pick_names(entries, patterns).idle
         if found_inside := [choice for choice in patterns if choice not in idle]:
             whole = transform(whole, None, found_inside, None, faults).result

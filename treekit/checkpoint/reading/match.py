@@ -21,6 +21,7 @@ from treekit._core.nodes.structure import Purpose, flatten
 from treekit._core.selection import Selector, pick
 from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, Like, name_path
+from treekit.checkpoint.reading.constants import check, outside_leaves, pick_outside
 from treekit.checkpoint.reading.equinox_state import follow_layers
 from treekit.checkpoint.reading.transform import idle_faults, is_nothing
 from treekit.checkpoint.rules.apply import Applied
@@ -36,17 +37,18 @@ def as_like(tree: object, registry: str, keep: Selector | None, faults: list[Fau
     leaves, structure = flatten(tree, Registry(registry, (Checkpoint, Entry)), purpose)
     if any(issubclass(cls, Checkpoint | Entry) for cls in set(map(type, leaves))):
         return as_like(structure.unflatten(list(map(_outline, leaves))), registry, keep, faults)
-    names, kept = structure.names(), []
+    names, kept, outside = structure.names(), set[int](), set[str]()
     if keep is not None and not is_nothing(keep):
         picked = pick(tree, keep, registry)
+        outside, picked = pick_outside(outside_leaves(leaves, structure), picked)
         faults += idle_faults(picked, "keep", names)
-        kept = picked.indices
-    for index in kept:
+        kept = structure.with_ties(picked.indices)
+    for index in sorted(kept):
         is_meta = libraries.is_tensor(leaves[index]) and leaves[index].is_meta
         if is_meta or leaf_type(leaves[index]).kind in ("struct", "spec"):
             cause = "keep picks it, but `like` has only its shape."
             faults.append(Fault(structure.paths[index], cause, "Give `like` a real array there."))
-    return Like(tree, leaves, structure, names, set(kept), keep is not None)
+    return Like(tree, leaves, structure, names, kept, keep is not None, outside)
 
 
 def _outline(leaf: object) -> object:
@@ -87,11 +89,13 @@ class Pairs(NamedTuple):
 def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
     """By names alone."""
     applied = applied._replace(result=follow_layers(applied, like, faults))
-    source, (_, leaves, structure, _, kept, _) = applied.result, like
+    source, leaves, structure, kept = applied.result, like.leaves, like.structure, like.kept
+    faults += check(like, source.extra, at) if like.can_keep else ()
     paired = pair_names(structure, source.entries)
     found = {name: index for index, name in enumerate(paired) if name is not None}
+    tied = structure.with_ties(found.values()) if structure.repeats else ()
     absent = [i for i, name in enumerate(paired) if name is None and i not in kept]
-    absent = [index for index in absent if not is_code(leaves[index])]
+    absent = [index for index in absent if index not in tied and not is_code(leaves[index])]
     if holders := {index for index in absent if leaf_type(leaves[index]).kind == "holder"}:
         faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
         absent = [index for index in absent if index not in holders]
@@ -131,7 +135,7 @@ def _has_rules(applied: Applied) -> bool:
 def _leftovers(
     applied: Applied, like: Like, absent: list[int], found: Collection[str]
 ) -> list[Fault]:
-    checkpoint, (_, leaves, structure, names, _, _) = applied.result, like
+    checkpoint, leaves, structure, names = applied.result, like.leaves, like.structure, like.names
     spare = [name for name in checkpoint if name not in found]
     suggest, example, missing = Suggester(), "", []
     for index in absent:

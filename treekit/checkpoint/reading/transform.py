@@ -43,7 +43,7 @@ def _apply(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
     """A pattern that picks none of the source's names is tried on those that the rules make."""
     if is_nothing(skip):
         return apply_rules(source, rules)
-    choices = choices_in(skip, functools.partial(pick_names, source.entries), False)
+    choices = choices_in(skip, functools.partial(pick_names, source.entries))
     early, skipped = skipped_names(source, choices)
     applied = apply_rules(source, rules, skipped)
     if not early.idle:

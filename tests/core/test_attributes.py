@@ -1,0 +1,328 @@
+"""What a node has outside its leaves comes back right, or is refused, through every entry point."""
+
+import dataclasses
+import functools
+import logging
+import pickle
+import threading
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import struct
+from flax.training.train_state import TrainState
+
+import treekit as tk
+from tests.promise.cases import having, values
+
+pytestmark = pytest.mark.standard_promotion
+C = tk.checkpoint
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(tree, like, name="saved.safetensors", skip=(), **options):
+    C.save(name, tree, overwrite=True, skip=skip)
+    return C.load(name, like, **options)
+
+
+@dataclasses.dataclass
+class Sampler:
+    temperature: object
+
+    def __post_init__(self):
+        self.scale = 1 / self.temperature
+        self.step = 0
+        self._kv_cache = np.zeros(3, np.float32)
+
+
+@dataclasses.dataclass
+class RegisteredSampler(Sampler):
+    pass
+
+
+jax.tree_util.register_dataclass(RegisteredSampler, ["temperature"], [])
+
+
+@attrs.define(slots=False)
+class AttrsSampler:
+    temperature: object
+    __attrs_post_init__ = Sampler.__post_init__
+
+
+@jax.tree_util.register_pytree_node_class
+class KeylessSampler:
+    def __init__(self, temperature):
+        self.temperature = temperature
+        Sampler.__post_init__(self)
+
+    def tree_flatten(self):
+        return (self.temperature,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+every_class = pytest.mark.parametrize(
+    "cls", [Sampler, RegisteredSampler, AttrsSampler, KeylessSampler]
+)
+TWO, FOUR = np.float32([2]), np.float32([4])
+REBUILDS = {
+    "replace": lambda like: tk.replace(like, {"temperature": FOUR}),
+    "update": lambda like: tk.update(like, "temperature", lambda x: 2 * x),
+    "from_flat": lambda like: tk.from_flat({"temperature": FOUR}, like),
+    "from_builtins": lambda like: tk.from_builtins({"temperature": FOUR}, like),
+    "decode": lambda like: tk.Codec(like).decode({"temperature": FOUR}),
+    "unravel": lambda like: tk.ravel(like)[1].unravel(FOUR),
+    "pickled layout": lambda like: pickle.loads(pickle.dumps(tk.Layout(like))).unravel(FOUR),
+    "load": lambda like: C.load({"temperature": FOUR}, like),
+}
+
+
+@every_class
+def test_a_derived_attribute_follows_its_field_and_state_is_carried_over(cls):
+    for name, rebuild in REBUILDS.items():
+        like = having(cls(TWO), step=500, _kv_cache=values(1))
+        back = rebuild(like)
+        assert (back.scale, back.step, back._kv_cache[0]) == (0.25, 500, 1), name
+        assert like.scale == 0.5
+
+
+@every_class
+def test_a_derived_attribute_follows_through_files_codecs_stacks_and_traces(cls):
+    assert saved(cls(FOUR), cls(TWO)).scale == 0.25
+    codec = tk.Codec(cls(TWO))
+    assert codec.decode(codec.encode(cls(FOUR))).scale == 0.25
+    stacked = tk.stack([cls(TWO), cls(FOUR)])
+    assert stacked.scale.tolist() == [[0.5], [0.25]]
+    assert tk.unstack(stacked)[1].scale == 0.25
+    layout = tk.Layout(cls(jnp.array([2.0])))
+    assert jax.grad(lambda vector: layout(vector).scale.sum())(jnp.array([2.0])) == -0.25
+
+
+@every_class
+@pytest.mark.parametrize(("name", "value"), [("step", 500), ("_kv_cache", values(1)), ("new", 1)])
+def test_state_that_would_be_left_behind_is_refused(cls, name, value):
+    fresh, tree = {"a": cls(TWO)}, {"a": having(cls(TWO), **{name: value})}
+    codec, layout = tk.Codec(fresh), tk.Layout(fresh)
+    for _ in range(40):  # past the unrolling of their loops
+        codec.encode(fresh), layout.ravel(fresh)
+    for call in (
+        tk.to_flat,
+        tk.to_builtins,
+        functools.partial(C.save, "refused.npz"),
+        codec.encode,
+        layout.ravel,
+        lambda tree: tk.stack([fresh, tree]),
+    ):
+        with pytest.raises(tk.TreeError) as caught:
+            call(tree)
+        assert caught.value.path == ("a", name)
+    assert saved(tree, fresh, skip=f"**.{name}")["a"].step == 0
+
+
+@every_class
+def test_a_used_like_gets_what_the_saved_tree_had(cls):
+    used = having(cls(TWO), step=7, _kv_cache=values(1))
+    back = saved(cls(FOUR), used)
+    assert (back.step, back._kv_cache.any()) == (0, False)
+    assert saved(cls(FOUR), used, keep="step").step == 7
+    assert saved(cls(FOUR), used, skip="_kv_cache")._kv_cache[0] == 1
+
+
+def test_a_like_of_shapes_gives_derived_attributes_too():
+    like = tk.update(Sampler(TWO), "temperature", lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
+    assert saved(Sampler(FOUR), like).scale == 0.25
+
+
+def test_a_counter_that_equals_a_static_field_is_still_state():
+    @dataclasses.dataclass
+    class Counted:
+        w: object
+        size: int = 1
+
+        def __post_init__(self):
+            self._calls = 0
+
+    jax.tree_util.register_dataclass(Counted, ["w"], ["size"])
+    with pytest.raises(tk.TreeError, match=r"^1\._calls"):
+        tk.to_builtins([Counted(1.0), having(Counted(2.0), _calls=1)])
+
+
+def test_a_constructor_with_effects_is_not_run_again(tmp_path):
+    @dataclasses.dataclass
+    class Logged:
+        w: object
+
+        def __post_init__(self):
+            self.size = 3
+            self.start_log()
+
+        def start_log(self):
+            (tmp_path / "log").write_text("")
+
+    tree = Logged(values(1))
+    (tmp_path / "log").write_text("a day's work")
+    assert tk.replace(tree, {"w": values(2)}).size == saved(tree, tree).size == 3
+    assert (tmp_path / "log").read_text() == "a day's work"
+
+
+def test_a_constructor_that_works_in_place_leaves_the_tree_alone():
+    @dataclasses.dataclass
+    class Image:
+        pixels: object
+
+        def __post_init__(self):
+            self.pixels /= 255
+            self.brightest = self.pixels.max()
+
+    image = Image(np.float32([255]))
+    assert tk.to_flat(image)["pixels"] == tk.replace(image, {}).brightest == 1
+    with pytest.raises(tk.TreeError, match=r"^brightest: .* may follow from pixels"):
+        tk.replace(image, {"pixels": TWO})
+
+
+def test_an_attribute_from_an_argument_that_is_no_field_is_checked_by_load():
+    @dataclasses.dataclass
+    class Table:
+        w: object
+        size: dataclasses.InitVar[int]
+
+        def __post_init__(self, size):
+            self.rows = np.arange(size)
+
+    assert saved(Table(FOUR, 3), Table(TWO, 3)).w == 4
+    with pytest.raises(tk.TreeError, match=r"^rows: .* other values"):
+        saved(Table(FOUR, 3), Table(TWO, 2))
+
+
+def test_locks_and_loggers_are_no_state_and_a_used_generator_is():
+    @dataclasses.dataclass
+    class Worker:
+        w: object
+
+        def __post_init__(self):
+            self.lock, self.log = threading.Lock(), logging.getLogger("worker")
+
+    @dataclasses.dataclass
+    class Noisy:
+        w: object
+
+        def __post_init__(self):
+            self.rng = np.random.default_rng(0)
+
+    like = Worker(TWO)
+    assert saved(Worker(FOUR), like).lock is like.lock
+    noisy = Noisy(FOUR)
+    assert saved(noisy, Noisy(TWO)).w == 4
+    noisy.rng.normal()
+    with pytest.raises(tk.TreeError, match=r"^rng: "):
+        saved(noisy, noisy)
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_cache_is_made_anew_or_refused_and_never_stale(is_registered):
+    @dataclasses.dataclass
+    class Lazy:
+        w: object
+
+        def __post_init__(self):
+            self._inverse, self._cache = None, {}
+
+        @property
+        def inverse(self):
+            if self._inverse is None:
+                self._inverse = 1 / self.w
+            return self._inverse
+
+        def power(self, n):
+            return self._cache.setdefault(n, self.w**n)
+
+    if is_registered:
+        jax.tree_util.register_dataclass(Lazy, ["w"], [])
+    tree = Lazy(TWO)
+    assert tree.inverse == 0.5
+    assert tk.from_flat(tk.to_flat(tree) | {"w": FOUR}, tree).inverse == 0.25
+    assert not (is_registered and tk.check(tree))
+    assert tree.power(2) == 4
+    with pytest.raises(tk.TreeError, match=r"^_cache: "):
+        tk.replace(tree, {"w": FOUR})
+    assert saved(Lazy(FOUR), tree).power(2) == 16
+
+
+@struct.dataclass
+class Layer:
+    w: object
+    table: object = struct.field(pytree_node=False)
+
+
+def closure(array):
+    return lambda x: x * array
+
+
+WORDS = {f"word {n}": [n] for n in range(30_000)}
+HIDING_PLACES = {
+    "static field": lambda w, array: Layer(w, array),
+    "static closure": lambda w, array: Layer(w, closure(jnp.asarray(array))),
+    "static key": lambda w, array: Layer(w, (jax.random.key(int(array[0])),)),
+    "beside many words": lambda w, array: Layer(w, (WORDS, [[array]])),
+    "closure": lambda w, array: {"w": w, "table": closure(array)},
+    "partial": lambda w, array: {"w": w, "table": functools.partial(np.add, array)},
+    "partial beside many words": lambda w, array: {
+        "w": w,
+        "table": functools.partial(print, WORDS, [[[array]]]),
+    },
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_hidden_array_must_be_the_same_in_like(place):
+    make = HIDING_PLACES[place]
+    assert tk.get(saved(make(FOUR, values(1)), make(TWO, values(1))), "w") == 4
+    other = make(TWO, values(2))
+    with pytest.raises(tk.TreeError, match=r"(?s)^table: .* keep="):
+        C.load("saved.safetensors", other)
+    assert tk.get(C.load("saved.safetensors", other, keep="table"), "w") == 4
+    assert tk.get(saved(make(FOUR, values(1)), other, skip="table"), "w") == 4
+
+
+@pytest.mark.parametrize("name", ["m.npz", "m.msgpack", "orbax"])
+def test_the_check_outlasts_formats_parts_and_renames(name):
+    C.save("first.safetensors", {"net": Layer(FOUR, values(1)), "step": 1})
+    C.convert("first.safetensors", name)
+    rules = [C.Rule("net.w", "new.w")]
+    for load in (
+        lambda layer: C.load(name, layer, at="net"),
+        lambda layer: C.load(C.open(name, at="net"), layer),
+        lambda layer: C.load(name, {"new": layer, "step": 0}, rules)["new"],
+    ):
+        assert load(Layer(TWO, values(1))).w == 4
+        with pytest.raises(tk.TreeError, match=r"table: .* other values"):
+            load(Layer(TWO, values(2)))
+    with pytest.raises(tk.TreeError, match=r"^table: "):
+        C.load(name, Layer(TWO, None), at="net")
+
+
+def test_an_object_with_an_array_beside_many_words_is_refused():
+    class Vocabulary:
+        def __init__(self):
+            self.words, self._cache = WORDS, [[[values(1)]]]
+
+    for call in (tk.ravel, tk.Codec, functools.partial(C.save, "refused.npz")):
+        with pytest.raises(tk.TreeError, match=r"^v: "):
+            call({"v": Vocabulary(), "w": TWO})
+
+
+def test_a_train_state_may_change_its_optimiser_and_the_model_behind_apply():
+    def make(n):
+        tx = optax.sgd(jnp.float32(n))
+        return TrainState.create(apply_fn=closure(values(n)), params={"w": values(n)}, tx=tx)
+
+    assert saved(make(1), make(2)).params["w"][0] == 1

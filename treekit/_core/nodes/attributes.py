@@ -1,0 +1,313 @@
+"""A node's attributes that are neither its children nor its declared static data.
+
+Building the node a second time tells them apart. What comes out the same is *derived*, and is
+derived again around new children. What comes out otherwise is *state*, which a rebuilt node
+carries over and an export refuses to leave behind.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from treekit._core import libraries
+from treekit._core.compat import is_tracer
+from treekit._core.errors import Fault, tree_error
+from treekit._core.nodes.shells import Opened, Shell
+from treekit._core.nodes.statics import ABSENT, is_mutable, same_static, snapshot, static_contents
+from treekit._core.nodes.unregistered import RecordShell
+from treekit._core.objects import ATOMS, arrays_in, attributes, holds_arrays, set_attributes
+from treekit._core.paths import Key, Keys, show_value
+
+
+class Attributes(NamedTuple):
+    derived: tuple[str, ...]
+    carried: dict[str, Any]
+    """The state, and all that the class can't be asked about."""
+    state: tuple[str, ...] = ()
+    inputs: tuple[Key, ...] = ()
+    """The children that something carried may have been computed from."""
+
+
+def spare_attributes(shell: Shell, node: object, children: Sequence[object]) -> dict[str, Any]:
+    """The attributes that flattening may leave out of a node."""
+    if not shell.may_drop_attributes or libraries.has_library_state(shell.type):
+        return {}
+    found = attributes(node, caches=True)
+    names = found.keys() - set(map(str, shell.keys))
+    if not names:
+        return {}
+    statics = [] if shell.data is None else list(static_contents(shell.data))
+    kept = {*map(id, children), *map(id, statics)}
+    # Every 0 is one object, so each in the static data accounts for one attribute only.
+    wanted = collections.Counter(id(found[name]) for name in names if type(found[name]) in ATOMS)
+    short = wanted - collections.Counter(map(id, statics))
+    return {
+        name: value
+        for name, value in found.items()
+        if name in names and not str(name).endswith("__")
+        if (id(value) in short if type(value) in ATOMS else not _only_lists(value, kept))
+    }
+
+
+def _only_lists(value: Any, kept: set[int]) -> bool:
+    """Whether it is one of `kept`, or a container of nothing else."""
+    if id(value) in kept:
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, (dict, list, tuple)) and len(value) > 0
+    return is_container and kept.issuperset(map(id, items))
+
+
+def sort_attributes(shell: Shell, node: object, children: Sequence[object]) -> Attributes | None:
+    """None for a node that has no such attributes."""
+    own = shell.own_attributes()
+    spare = spare_attributes(shell, node, children) if own is None else own
+    if not spare:
+        return None
+    twin = _twin(shell, children)
+    if twin is None:
+        if isinstance(shell, RecordShell) and shell.can_construct() and not _are_values(children):
+            return Attributes(tuple(spare), {})
+        # With no constructor of its own, a container got them all later.
+        is_plain = not hasattr(shell.type.__init__, "__code__") and shell.kind != "namedtuple"  # type: ignore[misc]
+        state = [name for name, value in spare.items() if is_plain and _is_data(value)]
+        return Attributes((), spare, tuple(state), _inputs(shell, spare))
+    made = attributes(twin, caches=True)
+    odd = [name for name, value in spare.items() if not _agree(value, made.get(name, ABSENT))]
+    odd = [name for name in odd if not _is_cache(name, spare[name], children)]
+    if own is None:  # each jit resets what is private and starts as None, so that is no state
+        odd = [n for n in odd if n[0] != "_" or made.get(n) is not None or _is_numeric(spare[n])]
+    if any(_is_blank(made.get(name)) for name in odd):
+        filled = _with_properties_read(twin)
+        odd = [name for name in odd if not _agree(spare[name], filled.get(name, ABSENT))]
+    derived, carried = tuple(n for n in spare if n not in odd), {n: spare[n] for n in odd}
+    if isinstance(shell, RecordShell) and shell.takes_more_than_fields():
+        return Attributes(derived, carried, (), _inputs(shell, carried))
+    again = attributes(_twin(shell, children), caches=True) if odd else made
+    # A lock or a connection is new each time, and is no part of the node's value.
+    state = [n for n in odd if _is_data(spare[n]) or (n in made and _agree(made[n], again.get(n)))]
+    has_memo = any("cache" in name and _is_blank(made.get(name)) for name in state)
+    return Attributes(derived, carried, tuple(state), shell.keys if has_memo else ())
+
+
+def _twin(shell: Shell, children: Sequence[object]) -> object | None:
+    """The node as its class builds it from `children`; None if it can't, or changes them."""
+    if isinstance(shell, RecordShell):
+        if not shell.can_construct():
+            return None
+        given = snapshot(list(children))  # a constructor may work in place
+    elif shell.own_attributes() is None:
+        given = children
+    else:
+        return None
+    try:
+        with jax.ensure_compile_time_eval():
+            twin = shell.construct(given)
+    except Exception:  # an export never rebuilds, so a class that can't be is not yet a fault
+        return None
+    if shell.restores_fields:
+        fields = (getattr(twin, key, ABSENT) for key in shell.keys)
+        return twin if all(map(_agree, children, fields)) else None
+    return twin
+
+
+def _agree(value: Any, other: Any) -> bool:
+    """Whether they are the same, as far as can be seen, whichever library holds the numbers."""
+    if same_static(value, other):
+        return True
+    if other is ABSENT:
+        return False
+    if any(map(is_tracer, arrays_in((value, other)))):
+        return other is not None
+    kinds = (np.ndarray, np.generic, jax.Array, numbers.Number)
+    with contextlib.suppress(Exception):
+        return isinstance(value, kinds) and np.array_equal(value, other, equal_nan=True)
+    return False
+
+
+def _are_values(children: Sequence[object]) -> bool:
+    """A constructor can't be expected to compute with a tracer, a shape or a gap."""
+    leaves = jax.tree.leaves(children, is_leaf=lambda value: value is None)
+    return not any(x is None or is_tracer(x) or type(x) is jax.ShapeDtypeStruct for x in leaves)
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, (dict, list, tuple, set, collections.deque)):
+        return len(value) > 0
+    return isinstance(value, (str, bytes)) or _is_numeric(value)
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, (numbers.Number, np.generic)) or holds_arrays(value)
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (type(value) in (dict, list) and not value)
+
+
+def _is_cache(name: str, value: object, children: Sequence[object]) -> bool:
+    """Whether a private attribute that differs from a new node's is only the class's bookkeeping.
+
+    A counter is more than that, and so is an array that the children don't have.
+    """
+    if not name.startswith("_"):
+        return False
+    if not holds_arrays(value):
+        return "cache" in name or name in ("_hash", "_id")
+    return not holds_arrays(value, besides={*map(id, children), *map(id, arrays_in(children))})
+
+
+def _with_properties_read(twin: object) -> dict[str, Any]:
+    """Its attributes, once its properties have filled in whatever they compute on first use."""
+    for base in type(twin).__mro__:
+        for member in vars(base).values():
+            if isinstance(member, property):
+                with contextlib.suppress(Exception), jax.ensure_compile_time_eval():
+                    member.__get__(twin)
+    return attributes(twin, caches=True)
+
+
+def _inputs(shell: Shell, carried: dict[str, Any]) -> tuple[Key, ...]:
+    """The fields that `__post_init__` reads, if it may have computed one of these from them."""
+    code = getattr(getattr(shell.type, "__post_init__", None), "__code__", None)
+    may_be_stale = code is not None and any(map(_is_numeric, carried.values()))
+    return tuple(key for key in shell.keys if may_be_stale and key in code.co_names)  # type: ignore[union-attr]
+
+
+class WithAttributes(Shell):
+    """A node that comes back with the attributes that it should have around its new children."""
+
+    __slots__ = ("carried", "fallback", "inner", "inputs", "path")
+
+    def __init__(
+        self, inner: Shell, found: Attributes, children: Sequence[object], path: Keys
+    ) -> None:
+        own = inner.own_attributes()
+        self.inner = inner.with_data(None) if own else inner
+        self.carried, self.path = tuple(found.carried.items()), tuple(path)
+        self.fallback = tuple((name, own[name]) for name in found.derived) if own else ()
+        """An unregistered node's derived attributes, for children that aren't values."""
+        self.inputs = {key: snapshot(children[inner.keys.index(key)]) for key in found.inputs}
+
+    type = property(lambda self: self.inner.type)  # type: ignore[assignment]
+    kind = property(lambda self: self.inner.kind)  # type: ignore[assignment]
+    keys = property(lambda self: self.inner.keys)  # type: ignore[assignment]
+    registry = property(lambda self: self.inner.registry)  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Any:
+        return (self.inner.data, self.carried) if self.carried else self.inner.data
+
+    def with_data(self, data: Any) -> Self:
+        twin = self.around(self.inner)
+        data, twin.carried = data if self.carried else (data, ())
+        twin.inner = self.inner if data is self.inner.data else self.inner.with_data(data)
+        return twin
+
+    def around(self, inner: Shell) -> Self:
+        twin = object.__new__(type(self))
+        set_attributes(twin, ((name, getattr(self, name)) for name in self.__slots__))
+        twin.inner = inner
+        return twin
+
+    def by_position(self) -> Shell:
+        inner = self.inner.by_position()
+        return self if inner is self.inner else self.around(inner)
+
+    def reset(self, name: str) -> None:
+        """Let the class make this attribute, in place of carrying it over."""
+        if isinstance(self.inner, RecordShell):
+            self.fallback += tuple(item for item in self.carried if item[0] == name)
+        self.carried = tuple(item for item in self.carried if item[0] != name)
+
+    def close(self, children: Sequence[object]) -> object:
+        given = dict(zip(self.keys, children))
+        for key, child in self.inputs.items() if self.carried else ():
+            if not same_static(given[key], child) and not _only_shapes(given[key]):
+                raise self._stale(self.carried[0][0], f"it may follow from {key}, which changes.")
+        if not self.fallback:
+            return set_attributes(self.inner.close(children), self.carried)
+        try:
+            node = self.inner.construct(children)
+        except Exception as error:
+            if not _only_shapes(children):
+                cause = f"on the new values its constructor raises {show_value(error)}."
+                raise self._stale(self.fallback[0][0], cause) from error
+            node = set_attributes(self.inner.close(children), self.fallback)
+        return set_attributes(node, (*given.items(), *self.carried))
+
+    def _stale(self, name: str, cause: str) -> Exception:
+        return tree_error(
+            (*self.path, name),
+            f"this attribute of the {self.type.__name__} can't be brought up to date: {cause}",
+            "Make it a field or a cached_property. If it is a cache, clear it first.",
+        )
+
+    def reopen(self, node: object) -> Opened:
+        shell, children = self.inner.reopen(node)
+        return with_attributes(shell, node, children, self.path)[0], children
+
+    def static(self, node: object) -> dict[str, Any]:
+        return self.inner.static(node) | dict(self.carried)
+
+    def key_entry(self, index: int) -> Key:
+        return self.inner.key_entry(index)
+
+
+def _only_shapes(child: object) -> bool:
+    """Whether it belongs to an outline of a tree, whose attributes no one will compute with."""
+    leaves = jax.tree.leaves(child, is_leaf=lambda value: value is None)
+    return not holds_arrays(leaves) and not _are_values(leaves)
+
+
+def with_attributes(
+    shell: Shell, node: object, children: Sequence[object], path: Keys
+) -> tuple[Shell, Attributes | None]:
+    """The shell that rebuilds this node whole. Items that a mapping hides are an error."""
+    if shell.registry == "python" and shell.may_drop_attributes:
+        own = set(map(id, children))
+        for name, item in spare_attributes(shell, node, children).items():
+            if holds_arrays(item, besides=own):
+                cause = f"this {shell.type.__name__} holds arrays here that aren't among its items."
+                raise tree_error((*path, name), cause, "Copy its items to a dict.")
+    found = sort_attributes(shell, node, children)
+    if found is None or (shell.own_attributes() is not None and type(shell) is not RecordShell):
+        return shell, found
+    return WithAttributes(shell, found, children, path), found
+
+
+def left_behind(path: Keys, node: object) -> Fault:
+    """For an attribute of `node` that an export has no place for."""
+    cause = f"this attribute is no leaf, and a new {type(node).__name__} wouldn't have its value."
+    return Fault(path, cause, "Make it a field, or a child of its class.")
+
+
+class AttributeScreen:
+    """Passes over the nodes that surely have no such attributes, for the length of a call."""
+
+    def __init__(self) -> None:
+        self.cleared: set[Shell] = set()
+        """Shells whose every node has none."""
+        self._counts: dict[type, int] = {}
+
+    def may_have_any(self, shell: Shell, node: object, children: Sequence[object]) -> bool:
+        if shell.own_attributes():
+            return True
+        count = len(getattr(node, "__dict__", ()))
+        if shell.kind != "record" or self._counts.get(shell.type) != count:
+            if spare_attributes(shell, node, children):
+                return True
+            self._counts[shell.type] = count
+        if not shell.may_drop_attributes or (
+            dataclasses.is_dataclass(node) and not is_mutable(node)
+        ):
+            self.cleared.add(shell)
+        return False

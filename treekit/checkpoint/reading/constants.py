@@ -1,0 +1,170 @@
+"""What a tree has outside its leaves, which no checkpoint stores and `like` must supply.
+
+State there is refused by `save`. Of a constant, such as an array in a static field or a closure,
+the checkpoint keeps a digest, by which `load` tells whether `like` has the same one.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from treekit._core import compat, libraries
+from treekit._core.dtypes import to_plain
+from treekit._core.errors import Fault
+from treekit._core.leaves import reading_fault, to_numpy
+from treekit._core.nodes.attributes import WithAttributes, left_behind
+from treekit._core.nodes.structure import Structure
+from treekit._core.objects import ATOMS, arrays_in, holds_arrays
+from treekit._core.paths import Path
+from treekit._core.selection import Picked, pick_names
+from treekit.checkpoint.model.entry import Like
+
+KEY = "treekit.constants"
+"""In a checkpoint's `extra`: JSON, from each name to its digest, or to "derived" or "skipped"."""
+
+
+class Outside(NamedTuple):
+    path: Path
+    value: object
+    role: Literal["constant", "state", "derived"]
+    owner: object = None
+    """The node that has it as an attribute."""
+    shell: object = None
+
+
+def outside_leaves(
+    leaves: Sequence[object], structure: Structure, also: Collection[str] = ()
+) -> dict[str, Outside]:
+    """By name. Functions and static fields count if they hold arrays, or `also` has their names."""
+    found = list(_attributes_and_statics(structure, also))
+    if functions := {cls for cls in set(map(type, leaves)) if "__call__" in dir(cls)}:
+        found += [
+            Outside(path, leaf, "constant")
+            for path, leaf in zip(structure.paths, leaves)
+            if type(leaf) in functions and (str(path) in also or holds_arrays(leaf))
+        ]
+    return {str(item.path): item for item in found}
+
+
+def _attributes_and_statics(structure: Structure, also: Collection[str]) -> Iterator[Outside]:
+    has_arrays: dict[object, bool] = {}
+    for path, shell, node, attributes in structure.custom_nodes():
+        if attributes is not None:
+            fields = getattr(node, "__dataclass_fields__", ())
+            for name in (name for name in attributes.derived if name not in fields):
+                yield Outside(Path((*path, name)), getattr(node, name), "derived", node, shell)
+            for name, value in attributes.carried.items():
+                role: Any = "state" if name in attributes.state else "constant"
+                if role == "state" or type(value) in ATOMS or holds_arrays(value):
+                    yield Outside(Path((*path, name)), value, role, node, shell)
+        declared = shell.inner if isinstance(shell, WithAttributes) else shell
+        if declared.own_attributes() is not None:
+            continue
+        if declared not in has_arrays:
+            has_arrays[declared] = holds_arrays(declared.data)
+        if has_arrays[declared] or also:
+            named = declared.static(node)
+            for name, value in named.items():
+                is_wanted = str(place := Path((*path, name))) in also or holds_arrays(value)
+                if is_wanted and not libraries.is_training_code(shell.type, name):
+                    yield Outside(place, value, "constant")
+            if unnamed := list(arrays_in(declared.data, besides={*map(id, named.values())})):
+                yield Outside(Path((*path, "static")), unnamed, "constant")
+
+
+def pick_outside(outside: Mapping[str, Outside], picked: Picked) -> tuple[set[str], Picked]:
+    """The names that `skip` or `keep` picks, and `picked` less the choices that pick only those."""
+    patterns = [choice for choice in picked.choices if isinstance(choice, str | Path)]
+    named = pick_names(dict.fromkeys(outside, 0), patterns)
+    names = {name for name, mark in zip(outside, named.marks) if mark}
+    above: dict[bool, set[tuple[object, ...]]] = {True: set(), False: set()}
+    for leaf, mark in zip(picked.leaves, picked.marks) if outside else ():
+        above[mark].update(leaf.path[:stop] for stop in range(len(leaf.path) + 1))
+    whole = above[True] - above[False]
+    names |= {name for name, item in outside.items() if whole & {item.path, item.path[:-1]}}
+    used = {str(choice) for choice in patterns} - set(map(str, named.idle))
+    return names, picked._replace(idle=[c for c in picked.idle if str(c) not in used])
+
+
+def record(
+    outside: Mapping[str, Outside],
+    skipped: Collection[str],
+    extra: dict[str, str],
+    faults: list[Fault],
+) -> None:
+    """Add to `extra` what `check` will need, and to `faults` all state that isn't skipped."""
+    notes = _notes(extra, "")
+    for name, item in outside.items():
+        if name in skipped:
+            notes[name] = "skipped"
+        elif item.role == "state":
+            remedy = "Make it a field, or leave it out with save's skip=."
+            faults.append(left_behind(item.path, item.owner)._replace(remedy=remedy))
+        else:
+            notes[name] = "derived" if item.role == "derived" else _digest(item.value)
+    if notes:
+        extra[KEY] = json.dumps(notes)
+
+
+def check(like: Like, extra: Mapping[str, str], at: str) -> list[Fault]:
+    """A fault for each constant of `like` that the saved tree had otherwise.
+
+    An attribute that was saved as its class makes it will be made anew, whatever `like` has there.
+    """
+    notes = _notes(extra, at)
+    kept = like.kept_outside
+    outside = outside_leaves(like.leaves, like.structure, notes) if notes or kept else {}
+    renamed: dict[str, set[str]] = {}  # rules may have moved them, so only the last key is known
+    for name in notes.keys() - outside.keys():
+        renamed.setdefault(name.rpartition(".")[2], set()).add(notes[name])
+    faults = []
+    for name, item in outside.items():
+        saved = {notes[name]} if name in notes else renamed.get(name.rpartition(".")[2], set())
+        is_kept = name in kept or "skipped" in saved
+        if saved == {"derived"} and not is_kept and isinstance(item.shell, WithAttributes):
+            item.shell.reset(item.path[-1])
+        elif is_kept or _digest(item.value) in saved:
+            if isinstance(item.shell, WithAttributes):
+                item.shell.inputs = {}
+        elif saved and "derived" not in saved:
+            cause = "this is no leaf, so wasn't stored, and the saved tree had other values here."
+            remedy = "Give `like` those, or accept its own with keep=."
+            faults.append(Fault(item.path, cause, remedy))
+    return faults
+
+
+def _notes(extra: Mapping[str, str], at: str) -> dict[str, str]:
+    """Those under `at`. An Orbax step has each item's name before the key."""
+    notes = {}
+    for key, text in extra.items():
+        try:
+            items = json.loads(text).items() if f".{key}".endswith(f".{KEY}") else ()
+        except (ValueError, AttributeError, RecursionError):  # another tool's text
+            continue
+        notes |= {key.removesuffix(KEY) + name: str(note) for name, note in items}
+    start = f"{at}." if at else ""
+    return {name.removeprefix(start): x for name, x in notes.items() if name.startswith(start)}
+
+
+def _digest(value: object) -> str:
+    parts = [repr(value)] if type(value) in ATOMS else map(_array_digest, arrays_in(value))
+    return hashlib.sha256(ascii(list(dict.fromkeys(parts))).encode()).hexdigest()[:32]
+
+
+def _array_digest(array: Any) -> str:
+    array = array[...] if compat.is_ref(array) else array
+    if not isinstance(array, np.ndarray) and (
+        compat.is_tracer(array)
+        or reading_fault(array, None)
+        or not (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)
+    ):
+        return f"unreadable {tuple(array.shape)}"
+    values = to_numpy(to_plain(array) if isinstance(array, jax.Array) else array)
+    bits = hashlib.sha256(to_plain(values).tobytes()).hexdigest()
+    return f"{str(array.dtype).removeprefix('torch.')} {values.shape} {bits}"
