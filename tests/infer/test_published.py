@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 from huggingface_hub import hf_hub_download
 
+from tests.infer.grading import first_guess
 from tests.support import EXAMPLES, require
 from treekit import checkpoint as ck
 
@@ -103,5 +104,5 @@ def test_vit_into_nnx_with_stacked_layers():
     with torch.no_grad():
         theirs = transformers.ViTForImageClassification.from_pretrained(name).eval()
         expected = theirs(torch.tensor(image).permute(0, 3, 1, 2)).logits.numpy()
-    logits = nnx.merge(graph, ck.load(weights, like, port.rules))(image)
+    logits = nnx.merge(graph, ck.load(weights, like, first_guess(port)))(image)
     np.testing.assert_allclose(logits, expected, atol=1e-3)

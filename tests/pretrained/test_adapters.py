@@ -205,6 +205,8 @@ FC = "base_model.model.h.0.fc"
         ({"config": {"target_parameters": ["experts"]}}, "target_parameters"),
         ({"config": {"use_something_new": True}}, "use_something_new"),
         ({"config": {"r": 4}}, r"h\.0\.fc\.weight: .* rank of 4"),
+        ({"config": {"alpha_pattern": {"fc": None}}}, "fc is null"),
+        ({"config": {"lora_alpha": None}}, "lora_alpha is null"),
         ({"config": {"r": 0}}, "rank is 0"),
         ({"config": {"lora_alpha": "sixteen"}}, "lora_alpha is 'sixteen'"),
         ({"config": {"lora_alpha": float("nan")}}, "lora_alpha is nan"),

@@ -165,7 +165,7 @@ class Draft:
             if (is_head_bias or (layer.is_table and layer.rank == 2)) and layer.main.name in used:
                 offers[layer.main.size].append(layer)
         for layer in unpaired:
-            is_likely = layer.is_table or "#" not in "".join(layer.path_pattern[:-1])
+            is_likely = layer.is_table or not layer.is_in_block
             sources = [
                 source
                 for source in (offers[layer.main.size] if is_likely and not layer.buffer else ())

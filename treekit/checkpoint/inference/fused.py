@@ -194,10 +194,7 @@ def _split_options(
 
 
 def _fused_layer(
-    group: Sequence[Layer],
-    shares: tuple[int, ...],
-    splits: list[SplitOption],
-    same_size_layers: list[Layer],
+    group: Sequence[Layer], shares: tuple[int, ...], splits: list[SplitOption], alike: list[Layer]
 ) -> FusedLayer:
     first = group[0]
     labels = named_parts(first)
@@ -205,7 +202,7 @@ def _fused_layer(
         pair = ("k", "v") if "attn" in first.words else ("gate", "up")
         three = ("gate_r", "gate_z", "gate_n") if first.words & RECURRENT else ("q", "k", "v")
         labels = {2: pair, 3: three}.get(len(shares), ("gate_i", "gate_f", "gate_g", "gate_o"))
-    fused = FusedLayer({}, labels, splits, same_size_layers)
+    fused = FusedLayer({}, labels, splits, alike)
     for whole in group:
         fused.parts[whole] = [
             dataclasses.replace(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
-from treekit._core.progress import Advance, progress
+from treekit._core.progress import progress
 from treekit.checkpoint._api import load
 from treekit.checkpoint.inference import scoring
 from treekit.checkpoint.inference.doubts.ask import ask
@@ -69,22 +69,10 @@ def infer(
             draft.pair_by_names()
         findings = Findings(draft, ask(draft, hints), hints, weights.ties)
         if score is None:
-            return findings.port(
-                scoring.Outcome((0,) * len(findings.questions), None, False, set())
-            )
+            return findings.port(scoring.Outcome((0,) * len(findings.questions)))
     if is_path(like) or isinstance(like, Checkpoint):
         like = load(like, storage_options=storage_options)
     with progress("Scoring ports", scoring.BUDGET, of_bytes=False) as advance:
-        entries, score = (weights.entries, placed), _counted(score, advance)
-        trials = Trials(draft, findings.questions, hints, *entries, like, score)
+        trials = Trials(draft, findings.questions, hints, weights.entries, placed, like, score)
+        trials.advance = advance
         return findings.port(scoring.search(findings.questions, trials))
-
-
-def _counted(score: Score, advance: Advance | None) -> Score:
-    def counted(tree: object) -> object:
-        result = score(tree)
-        if advance:
-            advance(1)
-        return result
-
-    return counted

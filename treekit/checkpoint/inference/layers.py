@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from treekit._core.dtypes import Shape
 from treekit._core.names import natural_key, short_names
@@ -16,6 +16,8 @@ from treekit.checkpoint.inference import words as vocabulary
 from treekit.checkpoint.inference.layouts import TensorSlice, squeezed
 from treekit.checkpoint.inference.words import Words, words
 
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 Segments = tuple[str, ...]
 _NUMBER = re.compile(r"[0-9]+(?![0-9A-Za-z])")  # Those in `conv2d` and `T5Block` count nothing.
 _COLLECTIONS = ("params", "batch_stats")
@@ -77,9 +79,8 @@ class Layer:
         self.path = path
         self.path_pattern, numbers = zip(*map(_folded, path)) if path else ((), ())
         self.numbers = sum(numbers, ())
-        self.repeat_group = (
-            (*self.path_pattern[:-1], path[-1]) if any(numbers[:-1]) else self.path_pattern
-        )
+        own = path[-1:] if any(numbers[:-1]) else self.path_pattern[-1:]
+        self.repeat_group = (*self.path_pattern[:-1], *own)
         self.words, self.own_words = _words(self.path_pattern, self.leaf)
 
     def hold(self, tensors: dict[str, TensorSlice]) -> None:
@@ -98,6 +99,11 @@ class Layer:
     def repeat(self) -> tuple[int, ...]:
         """Which member of its repeat group it is."""
         return self.numbers[: "".join(self.repeat_group).count("#")]
+
+    @property
+    def is_in_block(self) -> bool:
+        """Whether it is inside a numbered module."""
+        return "#" in "".join(self.path_pattern[:-1])
 
     def is_numbered_as_made(self, place: int) -> bool:
         """Whether linen or Haiku chose this segment's number, which then has no meaning."""
@@ -125,6 +131,13 @@ def _folded(segment: str) -> tuple[str, tuple[int, ...]]:
 @functools.lru_cache(maxsize=8192)
 def _words(path_pattern: Segments, leaf: str) -> tuple[Words, Words]:
     return words(*path_pattern) | (words(leaf) & {"embed"}), words(*path_pattern[-1:])
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    found = collections.defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return found
 
 
 def named_parts(layer: Layer) -> tuple[str, ...]:

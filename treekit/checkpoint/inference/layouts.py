@@ -164,17 +164,17 @@ def between(
     """None unless one shape's axes are merges of the other's."""
     if (len(orders.source), len(orders.target)) != (len(source), len(target)):
         return None
-    of_source = tuple(source[axis] for axis in orders.source)
-    of_target = tuple(target[axis] for axis in orders.target)
-    if of_source == of_target and interleave is None:
+    before = tuple(source[axis] for axis in orders.source)
+    after = tuple(target[axis] for axis in orders.target)
+    if before == after and interleave is None:
         left = tuple((orders.source.index(axis),) for axis in range(len(source)))
         right = tuple((orders.target.index(axis),) for axis in range(len(target)))
         return Rearrangement(
-            (left, right), of_source, tuple(range(len(of_source) - 2)) if orders.flips else ()
+            (left, right), before, tuple(range(len(before) - 2)) if orders.flips else ()
         )
-    is_nested = _ends(of_source) <= _ends(of_target) or _ends(of_target) <= _ends(of_source)
-    total = math.prod(of_source)
-    if total != math.prod(of_target) or not total or orders.flips or not (is_nested or interleave):
+    is_nested = _ends(before) <= _ends(after) or _ends(after) <= _ends(before)
+    total = math.prod(before)
+    if total != math.prod(after) or not total or orders.flips or not (is_nested or interleave):
         return None
 
     def deal(layout: Rearrangement, lengths: Shape) -> tuple[Rearrangement, list[Order]] | None:
@@ -197,7 +197,7 @@ def between(
             return None
         layout, (first, a, b, last) = dealt
         layout = layout.with_side(1, (first + b + a + last,))
-    if (dealt := deal(layout, of_target)) is None:
+    if (dealt := deal(layout, after)) is None:
         return None
     layout, runs = dealt
     return layout.with_side(1, tuple(runs[orders.target.index(k)] for k in range(len(target))))
@@ -215,13 +215,13 @@ def fitting_orders(source: Shape, target: Shape, usual: AxisOrders) -> tuple[Axi
 
     # The shape with more axes is the one to reorder. A matrix may be transposed as well.
     is_finer = sum(n > 1 for n in source) >= sum(n > 1 for n in target)
-    of_source, of_target = permuted(source, usual.source), permuted(target, usual.target)
+    before, after = permuted(source, usual.source), permuted(target, usual.target)
     if is_finer and len(target) > 2:
-        of_target = of_target[:1]
+        after = after[:1]
     elif not is_finer and len(source) > 2:
-        of_source = of_source[:1]
+        before = before[:1]
     found: dict[object, AxisOrders] = {}
-    for _, orders in sorted((a + b, AxisOrders(s, t)) for a, s in of_source for b, t in of_target):
+    for _, orders in sorted((a + b, AxisOrders(s, t)) for a, s in before for b, t in after):
         if layout := between(source, target, orders):
             found.setdefault(_effect(layout), orders)
     return tuple(found.values())

@@ -5,19 +5,17 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference import layouts
-from treekit.checkpoint.inference.layers import Layer, LayerShape, Segments
+from treekit.checkpoint.inference.layers import Key, Layer, LayerShape, Segments, grouped
 from treekit.checkpoint.inference.layouts import AxisOrders
 from treekit.checkpoint.inference.words import PLACES, Words, words
 
 Pair = tuple[Layer, Layer]
 PairsByModule = tuple[dict[Segments, set[int]], dict[Segments, set[int]]]
-Key = TypeVar("Key", bound=Hashable)
 IMPOSSIBLE = 1e6
 _MAX_ONE_BY_ONE = 1200  # Past this, whole repeat groups are paired first.
 _UNUSUAL = 1.5
@@ -40,13 +38,10 @@ def shape_cost(source: LayerShape, target: LayerShape) -> float:
         return IMPOSSIBLE
     of_source, of_target = dict(source.sizes), dict(target.sizes)
     cost = 0.3 * len(of_source.keys() ^ of_target.keys())
-    cost += 2 * any(
-        of_source[role] != of_target[role] for role in of_source.keys() & of_target.keys()
-    )
+    cost += 2 * any(size != of_target.get(role, size) for role, size in of_source.items())
     if layouts.between(source.shape, target.shape, usual) is None:
-        cost += (
-            _UNUSUAL if layouts.fitting_orders(source.shape, target.shape, usual) else IMPOSSIBLE
-        )
+        others = layouts.fitting_orders(source.shape, target.shape, usual)
+        cost += _UNUSUAL if others else IMPOSSIBLE
     is_vector = [sum(length > 1 for length in x.shape) <= 1 for x in (source, target)]
     return cost + 2 * _UNUSUAL * (is_vector[0] != is_vector[1])
 
@@ -67,7 +62,7 @@ def _evidence(group: Segments, found: Words, is_vector: bool) -> Words:
 
 def _hints(layer: Layer) -> Words:
     own = {f"own {word}" for word in layer.own_words | layer.guessed}
-    place = "repeated" if "#" in "".join(layer.path_pattern[:-1]) else "single"
+    place = "repeated" if layer.is_in_block else "single"
     return (layer.words & PLACES) | layer.guessed | own | {place, f"table: {layer.is_table}"}
 
 
@@ -98,9 +93,7 @@ def _certain(source: list[Layer], target: list[Layer]) -> list[Pair]:
     """The layers that fit each other and nothing else."""
     if len(source) + len(target) > _MAX_ONE_BY_ONE:
         return []
-    fits = (
-        _table([[layer.shapes for layer in layers] for layers in (source, target)], shape_cost) < 1
-    )
+    fits = _table([[x.shapes for x in layers] for layers in (source, target)], shape_cost) < 1
     fits &= np.outer(fits.sum(1) == 1, fits.sum(0) == 1)
     return [(source[row], target[column]) for row, column in np.argwhere(fits)]
 
@@ -137,23 +130,13 @@ def _pair_class(source: list[Layer], target: list[Layer], certain: PairsByModule
                 return pairs
         taken = {layer for found in pairs for layer in found}
         source, target = ([x for x in layers if x not in taken] for layers in (source, target))
-    return pairs + [
-        (s, t) for s, t in zip(source, target) if shape_cost(s.shapes, t.shapes) < IMPOSSIBLE
-    ]
+    rest = zip(source, target)
+    return pairs + [(s, t) for s, t in rest if shape_cost(s.shapes, t.shapes) < IMPOSSIBLE]
 
 
-def _grouped(
-    layers: Sequence[Layer], key: Callable[[Layer], Hashable]
-) -> dict[Hashable, list[Layer]]:
-    found = collections.defaultdict(list)
-    for layer in layers:
-        found[key(layer)].append(layer)
-    return found
-
-
-_alone = functools.partial(_grouped, key=id)
-_by_repeat_group = functools.partial(_grouped, key=lambda layer: (layer.repeat_group, layer.shapes))
-_by_path = functools.partial(_grouped, key=lambda layer: (layer.path, layer.shapes))
+_alone = functools.partial(grouped, key=id)
+_by_repeat_group = functools.partial(grouped, key=lambda layer: (layer.repeat_group, layer.shapes))
+_by_path = functools.partial(grouped, key=lambda layer: (layer.path, layer.shapes))
 
 
 def _assign(
@@ -187,9 +170,7 @@ def _repeats(layers: Sequence[Layer]) -> list[int]:
     members = collections.Counter(layer.path_pattern for layer in layers)
     # A run of numbered layers is another thing than a layer in each of as many blocks.
     runs = {path_pattern: -count if count > 1 else 1 for path_pattern, count in members.items()}
-    return [
-        (blocks if "#" in "".join(x.path_pattern[:-1]) else runs)[x.path_pattern] for x in layers
-    ]
+    return [(blocks if x.is_in_block else runs)[x.path_pattern] for x in layers]
 
 
 def _table(sides: list[list[Key]], value: Callable[[Key, Key], float]) -> HostArray:

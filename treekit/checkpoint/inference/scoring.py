@@ -6,7 +6,7 @@ import collections
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +17,10 @@ from treekit._core.dtypes import HostArray
 from treekit._core.errors import tree_error
 from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
+from treekit._core.progress import Advance
 from treekit.checkpoint._api import load
 from treekit.checkpoint.inference.draft import Choices, Draft, Question, SlicePair, tensor_names
-from treekit.checkpoint.inference.layers import Segments
+from treekit.checkpoint.inference.layers import Segments, grouped
 from treekit.checkpoint.inference.layouts import TARGET
 from treekit.checkpoint.inference.models import Hints
 from treekit.checkpoint.inference.pairing import Pair
@@ -36,9 +37,9 @@ Answers = tuple[int, ...]  # The option taken for each question.
 
 class Outcome(NamedTuple):
     answers: Answers
-    score: float | None
-    is_high: bool  # Scrambling a matrix makes the score little worse.
-    settled: set[int]
+    score: float | None = None
+    is_high: bool = False  # Scrambling a matrix makes the score little worse.
+    settled: Collection[int] = ()
 
 
 def search(questions: Sequence[Question], trials: Trials) -> Outcome:
@@ -49,7 +50,7 @@ def search(questions: Sequence[Question], trials: Trials) -> Outcome:
     scrambled = {group: trials.score(best, group) for group in trials.probes()}
     worse = [score for score in scrambled.values() if score != low]
     if not (worse and all(_is_clearly_below(low, score) for score in worse)):
-        return Outcome(best, low, True, set())
+        return Outcome(best, low, True)
 
     def is_seen(question: Question) -> bool:
         """Whether a fault in each of its layers would show. If so, the low score proves them."""
@@ -148,6 +149,8 @@ def _likeliest_first(centre: Answers, counts: Sequence[int]) -> Iterator[Answers
 class Trials:
     """Builds and scores each port. It holds the source's tensors, and the target's latest."""
 
+    advance: Advance | None = None  # Hears of each call of the score.
+
     def __init__(
         self,
         draft: Draft,
@@ -203,9 +206,9 @@ class Trials:
         return self._scored(leaves | changed)
 
     def _leaves(self, choices: Choices) -> dict[str, object]:
-        by_target = collections.defaultdict(list)
-        for link in self._hints.still_needed(self._draft.links(choices)):
-            by_target[link.target.name].append(link)
+        by_target = grouped(
+            self._hints.still_needed(self._draft.links(choices)), lambda link: link.target.name
+        )
         for name, links in by_target.items():
             if name not in self._latest or self._latest[name][0] != links:
                 self._latest[name] = (links, self._built(name, links))
@@ -226,6 +229,8 @@ class Trials:
 
     def _scored(self, leaves: dict[str, object]) -> float:
         value = self._score(load(leaves, self._like, cast=True))
+        if self.advance:
+            self.advance(1)
         try:
             number = float(value)
         except (TypeError, ValueError):

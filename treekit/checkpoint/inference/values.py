@@ -17,19 +17,13 @@ from treekit.checkpoint.inference import layouts, pairing, stacks
 from treekit.checkpoint.inference.draft import Choices, Draft, layout_of, shared_roles
 from treekit.checkpoint.inference.fused import divisors, split_fused
 from treekit.checkpoint.inference.layers import Layer
-from treekit.checkpoint.inference.layouts import (
-    SOURCE,
-    TARGET,
-    AxisOrders,
-    Interleave,
-    Rearrangement,
-    TensorSlice,
-)
+from treekit.checkpoint.inference.layouts import SOURCE, TARGET, AxisOrders, Interleave, TensorSlice
 from treekit.checkpoint.inference.models import Model
 from treekit.checkpoint.model.entry import Entry
 
 _LEAST_SHARE = 0.2  # If fewer of the target's tensors are found, it holds other weights.
 _SAMPLES = 16
+_Way = tuple[AxisOrders, Interleave | None]
 
 
 class Fingerprint(NamedTuple):
@@ -92,7 +86,9 @@ class Values:
         found = [self.fingerprint(side, piece) for piece in pieces]
         return next((each for each in found if each.is_varied), found[0])
 
-    def agree(self, source: TensorSlice, target: TensorSlice, layout: Rearrangement | None) -> bool:
+    def agree(
+        self, source: TensorSlice, target: TensorSlice, layout: layouts.Rearrangement | None
+    ) -> bool:
         if layout is None or self.fingerprint(SOURCE, source) != self.fingerprint(TARGET, target):
             return False
         of_source = layout.view(source.view(self._read[SOURCE](source.name)))
@@ -184,7 +180,7 @@ def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
         layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
         values.varied(side, layers)
 
-    recent: list[tuple[AxisOrders, Interleave | None]] = []
+    recent: list[_Way] = []
     pairs = pairing.pair(models[SOURCE], models[TARGET], values.key)
     for source, target in sorted(pairs, key=lambda p: (p[0].main.name, p[1].main.name)):
         if values.key(TARGET, target) is None:
@@ -193,13 +189,7 @@ def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
             _prove(draft, values, source, target, recent)
 
 
-def _prove(
-    draft: Draft,
-    values: Values,
-    source: Layer,
-    target: Layer,
-    recent: list[tuple[AxisOrders, Interleave | None]],
-) -> None:
+def _prove(draft: Draft, values: Values, source: Layer, target: Layer, recent: list[_Way]) -> None:
     """Pairs two layers if some layout gives the target's values. `recent` ones are tried early."""
     roles = [(source.tensors[a], target.tensors[b]) for a, b in shared_roles(source, target)]
     if any(values.fingerprint(SOURCE, a) != values.fingerprint(TARGET, b) for a, b in roles):
@@ -219,9 +209,7 @@ def _prove(
             return
 
 
-def _ways(
-    source: TensorSlice, target: TensorSlice, usual: AxisOrders
-) -> Iterator[tuple[AxisOrders, Interleave | None]]:
+def _ways(source: TensorSlice, target: TensorSlice, usual: AxisOrders) -> Iterator[_Way]:
     """Every order of the axes; then with a reversed window; then with one axis interleaved."""
     fitting_orders = layouts.fitting_orders(source.shape, target.shape, usual)
     yield from ((orders, None) for orders in fitting_orders)

@@ -284,15 +284,18 @@ class _Merge:
         )
 
     def _setting(self, module: str, patterns: str, key: str, kind: type) -> float:
-        exceptions = self._config.section(patterns)
+        config, exceptions = self._config, self._config.section(patterns)
         for pattern in exceptions.values:
             try:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return float(exceptions.get(pattern, kind, 0))
+                    config, key = exceptions, pattern
+                    break
             except re.error as error:
                 cause = f"{patterns} has {pattern!r}, which is no regular expression: {error}."
-                raise self._config.error(cause, "Correct it.") from None
-        return float(self._config.get(key, kind, 8))
+                raise config.error(cause, "Correct it.") from None
+        if config.values.get(key, 0) is None:
+            raise config.error(f"{key} is null.", "Make it a number.")
+        return float(config.get(key, kind, 8))
 
 
 def _is_float(entry: Entry) -> bool:

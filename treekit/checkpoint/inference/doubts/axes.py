@@ -24,7 +24,7 @@ def _fits(source: Layer, target: Layer, orders: AxisOrders) -> bool:
     return layouts.between(source.main.shape, target.main.shape, orders) is not None
 
 
-def _fitting_orders(source: Layer, target: Layer) -> tuple[AxisOrders, ...]:
+def _ways(source: Layer, target: Layer) -> tuple[AxisOrders, ...]:
     return layouts.fitting_orders(source.main.shape, target.main.shape, _usual(source, target))
 
 
@@ -34,12 +34,10 @@ def _is_matrix(source: Layer, target: Layer) -> bool:
 
 
 def _transposed(source: Layer, target: Layer) -> AxisOrders:
-    of_source, of_target, _ = _usual(source, target)
-    return (
-        AxisOrders(of_source[::-1], of_target)
-        if len(of_source) == 2
-        else AxisOrders(of_source, of_target[::-1])
-    )
+    usual = _usual(source, target)
+    if len(usual.source) == 2:
+        return usual._replace(source=usual.source[::-1])
+    return usual._replace(target=usual.target[::-1])
 
 
 def has_unusual_layout(pairs: Sequence[Pair]) -> bool:
@@ -85,23 +83,21 @@ def _kind(source: Layer, target: Layer) -> object:
     return *names, source.is_table or target.is_table
 
 
-def _squares(repeat_groups: list[list[Pair]]) -> Iterator[Question]:
+def _squares(groups: list[list[Pair]]) -> Iterator[Question]:
     """A matrix that fits both ways follows those of its kind that fit only one."""
     votes: dict[object, list[bool]] = collections.defaultdict(list)
     squares: dict[object, list[list[Pair]]] = collections.defaultdict(list)
-    for repeat_group in repeat_groups:
-        if _is_matrix(*(pair := repeat_group[0])):
+    for group in groups:
+        if _is_matrix(*(pair := group[0])):
             as_usual, transposed = _fits(*pair, _usual(*pair)), _fits(*pair, _transposed(*pair))
             if as_usual and transposed:
-                squares[_kind(*pair)].append(repeat_group)
+                squares[_kind(*pair)].append(group)
             elif as_usual or transposed:
                 votes[_kind(*pair)].append(as_usual)
-    for pair in _crossed([repeat_group[0] for repeat_group in repeat_groups]):
+    for pair in _crossed([group[0] for group in groups]):
         votes[_kind(*pair)].append(False)
-    for kind, group in squares.items():
-        if unsure := [
-            repeat_group for repeat_group in group if not _is_sure(*repeat_group[0], votes[kind])
-        ]:
+    for kind, alike in squares.items():
+        if unsure := [group for group in alike if not _is_sure(*group[0], votes[kind])]:
             yield _transposed_or_not(unsure, 2 * sum(votes[kind]) >= len(votes[kind]))
 
 
@@ -166,13 +162,9 @@ def _axes(groups: list[list[Pair]]) -> Iterator[Question]:
         by_heads = _by_heads(source, target)
         if ways := _as_transposed_convolution(source, target, is_likely):
             text = "Are these transposed convolutions? Frameworks lay those out differently."
-        elif _fitting_orders(*pair)[1:] and (
-            by_heads or is_unprecedented or not _is_conventional(*pair)
-        ):
+        elif _ways(*pair)[1:] and (by_heads or is_unprecedented or not _is_conventional(*pair)):
             text = "In what order are the axes of these? Several fit."
-            ways = list(dict.fromkeys(filter(None, (by_heads, *_fitting_orders(*pair)))))[
-                :_MAX_OPTIONS
-            ]
+            ways = list(dict.fromkeys(filter(None, (by_heads, *_ways(*pair)))))[:_MAX_OPTIONS]
         else:
             continue
         laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]

@@ -63,14 +63,9 @@ def _feature_maps(draft: Draft, groups: list[list[Pair]]) -> Iterator[Question]:
     for group in groups:
         source = group[0][0]
         is_repeated = len({s.path[:-1] for s, _ in group}) > 1
-        if (
-            source not in matrices
-            or is_repeated
-            or (
-                "mlp" in words(*source.path_pattern[-2:-1])
-                and "#" in "".join(source.path_pattern[:-2])
-            )
-        ):
+        modules = source.path_pattern[:-1]
+        is_in_mlp = "mlp" in words(*modules[-1:]) and "#" in "".join(modules[:-1])
+        if source not in matrices or is_repeated or is_in_mlp:
             continue
         rows, columns = fan_in(source), outputs(source)
         is_square, ends = rows == columns, []
@@ -101,11 +96,7 @@ def _feature_maps(draft: Draft, groups: list[list[Pair]]) -> Iterator[Question]:
                 text = f"its {end} are reordered, as a map of {count} channels"
                 options.append(Option(text, Choices(interleaves=interleaves)))
             if options:
-                is_likely = (
-                    has_decoder
-                    if end == "outputs"
-                    else "#" not in "".join(source.path_pattern[:-1])
-                )
+                is_likely = has_decoder if end == "outputs" else not source.is_in_block
                 chain = [layer.position for layer in squares if outputs(layer) == length]
                 is_beside = not chain or nearest(chain) == _position(beside[0])
                 place = int(is_likely and is_beside and length not in plain)
@@ -164,10 +155,8 @@ def _interleaved(repeat_groups: list[list[Pair]], heads: Sequence[int]) -> Itera
             if is_headed and firsts[parts, width][1 - side].rank == 2:
                 a, b = (count, len(parts))[:: -1 if side else 1]
                 interleaves = dict.fromkeys(targets, Interleave(a, b, width // (a * b)))
-                options.insert(
-                    0,
-                    Option("head by head, as one shape suggests", Choices(interleaves=interleaves)),
-                )
+                text = "head by head, as one shape suggests"
+                options.insert(0, Option(text, Choices(interleaves=interleaves)))
         text = f"Do both models fuse {', '.join(parts)} alike?"
         yield Question(text, tensor_names(targets), options)
 
@@ -215,9 +204,8 @@ def _rotary(draft: Draft, groups: list[list[Pair]], heads: Sequence[int]) -> Ite
     for size in sizes[:_MAX_GUESSES]:
         for whose, a, b in (("source", 2, size // 2), ("target", size // 2, 2)):
             text = f"only the {whose} pairs halves, in heads of {size}"
-            options.append(
-                Option(text, Choices(interleaves=dict.fromkeys(layers, Interleave(a, b))))
-            )
+            interleaves = dict.fromkeys(layers, Interleave(a, b))
+            options.append(Option(text, Choices(interleaves=interleaves)))
     text = (
         "Do the models' rotary embeddings pair features alike? Some pair neighbours, some halves."
     )

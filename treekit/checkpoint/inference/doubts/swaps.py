@@ -48,10 +48,8 @@ def _series(repeated: RepeatedPair) -> tuple[Segments, Segments] | None:
     """What a pair has in common with those that differ from it only by their last numbers."""
     if repeated.is_pair and repeated.is_whole:
         source, target = repeated.sources[0], repeated.targets[0]
-        if (
-            source.repeat_group != source.path_pattern
-            and source.path_pattern[-1:] == target.path_pattern[-1:]
-        ):
+        is_numbered = source.repeat_group != source.path_pattern
+        if is_numbered and source.path_pattern[-1:] == target.path_pattern[-1:]:
             return source.path_pattern, target.path_pattern
     return None
 
@@ -130,9 +128,7 @@ class _SwapTest:
             for a, b in ((one, other), (other, one))
             for s, t in zip(a.sources[:1], b.targets[:1])
         ]
-        before, after = (
-            sum(shape_cost(s.shapes, t.shapes) for s, t in pairs) for pairs in (now, swapped)
-        )
+        before, after = (sum(shape_cost(s.shapes, t.shapes) for s, t in x) for x in (now, swapped))
         if after >= IMPOSSIBLE:
             return False
         if after < before - 1:
@@ -215,10 +211,8 @@ def questions(draft: Draft, distrusts_shapes: bool) -> list[Question]:
     for candidates in _candidates(draft):
         for group, edges in _groups(candidates, test):
             question = _question(group, edges)
-            repeat_groups = [
-                [xs[0].repeat_group for xs in repeated[:2] if xs] for repeated in group
-            ]
-            first = found.setdefault((repr(repeat_groups), len(question.options)), question)
+            paths = [[xs[0].repeat_group for xs in repeated[:2] if xs] for repeated in group]
+            first = found.setdefault((repr(paths), len(question.options)), question)
             if first is not question:
                 first.names.extend(question.names)
                 for option, more in zip(first.options, question.options):

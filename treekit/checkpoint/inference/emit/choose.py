@@ -78,26 +78,22 @@ def _renumbered_first(
 ) -> Iterator[list[list[TensorMove]]]:
     """The same port, with passes around it that make the two models' numbers agree."""
 
-    def renamed(of_source: Mapping[str, str], of_target: Mapping[str, str]) -> list[SlicePair]:
+    def renamed(first: Mapping[str, str], last: Mapping[str, str]) -> list[SlicePair]:
         return [
-            SlicePair(
-                s._replace(name=of_source[s.name]), t._replace(name=of_target[t.name]), layout
-            )
+            SlicePair(s._replace(name=first[s.name]), t._replace(name=last[t.name]), layout)
             for s, t, layout in links
         ]
 
-    of_source, of_target = _numbered(sources), _numbered({link.target.name: 0 for link in links})
-    before = [rename(old, new) for old, new in of_source.items()]
-    after = [rename(new, old) for old, new in of_target.items()]
-    numbered = renamed(of_source, of_target)
-    plain = passes(numbered, of_source.values())
+    first, last = _numbered(sources), _numbered({link.target.name: 0 for link in links})
+    before = [rename(old, new) for old, new in first.items()]
+    after = [rename(new, old) for old, new in last.items()]
+    numbered = renamed(first, last)
+    plain = passes(numbered, first.values())
     if not all(map(_stays, before + after)):
         yield [before, *plain, after]
-    moved = _in_their_blocks(numbered, of_source.values())
+    moved = _in_their_blocks(numbered, first.values())
     if len(set(moved.values())) == len(moved):
-        middle = passes(
-            renamed({k: moved[v] for k, v in of_source.items()}, of_target), moved.values()
-        )
+        middle = passes(renamed({k: moved[v] for k, v in first.items()}, last), moved.values())
         counts = [sum(len(list(propose(moves))) for moves in each) for each in (middle, plain)]
         if 3 * counts[0] < 2 * counts[1]:  # Choosing rules is slow, so only where it promises much.
             yield [before, [rename(old, new) for old, new in moved.items()], *middle, after]
@@ -151,18 +147,16 @@ def _in_two(moves: Sequence[TensorMove]) -> Iterator[tuple[list[TensorMove], lis
         first, second = [], []
         for move in moves:
             is_plain = len(move.targets) == 1 and "{" not in move.source + move.targets[0]
-            of_source = is_plain and _PARTS.fullmatch(move.source)
-            of_target = of_source and _PARTS.fullmatch(move.targets[0])
-            if not (of_source and of_target):
+            old = is_plain and _PARTS.fullmatch(move.source)
+            new = old and _PARTS.fullmatch(move.targets[0])
+            if not (old and new):
                 first.append(move)
                 second += [rename(name, name) for name in move.results]
             elif modules_first:
-                first.append(rename(move.source, between := of_target[2] + of_source[3]))
+                first.append(rename(move.source, between := new[2] + old[3]))
                 second.append(rename(between, *move.targets)._replace(steps=move.steps))
             else:
-                first.append(
-                    move._replace(targets=(between := of_target[1] + of_source[2] + of_target[3],))
-                )
+                first.append(move._replace(targets=(between := new[1] + old[2] + new[3],)))
                 second.append(rename(between, *move.targets))
         if len({move.source for move in second}) == len(second):
             yield first, second

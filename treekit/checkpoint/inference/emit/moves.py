@@ -16,14 +16,8 @@ from typing import NamedTuple
 
 from treekit.checkpoint.inference import layouts
 from treekit.checkpoint.inference.draft import SlicePair
-from treekit.checkpoint.inference.layouts import (
-    SOURCE,
-    TARGET,
-    Cut,
-    Rearrangement,
-    TensorSlice,
-    pattern,
-)
+from treekit.checkpoint.inference.layers import grouped
+from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Cut, Rearrangement, TensorSlice
 from treekit.checkpoint.rules.rule import Settings
 from treekit.checkpoint.rules.templates import Template
 
@@ -45,7 +39,7 @@ class Steps(NamedTuple):
     joins_layers: bool = False
 
     def laid_out(self, layout: Rearrangement) -> Steps:
-        rearrange, axes, take = pattern(layout)
+        rearrange, axes, take = layouts.pattern(layout)
         return self._replace(rearrange=rearrange, axes=axes, take=take)
 
     @property
@@ -203,9 +197,7 @@ def _keep_stacked(links: Sequence[SlicePair]) -> Iterator[SlicePair]:
 
 def _copies(transfers: list[_Transfer]) -> tuple[list[_Transfer], list[TensorMove]]:
     """A rule's copies share a layout. Others are made in the pass before."""
-    users = collections.defaultdict(list)
-    for transfer in transfers:
-        users[transfer.ends[0]].append(transfer)
+    users = grouped(transfers, lambda transfer: transfer.ends[0])
     kept, copies = [], []
     for source, group in users.items():
         is_plain = not any(t.ends[1].cut or t.ends[1].axes for t in group)

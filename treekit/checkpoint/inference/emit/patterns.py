@@ -157,33 +157,31 @@ def generalise(pattern: Pattern) -> Iterator[Pattern]:
     if len(pattern.targets) != 1:
         return
     # Haiku's names have slashes. Words and what is between them take turns in these lists.
-    of_source, of_target = (re.split("([./])", text) for text in (pattern.source, *pattern.targets))
+    old, new = (re.split("([./])", text) for text in (pattern.source, *pattern.targets))
     needed = {"s", *pattern.steps.indices, *dict(pattern.ranges)}
-    counts = collections.Counter(_PLACEHOLDER.findall("".join(of_source + of_target)))
+    counts = collections.Counter(_PLACEHOLDER.findall("".join(old + new)))
 
     def spans(i: int, j: int, size: int) -> Iterator[tuple[slice, slice, str]]:
         """Parts of a shared run that may become a placeholder, and its stars."""
         ends = {(0, size), (0, size - 1), (0, size - 2), (1, size), (1, size - 1), (size - 1, size)}
         for start, stop in sorted(ends | {(size - 2, size), (size - 2, size - 1)}):
             here, there = (slice(2 * (k + start), 2 * (k + stop) - 1) for k in (i, j))
-            inside = _PLACEHOLDER.findall("".join(of_source[here]))
+            inside = _PLACEHOLDER.findall("".join(old[here]))
             is_free = all(counts[name] == 2 and name not in needed for name in inside)
-            if 0 <= start < stop and is_free and of_source[here] == of_target[there]:
+            if 0 <= start < stop and is_free and old[here] == new[there]:
                 edges = [
                     x[s.start - 1 : s.start] + x[s.stop :][:1]
-                    for x, s in ((of_source, here), (of_target, there))
+                    for x, s in ((old, here), (new, there))
                 ]
                 yield from [(here, there, "**")] if "/" not in edges[0] + edges[1] else []
-                yield from [(here, there, "")] if "." not in of_source[here] else []
+                yield from [(here, there, "")] if "." not in old[here] else []
 
-    runs = difflib.SequenceMatcher(
-        None, of_source[::2], of_target[::2], False
-    ).get_matching_blocks()
+    runs = difflib.SequenceMatcher(None, old[::2], new[::2], False).get_matching_blocks()
     choices = [list(spans(*run)) for run in runs[:-1]]
     singles = [(span,) for run in choices for span in run]
     doubles = [x for a, b in itertools.combinations(choices, 2) for x in itertools.product(a, b)]
     for chosen in [*singles, *doubles]:
-        source, target = list(of_source), list(of_target)
+        source, target = list(old), list(new)
         for name, (here, there, stars) in reversed(list(zip("pq", chosen))):
             source[here] = target[there] = [f"{{{stars}{name}}}"]
         yield _tidied(pattern._replace(source="".join(source), targets=("".join(target),)))
