@@ -14,7 +14,7 @@ from treekit._core.errors import TreeError, nearest, tree_error
 from treekit._core.paths import show_value
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, msgpack, named_by, shards
 from treekit.checkpoint.formats.orbax import layout
-from treekit.checkpoint.model import nesting
+from treekit.checkpoint.model import metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint
 from treekit.checkpoint.model.subtrees import At, at_name, subtree
 from treekit.checkpoint.reading.from_tree import from_tree
@@ -212,17 +212,21 @@ def _candidates(inside: list[Location]) -> list[Location]:
 
 def _may_supersede(file: Location, other: Location) -> bool:
     """Whether it may be a later save than `other`, and not the hub's copy of the same model."""
-    if isinstance(file, Url) or isinstance(other, Url):
-        times = [path.modified or 0 for path in (file, other) if isinstance(path, Url)]
-        return getattr(file, "protocol", "") != "hf" and times[0] >= times[1]
-    written = file.stat().st_mtime_ns
+    if _is_from_hub(file):  # Then its time says nothing.
+        return metadata.MAGIC in Source(file).read(0, 512)
+    times = [p.modified or 0 if isinstance(p, Url) else p.stat().st_mtime_ns for p in (file, other)]
+    return times[0] >= times[1]
+
+
+def _is_from_hub(file: Location) -> bool:
+    if isinstance(file, Url):
+        return file.protocol == "hf"
     # What git and the hub's client write once they have fetched a file.
     receipts = (".git/index", f".cache/huggingface/download/{file.name}.metadata")
-    is_fetched = file.resolve().parent.name == "blobs" or any(
-        receipt.is_file() and receipt.stat().st_mtime_ns >= written
+    return file.resolve().parent.name == "blobs" or any(
+        receipt.is_file() and receipt.stat().st_mtime_ns >= file.stat().st_mtime_ns
         for receipt in map(file.parent.joinpath, receipts)
     )
-    return not is_fetched and written >= other.stat().st_mtime_ns
 
 
 def _holds_nothing(folder: Location, inside: list[Location]) -> TreeError:
