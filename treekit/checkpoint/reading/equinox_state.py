@@ -106,7 +106,7 @@ def _by_rules(
     before = [name for name, _, _ in nesting.nodes(applied.passes[0].source.nesting)]
     now = _full_names(layers, {str(path) for path, _ in like.structure.nodes()})
     places = {name: position for position, names in enumerate(now) for name in names}
-    moves = {}
+    moves: dict[int, int] = {}
     for position, names in zip(saved, _full_names(list(saved.values()), set(before))):
         found = {places[new] for name in names for new in _renamed(name, applied) if new in places}
         if len(found) == 1 and found.isdisjoint(moves.values()):

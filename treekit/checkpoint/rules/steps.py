@@ -122,7 +122,7 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
 
 def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
     """Most of a model's tensors have one of a few shapes, so each shape is worked out once."""
-    moves_by_shape: dict[tuple[Shape, DType], tuple[Shape, Sequence[int], Shape, Shape]] = {}
+    moves_by_shape: dict[tuple[Shape, DType], tuple[Shape, Shape, Shape, Shape]] = {}
 
     def rearrange(entry: Entry) -> Entry:
         if entry.form == "key":
