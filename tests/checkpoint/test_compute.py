@@ -1,4 +1,4 @@
-"""What a rule's `compute` rounds to, and what it refuses; and the inverse of a reversal."""
+"""What a rule's `compute` rounds to, and what it refuses; and reversals and transposes."""
 
 import dataclasses
 
@@ -163,3 +163,12 @@ def test_a_key_that_the_inverse_does_not_know_is_refused(monkeypatch):
     monkeypatch.setattr("treekit.checkpoint.rules.rule.KEYS", ("source", "drop", "negate"))
     with pytest.raises(tk.TreeError, match="can't be undone: it has negate"):
         Rules([Rule("w")]).inverse()
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 1, 0)])
+def test_a_large_transpose_is_the_same_in_memory_and_streamed(order, tmp_path):
+    w = np.arange(3 * 701 * 333, dtype=np.int32).reshape(3, 701, 333)
+    rule = Rule("w", rearrange=f"a b c -> {' '.join('abc'[axis] for axis in order)}")
+    ck.convert({"w": w}, tmp_path / "w.safetensors", rule)
+    for got in (ck.load({"w": w}, rules=rule), ck.load(tmp_path / "w.safetensors")):
+        np.testing.assert_array_equal(got["w"], w.transpose(order))

@@ -114,13 +114,25 @@ def iter_blocks(array: Array) -> Iterator[Array]:
     """The blocks of an array of any strides, without a copy of the whole."""
     if array.nbytes <= BLOCK_BYTES or array.size == 1:
         if array.size:
-            yield np.ascontiguousarray(array).reshape(-1)
+            is_ready = array.flags.c_contiguous
+            yield (array if is_ready else _fill(np.empty_like(array, order="C"), array)).reshape(-1)
         return
     if array.flags.c_contiguous:
         array = array.reshape(-1)
     rows = BLOCK_BYTES // (array.nbytes // len(array))
     for start in range(0, len(array), rows or 1):
         yield from iter_blocks(array[start : start + rows] if rows else array[start, ...])
+
+
+def _fill(result: Array, array: Array) -> Array:
+    """A transpose is copied some columns at a time, whose cache lines then serve every row."""
+    if array.ndim < 2 or array.nbytes < 1 << 18 or abs(array.strides[-1]) < 64:
+        result[...] = array
+        return result
+    step = max(128, 4096 * array.shape[-1] // array.size)
+    for start in range(0, array.shape[-1], step):
+        result[..., start : start + step] = array[..., start : start + step]
+    return result
 
 
 def aligned_blocks(parts: Sequence[Lazy]) -> Iterator[list[Array]]:
@@ -157,9 +169,7 @@ class Derived(Lazy):
         return self._function(*(part.read() for part in self.inputs))
 
     def read(self) -> Array:
-        result = allocate(self.shape, self.dtype)
-        result[...] = self.view()
-        return result
+        return _fill(allocate(self.shape, self.dtype), self.view())
 
     def blocks(self) -> Iterator[Array]:
         return (np.asarray(block, self.dtype) for block in iter_blocks(self.view()))
