@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -61,22 +62,20 @@ def walk():
 
 def builtins():
     leaf = np.ones(2, np.float32)
-    tree = [Outer(leaf, leaf, Inner(leaf, leaf)) for _ in range(500)]
-    data, state = tk.to_builtins(tree), serialization.to_state_dict(tree)
-    compare(
-        "to_builtins, 1,000 records",
-        lambda: tk.to_builtins(tree),
-        "Flax",
-        lambda: serialization.to_state_dict(tree),
-        1.5,
-    )
-    compare(
-        "from_builtins, 1,000 records",
-        lambda: tk.from_builtins(data, tree),
-        "Flax",
-        lambda: serialization.from_state_dict(tree, state),
-        1.2,
-    )
+    trees = {
+        "1,000 records": [Outer(leaf, leaf, Inner(leaf, leaf)) for _ in range(500)],
+        "250 records of dicts and tuples": [
+            Step({"pos": leaf, "lidar": [leaf, leaf]}, leaf, leaf, leaf, (leaf, leaf))
+            for _ in range(250)
+        ],
+    }
+    for name, tree in trees.items():
+        data, state = tk.to_builtins(tree), serialization.to_state_dict(tree)
+        ours, peer = partial(tk.to_builtins, tree), partial(serialization.to_state_dict, tree)
+        compare(f"to_builtins, {name}", ours, "Flax", peer, 1)
+        ours = partial(tk.from_builtins, data, tree)
+        peer = partial(serialization.from_state_dict, tree, state)
+        compare(f"from_builtins, {name}", ours, "Flax", peer, 1.2)
 
 
 def codec():

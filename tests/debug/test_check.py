@@ -456,3 +456,12 @@ def test_an_nnx_model_is_fit_or_its_state_is():
     remedies = [problem.remedy for problem in tk.check(model)]
     assert remedies == ["Pass nnx.state(model) instead."] * jax.tree_util.all_leaves([model])
     assert tk.check(nnx.state(model)) == []
+
+
+def test_two_meshes_of_one_shape_are_told_apart():
+    def on(devices):
+        mesh = jax.sharding.Mesh(np.array(devices), ("x",))
+        return jax.device_put(np.ones(2), jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
+
+    (problem,) = tk.check([on(jax.devices()[:2]), on(jax.devices()[2:])])
+    assert "on devices [2, 3], and 0 P(x) over x=2 on devices [0, 1]" in problem.message

@@ -471,3 +471,24 @@ def test_any_single_change_gives_exactly_that_difference(recipe, data):
     assert [(d.path, d.kind) for d in tk.diff(before, after)] == [(where, change)]
     mirrored = change.replace("right", "left")
     assert [(d.path, d.kind) for d in tk.diff(after, before)] == [(where, mirrored)]
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "tolerance", "differs"),
+    [
+        (-1.7e308, 1.7e308, {"rtol": 1.5}, True),
+        (-1.7e308, 1.7e308, {"rtol": 2.5}, False),
+        (-1e308, 1e308, {"rtol": 0.5, "atol": 1.4e308}, True),
+        (0j, 1.7e308 + 1.7e308j, {"rtol": 0.9}, True),
+        (1.6e308 + 1.7e308j, 1.7e308 + 1.7e308j, {"rtol": 0.1}, False),
+        (np.inf, 1.7e308, {"rtol": 9}, True),
+        (2**53 + 1, 2.0**53, {"atol": 0.5}, True),
+        (2**53 + 1, 2.0**53, {"atol": 1}, False),
+        (2**63 - 1, 2.0**63, {}, True),
+        (0.0, -(2**63), {"rtol": 1}, False),
+    ],
+)
+def test_a_tolerance_holds_at_the_ends_of_a_range(left, right, tolerance, differs):
+    for make in (list, np.array):
+        found = tk.diff(make([left]), make([right]), ignore=["type", "dtype"], **tolerance)
+        assert bool(found) == differs

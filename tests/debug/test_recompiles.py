@@ -401,3 +401,25 @@ def test_it_stands_for_the_function():
     assert tk.explain_recompiles(step) is step
     with pytest.raises(tk.TreeError, match="not a jitted function"):
         tk.explain_recompiles(lambda x: x)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_cause"),
+    [
+        (("x", None), ("x",), False),
+        ((), (None, None), False),
+        ((("x",),), ("x",), False),
+        (("x", None), (None, "x"), True),
+    ],
+)
+def test_another_spelling_of_a_spec_is_no_cause(before, after, is_cause):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    first, second = (
+        jax.device_put(np.ones((4, 4)), jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)))
+        for spec in (before, after)
+    )
+    step = tk.explain_recompiles(jax.jit(lambda a, b: a.sum() + b.sum()))
+    step(first, np.ones(2))
+    found = causes(step, second, np.ones(3))
+    assert [cause[:8] for cause in found] == ["b: shape"] + ["a: shard"] * is_cause
+    assert bool(causes(step, first, np.ones(3))) == is_cause  # JAX agrees

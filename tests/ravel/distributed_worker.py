@@ -57,4 +57,16 @@ with pytest.raises(tk.TreeError, match="n: the int32 value 16777217"):
 flat, layout = tk.ravel(tree, pad_to=4)
 with pytest.raises(tk.TreeError, match="n: this leaf is int32"):
     layout(flat + 0.5)
+with pytest.raises((ValueError, RuntimeError), match="n: this leaf is int32"):
+    jax.block_until_ready(jax.jit(layout)(flat + 0.5))
+
+assert not tk.diff(tree, values)
+assert not tk.diff(tree, jax.tree.map(lambda x: x + 0, tree))
+(difference,) = tk.diff(tree, tree | {"n": put(np.array([0, 1, 2, 7], np.int32), "x")})
+assert (difference.path, difference.error) == (("n",), 4)
+tk.assert_same(tk.Codec(tree).encode(tree), values)
+keys = jax.jit(jax.vmap(jax.random.key))(tree["n"])
+assert tk.Codec(keys).encode(keys)[:, 1].tolist() == [0, 1, 2, 3]
+assert not tk.diff(keys, jax.vmap(jax.random.key)(values["n"]), ignore="sharding")
+assert "[0, 11] mean 5.5" in str(tk.describe(tree, stats=True))
 print("round trips agree")

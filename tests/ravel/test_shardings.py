@@ -210,3 +210,43 @@ def test_inside_shard_map():
     mapped = shard_map(total, mesh=mesh, in_specs=(P(), P("x")), out_specs=P())
     shared, own = jax.jit(jax.grad(mapped, (0, 1)))(jnp.ones(12), jnp.ones((4, 12)))
     assert (shared.tolist(), own.tolist()) == ([0] * 2 + [4] * 10, [[1] * 10 + [0] * 2] * 4)
+
+
+def test_a_traced_check_raises_on_every_device(mesh):
+    """If only one device raised, the others would wait for it until XLA ended the process."""
+
+    @jax.jit
+    def round_trip(tree):
+        flat, layout = tk.ravel(tree)
+        return layout(flat)
+
+    tree = {"n": put(mesh, (4,), "x", dtype=np.int32), "w": put(mesh, (4,), "y")}
+    assert contents(round_trip(tree)) == contents(tree)
+    large = jax.device_put(np.array([0, 0, 0, 2**24 + 1], np.int32), tree["n"].sharding)
+    with pytest.raises((ValueError, RuntimeError), match="n: the int32 value 16777217"):
+        jax.block_until_ready(round_trip(tree | {"n": large}))
+
+
+@pytest.mark.skipif(JAX_VERSION < (0, 6), reason="a CPU had no pinned memory")
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("first", ["pinned_host", "device"])
+def test_offloaded_leaves(is_sharded, first, strategy):
+    sharding = jax.device_put(0, jax.devices()[0]).sharding
+    if is_sharded:
+        sharding = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
+    values = [np.arange(4, dtype=dtype) for dtype in ("float32", "int32", "float16", "float32")]
+    memories = [first, "pinned_host", "pinned_host", "device"]
+    tree = jax.device_put(values, list(map(sharding.with_memory_kind, memories)))
+    flat, layout = tk.ravel(tree)
+    assert (
+        np.asarray(flat).tolist()
+        == np.asarray(jax.jit(layout.ravel)(tree)).tolist()
+        == [0, 1, 2, 3] * 4
+    )
+    for vector in (flat, jax.device_put(flat, sharding.with_memory_kind("pinned_host"))):
+        back = layout(vector)
+        assert contents(back) == contents(jax.jit(layout)(vector)) == contents(tree)
+        assert [leaf.sharding.memory_kind for leaf in back] == memories
+    buffer, layout = tk.ravel_bytes(tree)
+    assert contents(layout(buffer)) == contents(tree)
+    assert str(tk.describe(tree, stats=True)).count("mean 1.5") == 4

@@ -23,6 +23,7 @@ from treekit._core.dtypes import (
     Shape,
     canonical,
     dtype_kind,
+    fetch,
     from_plain,
     plain_dtype,
     plain_shape,
@@ -114,7 +115,7 @@ class Wire:
             if type(leaf) is not _ndarray:
                 try:
                     array = _asarray(leaf) if type(leaf) in _ARRAY_TYPES else None
-                except RuntimeError:  # deleted, as `fit` will say
+                except RuntimeError:  # deleted, as `fit` will say, or partly in other processes
                     array = None
             if array is None or array.dtype is not dtype or array.shape != shape:
                 column = self.columns[len(arrays)]
@@ -235,7 +236,7 @@ def _encode_leaf(
     if array is None:
         return None
     is_key = dtype_kind(array.dtype) == "key"
-    return _asarray(to_plain(array if is_key else _asarray(array)))
+    return fetch(to_plain(array if is_key else fetch(array)))
 
 
 def _received(column: Column, value: Any, faults: list[Fault]) -> Array | None:

@@ -26,6 +26,7 @@ from treekit._core.dtypes import (
     dtype_kind,
     fetch,
     float_format,
+    in_device_memory,
     is_extension,
     is_inexact,
     native_dtype,
@@ -245,7 +246,7 @@ def find_losses(arrays: Sequence[Array], checks: Sequence[CastCheck]) -> list[Lo
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _is_suspect(array: jax.Array, check: CastCheck, counts_digits: bool) -> jax.Array:
-    dtype = check.dtype
+    dtype, array = check.dtype, in_device_memory(array)
     suspect = ruined(array, dtype, check.astype)
     if counts_digits and is_inexact(array.dtype) and is_inexact(dtype):
         for part in map(_widened, _parts(array)):

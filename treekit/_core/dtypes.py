@@ -210,6 +210,13 @@ def fetch(array: Array) -> HostArray:
     return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
+def in_device_memory(tracer: jax.Array) -> jax.Array:
+    """A traced array that was offloaded, as to `pinned_host`, where JAX can compute with it."""
+    space: Any = getattr(tracer.aval, "memory_space", None)  # older types don't say
+    is_offloaded = space is not None and space.name == "Host"
+    return jax.device_put(tracer, type(space).Device) if is_offloaded else tracer
+
+
 ALIGNMENT = 64  # On a CPU, JAX adopts memory that is aligned so, and copies any other.
 
 

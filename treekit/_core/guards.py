@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treekit._core import compat
-from treekit._core.dtypes import Array, HostArray
+from treekit._core.dtypes import Array, HostArray, in_device_memory
 
 
 class _Check(NamedTuple):
@@ -31,6 +31,7 @@ def guard(
     Both must allow for leading axes, which `vmap` adds. XLA drops a check that no output depends
     on, so go on with the arrays that this returns.
     """
+    arrays = [in_device_memory(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
     return list(_guard_p.bind(*arrays, check=_Check(is_suspect, verify)))
 
 

@@ -23,7 +23,7 @@ from treekit._core.dtypes import (
 )
 from treekit._core.errors import Fault, LossNotice, with_article
 from treekit._core.objects import attributes, holds_arrays, is_function
-from treekit._core.paths import Keys, show_value
+from treekit._core.paths import Keys, key_text, printable, show_value
 
 LeafKind = Literal[
     "jax",  # a concrete array, or typed PRNG keys
@@ -304,8 +304,18 @@ def fit(
     return array if asked else None
 
 
+def show_shape(shape: Iterable[object]) -> str:
+    lengths = ("None" if type(n) is int and n == -1 else str(n) for n in shape)  # as torch has it
+    return printable(f"[{','.join(lengths)}]", 60)
+
+
+@functools.lru_cache(maxsize=256)
+def show_dtype(dtype: DType) -> str:
+    return printable(key_text(native_dtype(dtype)), 40)
+
+
 def show_array(shape: Iterable[object], dtype: DType) -> str:
-    return f"{native_dtype(dtype)}[{','.join(map(str, shape))}]"
+    return show_dtype(dtype) + show_shape(shape)
 
 
 def show_leaf(value: object) -> str:

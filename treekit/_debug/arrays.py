@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
-from treekit._core.dtypes import HostArray, dtype_kind, key_format, number_dtype
+from treekit._core.dtypes import HostArray, dtype_kind, fetch, key_format, number_dtype
 from treekit._core.leaves import (
     LeafType,
     is_deleted,
@@ -26,8 +26,6 @@ from treekit._core.objects import attributes, is_python_object
 T = TypeVar("T")
 Shaped: TypeAlias = Any
 """An array of any library, or what stands for one."""
-VARYING = -1
-"""The length of an axis along which the rows of a ragged array differ."""
 _TYPE_FIELDS = frozenset({"shape", "dtype", "ndim", "size", "weak_type", "sharding", "name"})
 
 
@@ -82,7 +80,7 @@ def other_state(value: object) -> dict[str, object] | None:
     return {name: item for name, item in state.items() if name.lstrip("_") not in _TYPE_FIELDS}
 
 
-def call_apart(function: Callable[..., T], array: Shaped, *more: object) -> T:
+def call_outside_trace(function: Callable[..., T], array: Shaped, *more: object) -> T:
     """Call JAX on a concrete array, outside whatever trace or mesh the caller is in.
 
     Both belong to a thread, and a new thread is the one way out of them that JAX allows.
@@ -99,11 +97,11 @@ def call_apart(function: Callable[..., T], array: Shaped, *more: object) -> T:
 def read(array: Shaped) -> HostArray:
     """The elements, on the host. A PRNG key gives its data, which has one more axis."""
     if type(array) in CONCRETE_ARRAY_TYPES:
-        return np.asarray(array)
+        return np.asarray(array) if array.is_fully_addressable else call_outside_trace(fetch, array)
     if is_ref(array):
-        array = call_apart(operator.getitem, array, ...)
+        array = call_outside_trace(operator.getitem, array, ...)
     if isinstance(array, jax.Array) and dtype_kind(array.dtype) == "key":
-        array = call_apart(jax.random.key_data, array)
+        return read(call_outside_trace(jax.random.key_data, array))
     return array if isinstance(array, np.ma.MaskedArray) else to_numpy(array)
 
 

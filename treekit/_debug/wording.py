@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 import jax
 from jax.sharding import Sharding
 
-from treekit._core.leaves import LeafType
+from treekit._core.leaves import LeafType, show_array
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import key_text, printable, show_path, show_value
-from treekit._debug.arrays import VARYING, array_type
+from treekit._debug.arrays import array_type
 from treekit._debug.tree import UNKNOWN, Cycle, Tree
 
 LONGEST_REPR = 10_000
@@ -33,20 +33,6 @@ def show_count(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def show_shape(shape: Iterable[object]) -> str:
-    lengths = ("None" if type(n) is int and n == VARYING else str(n) for n in shape)
-    return printable(f"[{','.join(lengths)}]", 60)
-
-
-@functools.lru_cache(maxsize=256)
-def show_dtype(dtype: Hashable) -> str:
-    return printable(key_text(dtype), 40)
-
-
-def show_array(array: LeafType) -> str:
-    return show_dtype(array.dtype) + show_shape(array.shape)
-
-
 def show_scaled(number: int, units: Sequence[str] = ("", "K", "M", "G", "T")) -> str:
     value, power = float(number), 0
     while value >= 999.5 and power < len(units) - 1:
@@ -62,7 +48,7 @@ def show_brief(value: object, limit: int = 40) -> str:
     """`show_value`, except that arrays go by their type, and functions and classes by name."""
     if type(value) not in (int, float, bool, str, type(None)):
         if array := array_type(value):
-            return show_array(array)
+            return show_array(array.shape, array.dtype)
         if issubclass(type(value), type) or callable(value):
             name = name_of(value)
             if name is not None:
@@ -88,11 +74,12 @@ def name_of(function: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def show_leaf(value: object) -> str:
+def show_stand_in(value: object) -> str:
+    """`show_brief`, which also knows what stands in a `Tree` where there is no leaf to show."""
     if type(value) is Cycle:
         return f"a cycle back to {show_path(value.ancestor)}"
     if type(value) is LeafType:
-        return show_array(value)
+        return show_array(value.shape, value.dtype)
     return "a leaf" if value is UNKNOWN else show_brief(value)
 
 
@@ -104,10 +91,7 @@ def show_branch(tree: Tree, node: Node) -> str:
 
 
 def show_sharding(sharding: Sharding) -> str:
-    try:
-        devices: list[Any] = sorted(sharding.device_set, key=attrgetter("id"))
-    except (ValueError, NotImplementedError):  # an abstract mesh has no devices
-        devices = []
+    devices = devices_of(sharding)
     memory = "" if not devices or _in_default_memory(sharding, devices[0]) else sharding.memory_kind
     if len(devices) == 1:
         text = f"{devices[0].platform}:{devices[0].id}"
@@ -168,10 +152,19 @@ def contrast_shardings(left: Sharding, right: Sharding) -> tuple[str, str]:
     texts = show_sharding(left), show_sharding(right)
     if texts[0] != texts[1]:
         return texts
-    first, second = (f"{texts[0]} on devices {_device_ids(side)}" for side in (left, right))
+    first, second = show_devices(left), show_devices(right)
     return (first, second) if first != second else contrast(full_text(left), full_text(right))
 
 
-def _device_ids(sharding: Sharding) -> str:
+def devices_of(sharding: Sharding) -> list[Any]:
+    """In the mesh's order. An abstract mesh has none."""
     mesh = getattr(sharding, "mesh", None)
-    return show_value(mesh.device_ids.tolist(), 60) if isinstance(mesh, jax.sharding.Mesh) else "…"
+    if mesh is None:
+        return sorted(sharding.device_set, key=attrgetter("id"))
+    return list(mesh.devices.flat) if isinstance(mesh, jax.sharding.Mesh) else []
+
+
+def show_devices(sharding: Sharding) -> str:
+    """`show_sharding`, with what tells two meshes of one shape apart."""
+    ids = [device.id for device in devices_of(sharding)]
+    return show_sharding(sharding) + (f" on devices {show_value(ids, 60)}" if len(ids) > 1 else "")

@@ -40,10 +40,10 @@ def _mesh(sharding: Sharding) -> Mesh | AbstractMesh:
 
 def same_devices(left: Sharding | None, right: Sharding | None) -> bool:
     """Whether one compiled program can have both shardings."""
-    if left is None or right is None:
+    if left is None or right is None or left.memory_kind != right.memory_kind:
         return False
     if isinstance(left, NamedSharding) and isinstance(right, NamedSharding):
-        return bool(left.mesh == right.mesh and left.memory_kind == right.memory_kind)
+        return bool(left.mesh == right.mesh)
     return not is_spread(left) and not is_spread(right) and left.device_set == right.device_set
 
 
@@ -71,7 +71,7 @@ def vector_sharding(shardings: Iterable[Sharding], leading: Shape, size: int) ->
     placed = list(shardings)
     spread = list(filter(is_spread, placed))
     if not spread:
-        return placed[0] if placed else None
+        return _with_device_memory(placed[0]) if placed else None
     mesh = max(map(_mesh, spread), key=lambda mesh: mesh.size)
     split = [s for s in spread if is_split(s) and _mesh(s) == mesh]
     if not split:
@@ -87,6 +87,13 @@ def vector_sharding(shardings: Iterable[Sharding], leading: Shape, size: int) ->
     if free and _divides(mesh, [free], [size]):
         return NamedSharding(mesh, PartitionSpec(*outer, free if len(free) > 1 else free[0]))
     return NamedSharding(mesh, PartitionSpec(*outer) if taken else PartitionSpec())
+
+
+def _with_device_memory(sharding: Sharding) -> Sharding:
+    (device,) = sharding.device_set
+    if sharding.memory_kind in (None, "device"):
+        return sharding
+    return sharding.with_memory_kind(device.default_memory().kind)
 
 
 def is_split(sharding: Sharding) -> bool:

@@ -25,6 +25,7 @@ from treekit._core.dtypes import (
     dtype_kind,
     float_format,
     from_plain,
+    in_device_memory,
     plain_dtype,
     plain_shape,
     to_plain,
@@ -50,7 +51,7 @@ def joiner(segments: Segments, leading: Shape) -> Callable[..., jax.Array]:
 @cached_on_segments
 def cutter(segments: Segments, restore: bool) -> Callable[[jax.Array], list[jax.Array]]:
     def unravel(vector: jax.Array) -> list[jax.Array]:
-        leading = vector.shape[:-1]
+        leading, vector = vector.shape[:-1], in_device_memory(vector)
         vector_sharding, leaves = segments.vector_sharding(leading), []
         bits_of = vector.dtype if dtype_kind(vector.dtype) == "integer" else None  # see `join`
         parts = segments_of(segments, vector if bits_of is None else to_plain(vector))
@@ -90,7 +91,7 @@ def join(
     parts = []
     for leaf in leaves:
         if math.prod(leaf.shape[len(leading) :]):  # empty complex parts can crash XLA
-            leaf = gathered(leaf)
+            leaf = gathered(in_device_memory(leaf))
             leaf = to_pairs(leaf) if is_paired(leaf.dtype, segments.encoding) else leaf
             leaf = _to_bytes(leaf) if segments.encoding == "bytes" else cast(leaf, dtype)
             shape = (*leading, math.prod(leaf.shape[len(leading) :]))

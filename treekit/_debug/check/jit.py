@@ -20,16 +20,23 @@ from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes
 from treekit._core.paths import Key, Path, printable, show_path, show_value
-from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, lost_extras, unsortable
+from treekit._debug.check.problems import (
+    Checker,
+    Problem,
+    Verdict,
+    deleted,
+    lost_extras,
+    unsortable,
+)
 from treekit._debug.diff.comparer import Comparer
 from treekit._debug.snapshots import are_equal, hash_of
 from treekit._debug.tree import Tree, has_unsortable_keys
-from treekit._debug.wording import show_brief, show_error, show_sharding, show_type
+from treekit._debug.wording import devices_of, show_brief, show_devices, show_error, show_type
 
 _MAKE_STATIC = "Make it a static field or a static argument, or use eqx.filter_jit."
 
 
-class JitSurvey(Survey):
+class JitChecker(Checker):
     def __init__(self, tree: object, registry: str) -> None:
         # What jit gets of a `Fused` is its buffers.
         super().__init__(tree, Registry(registry, sees_originals=False))
@@ -95,18 +102,13 @@ class JitSurvey(Survey):
             return None
         self._first_placed = self._first_placed or (path, array.sharding)
         first_path, first = self._first_placed
-        if array.sharding == first or _devices(array.sharding) == _devices(first):
+        if array.sharding == first or devices_of(array.sharding) == devices_of(first):
             return None
         return (
             f"jit refuses arrays that are committed to different devices: this has "
-            f"{show_sharding(array.sharding)}, and {show_path(first_path)} {show_sharding(first)}.",
+            f"{show_devices(array.sharding)}, and {show_path(first_path)} {show_devices(first)}.",
             "Put them on one device or one mesh with jax.device_put.",
         )
-
-
-def _devices(sharding: jax.sharding.Sharding) -> list[jax.Device]:
-    mesh = getattr(sharding, "mesh", None)
-    return sorted(sharding.device_set, key=str) if mesh is None else list(mesh.devices.flat)
 
 
 def _number(number: complex) -> Verdict | None:

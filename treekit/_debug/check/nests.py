@@ -8,15 +8,22 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from treekit._core.dtypes import dtype_kind, is_extension, number_dtype
-from treekit._core.leaves import LeafType, is_deleted, leaf_type, reading_fault
+from treekit._core.leaves import LeafType, is_deleted, leaf_type, reading_fault, show_dtype
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import Path, printable, show_value
 from treekit._debug.arrays import array_type
-from treekit._debug.check.problems import Problem, Survey, Verdict, deleted, lost_extras, unsortable
-from treekit._debug.wording import show_brief, show_dtype, show_error, show_type
+from treekit._debug.check.problems import (
+    Checker,
+    Problem,
+    Verdict,
+    deleted,
+    lost_extras,
+    unsortable,
+)
+from treekit._debug.wording import show_brief, show_error, show_type
 
 _TO_BUILTINS = "Convert the tree with to_builtins, and get it back with from_builtins."
 _CODEC = "Send the tree through a Codec."
@@ -24,7 +31,7 @@ _CODEC = "Send the tree through a Codec."
 _DEEPEST_SIGNATURE = 96
 
 
-class DmTreeSurvey(Survey):
+class DmTreeChecker(Checker):
     """The measure is JAX's view of the tree: the same leaves, in the same order."""
 
     def __init__(self, tree: object, registry: str) -> None:
@@ -90,7 +97,7 @@ class DmTreeSurvey(Survey):
         return None
 
 
-class ReverbSurvey(Survey):
+class ReverbChecker(Checker):
     """It judges a step that is written to a table with its signature, and sampled again."""
 
     def problems(self) -> Iterator[Problem]:

@@ -49,10 +49,10 @@ class _TolerantOpeners(Openers):
         try:
             return super().learn(node)
         except Exception:
-            return open_none  # never called: the survey meets the same error, and stops there
+            return open_none  # never called: the checker meets the same error, and stops there
 
 
-class Survey:
+class Checker:
     """Walks a tree, and asks a target's subclass about each node and leaf."""
 
     def __init__(self, tree: object, registry: str | Registry) -> None:

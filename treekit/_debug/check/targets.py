@@ -6,14 +6,14 @@ from typing import Literal
 
 from treekit._core.errors import nearest, tree_error
 from treekit._core.paths import show_value
-from treekit._debug.check.jit import JitSurvey
-from treekit._debug.check.nests import DmTreeSurvey, ReverbSurvey
-from treekit._debug.check.problems import Problem, Survey
+from treekit._debug.check.jit import JitChecker
+from treekit._debug.check.nests import DmTreeChecker, ReverbChecker
+from treekit._debug.check.problems import Checker, Problem
 
-_SURVEYS: dict[str, type[Survey]] = {
-    "jit": JitSurvey,
-    "reverb": ReverbSurvey,
-    "dm-tree": DmTreeSurvey,
+_CHECKERS: dict[str, type[Checker]] = {
+    "jit": JitChecker,
+    "reverb": ReverbChecker,
+    "dm-tree": DmTreeChecker,
 }
 
 
@@ -32,7 +32,7 @@ def check(
     The list is empty if there is no problem. `target` is "jit", "reverb" or "dm-tree". Nothing is
     compiled, and reverb need not be installed.
     """
-    if not isinstance(target, str) or target not in _SURVEYS:
-        cause = f"there is no target {show_value(target)}.{nearest(str(target), _SURVEYS)}"
+    if not isinstance(target, str) or target not in _CHECKERS:
+        cause = f"there is no target {show_value(target)}.{nearest(str(target), _CHECKERS)}"
         raise tree_error(None, cause, 'Use "jit", "reverb" or "dm-tree".')
-    return list(_SURVEYS[target](tree, registry).problems())
+    return list(_CHECKERS[target](tree, registry).problems())

@@ -12,14 +12,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from treekit._core import libraries
 from treekit._core.dtypes import Shape
-from treekit._core.leaves import LeafType, is_deleted, leaf_type
+from treekit._core.leaves import LeafType, is_deleted, leaf_type, show_array
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import key_text, printable, show_path
 from treekit._debug import wording
-from treekit._debug.arrays import VARYING, Rows, Shaped, array_type, item_bytes, rows_of, size_of
+from treekit._debug.arrays import Rows, Shaped, array_type, item_bytes, rows_of, size_of
 from treekit._debug.describe.stats import Stats, measure, merge
 from treekit._debug.tree import UNKNOWN, Cycle, Tree, has_unsortable_keys
 
@@ -141,7 +141,7 @@ class Profiler:
         if array not in self._titles:
             place = None if array.sharding is None else wording.show_sharding(array.sharding)
             place = None if array.kind == "tracer" else place
-            self._titles[array] = wording.show_array(array), place, size_of(array)
+            self._titles[array] = show_array(array.shape, array.dtype), place, size_of(array)
             self.places.update([place] if place else [])
         title, place, size = self._titles[array]
         if array.kind == "torch" and value.is_nested:
@@ -154,9 +154,9 @@ class Profiler:
     def _ragged(self, rows: Rows) -> Profile:
         *batch, edges = rows.offsets[0].shape
         capacity, *element = rows.values_type.shape[rows.batch :]
-        shape = (*batch, edges - 1, *[VARYING] * len(rows.offsets), *element)
+        shape = (*batch, edges - 1, *[None] * len(rows.offsets), *element)
         profile = self._array(rows.values, rows.values_type)
-        profile.title = f"Ragged {wording.show_array(rows.values_type._replace(shape=shape))}"
+        profile.title = f"Ragged {show_array(shape, rows.values_type.dtype)}"
         profile.notes = (f"capacity={capacity}", *profile.notes)
         profile.nbytes += sum(size_of(x) * item_bytes(x) for x in map(leaf_type, rows.offsets))
         return profile

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core import libraries
-from treekit._core.dtypes import HostArray, dtype_kind
+from treekit._core.dtypes import HostArray, dtype_kind, in_device_memory
 from treekit._core.leaves import is_deleted
-from treekit._debug.arrays import Shaped, array_type, call_apart, is_readable, read
+from treekit._debug.arrays import Shaped, array_type, call_outside_trace, is_readable, read
 
 # Below this size, NumPy has read a CPU array in place before XLA could compile anything for it.
 _COMPILE_FROM = 2**20
@@ -68,7 +68,7 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
     if dtype_kind(found.dtype) in ("key", "other"):
         return lambda: None
     if isinstance(array, jax.Array) and not _is_small_cpu_array(array):
-        return functools.partial(_collect, array, mask, call_apart(_reduce, array, mask))
+        return functools.partial(_collect, array, mask, call_outside_trace(_reduce, array, mask))
     if found.kind == "torch" and libraries.tensor_obstacle(array):
         return lambda: None
     elements = read(array)
@@ -114,7 +114,7 @@ def _chunk(given: HostArray, kind: str) -> Stats:
 
 def _widened(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array | bool]:
     """Real values of 32 bits or more, and which of them count."""
-    kind = dtype_kind(x.dtype)
+    kind, x = dtype_kind(x.dtype), in_device_memory(x)
     if kind == "complex":
         x = jnp.abs(x)
     elif x.dtype.itemsize < 4:
@@ -160,6 +160,6 @@ def _collect(array: jax.Array, mask: HostArray | None, results: tuple[jax.Array,
         mean, norm = total / finite / factor, math.sqrt(squares) / factor
         stats = Stats(finite, low, high, mean, norm, nans, infinities)
     if nans:
-        index = tuple(map(int, call_apart(_first_nan, array, mask)))
+        index = tuple(map(int, call_outside_trace(_first_nan, array, mask)))
         stats = stats._replace(first_nan=int(np.ravel_multi_index(index, array.shape)))
     return stats

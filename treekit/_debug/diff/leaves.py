@@ -16,6 +16,8 @@ from treekit._core.leaves import (
     is_deleted,
     is_python_number,
     reading_fault,
+    show_dtype,
+    show_shape,
     subclass_attributes,
 )
 from treekit._core.nodes.statics import same_static
@@ -84,7 +86,7 @@ class LeafComparer:
         return before.show_change(after, self.joint) or before.contrast(after, self.joint)
 
     def show_leaf(self, value: object) -> str:
-        return wording.show_leaf(value)
+        return wording.show_stand_in(value)
 
     def show_with_type(self, value: object) -> str:
         is_bare = type(value) in (bool, int, float, complex, str, bytes)
@@ -120,10 +122,10 @@ class LeafComparer:
     def compare_types(self, path: Place, a: LeafType, b: LeafType) -> bool:
         """Note how two arrays' types differ. True if their shapes are the same."""
         if a.shape != b.shape:
-            words = self.joint.join(map(wording.show_shape, (a.shape, b.shape)))
+            words = self.joint.join(map(show_shape, (a.shape, b.shape)))
             self.note(path, "shape", a.shape, b.shape, f"shape {words}")
         if a.dtype != b.dtype:
-            words = self.joint.join(map(wording.show_dtype, (a.dtype, b.dtype)))
+            words = self.joint.join(map(show_dtype, (a.dtype, b.dtype)))
             self.note(path, "dtype", a.dtype, b.dtype, f"dtype {words}")
         if a.weak != b.weak and {a.kind, b.kind}.isdisjoint(_NEVER_WEAK_OR_STRONG):
             self.note(path, "weak_type", a.weak, b.weak, f"weak type {a.weak}{self.joint}{b.weak}")
@@ -134,7 +136,7 @@ class LeafComparer:
     def compare_shardings(self, path: Place, a: LeafType, b: LeafType) -> None:
         if a.sharding is None or b.sharding is None or "tracer" in (a.kind, b.kind):
             return
-        if not _are_equivalent(a.sharding, b.sharding, max(len(a.shape), len(b.shape))):
+        if not are_equivalent(a.sharding, b.sharding, max(len(a.shape), len(b.shape))):
             words = self.joint.join(wording.contrast_shardings(a.sharding, b.sharding))
             self.note(path, "sharding", a.sharding, b.sharding, f"sharding {words}")
 
@@ -199,7 +201,7 @@ class LeafComparer:
             return f"value: key data {show_value(x.tolist())}{self.joint}{show_value(y.tolist())}"
         wrong = np.argwhere((x != y).any(axis=-1))
         count = f"{len(wrong):,} of {x.size // x.shape[-1]:,} keys differ"
-        return f"values: {count}, the first at {wording.show_shape(wrong[0].tolist())}"
+        return f"values: {count}, the first at {show_shape(wrong[0].tolist())}"
 
     def _compare_objects(
         self, path: Place, left: Shaped, right: Shaped, a: LeafType | None, b: LeafType | None
@@ -238,6 +240,8 @@ def _are_plainly_equal(left: Shaped, right: Shaped) -> bool:
         except BufferError:  # deleted, not on one CPU device, or of a dtype such as bfloat16
             if left.is_deleted() or right.is_deleted():
                 return False
+            if not left.is_fully_addressable:
+                return False  # `read` gathers it, once
             left, right = np.asarray(left), np.asarray(right)
     elif (
         cls is not np.ndarray
@@ -256,7 +260,7 @@ def _is_function(leaf: object) -> bool:
     return callable(leaf) and wording.name_of(leaf) is not None
 
 
-def _are_equivalent(left: Sharding, right: Sharding, rank: int) -> bool:
+def are_equivalent(left: Sharding, right: Sharding, rank: int) -> bool:
     try:
         return left.device_set == right.device_set and bool(left.is_equivalent_to(right, rank))
     except (ValueError, NotImplementedError):  # an abstract mesh has no devices to compare

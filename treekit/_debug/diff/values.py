@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from treekit._core.dtypes import HostArray, dtype_kind
+from treekit._core.leaves import show_shape
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
-from treekit._debug.wording import show_shape
 
 _CHUNK = 2**16  # elements at a time: the temporaries stay in cache, however large the array
 # Long doubles are "other" to JAX, but NumPy can subtract them.
@@ -133,17 +133,29 @@ def _mismatches(a: HostArray, b: HostArray, tolerance: Tolerance) -> tuple[HostA
         return wrong, np.where(a[wrong] > b[wrong], x - y, y - x)
     if "complex" in kinds and "integer" not in kinds:
         a, b = _without_shared_nonfinite_parts(a, b)
-    errors, same = np.abs(a - b), a == b
+    errors = _distances(a, b)
+    same = errors == 0 if "integer" in kinds else a == b
     if "complex" not in kinds:
         same |= np.isnan(a) & np.isnan(b)
     if any(tolerance):
-        finite = np.isfinite(a) & np.isfinite(b)
-        same |= finite & (errors <= tolerance.atol + tolerance.rtol * np.abs(b))
-    elif "integer" in kinds:  # a large integer is rounded on its way to a float
-        whole, inexact = (a, b) if a.dtype.kind in "iu" else (b, a)
-        same &= inexact.real.astype(whole.dtype) == whole
+        (rtol, atol), sizes = tolerance, np.abs(b.astype(np.result_type(b, 1.0), copy=False))
+        is_close = errors <= atol + rtol * sizes
+        if (is_huge := np.isinf(errors + sizes)).any():  # a quarter of each can't overflow
+            x, y = a[is_huge] / 4, b[is_huge] / 4
+            is_finite = np.isfinite(x) & np.isfinite(y)
+            is_close[is_huge] = is_finite & (np.abs(x - y) <= atol / 4 + rtol * np.abs(y))
+        same |= is_close
     wrong = np.flatnonzero(~same)
     return wrong, np.where(np.isnan(errors[wrong]), np.inf, errors[wrong])
+
+
+def _distances(a: HostArray, b: HostArray) -> HostArray:
+    whole, other = (a, b) if a.dtype.kind in "iu" else (b, a)
+    if whole.dtype.kind not in "iu":
+        return np.asarray(np.abs(a - b))
+    # A float would round a large integer, but holds its high bits and its low bits apart.
+    low = np.fmod(whole, 2048)
+    return np.asarray(np.abs((whole - low) - other + low))
 
 
 def _without_shared_nonfinite_parts(a: HostArray, b: HostArray) -> tuple[HostArray, HostArray]:

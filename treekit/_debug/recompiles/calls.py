@@ -1,15 +1,18 @@
-"""A call's arguments as `jit` sees them, kept without keeping them alive, and compared."""
+"""A call's arguments as `jit` sees them, and how they differ from those that compiled before."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from jax.sharding import NamedSharding, Sharding
+
 from treekit._core import compat
 from treekit._core.dtypes import canonical
-from treekit._core.leaves import LeafType, leaf_type
+from treekit._core.leaves import LeafType, leaf_type, show_shape
 from treekit._core.nodes.shells import NamedTupleShell, Shell
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import Path, printable
@@ -17,10 +20,24 @@ from treekit._debug import wording
 from treekit._debug.arrays import number_type
 from treekit._debug.diff.comparer import Comparer
 from treekit._debug.diff.differences import Difference, report_lines
+from treekit._debug.diff.leaves import are_equivalent
 from treekit._debug.diff.skipping import Place
 from treekit._debug.snapshots import Snapshot
 from treekit._debug.tree import Tree
 from treekit._debug.wording import name_of
+
+REMEMBERED = 16
+NO_CHANGE = "no argument or setting changed. JAX's caches were cleared, or a layout changed."
+_MOST_LINES = 20
+
+
+class RecompileWarning(UserWarning):
+    """What `explain_recompiles` warns with. To make a recompile an error, as in a test:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", tk.RecompileWarning)
+    """
 
 
 class Signature(NamedTuple):
@@ -66,7 +83,7 @@ class Call(NamedTuple):
             if earlier.settings.get(name, value) != value:
                 changes[name] = f"setting {earlier.settings[name]} → {value}"
         if len(earlier.batch) == len(self.batch) and earlier.batch != self.batch:
-            batches = map(wording.show_shape, (earlier.batch, self.batch))
+            batches = map(show_shape, (earlier.batch, self.batch))
             changes["vmap"] = "batch {} → {}".format(*batches)
         others = [Difference(Path([n]), "static", None, None, text) for n, text in changes.items()]
         return comparer.run() + others
@@ -94,7 +111,7 @@ def record(signature: Signature, args: Sequence[object], kwargs: Mapping[str, ob
 
 
 def show_argument(leaf: object) -> str:
-    return leaf.brief if isinstance(leaf, Snapshot) else wording.show_leaf(leaf)
+    return leaf.brief if isinstance(leaf, Snapshot) else wording.show_stand_in(leaf)
 
 
 class _RememberedShell(Shell):
@@ -174,6 +191,8 @@ class _CallComparer(Comparer):
     def compare_shardings(self, path: Place, a: LeafType, b: LeafType) -> None:
         left, right = a.sharding, b.sharding
         if left is not None and right is not None:
+            if _compile_alike(left, right, max(len(a.shape), len(b.shape))):
+                return
             words = f"sharding {self.joint.join(wording.contrast_shardings(left, right))}"
         elif "tracer" in (a.kind, b.kind):
             return
@@ -183,18 +202,16 @@ class _CallComparer(Comparer):
         self.note(path, "sharding", left, right, words)
 
 
-REMEMBERED = 16
-NO_CHANGE = "no argument or setting changed. JAX's caches were cleared, or a layout changed."
-_MOST_LINES = 20
-
-
-class RecompileWarning(UserWarning):
-    """What `explain_recompiles` warns with. To make a recompile an error, as in a test:
-
-    >>> import warnings
-    >>> with warnings.catch_warnings():
-    ...     warnings.simplefilter("error", tk.RecompileWarning)
-    """
+def _compile_alike(left: Sharding, right: Sharding, rank: int) -> bool:
+    """Whether two specs are two spellings of one, as `P("x", None)` and `P("x")` are."""
+    if not (isinstance(left, NamedSharding) and isinstance(right, NamedSharding)):
+        return False
+    if (left.mesh, left.memory_kind) != (right.mesh, right.memory_kind):
+        return False
+    if compat.has_axes(left.mesh, "Explicit"):  # the axes are in the type, even those of size 1
+        pairs = itertools.zip_longest(left.spec, right.spec)
+        return all(compat.spec_axes(x) == compat.spec_axes(y) for x, y in pairs)
+    return are_equivalent(left, right, rank)
 
 
 def causes_of(call: Call, earlier: Sequence[Call]) -> list[str]:
