@@ -212,6 +212,7 @@ def test_inside_shard_map():
     assert (shared.tolist(), own.tolist()) == ([0] * 2 + [4] * 10, [[1] * 10 + [0] * 2] * 4)
 
 
+@pytest.mark.skipif(JAX_VERSION < (0, 6), reason="later tests would inherit the failure")
 def test_a_traced_check_raises_on_every_device(mesh):
     """If only one device raised, the others would wait for it until XLA ended the process."""
 
