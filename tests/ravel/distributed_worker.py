@@ -57,6 +57,9 @@ with pytest.raises(tk.TreeError, match="n: the int32 value 16777217"):
 flat, layout = tk.ravel(tree, pad_to=4)
 with pytest.raises(tk.TreeError, match="n: this leaf is int32"):
     layout(flat + 0.5)
+if jax.__version_info__ >= (0, 6):  # before, every later collective inherits the failure
+    with pytest.raises((ValueError, RuntimeError), match="n: this leaf is int32"):
+        jax.block_until_ready(jax.jit(layout)(flat + 0.5))
 
 assert not tk.diff(tree, values)
 assert not tk.diff(tree, jax.tree.map(lambda x: x + 0, tree))
@@ -67,8 +70,4 @@ keys = jax.jit(jax.vmap(jax.random.key))(tree["n"])
 assert tk.Codec(keys).encode(keys)[:, 1].tolist() == [0, 1, 2, 3]
 assert not tk.diff(keys, jax.vmap(jax.random.key)(values["n"]), ignore="sharding")
 assert "[0, 11] mean 5.5" in str(tk.describe(tree, stats=True))
-
-# Last, since on the oldest JAX every later collective inherits the failure.
-with pytest.raises((ValueError, RuntimeError), match="n: this leaf is int32"):
-    jax.block_until_ready(jax.jit(layout)(flat + 0.5))
 print("round trips agree")
