@@ -69,5 +69,6 @@ tk.assert_same(tk.Codec(tree).encode(tree), values)
 keys = jax.jit(jax.vmap(jax.random.key))(tree["n"])
 assert tk.Codec(keys).encode(keys)[:, 1].tolist() == [0, 1, 2, 3]
 assert not tk.diff(keys, jax.vmap(jax.random.key)(values["n"]), ignore="sharding")
+assert "sharding" in str(tk.diff(tree["n"], jnp.arange(4)))
 assert "[0, 11] mean 5.5" in str(tk.describe(tree, stats=True))
 print("round trips agree")

@@ -12,8 +12,8 @@ from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.stand_ins import StandInShell
 from treekit._core.nodes.statics import ABSENT
 from treekit._core.nodes.structure import Structure, flatten
-from treekit._core.paths import Path, show_value
-from treekit._core.selection import Selector, pick, pick_each
+from treekit._core.paths import Path
+from treekit._core.selection import Selector, first_to_pick, pick
 
 T = TypeVar("T")
 
@@ -120,21 +120,8 @@ def label(
     """
     check_argument("labels", labels, Mapping, 'a dict such as {"decay": "**.kernel"}')
     structure = _structure_to_mark(tree, registry)
-    chosen: dict[int, object] = {}
-    faults = []
-    for name, (picked, idle_faults) in zip(labels, pick_each(tree, [*labels.values()], registry)):
-        raise_faults(idle_faults(f"labels[{show_value(name)}]"))
-        free = [index for index in picked if index not in chosen]
-        if picked and not free:
-            cause = f"earlier labels take every leaf that {show_value(name)} picks."
-            faults.append(Fault(None, cause, "The first label wins, so put this one before them."))
-        chosen |= dict.fromkeys(free, name)
-    if default is ABSENT:
-        paths = [path for index, path in enumerate(structure.paths) if index not in chosen]
-        faults += [
-            Fault(path, "no label picks it.", "Add one, or pass default=.") for path in paths
-        ]
-    raise_faults(faults)
+    paths = dict(enumerate(structure.paths))
+    chosen = first_to_pick(tree, registry, labels, paths, "label", default is not ABSENT)
     return structure.unflatten([chosen.get(i, default) for i in range(structure.leaf_count)])
 
 

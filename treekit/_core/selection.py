@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree, is_inexact
-from treekit._core.errors import MOST_HINTS, Fault, nearest, tree_error
+from treekit._core.errors import MOST_HINTS, Fault, nearest, raise_faults, tree_error
 from treekit._core.leaves import is_shaped, leaf_type, show_leaf
 from treekit._core.libraries import VARIABLE_KEY
 from treekit._core.nodes.registries import Openers, Registry
@@ -202,7 +202,40 @@ def pick(tree: PyTree, where: Selector, registry: str | Registry) -> Picked:
     return picker(choices_in(where, picker))
 
 
-def pick_each(
+def first_to_pick(
+    tree: PyTree,
+    registry: str | Registry,
+    wheres: Mapping[Any, Selector],
+    paths: Mapping[int, Path],
+    noun: str,
+    has_default: bool,
+) -> dict[int, Any]:
+    """For each leaf in `paths`, by its index, the key of the first of `wheres` that picks it.
+
+    A key that gets no leaf is an error, and so is a leaf without one, unless there is a default.
+    """
+    chosen: dict[int, Any] = {}
+    faults = []
+    for key, (found, idle_faults) in zip(wheres, _pick_each(tree, [*wheres.values()], registry)):
+        picked = [index for index in found if index in paths]
+        idle = idle_faults("pattern" if key is wheres[key] else f"{noun}s[{show_value(key)}]")
+        if free := [index for index in picked if index not in chosen]:
+            chosen |= dict.fromkeys(free, key)
+        elif picked:
+            cause = f"earlier {noun}s take every leaf that {show_value(key)} picks."
+            idle = [Fault(None, cause, f"The first {noun} wins, so put this one before them.")]
+        elif found and not idle:
+            cause = f"{show_value(key)} picks only leaves that have no place to fill."
+            idle = [Fault(None, cause, "Take it out.")]
+        faults += idle
+    if not has_default:
+        unpicked = [path for index, path in paths.items() if index not in chosen]
+        faults += [Fault(p, f"no {noun} picks it.", "Add one, or pass default=.") for p in unpicked]
+    raise_faults(faults)
+    return chosen
+
+
+def _pick_each(
     tree: PyTree, wheres: Sequence[Selector], registry: str | Registry
 ) -> Iterator[tuple[list[int], Callable[[str], list[Fault]]]]:
     """Each `where`'s `indices` and `idle_faults`. One walk serves all their names and paths."""

@@ -92,7 +92,7 @@ def show_branch(tree: Tree, node: Node) -> str:
 
 def show_sharding(sharding: Sharding) -> str:
     devices = devices_of(sharding)
-    memory = "" if not devices or _in_default_memory(sharding, devices[0]) else sharding.memory_kind
+    memory = "" if not devices or _in_default_memory(sharding) else sharding.memory_kind
     if len(devices) == 1:
         text = f"{devices[0].platform}:{devices[0].id}"
     elif isinstance(sharding, jax.sharding.NamedSharding):
@@ -105,8 +105,9 @@ def show_sharding(sharding: Sharding) -> str:
     return printable(f"{text} in {memory}" if memory else text, 100)
 
 
-def _in_default_memory(sharding: Sharding, device: Any) -> bool:
-    return sharding.memory_kind in (None, device.default_memory().kind)
+def _in_default_memory(sharding: Sharding) -> bool:
+    device = next(iter(sharding.addressable_devices), None)  # another process's won't say
+    return device is None or sharding.memory_kind in (None, device.default_memory().kind)
 
 
 def _show_axes(axes: object) -> str:

@@ -19,7 +19,7 @@ from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import LeafType, is_python_number, leaf_type
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path, show_value
-from treekit._core.selection import Selector, pick_each
+from treekit._core.selection import Selector, first_to_pick
 from treekit._ravel import device, placement
 from treekit._ravel.segments import PathOf, Segments, requested_dtype
 from treekit._ravel.transfer import read_numbers
@@ -39,28 +39,11 @@ def choose(
     if not isinstance(values, Mapping):
         cause = f"{show_value(values)} is not a dict from patterns to values."
         raise tree_error(None, cause, 'Pass one such as {"**.bias": 0.0}, or {} with default=.')
-    chosen: dict[int, Value] = {}
-    faults, places = [], set(indices)
-    picks = pick_each(like, list(values), structure.registry)
-    for (where, given), (found, idle_faults) in zip(values.items(), picks):
-        picked, idle = [index for index in found if index in places], idle_faults("pattern")
-        if new := [index for index in picked if index not in chosen]:
-            chosen |= dict.fromkeys(new, _read(given))
-            faults += idle
-        elif picked:
-            cause = f"earlier keys take every leaf that {show_value(where)} picks."
-            faults.append(Fault(None, cause, "The first key wins, so put this one before them."))
-        else:
-            cause = f"{show_value(where)} picks only leaves that have no place to fill."
-            faults += idle or [Fault(None, cause, "Take it out.")]
-    if default is None:
-        unpicked = [structure.paths[index] for index in indices if index not in chosen]
-        faults += [
-            Fault(path, "no key picks it.", "Add one, or pass default=.") for path in unpicked
-        ]
-    raise_faults(faults)
+    wheres, paths = {key: key for key in values}, {i: structure.paths[i] for i in indices}
+    keys = first_to_pick(like, structure.registry, wheres, paths, "key", default is not None)
+    read = {key: _read(given) for key, given in values.items()}
     fallback = 0 if default is None else _read(default)
-    return [chosen.get(index, fallback) for index in indices]
+    return [read[keys[index]] if index in keys else fallback for index in indices]
 
 
 def _read(given: Any) -> Value:
