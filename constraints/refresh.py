@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 FOLDER = pathlib.Path(__file__).resolve().parent
-ENVIRONMENTS = ("lint", "docs", "py", "latest", "reverb")
+ENVIRONMENTS = ("lint", "docs", "py", "latest", "reverb", "libraries")
 JAX_VERSIONS = {f"jax-0{minor}": f"jax==0.{minor}.*" for minor in (5, 6, 7, 8, 9, 11)}
 
 for name in sys.argv[1:] or [*ENVIRONMENTS, *JAX_VERSIONS]:

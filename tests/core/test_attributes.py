@@ -326,3 +326,15 @@ def test_a_train_state_may_change_its_optimiser_and_the_model_behind_apply():
         return TrainState.create(apply_fn=closure(values(n)), params={"w": values(n)}, tx=tx)
 
     assert saved(make(1), make(2)).params["w"][0] == 1
+
+
+def test_an_export_has_a_static_array_beside_the_leaves_and_like_must_have_the_same():
+    tree = {"a": Layer(FOUR, values(1))}
+    flat, nested = tk.to_flat(tree), tk.to_builtins(tree, records="namedtuple")
+    assert list(flat) == ["a.w", "a.table"]
+    assert nested["a"]._fields == ("w", "table")
+    for restore, data in ((tk.from_flat, flat), (tk.from_builtins, nested)):
+        assert restore(data, {"a": Layer(TWO, jnp.asarray(values(1)))})["a"].w == 4
+        with pytest.raises(tk.TreeError, match=r"^a\.table: .* other values"):
+            restore(data, {"a": Layer(TWO, values(2))})
+    assert tk.from_flat({"a.w": TWO}, tree)["a"].w == 2

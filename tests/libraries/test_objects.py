@@ -15,6 +15,7 @@ from tests.support import require, run_code
 pytestmark = [
     pytest.mark.standard_promotion,
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),  # the libraries' own
+    pytest.mark.filterwarnings("ignore:Brax System"),
 ]
 C = tk.checkpoint
 FILES = (f"file{number}" for number in itertools.count())
@@ -33,6 +34,10 @@ def ravelled(layout, data):
     return layout.unravel(layout.ravel(data))
 
 
+def is_float(node):
+    return type(node.value) is float or tk.is_inexact_array(node)
+
+
 def repickled(value):
     return pickle.loads(cloudpickle.dumps(value))
 
@@ -46,8 +51,8 @@ ROUND_TRIPS = {
     "pickled codec": lambda data, like: through(repickled(tk.Codec(like)), data),
     "bytes": lambda data, like: ravelled(tk.ravel_bytes(like)[1], data),
     "pickled layout": lambda data, like: ravelled(repickled(tk.ravel_bytes(like)[1]), data),
-    "ravel": lambda data, like: tk.Layout(like, where=tk.is_inexact_array).unravel(
-        tk.ravel(data, where=tk.is_inexact_array)[0], rest=data
+    "ravel": lambda data, like: tk.Layout(like, where=is_float).unravel(
+        tk.ravel(data, where=is_float)[0], rest=data
     ),
     "stack": lambda data, like: tk.unstack(tk.stack([like, data]))[1],
     "fuse": lambda data, like: tk.fuse(data).unfuse(),
@@ -65,13 +70,16 @@ def result(use, thing):
 def test_an_object_comes_back_and_still_works(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (data, use), (like, _) = OBJECTS[name](1), OBJECTS[name](2)
-    expected = result(use, data)  # which also fills the caches of both
-    assert expected != result(use, like)
+    assert result(use, data) != result(use, like)  # which also fills the caches of both
+    # What a class derives, it may round otherwise than what it was given.
+    expected = result(use, jax.tree.map(lambda leaf: leaf, data))
     wrong = {}
     for entry_point, round_trip in ROUND_TRIPS.items():
         try:
             back = round_trip(data, like)
-            back = jax.tree.map(lambda x: jax.device_put(x) if type(x) is np.ndarray else x, back)
+            back = tk.update(
+                back, "**", lambda x: jax.device_put(x) if type(x) is np.ndarray else x
+            )
             assert type(back) is type(data)
             np.testing.assert_equal(result(use, back), expected)
         except Exception as error:

@@ -200,6 +200,15 @@ if importlib.util.find_spec("torch"):
     }
 
 CASES = PLAIN | AWKWARD
+UNREADABLE = {"meta tensor", "sparse tensor"}
+"""NumPy can't read these."""
+ONLY_IN_SOME_JAX = {dtype.name for dtype in EXTENSION_DTYPES} - set(_IN_EVERY_JAX)
+TROUBLE_FOR_JIT = {
+    *("int64", "uint64", "float64", "timestamp", "tiny float", "huge float"),
+    *("array with a unit", "array with an attribute", "unflattened attribute"),
+    *("big-endian", "masked array", "deleted array"),
+}
+"""`jit` silently changes these, or refuses them only where it uses them."""
 
 
 def tree(case, n):

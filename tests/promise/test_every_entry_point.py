@@ -1,17 +1,20 @@
-"""Each awkward input, through each entry point, comes back exact or is told about."""
+"""Each awkward input, through each entry point, comes back exact or is refused."""
 
 import ast
 import contextlib
+import functools
 import importlib
 import itertools
 import warnings
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import treekit as tk
-from tests.promise.cases import CASES, PLAIN, tree
+from tests.promise.cases import CASES, ONLY_IN_SOME_JAX, PLAIN, TROUBLE_FOR_JIT, UNREADABLE, tree
 from tests.promise.oracle import state_of
 from tests.support import ROOT, require
 
@@ -23,14 +26,43 @@ ROUND_TRIPS = {}
 """Functions of a tree and of `like`, a tree of its kind with other values, that give the tree."""
 
 
-def covers(*public_names):
+@contextlib.contextmanager
+def calling(public_names):
+    """The block must call each of these."""
+    with contextlib.ExitStack() as stack:
+        spies = {}
+        for public_name in public_names:
+            *module, name = public_name.split(".")
+            owner = functools.reduce(getattr, module, tk)
+            spy = mock.Mock(wraps=getattr(owner, name))
+            spies[public_name] = stack.enter_context(mock.patch.object(owner, name, spy))
+        yield
+    assert [name for name, spy in spies.items() if not spy.mock_calls] == []
+
+
+def covers(*public_names, requires=None):
     COVERED.update(public_names)
-    return lambda function: function
+
+    def decorate(test):
+        @functools.wraps(test)
+        def covering(*arguments, **fixtures):
+            if requires is not None:
+                requires()
+            with calling(public_names):
+                test(*arguments, **fixtures)
+
+        return covering
+
+    return decorate
 
 
 def round_trip(*public_names):
     COVERED.update(public_names)
-    return lambda function: ROUND_TRIPS.setdefault(function.__name__, function)
+
+    def register(function):
+        ROUND_TRIPS[function.__name__] = function, public_names
+
+    return register
 
 
 @round_trip("to_builtins", "from_builtins")
@@ -50,13 +82,25 @@ def codec(data, like):
 
 @round_trip("get", "replace", "walk")
 def edited(data, like):
-    return tk.replace(data, {n.path: tk.get(data, n.path) for n in tk.walk(data) if n.is_leaf})
+    paths = [node.path for node in tk.walk(data) if node.is_leaf]
+    marked = tk.replace(data, {"w": "marked"})
+    assert tk.get(marked, "w") == "marked"
+    return tk.replace(marked, {path: tk.get(data, path) for path in paths})
 
 
 @round_trip("select", "update", "mask", "label", "is_inexact_array")
 def updated(data, like):
-    tk.select(data, tk.is_inexact_array), tk.mask(data, "x"), tk.label(data, {"a": "x"}, "b")
-    return tk.update(data, "x", lambda leaf: leaf)
+    def leaves(tree):
+        return [node.value for node in tk.walk(tree) if node.is_leaf]
+
+    count = len(leaves(data["x"]))
+    assert list(map(id, tk.select(data, "x").values())) == list(map(id, leaves(data["x"])))
+    assert tk.select(data, tk.is_inexact_array)["w",] is data["w"]
+    assert leaves(tk.mask(data, "x")) == [False] + [True] * count
+    assert leaves(tk.label(data, {"a": "x"}, "b")) == ["b"] + ["a"] * count
+    negated = tk.update(data, "w", lambda leaf: -leaf)
+    assert negated["w"][0] == -1
+    return tk.update(tk.update(negated, "w", abs), "x", lambda leaf: leaf)
 
 
 @round_trip("stack", "unstack")
@@ -84,12 +128,15 @@ def ravelled_to_bytes(data, like):
 
 @round_trip("fuse", "Fused")
 def fused(data, like):
-    return tk.fuse(data).unfuse()
+    return tk.Fused.unfuse(tk.fuse(data))
 
 
 @round_trip("ragged.pack", "ragged.unpack")
 def packed(data, like):
     return tk.ragged.unpack(tk.ragged.pack([like, data]))[1]
+
+
+COVERED.add("checkpoint.save")
 
 
 def saved(format, data, like):
@@ -98,10 +145,10 @@ def saved(format, data, like):
 
 
 for _format in ("safetensors", "npz", "msgpack", "eqx", "orbax"):
-    ROUND_TRIPS[f"saved_as_{_format}"] = lambda *trees, format=_format: saved(format, *trees)
+    ROUND_TRIPS[f"saved_as_{_format}"] = functools.partial(saved, _format), ["checkpoint.save"]
 
 
-@round_trip("checkpoint.load", "checkpoint.save", "checkpoint.convert", "checkpoint.open")
+@round_trip("checkpoint.load", "checkpoint.convert", "checkpoint.open")
 def converted(data, like):
     C.convert(data, first := next(FILES), format="npz")
     C.convert(C.open(first), second := next(FILES), format="safetensors")
@@ -114,37 +161,42 @@ def renamed_in_memory(data, like):
 
 
 def outcome(function, case):
-    """Either "exact" or "told"; or else what is wrong."""
+    """Either "exact" or "refused"; or else what is wrong. Warnings are errors, as in every test."""
     data = tree(case, 1)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always", tk.LossWarning)  # others are errors, as in every test
-        try:
-            back = function(data, tree(case, 2))
-        except tk.TreeError as error:
-            return "told" if "x" in error.path else f"an error that lacks the path: {error}"
-        except Exception as error:
-            return f"a raw {error!r:.300}"
-    if any(each.category is tk.LossWarning and "x" in each.message.path for each in heard):
-        return "told"
-    if heard:
-        return f"a warning that lacks the path: {heard[0].message}"
+    try:
+        back = function(data, tree(case, 2))
+    except tk.TreeError as error:
+        return "refused" if "x" in error.path else f"an error that lacks the path: {error}"
+    except Exception as error:
+        return f"a raw {error!r:.300}"
     return "exact" if state_of(back) == state_of(data) else f"a silent change to {back['x']!r}"
 
 
-def assert_exact_or_told(function):
-    outcomes = {case: outcome(function, case) for case in CASES}
+def assert_exact_or_refused(function, cases=CASES):
+    outcomes = {case: outcome(function, case) for case in cases}
     wrong = [
         f"{case}: {found}"
         for case, found in outcomes.items()
-        if found != "exact" and (found != "told" or case in PLAIN)
+        if found != "exact" and (found != "refused" or case in PLAIN)
     ]
     assert not wrong, "\n".join(map(ascii, wrong))
 
 
 @pytest.mark.parametrize("name", ROUND_TRIPS)
-def test_a_round_trip_is_exact_or_told(name, tmp_path, monkeypatch):
+def test_a_round_trip_is_exact_or_refused(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert_exact_or_told(ROUND_TRIPS[name])
+    function, public_names = ROUND_TRIPS[name]
+    with calling(public_names):
+        assert_exact_or_refused(function)
+
+
+def test_a_warning_is_not_enough_and_a_name_that_is_only_listed_is_not_covered():
+    def warning(data, like):
+        warnings.warn(tk.LossWarning("x: lost.", ["x"]), stacklevel=1)
+
+    assert outcome(warning, "timestamp").startswith("a raw LossWarning")
+    with pytest.raises(AssertionError, match="mask"), calling(["get", "mask"]):
+        tk.get([1], 0)
 
 
 def test_the_oracle_tells_each_case_from_its_like_and_sees_jax_lose_things():
@@ -157,12 +209,18 @@ def test_the_oracle_tells_each_case_from_its_like_and_sees_jax_lose_things():
     assert state_of(tied) != state_of([tied[0], CASES["tied"](1)[0]])
 
 
-@covers("reverb.signature", "reverb.Table", "reverb.Writer", "reverb.batches")
-def test_a_reverb_server_is_exact_or_told():
+@covers(
+    "reverb.signature",
+    "reverb.Table",
+    "reverb.Writer",
+    "reverb.batches",
+    requires=lambda: require("reverb"),
+)
+def test_a_reverb_server_is_exact_or_refused():
     reverb = require("reverb")
     tables = {}
     for number, case in enumerate(CASES):
-        with contextlib.suppress(tk.TreeError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(tk.TreeError):
             signature = tk.reverb.signature(tk.Codec(tree(case, 2)))
             tk.reverb.Table("table", tk.Codec(tree(case, 2)), 1)
             tables[number] = reverb.Table.queue(str(number), 1, signature=signature)
@@ -177,49 +235,48 @@ def test_a_reverb_server_is_exact_or_told():
         return tk.unstack(next(tk.reverb.batches(client, table, codec, 1, timeout=30)).data)[0]
 
     try:
-        assert_exact_or_told(through_reverb)
+        assert_exact_or_refused(through_reverb)
     finally:
         server.stop()
 
 
-@covers("acme.Adapter")
-def test_an_acme_adapter_is_exact_or_told():
-    importlib.import_module("tests.replay.common")  # repairs Acme, or skips
-
+@covers("acme.Adapter", requires=lambda: importlib.import_module("tests.replay.common"))
+def test_an_acme_adapter_is_exact_or_refused():
     def adapted(data, like):
         adapter = tk.acme.Adapter(observation=like, action=0)
         return adapter.observation.decode(adapter.observation.encode(data))
 
-    assert_exact_or_told(adapted)
+    assert_exact_or_refused(adapted)
 
 
 @covers("checkpoint.infer")
-def test_an_inferred_port_is_exact_or_told():
+def test_an_inferred_port_is_exact_or_refused():
     def ported(data, like):
         port = C.infer(data, data)
-        for name in port.unused:  # how a port tells of what it drops, as it does strings
-            warnings.warn(tk.LossWarning(name, name.split(".")), stacklevel=1)
+        assert port.unused == []
         return C.load(data, like, port.answer([0] * len(port.doubts)).rules)
 
-    assert_exact_or_told(ported)
+    no_tensors = ("text", "lone surrogate", "bytes", "huge int")
+    assert_exact_or_refused(ported, [case for case in CASES if case not in no_tensors])
+    for case in no_tensors:
+        assert C.infer(tree(case, 1), tree(case, 1)).unused == ["x"]
 
 
 @covers("ragged.Ragged", "ragged.concatenate", "ragged.repack")
-@pytest.mark.parametrize("case", CASES)
-def test_ragged_rows_are_exact_or_told(case):
-    row = CASES[case](1)
-    if not hasattr(row, "shape") or isinstance(row, np.generic):
-        row = [row]
-    with warnings.catch_warnings(action="error"):
+def test_ragged_rows_are_exact_or_refused():
+    for case, make in CASES.items():
+        row = make(1)
+        if not hasattr(row, "shape") or isinstance(row, np.generic):
+            row = [row]
         try:
             rows = tk.ragged.Ragged.from_rows([row])
             rows = tk.ragged.repack(tk.ragged.concatenate([rows, rows], axis=0), "b ... -> b ...")
-        except (tk.TreeError, tk.LossWarning):
+        except tk.TreeError:
             assert case not in PLAIN
-            return
-    back = np.asarray(jax.tree.map(plain, rows.to_rows()[1]))
-    assert repr(back.tolist()) == repr(plain(row).tolist()) or back.tolist() == plain(row).tolist()
-    assert not hasattr(row, "unit")
+            continue
+        back, given = plain(rows.to_rows()[1]).tolist(), plain(row).tolist()
+        assert repr(back) == repr(given) or back == given, case
+        assert not hasattr(row, "unit"), case
 
 
 def plain(array):
@@ -228,35 +285,70 @@ def plain(array):
     return np.array(array.tolist() if hasattr(array, "tolist") else array)
 
 
-@covers("describe", "check", "diff", "assert_same")
-@pytest.mark.parametrize("case", CASES)
-def test_the_debugging_tools_see_it(case):
-    data, other = ({"x": CASES[case](n)} for n in (1, 2))
-    picture = tk.describe(data, stats=True)
-    assert "x" in str(picture).encode().decode()
-    assert "x" in picture._repr_html_().encode().decode()
-    assert all("x" in problem.path for problem in tk.check(data))
-    if case in ("deleted array", "meta tensor", "sparse tensor"):  # NumPy can't read them
-        with contextlib.suppress(tk.TreeError):
-            assert tk.diff(data, other)
-        return
-    assert not tk.diff(data, {"x": CASES[case](1)})
-    with pytest.raises(AssertionError, match="x"):
-        tk.assert_same(data, other)
+@covers("describe")
+def test_describe_shows_every_case():
+    for case, make in CASES.items():
+        picture = tk.describe({"needle": make(1)}, stats=True)
+        assert "needle" in str(picture).encode().decode(), case
+        assert "needle" in picture._repr_html_().encode().decode(), case
+
+
+@covers("check")
+def test_check_names_just_the_cases_that_jit_refuses_or_changes():
+    problems = {case: tk.check(tree(case, 1)) for case in CASES}
+    assert all("x" in problem.path for found in problems.values() for problem in found)
+    refused = {case for case in CASES if isinstance(through_jit(jax.jit(first), case), type)}
+    named = {case for case, found in problems.items() if found}
+    assert named - ONLY_IN_SOME_JAX == (refused | TROUBLE_FOR_JIT) - ONLY_IN_SOME_JAX
+
+
+@covers("diff", "assert_same")
+def test_diff_tells_every_case_from_its_like():
+    for case, make in CASES.items():
+        data, same, other = ({"needle": make(n)} for n in (1, 1, 2))
+        if case in UNREADABLE:
+            with pytest.raises(tk.TreeError, match="needle"):
+                tk.diff(data, other)
+            continue
+        assert bool(tk.diff(data, same)) == (case == "deleted array"), case
+        with pytest.raises(AssertionError, match="needle"):
+            tk.assert_same(data, other)
+
+
+def first(tree):
+    return tree["w"][0]
+
+
+def through_jit(function, case):
+    try:
+        return [int(function(tree(case, n))) for n in (1, 2)]
+    except Exception as error:
+        return type(error)
 
 
 @covers("explain_recompiles")
-@pytest.mark.parametrize("case", CASES)
-def test_explaining_recompiles_changes_no_outcome(case):
-    def run(function):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return [int(function(tree(case, n))) for n in (1, 2)]
-        except Exception as error:
-            return type(error)
+def test_explaining_recompiles_changes_no_outcome_and_explains_the_next_one():
+    for case in CASES:
+        bare, inner = (jax.jit(functools.partial(first)) for _ in range(2))
+        explained = tk.explain_recompiles(inner)
+        with warnings.catch_warnings(action="ignore", category=tk.RecompileWarning):
+            found = through_jit(explained, case)
+        assert found == through_jit(bare, case), case
+        assert found == [1, 2] or case not in PLAIN.keys() - TROUBLE_FOR_JIT
+        if found == [1, 2]:
+            with pytest.warns(tk.RecompileWarning, match=r"w: .*\[3\].*\[4\]"):
+                explained(tree(case, 2) | {"w": np.ones(4, np.float32)})
 
-    bare, explained = (jax.jit(lambda tree: tree["w"][0]) for _ in range(2))
-    assert run(tk.explain_recompiles(explained)) == run(bare)
+
+@covers("explain_nans", "record", "diff_runs")
+def test_the_tools_for_runs_take_every_plain_case():
+    for case in PLAIN.keys() - {"not finite", *TROUBLE_FOR_JIT}:
+        data = tree(case, 1)
+        births = tk.explain_nans(lambda tree: jnp.log(-jnp.asarray(tree["x"])), data)
+        assert [birth.operation for birth in births] == ["log"], case
+        runs = [tk.record(lambda tree, n=n: n * jnp.sin(tree["x"]), data) for n in (2, 2, 3)]
+        assert not tk.diff_runs(runs[0], runs[1], rtol=0.01), case
+        assert tk.diff_runs(runs[0], runs[2], rtol=0.01), case
 
 
 TAKE_NO_TREE = {

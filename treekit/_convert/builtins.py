@@ -14,11 +14,12 @@ from treekit._core.errors import Fault, check_argument, name_clash, raise_faults
 from treekit._core.leaves import is_code, show_leaf
 from treekit._core.names import pair_names
 from treekit._core.nodes.attributes import AttributeScreen
-from treekit._core.nodes.matching import ABSENT, match, missing, unexpected
+from treekit._core.nodes.matching import ABSENT, match, missing, other_constant, unexpected
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
 from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
 from treekit._core.nodes.structure import Structure, flatten
-from treekit._core.paths import Key, show_value
+from treekit._core.nodes.unregistered import RecordShell
+from treekit._core.paths import Key, Path, show_value
 
 T = TypeVar("T")
 _Builder = Callable[[Shell, list[Any]], PyTree]
@@ -49,7 +50,14 @@ def to_builtins(
         return _convert_shallow(tree, build, Openers(registry))
     leaves, structure = flatten(tree, registry, "export")
     raise_faults(key_clashes(structure, only_unsortable=True))
-    return structure.fold(leaves, lambda _, shell, children: build(shell, children))
+
+    def build_whole(path: Path, shell: Shell, children: list[Any]) -> PyTree:
+        if arrays := structure.static_arrays.get(path):
+            shell = RecordShell(shell.type, (*shell.keys, *arrays), (), shell.registry)
+            children = [*children, *arrays.values()]
+        return build(shell, children)
+
+    return structure.fold(leaves, build_whole)
 
 
 def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
@@ -186,7 +194,15 @@ def to_flat(tree: PyTree, sep: str = ".", *, registry: str = "auto") -> dict[str
     """
     check_argument("sep", sep, str, 'a string, such as "/"')
     leaves, structure = flatten(tree, registry, "export")
-    return dict(zip(structure.names(sep), leaves))
+    return dict(zip(structure.names(sep), leaves)) | _static_arrays(structure, sep)
+
+
+def _static_arrays(structure: Structure, sep: str) -> dict[str, Any]:
+    return {
+        sep.join(map(str, (*path, name))): value
+        for path, arrays in structure.static_arrays.items()
+        for name, value in arrays.items()
+    }
 
 
 def from_flat(flat: Mapping[Key, object], like: T, sep: str = ".", *, registry: str = "auto") -> T:
@@ -211,5 +227,10 @@ def from_flat(flat: Mapping[Key, object], like: T, sep: str = ".", *, registry: 
             faults.append(name_clash((name,), keys[name], key, name))
     names = pair_names(structure, keys, sep)
     found = [ABSENT if name is None else flat[keys.pop(name)] for name in names]
-    faults += [unexpected(name.split(sep) if sep else [name]) for name in keys]
+    known = _static_arrays(structure, sep) if keys else {}
+    for name, key in keys.items():
+        path = name.split(sep) if sep else [name]
+        faults += (
+            other_constant(path, flat[key], known[name]) if name in known else [unexpected(path)]
+        )
     return fill(structure, found, own, faults)  # type: ignore[no-any-return]

@@ -38,6 +38,11 @@ def is_meant_to_be_constant(cls: type) -> bool:
     return is_jax or _is_from(cls, "flax.linen.module.")
 
 
+def guards_its_static_data(cls: type) -> bool:
+    """A library's own class, which never changes the lists and dicts in its static data."""
+    return cls.__module__.startswith(("penzai.", "lineax.", "diffrax.", "equinox._"))
+
+
 def is_from_optax(function: object) -> bool:
     """What such a function closes over are hyperparameters, which a run is free to change."""
     return str(getattr(function, "__module__", "")).startswith("optax.")

@@ -81,19 +81,19 @@ def sort_attributes(shell: Shell, node: object, children: Sequence[object]) -> A
         state = [name for name, value in spare.items() if is_plain and _is_data(value)]
         return Attributes((), spare, tuple(state), _inputs(shell, spare))
     made = attributes(twin, caches=True)
-    odd = [name for name, value in spare.items() if not _agree(value, made.get(name, ABSENT))]
+    odd = [name for name, value in spare.items() if not agree(value, made.get(name, ABSENT))]
     odd = [name for name in odd if not _is_cache(name, spare[name], children)]
     if own is None:  # each jit resets what is private and starts as None, so that is no state
         odd = [n for n in odd if n[0] != "_" or made.get(n) is not None or _is_numeric(spare[n])]
     if any(_is_blank(made.get(name)) for name in odd):
         filled = _with_properties_read(twin)
-        odd = [name for name in odd if not _agree(spare[name], filled.get(name, ABSENT))]
+        odd = [name for name in odd if not agree(spare[name], filled.get(name, ABSENT))]
     derived, carried = tuple(n for n in spare if n not in odd), {n: spare[n] for n in odd}
     if isinstance(shell, RecordShell) and shell.takes_more_than_fields():
         return Attributes(derived, carried, (), _inputs(shell, carried))
     again = attributes(_twin(shell, children), caches=True) if odd else made
     # A lock or a connection is new each time, and is no part of the node's value.
-    state = [n for n in odd if _is_data(spare[n]) or (n in made and _agree(made[n], again.get(n)))]
+    state = [n for n in odd if _is_data(spare[n]) or (n in made and agree(made[n], again.get(n)))]
     has_memo = any("cache" in name and _is_blank(made.get(name)) for name in state)
     return Attributes(derived, carried, tuple(state), shell.keys if has_memo else ())
 
@@ -115,11 +115,11 @@ def _twin(shell: Shell, children: Sequence[object]) -> object | None:
         return None
     if shell.restores_fields:
         fields = (getattr(twin, key, ABSENT) for key in shell.keys)
-        return twin if all(map(_agree, children, fields)) else None
+        return twin if all(map(agree, children, fields)) else None
     return twin
 
 
-def _agree(value: Any, other: Any) -> bool:
+def agree(value: Any, other: Any) -> bool:
     """Whether they are the same, as far as can be seen, whichever library holds the numbers."""
     if same_static(value, other):
         return True
@@ -293,13 +293,16 @@ def left_behind(path: Keys, node: object) -> Fault:
 class AttributeScreen:
     """Passes over the nodes that surely have no such attributes, for the length of a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, or_static_arrays: bool = True) -> None:
+        self._or_static_arrays = or_static_arrays
         self.cleared: set[Shell] = set()
         """Shells whose every node has none."""
         self._counts: dict[type, int] = {}
 
     def may_have_any(self, shell: Shell, node: object, children: Sequence[object]) -> bool:
         if shell.own_attributes():
+            return True
+        if self._or_static_arrays and holds_arrays(shell.data, in_functions=False):
             return True
         count = len(getattr(node, "__dict__", ()))
         if shell.kind != "record" or self._counts.get(shell.type) != count:

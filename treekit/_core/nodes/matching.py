@@ -9,7 +9,7 @@ from treekit._core.dtypes import Array, PyTree, Shape
 from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
 from treekit._core.libraries import VARIABLE_KEY
-from treekit._core.nodes.attributes import with_attributes
+from treekit._core.nodes.attributes import agree, with_attributes
 from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import ABSENT as ABSENT
@@ -57,6 +57,12 @@ def changed(path: Keys, what: str, value: object, known: object, reference: str)
         f"{what} is {now}, but {reference} has {before}.",
         "Only the leaves travel, so this would be lost. Keep it the same, or make it an array.",
     )
+
+
+def other_constant(path: Keys, value: object, known: object) -> list[Fault]:
+    """A fault, unless an array that was exported from a static field is the one that `like` has."""
+    cause = "this is static data, and `like` has other values here."
+    return [] if agree(value, known) else [Fault(path, cause, "Give `like` these, or remove it.")]
 
 
 class _Matcher:
@@ -140,8 +146,12 @@ class _Matcher:
         for name, index in self._by_name(slot, shell.keys).items():
             if name in by_name:
                 self.values[start + index] = children[by_name.pop(name)]
-        for index in by_name.values():
-            self._unexpected((*self._path(slot), other.keys[index]), children[index])
+        for name, index in by_name.items():
+            path = self._path(slot)
+            if name in (arrays := self.structure.static_arrays.get(path, {})):
+                self.faults += other_constant((*path, name), children[index], arrays[name])
+            else:
+                self._unexpected((*path, other.keys[index]), children[index])
 
     def _by_name(self, slot: int, keys: Sequence[Key]) -> dict[str, int]:
         indices: dict[str, int] = {}

@@ -26,6 +26,7 @@ from treekit._core.nodes.registries import as_registry
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.ties import Ties
+from treekit._core.objects import holds_arrays
 from treekit._core.paths import Keys, show_value
 
 VERSION = 3
@@ -147,8 +148,8 @@ def _restore_shell(stored: StoredShell) -> Shell:
 class _ByName:
     """Pickles as a module's global, and unpickles as that very object.
 
-    Pickle does so for functions and classes only. Equinox tests a sentinel by identity, and
-    `jax.nn.relu` is an object whose copy can't be pickled.
+    Pickle does so for functions and classes only. Equinox and lineax test sentinels by identity,
+    and `jax.nn.relu` is an object whose copy can't be pickled.
     """
 
     def __init__(self, module: str, name: str) -> None:
@@ -159,17 +160,19 @@ class _ByName:
 
     @classmethod
     def wrap(cls, value: object) -> object:
-        """`value`, with each such global in it or in its tuples replaced."""
-        if type(value) is tuple:
-            return tuple(map(cls.wrap, value))
+        """`value`, with each such global in it, or in its tuples and frozensets, replaced."""
+        if type(value) is tuple or type(value) is frozenset:
+            return type(value)(map(cls.wrap, value))
         module = sys.modules.get(getattr(value, "__module__", None) or "")
         # cloudpickle sends what `__main__` has by value, since a worker's `__main__` is another.
         is_named = isinstance(value, (type, types.FunctionType))
         if module is None or module.__name__ == "__main__" or is_named:
             return value
         name = next((name for name, held in vars(module).items() if held is value), None)
-        is_stateless = callable(value) or getattr(value, "__dict__", None) == {}
-        return cls(module.__name__, name) if name is not None and is_stateless else value
+        is_sentinel = type(value).__eq__ is object.__eq__ or getattr(value, "__dict__", None) == {}
+        if name is None or not (callable(value) or (is_sentinel and not holds_arrays(value))):
+            return value
+        return cls(module.__name__, name)
 
 
 def _by_name(values: Mapping[Any, object]) -> dict[Any, object]:

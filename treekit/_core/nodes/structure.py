@@ -148,6 +148,23 @@ class Structure:
             if shell.type not in BUILTIN_TYPES:
                 yield self.slot_paths[slot], shell, self._values[slot], self._attributes.get(slot)
 
+    @functools.cached_property
+    def static_arrays(self) -> dict[Path, dict[str, Any]]:
+        """The records' static fields that hold arrays. An export has these beside the leaves."""
+        found, has_any = {}, dict[Shell, bool]()
+        for shell, slot, _, _ in self.branches:
+            if shell.kind != "record":
+                continue
+            if shell not in has_any:
+                has_any[shell] = holds_arrays(shell.data, in_functions=False)
+            if has_any[shell]:
+                named = shell.static(self._values[slot]) if self._values else self.statics.get(slot)
+                arrays = {
+                    n: x for n, x in (named or {}).items() if holds_arrays(x, in_functions=False)
+                }
+                found.update({self.slot_paths[slot]: arrays} if arrays else {})
+        return found
+
     def _should_unroll(self, uses: int) -> bool:
         return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= _MOST_SLOTS_TO_UNROLL
 
@@ -278,7 +295,7 @@ def _can_gain(node: object) -> bool:
 
 def _survey(structure: Structure, values: list[Any]) -> dict[int, Attributes]:
     """Give the structure its ties, and shells that see to their nodes' other attributes."""
-    screen, found = AttributeScreen(), {}
+    screen, found = AttributeScreen(or_static_arrays=False), {}
     can_be_tied: dict[type, bool] = {}
     mutables = []
     for index, (shell, slot, start, stop) in enumerate(structure.branches):
@@ -300,10 +317,11 @@ def _survey(structure: Structure, values: list[Any]) -> dict[int, Attributes]:
 
 
 def _left_behind(structure: Structure) -> Iterator[Fault]:
-    """An export can't tell whether `like` will have the same arrays, so refuses those too."""
-    for path, _, node, found in structure.custom_nodes() if structure._attributes else ():
+    """State; and arrays that may be state, where the node has no place for their names."""
+    for path, shell, node, found in structure.custom_nodes() if structure._attributes else ():
         for name, value in found.carried.items() if found else ():
-            if name in found.state or holds_arrays(value):  # type: ignore[union-attr]
+            is_unnamed = shell.kind != "record" and holds_arrays(value, in_functions=False)
+            if is_unnamed or name in found.state:  # type: ignore[union-attr]
                 yield left_behind((*path, name), node)
 
 

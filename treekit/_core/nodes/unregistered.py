@@ -68,6 +68,12 @@ class RecordShell(_PythonShell):
             set_attributes(node, libraries.blank_attrs_hash(self.type).items())
         return self._restore_attributes(node)
 
+    def split(self, node: Any) -> Sequence[object] | None:
+        is_plain = type(node) is self.type and self.data is None and not hasattr(node, "__slots__")
+        if is_plain and tuple(own := node.__dict__) == self.keys:  # its fields, and nothing else
+            return [*own.values()]
+        return super().split(node)
+
     def construct(self, children: Sequence[object]) -> object:
         wanted = _parameters(self.type)
         named = zip(self._argument_names(), children)
