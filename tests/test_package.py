@@ -14,6 +14,7 @@ FILES = sorted(SOURCE.rglob("*.py"))
 LEVELS = [
     {"_core", "_pickles"},
     {"_convert", "_ravel", "ragged"},
+    {"_fuse"},
     {"_debug", "checkpoint", "_reverb"},
     {"reverb", "acme", "_cli"},
     {"__init__", "__main__"},

@@ -11,8 +11,9 @@ from treekit._core.nodes.walker import Node, walk
 from treekit._core.paths import Path
 from treekit._core.selection import is_inexact_array
 from treekit._core.stacking import stack, unstack
+from treekit._fuse.fused import Fused, fuse
+from treekit._fuse.jit import jit
 from treekit._pickles import register_moved_modules as _register_moved_modules
-from treekit._ravel.fused import Fused, fuse
 from treekit._ravel.layout import Layout, ravel, ravel_bytes
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ __all__ = [
     "fuse",
     "get",
     "is_inexact_array",
+    "jit",
     "label",
     "mask",
     "ravel",

@@ -1,7 +1,8 @@
 """An ensemble of small networks that says where it is unsure, trained as a tree and fused.
 
 The members differ in depth, so they can't be stacked and vmapped. Their 216 leaves are tiny, and
-a step spends most of its time going from one leaf to the next. `tk.fuse` removes most of that.
+a step spends most of its time going from one leaf to the next. `tk.fuse` and `tk.jit` remove
+most of that.
 """
 
 import itertools
@@ -38,19 +39,18 @@ def predict(ensemble, x):
     return jnp.stack(outputs)
 
 
-def train(name, params, open_params):
-    """The same loop serves both. A fused state is opened only inside the loss."""
+def train(name, params, jit):
+    """The same step serves both."""
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3))
 
     def loss(params):
-        return jnp.mean((predict(open_params(params), X) - Y) ** 2)
+        return jnp.mean((predict(params, X) - Y) ** 2)
 
     def step(params, state):
         updates, state = optimiser.update(jax.grad(loss)(params), state, params)
         return optax.apply_updates(params, updates), state
 
-    step = jax.jit(step, donate_argnums=(0, 1))
-    params = jax.device_put(params)
+    step = jit(step, donate_argnums=(0, 1))
     carry = params, optimiser.init(params)
     start = time.perf_counter()
     carry = jax.block_until_ready(step(*carry))
@@ -60,13 +60,13 @@ def train(name, params, open_params):
     jax.block_until_ready(carry)
     each = (time.perf_counter() - compiled) / STEPS
     print(f"{name}: first step {compiled - start:.1f} s, then {each * 1e3:.2f} ms a step")
-    return open_params(carry[0])
+    return carry[0]
 
 
 ensemble = [make_member(depth=2 + number % 4) for number in range(MEMBERS)]
 results = {
-    "tree": train("tree", ensemble, lambda params: params),
-    "fused": train("fused", tk.fuse(ensemble), lambda params: params.unfuse()),
+    "tree": train("tree", jax.device_put(ensemble), jax.jit),
+    "fused": train("fused", tk.fuse(jax.device_put(ensemble)), tk.jit).unfuse(),
 }
 for name, trained in results.items():
     near, far = (jax.jit(predict)(trained, x) for x in (X, X + 6))

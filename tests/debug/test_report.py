@@ -286,8 +286,8 @@ def test_a_fused_goes_by_its_leaves_names():
     assert "layer_0 … layer_5: 6 × dict" in str(tk.describe(optax.adam(0.1).init(fused)))
     assert str(tk.diff(fused, jax.eval_shape(lambda: fused))) == "No differences."
     assert str(tk.diff(jax.tree.structure(fused), fused)) == "No differences."
-    assert found(tk.fuse([X, X]), tk.fuse((X, X))) == [("", "type")]
-    assert "JAX will refuse" in str(tk.diff(fused, tk.fuse(params, where="**.w")))
+    assert found(tk.fuse([X, X]), tk.fuse((X, X))) == [("", "static")]
+    assert not found(fused, tk.fuse(params, where="**.w"))
     assert tk.check(tk.fuse(Layer(X))) == []
     jax.jit(lambda fused: fused, donate_argnums=0)(changed)
     assert "the right array was deleted" in str(tk.diff(fused, changed))

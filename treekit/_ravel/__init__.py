@@ -1,4 +1,4 @@
-"""A tree as one vector (`layout`), or as a few buffers (`fused`).
+"""A tree as one vector.
 
 A `Layout` is a structure and the `segments` that its leaves take. `transfer` checks its input, asks
 `losses` about the casts, and hands the work to one of three executors: `host`, `device` or

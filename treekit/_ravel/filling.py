@@ -16,8 +16,8 @@ from treekit._core import compat
 from treekit._core.casts import cast, cast_number, checked_cast, find_loss
 from treekit._core.dtypes import Array, DType, PyTree, Shape, canonical, dtype_kind, fetch
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import LeafType, is_python_number, leaf_type
-from treekit._core.nodes.structure import Structure
+from treekit._core.leaves import LeafType, classify, is_python_number, leaf_type
+from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, first_to_pick
 from treekit._ravel import device, placement
@@ -92,6 +92,30 @@ def vector(
     return joined if segments.is_numpy else place(joined, segments.vector_sharding(()))
 
 
+def tree(
+    like: PyTree,
+    values: Mapping[Selector, ArrayLike],
+    default: ArrayLike | None,
+    dtype: DTypeLike | None,
+) -> PyTree:
+    """`like` with its numbers replaced. Each leaf chooses its dtype as a vector does."""
+    leaves, structure = flatten(like)
+    types = classify(leaves)
+    indices = [index for index, leaf in enumerate(types) if leaf.is_numeric]
+    chosen = choose(like, structure, indices, values, default)
+    kind = widest_kind(chosen)
+    for index, value in zip(indices, chosen):
+        leaf = types[index]
+        is_numpy = leaf.kind in ("numpy", "numpy scalar")
+        usual = dtype_for(kind, leaf.dtype if is_numpy else canonical(leaf.dtype), is_numpy)
+        target = requested_dtype(usual if dtype is None else dtype, is_numpy)
+        (array,) = broadcast(
+            [value], [leaf.shape], target, [structure.paths[index]], dtype is not None
+        )
+        leaves[index] = _like(array, leaf, is_numpy)
+    return structure.unflatten(leaves)
+
+
 def broadcast(
     values: Sequence[Value],
     shapes: Sequence[Shape],
@@ -140,7 +164,7 @@ def place(array: Array, sharding: Sharding | None) -> jax.Array:
     return compat.constrain(array, sharding) if isinstance(sharding, NamedSharding) else array
 
 
-def like(array: Array, leaf: LeafType, is_numpy: bool) -> Array:
+def _like(array: Array, leaf: LeafType, is_numpy: bool) -> Array:
     """`array`, broadcast to a leaf's shape and put where that leaf is."""
     if compat.is_tracer(array):
         return place(jnp.broadcast_to(array, leaf.shape), leaf.sharding)

@@ -17,6 +17,7 @@ from treekit.checkpoint.model.subtrees import At, at_name
 from treekit.checkpoint.pretrained.opened import OpenedCheckpoint
 from treekit.checkpoint.reading.fit import fit, read, read_builtins, spans_processes
 from treekit.checkpoint.reading.from_tree import from_tree
+from treekit.checkpoint.reading.fused import holds_fused, load_fused
 from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.reading.match import as_like, match
 from treekit.checkpoint.reading.transform import is_nothing, transform
@@ -114,6 +115,15 @@ def load(
         raise tree_error(None, cause, "The path comes first, as in load(path, like).")
     faults: list[Fault] = []
     wanted = None if like is None else as_like(like, registry, keep, faults)
+    if wanted is not None and holds_fused(wanted.structure):
+        options: dict[str, Any] = {
+            "registry": registry,
+            "at": at,
+            "storage_options": storage_options,
+        }
+        return load_fused(
+            like, registry, lambda x: load(path, x, rules, keep, skip, cast, **options)
+        )
     with _together_if_shared(wanted):
         source = open_source(path, at, storage_options, registry)
         applied = transform(source, rules, skip, wanted, faults)

@@ -125,6 +125,8 @@ def _key_dtypes() -> dict[str, DType]:
 
 
 def _store_shell(shell: Shell) -> StoredShell:
+    if type(shell) not in _TAGS:
+        return "jax", {"data": shell}
     names = [name for base in type(shell).__mro__ for name in vars(base).get("__slots__", ())]
     fields: dict[str, Any] = {
         name: None if name in _CACHES else getattr(shell, name) for name in names
@@ -135,6 +137,8 @@ def _store_shell(shell: Shell) -> StoredShell:
 
 def _restore_shell(stored: StoredShell) -> Shell:
     tag, fields = stored
+    if isinstance(own := fields.get("data"), Shell):  # a Fused of 0.2.0 brings its own
+        return own
     shell = object.__new__(_SHELLS[tag])
     if isinstance(shell, registered.JaxShell):
         shell.attribute_count = None  # new in version 3

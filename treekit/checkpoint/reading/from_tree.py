@@ -31,6 +31,7 @@ from treekit.checkpoint.model.entry import (
 from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
 from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
+from treekit.checkpoint.reading.fused import holds_fused, unfused
 from treekit.checkpoint.reading.transform import idle_faults, is_nothing, transform
 from treekit.checkpoint.storage.limits import PastLimit
 
@@ -48,6 +49,8 @@ def from_tree(tree: object, registry: str, skip: Selector = ()) -> Checkpoint:
 
 def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
     leaves, structure = flatten(tree, registry, "rebuild")
+    if holds_fused(structure):
+        return _from_tree(unfused(tree, registry), registry, skip)
     picked = None if is_nothing(skip) else pick(tree, skip, registry)
     skipped = set(picked.indices if picked else ())
     outside, skipped_outside = constants.outside_leaves(leaves, structure), set[str]()

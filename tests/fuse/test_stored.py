@@ -1,0 +1,68 @@
+"""What 0.2.0 stored of a `Fused` keeps opening. `make_stored.py` wrote it."""
+
+import pathlib
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import treekit as tk
+from tests.fuse.make_stored import params, state
+from tests.fuse.support import unfused
+from tests.support import require
+from tests.trees import contents
+
+STORED = pathlib.Path(__file__).parent / "stored"
+PLAIN = state(lambda tree: tree)
+
+
+def objects():
+    return pickle.loads((STORED / "objects.pickle").read_bytes())
+
+
+def assert_is_the_state(found):
+    assert jax.tree.structure(found) == jax.tree.structure(state(tk.fuse))
+    assert contents(jax.device_put(unfused(found))) == contents(jax.device_put(PLAIN))
+
+
+def test_a_fused():
+    tree = jax.device_get(params()) | {"activation": abs, "rate": 0.5}
+    fused = objects()["fused"]
+    assert contents(fused.unfuse()) == contents(tree)
+    assert jax.tree.structure(fused) == jax.tree.structure(tk.fuse(tree))
+
+
+@pytest.mark.parametrize("copy", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_codec_and_layouts_go_both_ways(copy):
+    stored = objects()
+    codec, wire = copy(stored["codec"])
+    assert_is_the_state(codec.decode(wire))
+    assert contents(codec.encode(state(tk.fuse))) == contents(wire)
+    batch = codec.decode(jax.tree.map(lambda x: np.stack([x, x]), wire))
+    assert batch["params"]["a"]["kernel"].shape == (2, 2, 2)
+    for layout, flat in map(copy, (stored["layout"], stored["byte layout"])):
+        assert_is_the_state(layout.unravel(flat))
+        np.testing.assert_array_equal(layout.ravel(state(tk.fuse)), flat)
+
+
+def test_an_old_layout_has_no_names_to_fill_by():
+    with pytest.raises(tk.TreeError, match="knows only its buffers"):
+        objects()["layout"][0].full({"params.a.bias": 0}, 1)
+
+
+@pytest.mark.parametrize("suffix", ["", ".eqx"])
+def test_buffers_that_orbax_and_equinox_stored(suffix):
+    if not suffix:
+        require("orbax.checkpoint")
+    like = state(tk.fuse, start=50)
+    for each in (like, jax.eval_shape(lambda: like)):
+        assert_is_the_state(tk.checkpoint.load(STORED / f"state{suffix}", each))
+    loaded = tk.checkpoint.load(STORED / f"params{suffix}", like["params"])
+    assert contents(loaded.unfuse()) == contents(PLAIN["params"])
+    with pytest.raises(tk.TreeError):
+        tk.checkpoint.load(STORED / f"params{suffix}", like["optimiser"].trace)
+
+
+def test_treekit_s_own_checkpoint():
+    assert_is_the_state(tk.checkpoint.load(STORED / "state.safetensors", state(tk.fuse, start=50)))

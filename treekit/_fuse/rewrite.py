@@ -1,0 +1,273 @@
+"""Running a program with each of its batches as one operation on a buffer."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from treekit._core import compat, jaxprs
+from treekit._fuse.carries import Carries, carried
+from treekit._fuse.program import Operation, Program, Value
+from treekit._fuse.schedule import is_wanted, schedule
+from treekit._ravel.traced import concatenate, split
+
+Groups = Sequence[Sequence[int]]
+"""Positions in a list of values: those of each buffer, in the buffer's order."""
+Bundle = tuple[list[Any], list[Any]]
+"""A list of values as an array for each group, and then one for each value that is in none."""
+
+_MOST_RUNS = 8
+_SHORTEST_RUN = 1024  # on average. Beyond that, slices are cheaper than a gather's indices.
+
+
+class Vector:
+    """Values that lie end to end in one array."""
+
+    def __init__(self, array: Any, sizes: Sequence[int]) -> None:
+        self.array, self.sizes = array, sizes
+        self.starts = list(itertools.accumulate(sizes, initial=0))
+
+
+class Run(NamedTuple):
+    """A stretch of a vector, with each element repeated."""
+
+    vector: Vector
+    start: int
+    stop: int
+    repeats: int
+
+
+class Rewriter:
+    """It holds each value of one program as an array of its own, as part of a vector, or both."""
+
+    def __init__(self, program: Program, carries: Carries) -> None:
+        self._program, self._carries = program, carries
+        self._arrays: dict[Value, Any] = {}
+        self._places: dict[Value, tuple[Vector, int]] = {}
+        self._parts: dict[Vector, list[Any]] = {}
+
+    def give(self, values: Iterable[Value], arrays: Iterable[Any]) -> None:
+        self._arrays.update(zip(values, arrays))
+
+    def place(self, values: Sequence[Value], array: Any) -> None:
+        vector = Vector(array, [value.size for value in values])
+        self._places.update({value: (vector, index) for index, value in enumerate(values)})
+
+    def run(self, groups: Groups) -> Bundle:
+        """The program's outputs, once it has been given its inputs."""
+        outputs = self._program.outputs
+        buffers = [[outputs[index] for index in group] for group in groups]
+        batches, wanted = schedule(self._program, buffers, self._carries)
+        for batch in batches:
+            if len(batch) > 1 and self._gains(batch, wanted):
+                with jaxprs.as_written(batch[0].equation):
+                    (self._run_stacked if batch[0].kind == "stacked" else self._run_flat)(batch)
+            else:
+                for operation in batch:
+                    self._run_alone(operation)
+        return self._bundle(outputs, groups, self._program.output_types)
+
+    def _gains(self, batch: Sequence[Operation], wanted: set[Value]) -> bool:
+        """Whether its results are needed in a buffer, or its operands are in one anyway."""
+        first = batch[0]
+        if first.kind != "stacked" and first.name != "add_any" and is_wanted(batch, wanted):
+            return True
+        operands = [value for column in _columns(batch) if _varies(column) for value in column]
+        return bool(operands) and all(
+            value in self._places or value in wanted or value.size == 1 for value in operands
+        )
+
+    def _run_alone(self, operation: Operation) -> None:
+        if operation.kind == "total":
+            self.give(operation.outputs, [self._total(operation.inputs)])
+        elif operation in self._carries.leaving:
+            run = self._run_cond if isinstance(operation.flow, jaxprs.Cond) else self._run_loop
+            with jaxprs.as_written(operation.equation):
+                run(operation, self._carries.leaving[operation])
+        else:
+            operands = list(map(self._read, operation.inputs))
+            self.give(operation.outputs, jaxprs.bind(operation.equation, operands))
+
+    def _run_flat(self, batch: Sequence[Operation]) -> None:
+        results = [operation.outputs[0] for operation in batch]
+        operands = [self._join(column, [v.size for v in results]) for column in _columns(batch)]
+        is_move = batch[0].kind == "move"
+        self.place(results, (operands if is_move else jaxprs.bind(batch[0].equation, operands))[0])
+
+    def _run_stacked(self, batch: Sequence[Operation]) -> None:
+        def likeness(operation: Operation) -> object:
+            return [value.shape for value in operation.inputs], operation.equation.params
+
+        for _, group in itertools.groupby(batch, likeness):
+            stack = list(group)
+            columns = _columns(stack)
+            axes = [0 if _varies(column) else None for column in columns]
+            if 0 not in axes:
+                for operation in stack:
+                    self._run_alone(operation)
+                continue
+            operands = [
+                self._read(column[0])
+                if axis is None
+                else lax.reshape(self._join(column), (len(column), *column[0].shape))
+                for column, axis in zip(columns, axes)
+            ]
+            bind = functools.partial(jaxprs.bind, stack[0].equation)
+            (result,) = jax.vmap(bind, (axes,))(operands)
+            self.place([operation.outputs[0] for operation in stack], result.reshape(-1))
+
+    def _total(self, terms: Sequence[Value]) -> Any:
+        placed = [term for term in terms if term in self._places]
+        placed.sort(key=lambda term: self._places[term][1])
+        by_vector: dict[Vector, list[Value]] = {}
+        for term in placed:
+            by_vector.setdefault(self._places[term][0], []).append(term)
+        arrays = list(map(self._join, by_vector.values()))
+        arrays += [
+            self._flat(v) if v.size else self._read(v) for v in terms if v not in self._places
+        ]
+        return functools.reduce(lax.add, map(jnp.sum, arrays))
+
+    def _run_loop(self, loop: Operation, groups: Groups) -> None:
+        flow, body, where = loop.flow, loop.bodies[0], carried(loop)
+        constants, start = loop.inputs[: where.start], loop.inputs[where]
+        first = self._bundle(start, groups, body.output_types)
+        for value in constants:  # cut here, and not in every iteration
+            self._arrays[value] = self._read(value)
+
+        def enter(program: Program, constants: Sequence[Value], carry: Bundle) -> Rewriter:
+            inner = self._inner(program, constants)
+            inner._unbundle(program.inputs[len(constants) :][: len(start)], groups, carry)
+            return inner
+
+        if isinstance(flow, jaxprs.Scan):
+
+            def step(carry: Bundle, xs: list[Any]) -> tuple[Bundle, list[Any]]:
+                inner = enter(body, constants, carry)
+                inner.give(body.inputs[where.stop :], xs)
+                buffers, others = inner.run(groups)
+                return (buffers, others[: len(first[1])]), others[len(first[1]) :]
+
+            xs = list(map(self._read, loop.inputs[where.stop :]))
+            last, ys = lax.scan(step, first, xs, flow.length, flow.reverse, flow.unroll)
+            self.give(loop.outputs[len(start) :], ys)
+        else:
+            assert isinstance(flow, jaxprs.While)
+            count, test = flow.test_constants, loop.bodies[1]
+            last = lax.while_loop(
+                lambda carry: enter(test, constants[:count], carry).run([])[1][0],
+                lambda carry: enter(body, constants[count:], carry).run(groups),
+                first,
+            )
+        self._unbundle(loop.outputs[: len(start)], groups, last)
+
+    def _run_cond(self, cond: Operation, groups: Groups) -> None:
+        def branch(body: Program) -> Bundle:
+            return self._inner(body, cond.inputs[1:]).run(groups)
+
+        branches = [functools.partial(branch, body) for body in cond.bodies]
+        self._unbundle(cond.outputs, groups, lax.switch(self._read(cond.inputs[0]), branches))
+
+    def _inner(self, program: Program, operands: Sequence[Value]) -> Rewriter:
+        """For a body whose first inputs are `operands`, which it closes over."""
+        inner = Rewriter(program, self._carries)
+        for outside, inside in zip(operands, program.inputs):
+            if outside in self._places:
+                inner._places[inside] = self._places[outside]
+            if outside in self._arrays or outside not in self._places:
+                inner._arrays[inside] = self._read(outside)
+        return inner
+
+    def _bundle(self, values: Sequence[Value], groups: Groups, types: Sequence[Any]) -> Bundle:
+        grouped = {index for group in groups for index in group}
+        return (
+            [_typed(self._join([values[i] for i in group]), types[group[0]]) for group in groups],
+            [_typed(self._read(v), types[i]) for i, v in enumerate(values) if i not in grouped],
+        )
+
+    def _unbundle(self, values: Sequence[Value], groups: Groups, bundle: Bundle) -> None:
+        grouped = {index for group in groups for index in group}
+        for group, array in zip(groups, bundle[0]):
+            self.place([values[index] for index in group], array)
+        self.give([value for i, value in enumerate(values) if i not in grouped], bundle[1])
+
+    def _read(self, value: Value) -> Any:
+        """The value as an array of its own."""
+        if value.constant is not None:
+            return value.constant
+        if value not in self._arrays:
+            vector, index = self._places[value]
+            if vector not in self._parts:
+                self._parts[vector] = split(vector.array, vector.sizes)
+            part = lax.reshape(self._parts[vector][index], value.shape)
+            self._arrays[value] = _typed(part, value.aval)
+        return self._arrays[value]
+
+    def _join(self, values: Sequence[Value], sizes: Sequence[int] | None = None) -> Any:
+        """The values end to end. One of a single element is repeated to its size in `sizes`."""
+        sizes = sizes or [value.size for value in values]
+        if values[0].size == 1 and not _varies(values):
+            return lax.broadcast(self._flat(values[0]).reshape(()), (sum(sizes),))
+        if loose := [value for value in dict.fromkeys(values) if value not in self._places]:
+            self.place(loose, concatenate(list(map(self._flat, loose))))
+        runs: list[Run] = []
+        for value, size in zip(values, sizes):
+            vector, index = self._places[value]
+            run = Run(vector, vector.starts[index], vector.starts[index + 1], size // value.size)
+            if runs and runs[-1]._replace(start=0) == (vector, 0, run.start, run.repeats):
+                run = run._replace(start=runs.pop().start)
+            runs.append(run)
+        if len(runs) > _MOST_RUNS and sum(sizes) < _SHORTEST_RUN * len(runs):
+            return _gather(runs)
+        return concatenate(list(map(_stretch, runs)))
+
+    def _flat(self, value: Value) -> Any:
+        array = self._read(value)
+        if not isinstance(array, jax.Array):
+            array = np.asarray(array, value.aval.dtype)
+        return lax.reshape(array, (value.size,))
+
+
+def _columns(batch: Sequence[Operation]) -> list[tuple[Value, ...]]:
+    """The first operand of each operation, the second of each, and so on."""
+    return list(zip(*(operation.inputs for operation in batch)))
+
+
+def _varies(column: Sequence[Value]) -> bool:
+    return any(value is not column[0] for value in column)
+
+
+def _stretch(run: Run) -> Any:
+    part = run.vector.array
+    if run.stop - run.start < len(part):
+        part = lax.slice(part, (run.start,), (run.stop,))
+    if run.repeats > 1:
+        part = lax.broadcast_in_dim(part, (len(part), run.repeats), (0,)).reshape(-1)
+    return part
+
+
+def _gather(runs: Sequence[Run]) -> Any:
+    vectors = list(dict.fromkeys(run.vector for run in runs))
+    offsets = dict(zip(vectors, itertools.accumulate((v.starts[-1] for v in vectors), initial=0)))
+    indices = [np.arange(r.start, r.stop).repeat(r.repeats) + offsets[r.vector] for r in runs]
+    source = concatenate([vector.array for vector in vectors])
+    return (
+        jnp.asarray(source)
+        .at[np.concatenate(indices, dtype=np.int32)]
+        .get(mode="promise_in_bounds")
+    )
+
+
+def _typed(array: Any, aval: Any) -> Any:
+    """`array` with the weak type that the trace had, which joining and cutting may have changed."""
+    weak = getattr(aval, "weak_type", None)
+    if not compat.is_tracer(array) or getattr(array.aval, "weak_type", None) == weak:
+        return array
+    return compat.as_weak(array) if weak else lax.convert_element_type(array, array.dtype)
