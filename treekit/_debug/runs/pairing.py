@@ -35,6 +35,7 @@ class Pairing(ValueReplay):
         self.reference, self.rtol = reference, rtol
         self.worst_step = 0.0
         self.parting: Parting | None = None
+        self._norms = list(reference.norms)
         self._by_size: dict[int, list[Value]] = collections.defaultdict(list)
         for value in sorted(reference.values, key=_magnitude):
             value.twin = None  # a recording may be compared again
@@ -80,15 +81,16 @@ class Pairing(ValueReplay):
             is_alike = left.size == right.size
             return relative_error(left - ours.epsilon + theirs.epsilon, right) if is_alike else 1
 
-        partings = []
-        for theirs in (each for each in self.reference.norms if error(each) <= 10 * self.rtol):
-            effect = abs(ours.epsilon - theirs.epsilon) * float(np.mean(0.5 / theirs.radicand))
-            is_same = np.isclose(ours.epsilon, theirs.epsilon, 0.01, 0)
-            if is_same or effect <= self.rtol / _NORM_MARGIN:
-                return None
-            epsilons = theirs.epsilon, ours.epsilon
-            partings.append(Parting(theirs.value, ours.value, effect, epsilons))
-        return next(iter(partings), None)
+        # Untrained statistics are all alike, so the order decides among them.
+        alike = [each for each in self._norms if error(each) <= 10 * self.rtol]
+        if not alike:
+            return None
+        theirs = min(alike, key=lambda each: each.radicand.size != ours.radicand.size)
+        self._norms.remove(theirs)
+        effect = abs(ours.epsilon - theirs.epsilon) * float(np.mean(0.5 / theirs.radicand))
+        if np.isclose(ours.epsilon, theirs.epsilon, 0.01, 0) or effect <= self.rtol / _NORM_MARGIN:
+            return None
+        return Parting(theirs.value, ours.value, effect, (theirs.epsilon, ours.epsilon))
 
     def _diluted(self, theirs: Value, ours: Value, error: float) -> Parting | None:
         """A residual sum can agree although its small branch doesn't."""

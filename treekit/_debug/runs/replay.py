@@ -232,17 +232,19 @@ def size_of(array: Any) -> int:
     return math.prod(getattr(array, "shape", ())) * itemsize
 
 
+def memory_limit() -> int:
+    if not hasattr(os, "sysconf"):  # Windows refuses an allocation instead
+        return 2**63
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
+
+
 class Memory:
     """Counts what an analysis keeps, so that it stops before the machine does."""
 
     OVERHEAD = 1000  # The objects that note one operation.
 
     def __init__(self) -> None:
-        self.kept = 0
-        has_size = hasattr(os, "sysconf")  # Windows refuses an allocation instead
-        self.limit = (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3 if has_size else 2**63
-        )
+        self.kept, self.limit = 0, memory_limit()
 
     def keep(self, nbytes: int) -> None:
         self.check(nbytes)

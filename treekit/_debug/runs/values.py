@@ -129,7 +129,7 @@ def elementwise_error(ours: HostArray, theirs: HostArray) -> float:
     return min(map(error, layouts))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Norm:
     """The root that a normalisation takes, of a variance and an epsilon."""
 
