@@ -45,9 +45,13 @@ def main():
     example = runpy.run_path(EXAMPLES / "find_nan.py")
     model, optimiser, tokens = example["build"](304)
     count = sum(leaf.size for leaf in jax.tree.leaves(model))
-    births, seconds, _ = measured(lambda: tk.explain_nans(example["step"], model, optimiser, tokens))
+    births, seconds, _ = measured(
+        lambda: tk.explain_nans(example["step"], model, optimiser, tokens)
+    )
     assert births
-    report(f"a NaN in an Adam step of {count:,} parameters", f"{seconds:.1f} s", "10 s", seconds < 10)
+    report(
+        f"a NaN in an Adam step of {count:,} parameters", f"{seconds:.1f} s", "10 s", seconds < 10
+    )
 
 
 if __name__ == "__main__":

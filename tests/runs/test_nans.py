@@ -44,7 +44,12 @@ def test_each_birth_has_its_own_outputs_and_a_masked_one_none():
         roots = jnp.sqrt(x - 1)
         masked = jnp.arcsin(x)
         both = jnp.concatenate([logs, masked, roots])
-        return {"a": both[:3].sum(), "b": both[6:][::-1], "c": both[jnp.array([0, 7])], "d": both[3]}
+        return {
+            "a": both[:3].sum(),
+            "b": both[6:][::-1],
+            "c": both[jnp.array([0, 7])],
+            "d": both[3],
+        }
 
     log, root = tk.explain_nans(function, jnp.array([0.0, 0.5, 2.0]))
     assert (log.operation, log.kind, log.index, log.operands) == ("log", "inf", (0,), (0.0,))
@@ -128,7 +133,7 @@ def test_nothing_is_donated_or_changed():
         arguments = [norm][: function not in (norm, norm.__call__)]
         (birth,) = tk.explain_nans(function, *arguments, jnp.full((2, 2), 1e30))
         assert any("var" in path for path in birth.reaches)
-    assert tk.get(nnx.state(norm), "mean").value.tolist() == [0, 0]
+    assert tk.get(nnx.state(norm), "mean.value").tolist() == [0, 0]
 
 
 def test_what_cant_be_replayed_is_refused(monkeypatch):

@@ -89,7 +89,9 @@ def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Depa
         cause = f"a run computes in {narrow}, whose rounding is far above {_show(rtol)}."
         raise tree_error(None, cause, "Run both in float32, or pass rtol, such as rtol=2e-2.")
     if not (reference.outputs and port.outputs):
-        raise tree_error(None, "a run returns no array.", "Return what should be compared.")
+        raise tree_error(
+            None, "a run returns no array.", "Return one. Give PyTorch its tensors as arguments."
+        )
     # A replay is not the compiled program, and this one borrowed the reference's values.
     arrays = run_plainly(program.body, program.inputs)
     plain = [np.asarray(array) for array in arrays if dtype_kind(array.dtype) != "key"]

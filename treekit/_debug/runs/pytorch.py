@@ -18,7 +18,7 @@ from treekit._core import libraries
 from treekit._core.errors import tree_error
 from treekit._core.paths import Keys, Path
 from treekit._debug.runs.replay import Memory, size_of
-from treekit._debug.runs.values import Norm, Output, Run, Value, as_float, derive, find_norm
+from treekit._debug.runs.values import Norm, Output, Run, Value, as_float, derive
 
 _KEEP_ELEMENTS = frozenset(
     """view unsafe_view reshape t transpose permute squeeze unsqueeze expand clone detach alias flip
@@ -163,9 +163,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._memory.keep(0 if value.is_given else 2 * size_of(array))
             value.hold(array if value.is_given else array.copy())  # it may be written to in place
             self.run.note_dtype(value, array.dtype)
-        self.run.values.append(value)
-        if norm := find_norm(value):
-            self.run.norms.append(norm)
+        self.run.add(value)
         return value
 
     def _note_fused_norm(self, args: Any, results: list[Any], epsilon: float) -> None:

@@ -14,7 +14,7 @@ from treekit._core.dtypes import dtype_kind, is_inexact
 from treekit._core.paths import Path
 from treekit._debug.runs.program import Program, trace
 from treekit._debug.runs.replay import Memory, Replay, Step, size_of
-from treekit._debug.runs.values import Output, Run, Value, derive, find_norm
+from treekit._debug.runs.values import Output, Run, Value, derive
 
 _KEEP_ELEMENTS = frozenset(
     """reshape squeeze transpose broadcast_in_dim rev copy stop_gradient name sharding_constraint
@@ -101,7 +101,5 @@ class ValueReplay(Replay[Value]):
                 value.hold(np.asarray(array))
                 self.made.note_dtype(value, array.dtype)
         self.memory.keep(2 * size_of(value.array))  # and its sorted copy
-        self.made.values.append(value)
-        if norm := find_norm(value):
-            self.made.norms.append(norm)
+        self.made.add(value)
         return array, value

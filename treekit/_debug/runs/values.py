@@ -138,20 +138,6 @@ class Norm:
     value: Value
 
 
-def find_norm(value: Value) -> Norm | None:
-    """The norm, if `value` is the square root of a sum with a small constant."""
-    is_power = value.operation == "pow" and value.inputs[-1].number in (0.5, -0.5)
-    if not (value.operation in ("sqrt", "rsqrt") or is_power):
-        return None
-    total = value.inputs[0].root
-    if total.array is None:
-        return None
-    numbers = [each.number for each in total.inputs if each.number and each.is_given]
-    if total.operation == "add" and len(numbers) == 1 and 0 < numbers[0] < 0.1:
-        return Norm(np.sort(total.array, None), numbers[0], total)
-    return None
-
-
 class Output(NamedTuple):
     path: Path
     array: HostArray
@@ -166,7 +152,23 @@ class Run:
     norms: list[Norm] = dataclasses.field(default_factory=list)
     narrow_dtype: DType | None = None
     """A dtype below float32 that it computes in."""
+    _sums: dict[Value, Norm] = dataclasses.field(default_factory=dict)
+
+    def add(self, value: Value) -> None:
+        """A norm is the square root of a sum with a small constant."""
+        self.values.append(value)
+        numbers = [each.number for each in value.inputs if each.number and each.is_given]
+        if value.operation == "add" and value.array is not None:
+            if len(numbers) == 1 and 0 < numbers[0] < 0.1:
+                self._sums[value] = Norm(np.sort(value.array, None), numbers[0], value)
+        elif _is_root(value) and (norm := self._sums.pop(value.inputs[0].root, None)):
+            self.norms.append(norm)
 
     def note_dtype(self, value: Value, dtype: DType) -> None:
         if dtype.itemsize < 4 and not value.is_given:
             self.narrow_dtype = dtype
+
+
+def _is_root(value: Value) -> bool:
+    is_power = value.operation == "pow" and value.inputs[-1].number in (0.5, -0.5)
+    return is_power or value.operation in ("sqrt", "rsqrt")
