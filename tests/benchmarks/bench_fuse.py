@@ -64,7 +64,7 @@ def trainer(widths, fuse, optimiser=ADAMW, steps=None):
     """A function that takes a step of an MLP, or `steps` in a scan, with donation, and waits."""
     rng = np.random.default_rng(0)
     layers = [
-        {"kernel": rng.normal(0, n**-0.5, (n, m)).astype("f4"), "bias": np.zeros(m, "f4")}
+        {"kernel": rng.normal(0, 1 / n, (n, m)).astype("f4"), "bias": np.zeros(m, "f4")}
         for n, m in itertools.pairwise(widths)
     ]
     loss = residual_loss if len(set(widths)) == 1 else chain_loss

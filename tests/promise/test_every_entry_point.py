@@ -326,6 +326,12 @@ def through_jit(function, case):
         return type(error)
 
 
+@covers("jit")
+def test_jit_has_the_outcome_of_jax_s():
+    for case in CASES:
+        assert through_jit(tk.jit(first), case) == through_jit(jax.jit(first), case), case
+
+
 @covers("explain_recompiles")
 def test_explaining_recompiles_changes_no_outcome_and_explains_the_next_one():
     for case in CASES:

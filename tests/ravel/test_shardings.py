@@ -171,11 +171,11 @@ def test_fuse_leaves_sharded_leaves_alone_and_never_gathers(mesh):
     tree = make_tree(mesh) | {"rows": put(mesh, (4, 2), "x"), "also": put(mesh, (2, 2), None, None)}
     tree = dict(sorted(tree.items()))
     fused = tk.fuse(tree)
-    assert len(jax.tree.leaves(fused)) == len(tree) - 1
+    assert len(jax.tree.leaves(tk.jit(lambda x: x).lower(fused).args_info)) == len(tree) - 1
     assert_same_with_shardings(fused.unfuse(), tree)
     zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), tree)
     assert_same_with_shardings(fused.full({}, 0).unfuse(), zeros)
-    double = jax.jit(lambda fused: jax.tree.map(lambda x: x + x, fused.unfuse()))
+    double = tk.jit(lambda fused: jax.tree.map(lambda x: x + x, fused.unfuse()))
     assert_same_with_shardings(double(fused), jax.tree.map(lambda x: x + x, tree))
 
     def gathers(function, argument):
@@ -185,8 +185,7 @@ def test_fuse_leaves_sharded_leaves_alone_and_never_gathers(mesh):
 
     # On a mixed mesh, JAX gathers by itself.
     assert gathers(double, fused) <= gathers(jax.jit(lambda t: jax.tree.map(jnp.add, t, t)), tree)
-    if JAX_VERSION >= (0, 10):  # older tracers don't tell that they are on a mesh
-        assert gathers(jax.jit(tk.fuse), tree) <= gathers(jax.jit(lambda tree: tree), tree)
+    assert gathers(tk.jit(tk.fuse), tree) <= gathers(jax.jit(lambda tree: tree), tree)
 
 
 def test_many_like_leaves_of_a_sharded_vector(mesh):

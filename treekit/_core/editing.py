@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from treekit._core.dtypes import PyTree
-from treekit._core.errors import Fault, check_argument, raise_faults, tree_error
+from treekit._core.errors import Fault, check_argument, raise_faults
 from treekit._core.names import Finder, PathLike
 from treekit._core.nodes.registries import Openers
-from treekit._core.nodes.stand_ins import StandInShell
 from treekit._core.nodes.statics import ABSENT
-from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.nodes.structure import flatten
 from treekit._core.paths import Path
 from treekit._core.selection import Selector, first_to_pick, pick
 
@@ -99,7 +98,7 @@ def mask(tree: PyTree, where: Selector, *, registry: str = "auto") -> PyTree:
 
     `where` is as in `select`, and it is an error if it picks nothing.
     """
-    return _structure_to_mark(tree, registry).unflatten(_marks(tree, where, registry))
+    return flatten(tree, registry)[1].unflatten(_marks(tree, where, registry))
 
 
 def label(
@@ -119,7 +118,7 @@ def label(
     error, and so is a leaf without a label if there is no `default`.
     """
     check_argument("labels", labels, Mapping, 'a dict such as {"decay": "**.kernel"}')
-    structure = _structure_to_mark(tree, registry)
+    structure = flatten(tree, registry)[1]
     paths = dict(enumerate(structure.paths))
     chosen = first_to_pick(tree, registry, labels, paths, "label", default is not ABSENT)
     return structure.unflatten([chosen.get(i, default) for i in range(structure.leaf_count)])
@@ -129,12 +128,3 @@ def _marks(tree: PyTree, where: Selector, registry: str) -> list[bool]:
     picked = pick(tree, where, registry)
     raise_faults(picked.idle_faults("where"))
     return picked.marks
-
-
-def _structure_to_mark(tree: PyTree, registry: str) -> Structure:
-    structure = flatten(tree, registry)[1]
-    for path, shell in structure.nodes():
-        if isinstance(shell, StandInShell):
-            cause = f"the leaves of a {shell.type.__name__} share buffers, which optax can't mask."
-            raise tree_error(path, cause, "Multiply by its full({pattern: 1.0}, default=0.0).")
-    return structure

@@ -17,7 +17,6 @@ from treekit._core import compat
 from treekit._core.errors import nearest, tree_error
 from treekit._core.nodes import registered, shells, unregistered
 from treekit._core.nodes.shells import Opened, Opener
-from treekit._core.nodes.stand_ins import open_stand_in
 from treekit._core.paths import show_value
 
 _NEVER_OPENED = dict.fromkeys(
@@ -36,7 +35,6 @@ class Registry(NamedTuple):
     leaf_classes: tuple[type, ...] = ()
     """Classes that are leaves, whoever could open them."""
     sees_originals: bool = True
-    """Whether "auto" opens a `StandIn` as the tree that it stands for."""
 
 
 def as_registry(registry: str | Registry) -> Registry:
@@ -97,8 +95,6 @@ class Openers:
             return _optree_opener(node, self.namespace)
         if self.library == "dm-tree":
             return _dm_tree_opener(node)
-        if hasattr(type(node), "__treekit_view__") and self.registry.sees_originals:
-            return functools.partial(open_stand_in, self.open, registered.open_jax_node)
         return _jax_opener(node) or _optree_opener(node, self.namespace) or _python_opener(node)
 
 

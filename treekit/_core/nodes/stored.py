@@ -79,7 +79,7 @@ def store(structure: Structure, constants: Mapping[int, object]) -> dict[str, An
 def restore(state: dict[str, Any]) -> tuple[Structure, dict[int, Any]]:
     """Undo `store`."""
     branches = [(_restore_shell(shell), *slots) for shell, *slots in state["branches"]]
-    registry = as_registry(state["registry"])._replace(sees_originals=False)
+    registry = state["registry"]
     structure = Structure(branches, state["leaf_slots"], registry)  # type: ignore[arg-type]
     structure.statics, structure.mutable_slots = state["statics"], state["mutable_slots"]
     structure.ties = Ties(*state["ties"]) if state.get("ties") else None

@@ -13,7 +13,7 @@ from treekit._core.errors import Fault, name_clash, raise_faults
 from treekit._core.nodes import ties
 from treekit._core.nodes.attributes import Attributes, AttributeScreen, left_behind, with_attributes
 from treekit._core.nodes.registered import JaxShell
-from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError, as_registry
+from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
 from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
 from treekit._core.nodes.statics import ABSENT, is_mutable, snapshot
 from treekit._core.nodes.unrolled import Branch, unrolled_split, unrolled_unflatten
@@ -262,11 +262,8 @@ def flatten(
 
 
 def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any], Structure]:
-    """`flatten`, with a structure that knows its static fields and outlasts their mutation.
-
-    It takes a `StandIn` as JAX does.
-    """
-    values, structure = _take_apart(tree, as_registry(registry)._replace(sees_originals=False))
+    """`flatten`, with a structure that knows its static fields and outlasts their mutation."""
+    values, structure = _take_apart(tree, registry)
     _survey(structure, values)
     captured: dict[Shell, tuple[Shell, dict[str, Any]]] = {}
     for index, (shell, slot, start, stop) in enumerate(structure.branches):

@@ -14,7 +14,7 @@ from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
 from treekit._core.nodes.attributes import sort_attributes
-from treekit._core.nodes.registries import Openers, Registry
+from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.nodes.walker import Node
@@ -38,8 +38,7 @@ _MAKE_STATIC = "Make it a static field or a static argument, or use eqx.filter_j
 
 class JitChecker(Checker):
     def __init__(self, tree: object, registry: str) -> None:
-        # What jit gets of a `Fused` is its buffers.
-        super().__init__(tree, Registry(registry, sees_originals=False))
+        super().__init__(tree, registry)
         self._jax = Openers("jax")
         self._repeats = self.tree.repeated_records()
         self._first_placed: tuple[Path, jax.sharding.Sharding] | None = None

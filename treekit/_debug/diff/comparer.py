@@ -10,14 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treekit._core import compat
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.attributes import spare_attributes
-from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.shells import Shell, TreedefShell
-from treekit._core.nodes.stand_ins import StandInShell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes, holds_arrays
@@ -73,8 +70,6 @@ class Comparer(LeafComparer):
                 self.compare_leaves(path, left.value, right.value)
             elif a is None or b is None:
                 pending += self._compare_branch_and_leaf(path, left, right)
-            elif a.type is b.type and isinstance(a, StandInShell) != isinstance(b, StandInShell):
-                self._compare_as_stored(path, left, right)
             elif not self._compare_ragged(path, left.value, right.value):
                 pending += reversed(self._compare_branches(path, left, right, a, b))
         return self.found
@@ -140,8 +135,6 @@ class Comparer(LeafComparer):
             self._note_node_types(path, left, right)
             if not shared and "type" not in self.ignore:
                 return []  # unrelated things: a list of their children would say no more
-        elif isinstance(a, StandInShell) and isinstance(b, StandInShell):
-            self._compare_stand_ins(path, left, right, a.root.type, b.root.type)
         if a.type is b.type and shared != sorted(shared) and _order_matters(a):
             texts = wording.contrast(wording.full_text([*keys]), wording.full_text([*right_keys]))
             self.note(path, "static", keys, right_keys, f"key order {self.joint.join(texts)}")
@@ -224,26 +217,6 @@ class Comparer(LeafComparer):
             inner._met = self._met | {id(x) for x in met if not isinstance(x, _PLAIN)}
             self.found += inner.run(((*path, name), ours.root, theirs.root))
 
-    def _compare_stand_ins(self, path: Place, left: Node, right: Node, a: type, b: type) -> None:
-        """What two `Fused`s have besides their leaves. `a` and `b` are their trees' classes."""
-        ours, theirs = (compat.flatten_one_level(node.value)[1] for node in (left, right))
-        if a is not b:
-            self.note_types(path, a, b)
-        elif not are_equal(ours, theirs):
-            self._refuse(path, ours, theirs, "the leaves are laid out in other buffers")
-
-    def _compare_as_stored(self, path: Place, left: Node, right: Node) -> None:
-        """A treedef or a donated `Fused` has no names to go by, so go by both sides' buffers."""
-        stored = Registry("auto", sees_originals=False)
-        sides = []
-        for tree, node in zip(self.trees, (left, right)):
-            if isinstance(node._shell, StandInShell):
-                tree = Tree.of(node.value, stored)
-                node = tree.root
-            sides.append((tree, node))
-        (ours, left), (theirs, right) = sides
-        self.found += self._beside(ours, theirs).run((path, left, right))
-
     def _beside(self, left: Tree, right: Tree) -> Comparer:
         """A comparer of other trees, with the same options."""
         return Comparer(left, right, self.tolerance, self.ignore, self.skips)
@@ -313,7 +286,6 @@ def _unflattened(node: Node, shell: Shell) -> dict[str, object]:
 
 def _order_matters(shell: Shell) -> bool:
     """Whether JAX takes the same keys in another order for another structure."""
-    shell = shell.root if isinstance(shell, StandInShell) else shell
     if issubclass(shell.type, collections.OrderedDict):
         return True
     return shell.registry == "jax" and shell.type not in (dict, collections.defaultdict)
