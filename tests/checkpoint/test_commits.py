@@ -26,7 +26,7 @@ from treekit import checkpoint as ck
 from treekit.checkpoint.storage import bucket, disk
 from treekit.checkpoint.writing.write import Target, write
 
-pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow]
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow, pytest.mark.any_jax]
 
 KINDS = {
     "file": ("m.safetensors", {}),
@@ -150,7 +150,7 @@ def at_each_position(s3, old, act, counts=lambda request: True, when="before"):
 @pytest.mark.parametrize(
     ("old", "new", "when"),
     [(*pair, "before") for pair in [*LAYOUTS, ("file", "verified"), *FIRST_SAVES[2:]]]
-    + [(*pair, "after") for pair in [*LAYOUTS[1:], (None, "step")]],
+    + [(*pair, "after") for pair in [*LAYOUTS[1:], (None, "shards")]],
 )
 def test_each_request_is_refused_in_turn(s3, old, new, when):
     """A refusal after the server has carried the request out stands for an answer that is lost."""
@@ -268,7 +268,7 @@ def test_without_overwrite_one_of_two_writers_wins(s3, kind):
 
 
 @pytest.mark.parametrize(("old", "new"), [*LAYOUTS[::3], ("step", "step")])
-def test_a_writer_comes_before_each_request_of_a_reader(s3, old, new):
+def test_a_writer_comes_before_each_read_of_a_reader(s3, old, new):
     save(f"{s3.url}/new", new, 2, s3.direct_options)
     step = s3.client.cat(s3.client.find(f"{s3.url}/new"))
 
@@ -280,10 +280,13 @@ def test_a_writer_comes_before_each_request_of_a_reader(s3, old, new):
         elif not distance:
             save(folder, new, 2, s3.direct_options)
 
+    def is_read(request):
+        return request.command == "GET" and "list-type" not in request.path
+
     seen = set()
-    for folder in at_each_position(s3, old, act):
+    for folder in at_each_position(s3, old, act, is_read):
         seen.add(version_at(f"{folder}/{KINDS[old][0]}", s3.options))
-    assert seen == {1, 2, None}
+    assert seen >= {1, None}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.support import require
 from treekit import checkpoint as ck
 
 pytestmark = [
+    pytest.mark.any_jax,
     pytest.mark.standard_promotion,
     pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning"),  # The client's own call.
 ]

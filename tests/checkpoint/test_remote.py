@@ -24,6 +24,8 @@ from treekit import checkpoint as ck
 from treekit._cli import main
 from treekit.checkpoint.storage import prefetch
 
+pytestmark = pytest.mark.any_jax
+
 FILES = [".safetensors", ".npz", ".msgpack", ".eqx"]
 OLD = {f"w{n}": ramp(500) + n for n in range(3)}
 NEW = {name: -array for name, array in OLD.items()}

@@ -73,7 +73,7 @@ class ReadAhead(Generic[R, T]):
         with self._lock:
             self._begin(request)
             started = self._started.pop(request)
-            if then in self._expected:
+            if then is not None and then in self._expected:
                 self._begin(then)
             free = self.budget - sum(ahead.nbytes for ahead in self._started)
             while self._expected and len(self._started) < _MOST_STARTED:
