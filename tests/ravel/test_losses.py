@@ -158,6 +158,16 @@ def test_what_dtypes_settle_costs_nothing_at_run_time(other, dtype):
     assert "callback" not in jax.jit(step).lower([jnp.ones(2), jnp.ones(2, other)]).as_text()
 
 
+def test_bfloat16_never_overflows_on_a_device():
+    layout = tk.Layout([jnp.ones(4, jnp.bfloat16), jnp.ones(1)])
+    flat = jnp.array([np.finfo(np.float32).min, np.inf, np.nan, 0.5, 0])
+    expected = [float(jnp.finfo(jnp.bfloat16).min), np.inf, np.nan, 0.5]
+    np.testing.assert_array_equal(jax.jit(layout)(flat)[0].astype(float), expected)
+    assert jax.linear_transpose(layout, flat)(layout(jnp.ones(5)))[0].tolist() == [1] * 5
+    with pytest.raises(tk.TreeError, match=r"0: .*overflow"):
+        layout(flat)
+
+
 def test_a_traced_value_to_fill_with_is_checked():
     full = jax.jit(lambda x: tk.Layout({"h": jnp.ones(2, jnp.float16)}).full({"h": x}))
     assert full(0.5).tolist() == [0.5, 0.5]

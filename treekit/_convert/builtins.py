@@ -1,14 +1,12 @@
-"""`to_builtins` and `from_builtins`."""
+"""A tree as nested builtins or as one flat dict, and back by name."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from treekit._convert.namedtuples import record_class
-from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, name_clash, raise_faults, tree_error
 from treekit._core.leaves import is_code, show_leaf
@@ -16,13 +14,13 @@ from treekit._core.names import pair_names
 from treekit._core.nodes.attributes import AttributeScreen
 from treekit._core.nodes.matching import ABSENT, match, missing, other_constant, unexpected
 from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
+from treekit._core.nodes.shells import BUILTIN_TYPES, Opener, Shell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.nodes.unregistered import RecordShell
 from treekit._core.paths import Key, Path, show_value
 
 T = TypeVar("T")
-_Builder = Callable[[Shell, list[Any]], PyTree]
+_Builder = Callable[[Shell, Sequence[Any]], PyTree]
 _Converter = Callable[[object, int], PyTree]
 _SHALLOW = 24
 
@@ -64,73 +62,53 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
     screen, records_are_dicts = AttributeScreen(), build is _as_builtin
     converters: dict[type, _Converter] = {}
     leaf_types: set[type] = set()
+    find, cleared = converters.get, screen.cleared
 
     def learn(node: object, depth: int) -> PyTree:
         """Converts the first of its class."""
-        if openers.opener(node) is None:
-            leaf_types.add(type(node))
+        cls, opener = type(node), openers.opener(node)
+        if opener is None:
+            leaf_types.add(cls)
             return node
-        converters[type(node)] = convert
-        return convert(node, depth)
+        converters[cls] = convert_sequence if cls in (list, tuple) else converter(opener)
+        return converters[cls](node, depth)
 
-    def convert_children(built: Any, items: Iterable[tuple[Key, object]], depth: int) -> PyTree:
+    def convert_sequence(node: Any, depth: int) -> PyTree:
         if depth > _SHALLOW:
             raise _NeedsCareError
-        for key, child in items:
+        for child in node:
             if type(child) not in leaf_types:
-                built[key] = converters.get(type(child), learn)(child, depth + 1)
-        return built
-
-    def convert(node: object, depth: int) -> PyTree:
-        shell, children = openers.known[type(node)](node)  # type: ignore[misc]
-        if shell.type not in BUILTIN_TYPES and shell not in screen.cleared:
-            if screen.may_have_any(shell, node, children):
-                raise _NeedsCareError
-            is_struct = libraries.is_flax_struct(shell.type) and not hasattr(node, "__slots__")
-            if records_are_dicts and is_struct and vars(node).keys() >= set(shell.keys):
-                statics = {k: v for k, v in vars(node).items() if k not in shell.keys}
-                converters[shell.type] = _struct_converter(len(shell.keys), len(statics))(
-                    shell.keys, statics, leaf_types, converters.get, learn, convert
+                return tuple(
+                    [
+                        x if type(x) in leaf_types else find(type(x), learn)(x, depth + 1)
+                        for x in node
+                    ]
                 )
-        if records_are_dicts and shell.is_dict_like:
-            named = dict(zip(shell.keys, children))
-            return convert_children(named, named.items(), depth)
-        return build(shell, convert_children(list(children), enumerate(children), depth))
+        return tuple(node)
+
+    def converter(opener: Opener) -> _Converter:
+        def convert(node: object, depth: int) -> PyTree:
+            shell, children = opener(node)
+            is_cleared = shell in cleared or shell.type in BUILTIN_TYPES
+            if depth > _SHALLOW or (not is_cleared and screen.may_have_any(shell, node, children)):
+                raise _NeedsCareError
+            if not (records_are_dicts and shell.is_dict_like):
+                return build(shell, convert_sequence(children, depth))
+            named, keys, index = {}, shell.keys, 0
+            for child in children:  # a counter takes a fifth less time than `zip`
+                cls = type(child)
+                named[keys[index]] = (
+                    child if cls in leaf_types else find(cls, learn)(child, depth + 1)
+                )
+                index += 1  # noqa: SIM113
+            return named
+
+        return convert
 
     return learn(tree, 0)
 
 
-@functools.lru_cache(maxsize=64)
-def _struct_converter(children: int, statics: int) -> Callable[..., _Converter]:
-    """Makes converters for Flax structs of this size, whose children are their attributes.
-
-    The loops are written out, since they took most of the time. A struct with other static values
-    or attributes than the first goes to `convert`.
-    """
-    keys, fields = range(children), range(statics)
-    is_other = "".join(f" or d.get(s{i}, d) is not v{i}" for i in fields)
-    lines = [
-        "def make(keys, statics, leaf_types, find, learn, convert):",
-        f" [{', '.join(f'k{i}' for i in keys)}] = keys",
-        f" [{', '.join(f'(s{i}, v{i})' for i in fields)}] = statics.items()",
-        " def convert_struct(node, depth):",
-        "  d = node.__dict__",
-        f"  if len(d) != {children + statics} or depth > {_SHALLOW}{is_other}:",
-        "   return convert(node, depth)",
-        *(f"  c{i} = d[k{i}]" for i in keys),
-        *(
-            f"  if type(c{i}) not in leaf_types: c{i} = find(type(c{i}), learn)(c{i}, depth + 1)"
-            for i in keys
-        ),
-        f"  return {{{', '.join(f'k{i}: c{i}' for i in keys)}}}",
-        " return convert_struct",
-    ]
-    scope: dict[str, Callable[..., _Converter]] = {}
-    exec("\n".join(lines), scope)
-    return scope["make"]
-
-
-def _as_builtin(shell: Shell, children: list[Any]) -> PyTree:
+def _as_builtin(shell: Shell, children: Sequence[Any]) -> PyTree:
     kind = shell.kind
     if kind == "record" or kind == "mapping":
         named = dict(zip(shell.keys if shell.is_dict_like else map(str, shell.keys), children))
@@ -142,7 +120,7 @@ def _as_builtin(shell: Shell, children: list[Any]) -> PyTree:
     return None if kind == "none" else tuple(children)
 
 
-def _as_namedtuple(shell: Shell, children: list[Any]) -> PyTree:
+def _as_namedtuple(shell: Shell, children: Sequence[Any]) -> PyTree:
     cls = record_class(shell.type.__name__, shell.keys) if shell.kind == "record" else None
     return _as_builtin(shell, children) if cls is None else tuple.__new__(cls, children)
 

@@ -1,4 +1,4 @@
-"""`Codec`: the conversion to NumPy arrays in builtins, worked out once."""
+"""`Codec` and its wire format: a NumPy array for each column, in dicts and tuples."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from treekit._core.dtypes import (
     plain_shape,
     to_plain,
 )
-from treekit._core.errors import Fault, LossNotice, raise_faults
+from treekit._core.errors import Fault, raise_faults
 from treekit._core.leaves import (
     LeafType,
     classify,
@@ -46,7 +46,7 @@ from treekit._core.nodes.matching import (
     ABSENT,
     changed,
     match,
-    missing,
+    missing_leaves,
     shape_fault,
     shared_leading_axes,
 )
@@ -56,223 +56,10 @@ from treekit._core.nodes.structure import Structure, capture, flatten, picker
 from treekit._core.paths import Path, show_path
 from treekit._core.selection import Selector, pick
 
+T = TypeVar("T", default=Any)
 _LIKE = "the codec's `like`"
 _ndarray, _asarray = np.ndarray, np.asarray
 _ARRAY_TYPES = frozenset({*CONCRETE_ARRAY_TYPES, *(np.dtype(c).type for c in "?bhilqBHILQefdFD")})
-
-
-class Column(NamedTuple):
-    """A leaf that travels: as it is in the tree, and as it is on the wire."""
-
-    path: Path
-    shape: Shape
-    dtype: DType
-    wire_shape: Shape
-    wire_dtype: DType
-    weak: bool = False
-
-
-class Wire:
-    """Every leaf of `structure` is one of `columns` or of `constants`, which are by leaf index."""
-
-    def __init__(
-        self, structure: Structure, columns: Mapping[int, Column], constants: Mapping[int, object]
-    ) -> None:
-        self.structure, self.constants = structure, constants
-        order, self._containers = flatten(_wire_layout(structure, columns))
-        self.columns = [columns[index] for index in order]
-        """In the wire's order, which is dm-tree's."""
-        self.leaf_indices: list[int] = order
-        self.nest = self._containers.unflatten
-        """Puts a value for each column in the wire's dicts and tuples."""
-        self._pick_columns = picker(order)
-        sources = {index: position for position, index in enumerate([*order, *constants])}
-        self._pick_leaves = picker([sources[index] for index in range(structure.leaf_count)])
-        # Only an array with this shape and dtype is ready for the wire as it is.
-        self._ready = [
-            (column.shape, column.dtype if column.dtype == column.wire_dtype else None)
-            for column in self.columns
-        ]
-        self._types = [LeafType("numpy", c.shape, c.dtype, c.weak) for c in self.columns]
-
-    def encode(self, tree: PyTree) -> tuple[list[Any], Shape]:
-        """A NumPy array for each column, and the leading axes that they share."""
-        leaves = self.structure.split(tree)
-        faults: list[Fault] = []
-        if leaves is None:
-            leaves, faults = match(self.structure, tree, "classes", _LIKE)
-            absent = [p for p, leaf in zip(self.structure.paths, leaves) if leaf is ABSENT]
-            faults += [missing(path, _LIKE) for path in absent]
-        for index, constant in self.constants.items():
-            leaf = leaves[index]
-            if not same_static(leaf, constant) and leaf is not ABSENT:
-                faults.append(_changed_constant(self.structure.paths[index], leaf, constant))
-
-        arrays: list[Any] = []
-        unbatched = True
-        for leaf, (shape, dtype) in zip(self._pick_columns(leaves), self._ready):
-            array = leaf
-            if type(leaf) is not _ndarray:
-                try:
-                    array = _asarray(leaf) if type(leaf) in _ARRAY_TYPES else None
-                except RuntimeError:  # deleted, as `fit` will say, or partly in other processes
-                    array = None
-            if array is None or array.dtype is not dtype or array.shape != shape:
-                column = self.columns[len(arrays)]
-                array = _encode_leaf(column.path, self._types[len(arrays)], leaf, faults)
-                unbatched = unbatched and array is not None and array.shape == column.wire_shape
-            arrays.append(array)
-        leading = () if unbatched else _shared_axes(self.columns, arrays, faults)
-        if faults:
-            raise_faults(faults)
-        return arrays, leading
-
-    @functools.cached_property
-    def by_position(self) -> Wire | None:
-        """The wire as 0.2.0 laid it out, which named no child by its attribute, if that differs."""
-        structure = self.structure.by_position()
-        if structure is None:
-            return None
-        columns = zip(self.leaf_indices, self.columns)
-        renamed = {i: column._replace(path=structure.paths[i]) for i, column in columns}
-        return Wire(structure, renamed, self.constants)
-
-    def unnest(self, nested: PyTree) -> Sequence[Any]:
-        """Undo `nest`, by name."""
-        arrays = self._containers.split(nested)
-        if arrays is None or any(type(array) in (dict, tuple, list) for array in arrays):
-            arrays, faults = match(self._containers, nested, reference="the codec")
-            if faults and (former := self.by_position) is not None:
-                found, others = match(former._containers, nested, reference="the codec")
-                if len(others) < len(faults):
-                    by_index = dict(zip(former.leaf_indices, found))
-                    arrays, faults = [by_index[index] for index in self.leaf_indices], others
-            absent = [c.path for c, array in zip(self.columns, arrays) if array is ABSENT]
-            raise_faults([missing(path, _LIKE) for path in absent] + faults)
-        return arrays
-
-    def decode(
-        self, arrays: Sequence[object], wrap: Callable[[Column, Any], object] | None = None
-    ) -> PyTree:
-        """The tree of an array for each column. `wrap` may change each leaf before it goes in."""
-        faults: list[Fault] = []
-        received = [_received(column, array, faults) for column, array in zip(self.columns, arrays)]
-        _shared_axes(self.columns, received, faults)
-        raise_faults(faults)
-        leaves: list[object] = [
-            array if dtype is not None else from_plain(array, column.dtype)
-            for array, column, (_, dtype) in zip(received, self.columns, self._ready)
-        ]
-        if wrap is not None:
-            leaves = list(map(wrap, self.columns, leaves))
-        leaves += map(snapshot, self.constants.values())
-        return self.structure.unflatten(self._pick_leaves(leaves))
-
-    def match(self, tree: PyTree, reference: str) -> tuple[dict[Path, Any], list[Fault]]:
-        """What `tree` has at each leaf's path, or `ABSENT`, whatever its classes."""
-        found, faults = match(self.structure, tree, reference=reference)
-        return dict(zip(self.structure.paths, found)), faults
-
-    def from_builtins(self, value: PyTree, reference: str) -> PyTree:
-        """The user's classes, from one step as `Codec.encode` or `to_builtins` gives it."""
-        found, faults = match(self.structure, value, "statics", reference)
-        leaves: list[Any] = [
-            self.constants.get(i, x) if x is ABSENT else x for i, x in enumerate(found)
-        ]
-        faults += [
-            missing(p, reference) for p, x in zip(self.structure.paths, leaves) if x is ABSENT
-        ]
-        raise_faults(faults)
-        for index, column in zip(self.leaf_indices, self.columns):
-            leaf = leaves[index]
-            if is_array(leaf) and (leaf.shape, leaf.dtype) == (
-                column.wire_shape,
-                column.wire_dtype,
-            ):
-                leaves[index] = from_plain(leaf, column.dtype)
-        return self.structure.unflatten(leaves)
-
-
-def _wire_layout(structure: Structure, columns: Mapping[int, Column]) -> PyTree:
-    """The wire's containers, around each column's leaf index. Stored data depends on this.
-
-    Named children go in a dict, and are left out if nothing in them travels. Others go in a
-    tuple, where `()` keeps the place of such a child.
-    """
-    nothing = ()
-
-    def contain(_: Path, shell: Shell, children: list[object]) -> object:
-        if all(child is nothing for child in children):
-            return nothing
-        if shell.kind in ("sequence", "custom"):
-            return tuple(children)
-        named = dict(zip(map(str, shell.keys), children))
-        return {key: named[key] for key in sorted(named) if named[key] is not nothing}
-
-    indices: list[object] = [i if i in columns else nothing for i in range(structure.leaf_count)]
-    return structure.fold(indices, contain)
-
-
-def _changed_constant(path: Path, leaf: object, constant: object) -> Fault:
-    fault = changed(path, "this", leaf, constant, _LIKE)
-    if not (isinstance(constant, enum.Enum) and isinstance(constant, int)):
-        return fault
-    remedy = "An IntEnum in `like` stays in the codec. To send one, give `like` an integer there."
-    return fault._replace(remedy=remedy)
-
-
-def _encode_leaf(
-    path: Path, wanted: LeafType, leaf: object, faults: list[Fault]
-) -> HostArray | None:
-    """The leaf's wire array; or None, and a fault."""
-    if leaf is ABSENT:
-        return None
-    if is_tracer(leaf):
-        faults.append(
-            Fault(path, "a traced value has no data to encode.", "Call encode outside jit.")
-        )
-        return None
-    array = fit(leaf, wanted, path, faults, _LIKE)
-    if array is None:
-        return None
-    is_key = dtype_kind(array.dtype) == "key"
-    return fetch(to_plain(array if is_key else fetch(array)))
-
-
-def _received(column: Column, value: Any, faults: list[Fault]) -> Array | None:
-    """`value` as an array of the wire's dtype; or None, and a fault."""
-    wanted = column.wire_dtype
-    if type(value) is _ndarray and value.dtype == wanted:
-        return value
-    if is_python_number(value):
-        return fit(value, LeafType("numpy", (), wanted), column.path, faults, "the wire")
-    if fault := reading_fault(value, column.path):
-        faults.append(fault)
-        if not isinstance(fault, LossNotice):
-            return None
-    if isinstance(value, jax.Array):
-        # Without x64, JAX has narrowed the 64-bit arguments of jit before they get here.
-        if value.dtype in (wanted, canonical(wanted)):
-            return value
-    elif hasattr(value, "__array__") and (value := to_numpy(value)).dtype == wanted:
-        return value  # type: ignore[no-any-return]
-    sent = show_array(column.wire_shape, wanted)
-    cause = f"this is {show_leaf(value)}, but the codec sends {sent}."
-    faults.append(Fault(column.path, cause, "Decode with a codec like the one that encoded it."))
-    return None
-
-
-def _shared_axes(columns: Sequence[Column], arrays: Sequence[Any], faults: list[Fault]) -> Shape:
-    """The leading axes of all `arrays`, and a fault for each array whose shape doesn't fit."""
-    leading, misfits = shared_leading_axes(arrays, [column.wire_shape for column in columns])
-    for index in misfits:
-        column, array = columns[index], arrays[index]
-        shape = array.shape[: array.ndim - len(column.wire_shape) + len(column.shape)]
-        faults.append(shape_fault(column.path, shape, column.shape, leading, _LIKE))
-    return leading
-
-
-T = TypeVar("T", default=Any)
 
 
 class Codec(Generic[T]):
@@ -378,3 +165,208 @@ def _column(path: Path, leaf: LeafType, faults: list[Fault]) -> Column | None:
     shape = tuple(map(int, leaf.shape))
     dtype = canonical(leaf.dtype) if leaf.kind == "number" else leaf.dtype
     return Column(path, shape, dtype, plain_shape(shape, dtype), plain_dtype(dtype), leaf.weak)
+
+
+class Column(NamedTuple):
+    """A leaf that travels: as it is in the tree, and as it is on the wire."""
+
+    path: Path
+    shape: Shape
+    dtype: DType
+    wire_shape: Shape
+    wire_dtype: DType
+    weak: bool = False
+
+
+class Wire:
+    """Every leaf of `structure` is one of `columns` or of `constants`, which are by leaf index."""
+
+    def __init__(
+        self, structure: Structure, columns: Mapping[int, Column], constants: Mapping[int, object]
+    ) -> None:
+        self.structure, self.constants = structure, constants
+        order, self._containers = flatten(_wire_layout(structure, columns))
+        self.columns = [columns[index] for index in order]
+        """In the wire's order, which is dm-tree's."""
+        self.leaf_indices: list[int] = order
+        self.nest = self._containers.unflatten
+        """Puts a value for each column in the wire's dicts and tuples."""
+        self._pick_columns = picker(order)
+        sources = {index: position for position, index in enumerate([*order, *constants])}
+        self._pick_leaves = picker([sources[index] for index in range(structure.leaf_count)])
+        # Only an array with this shape and dtype is ready for the wire as it is.
+        self._ready = [
+            (column.shape, column.dtype if column.dtype == column.wire_dtype else None)
+            for column in self.columns
+        ]
+        self._types = [LeafType("numpy", c.shape, c.dtype, c.weak) for c in self.columns]
+
+    def encode(self, tree: PyTree) -> tuple[list[Any], Shape]:
+        """A NumPy array for each column, and the leading axes that they share."""
+        leaves = self.structure.split(tree)
+        faults: list[Fault] = []
+        if leaves is None:
+            leaves, faults = match(self.structure, tree, "classes", _LIKE)
+            faults += missing_leaves(self.structure.paths, leaves, _LIKE)
+        for index, constant in self.constants.items():
+            leaf = leaves[index]
+            if not same_static(leaf, constant) and leaf is not ABSENT:
+                faults.append(_changed_constant(self.structure.paths[index], leaf, constant))
+
+        arrays: list[Any] = []
+        unbatched = True
+        for leaf, (shape, dtype) in zip(self._pick_columns(leaves), self._ready):
+            array = leaf
+            if type(leaf) is not _ndarray:
+                try:
+                    array = _asarray(leaf) if type(leaf) in _ARRAY_TYPES else None
+                except RuntimeError:  # deleted, as `fit` will say, or partly in other processes
+                    array = None
+            if array is None or array.dtype is not dtype or array.shape != shape:
+                column = self.columns[len(arrays)]
+                array = _encode_leaf(column.path, self._types[len(arrays)], leaf, faults)
+                unbatched = unbatched and array is not None and array.shape == column.wire_shape
+            arrays.append(array)
+        leading = () if unbatched else _shared_axes(self.columns, arrays, faults)
+        if faults:
+            raise_faults(faults)
+        return arrays, leading
+
+    @functools.cached_property
+    def by_position(self) -> Wire | None:
+        """The wire as 0.2.0 laid it out, which named no child by its attribute, if that differs."""
+        structure = self.structure.by_position()
+        if structure is None:
+            return None
+        columns = zip(self.leaf_indices, self.columns)
+        renamed = {i: column._replace(path=structure.paths[i]) for i, column in columns}
+        return Wire(structure, renamed, self.constants)
+
+    def unnest(self, nested: PyTree) -> Sequence[Any]:
+        """Undo `nest`, by name."""
+        arrays = self._containers.split(nested)
+        if arrays is None or any(type(array) in (dict, tuple, list) for array in arrays):
+            arrays, faults = match(self._containers, nested, reference="the codec")
+            if faults and (former := self.by_position) is not None:
+                found, others = match(former._containers, nested, reference="the codec")
+                if len(others) < len(faults):
+                    by_index = dict(zip(former.leaf_indices, found))
+                    arrays, faults = [by_index[index] for index in self.leaf_indices], others
+            raise_faults(missing_leaves((c.path for c in self.columns), arrays, _LIKE) + faults)
+        return arrays
+
+    def decode(
+        self, arrays: Sequence[object], wrap: Callable[[Column, Any], object] | None = None
+    ) -> PyTree:
+        """The tree of an array for each column. `wrap` may change each leaf before it goes in."""
+        faults: list[Fault] = []
+        received = [_received(column, array, faults) for column, array in zip(self.columns, arrays)]
+        _shared_axes(self.columns, received, faults)
+        raise_faults(faults)
+        leaves: list[object] = [
+            array if dtype is not None else from_plain(array, column.dtype)
+            for array, column, (_, dtype) in zip(received, self.columns, self._ready)
+        ]
+        if wrap is not None:
+            leaves = list(map(wrap, self.columns, leaves))
+        leaves += map(snapshot, self.constants.values())
+        return self.structure.unflatten(self._pick_leaves(leaves))
+
+    def match(self, tree: PyTree, reference: str) -> tuple[dict[Path, Any], list[Fault]]:
+        """What `tree` has at each leaf's path, or `ABSENT`, whatever its classes."""
+        found, faults = match(self.structure, tree, reference=reference)
+        return dict(zip(self.structure.paths, found)), faults
+
+    def from_builtins(self, value: PyTree, reference: str) -> PyTree:
+        """The user's classes, from one step as `Codec.encode` or `to_builtins` gives it."""
+        found, faults = match(self.structure, value, "statics", reference)
+        leaves: list[Any] = [
+            self.constants.get(i, x) if x is ABSENT else x for i, x in enumerate(found)
+        ]
+        raise_faults(faults + missing_leaves(self.structure.paths, leaves, reference))
+        for index, column in zip(self.leaf_indices, self.columns):
+            leaf = leaves[index]
+            if is_array(leaf) and (leaf.shape, leaf.dtype) == (
+                column.wire_shape,
+                column.wire_dtype,
+            ):
+                leaves[index] = from_plain(leaf, column.dtype)
+        return self.structure.unflatten(leaves)
+
+
+def _wire_layout(structure: Structure, columns: Mapping[int, Column]) -> PyTree:
+    """The wire's containers, around each column's leaf index. Stored data depends on this.
+
+    Named children go in a dict, and are left out if nothing in them travels. Others go in a
+    tuple, where `()` keeps the place of such a child.
+    """
+    nothing = ()
+
+    def contain(_: Path, shell: Shell, children: list[object]) -> object:
+        if all(child is nothing for child in children):
+            return nothing
+        if shell.kind in ("sequence", "custom"):
+            return tuple(children)
+        named = dict(zip(map(str, shell.keys), children))
+        return {key: named[key] for key in sorted(named) if named[key] is not nothing}
+
+    indices: list[object] = [i if i in columns else nothing for i in range(structure.leaf_count)]
+    return structure.fold(indices, contain)
+
+
+def _changed_constant(path: Path, leaf: object, constant: object) -> Fault:
+    fault = changed(path, "this", leaf, constant, _LIKE)
+    if not (isinstance(constant, enum.Enum) and isinstance(constant, int)):
+        return fault
+    remedy = "An IntEnum in `like` stays in the codec. To send one, give `like` an integer there."
+    return fault._replace(remedy=remedy)
+
+
+def _encode_leaf(
+    path: Path, wanted: LeafType, leaf: object, faults: list[Fault]
+) -> HostArray | None:
+    """The leaf's wire array; or None, and a fault."""
+    if leaf is ABSENT:
+        return None
+    if is_tracer(leaf):
+        faults.append(
+            Fault(path, "a traced value has no data to encode.", "Call encode outside jit.")
+        )
+        return None
+    array = fit(leaf, wanted, path, faults, _LIKE)
+    if array is None:
+        return None
+    is_key = dtype_kind(array.dtype) == "key"
+    return fetch(to_plain(array if is_key else fetch(array)))
+
+
+def _received(column: Column, value: Any, faults: list[Fault]) -> Array | None:
+    """`value` as an array of the wire's dtype; or None, and a fault."""
+    wanted = column.wire_dtype
+    if type(value) is _ndarray and value.dtype == wanted:
+        return value
+    if is_python_number(value):
+        return fit(value, LeafType("numpy", (), wanted), column.path, faults, "the wire")
+    if fault := reading_fault(value, column.path):
+        faults.append(fault)
+        return None
+    if isinstance(value, jax.Array):
+        # Without x64, JAX has narrowed the 64-bit arguments of jit before they get here.
+        if value.dtype in (wanted, canonical(wanted)):
+            return value
+    elif hasattr(value, "__array__") and (value := to_numpy(value)).dtype == wanted:
+        return value  # type: ignore[no-any-return]
+    sent = show_array(column.wire_shape, wanted)
+    cause = f"this is {show_leaf(value)}, but the codec sends {sent}."
+    faults.append(Fault(column.path, cause, "Decode with a codec like the one that encoded it."))
+    return None
+
+
+def _shared_axes(columns: Sequence[Column], arrays: Sequence[Any], faults: list[Fault]) -> Shape:
+    """The leading axes of all `arrays`, and a fault for each array whose shape doesn't fit."""
+    leading, misfits = shared_leading_axes(arrays, [column.wire_shape for column in columns])
+    for index in misfits:
+        column, array = columns[index], arrays[index]
+        shape = array.shape[: array.ndim - len(column.wire_shape) + len(column.shape)]
+        faults.append(shape_fault(column.path, shape, column.shape, leading, _LIKE))
+    return leading

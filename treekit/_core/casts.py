@@ -33,7 +33,7 @@ from treekit._core.dtypes import (
     value_range,
 )
 from treekit._core.errors import Fault, LossNotice, raise_faults, with_article
-from treekit._core.guards import guard
+from treekit._core.guards import adjust, guard
 from treekit._core.paths import Keys, show_value
 
 A = TypeVar("A", HostArray, jax.Array)
@@ -161,7 +161,15 @@ def _cast_on_device(array: jax.Array, dtype: DType) -> jax.Array:
         array = lax.real(array)
     elif source == "integer" and target == "float" and dtype.itemsize < 4:
         array = lax.convert_element_type(array, np.float32)  # round in the host's two steps
+    elif is_tracer(array) and (array.dtype, dtype) == (np.float32, jnp.bfloat16):
+        array = adjust(array, _within_bfloat16)
     return lax.convert_element_type(array, dtype)
+
+
+def _within_bfloat16(array: jax.Array) -> jax.Array:
+    """No device checks that cast, so the few values past its largest round down to it."""
+    largest = np.float32(value_range(np.dtype(jnp.bfloat16))[1])
+    return jnp.where(jnp.isfinite(array), lax.clamp(-largest, array, largest), array)
 
 
 def _saturate(floats: HostArray, dtype: DType) -> HostArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -17,9 +18,12 @@ from treekit._core import compat
 from treekit._core.dtypes import Array, HostArray, in_device_memory
 
 
-class _Check(NamedTuple):
-    is_suspect: Callable[..., jax.Array]
-    verify: Callable[..., object]
+class _Step(NamedTuple):
+    """What to do with arrays once they have values. To every derivative it is the identity."""
+
+    now: Callable[..., Sequence[Array]]
+    compiled: Callable[..., Sequence[jax.Array]]
+    """It is also told the number of `devices` that the program spans."""
 
 
 def guard(
@@ -31,29 +35,49 @@ def guard(
     Both must allow for leading axes, which `vmap` adds. XLA drops a check that no output depends
     on, so go on with the arrays that this returns.
     """
+
+    def now(*values: Array) -> Sequence[Array]:
+        verify(*(x if isinstance(x, jax.Array) else np.asarray(x) for x in values))
+        return values
+
+    return _bind(arrays, _Step(now, functools.partial(_verify_when_run, is_suspect, verify)))
+
+
+def adjust(array: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """An elementwise `function` that changes next to nothing, so that it can count as linear."""
+    return _bind([array], _adjustment(function))[0]
+
+
+@functools.cache  # JAX lowers equal steps once
+def _adjustment(function: Callable[[jax.Array], jax.Array]) -> _Step:
+    def apply(values: jax.Array, devices: int = 1) -> list[jax.Array]:
+        return [function(values)]
+
+    return _Step(apply, apply)
+
+
+def _bind(arrays: Sequence[Array], step: _Step) -> list[jax.Array]:
     arrays = [in_device_memory(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
-    return list(_guard_p.bind(*arrays, check=_Check(is_suspect, verify)))
+    return list(_guard_p.bind(*arrays, step=step))
 
 
-def _verify_now(*arrays: Array, check: _Check) -> Sequence[Array]:
-    check.verify(
-        *(array if isinstance(array, jax.Array) else np.asarray(array) for array in arrays)
-    )
-    return arrays
-
-
-def _verify_when_run(*arrays: jax.Array, check: _Check, devices: int) -> list[jax.Array]:
-    def verify(*values: Array) -> HostArray:
-        check.verify(*map(np.asarray, values))
+def _verify_when_run(
+    is_suspect: Callable[..., jax.Array],
+    verify: Callable[..., object],
+    *arrays: jax.Array,
+    devices: int,
+) -> list[jax.Array]:
+    def on_host(*values: Array) -> HostArray:
+        verify(*map(np.asarray, values))
         return np.ones(1, bool)
 
     def call_host(*values: jax.Array) -> Any:
-        return jax.pure_callback(verify, jax.ShapeDtypeStruct((1,), bool), *values)
+        return jax.pure_callback(on_host, jax.ShapeDtypeStruct((1,), bool), *values)
 
     def ask_host() -> Any:
         return (call_host(*arrays) if devices == 1 else _on_each(devices, call_host, arrays)).all()
 
-    has_passed = jax.lax.cond(check.is_suspect(*arrays), ask_host, lambda: np.True_)
+    has_passed = jax.lax.cond(is_suspect(*arrays), ask_host, lambda: np.True_)
     return [jnp.where(has_passed, array, np.zeros((), array.dtype)) for array in arrays]
 
 
@@ -70,27 +94,26 @@ def _on_each(devices: int, function: Callable[..., Any], arrays: Sequence[jax.Ar
     return home.shard_map(function, mesh=mesh, **specs)(*arrays)
 
 
-def _lower(context: mlir.LoweringRuleContext, *arrays: Any, check: _Check) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *arrays: Any, step: _Step) -> Any:
     # Inside `shard_map` or `pmap` there is no count, and each device calls back for itself.
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
-    lower = mlir.lower_fun(_verify_when_run, multiple_results=True)
-    return lower(context, *arrays, check=check, devices=devices)
+    return mlir.lower_fun(step.compiled, multiple_results=True)(context, *arrays, devices=devices)
 
 
 def _batch(
-    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, check: _Check
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, step: _Step
 ) -> tuple[list[jax.Array], list[int | None]]:
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
-    return guard(moved, *check), [axis and 0 for axis in axes]
+    return _bind(moved, step), [axis and 0 for axis in axes]
 
 
-# As a primitive it is the identity to every derivative, and a batch shares one `cond`.
+# As a primitive it stays out of the derivatives, and a batch shares one `cond`.
 _guard_p = jax.extend.core.Primitive("treekit_guard")
 _guard_p.multiple_results = True
-_guard_p.def_impl(_verify_now)
-_guard_p.def_abstract_eval(lambda *arrays, check: arrays)
-ad.primitive_jvps[_guard_p] = lambda primals, tangents, check: (guard(primals, *check), tangents)
-ad.primitive_transposes[_guard_p] = lambda cotangents, *_, check: cotangents
+_guard_p.def_impl(lambda *arrays, step: step.now(*arrays))
+_guard_p.def_abstract_eval(lambda *arrays, step: arrays)
+ad.primitive_jvps[_guard_p] = lambda primals, tangents, step: (_bind(primals, step), tangents)
+ad.primitive_transposes[_guard_p] = lambda cotangents, *_, step: cotangents
 batching.primitive_batchers[_guard_p] = _batch
 compat.allow_in_shard_map(_guard_p)
 mlir.register_lowering(_guard_p, _lower)

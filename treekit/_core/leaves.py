@@ -21,7 +21,7 @@ from treekit._core.dtypes import (
     native_dtype,
     number_dtype,
 )
-from treekit._core.errors import Fault, LossNotice, with_article
+from treekit._core.errors import Fault, with_article
 from treekit._core.objects import attributes, holds_arrays, is_function
 from treekit._core.paths import Keys, key_text, printable, show_value
 
@@ -193,7 +193,7 @@ def is_deleted(value: object) -> bool:
 
 
 def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
-    """What is lost if only a leaf's plain values are taken: an error, or a `LossNotice`.
+    """What is lost if only a leaf's plain values are taken.
 
     It is None for leaves that are read whole, tracers among them, and for those with no numbers.
     """
@@ -270,8 +270,7 @@ def fit(
     """
     if fault := reading_fault(leaf, path):
         faults.append(fault)
-        if not isinstance(fault, LossNotice):
-            return None
+        return None
     dtype = wanted.dtype
     is_number = isinstance(leaf, (int, float, complex)) and not isinstance(leaf, np.generic)
     if is_number and dtype_kind(dtype) not in ("key", "other"):

@@ -32,7 +32,7 @@ from treekit._core.leaves import (
     show_array,
     show_leaf,
 )
-from treekit._core.nodes.matching import ABSENT, changed, match, missing
+from treekit._core.nodes.matching import changed, match, missing_leaves
 from treekit._core.nodes.registries import Registry, as_registry
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, flatten
@@ -87,7 +87,7 @@ def leaf_columns(
         row = structure.split(tree)
         if row is None or not leaf_types.issuperset(map(type, row)):
             row, faults = match(structure, tree, "classes", _FIRST)
-            faults += [missing(p, _FIRST) for p, x in zip(structure.paths, row) if x is ABSENT]
+            faults += missing_leaves(structure.paths, row, _FIRST)
             raise_faults([_in_tree(number, fault) for fault in faults])
         rows.append(row)
     return structure, list(zip(*rows))

@@ -110,7 +110,7 @@ def make_chunks(
     return [chunk for chunk in chunks if chunk], to_compile(hands)
 
 
-class Cutter:
+class ChunkedCut:
     """Cuts the JAX leaves out of vectors that have one shape and one sharding."""
 
     def __init__(
@@ -208,7 +208,7 @@ def _parts_program(
     return jax.jit(cut_parts)
 
 
-class _MisfitError(Exception):
+class _RetracedError(Exception):
     """A program was traced for other leaves than its own."""
 
 
@@ -248,7 +248,7 @@ class HotJoin(warmup.CompileWhenHot):
             size = LONG_LOOP_CHUNK
             parts = [f(*leaves[i * size : (i + 1) * size]) for i, f in enumerate(self._programs)]
             return join_program(self._segments, (), self._segments.padding, None)(*parts)
-        except _MisfitError:
+        except _RetracedError:
             return None
         except ValueError:
             if len({leaf.sharding for leaf in filter(compat.is_committed, leaves)}) > 1:
@@ -263,7 +263,7 @@ class HotJoin(warmup.CompileWhenHot):
         def program(types: tuple[tuple[Shape, DType], ...]) -> Callable[..., jax.Array]:
             def ravel_chunk(*leaves: jax.Array) -> jax.Array:
                 if tuple((leaf.shape, leaf.dtype) for leaf in leaves) != types:
-                    raise _MisfitError
+                    raise _RetracedError
                 return traced.join(segments, leaves, (), padding)
 
             return jax.jit(ravel_chunk)
@@ -301,8 +301,8 @@ class HotCut(warmup.CompileWhenHot):
         return super().is_due() and not (self._is_large and warmup.current() == "auto")
 
     @functools.cached_property
-    def cutter(self) -> Cutter:
-        return Cutter(*self._arguments)
+    def cutter(self) -> ChunkedCut:
+        return ChunkedCut(*self._arguments)
 
 
 hot_cut = cached_on_segments(HotCut)

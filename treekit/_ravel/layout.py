@@ -22,7 +22,7 @@ from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_e
 from treekit._core.leaves import LeafType, classify, is_array, show_leaf
 from treekit._core.libraries import arrays_remedy
 from treekit._core.nodes import stored
-from treekit._core.nodes.matching import ABSENT, match, missing
+from treekit._core.nodes.matching import ABSENT, match, missing_leaves
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, picker
 from treekit._core.paths import Path, show_path, show_value
@@ -159,8 +159,8 @@ class Layout(Generic[T]):
         faults: list[Fault] = []
         if leaves is None or type(None) in set(map(type, self._pick(leaves))):
             leaves, faults = match(self._structure, tree, "statics", REFERENCE)
-            absent = [index for index in self._picked if leaves[index] is ABSENT]
-            faults = [missing(self._structure.paths[i], REFERENCE) for i in absent] + faults
+            paths = self._pick(self._structure.paths)
+            faults = missing_leaves(paths, self._pick(leaves), REFERENCE) + faults
         if self._is_whole:
             faults += self._rest.changes(self._structure, leaves)
         raise_faults(faults)

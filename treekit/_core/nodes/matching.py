@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from treekit._core.dtypes import Array, PyTree, Shape
@@ -32,12 +32,19 @@ def match(
 ) -> tuple[Sequence[Any], list[Fault]]:
     """What `tree` has under each of the structure's leaf names, and the faults.
 
-    A leaf that `tree` lacks is `ABSENT`, and no fault: `missing` makes one. With "statics", nodes
+    A leaf that `tree` lacks is `ABSENT`, and no fault: see `missing_leaves`. With "statics", nodes
     of one class must have the same static data; with "classes" they must be of one class too.
     Both need a structure from `capture`. Messages call the structure's own tree `reference`.
     With `subtrees`, a node in a leaf's place is taken as it is.
     """
     return _Matcher(structure, strictness, reference).run(tree, subtrees)
+
+
+def missing_leaves(
+    paths: Iterable[Keys], leaves: Iterable[object], reference: str = "`like`"
+) -> list[Fault]:
+    """A fault for each leaf that `match` didn't find."""
+    return [missing(path, reference) for path, leaf in zip(paths, leaves) if leaf is ABSENT]
 
 
 def missing(path: Keys, reference: str = "`like`") -> Fault:
