@@ -33,7 +33,7 @@ from treekit._core.leaves import (
     show_leaf,
 )
 from treekit._core.nodes.matching import changed, match, missing_leaves
-from treekit._core.nodes.registries import Registry, as_registry
+from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, capture, flatten
 from treekit._core.objects import attributes
@@ -193,8 +193,7 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     [{'x': array([0, 1]), 'name': 'a'}, {'x': array([2, 3]), 'name': 'a'}]
     """
     check_argument("axis", axis, SupportsIndex, "an integer")
-    as_jax = as_registry(registry)._replace(sees_originals=False)
-    leaves, structure = flatten(tree, as_jax, "rebuild")
+    leaves, structure = flatten(tree, registry, "rebuild")
     types = classify(leaves)
     arrays: list[tuple[Path, Array]] = []
     faults: list[Fault] = []
