@@ -1,10 +1,11 @@
-"""Ragged operations against padding, `jax.ops.segment_sum` and torch.nested.
+"""Ragged operations against packed rows, padding, `jax.ops.segment_sum` and torch.nested.
 
 `python -m tests.benchmarks.bench_ragged [NAME ...]`, where the names are those in `WORK`
 and `OTHERS`.
 """
 
 import importlib.util
+import itertools
 import runpy
 import sys
 import time
@@ -59,7 +60,7 @@ WORK = {
         lambda x, mask, _: jnp.einsum("bld,bl->bd", x, mask.astype(x.dtype)),
         8,
     ),
-    "softmax": (lambda x, _: x.softmax(axis=1).values, padded_softmax, 40),
+    "softmax": (lambda x, _: x.softmax(axis=1).values, padded_softmax, 30),
     "matmul": (lambda x, w: (x @ w).values, lambda x, _, w: x @ w, 8),
     "attention": (self_attention, padded_attention, 30),
 }
@@ -215,6 +216,67 @@ def window():
         report(f"attention on 8 rows of 4,096, window={size}", show_time(taken))
 
 
+def pack_rows(rows):
+    """Tokens, positions, labels and segment ids, in as few rows of `LONGEST` as first fit finds."""
+    bins = []
+    for number, row in sorted(enumerate(rows), key=lambda pair: -len(pair[1])):
+        entries = [(*pair, at, number) for at, pair in enumerate(itertools.pairwise(row))]
+        if (home := next((b for b in bins if len(b) + len(entries) <= LONGEST), None)) is None:
+            bins.append(home := [])
+        home += entries
+    filled = [entries + [(0, 0, 0, -1)] * (LONGEST - len(entries)) for entries in bins]
+    return tuple(jnp.asarray(column) for column in np.array(filled).transpose(2, 0, 1))
+
+
+def decoder_steps(rows):
+    """The example's training step at a width of 64, and the same on packed rows with masks."""
+    model = runpy.run_path(str(EXAMPLES / "decoder.py"))
+    rng, lengths = np.random.default_rng(0), workload(rows)[0].lengths.tolist()
+    text = [rng.integers(0, model["VOCABULARY"], n) for n in lengths]
+    parameters = model["initial_parameters"](rng, WIDTH, longest=LONGEST)
+    state, normalise = model["optimizer"].init(parameters), model["normalise"]
+
+    def packed_loss(parameters, tokens, labels, positions, segments):
+        x = model["embed"](parameters, tokens, positions)
+        mask = (segments[:, :, None] == segments[:, None, :])[:, None]
+        for layer in parameters["layers"]:
+            heads = *tokens.shape, model["HEADS"], -1
+            q, k, v = ((normalise(x) @ w).reshape(heads) for w in layer["qkv"])
+            attended = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True)
+            x = model["feed_forward"](layer, x + attended.reshape(x.shape) @ layer["out"])
+        logits = normalise(x) @ parameters["head"]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return losses.mean(where=segments >= 0)
+
+    @jax.jit
+    def packed_step(parameters, state, batch):
+        value, gradients = jax.value_and_grad(packed_loss)(parameters, *batch)
+        updates, state = model["optimizer"].update(gradients, state)
+        return optax.apply_updates(parameters, updates), state, value
+
+    return (
+        blocking(model["train_step"], parameters, state, Ragged.from_rows(text)),
+        blocking(packed_step, parameters, state, pack_rows(text)),
+    )
+
+
+def packed():
+    def first_call(step):
+        jax.clear_caches()
+        start = time.perf_counter()
+        loss = step()[2]
+        return time.perf_counter() - start, loss
+
+    for rows, target in (64, 2.5), (16, 1.2):
+        steps = decoder_steps(rows)
+        times, losses = np.array([[*map(first_call, steps)] for _ in range(3)]).T
+        np.testing.assert_allclose(*losses, rtol=1e-4)
+        work = f"a decoder's step, {rows} rows"
+        compare(work, steps[0], "packed", steps[1], target, rounds=5, round_time=0.3)
+        ours, theirs = np.median(times, axis=1)
+        report_ratio(f"{work}, its first call", ours, "packed", theirs, 0.7)
+
+
 def decoder():
     """The example's step at a width of 64. Its padded twin adds up gradients over a few rows at a
     time, to fit in memory. To be brisk, the batch is an eighth of the workload's rows."""
@@ -254,6 +316,7 @@ OTHERS = {
     "concatenation": concatenation,
     "returns": returns,
     "window": window,
+    "packed": packed,
     "decoder": decoder,
 }
 

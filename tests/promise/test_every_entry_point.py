@@ -136,6 +136,12 @@ def packed(data, like):
     return tk.ragged.unpack(tk.ragged.pack([like, data]))[1]
 
 
+@round_trip("ragged.split")
+def packed_and_split(data, like):
+    parts = tk.ragged.split(tk.ragged.pack([data]), 1)
+    return tk.ragged.unpack(tk.unstack(parts)[0])[0]
+
+
 COVERED.add("checkpoint.save")
 
 

@@ -1,6 +1,5 @@
 """Ragged inputs of a few fixed shapes, so that the tests share what XLA compiles."""
 
-import functools
 import importlib
 import itertools
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import treekit as tk
 from treekit.ragged import Ragged
 
 ROWS, CAPACITY, WIDTH = 4, 24, 3
@@ -131,12 +131,39 @@ class Differentiated:
         assert_close([forward, backward], [expected, expected], 10 * tolerance)
 
 
+def check_every_transformation(operation, loop, *members):
+    """`Differentiated.check` under `remat`, and under `vmap` too. Each member is its arguments."""
+
+    def batched(*stacked):
+        results = jax.vmap(jax.checkpoint(operation))(*stacked)
+        return [jax.tree.map(lambda leaf, i=i: leaf[i], results) for i in range(len(members))]
+
+    def loss(values, stacked):
+        results = batched(*map(with_values, stacked, values))
+        return sum(map(total, results)), results
+
+    stacked = [tk.stack(column) for column in zip(*members)]
+    values = [innermost(argument) for argument in stacked]
+    gradients, results = jax.jit(jax.grad(loss, has_aux=True))(values, stacked)
+    for i, (arguments, result) in enumerate(zip(members, results)):
+        rows = [nested(argument) for argument in arguments]
+        assert_close(result, loop(*widened(rows)), 1e-3)
+        directions = [normal(j, *innermost(a).shape) for j, a in enumerate(arguments)]
+        along = [nested(with_values(*pair)) for pair in zip(arguments, directions)]
+        expected = slope(lambda rows: loop_total(loop(*rows)), rows, along)
+        assert_close(sum(np.vdot(g[i], d) for g, d in zip(gradients, directions)), expected, 1e-2)
+
+
 def softmax(x, axis=0):
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis, keepdims=True)
 
 
 RUNTIME_ERROR = jax.errors.JaxRuntimeError, ValueError
+
+
+def has_callback(function, *arguments):
+    return "callback" in jax.jit(function).lower(*arguments).as_text()
 
 
 def fails_under_jit(function, *arguments, match):
@@ -146,13 +173,15 @@ def fails_under_jit(function, *arguments, match):
         jax.block_until_ready(program(*arguments))
 
 
+def shard_map(function, mesh, in_specs, out_specs):
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    experimental = importlib.import_module("jax.experimental.shard_map")
+    return experimental.shard_map(function, mesh, in_specs, out_specs, check_rep=False)
+
+
 def over_two_devices(function):
     """`function` under `shard_map`, which shares its first argument and splits the other two."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["data"])
     split, whole = jax.sharding.PartitionSpec("data"), jax.sharding.PartitionSpec()
-    if hasattr(jax, "shard_map"):
-        shard_map = jax.shard_map
-    else:
-        experimental = importlib.import_module("jax.experimental.shard_map")
-        shard_map = functools.partial(experimental.shard_map, check_rep=False)
-    return shard_map(function, mesh=mesh, in_specs=(whole, split, split), out_specs=split)
+    return shard_map(function, mesh, (whole, split, split), split)

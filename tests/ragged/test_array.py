@@ -114,7 +114,7 @@ def test_padding_never_truncates():
     fails_under_jit(Ragged.from_padded, np.ones((2, 2)), x.lengths, match="row 1 has 3 elements")
     with pytest.raises(tk.TreeError, match=r"to_padded\(length\)"):
         jax.jit(Ragged.to_padded)(x)
-    with pytest.raises(tk.TreeError, match="nan does not fit int32"):
+    with pytest.raises(tk.TreeError, match="nan does not survive a cast to int32"):
         x.to_padded(fill=np.nan)
     with pytest.raises(tk.TreeError, match="do not suit a padded array"):
         Ragged.from_padded(np.ones((3, 3)), x.lengths)
@@ -188,7 +188,7 @@ def test_bad_offsets(offsets, message):
         (lambda: Ragged(np.ones(4), [[0, 2]]), "vector of integers"),
         (lambda: Ragged(np.ones(4), [0, 2**32 + 1]), "overruns"),
         (lambda: Ragged(1.0, [0]), "scalar"),
-        (lambda: Ragged(np.array([2**40]), [0, 1]), "1099511627776 does not fit int32"),
+        (lambda: Ragged(np.array([2**40]), [0, 1]), "1099511627776 would overflow int32"),
         (lambda: Ragged(np.ma.masked_equal([1, 2], 2), [0, 2]), "masked"),
         (lambda: Ragged(np.broadcast_to(0.0, (2**31, 999)), [0]), "int32 offsets"),
         (lambda: Ragged.from_lengths(np.ones(4), [3, -1]), "negative length"),

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import treekit as tk
-from tests.ragged.cases import fails_under_jit
+from tests.ragged.cases import fails_under_jit, has_callback
 from treekit.ragged import Ragged, pack
 
 R = Ragged.from_rows
@@ -55,13 +55,32 @@ def test_floats_round_and_keep_their_infinities():
 
 
 @pytest.mark.parametrize("number", [1e-300, 1766000001.0])
-def test_rounding_that_loses_a_number_or_its_units_warns(number):
+def test_rounding_that_loses_a_number_or_its_units_is_refused(number):
     for build in R, lambda rows: Ragged(rows[0], [0, 1]), lambda rows: R([np.array(rows[0])]):
-        with pytest.warns(tk.LossWarning, match="underflows|whole units"):
-            assert build([[number]]).values[0] == np.float32(number)
+        with pytest.raises(tk.TreeError, match=r"underflows|whole units"):
+            build([[number]])
     for leaf in number, np.array([number]):
-        with pytest.warns(tk.LossWarning, match=r"^log\.time: "):
+        with pytest.raises(tk.TreeError, match=r"^log\.time: ") as caught:
             pack([{"log": {"time": leaf}}])
+        assert [str(fault.path) for fault in caught.value.faults] == ["log.time"]
+    with pytest.raises(tk.TreeError, match=r"underflows|whole units"):
+        ones(np.float32).to_padded(fill=number)
+    with pytest.warns(tk.LossWarning, match=r"underflows|whole units"):
+        assert Ragged.from_arrow(pa.array([[number]]), jnp.float32).values == np.float32(number)
+
+
+def test_wide_values_come_out_exactly_or_not_at_all():
+    times = np.array([1766000001.0, 1766000003.0, 1766000005.0, 1e300])
+    wide = tk.replace(Ragged(np.zeros(4), [0, 2, 3]), {"values": times})
+    rows = [times[:2].tolist(), times[2:3].tolist()]
+    assert [episode["t"].tolist() for episode in tk.ragged.unpack({"t": wide})] == rows
+    assert [row.tolist() for row in wide] == wide.to_arrow().to_pylist() == rows
+    assert (wide[1].tolist(), wide.lengths.tolist()) == (rows[1], [2, 1])
+    for narrow in Ragged.sum, Ragged.to_padded, lambda x: x[:, 1:], lambda x: x + 1:
+        with pytest.raises(tk.TreeError, match="float64 value"):
+            narrow(wide)
+    with pytest.warns(tk.LossWarning, match="whole units"):
+        assert wide.astype(jnp.float32)[1] == np.float32(times[2])
 
 
 def test_empty_rows_of_a_dtype_with_no_infinity():
@@ -99,10 +118,10 @@ def test_traced_rows_are_checked():
         return R(rows).values
 
     large, negative = np.array([2**31 + 5], np.uint32), np.array([-1], np.int32)
-    fails_under_jit(join, large, negative, match="2147483653 does not fit int32")
-    fails_under_jit(join, [ODD, 0.5], match="16777217 does not fit float32")
+    fails_under_jit(join, large, negative, match="2147483653 would overflow int32")
+    fails_under_jit(join, [ODD, 0.5], match="16777217 does not survive a cast to float32")
     batch = np.array([[1], [ODD]], np.int32), np.ones((2, 1), np.float32)
-    fails_under_jit(jax.vmap(join), *batch, match="16777217 does not fit float32")
+    fails_under_jit(jax.vmap(join), *batch, match="16777217 does not survive a cast to float32")
     assert jax.jit(join)(large // 2, negative)[:2].tolist() == [2**30 + 2, -1]
 
 
@@ -115,4 +134,4 @@ def test_a_checked_cast_has_a_gradient():
 
 def test_a_cast_that_always_fits_needs_no_callback():
     rows = np.ones(1, np.int8), np.ones(1, np.float16), np.ones(1, np.float32)
-    assert "callback" not in str(jax.make_jaxpr(R)(rows))
+    assert not has_callback(R, rows)

@@ -100,7 +100,7 @@ def test_a_dense_array_on_the_left_defers(dense):
 def test_python_numbers_are_weakly_typed():
     x = Ragged.from_rows([np.ones(3, jnp.bfloat16)])
     assert (x * 2.5 + 1).dtype == jnp.bfloat16
-    with pytest.raises(tk.TreeError, match="300 does not fit uint8"):
+    with pytest.raises(tk.TreeError, match="300 would overflow uint8"):
         Ragged.from_rows([np.ones(3, np.uint8)]) + 300
 
 

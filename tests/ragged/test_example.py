@@ -17,7 +17,8 @@ def test_the_two_level_model_matches_padding_and_trains():
 
 def test_the_decoder_matches_padding_trains_and_generates():
     require("optax")
-    matches, exports, *lines = run_python(EXAMPLES / "decoder.py").splitlines()
+    output = run_python(EXAMPLES / "decoder.py", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    matches, exports, *lines = output.splitlines()
     assert "match the padded model's" in matches
     assert "jax.export takes" in exports
     assert lines[3:] == [
@@ -26,6 +27,15 @@ def test_the_decoder_matches_padding_trains_and_generates():
         "A cache holds the keys and values of the tokens so far.",
         "Every row sees only itself, however long its neighbours are.",
     ]
+
+
+def test_stock_layers_train_on_four_devices_and_match_the_packed_model():
+    require("flax.nnx")
+    output = run_python(EXAMPLES / "nnx_decoder.py", devices=4, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    verdict, *steps = output.splitlines()
+    assert "On 4 devices, the loss matches the packed model's" in verdict
+    losses = [float(line.split()[-1]) for line in steps]
+    assert losses[-1] < losses[0] / 2
 
 
 def test_64_bits():

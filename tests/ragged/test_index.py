@@ -228,9 +228,11 @@ def test_with_values_and_astype():
     x = Ragged.from_rows([[1.5, -2.5], [3.0]])
     assert_close(x.astype(jnp.int8), [np.array([1, -2]), np.array([3])])
     assert x.astype("bfloat16").dtype == jnp.bfloat16
-    with pytest.warns(tk.LossWarning, match="would overflow float16"):
-        assert (x * 1e5).astype(jnp.float16)[1] == np.inf
-    with pytest.warns(tk.LossWarning, match="would overflow uint8"):
+    with pytest.raises(tk.TreeError, match="would overflow float16"):
+        (x * 1e5).astype(jnp.float16)
+    fails_under_jit(lambda x: x.astype(jnp.float16), x * 1e5, match="would overflow float16")
+    assert not cases.has_callback(lambda x: x.astype(jnp.bfloat16), x)
+    with pytest.raises(tk.TreeError, match="would overflow uint8"):
         x.astype(jnp.uint8)
     assert Ragged(np.array([1.0, 1e9]), [0, 1]).astype(jnp.int8)[0] == 1
     assert_close(x.with_values(np.arange(8)), [np.array([0, 1]), np.array([2])])
@@ -243,7 +245,7 @@ def test_joining_promotes_and_loses_nothing():
     floats = Ragged.from_rows([[0.5], []])
     counts = Ragged(np.array([1, 2, 2**24 + 1]), [0, 1, 2])
     assert_close(concatenate([floats, counts]), [np.array([0.5, 1]), np.array([2.0])])
-    with pytest.raises(tk.TreeError, match="16777217 does not fit float32"):
+    with pytest.raises(tk.TreeError, match="16777217 does not survive a cast to float32"):
         concatenate([floats, Ragged(counts.values, [0, 1, 3])])
     half = concatenate([floats.astype(jnp.bfloat16), jnp.full((2, 1), 1.0)])
     assert half.dtype == jnp.bfloat16

@@ -11,17 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ragged.cases import fails_under_jit, ragged
+from tests.ragged.cases import fails_under_jit, has_callback, ragged
 from tests.support import require
 from treekit.ragged import Ragged, _known, attention, concatenate, repack
 
 X, Y = ragged([3, 0, 1, 5], shape=()), ragged([3, 0, 2, 4], shape=())
 START = np.ones((4, 1), np.float32)
 DOCUMENTS = Ragged.from_rows([[[1.0, 2.0], [3.0]], [[4.0]]])
-
-
-def has_callback(function, *arguments):
-    return "callback" in str(jax.make_jaxpr(function)(*arguments))
 
 
 def heads(x):

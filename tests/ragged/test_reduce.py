@@ -224,8 +224,10 @@ def test_a_long_row_keeps_its_digits(short_rows):
 @given(x=cases.one_level())
 @settings(max_examples=15)
 def test_the_accelerator_kernels(x):
-    ids = _segments._segment_ids(x.offsets, cases.CAPACITY, False)
-    np.testing.assert_array_equal(ids, x.segment_ids)
+    ids = x.segment_ids
+    for stepwise in False, True:  # Only a large capacity takes these.
+        many = _segments._segment_ids(x.offsets, 2**17, stepwise)
+        np.testing.assert_array_equal(many, np.pad(ids, (0, 2**17 - len(ids)), constant_values=4))
     sums = jax.jit(_segments.Segments.cumsum, static_argnums=2)
     result = sums(_segments.Segments(x.offsets, ids), x.values, False)
     assert_close(Ragged(result, x.offsets), by_loop("cumsum", nested(x)))
@@ -250,7 +252,7 @@ def test_initial():
     assert x.max(axis=1, initial=3).tolist() == [5, 3, 9]
     assert x.min(axis=1, initial=3).tolist() == [1, 3, 3]
     assert x.max(axis=1)[1] == np.iinfo(np.int32).min
-    with pytest.raises(tk.TreeError, match=r"0\.5 does not fit int32"):
+    with pytest.raises(tk.TreeError, match=r"0\.5 does not survive a cast to int32"):
         x.max(axis=1, initial=0.5)
 
 

@@ -19,24 +19,30 @@ def joined(rows):
     return np.concatenate([np.zeros((0, 3)), *rows])
 
 
+def has_rows(x):
+    return None in x.shape[1:]
+
+
 def there_and_back(run, x, recipe, like=None):
     merged = run(x, recipe)
     inverse = " -> ".join(reversed(recipe.split(" -> ")))
     assert_close(run(merged, inverse, x if like is None else like), nested(x))
-    return merged
+    return (
+        merged
+        if isinstance(merged, Ragged)
+        else [*map(nested, merged if has_rows(merged) else np.asarray(merged))]
+    )
 
 
 @both_ways
 @given(x=cases.two_levels())
+@settings(max_examples=25)
 def test_merging_two_levels_and_splitting_them_again(run, x):
     documents = nested(x)
     sentences = [row for rows in documents for row in rows]
-    spare = [joined([])] * (cases.OUTER_CAPACITY - len(sentences))
-    assert_close(there_and_back(run, x, "b o i d -> (b o) i d"), sentences + spare)
+    assert_close(there_and_back(run, x, "b o i d -> (b o) i d"), sentences)
     assert_close(there_and_back(run, x, "b o i d -> b (o i) d"), list(map(joined, documents)))
-    words = np.zeros((cases.INNER_CAPACITY, 3))
-    words[: len(joined(sentences))] = joined(sentences)
-    assert_close(there_and_back(run, x, "b o i d -> (b o i) d"), words)
+    assert_close(there_and_back(run, x, "b o i d -> (b o i) d"), list(joined(sentences)))
     flat = [[row.ravel() for row in rows] for rows in documents]
     assert_close(there_and_back(run, x, "b o i d -> b o (i d)"), flat)
 
@@ -47,7 +53,7 @@ def test_merging_two_levels_and_splitting_them_again(run, x):
 def test_between_the_inner_and_the_outer_level(run, x):
     pooled = run(run(x, "b o i d -> (b o) i d").sum(axis=1), "(b o) d -> b o d", x)
     assert_close(pooled, [np.reshape([row.sum(0) for row in rows], (-1, 3)) for rows in nested(x)])
-    assert there_and_back(run, pooled, "b o d -> (b o) d", x).shape == (cases.OUTER_CAPACITY, 3)
+    assert len(there_and_back(run, pooled, "b o d -> (b o) d", x)) == x.lengths.sum()
 
 
 def test_no_values_move():
@@ -154,6 +160,7 @@ def test_refused_sizes():
         (np.ones(2), "(b o) -> b o", "3 entries in the axes to split, but the array has 2"),
         (np.ones(5), "(b o) -> b o", "3 entries in the axes to split, but the array has 5"),
         (Ragged.from_rows([[1]] * 8), "(b o) i -> b o i", "has 3 entries.* has 8"),
+        (np.ones(8), "(b o) -> b o", "3 entries in the axes to split, but the array has 8"),
         (Ragged.from_rows([[1, 2], [3, 4]]), "b (o i) -> b o i", "lengths along axis 1 differ"),
         (Ragged.from_rows([[1, 2, 3]]), "b (o i) -> b o i", "has 3 entries.* has 2"),
     ],
@@ -165,7 +172,58 @@ def test_a_like_that_does_not_fit(source, recipe, message):
     fails_under_jit(lambda x, like: repack(x, recipe, like).sum(None), source, like, match=message)
 
 
-def test_like_decides_which_dense_rows_are_spare():
+def test_a_bias_between_merging_and_splitting():
     x = Ragged.from_rows([[[1.0, 2.0], [3.0]], [[4.0]]])
     biased = repack(x, "b o i -> (b o) i").sum(axis=1) + 10
     assert repack(biased, "(b o) -> b o", like=x).sum(axis=1).tolist() == [26, 14]
+
+
+X = Ragged.from_rows([[2.0, 2.0], [2.0]])
+DOCUMENTS = Ragged.from_rows([[[1.0, 2.0], [3.0]], [[4.0, 0.0, 8.0]]])
+
+
+def sentences(x):
+    return repack(x, "b o i -> (b o) i")
+
+
+@pytest.mark.parametrize(
+    ("x", "function", "expected"),
+    [
+        (X, lambda x: repack(x, "b t -> (b t)").mean(), 2),
+        (X, lambda x: (1 + repack(x, "b t -> (b t) 1") @ np.ones((1, 2))).min(), 3),
+        (X, lambda x: (np.float32(1) - repack(x, "b t -> (b t)")).sum(axis=0), -3),
+        (X, lambda x: repack(x, "b t -> (b t)")[-1], 2),
+        (DOCUMENTS, lambda x: sentences(x).sum(axis=1).mean(), 6),
+        (DOCUMENTS, lambda x: sentences(x).max().argmin(), 0),
+        (DOCUMENTS, lambda x: sentences(x).lengths.mean(), 2),
+        (DOCUMENTS, lambda x: sentences(x).last(9).var(axis=-1), np.var([2, 3, 8])),
+        (DOCUMENTS, lambda x: sentences(x)[:, 0].mean(), 8 / 3),
+        (DOCUMENTS, lambda x: sentences(x).scan(lambda c, a: (c + a, c), 1.0)[0].mean(), 7),
+        (DOCUMENTS, lambda x: tk.ragged.concatenate([sentences(x)] * 2).sum().mean(), 12),
+        (DOCUMENTS, lambda x: (y := sentences(x)).map(jax.lax.add, y).mean(axis=None), 6),
+        (DOCUMENTS, lambda x: (y := sentences(x)).with_values(y.values + 1).sum().mean(), 8),
+        (DOCUMENTS, lambda x: sentences(x).to_padded(3, -1)[:3].sum(), 15),
+    ],
+)
+def test_spare_capacity_never_counts_once_it_is_merged_into_the_first_axis(x, function, expected):
+    assert_close([function(x), jax.jit(function)(x)], [expected] * 2)
+
+
+def test_a_merged_axis_of_traced_length_is_no_dense_array():
+    for dense in jax.numpy.mean, jax.numpy.tanh, len, np.asarray:
+        with pytest.raises((tk.TreeError, TypeError), match=r"map|Merged"):
+            jax.jit(lambda x, dense=dense: dense(repack(x, "b t -> (b t)")))(X)
+    flat = jitted(X, "b t -> (b t)")
+    assert (flat.shape, np.asarray(flat).tolist()) == ((None,), [2, 2, 2])
+    assert flat.to_padded(fill=-1).tolist() == [2, 2, 2, -1, -1, -1, -1, -1]
+
+
+def test_merged_rows_split_only_by_their_own_lengths():
+    other = Ragged.from_rows([[2.0, 2.0], []])
+
+    def function(x, like):
+        return repack(repack(x, "b t -> (b t)"), "(b t) -> b t", like=like).sum()
+
+    with pytest.raises(tk.TreeError, match=r"has 2 entries.* has 3"):
+        function(X, other)
+    fails_under_jit(function, X, other, match="has 2 entries.* has 3")

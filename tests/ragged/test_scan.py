@@ -145,3 +145,38 @@ def test_nothing_to_scan(capacity, offsets):
 def test_a_carry_that_changes(function, init, message):
     with pytest.raises(tk.TreeError, match=message):
         ragged([1, 2, 0, 1]).scan(function, init)
+
+
+def test_advantages_over_a_packed_tree():
+    def advantages(rewards, values, discounts):
+        def step(later, reward, now):
+            error = reward + now["discount"] * now["next"] - now["value"]
+            total = error + 0.9 * now["discount"] * later["total"]
+            return {"total": total}, (total, total + now["value"])
+
+        steps = {"value": values[:, :-1], "next": values[:, 1:], "discount": discounts}
+        _, (advantage, target) = rewards.scan(step, {"total": 0.0}, steps, reverse=True)
+        return advantage * target
+
+    def by_loop(rewards, values, discounts):
+        rows = []
+        for reward, value, discount in zip(rewards, values, discounts):
+            row, later = np.zeros(len(reward)), 0
+            for t in reversed(range(len(reward))):
+                row[t] = later = reward[t] + discount[t] * (value[t + 1] + 0.9 * later) - value[t]
+            rows.append(row * (row + value[:-1]))
+        return rows
+
+    def episodes(lengths):
+        values = ragged(np.add(lengths, 1), 1, (), capacity=32)
+        return ragged(lengths, 0, ()), values, ragged(lengths, 2, ()) / 3
+
+    members = episodes([3, 0, 1, 5]), episodes([0, 9, 2, 2])
+    cases.check_every_transformation(advantages, by_loop, *members)
+    with pytest.raises(tk.TreeError, match="lengths along axis 1 differ"):
+        advantages(members[0][0], *members[1][1:])
+
+
+def test_reverse_by_position():
+    x = ragged([3, 0, 1, 5])
+    assert_close(x.scan(discount, 0.0, True)[1], nested(returns(x)[1]))

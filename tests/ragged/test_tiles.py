@@ -33,15 +33,18 @@ def with_lanes(lanes, function):
     return run
 
 
-def attend(q, k, v, causal=False, scale=None, window=None):
+def attend(q, k, v, causal=False, scale=None, window=None, bias=None, kept=1):
     if not len(k):
         return np.zeros((*q.shape[:2], v.shape[-1]))
     k, v = (np.repeat(array, q.shape[1] // k.shape[1], axis=1) for array in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
     behind = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     seen = ((behind >= 0) | (not causal)) & (abs(behind) < (window or np.inf))
+    if bias:
+        first = len(k) - len(q) if causal or window else 0
+        scores += bias(*np.ogrid[: q.shape[1], first : first + len(q), : len(k)])
     scores = np.where(seen, scores, -np.inf)
-    return np.einsum("hqk,khd->qhd", cases.softmax(scores, -1), v)
+    return np.einsum("hqk,khd->qhd", cases.softmax(scores, -1) * kept, v)
 
 
 @functools.cache
@@ -320,3 +323,115 @@ def test_gradients_under_shard_map():
         return cases.loop_total([cases.softmax(attend(row, row, row)) for row in rows])
 
     assert_close(np.vdot(gradient, direction), cases.slope(loop, w, direction), 1e-3)
+
+
+def relative(xp, table):
+    """T5's bias, by a table of clipped distances, plus a term that depends on the query's place."""
+    return lambda head, q, k: table[head, xp.clip(q - k, -2, 2) + 2] + 0.1 * (q % 3 == k % 2)
+
+
+@pytest.mark.standard_promotion
+@pytest.mark.parametrize(("lanes", "causal"), [(1, True), (3, False)])
+def test_a_bias_matches_a_loop(lanes, causal):
+    def operation(q, k, v, table):
+        return attention(q, k, v, causal, bias=relative(jnp, table))
+
+    def loop(q, k, v, table):
+        return [attend(*row, causal, bias=relative(np, table)) for row in zip(q, k, v)]
+
+    members = [
+        (*qkv([5, 0, 40, 33], [9, 2, 40, 49]), normal(0, 4, 5)),
+        (*qkv([1, 70, 0, 2], [1, 98, 0, 2], seed=3), normal(1, 4, 5)),
+    ]
+    cases.check_every_transformation(with_lanes(lanes, operation), loop, *members)
+
+
+def test_a_bias_that_masks_or_has_no_value_where_keys_are_unseen():
+    def loss(power, x):
+        def bias(head, q, k):
+            return jnp.where(k == 1, -jnp.inf, -power * jnp.log((1 + q - k).astype(float)))
+
+        return (result := attention(x, x, x, causal=True, bias=bias)).sum(axis=None), result
+
+    def by_loop(power):
+        def bias(head, q, k):
+            return np.where(k == 1, -np.inf, -power * np.log(1 + abs(q - k)))
+
+        return [attend(row, row, row, True, bias=bias) for row in cases.widened(nested(x))]
+
+    x = ragged([5, 0, 18, 1], shape=(1, 2))
+    gradient, result = jax.jit(jax.grad(loss, has_aux=True))(0.5, x)
+    assert_close(result, by_loop(0.5))
+    assert_close(gradient, cases.slope(lambda p: np.concatenate(by_loop(p)).sum(), 0.5, 1.0), 1e-3)
+
+
+@lane_counts
+def test_dropout_matches_a_loop_that_drops_the_same_weights(lanes):
+    dropping = with_lanes(lanes, functools.partial(attention, dropout=0.25, key=jax.random.key(0)))
+    lengths = [5, 0, 40, 33]
+    q, k, v = qkv(lengths)
+    # With equal scores and a one-hot value for each key, the result shows every weight.
+    one_hot = k.positions.map(lambda at: jnp.stack([jax.nn.one_hot(at, 40)] * 2))
+    weights = nested(jax.jit(dropping)(q * 0, k, one_hot))
+    kept = [n * row[..., :n].swapaxes(0, 1).astype(float) for n, row in zip(lengths, weights)]
+    assert_close(np.unique(np.concatenate([row.ravel() for row in kept]).round(4)), [0, 4 / 3])
+    dropped = kept[2] == 0
+    assert abs(dropped.mean() - 0.25) < 0.02
+    for axis in range(3):  # Heads, queries and keys all draw apart.
+        assert abs((dropped & np.roll(dropped, 1, axis)).mean() - 0.25**2) < 0.015
+
+    def loop(*rows):
+        return [attend(*row[:3], kept=row[3]) for row in zip(*rows, kept)]
+
+    cases.check_every_transformation(dropping, loop, (q, k, v), qkv(lengths, seed=5))
+
+
+def test_dropout_follows_its_key():
+    x = ragged([5, 0, 18, 1], shape=(1, 2))
+    run = jax.vmap(lambda key: attention(x, x, x, dropout=0.5, key=key).values)
+    first, again, other = run(np.array([[0, 1], [0, 1], [0, 2]], np.uint32))
+    assert (first == again).all()
+    assert (first != other).any()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dropout": 0.1}, "needs a PRNG key"),
+        ({"dropout": 1.5}, "from 0 to 1"),
+        ({"dropout": 0.1, "key": 0}, "Pass one key"),
+        ({"bias": np.ones((4, 4))}, "Pass a function"),
+        ({"bias": lambda head, q, k: q < k}, "bias returns bool"),
+        ({"bias": lambda head, q, k: jnp.ones(2)}, r"bias returns float32\[2\]"),
+    ],
+)
+def test_bad_biases_and_dropout(options, message):
+    with pytest.raises(tk.TreeError, match=message):
+        attention(*qkv([1, 2, 3, 4]), **options)
+
+
+@pytest.mark.parametrize("setting", ["highest", None])
+def test_the_matmul_precision_in_force_is_kept(setting):
+    def loss(values):
+        with jax.default_matmul_precision(setting):
+            y = x.with_values(values) @ jnp.ones((4, 3, 3))
+            return attention(y, y, y).sum(axis=None)
+
+    x = ragged([2, 0, 1, 3], shape=(1, 3))
+    lines = jax.jit(jax.grad(loss)).lower(x.values).as_text().splitlines()
+    products = ["HIGHEST" in line for line in lines if "dot_general" in line]
+    assert len(products) > 5
+    assert set(products) == {bool(setting)}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_large_matrices_are_not_copied_for_each_lane(dtype):
+    def product(values, w, offsets):
+        return (Ragged(values, offsets) @ w).values
+
+    shapes = [((8192, 4096), dtype), ((8, 4096, 14336), dtype), ((9,), np.int32)]
+    arguments = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+    memory = jax.jit(with_lanes(256, product)).lower(*arguments).compile().memory_analysis()
+    # A CPU has no bfloat16 kernels, so XLA widens those operands first.
+    most = 1 if dtype == jnp.float32 else 3
+    assert memory.temp_size_in_bytes < most * memory.argument_size_in_bytes

@@ -88,7 +88,7 @@ def test_a_registry_of_optree():
     [
         (episode(2, task="push"), "task: tree 0 has 'reach' here, and tree 1 has 'push'"),
         (episode(2, extras={"a": 1}), "extras: in tree 1"),
-        (episode(2, seed=2**40), "seed: the int64 value 1099511627776 does not fit"),
+        (episode(2, seed=2**40), "seed: the int64 value 1099511627776 would overflow"),
         (dataclasses.replace(episode(2), seed=np.ones(2)), r"seed: .* tree 1 has float64\[2\]"),
         (dataclasses.replace(episode(2), reward=np.ones((2, 2))), "reward: .* different shapes"),
     ],

@@ -14,6 +14,7 @@ import numpy as np
 
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
 from treekit._core.dtypes import HostArray, dtype_kind, fetch, key_format, number_dtype
+from treekit._core.errors import TreeError
 from treekit._core.leaves import (
     LeafType,
     is_deleted,
@@ -134,7 +135,10 @@ def rows_of(value: Shaped) -> Rows | None:
     ragged = getattr(sys.modules.get("treekit.ragged"), "Ragged", ())
     offsets = []
     while isinstance(value, ragged):
-        offsets.append(value.offsets)
+        try:
+            offsets.append(value.offsets)
+        except TreeError:  # They have been changed, and stand for no rows.
+            return None
         value = value.values
     if not offsets:
         return None

@@ -19,11 +19,14 @@ from treekit.ragged import (
     _elementwise,
     _index,
     _known,
+    _layers,
     _matmul,
     _offsets,
     _reduce,
     _rows,
     _scan,
+    _seal,
+    _split,
 )
 from treekit.ragged._elementwise import Operator
 from treekit.ragged._known import is_traced
@@ -31,7 +34,7 @@ from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, as_dtype, to_jax
+from treekit.ragged._values import adopt, as_dtype, is_too_wide, to_jax
 
 Carry = TypeVar("Carry")
 Data: TypeAlias = ArrayLike | Sequence[object]
@@ -105,11 +108,14 @@ class Ragged:
 
     __slots__ = ("__weakref__", "_offsets", "_values")
     _values: RaggedOrArray
-    _offsets: jax.Array
+    _offsets: jax.Array  # sealed
 
     def __init__(self, values: Data | Ragged, offsets: Data) -> None:
         self._values = _storable(values)
-        self._offsets = adopt(_offsets.valid_offsets(offsets, len(self._values)))
+        capacity = len(self._values)
+        if not _known.fits(offsets, capacity):
+            offsets = _offsets.valid_offsets(_seal.plain(offsets), capacity)
+        self._offsets = _seal.seal(offsets, capacity)  # type: ignore[arg-type]
 
     @classmethod
     def from_rows(cls, rows: Iterable[object], capacity: Sizes = None) -> Ragged:
@@ -132,7 +138,7 @@ class Ragged:
         [0, 1, 3]
         """
         values = _storable(values)
-        return assemble((values, adopt(_offsets.from_lengths(lengths, len(values)))))
+        return _with_offsets(values, _offsets.from_lengths(lengths, len(values)))
 
     @classmethod
     def from_padded(cls, x: Data, lengths: Data) -> Ragged:
@@ -159,7 +165,9 @@ class Ragged:
 
     def to_rows(self) -> list[RaggedOrArray]:
         """Each row as an array, or as a `Ragged` if there are more levels."""
-        return [close_array(row) for row in _rows.to_rows(open_array(self), 0, len(self))]
+        return [
+            close_array(row) for row in _rows.to_rows(open_array(self, exact=True), 0, len(self))
+        ]
 
     def to_padded(self, length: Sizes = None, fill: ArrayLike = 0) -> jax.Array:
         """A dense array, with every row filled up to `length` or to the longest row.
@@ -173,7 +181,7 @@ class Ragged:
 
     def to_arrow(self) -> _arrow.Arrow:
         """A pyarrow `ListArray`, which on a CPU shares this array's memory."""
-        return _arrow.to_arrow(open_array(self))
+        return _arrow.to_arrow(open_array(self, exact=True))
 
     def with_capacity(self, n: Sizes) -> Ragged:
         """The same rows with room for `n` elements. A tuple sets each level, outermost first."""
@@ -189,7 +197,7 @@ class Ragged:
 
         The result shares this array's offsets, so under `jit` the two combine without a check.
         """
-        stored, capacity = _storable(values), open_array(self).capacities[1]
+        stored, capacity = _storable(values), open_array(self, exact=True).capacities[1]
         if len(stored) != capacity:
             raise tree_error(
                 None,
@@ -197,16 +205,16 @@ class Ragged:
                 "Pass as many values as r.values has. Those of another Ragged are other.values, "
                 "after other.with_capacity(len(r.values)) if its capacity differs.",
             )
-        return assemble((stored, self._offsets))
+        return _assemble(stored, self._offsets)
 
     def astype(self, dtype: DTypeLike) -> Ragged:
         """The same rows as `dtype`. The values are those that `jax.Array.astype` gives.
 
-        Outside `jit`, a `LossWarning` tells of a value that overflows, or that loses more than a
-        fraction or its last digits.
+        A value that would overflow is an error. Outside `jit`, a `LossWarning` tells of one that
+        underflows or loses whole units.
         """
-        packed = open_array(self)
-        return close_ragged(packed._replace(values=as_dtype(packed.zeroed(), dtype)))
+        packed = open_array(self, exact=True)
+        return close_ragged(packed._replace(values=adopt(as_dtype(packed.zeroed(), dtype))))
 
     @property
     def values(self) -> RaggedOrArray:
@@ -216,9 +224,12 @@ class Ragged:
     @property
     def offsets(self) -> jax.Array:
         """Where each row starts in `values`, and where the last one ends."""
-        if _is_level(self._offsets) and (shape := getattr(self._values, "shape", ())):
-            _known.note_capacity(self._offsets, shape[0])
-        return self._offsets
+        if not _seal.holds_offsets(self._offsets):
+            return self._offsets
+        capacity = _capacity(self._values, self._offsets)
+        offsets = _seal.unseal(self._offsets, capacity)
+        _known.note_capacity(offsets, capacity)
+        return adopt(offsets)
 
     @property
     def positions(self) -> Ragged:
@@ -232,12 +243,12 @@ class Ragged:
     @property
     def lengths(self) -> jax.Array:
         """The length of each row."""
-        return adopt(_offsets.lengths_of(open_array(self).levels[0]))
+        return adopt(_offsets.lengths_of(open_array(self, exact=True).levels[0]))
 
     @property
     def segment_ids(self) -> jax.Array:
         """The row that each of `values` is in: `len(self)` in the spare capacity."""
-        return segment_ids(open_array(self).levels[0], len(self._values))
+        return segment_ids(open_array(self, exact=True).levels[0], len(self._values))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -271,7 +282,8 @@ class Ragged:
         An index that a row is too short for is an error. Everything works under `jit` but a single
         row, `r[i]`, whose shape is not static.
         """
-        return close_array(_index.index(open_array(self), index))
+        is_one_row = isinstance(index, int | np.integer)
+        return close_array(_index.index(open_array(self, exact=is_one_row), index))
 
     def take(self, rows: Data, capacity: Sizes = None) -> Ragged:
         """`r[rows]` with room for `capacity` elements, since rows that repeat may need more.
@@ -313,8 +325,9 @@ class Ragged:
 
     def scan(
         self,
-        fn: Callable[[Carry, jax.Array], tuple[Carry, PyTree]],
+        fn: Callable[..., tuple[Carry, PyTree]],
         init: Carry,
+        *others: PyTree,
         reverse: bool = False,
     ) -> tuple[PyTree, PyTree]:
         """`jax.lax.scan` within each innermost row. Every row starts from `init`.
@@ -327,25 +340,64 @@ class Ragged:
         >>> [row.tolist() for row in returns]
         [[1.0, 2.0, 4.0], [1.0]]
 
-        `fn(carry, x)` returns `(carry, y)`, and both may be pytrees. The result is each row's last
-        carry, stacked, which is `init` for an empty row; and each leaf of `y` as a `Ragged`.
+        `fn(carry, x, *others)` returns `(carry, y)`, and both may be pytrees. `others` are as in
+        `map`. The result is each row's last carry, stacked, which is `init` for an empty row; and
+        each leaf of `y` as a `Ragged`.
         """
-        packed = open_array(self)
-        carries, ys = _scan.scan(packed, fn, init, bool(reverse))
+        if len(others) == 1 and isinstance(others[0], bool):
+            others, reverse = (), others[0]
+        packed, columns = _columns((self, *others))
+        carries, ys = _scan.scan(packed, columns, fn, init, bool(reverse))
         return _over(packed.levels[:-1], carries), _over(packed.levels, ys)
 
-    def map(self, fn: Callable[..., PyTree], *others: Ragged) -> PyTree:
+    def map(
+        self, fn: Callable[..., PyTree], *others: PyTree, key: jax.Array | None = None
+    ) -> PyTree:
         """Call `fn` on each element, under `jax.vmap`.
 
         >>> r = tk.ragged.Ragged.from_rows([np.ones((2, 3)), np.ones((1, 3))])
         >>> r.map(jnp.linalg.norm).shape
         (2, None)
 
-        `others` have the same lengths, and give `fn` its further arguments. If `fn` returns a
-        pytree, each of its leaves becomes a `Ragged`.
+        `others` are `Ragged` arrays of the same lengths, or trees of them, and give `fn` its
+        further arguments. With `key`, its last argument is a PRNG key of the element's own. If `fn`
+        returns a pytree, each of its leaves becomes a `Ragged`.
         """
-        packed, outputs = _elementwise.map_elements(fn, [*map(open_array, (self, *others))])
-        return _over(packed.levels, outputs)
+        packed, columns = _columns((self, *others))
+        if key is not None:
+            columns = (*columns, _elementwise.keys_of(key, len(packed.values)))
+        return _over(packed.levels, _elementwise.map_elements(fn, packed, columns))
+
+    def apply(self, layer: Callable[..., PyTree], /, *others: PyTree, **options: object) -> PyTree:
+        """Call `layer` on all the elements as one `[capacity, ...]` array. It may have state.
+
+        >>> r = tk.ragged.Ragged.from_rows([np.ones((2, 3)), np.ones((1, 3))])
+        >>> r.apply(lambda x, mask: x - x.mean(axis=0, where=mask)).shape
+        (2, None, 3)
+
+        A layer that mixes elements, such as BatchNorm, must take a `mask`, which is false in the
+        spare capacity; any other is refused. To find out, a copy is first traced for its shapes.
+        `others` are as in `map`, and `options` go to the layer. Each result that has an entry for
+        every element becomes a `Ragged`, and the rest, such as a new state, are left as they are.
+        """
+        packed, columns = _columns((self, *others))
+        return _layers.apply(
+            layer, packed, columns, options, lambda x: close_array(packed._replace(values=x))
+        )
+
+    def split(
+        self, n: int, capacity: Sizes = None, *, return_index: bool = False
+    ) -> Ragged | tuple[Ragged, jax.Array]:
+        """The rows in `n` stacked parts, for `vmap` or `shard_map`. See `treekit.ragged.split`.
+
+        >>> parts = tk.ragged.Ragged.from_rows([[1, 2, 3], [4], [5, 6], [7, 8]]).split(2)
+        >>> jax.vmap(lambda part: part.lengths)(parts).tolist()
+        [[3, 1], [2, 2]]
+        """
+        packed = open_array(self)
+        deal = _split.deal([packed], n)
+        parts = close_stacked(_split.parts(packed, deal, capacity))
+        return (parts, _split.index(deal, packed.rows)) if return_index else parts
 
     def sum(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """Add up each row, or along other axes as in NumPy. An empty row gives 0.
@@ -456,9 +508,18 @@ class Ragged:
             "Use len(r), r.max(axis=None) for any of its bools, or r.min(axis=None) for all.",
         )
 
+    def __getstate__(self) -> dict[str, object]:
+        return {"values": self._values, "offsets": self._offsets}
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple):  # The slots of version 0.2.
+            offsets = _seal.seal_stored(state[1]["_offsets"])
+            state = {"values": state[1]["_values"], "offsets": offsets}
+        self._values, self._offsets = state["values"], state["offsets"]
+
     def __repr__(self) -> str:
         try:
-            packed = open_array(self)
+            packed = open_array(self, exact=True)
         except (ValueError, TypeError):  # JAX rebuilds a pytree around any leaves.
             return f"Ragged({show_value(self._values)}, {show_value(self._offsets)})"
         offsets, capacities = packed.levels[0], tuple(packed.capacities[1:])
@@ -470,17 +531,15 @@ class Ragged:
 
 
 def _over(levels: tuple[Array, ...], tree: PyTree) -> PyTree:
-    """Each leaf of `tree` as the values of these levels. They share their offsets."""
-    shared = tuple(map(adopt, levels))
-    return jax.tree.map(lambda values: close_array(Packed(shared, values)), tree)
+    """Each leaf of `tree` as the values of these levels."""
+    return jax.tree.map(lambda values: close_array(Packed(levels, values)), tree)
 
 
-def _is_level(offsets: object) -> bool:
-    return (
-        isinstance(offsets, jax.Array | np.ndarray)
-        and offsets.ndim == 1
-        and offsets.dtype.kind in "iu"
-    )
+def _columns(arguments: tuple[PyTree, ...]) -> tuple[Packed, tuple[PyTree, ...]]:
+    """The first `Ragged`, checked against the others, and `arguments` with the values of each."""
+    leaves, structure = jax.tree.flatten(arguments, lambda node: isinstance(node, Ragged))
+    packed, columns = _elementwise.lined_up([*map(open_array, leaves)])
+    return packed, structure.unflatten(columns)
 
 
 def open_row(row: object) -> object:
@@ -498,36 +557,58 @@ def _storable(values: object) -> Ragged | jax.Array:
     return array
 
 
-def assemble(children: Iterable[PyTree]) -> Ragged:
+def _assemble(values: PyTree, leaf: PyTree) -> Ragged:
     ragged = object.__new__(Ragged)
-    ragged._values, ragged._offsets = children
+    ragged._values, ragged._offsets = values, leaf
     return ragged
 
 
-def open_array(array: object) -> Packed:
+def _with_offsets(values: Ragged | jax.Array, offsets: Array) -> Ragged:
+    return _assemble(values, _seal.seal(offsets, len(values)))
+
+
+def _capacity(values: object, leaf: object) -> int:
+    """The room that `values` have. Tree tools rebuild a `Ragged` around any leaves."""
+    is_nested = isinstance(values, Ragged)
+    shape = getattr(values._offsets if isinstance(values, Ragged) else values, "shape", ())
+    axis = getattr(leaf, "ndim", 0) - 1
+    return int(shape[axis]) - is_nested if 0 <= axis < len(shape) else _offsets.MAX_ELEMENTS
+
+
+def open_array(array: object, exact: bool = False) -> Packed:
     """A `Ragged` or a dense array as a `Packed`.
 
-    Tree tools rebuild a `Ragged` around any leaves, so concrete ones are checked again here.
+    With `exact`, NumPy values that JAX would narrow, as in reverb's episodes, stay as they are.
     """
     if not isinstance(array, Ragged):
         return Packed((), to_jax(array))
-    offsets: Array = array._offsets
-    if not _is_level(offsets):
+    if not _seal.holds_offsets(leaf := array._offsets) or leaf.ndim != 1:
         raise tree_error(
             None,
-            f"this Ragged was rebuilt around the offsets {show_value(offsets)}.",
+            f"this Ragged was rebuilt around the offsets {show_value(leaf)}.",
             "Use a batch of Ragged arrays inside jax.vmap. Differentiate with respect to r.values, "
             "and change values with r.map, not jax.tree.map.",
         )
-    inner = open_array(_storable(array._values))
-    if not is_traced(offsets) or offsets.dtype != np.int32:
-        offsets = _offsets.valid_offsets(offsets, inner.rows)
-    return Packed((offsets, *inner.levels), inner.values)
+    values = array._values
+    if exact and is_too_wide(values):
+        inner = Packed((), values)
+    else:
+        inner = open_array(_storable(values), exact)
+    return Packed((_seal.unseal(leaf, inner.rows), *inner.levels), inner.values)
 
 
 def close_ragged(packed: Packed) -> Ragged:
     outer, *inner = packed.levels
-    return assemble((close_array(Packed(tuple(inner), packed.values)), adopt(outer)))
+    return _with_offsets(close_array(Packed(tuple(inner), packed.values)), outer)
+
+
+def close_stacked(packed: Packed) -> Ragged:
+    """`close_ragged` where every array has a leading axis of parts."""
+    inner: RaggedOrArray = packed.values
+    for offsets in reversed(packed.levels):
+        inner = _assemble(inner, _seal.seal(offsets, _capacity(inner, offsets)))
+    parts: Ragged = inner
+    return parts
 
 
 def close_array(packed: Packed) -> RaggedOrArray:
@@ -535,11 +616,16 @@ def close_array(packed: Packed) -> RaggedOrArray:
     return close_ragged(packed) if packed.levels else packed.values
 
 
+def _unflatten(origin: _seal.Origin | None, children: Iterable[PyTree]) -> Ragged:
+    values, leaf = children
+    return _assemble(values, _seal.accept(leaf, _capacity(values, leaf), origin))
+
+
 _KEYS = jax.tree_util.GetAttrKey("values"), jax.tree_util.GetAttrKey("offsets")
 _children = operator.attrgetter("_values", "_offsets")
 jax.tree_util.register_pytree_with_keys(
     Ragged,
-    lambda ragged: (tuple(zip(_KEYS, _children(ragged))), None),
-    lambda _, children: assemble(children),
-    lambda ragged: (_children(ragged), None),
+    lambda ragged: (tuple(zip(_KEYS, _children(ragged))), _seal.origin()),
+    _unflatten,
+    lambda ragged: (_children(ragged), _seal.origin()),
 )

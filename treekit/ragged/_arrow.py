@@ -99,7 +99,7 @@ def _read_values(pa: ModuleType, chunks: list[Arrow], dtype: DTypeLike | None) -
             f"JAX would narrow {dtype} values to {narrow}.",
             f"Ask for that with dtype=jnp.{narrow}, or turn on jax_enable_x64.",
         )
-    parts = [cast(piece, dtype) for piece in pieces]
+    parts = [cast(piece, dtype, asked=True) for piece in pieces]
     if len(parts) == 1:
         return parts[0]
     return np.concatenate(parts, out=aligned_empty((sum(map(len, pieces)),), dtype))

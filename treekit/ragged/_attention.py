@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,19 @@ from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._known import jit
+from treekit.ragged._merged import Merged, through
 from treekit.ragged._packed import Packed, matched, with_lengths_of
-from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, TileSum, tile_size, varying_alike
-from treekit.ragged._values import to_jax, where
+from treekit.ragged._tiles import (
+    ACCELERATOR_LANES,
+    LEFT,
+    RIGHT,
+    SHARED,
+    TileSum,
+    matmul_precision,
+    tile_size,
+    varying_alike,
+)
+from treekit.ragged._values import one_key, to_jax, where
 
 
 def attention(
@@ -28,6 +40,10 @@ def attention(
     causal: bool = False,
     scale: ArrayLike | None = None,
     window: int | None = None,
+    *,
+    bias: Callable[[jax.Array, jax.Array, jax.Array], ArrayLike] | None = None,
+    dropout: float = 0.0,
+    key: jax.Array | None = None,
 ) -> Ragged:
     """Scaled dot-product attention in which each row sees only itself.
 
@@ -43,25 +59,79 @@ def attention(
     With `causal`, a query sees no later key. With `window`, it sees the keys that are fewer than
     `window` places away: with both, itself and the `window - 1` before it. Either way, a row may
     have fewer queries than keys. They are then its last positions, as in decoding with a cache.
+
+    `bias(head, query_position, key_position)` is added to the scaled score. It takes three scalars,
+    and what it closes over, such as T5's table, gets a gradient. `dropout` is the share of the
+    weights to drop, as chosen by the PRNG `key`.
     """
-    query, key, value = map(open_array, (q, k, v))
-    _check_shapes(query, key, value)
+    if isinstance(q, Merged):
+        options = {"bias": bias, "dropout": dropout, "key": key}
+        return through(attention, q, k, v, causal, scale, window, **options)  # type: ignore[no-any-return]
+    queries, keys, values = map(open_array, (q, k, v))
+    _check_shapes(queries, keys, values)
     reach = _reach(bool(causal), window)
-    key, values = matched(key, value)
-    query = with_lengths_of(query, key, query.depth - 1)
-    left = query.tight()[-1]
-    right = _offsets.with_rows(key.tight()[-1], len(left) - 1)
+    keys, v_values = matched(keys, values)
+    queries = with_lengths_of(queries, keys, queries.depth - 1)
+    left = queries.tight()[-1]
+    right = _offsets.with_rows(keys.tight()[-1], len(left) - 1)
     if reach != (None, None):
-        left = _offsets.no_longer(left, right, query.depth)
-    height, width = (tile_size(len(x.values), len(left) - 1, 16, largest=64) for x in (query, key))
-    tile = height, width
+        left = _offsets.no_longer(left, right, queries.depth)
+    height, width = (tile_size(len(x.values), len(left) - 1, 16, 64) for x in (queries, keys))
     lanes = ACCELERATOR_LANES
     if _segments.on_cpu():
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
-        lanes = 1 if min(tile) == 64 else 32
-    scale = query.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
-    result = _attend(query.values, key.values, values, left, right, scale, reach, tile, lanes)
-    return close_ragged(query._replace(values=result))
+        lanes = 1 if min(height, width) == 64 else 32
+    scale = queries.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
+    bias_jaxpr, tables = (None, []) if bias is None else _traced_bias(bias)
+    rate = _checked_rate(dropout, key)
+    plan = _Plan(reach, (height, width), lanes, bias_jaxpr, rate, matmul_precision())
+    key = one_key(key) if plan.dropout else None
+    result = _attend(plan, left, right, queries.values, keys.values, v_values, scale, key, tables)
+    return close_ragged(queries._replace(values=result))
+
+
+class _Plan(NamedTuple):
+    reach: tuple[int | None, int | None]
+    tile: tuple[int, int]
+    lanes: int
+    bias: Any  # a jaxpr, or None
+    dropout: float
+    precision: Any
+
+
+class _Inputs(NamedTuple):
+    """The loop's arrays, or a tile of each. Queries and keys each have positions and seeds."""
+
+    scale: Any
+    q: Any
+    k: Any
+    v: Any
+    positions: Any
+    seeds: Any
+    tables: Any  # what the bias closes over
+
+
+def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[Any, list[jax.Array]]:
+    """The jaxpr of `bias`, and the arrays that it closes over."""
+    remedy = "Pass a function that gives one number: lambda head, q, k: -slopes[head] * abs(q - k)."
+    if not callable(bias):
+        raise tree_error(None, f"bias is {show_value(bias)}.", remedy)
+    index = jax.ShapeDtypeStruct((), np.int32)
+    # Behind a lambda, since JAX would reuse the trace of a function whose closure has changed.
+    traced = jax.make_jaxpr(lambda *indices: bias(*indices))(index, index, index)
+    results = traced.out_avals
+    if [(x.shape, dtype_kind(x.dtype) in ("float", "integer")) for x in results] != [((), True)]:
+        raise tree_error(None, f"bias returns {', '.join(map(str, results)) or None}.", remedy)
+    return traced.jaxpr, list(traced.consts)
+
+
+def _checked_rate(dropout: float, key: object) -> float:
+    if not isinstance(dropout, numbers.Real) or not 0 <= dropout <= 1:
+        cause = f"dropout={show_value(dropout)} is not a share of the weights."
+        raise tree_error(None, cause, "Give a number from 0 to 1 that is not traced.")
+    if dropout and key is None:
+        raise tree_error(None, "dropout needs a PRNG key.", "Pass key=, or dropout=0.0.")
+    return float(dropout)
 
 
 def _reach(causal: bool, window: int | None) -> tuple[int | None, int | None]:
@@ -103,80 +173,127 @@ def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
         raise tree_error(None, "attention can't take complex numbers.", "Pass real ones.")
 
 
-@jit(6, 7, 8)
+@jit(0)
 def _attend(
+    plan: _Plan,
+    left: Array,
+    right: Array,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    left: Array,
-    right: Array,
     scale: ArrayLike,
-    reach: tuple[int | None, int | None],
-    tile: tuple[int, int],
-    lanes: int,
+    key: jax.Array | None,
+    tables: list[jax.Array],
 ) -> jax.Array:
     dtype = jnp.result_type(q, k, v)
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
     q, k, v = (array.astype(_segments.accumulator(dtype)) for array in (q, k, v))
+    positions = seeds = None
+    if plan.bias is not None:
+        queries, keys = _segments.Segments.of(left, len(q)), _segments.Segments.of(right, len(k))
+        earlier = (jnp.diff(right) - jnp.diff(left)) * int(plan.reach != (None, None))
+        positions = queries.positions + queries.spread(earlier), keys.positions
+    if key is not None:
+        bits = jax.random.bits(key, (len(q) + len(k), q.shape[1]), np.uint32)
+        seeds = bits[: len(q)], bits[len(q) :]
     # Scaling tile by tile saves a copy of `q`, and keeps the spare capacity out of gradients.
-    scales = jnp.full(len(q), scale, q.dtype)
-    loop = functools.partial(TileSum, tile=tile, lanes=lanes, reach=reach)
-    weighted, total, _ = _softmax_sums(loop, *varying_alike(left, right, scales, q, k, v))
+    inputs = _Inputs(jnp.asarray(scale, q.dtype), q, k, v, positions, seeds, tables)
+    arrays, structure = jax.tree.flatten(inputs)
+    weighted, total, _ = _softmax_sums(plan, structure, *varying_alike(left, right, *arrays))
     return (weighted / where(total != 0, total, 1)[..., None]).astype(dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _softmax_sums(loop: Callable[..., TileSum], *arrays: jax.Array) -> tuple[jax.Array, ...]:
+def _loop(plan: _Plan, structure: Any, given_peak: bool) -> TileSum:
+    """The loop that finds each query's peak as it goes, or the one that takes it first."""
+    inputs = structure.unflatten([SHARED] * structure.num_leaves)
+    both = LEFT, RIGHT
+    sides = _Inputs(
+        SHARED, LEFT, RIGHT, RIGHT, inputs.positions and both, inputs.seeds and both, inputs.tables
+    )
+
+    def function(mask: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
+        return _sums(plan, mask, structure.unflatten(tiles[given_peak:]), *tiles[:given_peak])
+
+    return TileSum(
+        function,
+        (LEFT,) * given_peak + tuple(jax.tree.leaves(sides)),
+        (LEFT,) * (3 - given_peak),
+        plan.tile,
+        plan.lanes,
+        plan.reach,
+        merge=None if given_peak else _merge,
+        precision=plan.precision,
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _softmax_sums(plan: _Plan, structure: Any, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Each query's sums of `exp(score - peak) * v` and of `exp(score - peak)`, and its `peak`.
 
-    `arrays` are the offsets of each side, then the scales, `q`, `k` and `v`.
+    `arrays` are the offsets of each side, then the leaves of the `_Inputs`.
     """
-    online = loop(_sums_and_peak, (LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT, LEFT), merge=_merge)
-    return tuple(online(*arrays))
+    return tuple(_loop(plan, structure, given_peak=False)(*arrays))
 
 
 @_softmax_sums.defjvp
-def _softmax_sums_jvp(loop: Callable[..., TileSum], primals: PyTree, tangents: PyTree) -> PyTree:
+def _softmax_sums_jvp(plan: _Plan, structure: Any, primals: PyTree, tangents: PyTree) -> PyTree:
     # The peak cancels from the result, so it counts as a constant. Given it, the sums are plain.
     left, right, *inputs = primals
-    weighted, total, peak = _softmax_sums(loop, *primals)
-    plain = loop(_sums, (LEFT, LEFT, LEFT, RIGHT, RIGHT), (LEFT, LEFT))
-    _, changes = jax.jvp(functools.partial(plain, left, right, peak), inputs, list(tangents[2:]))
+    weighted, total, peak = _softmax_sums(plan, structure, *primals)
+    plain = functools.partial(_loop(plan, structure, given_peak=True), left, right, peak)
+    _, changes = jax.jvp(plain, inputs, list(tangents[2:]))
     return (weighted, total, peak), (*changes, jnp.zeros_like(peak))
 
 
-def _scores(mask: jax.Array, scales: jax.Array, q: jax.Array, k: jax.Array) -> jax.Array:
-    """Axes are: key head, query, query head within the key head's group, key."""
-    grouped = (q * scales[:, None, None]).reshape(len(q), k.shape[1], -1, q.shape[2])
+def _sums(plan: _Plan, mask: jax.Array, tiles: _Inputs, *given_peak: jax.Array) -> list[jax.Array]:
+    """Scores have the axes: key head, query, query head within the key head's group, key."""
+    q, k, groups = tiles.q, tiles.k, tiles.k.shape[1]
+
+    def by_group(array: jax.Array) -> jax.Array:
+        return array.reshape(len(array), groups, -1, *array.shape[2:]).swapaxes(0, 1)
+
+    def by_query(array: jax.Array) -> jax.Array:
+        return array.swapaxes(0, 1).reshape(*q.shape[:2], *array.shape[3:])
+
+    grouped = (q * tiles.scale).reshape(len(q), groups, -1, q.shape[2])
     # einsum picks orders of axes that cost a transposition for each tile.
     scores = jax.lax.dot_general(grouped, k, (((3,), (2,)), ((1,), (1,))))
-    return jnp.where(mask[None, :, None, :], scores, -jnp.inf)
+    if plan.bias is not None:
+        scores += by_group(_bias(plan.bias, mask, tiles)).astype(scores.dtype)
+    scores = jnp.where(mask[None, :, None, :], scores, -jnp.inf)
+    if given_peak:
+        peak = by_group(*given_peak)
+    else:
+        peak = scores.max(-1)
+        peak = where(peak != -jnp.inf, peak)
+    weights = kept = jnp.exp(scores - peak[..., None])
+    if plan.dropout:
+        kept = weights * by_group(_dropout(plan.dropout, *tiles.seeds)).astype(weights.dtype)
+    weighted = jax.lax.dot_general(kept, tiles.v, (((3,), (0,)), ((0,), (1,))))
+    return [*map(by_query, [weighted, weights.sum(-1), peak][: 3 - len(given_peak)])]
 
 
-def _by_query(array: jax.Array) -> jax.Array:
-    """From the first three axes of the scores to those of `q`: query, head."""
-    groups, queries, members, *rest = array.shape
-    return array.swapaxes(0, 1).reshape(queries, groups * members, *rest)
+def _bias(jaxpr: Any, mask: jax.Array, tiles: _Inputs) -> jax.Array:
+    """For each query, head and key. A pair that is masked stands in as the first that is not."""
+    pairs = jnp.broadcast_arrays(tiles.positions[0][:, None], tiles.positions[1][None])
+    pairs = [jnp.where(mask, each, each.ravel()[mask.argmax()]) for each in pairs]
+    tables = [  # With no pair at all, even a derivative that is NaN must count for nothing.
+        jnp.where(mask.any(), table, jax.lax.stop_gradient(table)) for table in tiles.tables
+    ]
+    one = functools.partial(jax.core.eval_jaxpr, jaxpr, tables)
+    for axes in (None, 0, 0), (0, None, None), (None, 0, 0):
+        one = jax.vmap(one, axes)  # type: ignore[assignment]
+    biases: jax.Array = one(_segments.indices(tiles.q.shape[1]), *pairs)[0]
+    return biases
 
 
-def _weigh(scores: jax.Array, peak: jax.Array, v: jax.Array) -> list[jax.Array]:
-    weights = jnp.exp(scores - peak[..., None])
-    weighted = jax.lax.dot_general(weights, v, (((3,), (0,)), ((0,), (1,))))
-    return [_by_query(weighted), _by_query(weights.sum(-1))]
-
-
-def _sums(mask: jax.Array, peak: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
-    scales, q, k, v = tiles
-    peak = peak.reshape(len(q), k.shape[1], -1).swapaxes(0, 1)
-    return _weigh(_scores(mask, scales, q, k), peak, v)
-
-
-def _sums_and_peak(mask: jax.Array, *tiles: jax.Array) -> list[jax.Array]:
-    scales, q, k, v = tiles
-    scores = _scores(mask, scales, q, k)
-    peak = scores.max(-1)
-    peak = where(peak != -jnp.inf, peak)
-    return [*_weigh(scores, peak, v), _by_query(peak)]
+def _dropout(rate: float, query_seeds: jax.Array, key_seeds: jax.Array) -> jax.Array:
+    """Each weight's factor, by a hash of its two seeds, so the backward pass finds the same."""
+    bits = query_seeds[:, :, None] ^ key_seeds.T[None]
+    for multiplier in 0x85EBCA6B, 0xC2B2AE35:
+        bits = (bits ^ (bits >> np.uint32(16))) * np.uint32(multiplier)
+    is_kept = bits >> np.uint32(8) >= np.uint32(round(rate * 2**24))
+    return jnp.where(is_kept, 1 / ((1 - rate) or 1), 0)
 
 
 def _merge(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> list[jax.Array]:

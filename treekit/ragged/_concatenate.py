@@ -16,8 +16,9 @@ from treekit.ragged import _elementwise, _known, _offsets
 from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._index import Choice, gather
 from treekit.ragged._known import is_traced, namespace
+from treekit.ragged._merged import Merged, shifted, through
 from treekit.ragged._packed import Packed, with_lengths_of
-from treekit.ragged._values import cast, common_dtype
+from treekit.ragged._values import cast, common_dtype, to_jax
 
 
 def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
@@ -37,6 +38,10 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
             f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
             "Write concatenate([a, b], axis=1).",
         )
+    arrays = list(arrays)
+    if merged := [array for array in arrays if isinstance(array, Merged)]:
+        arrays = [x if isinstance(x, Merged) else to_jax(x)[None] for x in arrays]
+        return through(concatenate, arrays, shifted(axis, merged[0].ndim))  # type: ignore[no-any-return]
     parts = [open_array(array) for array in arrays]
     if not any(part.depth for part in parts):
         raise tree_error(
@@ -60,10 +65,8 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
         for part in parts
     ]
     if axis > depth:
-        first, values = _elementwise.map_elements(
-            lambda *elements: jnp.concatenate(elements, axis - depth - 1), parts
-        )
-        return close_ragged(first._replace(values=values))
+        first, columns = _elementwise.lined_up(parts)
+        return close_ragged(first._replace(values=jnp.concatenate(columns, axis - depth)))
     if axis:
         return close_ragged(_join_rows(parts, axis))
     # Each batch is the one row of a further level.

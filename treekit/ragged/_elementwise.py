@@ -14,16 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core import compat
-from treekit._core.dtypes import Array, DType, PyTree, dtype_kind, is_inexact
+from treekit._core.dtypes import Array, DType, PyTree, canonical, dtype_kind, is_inexact
 from treekit._core.errors import tree_error
-from treekit.ragged import _offsets
+from treekit.ragged import _dataflow, _offsets
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._packed import Packed, matched
-from treekit.ragged._segments import Segments, accumulator
-from treekit.ragged._values import cast, read, where
+from treekit.ragged._segments import Segments, accumulator, indices
+from treekit.ragged._values import one_key, read, rounded, where
 
 Number = bool | int | float | complex
 Operator = Callable[..., jax.Array]
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def check_number(function: Operator, dtype: DType, number: complex) -> None:
@@ -31,9 +36,9 @@ def check_number(function: Operator, dtype: DType, number: complex) -> None:
     if dtype_kind(dtype) == "key":
         return
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(dtype, 1.0 if function is jnp.true_divide else 0, number)
+        dtype = jnp.result_type(canonical(dtype), 1.0 if function is jnp.true_divide else 0, number)
     may_round = isinstance(number, int) and dtype_kind(dtype) != "integer"
-    cast(read(float(number.real) if may_round else number), dtype, warn=False)
+    rounded(read(float(number.real) if may_round else number), dtype)
 
 
 def apply(operator: Operator, operands: Sequence[Packed | Number]) -> Packed:
@@ -106,7 +111,8 @@ def _apply(
             operand = Segments.of(offsets, len(in_use)).spread(wide).astype(operand.dtype)
         if operand.ndim:
             operand = jnp.broadcast_to(operand, (len(in_use), *operand.shape[1:]))
-            operand = where(in_use, operand, 1)
+            if operator not in (jnp.add, jnp.subtract):  # Their derivatives read no operand.
+                operand = where(in_use, operand, 1)
         safe.append(operand)
     return where(in_use, operator(*safe))
 
@@ -116,47 +122,70 @@ def _integer_power(base: jax.Array | Number, in_use: jax.Array, exponent: int) -
     return where(in_use, where(in_use, jnp.asarray(base), 1) ** exponent)
 
 
-def map_elements(
-    function: Callable[..., PyTree], arrays: Sequence[Packed]
-) -> tuple[Packed, PyTree]:
-    """The first array with checked offsets, and the tree of values that `function` gives."""
+def lined_up(arrays: Sequence[Packed]) -> tuple[Packed, list[jax.Array]]:
+    """The first array, checked against the others, and all their values at its capacity."""
     result, columns = arrays[0], []
     for array in arrays:
         if array.depth != result.depth:
             raise tree_error(
                 None,
                 f"the shapes {result.shape} and {array.shape} have different ragged axes.",
-                "Map over Ragged arrays of the same lengths, and close over anything else.",
+                "Pass Ragged arrays of the same lengths, and close over anything else.",
             )
         result, values = matched(result, array)
         columns.append(values)
-    in_use = result.in_use()
-    columns = [with_harmless_spare(values, in_use, 0) for values in columns]
-    any_in_use = _offsets.end_of(result.tight()[-1]) > 0
-    outputs = constant_unless(any_in_use, jax.vmap(function), columns)
-    return result, jax.tree.map(lambda values: where(in_use, values), outputs)
+    return result, columns
 
 
-def constant_unless(
-    wanted: Array, function: Callable[..., PyTree], columns: list[jax.Array]
+def keys_of(key: object, capacity: int) -> jax.Array:
+    """A key for each element. It does not depend on the capacity."""
+    return _fold_in_indices(one_key(key), capacity)
+
+
+@jit(1)
+def _fold_in_indices(key: jax.Array, count: int) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices(count))
+
+
+def map_elements(
+    function: Callable[..., PyTree], packed: Packed, columns: Sequence[PyTree]
 ) -> PyTree:
-    """`function(*columns)`, with no gradient for what it closes over unless `wanted`.
+    """The tree of values that `function` gives for the elements in `columns`."""
+    in_use = packed.in_use()
+    columns = jax.tree.map(lambda values: with_harmless_spare(values, in_use, 0), columns)
+    count = _offsets.end_of(packed.tight()[-1])
+    outputs = jax.vmap(lambda *element: call_gated(function, element, count))(*columns)
+    return jax.tree.map(lambda values: where(in_use, values), outputs)
 
-    With no real element to copy, `function` sees made-up ones, and may give NaN for them.
+
+def call_gated(function: Callable[..., PyTree], columns: Sequence[PyTree], count: Array) -> PyTree:
+    """`function(*columns)`, which is refused if it gives every element the same random numbers.
+
+    If the `count` of real elements is 0, it sees made-up ones, and may give NaN for them. What it
+    closes over then gets no gradient.
     """
-    if not is_traced(wanted):
-        outputs = function(*columns)
-        return outputs if wanted else jax.lax.stop_gradient(outputs)
+    wanted = count > 0
 
     def gated(x: object) -> object:
-        if is_traced(x) and isinstance(x, jax.Array) and is_inexact(x.dtype):
-            gate = jnp.where(wanted, x, jax.lax.stop_gradient(x))
-            # Under shard_map, what all devices share must stay shared.
-            return gate if compat.vary_alike(gate, x) else x
-        return x
+        if not (is_traced(x) and isinstance(x, jax.Array) and is_inexact(x.dtype)):
+            return x
+        if not is_traced(wanted):
+            return x if wanted else jax.lax.stop_gradient(x)
+        own = x * (count >= 0).astype(x.dtype)  # Under vmap, this has the sharding of `wanted`.
+        gate = jnp.where(wanted, own, jax.lax.stop_gradient(own))
+        # Under shard_map, what all devices share must stay shared.
+        return gate if compat.vary_alike(gate, x) else x
 
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*columns)
-    leaves = jax.core.eval_jaxpr(traced.jaxpr, [*map(gated, traced.consts)], *columns)
+    try:
+        traced, shapes = _dataflow.trace_elementwise(function, columns)
+    except _NEEDS_VALUES:
+        if is_traced(wanted):
+            raise
+        # Outside jit, a function may branch on what it computes from arrays that it closes over.
+        outputs = function(*columns)
+        return outputs if wanted else jax.lax.stop_gradient(outputs)
+    consts = [*map(gated, traced.consts)]
+    leaves = jax.core.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves(columns))
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 

@@ -1,4 +1,4 @@
-"""Picks rows, and elements within rows."""
+"""Picks rows, and elements within rows. Indexing, filtering and joining all end in `gather`."""
 
 from __future__ import annotations
 

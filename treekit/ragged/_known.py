@@ -1,11 +1,9 @@
-"""What is known of traced offsets before the program runs.
+"""Checks on offsets, and what is known of traced ones before the program runs.
 
 A check on traced offsets needs a host callback to raise its error, and `jax.export` and the
 compilation cache refuse a program that holds one. So operations note how the offsets that they make
 follow from their inputs, and a check that these notes settle is left out: `r[:, 1:]` and
-`r[:, :-1]` have the same lengths, whatever `r`'s are.
-
-A note lives as long as its tracer, and holds no array.
+`r[:, :-1]` have the same lengths, whatever `r`'s are. A note lives as long as its tracer.
 """
 
 from __future__ import annotations
@@ -24,11 +22,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from treekit._core.compat import is_tracer
-from treekit._core.dtypes import Array, PyTree
+from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError
+from treekit._core.guards import guard
 
 P = ParamSpec("P")
 T = TypeVar("T")
+A = TypeVar("A", bound=Array)
 Explain = Callable[..., TreeError]
 
 
@@ -62,29 +62,14 @@ def checked(
 
 @jit(0)
 def _zero_or_raise(explain: Explain, bad: ArrayLike, evidence: Sequence[ArrayLike]) -> jax.Array:
-    def fail(bad: Array, evidence: Sequence[Array]) -> None:
-        first = tuple(np.argwhere(np.asarray(bad))[0])
-        raise explain(*(np.asarray(array)[first] for array in evidence))
+    def verify(bad: HostArray, *evidence: HostArray) -> None:
+        for member in np.argwhere(bad)[:1]:
+            raise explain(*(array[tuple(member)] for array in evidence))
 
-    @jax.custom_batching.custom_vmap
-    def guard(bad: jax.Array, evidence: Sequence[jax.Array]) -> PyTree:
-        zero = jax.ShapeDtypeStruct((), np.int32)
-        return jax.lax.cond(
-            bad.any(), lambda: jax.pure_callback(fail, zero, bad, evidence), lambda: np.int32(0)
-        )
-
-    # A batched `cond` would run both branches, so the whole batch shares one predicate.
-    @guard.def_vmap
-    def guard_batch(size: int, batched: PyTree, *arguments: PyTree) -> tuple[jax.Array, bool]:
-        def with_batch_axis(array: jax.Array, has_one: bool) -> jax.Array:
-            return array if has_one else jnp.broadcast_to(array, (size, *array.shape))
-
-        return guard(*jax.tree.map(with_batch_axis, list(arguments), list(batched))), False
-
-    return jnp.asarray(guard(jnp.asarray(bad), [*map(jnp.asarray, evidence)]))
-
-
-A = TypeVar("A", bound=Array)
+    # Under vmap, the evidence must have all the leading axes that `bad` has.
+    tied = [jnp.where(bad, array, array) for array in evidence]
+    passed = guard([jnp.asarray(bad), *tied], lambda bad, *_: bad.any(), verify)
+    return passed[0].astype(np.int32)
 
 
 class Lengths(NamedTuple):
@@ -104,7 +89,7 @@ class Lengths(NamedTuple):
         return Lengths(self.source, self.shift + by, int(low), high)
 
 
-class _Notes(Generic[T]):
+class Notes(Generic[T]):
     """A weak dictionary by identity, since a tracer can't be hashed."""
 
     def __init__(self) -> None:
@@ -118,9 +103,9 @@ class _Notes(Generic[T]):
         return notes.setdefault(key, (weakref.ref(tracer, lambda _: notes.pop(key, None)), note))[1]
 
 
-_lengths = _Notes[Lengths]()
-_capacities = _Notes[int]()
-_parts = _Notes[list[Lengths]]()
+_lengths = Notes[Lengths]()
+_capacities = Notes[int]()
+_parts = Notes[list[Lengths]]()
 _serial_numbers = itertools.count()
 
 

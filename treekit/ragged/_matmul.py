@@ -43,13 +43,15 @@ def matmul(x: Packed, w: Packed) -> Packed:
         raise mismatch
     matrices = matrices.reshape(len(matrices), *matrices.shape[-2:])
     if w.depth == x.depth:
-        product = _elementwise.map_elements(jnp.matmul, [x, x._replace(values=matrices)])[1]
-        return x._replace(values=product)
-    lanes = ACCELERATOR_LANES
-    if _segments.on_cpu():
-        # Each lane has a copy of its matrix, and together they should fit the cache.
-        lanes = max(1, min(64, 2**18 // max(math.prod(matrices.shape[1:]), 1)))
-    return x._replace(values=_times_own(x.values, matrices, x.spans(w.depth), lanes))
+        return x._replace(values=_elementwise.map_elements(jnp.matmul, x, [x.values, matrices]))
+    offsets, size = x.spans(w.depth), max(math.prod(matrices.shape[1:]), 1)
+    # Each lane has a copy of its matrix. Together they fit a CPU's cache, or the values' size.
+    room, most = (2**18, 64) if _segments.on_cpu() else (x.values.size, ACCELERATOR_LANES)
+    lanes = max(1, min(most, room // size))
+    # A large matrix pays for its copy with a tall tile.
+    tallest = max(64, min(1024, math.isqrt(size) // 2))
+    tile = tile_size(len(x.values), len(matrices), smallest=4, largest=tallest)
+    return x._replace(values=_times_own(x.values, matrices, offsets, tile, lanes))
 
 
 def _as_matrices(w: Packed, height: int) -> Packed:
@@ -79,16 +81,16 @@ def _times_shared(values: jax.Array, matrix: jax.Array, in_use: jax.Array) -> ja
     return where(in_use, jnp.tensordot(where(in_use, values), matrix, 1))
 
 
-@jit(3)
-def _times_own(values: jax.Array, matrices: jax.Array, offsets: Array, lanes: int) -> jax.Array:
-    dtype = jnp.result_type(values, matrices)
-    wide = _segments.accumulator(dtype)
-    tile = tile_size(len(values), len(matrices), smallest=4, largest=64)
+@jit(3, 4)
+def _times_own(
+    values: jax.Array, matrices: jax.Array, offsets: Array, tile: int, lanes: int
+) -> jax.Array:
     loop = TileSum(_tile_product, (LEFT, RIGHT), (LEFT,), (tile, 1), lanes, one_right_tile=True)
     one_each = jnp.arange(len(matrices) + 1, dtype=jnp.int32)
-    inputs = varying_alike(offsets, one_each, values.astype(wide), matrices.astype(wide))
-    return loop(*inputs)[0].astype(dtype)
+    return loop(*varying_alike(offsets, one_each, values, matrices))[0]
 
 
 def _tile_product(mask: jax.Array, values: jax.Array, matrix: jax.Array) -> list[jax.Array]:
-    return [jnp.tensordot(values, matrix[0], 1)]
+    dtype = jnp.result_type(values, matrix)
+    wide = _segments.accumulator(dtype)
+    return [jnp.tensordot(values.astype(wide), matrix[0].astype(wide), 1).astype(dtype)]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.dtypes import Array, HostArray
+from treekit._core.dtypes import Array, HostArray, fetch
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known
@@ -56,7 +56,7 @@ def per_level(sizes: Sizes, depth: int, name: str) -> list[int | None]:
 def integer_vector(vector: object, name: str) -> Array:
     """`vector` in a type that is safe to compute with: int64 in NumPy, or int32 if traced."""
     xp = namespace(*jax.tree.leaves(vector))
-    array: Array = xp.asarray(vector if xp is not np else read(vector))
+    array: Array = fetch(read(vector)) if xp is np else xp.asarray(vector)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise tree_error(
             None,
@@ -72,18 +72,13 @@ def integer_vector(vector: object, name: str) -> Array:
 
 
 def valid_offsets(offsets: object, capacity: int) -> Array:
-    """A user's offsets as int32, checked. They are the same object if they already were."""
+    """A user's offsets as int32, checked."""
     check_count(capacity)
-    if isinstance(offsets, jax.Array) and _known.fits(offsets, capacity):
-        return offsets
     vector = integer_vector(offsets, "offsets")
     if not len(vector):
         raise tree_error(None, "offsets is empty.", "It has rows + 1 entries: [0] for no rows.")
     bad = (vector[0] != 0) | (vector[1:] < vector[:-1]).any() | (vector[-1] > capacity)
-    vector = checked(vector, bad, _explain_offsets, vector, capacity)
-    if not is_traced(vector) and isinstance(offsets, jax.Array) and offsets.dtype == np.int32:
-        return offsets
-    vector = vector.astype(np.int32)
+    vector = checked(vector, bad, _explain_offsets, vector, capacity).astype(np.int32)
     return _known.like(vector, offsets) if isinstance(offsets, jax.Array) else vector
 
 

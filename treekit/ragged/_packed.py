@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from treekit._core.dtypes import Array
 from treekit._core.errors import tree_error
 from treekit.ragged import _known, _offsets
-from treekit.ragged._values import resized, where
+from treekit.ragged._known import jit
+from treekit.ragged._values import is_too_wide, resized, where
 
 
 class Packed(NamedTuple):
@@ -69,11 +70,15 @@ class Packed(NamedTuple):
     def in_use(self) -> jax.Array:
         """A mask over `values` that is false in the spare capacity."""
         end = _offsets.end_of(self.tight()[-1])
-        return jnp.arange(len(self.values), dtype=jnp.int32) < end
+        return _below(end, len(self.values))
 
     def zeroed(self) -> jax.Array:
         """`values` with zeros in the spare capacity."""
-        return where(self.in_use(), self.values)
+        if is_too_wide(values := self.values):
+            values = values.copy()
+            values[int(_offsets.end_of(self.tight()[-1])) :] = 0
+            return values
+        return where(self.in_use(), values)
 
     def with_capacity(self, capacity: _offsets.Sizes) -> Packed:
         wanted = _offsets.per_level(capacity, self.depth, "capacity")
@@ -85,6 +90,11 @@ class Packed(NamedTuple):
             rows = new
         result = Packed(tuple(levels), resized(self.values, rows))
         return result._replace(values=result.zeroed())
+
+
+@jit(1)
+def _below(end: Array, capacity: int) -> jax.Array:
+    return jnp.arange(capacity, dtype=jnp.int32) < end
 
 
 def with_lengths_of(reference: Packed, other: Packed, depth: int) -> Packed:

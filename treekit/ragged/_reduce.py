@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -158,7 +159,7 @@ def _rows(packed: Packed, axes: _Axes) -> tuple[Array | None, Array]:
     if axes.first is None:
         return None, end
     if axes.first == 0:
-        return jnp.stack([jnp.zeros_like(end), end]), end
+        return end * np.arange(2, dtype=np.int32), end
     return packed.spans(axes.first - 1), end
 
 
@@ -169,9 +170,9 @@ def _prepare(
     return groups, jnp.arange(len(values), dtype=jnp.int32) < end
 
 
-def _inexact(dtype: DType) -> DType:
-    inexact: DType = jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), dtype)).dtype
-    return inexact
+def _result_dtype(function: Callable[[jax.Array], jax.Array], dtype: DType) -> DType:
+    result: DType = jax.eval_shape(function, jax.ShapeDtypeStruct((1,), dtype)).dtype
+    return result
 
 
 @jit(0, 1)
@@ -189,7 +190,7 @@ def _reduce(
         values = where(in_use, values)
     if name == "max" or name == "min":
         return _extreme(name, groups, values, initial)
-    dtype = values[:0].sum().dtype if name == "sum" else _inexact(values.dtype)
+    dtype = _result_dtype(jnp.sum if name == "sum" else jnp.mean, values.dtype)
     result: jax.Array = getattr(groups, name)(values.astype(accumulator(dtype)))
     if name == "logsumexp" and not float_format(dtype).has_infinity:
         result = jnp.maximum(result, value_range(dtype)[0])
@@ -253,7 +254,7 @@ def _softmax(
     dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
 ) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
-    dtype = _inexact(values.dtype)
+    dtype = _result_dtype(jnp.mean, values.dtype)
     values = values.astype(accumulator(dtype))
     return _normalised_exp(dense, values, groups.segments, in_use).astype(dtype)
 
@@ -284,7 +285,7 @@ def _cumsum(
     dense: tuple[int, ...], stepwise: bool, values: jax.Array, offsets: Array | None, end: Array
 ) -> jax.Array:
     groups, in_use = _prepare(dense, values, offsets, end)
-    dtype = jnp.cumsum(values[:0]).dtype
+    dtype = _result_dtype(jnp.cumsum, values.dtype)
     values = where(in_use, values).astype(accumulator(dtype))
     if groups.segments is None:
         return jnp.cumsum(values, dense[0]).astype(dtype)

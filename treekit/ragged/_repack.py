@@ -17,11 +17,13 @@ from treekit._core import recipes
 from treekit._core.dtypes import Array, HostArray
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
-from treekit.ragged import _offsets
-from treekit.ragged._array import Data, Ragged, RaggedOrArray, close_array, open_array
-from treekit.ragged._known import checked, namespace
+from treekit.ragged import _known, _offsets
+from treekit.ragged._array import Data, Ragged, RaggedOrArray, close_array, close_ragged, open_array
+from treekit.ragged._known import checked, is_traced, namespace
+from treekit.ragged._merged import Merged
 from treekit.ragged._packed import Packed
-from treekit.ragged._values import resized
+from treekit.ragged._rows import readable
+from treekit.ragged._values import adopt, resized
 
 _DENSE = np.zeros(0, np.int32)
 
@@ -58,14 +60,11 @@ def repack(
     [[3, 3], [4, 0]]
 
     To split an axis, the recipe's nth name takes the lengths of `like`'s nth axis, or a size given
-    by keyword. Merging a ragged axis into the first makes rows of its spare capacity: they are
-    empty, or zero if no ragged axis is left and the result is a dense array.
-
-    A dense `x` does not say which of its rows are spare, so `like` alone decides. If `x` came from
-    another batch of the same capacity, real rows are regrouped or dropped without an error.
+    by keyword. A ragged axis that is merged into the first gives exactly its real entries. Under
+    `jit` their number is traced, so the result has a `Ragged`'s methods and is no dense array.
     """
-    packed = open_array(x)
-    parsed = _in_order(recipes.parse(recipe)).spelled_out(packed.ndim)
+    packed, given = _opened(x)
+    parsed = _in_order(recipes.parse(recipe)).spelled_out(len(given))
     names, left = parsed.names, [axis.names for axis in parsed.left]
     for name, size in sizes.items():
         if name not in names or not isinstance(size, int | np.integer) or size < 1:
@@ -74,23 +73,21 @@ def repack(
                 f"{name}={show_value(size)} is not a size for the recipe {show_value(recipe)}.",
                 "Give a positive int for one of the recipe's names.",
             )
-    model = {} if like is None else dict(zip(names, _axes(open_array(like))))
+    model = {} if like is None else dict(zip(names, _opened(like)[1]))
     named: dict[str, _Axis] = {}
     parents = 1
-    for index, (group, axis) in enumerate(zip(left, _axes(packed))):
+    for index, (group, axis) in enumerate(zip(left, given)):
         if not axis.dense:  # An earlier split may have dropped some spare rows.
             axis = axis._replace(offsets=axis.spelled_out(parents))
         for name, part in zip(group, _split(axis, parents, index, group, sizes, model)):
             named[name] = part
             parents = part.entries(parents)
-    if left and not all(named[name].dense for name in left[0]):
-        named = dict(zip(names, _with_spare_rows_empty(list(named.values()), len(left[0]))))
     merged = []
     parents = 1
     for output in parsed.right:
         merged.append(_merge([named[name] for name in output.names], parents))
         parents = merged[-1].entries(parents)
-    return close_array(_assemble(merged, packed.values))
+    return _assemble(merged, packed.values)
 
 
 def _in_order(recipe: recipes.Recipe) -> recipes.Recipe:
@@ -104,11 +101,13 @@ def _in_order(recipe: recipes.Recipe) -> recipes.Recipe:
     return recipe
 
 
-def _axes(packed: Packed) -> list[_Axis]:
+def _opened(x: object) -> tuple[Packed, list[_Axis]]:
+    packed = open_array(x.whole if isinstance(x, Merged) else x)
     if not packed.depth:
-        return [_Axis(size) for size in packed.values.shape]
+        return packed, [*map(_Axis, packed.values.shape)]
     ragged = map(_Axis, packed.capacities[1:], packed.tight())
-    return [_Axis(packed.rows), *ragged, *map(_Axis, packed.values.shape[1:])]
+    axes = [_Axis(packed.rows), *ragged, *map(_Axis, packed.values.shape[1:])]
+    return packed, axes[1:] if isinstance(x, Merged) else axes
 
 
 def _merge(axes: Sequence[_Axis], parents: int) -> _Axis:
@@ -209,9 +208,9 @@ def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> li
     offsets = parts[last].offsets
     if index:
         offsets = _offsets.if_equal(offsets, axis.spelled_out(parents), whole.offsets, index)
-    elif axis.size != whole.size:
-        end = _offsets.end_of(whole.offsets)
-        offsets = checked(offsets, end != axis.size, _explain_count, end, axis.size)
+    elif axis.dense or not _known.equal(axis.offsets, whole.offsets):
+        ends = [_offsets.end_of(each.spelled_out(1)) for each in (whole, axis)]
+        offsets = _known.like(checked(offsets, ends[0] != ends[1], _explain_count, *ends), offsets)
     trailing = math.prod(part.size for part in parts[last + 1 :])
     parts[last] = _Axis(axis.entries(parents) // max(trailing, 1), offsets)
     return parts
@@ -221,24 +220,12 @@ def _explain_count(expected: int, found: int) -> TreeError:
     return tree_error(
         None,
         f"like= has {expected} entries in the axes to split, but the array has {found}.",
-        "Pass as like= the array that these axes were merged from.",
+        "Pass as like= the array that these axes were merged from. For an array that has spare "
+        "capacity, as r.values has, use r.with_values(array).",
     )
 
 
-def _with_spare_rows_empty(axes: list[_Axis], split: int) -> list[_Axis]:
-    """`axes`, checked to have no values in the rows that their first `split` leave as spare."""
-    used: Array = np.ones((), np.int32)
-    for number, axis in enumerate(axes):
-        used = used * axis.size if axis.dense else _offsets.take(axis.offsets, used)
-        if number >= split and not axis.dense:
-            end = _offsets.end_of(axis.offsets)
-            offsets = checked(axis.offsets, used != end, _explain_count, used, end)
-            axes[number] = axis._replace(offsets=offsets)
-            break
-    return axes
-
-
-def _assemble(axes: list[_Axis], values: jax.Array) -> Packed:
+def _assemble(axes: list[_Axis], values: jax.Array) -> RaggedOrArray:
     depth = max((number for number, axis in enumerate(axes) if not axis.dense), default=0)
     levels, count = [], axes[0].size if axes else 1
     for axis in axes[1 : depth + 1]:
@@ -249,6 +236,11 @@ def _assemble(axes: list[_Axis], values: jax.Array) -> Packed:
         values = resized(values.reshape(-1), math.prod(shape))
     if values.shape != shape:
         values = values.reshape(shape)
-    if axes and not depth and not axes[0].dense:
-        values = Packed((axes[0].offsets,), values).zeroed()
-    return Packed(tuple(levels), values)
+    if not axes or axes[0].dense:
+        return close_array(Packed(tuple(levels), values))
+    if is_traced(axes[0].offsets):
+        return Merged(close_ragged(Packed((axes[0].offsets, *levels), values)))
+    count = int(_offsets.end_of(axes[0].offsets))
+    if not levels:
+        return adopt(readable(values)[:count])
+    return close_array(Packed((_offsets.with_rows(levels[0], count), *levels[1:]), values))

@@ -1,4 +1,4 @@
-"""Between separate rows and packed values.
+"""Between packed values and the other forms of rows: separate ones, and a padded array.
 
 Concrete rows are copied on the host, since XLA would compile anew for every set of lengths.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from treekit._core import libraries
-from treekit._core.dtypes import Array, HostArray, aligned_empty, canonical
+from treekit._core.dtypes import Array, HostArray, aligned_empty, canonical, fetch
 from treekit._core.errors import tree_error
 from treekit._core.paths import Keys, show_value
 from treekit.ragged import _offsets
@@ -27,6 +27,7 @@ from treekit.ragged._values import (
     common_dtype,
     fill_value,
     is_key,
+    is_too_wide,
     joined,
     read,
     resized,
@@ -120,7 +121,7 @@ def from_rows(
 ) -> Packed:
     """Pack arrays, lists of numbers or of rows, and what `open_row` turns into a `Packed`.
 
-    `path` is where they are in the user's trees, for warnings.
+    `path` is where they are in the user's trees, for errors.
     """
     lengths: list[list[int]] = [[] for _ in range(_MAX_DEPTH)]
     pieces: list[Array] = []
@@ -217,7 +218,7 @@ def concatenate(pieces: Sequence[Array], size: int, path: Keys | None = None) ->
     values, start = aligned_empty((size, *shapes[0]), dtype), 0
     # Rows are checked in runs, since checking many short ones costs more than one more copy.
     for source, run in itertools.groupby(typical, lambda piece: piece.dtype):
-        parts = [*map(np.asarray, run)]
+        parts = [*map(fetch, run)]
         for part in parts if source == dtype else [cast(np.concatenate(parts), dtype, path)]:
             values[start : start + len(part)] = part
             start += len(part)
@@ -248,11 +249,12 @@ def _cut(levels: Sequence[HostArray], values: Array, start: int, stop: int) -> P
     for offsets in levels:
         rebased.append(offsets[start : stop + 1] - offsets[start])
         start, stop = int(offsets[start]), int(offsets[stop])
-    return Packed(tuple(rebased), adopt(values[start:stop]))
+    row = values[start:stop]
+    return Packed(tuple(rebased), row if is_too_wide(row) else adopt(row))  # type: ignore[arg-type]
 
 
 def readable(values: Array) -> Array:
-    return values if is_traced(values) or is_key(values) else np.asarray(values)
+    return values if is_traced(values) or is_key(values) else fetch(values)
 
 
 def _concrete_levels(packed: Packed) -> list[HostArray]:

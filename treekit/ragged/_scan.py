@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core.dtypes import is_inexact
+from treekit._core.dtypes import PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
-from treekit.ragged import _offsets
-from treekit.ragged._elementwise import constant_unless, with_harmless_spare
+from treekit.ragged import _dataflow, _offsets
+from treekit.ragged._elementwise import call_gated, with_harmless_spare
 from treekit.ragged._packed import Packed
 from treekit.ragged._segments import Segments
 from treekit.ragged._values import common_dtype, to_jax, where
@@ -25,53 +25,56 @@ Y = TypeVar("Y")
 
 def scan(
     packed: Packed,
-    function: Callable[[Carry, jax.Array], tuple[Carry, Y]],
+    columns: Sequence[PyTree],
+    function: Callable[..., tuple[Carry, Y]],
     init: Carry,
     reverse: bool,
 ) -> tuple[Carry, Y]:
-    """The last carry of each innermost row, and the values that `function` gives."""
+    """The last carry of each innermost row of `packed`, and what `function` gives for `columns`."""
     offsets = packed.tight()[-1]
     segments = Segments.of(offsets, len(packed.values))
-    element = jax.ShapeDtypeStruct(packed.values.shape[1:], packed.values.dtype)
-    init = _settled(init, _pair(jax.eval_shape(lambda *given: function(*given), init, element))[0])
+    elements = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), columns)
+    first_step = _dataflow.trace_elementwise(function, (init, *elements))[1]
+    init = _settled(init, _pair(first_step)[0])
 
     # Each spare step repeats a real row's first step, so its derivatives are no worse than those.
-    end = _offsets.end_of(offsets)
-    values = with_harmless_spare(packed.values, segments.in_use, end - 1 if reverse else 0)
-    starts = (segments.positions == 0) | ~segments.in_use
+    end, in_use = _offsets.end_of(offsets), segments.in_use
+    real = end - 1 if reverse else 0
+    columns = jax.tree.map(lambda values: with_harmless_spare(values, in_use, real), columns)
+    starts = (segments.positions == 0) | ~in_use
     ends = jnp.roll(starts, -1)
     restarts, stops = (ends, starts) if reverse else (starts, ends)
 
-    def step(
-        state: tuple[Carry, Carry], inputs: tuple[jax.Array, ...]
-    ) -> tuple[tuple[Carry, Carry], Y]:
-        (carry, finals), (row, restart, stop, x) = state, inputs
+    def step(state: tuple[Carry, Carry], inputs: PyTree) -> tuple[tuple[Carry, Carry], Y]:
+        (carry, finals), (row, restart, stop, xs) = state, inputs
         carry = jax.tree.map(lambda start, leaf: jax.lax.select(restart, start, leaf), init, carry)
-        carry, y = function(carry, x)
+        carry, y = function(carry, *xs)
         carry = _like(init, carry)
         finals = jax.tree.map(lambda table, leaf: _kept(table, row, stop, leaf), finals, carry)
         return (carry, finals), y
 
     def blank(leaf: jax.Array, *rows: int) -> jax.Array:
         # Under shard_map, a carry must vary over the devices from the start, as the inputs do.
-        never = jnp.zeros_like(restarts, shape=()) & jnp.zeros_like(values, bool, ())
+        never = segments.offsets[0] != 0
+        for values in jax.tree.leaves(columns):
+            never &= jnp.zeros_like(values, bool, ())
         leaf = jnp.broadcast_to(leaf, (*rows, *leaf.shape))
         return jax.lax.select(never, leaf, leaf)
 
-    def run(values: jax.Array) -> tuple[Carry, Y]:
+    def run(*columns: PyTree) -> tuple[Carry, Y]:
         start = (
             jax.tree.map(blank, init),
             jax.tree.map(lambda x: blank(_nothing(x), len(offsets)), init),
         )
-        inputs = segments.ids, restarts, stops, values
+        inputs = segments.ids, restarts, stops, columns
         (_, finals), ys = jax.lax.scan(step, start, inputs, reverse=reverse)
         return finals, ys
 
-    finals, ys = constant_unless(end > 0, run, [values])
+    finals, ys = call_gated(run, columns, end)
     has_elements = jnp.diff(segments.offsets) > 0
     return (
         jax.tree.map(lambda table, start: where(has_elements, table[:-1], start), finals, init),
-        jax.tree.map(lambda y: where(segments.in_use, y), ys),
+        jax.tree.map(lambda y: where(in_use, y), ys),
     )
 
 

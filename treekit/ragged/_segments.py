@@ -1,7 +1,7 @@
 """Kernels over the rows of one level.
 
 The spare capacity is treated as one more row, with the id `rows`. No row affects another, so
-whatever it holds stays there.
+whatever it holds stays there. A single row, as for `axis=None`, is just a mask.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ _SMALL_CAPACITY = 4096
 # blocks of this size, then over blocks of those sums, and so on.
 _BLOCK = 16
 _MOST_TERMS = 24
+# Comparing every element with every offset is one small kernel, where a loop takes six to compile.
+_MOST_COMPARISONS = 2**19
 
 
 def on_cpu() -> bool:
@@ -59,11 +61,13 @@ def segment_ids(offsets: Array, capacity: int) -> jax.Array:
 
 @jit(1, 2)
 def _segment_ids(offsets: Array, capacity: int, stepwise: bool) -> jax.Array:
+    if len(offsets) == 2 or len(offsets) * capacity <= _MOST_COMPARISONS:
+        return (indices(capacity)[None] >= offsets[1:, None]).sum(0, np.int32)
     ends = jnp.zeros(capacity, jnp.int32).at[offsets[1:]].add(1, mode="drop")
     if not stepwise:
         return jnp.cumsum(ends, dtype=jnp.int32)
-    zero = jnp.zeros_like(ends, shape=())
-    return jax.lax.scan(lambda count, more: (count + more,) * 2, zero, ends, unroll=8)[1]
+    # Loops start from a zero that is data, as vmap over an explicit mesh axis needs.
+    return jax.lax.scan(lambda count, more: (count + more,) * 2, offsets[0], ends, unroll=8)[1]
 
 
 class Segments(NamedTuple):
@@ -89,6 +93,10 @@ class Segments(NamedTuple):
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """Each element's entry of `per_row`, and zero in the spare capacity."""
+        if self.rows == 1:
+            return where(
+                self.in_use, jnp.broadcast_to(per_row, (len(self.ids), *per_row.shape[1:]))
+            )
         if is_inexact(per_row.dtype) and len(self.ids) > _MOST_TERMS:
             return _spread(self, per_row)
         return lookup(resized(per_row, self.rows + 1), self.ids)
@@ -98,6 +106,8 @@ class Segments(NamedTuple):
 
     def scatter(self, values: jax.Array) -> jax.Array:
         """`sum` for tangents. It transposes to one gather, where blocks take many scatters."""
+        if self.rows == 1:
+            return where(self.in_use, values).sum(0, values.dtype, keepdims=True)
         return _add_up(self.ids, values, self._filled(values, 0))
 
     def unscatter(self, per_row: jax.Array) -> jax.Array:
@@ -111,6 +121,10 @@ class Segments(NamedTuple):
     ) -> jax.Array:
         """Each row's largest or smallest value. Nothing is differentiated through it."""
         values = jax.lax.stop_gradient(values)
+        if self.rows == 1:
+            reduction = jnp.max if name == "max" else jnp.min
+            real = where(self.in_use, values, identity)
+            return reduction(real, 0, keepdims=True, initial=identity)
         if self._suits_blocks(values):
             combine = jnp.maximum if name == "max" else jnp.minimum
             ids, values, result = self._blocks(combine, values, identity)
@@ -124,7 +138,7 @@ class Segments(NamedTuple):
 
     def _suits_blocks(self, values: jax.Array) -> bool:
         large = len(values) > max(_SMALL_CAPACITY, 2 * _BLOCK * self.rows)
-        return large and jnp.issubdtype(values.dtype, jnp.floating)
+        return large and self.rows != 1 and jnp.issubdtype(values.dtype, jnp.floating)
 
     def _blocks(
         self, combine: Combine, values: jax.Array, identity: ArrayLike
@@ -230,7 +244,7 @@ def _cumsum_by_blocks(ids: jax.Array, values: jax.Array) -> jax.Array:
         return total, total
 
     position = indices(len(values))
-    zero = jnp.zeros_like(values, shape=values.shape[1:])
+    zero = where(ids[:1] < 0, values[:1]).sum(0, values.dtype)
     totals = jax.lax.scan(step, zero, (_continues(ids) & (position % _BLOCK != 0), values))[1]
     if len(values) <= _BLOCK:
         return totals

@@ -22,16 +22,20 @@ import jax.extend.core
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from treekit._core.dtypes import Array, PyTree
-from treekit.ragged._segments import segment_ids
+from treekit._core.dtypes import Array, PyTree, Shape
+from treekit.ragged._segments import accumulator, segment_ids
 from treekit.ragged._values import where
 
 _Operand: TypeAlias = Any
 """What JAX gives a primitive's rules: an array, its type, a symbolic zero or an unknown."""
 
-LEFT, RIGHT = 0, 1
+LEFT, RIGHT, SHARED = 0, 1, 2
 # How many tiles an accelerator works on in one step.
 ACCELERATOR_LANES = 256
+
+
+def matmul_precision() -> Any:
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +43,10 @@ class TileSum:
     """`function(mask, *input_tiles)` gives one tile for each output.
 
     `mask[i, j]` says whether left element `i` meets right element `j`. `inputs` and `outputs` say
-    which side each array is on, and `tile` has each side's tile size. One step works on `lanes`
-    left tiles. With the ends of the two rows lined up, a left element meets the right ones from
-    `reach[0]` places before it to `reach[1]` places after it. None sets no limit.
+    which side each array is on, and `tile` has each side's tile size. Every pair gets the whole of
+    a `SHARED` array. One step works on `lanes` left tiles. With the ends of the two rows lined up,
+    a left element meets the right ones from `reach[0]` places before it to `reach[1]` places after
+    it. None sets no limit.
 
     An output is the sum of its tiles, or what `merge` makes of them, starting from zeros. It must
     then be on the left, and can't be differentiated.
@@ -55,10 +60,17 @@ class TileSum:
     reach: tuple[int | None, int | None] = (None, None)
     one_right_tile: bool = False
     merge: Callable[..., Sequence[jax.Array]] | None = None
+    batch_axes: int = 0
+    # The loop is traced when it is lowered, by which time the caller's setting has ended.
+    precision: Any = dataclasses.field(default_factory=matmul_precision)
 
     def __call__(self, left: Array, right: Array, *arrays: jax.Array) -> list[jax.Array]:
         """The outputs, given the offsets of each side and the inputs."""
         return list(_primitive.bind(left, right, *arrays, loop=self))
+
+    def tile_shape(self, side: int, shape: Shape) -> Shape:
+        """The shape of a tile, in an array whose `shape` has no batch axes."""
+        return shape if side == SHARED else (self.tile[side], *shape[1:])
 
 
 def tile_size(capacity: int, rows: int, smallest: int, largest: int) -> int:
@@ -90,7 +102,7 @@ class _Window:
         return where(self.real, self._slice(array) if len(self.first) == 1 else array[self.index])
 
     def add(self, array: jax.Array, tiles: jax.Array) -> jax.Array:
-        tiles = where(self.real, tiles)
+        tiles = where(self.real, tiles).astype(array.dtype)
         if len(self.first) > 1:
             return array.at[self.index].add(tiles)
         total = (self._slice(array) + tiles)[0]
@@ -98,7 +110,7 @@ class _Window:
 
 
 def _schedule(
-    loop: TileSum, left: jax.Array, right: jax.Array, capacity: int
+    loop: TileSum, capacity: int, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """A table with an entry for each step and lane, and the number of steps.
 
@@ -122,43 +134,79 @@ def _schedule(
     if after is not None:
         right_end -= jnp.maximum(jnp.maximum(end - start - size, 0) - after, 0)
     table = jnp.stack([start, end, right_start, right_end, shift], axis=1)
-    if lanes > 1 and not loop.one_right_tile:
+    if (lanes > 1 or loop.batch_axes) and not loop.one_right_tile:
         # A step lasts as long as its longest lane, so like lengths go together.
         table = table[jnp.argsort(right_start - right_end, stable=True)]
     return table.reshape(-1, lanes, 5), (first_tile[-1] + lanes - 1) // lanes
 
 
-def _zero_outputs(loop: TileSum, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    capacity = {side: len(array) for side, array in zip(loop.inputs, arrays)}
+def _zero_outputs(loop: TileSum, *arrays: jax.Array) -> list[jax.Array]:
+    capacity = {side: array.shape[:1] for side, array in zip(loop.inputs, arrays)}
     tiles = [
-        jax.ShapeDtypeStruct((loop.tile[side], *array.shape[1:]), array.dtype)
+        jax.ShapeDtypeStruct(loop.tile_shape(side, array.shape), array.dtype)
         for side, array in zip(loop.inputs, arrays)
     ]
     outputs = jax.eval_shape(loop.function, jax.ShapeDtypeStruct(loop.tile, bool), *tiles)
-    return [
-        jnp.zeros_like(arrays[0], tile.dtype, (capacity[side], *tile.shape[1:]))
+    shapes = [
+        tile.shape if side == SHARED else capacity[side] + tile.shape[1:]
         for side, tile in zip(loop.outputs, outputs)
     ]
+    return [jnp.zeros_like(arrays[0], tile.dtype, shape) for tile, shape in zip(outputs, shapes)]
 
 
-def _each_lane(function: Callable[..., PyTree], lanes: int, *arguments: PyTree) -> PyTree:
+def _each_lane(
+    function: Callable[..., PyTree], lanes: int, sides: Sequence[int], *arguments: PyTree
+) -> PyTree:
     if lanes > 1:
-        return jax.vmap(function)(*arguments)
-    result = function(*jax.tree.map(lambda tiles: tiles[0], arguments))
+        return jax.vmap(function, [None if side == SHARED else 0 for side in sides])(*arguments)
+    result = function(
+        *(
+            each if side == SHARED else jax.tree.map(lambda tiles: tiles[0], each)
+            for side, each in zip(sides, arguments)
+        )
+    )
     return jax.tree.map(lambda tile: tile[None], result)
 
 
-def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, loop: TileSum) -> list[jax.Array]:
-    outputs = _zero_outputs(loop, arrays)
-    capacity = {side: len(array) for side, array in zip(loop.inputs, arrays)}
-    if not all(capacity.values()) or len(left) == 1:
-        return outputs
-    table, steps = _schedule(loop, left, right, capacity[LEFT])
+def _each_member(function: Callable[..., PyTree], loop: TileSum) -> Callable[..., PyTree]:
+    for _ in range(loop.batch_axes):
+        function = jax.vmap(function)
+    return function
 
+
+def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, loop: TileSum) -> list[jax.Array]:
+    zeros: list[jax.Array] = _each_member(functools.partial(_zero_outputs, loop), loop)(*arrays)
+    capacity = {
+        side: array.shape[loop.batch_axes]
+        for side, array in zip(loop.inputs, arrays)
+        if side != SHARED
+    }
+    if not all(capacity.values()) or not left[..., 1:].size:
+        return zeros
+    table, steps = _each_member(functools.partial(_schedule, loop, capacity[LEFT]), loop)(
+        left, right
+    )
+    # A batched `while_loop` would copy its outputs at every step, so all members keep in step.
+    widest = (table[..., 3] - table[..., 2]).max((*range(loop.batch_axes), -1))
+    pairs = (widest + loop.tile[RIGHT] - 1) // loop.tile[RIGHT]
+    member = functools.partial(_run_member, loop, capacity, steps.max(), pairs)
+    with jax.default_matmul_precision(loop.precision):
+        return list(_each_member(member, loop)(table, arrays, zeros))
+
+
+def _run_member(
+    loop: TileSum,
+    capacity: dict[int, int],
+    steps: jax.Array,
+    pairs: jax.Array,
+    table: jax.Array,
+    arrays: Sequence[jax.Array],
+    zeros: Sequence[jax.Array],
+) -> list[jax.Array]:
     def left_tile(step: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
         start, end, right_start, right_end, shift = table[step].T
-        ours = _Window(start, end, loop.tile[LEFT], capacity[LEFT])
-        left_tiles = {i: ours.read(arrays[i]) for i, side in enumerate(loop.inputs) if side == LEFT}
+        lanes, ours = len(start), _Window(start, end, loop.tile[LEFT], capacity[LEFT])
+        given = [ours.read(x) if side == LEFT else x for side, x in zip(loop.inputs, arrays)]
 
         def pair(number: jax.Array | int) -> tuple[_Window, list[jax.Array]]:
             size = loop.tile[RIGHT]
@@ -167,19 +215,18 @@ def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, loop: TileSum) -
             ahead = theirs.index[:, None, :] - (ours.index + shift[:, None])[:, :, None]
             for distance, limit in zip((-ahead, ahead), loop.reach):
                 mask = mask if limit is None else mask & (distance <= limit)
-            tiles = [
-                left_tiles[i] if side == LEFT else theirs.read(arrays[i])
-                for i, side in enumerate(loop.inputs)
-            ]
-            return theirs, list(_each_lane(loop.function, len(start), mask, *tiles))
+            tiles = [theirs.read(x) if side == RIGHT else x for side, x in zip(loop.inputs, given)]
+            return theirs, _each_lane(loop.function, lanes, (LEFT, *loop.inputs), mask, *tiles)
 
-        # The totals are this tile of each left output, and the whole of each right output.
+        # The totals are this tile of each left output, and the whole of each other output.
         def add_pair(number: jax.Array | int, totals: list[jax.Array]) -> list[jax.Array]:
             theirs, tiles = pair(number)
             if loop.merge:
-                return list(_each_lane(loop.merge, len(start), totals, tiles))
+                return list(_each_lane(loop.merge, lanes, (LEFT, LEFT), totals, tiles))
             return [
-                total + tile if side == LEFT else theirs.add(total, tile)
+                theirs.add(total, tile)
+                if side == RIGHT
+                else total + (tile if side == LEFT else tile.sum(0)).astype(total.dtype)
                 for side, total, tile in zip(loop.outputs, totals, tiles)
             ]
 
@@ -192,18 +239,34 @@ def _run(left: jax.Array, right: jax.Array, *arrays: jax.Array, loop: TileSum) -
         if loop.one_right_tile:
             totals = add_pair(0, totals)
         else:
-            pairs = ((right_end - right_start).max() + loop.tile[RIGHT] - 1) // loop.tile[RIGHT]
-            totals = jax.lax.fori_loop(jnp.int32(0), pairs, add_pair, totals)
+            totals = jax.lax.fori_loop(jnp.int32(0), pairs[step], add_pair, totals)
         return [
             ours.add(output, total) if side == LEFT else total
             for side, output, total in zip(loop.outputs, outputs, totals)
         ]
 
-    return list(jax.lax.fori_loop(jnp.int32(0), steps, left_tile, outputs))
+    wide = [
+        x if side == LEFT else x.astype(accumulator(x.dtype))
+        for side, x in zip(loop.outputs, zeros)
+    ]
+    outputs = jax.lax.fori_loop(jnp.int32(0), steps, left_tile, wide)
+    return [output.astype(zero.dtype) for output, zero in zip(outputs, zeros)]
 
 
 def _abstract(left: _Operand, right: _Operand, *arrays: _Operand, loop: TileSum) -> list[_Operand]:
-    return list(jax.make_jaxpr(functools.partial(_zero_outputs, loop))(arrays).out_avals)
+    zeros = _each_member(functools.partial(_zero_outputs, loop), loop)
+    return list(jax.make_jaxpr(zeros)(*arrays).out_avals)
+
+
+def _lower(context: _Operand, *arguments: _Operand, loop: TileSum) -> _Operand:
+    """The loop stays on one device, so it drops what `shard_map` adds to its inputs' types."""
+
+    def local(aval: _Operand) -> _Operand:
+        placement = {"sharding": aval.sharding} if hasattr(aval, "sharding") else {}
+        return jax.core.ShapedArray(aval.shape, aval.dtype, **placement)
+
+    context = context.replace(avals_in=[*map(local, context.avals_in)])
+    return mlir.lower_fun(_run, multiple_results=True)(context, *arguments, loop=loop)
 
 
 def _restricted(
@@ -249,7 +312,9 @@ def _transpose(
         given = dict(zip(known, tiles))
         function = _restricted(loop, mask, [given.get(i) for i in range(len(loop.inputs))], free)
         zeros = [
-            jnp.zeros_like(mask, aval.dtype, (loop.tile[loop.inputs[i]], *aval.shape[1:]))
+            jnp.zeros_like(
+                mask, aval.dtype, loop.tile_shape(loop.inputs[i], aval.shape[loop.batch_axes :])
+            )
             for i, aval in zip(free, avals)
         ]
         return jax.vjp(function, *zeros)[1](list(tiles[len(known) :]))
@@ -266,13 +331,9 @@ def _transpose(
 def _batch(
     arguments: Sequence[_Operand], axes: Sequence[int | None], *, loop: TileSum
 ) -> tuple[_Operand, _Operand]:
-    """One member at a time: a batched `while_loop` would copy its outputs at every step."""
-    mapped = {
-        i: jnp.moveaxis(arguments[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
-    }
-    results = jax.lax.map(
-        lambda member: loop(*(member.get(i, shared) for i, shared in enumerate(arguments))), mapped
-    )
+    """The members lie along a first axis of every array, so each device keeps those that it has."""
+    stacked = jax.vmap(lambda *members: members, tuple(axes))(*arguments)
+    results = dataclasses.replace(loop, batch_axes=loop.batch_axes + 1)(*stacked)
     return results, [0] * len(results)
 
 
@@ -280,7 +341,7 @@ _primitive = jax.extend.core.Primitive("treekit_tile_sum")
 _primitive.multiple_results = True
 _primitive.def_impl(_run)
 _primitive.def_abstract_eval(_abstract)
-mlir.register_lowering(_primitive, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch

@@ -1,9 +1,9 @@
-"""Between a list of trees that differ in length and one tree of `Ragged` arrays."""
+"""Trees of `Ragged` arrays: from a list of trees that differ in length, back, and into parts."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 
@@ -11,13 +11,14 @@ from treekit._core.errors import Fault, TreeError, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify, is_python_number, reading_fault, show_leaf
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.structure import flatten
-from treekit._core.paths import Keys, show_path, show_value
+from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.paths import Keys, show_value
 from treekit._core.stacking import leaf_columns
-from treekit.ragged import _rows
-from treekit.ragged._array import Ragged, close_ragged, open_row
+from treekit.ragged import _rows, _split
+from treekit.ragged._array import Ragged, close_ragged, close_stacked, open_array, open_row
 from treekit.ragged._offsets import Sizes
-from treekit.ragged._values import adopt, read
+from treekit.ragged._packed import Packed
+from treekit.ragged._values import adopt, read, to_jax
 
 T = TypeVar("T")
 
@@ -47,8 +48,7 @@ def pack(trees: Iterable[T], capacity: Sizes = None, *, registry: str = "auto") 
         try:
             packed.append(_pack_column(column, capacity, path))
         except TreeError as error:
-            cause, _, remedy = str(error).partition("\n  ")
-            faults.append(Fault(path, cause.removeprefix(f"{show_path(path)}: "), remedy))
+            faults += [fault._replace(path=path) for fault in error.faults]
     raise_faults(faults)
     tree: T = structure.unflatten(packed)
     return tree
@@ -96,6 +96,40 @@ def unpack(tree: T, *, registry: str = "auto") -> list[T]:
 
     A dense array gives each tree one entry of its first axis. Any other leaf goes into them all.
     """
+    leaves, structure, has_rows, count = _batch(tree, registry)
+    columns = [_entries(x) if rows else [x] * count for x, rows in zip(leaves, has_rows)]
+    return [structure.unflatten(row) for row in zip(*columns)]
+
+
+def split(
+    tree: T, n: int, capacity: Sizes = None, *, return_index: bool = False, registry: str = "auto"
+) -> T | tuple[T, jax.Array]:
+    """A packed tree's rows in `n` parts of one shape, stacked: shard the first axis.
+
+    >>> batch = tk.ragged.pack([{"reward": np.ones(n), "id": n} for n in (5, 1, 2, 3)])
+    >>> parts, index = tk.ragged.split(batch, 2, return_index=True)
+    >>> parts["id"].tolist(), parts["id"].reshape(-1)[index].tolist()
+    ([[5, 1], [2, 3]], [5, 1, 2, 3])
+
+    Two parts differ by at most one row's elements. If `n` does not divide the rows, some parts end
+    in one more, which is empty, and zero in a dense array. `index` has each row's place among the
+    rows of all parts. `capacity` is a part's. By default it is chosen as in `Ragged.from_rows`, and
+    under `jit` it is the whole's.
+    """
+    leaves, structure, has_rows, count = _batch(tree, registry)
+    arrays = {
+        i: open_array(leaf) if isinstance(leaf, Ragged) else Packed((), to_jax(leaf, path))
+        for i, (path, leaf) in enumerate(zip(structure.paths, leaves))
+        if has_rows[i]
+    }
+    deal = _split.deal(list(arrays.values()), n)
+    stacked = {i: close_stacked(_split.parts(x, deal, capacity)) for i, x in arrays.items()}
+    parts: T = structure.unflatten([stacked.get(i, leaf) for i, leaf in enumerate(leaves)])
+    return (parts, _split.index(deal, count)) if return_index else parts
+
+
+def _batch(tree: object, registry: str) -> tuple[Sequence[Any], Structure, list[bool], int]:
+    """The leaves and structure of a packed tree, which leaves have rows, and how many."""
     leaves, structure = flatten(tree, _with_ragged_leaves(registry), "rebuild")
     roles = _roles(leaves)
     counts = [len(leaf) for leaf in leaves if isinstance(leaf, Ragged)]
@@ -108,13 +142,10 @@ def unpack(tree: T, *, registry: str = "auto") -> list[T]:
             faults.append(fault)
         elif role != "static" and not is_python_number(leaf) and leaf.shape[:1] != (counts[0],):
             cause = f"{show_leaf(leaf)} does not have the {counts[0]} rows of the first array."
-            remedy = "Give every array one row for each tree, or take it out before unpacking."
+            remedy = "Give every array one row for each tree, or take it out first."
             faults.append(Fault(path, cause, remedy))
     raise_faults(faults)
-    columns = [
-        _entries(leaf) if role == "row" else [leaf] * counts[0] for leaf, role in zip(leaves, roles)
-    ]
-    return [structure.unflatten(row) for row in zip(*columns)]
+    return leaves, structure, [role == "row" for role in roles], counts[0]
 
 
 def _entries(leaf: Iterable[object]) -> list[object]:

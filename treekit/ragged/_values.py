@@ -1,9 +1,9 @@
-"""Brings a user's numbers into JAX arrays, and tells of any that change on the way."""
+"""Brings a user's numbers into JAX arrays, and refuses any that would change on the way."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeGuard
 
 import jax
@@ -21,23 +21,36 @@ from treekit._core.dtypes import (
     aligned_empty,
     canonical,
     dtype_kind,
+    fetch,
     float_format,
     is_inexact,
     jax_can_hold,
-    value_range,
 )
-from treekit._core.errors import TreeError, raise_faults, tree_error
+from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import is_python_number, reading_fault, to_numpy
 from treekit._core.paths import Keys, show_value
-from treekit.ragged._known import checked, is_traced, jit
+from treekit.ragged._known import is_traced
 
 # XLA is slow to compile one concatenation of very many arrays.
 _MOST_PARTS = 16
-_WIDER = "Use a dtype that holds it (64 bits need jax_enable_x64), or cast the data yourself."
 
 
 def is_key(array: object) -> TypeGuard[jax.Array]:
     return isinstance(array, jax.Array) and dtype_kind(array.dtype) == "key"
+
+
+def is_too_wide(array: object) -> bool:
+    """Whether `array` is a NumPy array that JAX would narrow."""
+    return type(array) is np.ndarray and array.ndim > 0 and canonical(array.dtype) != array.dtype
+
+
+def one_key(key: object) -> jax.Array:
+    """The argument `key`, which may be typed or raw."""
+    if isinstance(key, jax.Array | np.ndarray):
+        is_raw = key.dtype == np.uint32 and key.ndim == 1
+        if is_raw or (is_key(key) and not key.ndim):
+            return jnp.asarray(key)
+    raise tree_error(None, f"key is {show_value(key)}.", "Pass one key, as from jax.random.key(0).")
 
 
 def read(data: object, path: Keys | None = None) -> Array:
@@ -76,58 +89,27 @@ def _check_integers(data: object, floats: HostArray, path: Keys | None) -> None:
                 cast(read(leaf, path), dtype, path)
 
 
-def cast(array: Array, dtype: DType, path: Keys | None = None, *, warn: bool = True) -> Array:
-    """`array` as `dtype`. A float may round, and any other change of a number is an error.
-
-    Rounding that loses whole units, or all of a small number, gives a warning if `warn`.
-    """
+def cast(array: Array, dtype: DType, path: Keys | None = None, *, asked: bool = False) -> Array:
+    """`array` as `dtype`, by the rule for every cast in treekit."""
     if array.dtype == dtype:
         return array
     if "key" in (dtype_kind(array.dtype), dtype_kind(dtype)):
         cause = f"{array.dtype} values do not fit {dtype}."
         raise tree_error(path, cause, "PRNG keys go only with keys of the same kind.")
-    if is_traced(array):
-        return _cast_traced(jnp.asarray(array), dtype)
-    if loss := casts.find_loss(np.asarray(array), dtype):
-        if not loss.is_rounding:
-            raise _misfit(loss.source, loss.value, dtype, path)
-        raise_faults([loss.notice(path, _WIDER)] if warn else [])
-    return casts.cast(array, dtype)  # type: ignore[type-var]
+    if not is_traced(array):
+        array = fetch(array)  # A device would compile for each shape.
+    remedy = f"If the data does not fit {dtype}, use a wider dtype (64 bits need jax_enable_x64), "
+    return casts.checked_cast(array, dtype, path, remedy + "or cast it yourself.", asked=asked)
 
 
-@jit(1)
-def _cast_traced(array: jax.Array, dtype: DType) -> jax.Array:
-    result = casts.cast(array, dtype)
-    if (
-        not array.size
-        or casts.is_exact_cast(array.dtype, dtype)
-        or _only_rounds(array.dtype, dtype)
-    ):
-        return result
-    flat = jax.lax.stop_gradient(array).ravel()
-    with jax.numpy_dtype_promotion("standard"):
-        ruined = casts.ruined(flat, dtype)
-    zero = checked(np.zeros((), np.int32), ruined.any(), _explainer(dtype), flat[ruined.argmax()])
-    return jnp.where(zero == 0, result, jnp.zeros_like(result))
-
-
-def _only_rounds(source: DType, target: DType) -> bool:
-    floats = dtype_kind(source) == "float" and is_inexact(target)
-    in_range = floats and value_range(source)[1] <= value_range(target)[1]
-    return in_range and float_format(target).has_infinity
-
-
-@functools.lru_cache(maxsize=64)  # A traced check is compiled once for each function.
-def _explainer(dtype: DType) -> Callable[[HostArray], TreeError]:
-    return lambda value: _misfit(value.dtype, value, dtype, None)
-
-
-def _misfit(source: object, value: object, dtype: DType, path: Keys | None) -> TreeError:
-    return tree_error(path, f"the {source} value {value} does not fit {dtype}.", _WIDER)
+def rounded(constant: Array, dtype: DType) -> Array:
+    """`cast`, where the nearest float will always do, as for an operand in JAX."""
+    loss = None if is_traced(constant) or is_key(constant) else casts.find_loss(constant, dtype)
+    return casts.cast(constant, dtype) if loss and loss.is_rounding else cast(constant, dtype)
 
 
 def as_dtype(array: jax.Array, given: DTypeLike) -> jax.Array:
-    """The cast that a user asks for by name, so what it loses gives a warning at most."""
+    """The cast that a user asks for by name. It may drop fractions, and round."""
     try:
         dtype = None if given is None else canonical(np.dtype(given))
     except TypeError:
@@ -135,12 +117,8 @@ def as_dtype(array: jax.Array, given: DTypeLike) -> jax.Array:
     if dtype is None or not jax_can_hold(dtype) or is_key(array):
         cause = f"{array.dtype} values can't be cast to {show_value(given)}."
         raise tree_error(None, cause, "Cast numbers, to a dtype that JAX has.")
-    if not is_traced(array) and dtype_kind(dtype) != "bool":
-        host = np.asarray(array)
-        drops_fractions = dtype_kind(array.dtype) == "float" and dtype_kind(dtype) == "integer"
-        if loss := casts.find_loss(np.trunc(host) if drops_fractions else host, dtype):
-            raise_faults([loss.notice(None, "Choose a dtype that holds it, or clip the values.")])
-    return casts.cast(array, dtype)
+    remedy = "Choose a dtype that holds it, or clip the values."
+    return casts.checked_cast(array, dtype, None, remedy, asked=True, astype=True)
 
 
 def adopt(array: Array) -> jax.Array:
@@ -204,7 +182,8 @@ def fill_value(value: object, dtype: DType, shape: Shape, name: str) -> jax.Arra
             f"{name} has the shape {given.shape}, which does not broadcast to {shape}.",
             "Pass one number, or one element." if shape else "Pass one number.",
         )
-    return to_jax(cast(given, dtype, warn=False))
+    # Half precision is the user's choice, and can hold few of the usual fills exactly.
+    return to_jax(rounded(given, dtype) if dtype.itemsize < 4 else cast(given, dtype))
 
 
 def joined(parts: Sequence[Array]) -> jax.Array:
@@ -223,6 +202,7 @@ def resized(values: jax.Array, size: int) -> jax.Array:
     return joined([values, spare])
 
 
+@functools.partial(jax.jit, inline=True)  # Outside jit, one program to compile in place of four.
 def where(mask: Array, values: jax.Array, other: ArrayLike | None = None) -> jax.Array:
     """`values` where `mask`, which covers their leading axes, and `other` or zero elsewhere."""
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))

@@ -1,0 +1,124 @@
+"""Reads a user's traced function for two mistakes: shared random numbers, and mixed elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+
+from treekit._core.dtypes import PyTree
+from treekit._core.errors import tree_error
+
+_Jaxpr: TypeAlias = Any
+"""A jaxpr, open or closed, or one of its equations or variables."""
+
+PROBE_SIZE = 100_003
+"""A prime that no layer has as a size, so the axis of elements can be told from all others."""
+
+_DRAWS = {"random_bits", "random_gamma"}
+_MASKABLE = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")} | {
+    "dot_general"
+}
+
+
+def trace_elementwise(
+    function: Callable[..., PyTree], arguments: Sequence[PyTree]
+) -> tuple[_Jaxpr, PyTree]:
+    """The closed jaxpr and result shapes of a function whose random draws its arguments decide."""
+    try:
+        # Behind a lambda, since JAX would reuse the trace of a function whose closure has changed.
+        traced, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
+    except Exception as error:
+        if type(error).__name__ not in ("TraceContextError", "JaxTransformError"):  # Flax's
+            raise
+        raise tree_error(
+            None,
+            "a Flax layer can't change its state or draw a key for one element at a time.",
+            "Give it all the elements at once, with r.apply(layer).",
+        ) from error
+    for equation, marks in _marked(traced, [True] * len(traced.in_avals), lambda _: True):
+        if equation.primitive.name in _DRAWS and not marks[0]:
+            raise tree_error(
+                None,
+                "the function draws from one PRNG key, so every element would get the same noise.",
+                "Give each its own: r.map(lambda x, key: dropout(x, key=key), key=key). For "
+                "numbers that all elements share, draw them outside the function.",
+            )
+    return traced, shapes
+
+
+def first_mixing(traced: _Jaxpr, has_mask: bool) -> str | None:
+    """The first operation through which spare elements could reach real ones, or a state.
+
+    The elements lie along an axis of `PROBE_SIZE`. A mask is the last input.
+    """
+    is_mask = [False] * (len(traced.in_avals) - 1) + [has_mask]
+    for equation, marks in _marked(traced, is_mask, lambda var: bool(_element_axes(var))):
+        name = equation.primitive.name
+        if name == "scan" and _counts_elements(equation.params["length"]):
+            return str(name)
+        is_call = any(_inner(equation)) and not name.startswith(("scatter", "reduce"))
+        if is_call or not any(map(_element_axes, equation.invars)):
+            continue
+        counts = [len(_element_axes(var)) for var in equation.outvars]
+        is_reduction = 0 in counts and not (name in _MASKABLE and any(marks))
+        runs_along = {*_element_axes(equation.invars[0])} & {*_axes_crossed(equation)}
+        if is_reduction or runs_along or max(counts, default=0) > 1:
+            return str(name)
+    return None
+
+
+def _counts_elements(size: int) -> bool:
+    return size > 0 and size % PROBE_SIZE == 0
+
+
+def _element_axes(var: _Jaxpr) -> list[int]:
+    return [i for i, size in enumerate(getattr(var.aval, "shape", ())) if _counts_elements(size)]
+
+
+def _axes_crossed(equation: _Jaxpr) -> Sequence[int]:
+    """The axes of the first operand along which values move, though the axis may keep its size."""
+    name, params = equation.primitive.name, equation.params
+    shape = getattr(equation.invars[0].aval, "shape", ())
+    numbers = params.get("dimension_numbers")
+    if name.startswith("cum"):
+        return [params["axis"]]
+    if name == "sort":
+        return [params["dimension"]]
+    if name == "rev":
+        return list(params["dimensions"])
+    if name == "fft":
+        return range(len(shape) - len(params["fft_lengths"]), len(shape))
+    if name == "conv_general_dilated":
+        return list(numbers.lhs_spec[1:])
+    if name.startswith("reduce_window"):
+        return [axis for axis, size in enumerate(params["window_dimensions"]) if size > 1]
+    if name == "gather":
+        return [i for i in numbers.start_index_map if params["slice_sizes"][i] < shape[i]]
+    if name.startswith("scatter"):
+        return list(numbers.inserted_window_dims)
+    return []
+
+
+def _inner(equation: _Jaxpr) -> Iterator[_Jaxpr]:
+    for param in equation.params.values():
+        for item in param if isinstance(param, tuple) else [param]:
+            if hasattr(item, "eqns"):
+                yield item
+
+
+def _marked(
+    jaxpr: _Jaxpr, marks: Sequence[bool], takes_mark: Callable[[_Jaxpr], bool]
+) -> Iterator[tuple[_Jaxpr, list[bool]]]:
+    """Every equation at any depth, and which of its operands depend on the marked inputs."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    # A branch or a loop's body takes the last of its equation's operands.
+    marked = {id(var) for var, mark in zip(reversed(jaxpr.invars), reversed(marks)) if mark}
+    for equation in jaxpr.eqns:
+        operands = [id(var) in marked for var in equation.invars]
+        yield equation, operands
+        for inner in _inner(equation):
+            yield from _marked(inner, operands, takes_mark)
+        if any(operands):
+            marked.update(id(var) for var in equation.outvars if takes_mark(var))

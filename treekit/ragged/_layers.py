@@ -1,0 +1,196 @@
+"""Calls a layer on all the elements at once, once a copy has shown that it doesn't mix them.
+
+A layer with state must be called once, and outside any trace of ours. So it is a copy that is
+traced, and the copy has its own Flax modules.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treekit._core.dtypes import PyTree
+from treekit._core.errors import TreeError, tree_error
+from treekit.ragged._dataflow import PROBE_SIZE, first_mixing
+from treekit.ragged._elementwise import with_harmless_spare
+from treekit.ragged._packed import Packed
+from treekit.ragged._values import where
+
+_Layer = Callable[..., PyTree]
+
+
+def apply(
+    layer: _Layer,
+    packed: Packed,
+    columns: Sequence[PyTree],
+    options: Mapping[str, object],
+    as_ragged: Callable[[jax.Array], object],
+) -> PyTree:
+    """What `layer` gives for `columns`, with each array of elements passed to `as_ragged`."""
+    mask = None if "mask" in options else _mask_parameter(layer)
+    is_masked = mask is not None and mask.default is mask.empty
+    mixing, shapes = _probe(layer, columns, options, is_masked)
+    if mixing and mask and not is_masked:  # LayerNorm takes a mask too, but has no need of one.
+        is_masked = True
+        mixing, shapes = _probe(layer, columns, options, is_masked)
+    if mixing:
+        raise tree_error(
+            None,
+            f"the layer mixes elements, by {mixing}, so the spare capacity would reach its result.",
+            "Pass the mask on to what needs it: r.apply(lambda x, mask: norm(x, mask=mask)). Use "
+            "attention or scan along a row, and map for a function of one element.",
+        )
+    in_use = packed.in_use()
+    columns = jax.tree.map(lambda values: with_harmless_spare(values, in_use, 0), columns)
+    if is_masked:
+        options = {**options, "mask": jnp.expand_dims(in_use, range(1, packed.values.ndim))}
+    leaves, structure = jax.tree.flatten(layer(*columns, **options))
+    return structure.unflatten(
+        as_ragged(where(in_use, leaf)) if _has_elements(shape) else leaf
+        for leaf, shape in zip(leaves, shapes, strict=True)
+    )
+
+
+def _mask_parameter(layer: _Layer) -> inspect.Parameter | None:
+    try:
+        return inspect.signature(layer).parameters.get("mask")
+    except ValueError:  # Some built-in callables have no signature.
+        return None
+
+
+def _has_elements(shape: tuple[int, ...]) -> bool:
+    if any(size and size % PROBE_SIZE == 0 for size in shape[shape[:1] == (PROBE_SIZE,) :]):
+        raise tree_error(
+            None,
+            "the layer returns an array whose first axis is not the elements'.",
+            "Return one entry for each element, as [capacity, ...].",
+        )
+    return shape[:1] == (PROBE_SIZE,)
+
+
+def _probe(
+    layer: _Layer, columns: Sequence[PyTree], options: Mapping[str, object], is_masked: bool
+) -> tuple[str | None, list[tuple[int, ...]]]:
+    """How a copy of `layer` mixes elements, if it does, and the shapes of what it returns."""
+    shapes: list[tuple[int, ...]] = []
+
+    def call(columns: Sequence[PyTree], *mask: jax.Array) -> None:
+        copy, given = _Copier().copy((layer, dict(options)))
+        result = copy(*columns, **given, **dict(zip(["mask"], mask)))
+        shapes.extend(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(result))
+
+    probes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((PROBE_SIZE, *x.shape[1:]), x.dtype), columns
+    )
+    mask = jax.ShapeDtypeStruct((PROBE_SIZE, *[1] * (columns[0].ndim - 1)), bool)
+    try:
+        traced = jax.make_jaxpr(_in_own_module(call))(probes, *[mask] * is_masked)
+    except TreeError:
+        raise
+    except Exception as error:
+        raise tree_error(
+            None,
+            f"a copy of the layer, traced on {PROBE_SIZE} elements to see whether it mixes them, "
+            f"raised {type(error).__name__}: {error}",
+            "Pass the layer itself, and any array that has an entry for each element as a further "
+            "Ragged: r.apply(layer, other).",
+        ) from error
+    return first_mixing(traced, is_masked), shapes
+
+
+def _in_own_module(call: Callable[..., None]) -> Callable[..., object]:
+    """`call`, such that a linen module that it makes does not join the user's model."""
+    linen = sys.modules.get("flax.linen")
+    if linen is None:
+        return call
+    parent = _linen_parent(linen)(parent=None)
+    return lambda *arguments: parent.init(jax.random.key(0), call, *arguments) and None
+
+
+@functools.cache
+def _linen_parent(linen: Any) -> Any:
+    class Probe(linen.Module):  # type: ignore[misc]
+        @linen.compact  # type: ignore[untyped-decorator]
+        def __call__(self, call: Callable[..., None], *arguments: PyTree) -> None:
+            call(*arguments)
+
+    return Probe
+
+
+class _Copier:
+    """Copies a callable and all the state that it can be seen to reach. Arrays are shared."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}
+        nnx, linen = map(sys.modules.get, ("flax.nnx", "flax.linen"))
+        self._nnx: Any = nnx
+        self._nnx_types = (getattr(nnx, "Pytree", None) or nnx.Object, nnx.Variable) if nnx else ()
+        self._linen_type = linen.Module if linen else ()
+
+    def copy(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        cls = type(value)
+        if isinstance(value, self._nnx_types):
+            return self._keep(value, self._nnx.clone(value))
+        if isinstance(value, self._linen_type):
+            if value.scope is None:
+                return value
+            module, variables = value.unbind()
+            rngs = {"params": jax.random.key(0)}  # Every other stream falls back on this one.
+            return self._keep(value, module.bind(variables, rngs=rngs, mutable=True))
+        if cls is tuple:
+            return tuple(map(self.copy, value))
+        if cls is list:
+            self._keep(value, items := list[Any]()).extend(map(self.copy, value))
+            return items
+        if cls is dict:
+            return self._fill(self._keep(value, {}), value)
+        if cls is functools.partial:
+            return cls(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        if cls is types.MethodType:
+            return cls(self.copy(value.__func__), self.copy(value.__self__))
+        if cls is types.FunctionType:
+            return value if _is_a_librarys(value) else self._copy_function(value)
+        is_plain = cls.__new__ is object.__new__ and cls.__dictoffset__
+        if is_plain and callable(value) and not _is_a_librarys(cls):
+            self._fill(vars(self._keep(value, object.__new__(cls))), vars(value))
+            return self._copies[id(value)]
+        return value
+
+    def _keep(self, value: object, copy: Any) -> Any:
+        self._copies[id(value)] = copy
+        return copy
+
+    def _fill(self, target: dict[Any, Any], source: Mapping[Any, Any]) -> dict[Any, Any]:
+        target.update({key: self.copy(item) for key, item in source.items()})
+        return target
+
+    def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
+        cells, scope = function.__closure__ or (), dict(function.__globals__)
+        closure = tuple(types.CellType() for _ in cells)
+        copy = types.FunctionType(function.__code__, scope, closure=closure)
+        self._keep(function, copy)
+        copy.__defaults__ = self.copy(function.__defaults__)
+        copy.__kwdefaults__ = self.copy(function.__kwdefaults__)
+        for new, old in zip(closure, cells):
+            if old != types.CellType():  # A variable may not have its value yet.
+                new.cell_contents = self.copy(old.cell_contents)
+        codes = [function.__code__]
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        self._fill(scope, {n: scope[n] for code in codes for n in code.co_names if n in scope})
+        return copy
+
+
+def _is_a_librarys(value: Any) -> bool:
+    """Whether a function or class is from a package that keeps no layer's state."""
+    package = (value.__module__ or "").partition(".")[0]
+    return package in ("jax", "numpy", "flax", "equinox", "optax", "treekit")

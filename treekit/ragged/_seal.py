@@ -1,0 +1,242 @@
+"""The offsets as a pytree leaf, sealed so that `jax.tree.map` can't turn them into other rows.
+
+In the leaf, a checksum stands where the offsets are 0. Copying, stacking and `where` keep it, and
+arithmetic and indexing break it. A broken leaf may still travel, as a template or a buffer that is
+yet to be filled, but it can't be read.
+
+Checking a traced leaf takes a host callback, so a leaf that a transformation hands over is trusted:
+it was checked on the other side. One that failed there is weakly typed, and `jit` sees that.
+"""
+
+from __future__ import annotations
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeGuard
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core import compat
+from treekit._core.dtypes import Array, HostArray, fetch
+from treekit._core.errors import TreeError, tree_error
+from treekit._core.leaves import is_deleted
+from treekit.ragged import _known, _offsets
+from treekit.ragged._known import Notes, checked, is_traced, jit, namespace
+from treekit.ragged._values import adopt
+
+_trace_state: Any = (
+    getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
+)
+with ThreadPoolExecutor(1) as _fresh:  # This module may be imported under a trace.
+    _NO_TRACE = _fresh.submit(_trace_state, "haiku").result()
+
+_offsets_of = Notes[Array]()
+_leaf_of = Notes["weakref.ref[jax.Array]"]()
+_accepted_for = Notes[int]()  # the capacity with which a leaf was let in
+
+
+class Origin:
+    """The trace that flattened a `Ragged`. It is no part of the structure, so it equals None."""
+
+    __slots__ = ("trace",)
+
+    def __init__(self, trace: object) -> None:
+        self.trace = trace
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Origin)
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __repr__(self) -> str:
+        return "None"
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+
+def origin() -> Origin | None:
+    # In JAX 0.4.34, it takes both conventions to tell all traces apart.
+    level = _trace_state("haiku")
+    return None if level == _NO_TRACE else Origin((level, _trace_state("nnx")))
+
+
+def holds_offsets(leaf: object) -> TypeGuard[Array]:
+    """Whether `leaf` has the type of offsets, or of a stack of them."""
+    return (
+        isinstance(leaf, jax.Array | np.ndarray)
+        and isinstance(leaf.dtype, np.dtype)
+        and leaf.dtype.kind in "iu"
+        and leaf.shape[-1:] > (0,)
+    )
+
+
+def seal(offsets: Array, capacity: int) -> jax.Array:
+    """The leaf for valid int32 `offsets`."""
+    known = _leaf_of.get(offsets)
+    if known and (leaf := known()) is not None and not is_deleted(leaf):
+        return leaf
+    if is_traced(offsets):
+        leaf = _known.like(_seal_traced(offsets), offsets)
+        _offsets_of.setdefault(leaf, offsets)
+    else:
+        leaf = adopt(_sealed(np.asarray(offsets)))
+        _remember(leaf, adopt(offsets))
+    _accepted_for.setdefault(leaf, capacity)
+    return leaf
+
+
+def unseal(leaf: Array, capacity: int) -> Array:
+    """The int32 offsets that `leaf` stands for, or an error."""
+    offsets = _offsets_of.get(leaf)
+    if not is_traced(leaf):
+        if (
+            offsets is None
+            or is_deleted(leaf)
+            or is_deleted(offsets)
+            or (np.asarray(offsets)[..., -1] > capacity).any()
+        ):
+            _remember(leaf, offsets := adopt(_unseal_concrete(fetch(leaf), capacity)))
+        return offsets
+    if offsets is not None:
+        return offsets
+    if _is_weak(leaf):
+        return _known.like(_unseal_traced(_checked(leaf, capacity, may_be_blank=False)), leaf)
+    offsets = _known.like(_unseal_traced(leaf), leaf)
+    _leaf_of.setdefault(offsets, weakref.ref(leaf))  # type: ignore[arg-type]
+    return offsets
+
+
+def seal_stored(offsets: object) -> object:
+    """The leaf for the plain offsets that a pickle of version 0.2 holds."""
+    return adopt(_sealed(np.asarray(offsets, np.int32))) if holds_offsets(offsets) else offsets
+
+
+def plain(given: object) -> object:
+    """Offsets that a user gives, who may have read a sealed leaf out of a checkpoint."""
+    if not holds_offsets(given) or given.dtype != np.int32:
+        return given
+    if is_traced(given):
+        return _known.like(_plain_traced(given), given)
+    return _plain(fetch(given))
+
+
+def accept(leaf: object, capacity: int, flattened_in: Origin | None) -> object:
+    """What a `Ragged` keeps when a tree tool rebuilds it around `leaf`."""
+    if not holds_offsets(leaf):
+        return leaf
+    if (accepted := _accepted_for.get(leaf)) is not None and accepted <= capacity:
+        return leaf
+    here = origin()
+    is_handed_over = (here and here.trace) != (flattened_in and flattened_in.trace)
+    if not is_traced(leaf) and (_is_weak(leaf) or not is_handed_over):
+        return leaf if is_deleted(leaf) else _accept_concrete(leaf, capacity)
+    if not is_handed_over:
+        marked = compat.as_weak(_checked(leaf, capacity, may_be_blank=True))
+        leaf = _known.like(marked, leaf)
+    _accepted_for.setdefault(leaf, capacity)
+    return leaf
+
+
+def _accept_concrete(leaf: Array, capacity: int) -> Array:
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        # Each process vouches for its own members, since gathering them would need all at once.
+        blocks = [np.asarray(shard.data) for shard in leaf.addressable_shards]
+        if not blocks or blocks[0].shape[-1] != leaf.shape[-1]:
+            return leaf
+        host = np.concatenate(blocks) if leaf.ndim > 1 else blocks[0]
+    else:
+        host = np.asarray(leaf)
+    host = host.astype(np.int32)
+    is_old = _is_unsealed(host)
+    with jax.ensure_compile_time_eval():
+        if not ((_is_sealed(host) | is_old) & (_plain(host)[..., -1:] <= capacity)).all():
+            return leaf if _is_weak(leaf) else compat.as_weak(jnp.asarray(leaf))
+        if is_old.any() and host.shape == leaf.shape:
+            host = _sealed(_plain(host))
+            if not isinstance(leaf, jax.Array):
+                return host
+            leaf = jax.device_put(host, leaf.sharding if compat.is_committed(leaf) else None)
+        return jnp.asarray(leaf, np.int32) if _is_weak(leaf) else leaf
+
+
+def _unseal_concrete(leaf: HostArray, capacity: int) -> HostArray:
+    narrow = leaf.astype(np.int32)
+    is_whole = (_is_sealed(narrow) | _is_unsealed(narrow)) & (narrow == leaf)
+    if not is_whole.all():
+        raise _explain(leaf[~is_whole.all(-1)][0, 0])
+    offsets = np.asarray(_plain(narrow))
+    for member in offsets.reshape(-1, offsets.shape[-1]):
+        _offsets.valid_offsets(member, capacity)
+    return offsets
+
+
+def _remember(leaf: Array, offsets: Array) -> None:
+    if isinstance(leaf, jax.Array):  # A NumPy array may yet be written to.
+        _offsets_of.setdefault(leaf, offsets)
+        _leaf_of.setdefault(offsets, weakref.ref(leaf))
+
+
+def _is_weak(leaf: Array) -> bool:
+    return bool(getattr(leaf, "weak_type", False))
+
+
+def _checksum(offsets: Array) -> Array:
+    """Odd, past the last offset, and small enough to go through float32 with the offsets."""
+    xp, word = namespace(offsets), np.uint32
+    places = xp.arange(1, 2 * offsets.shape[-1], 2, dtype=word)
+    weights = xp.broadcast_to(places * word(0x9E3779B1), offsets.shape)
+    mixed = ((offsets.astype(word) + word(1)) * weights).sum(-1, dtype=word, keepdims=True)
+    digest = (mixed ^ (mixed >> word(15))) * word(0x85EBCA6B) >> word(13)
+    checksum: Array = offsets[..., -1:] + (digest | word(1 << 19)).astype(np.int32)
+    return checksum | np.int32(1)
+
+
+def _sealed(offsets: Array) -> Any:
+    return namespace(offsets).where(offsets == 0, _checksum(offsets), offsets)
+
+
+def _unsealed(leaf: Array) -> Any:
+    leaf = leaf.astype(np.int32)
+    return namespace(leaf).where(leaf == leaf[..., :1], np.int32(0), leaf)
+
+
+def _is_sealed(leaf: Array) -> Any:
+    return leaf[..., :1] == _checksum(_unsealed(leaf))
+
+
+def _is_unsealed(leaf: Array) -> Any:
+    """Plain offsets, as version 0.2 stored them. All zeros are what `zeros_like` leaves."""
+    return (leaf[..., :1] == 0) & (leaf.any(-1, keepdims=True) | (leaf.shape[-1] == 1))
+
+
+def _plain(leaf: Array) -> Any:
+    return namespace(leaf).where(_is_sealed(leaf), _unsealed(leaf), leaf)
+
+
+_seal_traced, _unseal_traced, _plain_traced = map(jit(), (_sealed, _unsealed, _plain))
+
+
+@jit(1, 2)
+def _checked(leaf: Array, capacity: int, may_be_blank: bool) -> Array:
+    narrow = leaf.astype(np.int32)
+    is_whole = _is_sealed(narrow) & (_unsealed(narrow)[..., -1:] <= capacity)
+    if may_be_blank or leaf.shape[-1] == 1:
+        is_whole |= ~narrow.any(-1, keepdims=True)
+    # XLA would cancel one term that is added to every offset, and the check with it.
+    zero = checked(np.zeros((), np.int32), ~is_whole.all(), _explain)
+    return narrow + zero * jax.lax.broadcasted_iota(np.int32, leaf.shape, leaf.ndim - 1)
+
+
+def _explain(start: int | None = None) -> TreeError:
+    detail = f": they start at {start}, not at 0 or at their checksum" if start else ""
+    return tree_error(
+        None,
+        f"this Ragged's offsets were changed along with its values, as by jax.tree.map{detail}.",
+        "Use r.map(function), r[rows] or r.with_values(values). Over a tree of them, give "
+        "jax.tree.map is_leaf=lambda x: isinstance(x, Ragged).",
+    )
