@@ -106,6 +106,7 @@ class Ragged:
     `offsets[-1]`, in the spare capacity, never reaches a result or a gradient.
     """
 
+    __module__ = "treekit.ragged"
     __slots__ = ("__weakref__", "_offsets", "_values")
     _values: RaggedOrArray
     _offsets: jax.Array  # sealed

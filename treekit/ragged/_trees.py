@@ -55,7 +55,7 @@ def pack(trees: Iterable[T], capacity: Sizes = None, *, registry: str = "auto") 
 
 
 def _with_ragged_leaves(registry: str) -> Registry:
-    return Registry(registry, leaf_classes=(Ragged,), sees_originals=False)
+    return Registry(registry, leaf_classes=(Ragged,))
 
 
 def _pack_column(column: Sequence[object], capacity: Sizes, path: Keys) -> object:
