@@ -46,6 +46,7 @@ def test_a_doubt_is_open_even_where_there_is_no_rule(tmp_path):
     source = weights({"a.weight": (4, 3), "lost.weight": (4, 4)})
     port = ck.infer(source, structs(source), lambda tree: 1.0)
     assert (len(port.rules), len(port.doubts)) == (0, 1)
+    assert "tk.diff_runs(" in str(port)
     (tmp_path / "r.toml").write_text(str(port))
     for rules in (port.rules, tmp_path / "r.toml"):
         with pytest.raises(tk.TreeError, match="score stays high"):

@@ -91,7 +91,8 @@ class Draft:
         for layers in models:
             orient(layers)
             attach_buffers(layers)
-        mains = [{x.main.name: x for x in layers if not x.main.axes} for layers in models]
+        hinted = models if given or renamed else ([], [])
+        mains = [{x.main.name: x for x in layers if not x.main.axes} for layers in hinted]
         known = [
             (mains[SOURCE][a], mains[TARGET][b])
             for a, b in (given or {}).items()

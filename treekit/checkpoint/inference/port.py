@@ -117,7 +117,8 @@ def _checked(option: object, number: int, doubt: Doubt) -> int:
 
 
 def _summary(doubt: Doubt) -> str:
-    names = f"{ask.listed(doubt.names, 1)}: " if doubt.names else ""
+    more = f" and {len(doubt.names) - 1:,} more" if doubt.names[1:] else ""
+    names = f"{doubt.names[0]}{more}: " if doubt.names else ""
     return printable(names + doubt.question[: doubt.question.find("?") + 1 or None])
 
 
@@ -211,7 +212,8 @@ def _high_score(score: float, names: list[str]) -> Question:
     text = (
         f"The score stays high, at {score:.3g}: scrambling a matrix makes it little worse. Does "
         "the port need something that names and shapes don't show, such as a permutation or a "
-        "scale, or do the two models compute differently?"
+        "scale, or do the two models compute differently? To see where they part, print "
+        "tk.diff_runs(tk.record(theirs, x), tk.record(ours, params, x)): see docs/name-the-line.md."
     )
     return Question(text, names, [Option("the best port that was tried", Choices())])
 
