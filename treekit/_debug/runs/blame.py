@@ -14,6 +14,7 @@ from treekit._debug.runs.values import Run, Value, elementwise_error
 MOST_LINES = 5
 _CONVINCING = 256  # Fewer elements may agree though what they were made from doesn't.
 _NEAR = 0.1
+_SAME_SIZE = 1.3
 _LOOK_AHEAD = 300
 
 
@@ -30,40 +31,55 @@ def blame(reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Val
     their_lost, our_lost = _lost(reference, theirs), _lost(port, ours)
     telling = [value for value in their_lost if _is_telling(value)] or their_lost
     first = next(iter(telling), None)
-    expected = _sources(first) if first else set()
     candidates = [v for v in our_lost if not v.is_move][:_LOOK_AHEAD] or our_lost or list(ours)
-
-    def likeness(value: Value) -> float:
-        found = _sources(value)
-        overlap = len(found & expected) / (len(found | expected) or 1)
-        return overlap * (1.3 if first and value.size == first.size else 1) * (overlap > 0.3)
-
-    suspect = max(candidates, key=likeness)
+    likeness = [_likeness(value, first) for value in candidates]
+    position = next(n for n, score in enumerate(likeness) if score >= 0.8 * max(likeness))
+    suspect = candidates[position]
     cone, frontier = _cone(suspect)
-    weights = dict.fromkeys(cone, 0.8) | {suspect: 1.0}
+    their_cone, their_frontier = _cone(first) if first else ([], [])
+    expected = _sources(first) if first else set()
+
+    # How likely each of the port's operations is to be the wrong one. The first that applies holds.
+    weights = {suspect: 1.0}
+    for n, value in enumerate(reversed(cone)):
+        weights.setdefault(value, 0.8 * 0.999**n)
     for value in frontier:
-        is_expected = _fingerprint(value) in expected
-        for distance_back, earlier in enumerate(_trail(value)):
-            weight = 0.65 if earlier.is_move else 0.5
-            weights.setdefault(earlier, (weight + 0.2 * (not is_expected)) * 0.98**distance_back)
+        bonus = 0.2 * (_fingerprint(value) not in expected)
+        for n, earlier in enumerate(_trail(value)):
+            weights.setdefault(earlier, ((0.65 if earlier.is_move else 0.5) + bonus) * 0.98**n)
     # The reference may have a value that a right port lacks too, so the fault can lie just after.
+    is_direct = all(value.is_move for value in their_cone[1:])
+    first_weight = 0.55 if is_direct and likeness[position] >= _SAME_SIZE else 0.75
     later, seen = {suspect}, set(suspect.place.lines()[:1])
     for value in our_lost[:_LOOK_AHEAD]:
         if later.intersection(value.inputs):
             later.add(value)
             seen.update(value.place.lines()[:1])
-            weights.setdefault(value, 0.75 * 0.8 ** max(len(seen) - 2, 0))
-    for value in candidates[: candidates.index(suspect)]:
+            weights.setdefault(value, first_weight * 0.8 ** max(len(seen) - 2, 0))
+    for value in candidates[:position]:
         weights.setdefault(value, 0.55)
     # What the reference's operation reads, the port should have read just here.
-    twins = [each.root.twin for each in _cone(first)[1] if each.root.twin] if first else []
+    twins = {each.root.twin for each in their_frontier if each.root.twin and each.root.magnitude}
     for value in port.values:
         if value in twins or any(each.root in twins for each in value.inputs):
             weights[value] = max(weights.get(value, 0), 0.6)
+    if twins and expected - _sources(suspect):  # a term may be missing, as a bias or a residual
+        last = next(value for value in reversed(port.values) if value in twins)
+        weights[last] = max(weights[last], 0.85)
+
     paths = (each.path for value in frontier for each in _trail(value) if each.is_given)
     named, error = _near_miss(telling, candidates) or (first, _gap(candidates, first))
     lines = rank_lines(port, weights)
     return Blame(named, suspect, error, lines, tuple(dict.fromkeys(filter(None, paths))))
+
+
+def _likeness(ours: Value, theirs: Value | None) -> float:
+    """The share of their settled inputs that two values have in common, and more if one size."""
+    if theirs is None:
+        return 0
+    found, expected = _sources(ours), _sources(theirs)
+    overlap = len(found & expected) / (len(found | expected) or 1)
+    return overlap * (_SAME_SIZE if ours.size == theirs.size else 1) if overlap > 0.3 else 0
 
 
 def rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
