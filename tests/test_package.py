@@ -120,3 +120,9 @@ def test_constraints_hold_versions_only():
 def test_the_reference_has_every_public_name(module):
     documented = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "api.md").read_text()))
     assert set(module.__all__) - documented == set()
+
+
+@pytest.mark.parametrize("module", [tk, tk.checkpoint, tk.ragged], ids=lambda m: m.__name__)
+def test_a_public_class_goes_by_its_public_name_so_that_pickles_outlast_moves(module):
+    classes = [x for name in module.__all__ if isinstance(x := getattr(module, name), type)]
+    assert {cls.__module__ for cls in classes} == {module.__name__}

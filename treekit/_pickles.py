@@ -99,7 +99,7 @@ def codec_state(old: State) -> State:
 
 def _structure(old: Any, constants: dict[int, object]) -> State:
     branches = [(_node(node), *slots) for node, *slots in old.branches]
-    return vars(old) | {"branches": branches, "constants": constants}
+    return {**vars(old), "branches": branches, "constants": constants}
 
 
 def _node(old: object) -> tuple[str, State]:

@@ -7,6 +7,7 @@ import pickle
 import threading
 
 import attrs
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -338,3 +339,39 @@ def test_an_export_has_a_static_array_beside_the_leaves_and_like_must_have_the_s
         with pytest.raises(tk.TreeError, match=r"^a\.table: .* other values"):
             restore(data, {"a": Layer(TWO, values(2))})
     assert tk.from_flat({"a.w": TWO}, tree)["a"].w == 2
+
+
+def test_a_counter_that_chex_flattens_is_not_reset_by_post_init():
+    @chex.dataclass
+    class Counted:
+        w: object
+
+        def __post_init__(self):
+            self.step = 0
+
+    assert saved(having(Counted(w=1.0), step=500), Counted(w=2.0)).step == 500
+
+
+def test_a_counter_is_not_lost_where_its_class_cannot_be_asked():
+    class Bag(dict):
+        def __init__(self, step):
+            super().__init__(w=TWO)
+            self.step = step
+
+    @struct.dataclass
+    class State:
+        w: object
+        step: int = struct.field(pytree_node=False)
+
+    for call in (tk.to_flat, functools.partial(C.save, "refused.npz")):
+        with pytest.raises(tk.TreeError, match=r"^step: "):
+            call(Bag(500))
+    assert saved(State(FOUR, 500), State(TWO, 500)).w == 4
+    with pytest.raises(tk.TreeError, match=r"^step: .* had 500"):
+        saved(State(FOUR, 500), State(TWO, 0))
+
+
+def test_a_matrix_has_blocks_though_nothing_can_be_derived_from_them():
+    layout = tk.Layout(Sampler(TWO))
+    assert layout.blocks(np.eye(1)).temperature.temperature.shape == (1, 1)
+    assert layout.full({"temperature": 3.0}).tolist() == [3]

@@ -74,7 +74,7 @@ def fresh():
     [
         (Scaled(X, "a"), Scaled(X, "b"), "state.scale: static 'a' → 'b'"),
         (Layer(X, None, 4), Layer(X, None, 8), "state.heads: static 4 → 8"),
-        (Custom(X, 1), Custom(X, 2), "state: static data of Custom: 1 → 2"),
+        (Custom(X, 1), Custom(X, 2), "state.data: static 1 → 2"),
         ({"x": X}, {"x": X[:2]}, "state.x: shape [4] → [2]"),
         (Picky(X), Picky(X[:2]), "state.x: shape [4] → [2]"),
         ([X], [X.astype(np.int32)], "state.0: dtype float32 → int32"),
@@ -101,7 +101,7 @@ def fresh():
         ),
         (
             *(Custom(X, (*range(5000), n, *range(5000))) for n in "ab"),
-            "state: static data of Custom: 'a' → 'b'",
+            "state.data: static 'a' → 'b'",
         ),
         (
             *(Scaled(X, linen.Dense(2).apply) for _ in range(2)),
@@ -114,14 +114,14 @@ def fresh():
         (*(Scaled(X, [].append) for _ in range(2)), "state.scale: static append"),
         (
             *(Custom(X, collections.OrderedDict.fromkeys(keys)) for keys in ("ab", "ba")),
-            "state: static data of Custom: OrderedDict(",
+            "state.data: static OrderedDict(",
         ),
         (
             *(Custom(X, [{Opaque(1): 0}]) for _ in range(2)),
-            "state: static data of Custom: is a fresh",
+            "state.data: static is a fresh",
         ),
         (*({Opaque(1): X} for _ in range(2)), "state: a key is a fresh Opaque"),
-        (*(Custom(X, NeverEqual()) for _ in range(2)), "state: static data of Custom: is a fresh"),
+        (*(Custom(X, NeverEqual()) for _ in range(2)), "state.data: static is a fresh"),
         (
             *(Scaled(X, optax.adam(rate)) for rate in (0.25, 0.125)),
             "state.scale: static update_fn closes over step_size: -0.25 → -0.125",

@@ -77,18 +77,13 @@ def mjx_model(n):
 
 
 @functools.cache
-def brax_pendulum():
-    return require("brax.io.mjcf").loads(PENDULUM)
-
-
-@functools.cache
 def brax_forward():
     return jax.jit(lambda system: require("brax.kinematics").forward(system, X[:1], X[1:])[0].pos)
 
 
 @real
 def brax_system(n):
-    system = brax_pendulum()
+    system = require("brax.io.mjcf").loads(PENDULUM)
     moved = system.link.transform.replace(pos=system.link.transform.pos * n)
     return system.replace(link=system.link.replace(transform=moved)), brax_forward()
 

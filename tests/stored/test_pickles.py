@@ -80,7 +80,7 @@ def test_every_public_class_loads(old):
     assert tk.checkpoint.load(source, rules=[old("rule")])["a.k"] == 2
     assert tk.checkpoint.load(source, rules=old("passes"))["b"] == 2
     theirs = {"fc.weight": np.ones((3, 2)), "fc.bias": np.ones(3)}
-    assert tk.checkpoint.load(theirs, rules=old("port").rules)["fc"]["kernel"].shape == (2, 3)
+    assert tk.checkpoint.load(theirs, rules=old("port").rules)["fc.kernel"].shape == (2, 3)
 
 
 def test_children_that_were_stored_by_position_load(old):

@@ -172,7 +172,7 @@ def to_flat(tree: PyTree, sep: str = ".", *, registry: str = "auto") -> dict[str
     """
     check_argument("sep", sep, str, 'a string, such as "/"')
     leaves, structure = flatten(tree, registry, "export")
-    return dict(zip(structure.names(sep), leaves)) | _static_arrays(structure, sep)
+    return dict(zip(structure.names(sep), leaves), **_static_arrays(structure, sep))
 
 
 def _static_arrays(structure: Structure, sep: str) -> dict[str, Any]:

@@ -76,6 +76,8 @@ class Codec(Generic[T]):
     functions, strings and the leaves that `static` picks stay in the codec.
     """
 
+    __module__ = "treekit"
+
     def __init__(self, like: T, static: Selector = (), *, registry: str = "auto") -> None:
         leaves, structure = capture(like, registry)
         stays = pick(like, static, structure.registry)

@@ -22,8 +22,12 @@ VARIABLE_KEY = "value"
 """The key of an NNX variable's only child, which a name may leave off."""
 
 
-@functools.lru_cache(maxsize=4096)
 def _is_from(cls: type, *packages: str) -> bool:
+    return _comes_from(cls, packages)
+
+
+@functools.lru_cache(maxsize=4096)
+def _comes_from(cls: type, packages: tuple[str, ...]) -> bool:
     return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
 
 
@@ -40,7 +44,7 @@ def is_meant_to_be_constant(cls: type) -> bool:
 
 def guards_its_static_data(cls: type) -> bool:
     """A library's own class, which never changes the lists and dicts in its static data."""
-    return cls.__module__.startswith(("penzai.", "lineax.", "diffrax.", "equinox._"))
+    return cls.__module__.startswith(("brax.", "penzai.", "lineax.", "diffrax.", "equinox._"))
 
 
 def is_from_optax(function: object) -> bool:

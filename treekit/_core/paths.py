@@ -18,6 +18,7 @@ class Path(tuple[Key, ...]):
     ('layers.0.w', True)
     """
 
+    __module__ = "treekit"
     __slots__ = ()
 
     def __str__(self) -> str:

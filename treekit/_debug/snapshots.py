@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import gc
@@ -20,7 +19,7 @@ import numpy as np
 from treekit._core import libraries
 from treekit._core.leaves import is_array
 from treekit._core.nodes.statics import same_static
-from treekit._core.objects import attributes
+from treekit._core.objects import attributes, bound_values
 from treekit._core.paths import printable, show_value
 from treekit._debug import wording
 
@@ -229,12 +228,10 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
                 yield f"the key {name}", key
     elif isinstance(value, (tuple, list, collections.deque)):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif type(value) is types.MethodType:
-        yield from (("the method", value.__func__), ("its owner", value.__self__))
     elif type(value) is types.FunctionType:
         yield from _function_parts(value)
-    elif isinstance(value, functools.partial):
-        yield from ((f"{owner}.{n}", getattr(value, n)) for n in ("func", "args", "keywords"))
+    elif (bound := bound_values(value)) is not None:
+        yield from ((_BOUND.get(name, f"{owner}.{name}"), item) for name, item in bound.items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.compare)
         yield from ((f"{owner}.{name}", getattr(value, name, None)) for name in names)
@@ -244,12 +241,9 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
 
 def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # a variable that has no value yet
-            yield f"{code.co_name} closes over {name}", cell.cell_contents
-    defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
-    for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
-        yield f"{code.co_name} has a default for {name}", default
+    for name, item in (bound_values(function) or {}).items():
+        verb = "closes over" if name in code.co_freevars else "has a default for"
+        yield f"{code.co_name} {verb} {name}", item
     for name, item in vars(function).items():
         if is_any_array(item):
             yield f"{code.co_name}.{name}", item
@@ -259,4 +253,5 @@ def _function_parts(function: types.FunctionType) -> Iterator[tuple[str, object]
             yield f"{code.co_name} reads the global {name}", item
 
 
+_BOUND = {"__func__": "the method", "__self__": "its owner"}
 _BEING_TAKEN = Snapshot("…")  # stands where a value leads back to itself

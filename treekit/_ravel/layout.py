@@ -175,7 +175,7 @@ class Layout(Generic[T]):
         """
         leaves = to_leaves(self._segments, flat, cast, self._path_of)
         others = self._rest.leaves(self._structure, rest) if self._rest.indices else []
-        tree: T = self._tree(leaves, others)
+        tree: T = self._structure.unflatten(self._leaves(leaves, others))
         return tree
 
     __call__ = unravel
@@ -202,7 +202,7 @@ class Layout(Generic[T]):
         held = dict(zip(self._picked, self._segments.types))
         held |= {i: LeafType("jax", shape, self.dtype) for i, shape in self._rest.shapes.items()}
         others = [_struct(held[i]) for i in self._rest.shapes] + [*self._rest.constants.values()]
-        like = self._tree(list(map(_struct, self._segments.types)), others)
+        like = self._outline(list(map(_struct, self._segments.types)), others)
         chosen = filling.choose(like, self._structure, self._picked, values, default)
         return filling.vector(self._segments, chosen, dtype, self._path_of)
 
@@ -217,7 +217,7 @@ class Layout(Generic[T]):
         """
         nones = [None] * len(self._rest.indices)
         rows = matrices.to_blocks(self._segments, matrix)
-        return self._tree([self._tree(row, nones) for row in rows], nones)
+        return self._outline([self._outline(row, nones) for row in rows], nones)
 
     def matrix(self, trees: PyTree) -> Vector:
         """The `[size, size]` matrix of a tree of trees. It is the inverse of `blocks`.
@@ -246,10 +246,14 @@ class Layout(Generic[T]):
         asked = not self._is_promoted and self._segments.encoding != "bytes"
         return to_vector(self._segments, leaves, self._path_of, asked)
 
-    def _tree(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
-        others = [*others, *[ABSENT] * len(self._structure.repeats)]
-        leaves = self._in_tree_order([*picked, *others]) if others else picked
-        return self._structure.unflatten(leaves)
+    def _leaves(self, picked: Sequence[object], others: Sequence[object]) -> Sequence[object]:
+        if self._structure.ties is not None:
+            others = [*others, *[ABSENT] * len(self._structure.repeats)]
+        return self._in_tree_order([*picked, *others]) if others else picked
+
+    def _outline(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
+        leaves = self._structure.join_ties(self._leaves(picked, others))
+        return self._structure.fold(leaves, lambda _, shell, children: shell.outline(children))
 
     def _path_of(self, position: int) -> Path:
         return self._structure.paths[self._picked[position]]
@@ -303,7 +307,7 @@ class Layout(Generic[T]):
             state = _pickles.layout_state(state)
         self._structure, constants = stored.restore(state["structure"])
         self._rest = Rest(state["rest_shapes"], constants)
-        dtype, size, encoding, is_numpy = state["vector"]
+        dtype, size, encoding, is_numpy = stored.restore_dtypes(state["vector"])
         types = tuple(LeafType(*stored.restore_dtypes(leaf)) for leaf in state["leaves"])
         self._segments = Segments.of(types, dtype, size or 1, encoding, is_numpy)
         self._picked = state["picked"]

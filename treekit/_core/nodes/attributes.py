@@ -26,6 +26,9 @@ from treekit._core.nodes.unregistered import RecordShell
 from treekit._core.objects import ATOMS, arrays_in, attributes, holds_arrays, set_attributes
 from treekit._core.paths import Key, Keys, show_value
 
+COUNTERS = frozenset({"step", "global_step", "epoch", "iteration", "counter", "calls"})
+"""An integer of such a name is taken to change, even where its class can't be asked."""
+
 
 class Attributes(NamedTuple):
     derived: tuple[str, ...]
@@ -78,8 +81,8 @@ def sort_attributes(shell: Shell, node: object, children: Sequence[object]) -> A
             return Attributes(tuple(spare), {})
         # With no constructor of its own, a container got them all later.
         is_plain = not hasattr(shell.type.__init__, "__code__") and shell.kind != "namedtuple"  # type: ignore[misc]
-        state = [name for name, value in spare.items() if is_plain and _is_data(value)]
-        return Attributes((), spare, tuple(state), _inputs(shell, spare))
+        later = tuple(name for name, value in spare.items() if is_plain and _is_data(value))
+        return Attributes((), spare, later or _counters(spare), _inputs(shell, spare))
     made = attributes(twin, caches=True)
     odd = [name for name, value in spare.items() if not agree(value, made.get(name, ABSENT))]
     odd = [name for name in odd if not _is_cache(name, spare[name], children)]
@@ -90,12 +93,16 @@ def sort_attributes(shell: Shell, node: object, children: Sequence[object]) -> A
         odd = [name for name in odd if not agree(spare[name], filled.get(name, ABSENT))]
     derived, carried = tuple(n for n in spare if n not in odd), {n: spare[n] for n in odd}
     if isinstance(shell, RecordShell) and shell.takes_more_than_fields():
-        return Attributes(derived, carried, (), _inputs(shell, carried))
+        return Attributes(derived, carried, _counters(carried), _inputs(shell, carried))
     again = attributes(_twin(shell, children), caches=True) if odd else made
     # A lock or a connection is new each time, and is no part of the node's value.
     state = [n for n in odd if _is_data(spare[n]) or (n in made and agree(made[n], again.get(n)))]
     has_memo = any("cache" in name and _is_blank(made.get(name)) for name in state)
     return Attributes(derived, carried, tuple(state), shell.keys if has_memo else ())
+
+
+def _counters(found: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(n for n, x in found.items() if n.lstrip("_") in COUNTERS and type(x) is int and x)
 
 
 def _twin(shell: Shell, children: Sequence[object]) -> object | None:
@@ -127,7 +134,7 @@ def agree(value: Any, other: Any) -> bool:
         return False
     if any(map(is_tracer, arrays_in((value, other)))):
         return other is not None
-    kinds = (np.ndarray, np.generic, jax.Array, numbers.Number)
+    kinds: Any = (np.ndarray, np.generic, jax.Array, numbers.Number)
     with contextlib.suppress(Exception):
         return isinstance(value, kinds) and np.array_equal(value, other, equal_nan=True)
     return False
@@ -197,10 +204,10 @@ class WithAttributes(Shell):
         """An unregistered node's derived attributes, for children that aren't values."""
         self.inputs = {key: snapshot(children[inner.keys.index(key)]) for key in found.inputs}
 
-    type = property(lambda self: self.inner.type)  # type: ignore[assignment]
-    kind = property(lambda self: self.inner.kind)  # type: ignore[assignment]
-    keys = property(lambda self: self.inner.keys)  # type: ignore[assignment]
-    registry = property(lambda self: self.inner.registry)  # type: ignore[assignment]
+    type = property(lambda self: self.inner.type)
+    kind = property(lambda self: self.inner.kind)
+    keys = property(lambda self: self.inner.keys)
+    registry = property(lambda self: self.inner.registry)
 
     @property
     def data(self) -> Any:
@@ -241,8 +248,11 @@ class WithAttributes(Shell):
             if not _only_shapes(children):
                 cause = f"on the new values its constructor raises {show_value(error)}."
                 raise self._stale(self.fallback[0][0], cause) from error
-            node = set_attributes(self.inner.close(children), self.fallback)
+            return self.outline(children)
         return set_attributes(node, (*given.items(), *self.carried))
+
+    def outline(self, children: Sequence[object]) -> object:
+        return set_attributes(self.inner.close(children), (*self.fallback, *self.carried))
 
     def _stale(self, name: str, cause: str) -> Exception:
         return tree_error(

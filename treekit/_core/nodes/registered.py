@@ -74,7 +74,7 @@ class JaxShell(_RegisteredShell):
         self.is_dict_like = super().is_dict_like
         # A `__post_init__` that scales a field has done so once already.
         self.restores_fields = hasattr(self.type, "__post_init__") and all(
-            key in getattr(self.type, "__dataclass_fields__", ())
+            (key in getattr(self.type, "__dataclass_fields__", ()) or key in attributes(node))
             and getattr(node, key, self) is child
             for key, child in zip(self.keys, children)
         )
@@ -246,18 +246,18 @@ def open_jax_node(node: object) -> Opened:
     return JaxShell(node, entries, children, data), children
 
 
-def jax_dataclass_opener(cls: type) -> Opener:
-    """Opens instances of one registered dataclass, sharing a shell while their data is the same.
+def jax_opener(cls: type) -> Opener:
+    """Opens instances of one class, sharing a shell while their fields and data are the same.
 
-    Asking JAX for the keys costs several times as much as asking for the children.
+    Asking for the keys costs several times as much as asking for the children.
     """
-    fields = {field.name for field in dataclasses.fields(cls)}
+    fields = set(getattr(cls, "__dataclass_fields__", ()))
     flatten, is_ = compat.flatten_one_level, operator.is_
     last: Any = None
     known: Any = object()
     arity, size = 0, -1
 
-    def open_dataclass(node: Any) -> Opened:
+    def open_node(node: Any) -> Opened:
         nonlocal last, known, arity, size
         if last is not None:
             children, data = flatten(node)
@@ -273,12 +273,13 @@ def jax_dataclass_opener(cls: type) -> Opener:
             ):
                 return last, children
         shell, children = open_jax_node(node)
-        if type(shell) is JaxShell and fields.issuperset(shell.keys):
+        is_named = isinstance(shell, NamedByAttributeShell) and shell.keys == shell.order
+        if is_named or (fields and type(shell) is JaxShell and fields.issuperset(shell.keys)):
             last, known, arity = shell, shell.data, len(shell.keys)
             size = len(known) if type(known) is tuple else -1
         return shell, children
 
-    return open_dataclass
+    return open_node
 
 
 class OptreeShell(_RegisteredShell):

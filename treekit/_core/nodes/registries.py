@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import enum
 import functools
 import types
@@ -111,9 +110,7 @@ def _jax_opener(node: object) -> Opener | None:
         return None
     if shells.is_namedtuple(node) and level[1] is type(node):
         return shells.NamedTupleShell(type(node), "jax").reopen
-    if dataclasses.is_dataclass(node):
-        return registered.jax_dataclass_opener(type(node))
-    return registered.open_jax_node
+    return registered.jax_opener(type(node))
 
 
 def _optree_opener(node: Any, namespace: str) -> Opener | None:

@@ -54,6 +54,10 @@ class Shell:
         """A node like the one that was opened, around `children`."""
         raise NotImplementedError
 
+    def outline(self, children: Sequence[object]) -> object:
+        """`close`, around children that aren't the node's values, so that nothing follows them."""
+        return self.close(children)
+
     def construct(self, children: Sequence[object]) -> object:
         """The node as JAX would rebuild it, with whatever its constructor does to `children`."""
         return self.type(*children) if self.kind == "namedtuple" else self.close(children)

@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from treekit._core import libraries
-from treekit._core.dtypes import DType
+from treekit._core.dtypes import DType, is_extension
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.nodes import registered, shells, unregistered
 from treekit._core.nodes.attributes import Attributes, WithAttributes
@@ -114,8 +114,9 @@ def store_dtypes(fields: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def restore_dtypes(fields: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Undo `store_dtypes`."""
-    return tuple(_key_dtypes()[x] if type(x) is str and x.startswith("key<") else x for x in fields)
+    """Undo `store_dtypes`. bfloat16 and its like become this process's own, to hash as those do."""
+    own = [np.dtype(x.type) if isinstance(x, np.dtype) and is_extension(x) else x for x in fields]
+    return tuple(_key_dtypes()[x] if type(x) is str and x.startswith("key<") else x for x in own)
 
 
 def _key_dtypes() -> dict[str, DType]:

@@ -151,18 +151,15 @@ class Structure:
     @functools.cached_property
     def static_arrays(self) -> dict[Path, dict[str, Any]]:
         """The records' static fields that hold arrays. An export has these beside the leaves."""
-        found, has_any = {}, dict[Shell, bool]()
-        for shell, slot, _, _ in self.branches:
-            if shell.kind != "record":
-                continue
-            if shell not in has_any:
-                has_any[shell] = holds_arrays(shell.data, in_functions=False)
-            if has_any[shell]:
+        records = {branch[0] for branch in self.branches if branch[0].kind == "record"}
+        holders = {shell for shell in records if holds_arrays(shell.data, in_functions=False)}
+        found = {}
+        for shell, slot, _, _ in self.branches if holders else ():
+            if shell in holders:
                 named = shell.static(self._values[slot]) if self._values else self.statics.get(slot)
-                arrays = {
-                    n: x for n, x in (named or {}).items() if holds_arrays(x, in_functions=False)
-                }
-                found.update({self.slot_paths[slot]: arrays} if arrays else {})
+                fields = (named or {}).items()
+                if arrays := {n: x for n, x in fields if holds_arrays(x, in_functions=False)}:
+                    found[self.slot_paths[slot]] = arrays
         return found
 
     def _should_unroll(self, uses: int) -> bool:

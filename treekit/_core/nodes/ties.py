@@ -21,7 +21,7 @@ from treekit._core.errors import tree_error
 from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.statics import ABSENT, is_mutable, same_static
 from treekit._core.nodes.unrolled import Branch
-from treekit._core.paths import Keys, Path, show_path
+from treekit._core.paths import Path, show_path
 
 Place = tuple[int, int, int]
 """Where a tied node is: its slot, and the start and stop of its leaves' indices."""
@@ -129,7 +129,7 @@ def share(
     """
     grafts, shared = dict(subtrees), {}
     for places in ties.groups:
-        distinct: list[tuple[Place, dict[Keys, Any]]] = []
+        distinct: list[tuple[Place, dict[Any, Any]]] = []
         for place in places:
             slot, start, stop = place
             path = paths[slot]

@@ -38,7 +38,8 @@ def _other_attributes(node: Any, leave: Iterable[str] = ()) -> Attributes:
     if not state or getattr(node, "__dict__", None) is node:
         return ()
     # What a lazy property has computed would be stale around other children.
-    names = state.keys() - leave - {"__orig_class__"} - lazy_properties(type(node))
+    cls: type = type(node)
+    names = state.keys() - leave - {"__orig_class__"} - lazy_properties(cls)
     return tuple((name, state[name]) for name in sorted(names))
 
 

@@ -24,6 +24,7 @@ class Node:
     (Path(('w',)), 1.0, True)
     """
 
+    __module__ = "treekit"
     # A node knows only its parent and its position, so a walk's cost doesn't grow with depth.
     # `_children` and `_path` are set only on nodes that have a shell.
     __slots__ = ("_children", "_index", "_parent", "_path", "_shell", "value")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from treekit._core.nodes.registries import Openers
 from treekit._core.nodes.shells import Shell, builtin_openers
 from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.nodes.walker import Node
-from treekit._core.objects import attributes
+from treekit._core.objects import attributes, held_by
 from treekit._core.paths import Key, Path, printable, show_path, show_value
 from treekit._debug.check.problems import (
     Checker,
@@ -154,11 +154,11 @@ def _numpy_array(array: HostArray) -> Verdict | None:
 
 def _static_problems(node: Node) -> Iterator[Problem]:
     for name, value in node.static.items():
-        if verdict := _static_verdict(value):
+        if verdict := _static_verdict(value, node.type):
             yield Problem(Path((*node.path, name)), f"this static field {verdict[0]}", verdict[1])
 
 
-def _static_verdict(value: object) -> Verdict | None:
+def _static_verdict(value: object, owner: type) -> Verdict | None:
     """The rest of a sentence about a static value, if jit can't rely on it."""
     if type(value) in (int, float, bool, str, type(None)):
         return None
@@ -170,7 +170,7 @@ def _static_verdict(value: object) -> Verdict | None:
                 "Make it an ordinary field, or a tuple of Python numbers.",
             )
     for item in items:
-        if _can_change(item):
+        if _can_change(item) and not libraries.guards_its_static_data(owner):
             return (
                 f"holds a mutable {show_type(type(item))}. If that changes, jit doesn't notice, "
                 "and runs the old code.",
@@ -191,14 +191,8 @@ def _contents(value: object) -> list[object]:
     pending = [value]
     while pending:
         item = pending.pop()
-        inside: Iterable[object] = ()
-        if isinstance(item, (tuple, list, set, frozenset)):
-            inside = item
-        elif isinstance(item, dict):
-            inside = item.values()
-        elif hash_of(item) is None:
-            inside = attributes(item).values()
-        for part in inside:
+        is_compared = isinstance(item, (tuple, frozenset, dict)) or hash_of(item) is None
+        for part in held_by(item) if is_compared else ():
             if id(part) not in found:
                 pending.append(found.setdefault(id(part), part))
     return list(found.values())
@@ -229,7 +223,7 @@ def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
         yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
         return
     if not (shell.kind == "namedtuple" or node.static or libraries.has_pytree_order(node.type)):
-        yield from _unnamed_problems(path, name, shell.data, shell.reopen(node.value)[0].data)
+        yield from _unnamed_problems(path, name, shell, shell.reopen(node.value)[0].data)
     if reopened is None or type(twin) is not node.type:
         return  # a class may rebuild as another on purpose
     remedy = "Move that work from __init__ or __post_init__ to a function that builds the node."
@@ -247,7 +241,8 @@ def _lost_attributes(node: Node, shell: Shell, children: Sequence[object]) -> It
     found = sort_attributes(shell, node.value, children)
     cause = f"jit silently loses this attribute, which the {show_type(node.type)} doesn't flatten."
     for name in found.carried if found else ():
-        yield Problem(Path((*node.path, name)), cause, "Make it a child or a static field.")
+        if name in found.state or not name.startswith("_"):  # type: ignore[union-attr]
+            yield Problem(Path((*node.path, name)), cause, "Make it a child or a static field.")
 
 
 def _made_concrete(shell: Shell, children: Sequence[object], openers: Openers) -> list[Key]:
@@ -279,11 +274,11 @@ def _differ(before: object, after: object) -> bool:
     return bool(Comparer(old, new, ignore=("type", "dtype", "weak_type", "sharding")).run())
 
 
-def _unnamed_problems(path: Path, name: str, data: object, again: object) -> Iterator[Problem]:
+def _unnamed_problems(path: Path, name: str, shell: Shell, again: object) -> Iterator[Problem]:
     """`again` is the data from a second flattening. What is new each time, no one can mutate."""
-    held = {id(item) for item in _contents(again)}
+    data, held = shell.data, {id(item) for item in _contents(again)}
     lasting = [item for item in _contents(data) if id(item) in held or is_array(item)]
-    if verdict := _static_verdict(tuple(lasting)):
+    if verdict := _static_verdict(tuple(lasting), shell.type):
         yield Problem(path, f"the static data of this {name} {verdict[0]}", verdict[1])
     elif same_static(data, again) and not are_equal(data, again):
         message = f"the static data of this {name} is new each time, so jit compiles on every call."

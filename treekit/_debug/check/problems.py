@@ -28,6 +28,7 @@ class Problem:
     'Keep it out of the tree, split it into smaller numbers, or turn on jax_enable_x64.'
     """
 
+    __module__ = "treekit"
     path: Path
     """Where the problem is."""
     message: str

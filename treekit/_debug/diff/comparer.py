@@ -13,7 +13,7 @@ import numpy as np
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType
-from treekit._core.nodes.attributes import spare_attributes
+from treekit._core.nodes.attributes import sort_attributes
 from treekit._core.nodes.shells import Shell, TreedefShell
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
@@ -274,7 +274,8 @@ def _comparable_keys(a: Shell, b: Shell) -> tuple[Place, Place]:
 
 def _unflattened(node: Node, shell: Shell) -> dict[str, object]:
     """Those that hold arrays, or are plain public values. The rest are ids, locks and so on."""
-    spare = spare_attributes(shell, node.value, node.children)
+    found = sort_attributes(shell, node.value, node.children) if shell.may_drop_attributes else None
+    spare = found.carried if found else {}
     return {
         name: value
         for name, value in spare.items()

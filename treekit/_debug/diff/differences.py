@@ -36,6 +36,7 @@ class Difference:
     ('value', 0.5)
     """
 
+    __module__ = "treekit"
     path: Path
     """Where the trees differ."""
     kind: DifferenceKind

@@ -39,6 +39,8 @@ class RecompileWarning(UserWarning):
     ...     warnings.simplefilter("error", tk.RecompileWarning)
     """
 
+    __module__ = "treekit"
+
 
 class Signature(NamedTuple):
     """How a jitted function takes its arguments."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from treekit._core import compat, libraries
 from treekit._core.dtypes import to_plain
 from treekit._core.errors import Fault
 from treekit._core.leaves import reading_fault, to_numpy
-from treekit._core.nodes.attributes import WithAttributes, left_behind
+from treekit._core.nodes.attributes import COUNTERS, WithAttributes, left_behind
 from treekit._core.nodes.structure import Structure
 from treekit._core.objects import ATOMS, arrays_in, holds_arrays
 from treekit._core.paths import Path
@@ -41,9 +41,9 @@ class Outside(NamedTuple):
 def outside_leaves(
     leaves: Sequence[object], structure: Structure, also: Collection[str] = ()
 ) -> dict[str, Outside]:
-    """By name. Functions and static fields count if they hold arrays, or `also` has their names."""
+    """By name. A function or a static field counts if it holds arrays or `also` has its name."""
     found = list(_attributes_and_statics(structure, also))
-    if functions := {cls for cls in set(map(type, leaves)) if "__call__" in dir(cls)}:
+    if functions := {cls for cls in set(map(type, leaves)) if issubclass(cls, Callable)}:  # type: ignore[arg-type]
         found += [
             Outside(path, leaf, "constant")
             for path, leaf in zip(structure.paths, leaves)
@@ -68,10 +68,14 @@ def _attributes_and_statics(structure: Structure, also: Collection[str]) -> Iter
             continue
         if declared not in has_arrays:
             has_arrays[declared] = holds_arrays(declared.data)
-        if has_arrays[declared] or also:
+        counters = {
+            n for n in COUNTERS.intersection(getattr(node, "__dict__", ())) if n not in shell.keys
+        }
+        if has_arrays[declared] or counters or also:
             named = declared.static(node)
             for name, value in named.items():
-                is_wanted = str(place := Path((*path, name))) in also or holds_arrays(value)
+                place = Path((*path, name))
+                is_wanted = name in counters or str(place) in also or holds_arrays(value)
                 if is_wanted and not libraries.is_training_code(shell.type, name):
                     yield Outside(place, value, "constant")
             if unnamed := list(arrays_in(declared.data, besides={*map(id, named.values())})):
@@ -133,15 +137,15 @@ def check(like: Like, extra: Mapping[str, str], at: str) -> list[Fault]:
             if isinstance(item.shell, WithAttributes):
                 item.shell.inputs = {}
         elif saved and "derived" not in saved:
-            cause = "this is no leaf, so wasn't stored, and the saved tree had other values here."
-            remedy = "Give `like` those, or accept its own with keep=."
+            cause = f"this is no leaf, so wasn't stored. The saved tree had {_shown(saved)} here."
+            remedy = "Give `like` the same, or accept its own with keep=."
             faults.append(Fault(item.path, cause, remedy))
     return faults
 
 
 def _notes(extra: Mapping[str, str], at: str) -> dict[str, str]:
     """Those under `at`. An Orbax step has each item's name before the key."""
-    notes = {}
+    notes: dict[str, str] = {}
     for key, text in extra.items():
         try:
             items = json.loads(text).items() if f".{key}".endswith(f".{KEY}") else ()
@@ -152,7 +156,14 @@ def _notes(extra: Mapping[str, str], at: str) -> dict[str, str]:
     return {name.removeprefix(start): x for name, x in notes.items() if name.startswith(start)}
 
 
+def _shown(notes: Collection[str]) -> str:
+    first = min(notes)
+    return first.removeprefix("number ") if first.startswith("number ") else "other values"
+
+
 def _digest(value: object) -> str:
+    if type(value) in (int, float) and abs(value) < 2**64:  # type: ignore[arg-type]
+        return f"number {value!r}"
     parts = [repr(value)] if type(value) in ATOMS else map(_array_digest, arrays_in(value))
     return hashlib.sha256(ascii(list(dict.fromkeys(parts))).encode()).hexdigest()[:32]
 

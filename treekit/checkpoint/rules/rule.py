@@ -96,6 +96,9 @@ class Rule:
         return f"Rule({', '.join(f'{key}={value!r}' for key, value in settings(self).items())})"
 
 
+Rule.__module__ = "treekit.checkpoint"  # late, as a dataclass reads its annotations by this name
+
+
 KEYS = tuple(field.name for field in dataclasses.fields(Rule))
 
 

@@ -47,6 +47,8 @@ class Rules(Sequence[Rule]):
     Rules that `infer` has doubts about can be printed, chained and inverted, but not applied.
     """
 
+    __module__ = "treekit.checkpoint"
+
     def __init__(self, rules: Iterable[Rule] = (), strict: bool = False) -> None:
         if not isinstance(rules, Iterable) or isinstance(rules, str):
             raise _not_rules(rules)
