@@ -158,7 +158,7 @@ def main(python=None):
         tk.reverb.Table("weights", WEIGHTS, max_size=1),
     ]
     print(f"mean return before: {mean_return(FIRST_WEIGHTS):.2f}")
-    spawn = multiprocessing.get_context("spawn")  # Neither JAX nor gRPC survives a fork.
+    spawn = multiprocessing.get_context("spawn")  # JAX doesn't survive a fork.
     with tk.reverb.Server(tables, python) as server, spawn.Pool(ACTORS) as pool:
         client = tk.reverb.Client(server.address)
         actors = pool.starmap_async(act, [(client, seed) for seed in range(ACTORS)])

@@ -133,7 +133,7 @@ def main(python=None):
         tk.reverb.Table("weights", WEIGHTS, 1, sampler="fifo", max_times_sampled=ACTORS),
     ]
     print(f"mean length before: {mean_length(FIRST_WEIGHTS):.1f}")
-    spawn = multiprocessing.get_context("spawn")  # Neither JAX nor gRPC survives a fork.
+    spawn = multiprocessing.get_context("spawn")  # JAX doesn't survive a fork.
     with tk.reverb.Server(tables, python) as server, spawn.Pool(ACTORS) as pool:
         client = tk.reverb.Client(server.address)
         actors = pool.starmap_async(act, [(client, seed) for seed in range(ACTORS)])

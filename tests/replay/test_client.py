@@ -94,6 +94,28 @@ def test_the_client_imports_no_tensorflow_and_sends_what_an_unclosed_writer_has(
     assert drain(client, "queue") == [7]
 
 
+def test_a_fork_may_use_its_parents_client_but_not_its_writer_or_iterator(server, client):
+    code = """
+        import os, sys
+        import pytest
+        import treekit as tk
+        from tests.replay.servers import CODEC, step, write
+
+        client = tk.reverb.Client(sys.argv[1])
+        samples = tk.reverb.batches(client, "queue", CODEC, 1)
+        with tk.reverb.Writer(client, "queue", CODEC, timeout=30) as writer:
+            if not os.fork():
+                write(client, [step(1)], table="queue")
+                for call in (writer.flush, samples.__next__):
+                    pytest.raises(tk.TreeError, call).match("belongs to the parent")
+                os._exit(0)
+            assert os.wait()[1] == 0
+            writer.append(step(2))
+    """
+    run_code(code, server.address)
+    assert drain(client, "queue") == [1, 2]
+
+
 def test_a_queue_and_a_stack_give_each_item_once_in_their_order(client):
     for name, order in [("queue", [0, 1, 2]), ("stack", [2, 1, 0])]:
         write(client, map(step, range(3)), table=name)
@@ -287,6 +309,8 @@ def test_a_64_bit_episode_comes_back_exact(client):
         writer.end_episode()
     batch = read(client, 1, WIDE, "wide")
     assert (rows(batch["time"]), rows(batch["count"])) == ([[T, 0.1]], [[2**40 + 1, 0]])
+    (episode,) = tk.ragged.unpack(batch)
+    assert (episode["time"].tolist(), episode["count"].tolist()) == ([T, 0.1], [2**40 + 1, 0])
 
 
 def test_two_learners_share_a_queue_and_no_item_is_lost_or_doubled(client):

@@ -4,12 +4,14 @@ import pytest
 
 from tests.benchmarks import reverb_load
 from tests.replay.servers import server_python
-from tests.support import EXAMPLES, require, run_python
+from tests.support import EXAMPLES, JAX_VERSION, require, run_python
 
 require("cramjam")
 pytestmark = pytest.mark.slow
+on_new_jax = pytest.mark.skipif(JAX_VERSION < (0, 5), reason="the newest JAX runs this")
 
 
+@on_new_jax
 def test_the_dqn_learns():
     printed = run_python(EXAMPLES / "reverb_dqn.py", server_python())
     before, after = map(float, re.findall(r"mean return \w+: (\S+)", printed))
@@ -19,6 +21,7 @@ def test_the_dqn_learns():
     assert after > 0
 
 
+@on_new_jax
 def test_the_policy_gradient_learns_and_compiles_seldom():
     printed = run_python(EXAMPLES / "reverb_policy_gradient.py", server_python())
     before, after = map(float, re.findall(r"mean length \w+: (\S+)", printed))
@@ -35,6 +38,7 @@ def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):
     ]
 
 
+@on_new_jax
 def test_two_actors_and_a_learner_move_every_step_through_a_queue():
     result = reverb_load.run(100_000, server_python())
     assert (result.received, result.lost, result.doubled, result.altered) == (100_000, 0, 0, 0)

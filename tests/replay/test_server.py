@@ -1,6 +1,7 @@
 """`Server`: its child process, its socket and its checkpoints."""
 
 import contextlib
+import errno
 import pathlib
 import shutil
 import signal
@@ -71,21 +72,49 @@ def test_a_server_is_private_keeps_its_port_and_resumes_from_its_checkpoint(tmp_
         assert read(client, 1).number.tolist() == [3]
 
 
-def test_a_public_server_listens_on_every_device():
-    """In a network namespace of its own, so that it is open to nobody."""
-    unshare = ["unshare", "--user", "--map-root-user", "--net"]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("this machine allows no network namespace")
-    code = """if True:
-        from tests.replay.test_server import *
-        with start_server([TABLE], public=True) as server:
-            print(*listening_addresses(server.port), server.port)
-    """
-    command = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, "-c"]
+def reach_from_another_namespace():
+    """Runs in a network namespace of its own, and joins a second one to it by a veth pair."""
+
+    def run(command, *more):
+        return subprocess.run([*command.split(), *more], check=True, capture_output=True).stdout
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; cat"], **pipes) as other:
+        other.stdout.readline()
+        there = f"nsenter --net --target {other.pid}"
+        run("ip link set lo up")
+        run(f"ip link add near type veth peer name far netns {other.pid}")
+        for side, device, number in [("", "near", 1), (there, "far", 2)]:
+            run(f"{side} ip address add 192.0.2.{number}/24 dev {device}")
+            run(f"{side} ip link set {device} up")
+        for public in (False, True):
+            with start_server([TABLE], public=public) as server:
+                connect = f"socket.socket().connect_ex(('192.0.2.1', {server.port}))"
+                print(int(run(there, sys.executable, "-c", f"import socket; print({connect})")))
+
+
+def test_only_a_public_server_can_be_reached_from_another_machine():
     server_python()
-    printed = subprocess.check_output([*command, code], env=python_environment(), text=True)
-    address, port = printed.split()
-    assert address in (f"*:{port}", f"0.0.0.0:{port}")
+    unshare = ["unshare", "--user", "--map-root-user", "--net"]
+    if subprocess.run([*unshare, "ip", "link", "add", "type", "veth"]).returncode:
+        pytest.skip("this machine allows no network namespace with a veth pair")
+    code = f"from {__name__} import *; reach_from_another_namespace()"
+    printed = subprocess.check_output([*unshare, sys.executable, "-c", code], env=python_environment())
+    assert list(map(int, printed.split())) == [errno.ECONNREFUSED, 0]
+
+
+def test_a_server_that_cannot_be_kept_private_does_not_start(tmp_path):
+    """This interpreter's sockets refuse the option, as a sandbox's or an old kernel's do."""
+    python = tmp_path / "python"
+    python.write_text(
+        f"#!{server_python()}\n"
+        "import runpy, socket, sys\n"
+        "socket.SO_BINDTODEVICE = 9999\n"
+        "runpy.run_path(sys.argv[-1], run_name='__main__')\n"
+    )
+    python.chmod(0o700)
+    with pytest.raises(tk.TreeError, match=r"(?s)can't keep the server from.*public=True"):
+        tk.reverb.Server([TABLE], python=python)
 
 
 def test_the_child_outlives_ctrl_c_and_a_fork_but_not_a_killed_parent():

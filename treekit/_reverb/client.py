@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import numbers
+import os
 import queue
 import re
 import sys
@@ -84,12 +85,20 @@ class Client:
     __module__ = "treekit.reverb"
 
     def __init__(self, address: str) -> None:
-        if not isinstance(address, str) or not re.fullmatch(r"(?!http)\S+:\d+|unix:.+", address):
+        if not isinstance(address, str) or not re.fullmatch(r"(?!https?://)\S+:\d+|unix:.+", address):
             remedy = 'Pass "host:port", such as server.address.'
             raise tree_error(None, f"address is {show_value(address)}.", remedy)
         self.server_address = address
-        proxy = ("grpc.enable_http_proxy", int(not _THIS_MACHINE.match(address)))
-        self._channel = grpc.insecure_channel(address, [*_OPTIONS, proxy])
+        self._channels: dict[int, grpc.Channel] = {}
+
+    @property
+    def _channel(self) -> grpc.Channel:
+        """Each process has its own, since a fork would speak into its parent's connection."""
+        if (pid := os.getpid()) not in self._channels:
+            proxy = ("grpc.enable_http_proxy", int(not _THIS_MACHINE.match(self.server_address)))
+            channel = grpc.insecure_channel(self.server_address, [*_OPTIONS, proxy])
+            self._channels.setdefault(pid, channel)
+        return self._channels[pid]
 
     def server_info(self, timeout: float | None = None) -> dict[str, TableInfo]:
         """Each table's settings and state, such as `max_size` and `current_size`, by its name."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -67,9 +66,10 @@ class _Batches(Iterator[Any]):
         self._in_codec_order = picker(positions)
         self._varying = varying(self._axes)
         self._receiver = (QueueReceiver if table.is_queue else ReplayReceiver)(table, size)
-        weakref.finalize(self, self._receiver.close)
+        table.when_dropped(self, self._receiver.close)
 
     def __next__(self) -> Any:
+        self._table.check_process()
         responses = self._receiver.take()
         try:
             sample = self._decode(responses)
@@ -81,8 +81,8 @@ class _Batches(Iterator[Any]):
 
     def _decode(self, responses: Sequence[Response]) -> Any:
         try:
-            info, lengths, arrays = unpack(responses, self._columns, self._capacity)
-            arrays = self._in_codec_order(arrays)
+            info, lengths, columns = unpack(responses, self._columns, self._capacity)
+            arrays = self._in_codec_order(columns)
             data = self._ragged(arrays, lengths) if self._varying else self._dense(arrays, lengths)
         except MisfitError:
             items = counted(count_items(responses), "item")

@@ -48,20 +48,23 @@ class Sender:
             if len(self._unsent) == 1:
                 self._work.notify_all()
 
-    def wait(self, pending: int, timeout: float) -> bool:
-        """Wait until at most `pending` items are on their way, or something went wrong."""
+    def wait(self, pending: int, timeout: float, *, heed_doubts: bool) -> bool:
+        """Whether at most `pending` items were on their way in time, or something went wrong."""
         with self._progress:
             self._hurry = bool(self._unsent)
             self._work.notify_all()
             return self._progress.wait_for(
-                lambda: self.pending <= pending or bool(self.in_doubt or self.failure),
+                lambda: bool(
+                    self.pending <= pending or self.failure or (heed_doubts and self.in_doubt)
+                ),
                 timeout if timeout < math.inf else None,
             )
 
-    def forget(self, count: int) -> None:
-        """The caller has heard of `count` items in doubt."""
+    def take_doubts(self) -> int:
+        """The count of items in doubt, for a caller who will tell of them."""
         with self._progress:
-            self.in_doubt -= count
+            count, self.in_doubt = self.in_doubt, 0
+            return count
 
     def close(self) -> None:
         with self._work:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 import time
-from typing import Literal
+import weakref
+from collections.abc import Callable
+from typing import Any, Literal
 
 from treekit._core.errors import tree_error
 from treekit._reverb.client import (
@@ -34,6 +37,16 @@ class RemoteTable:
         self.info, self.server_id = find_table(self.client, name, max(timeout, PROMPT))
         self.is_queue = self.info.max_times_sampled > 0
         self._columns = list(columns_by_name(self.info.signature).items())
+        self._pid = os.getpid()
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            cause = f"This writer or iterator of {self.name!r} belongs to the parent process."
+            raise tree_error(None, cause, "Make one in each process.")
+
+    def when_dropped(self, owner: object, close: Callable[[], None]) -> weakref.finalize[Any, Any]:
+        """Call `close` when `owner` is dropped or Python exits, but not in a fork."""
+        return weakref.finalize(owner, lambda: close() if os.getpid() == self._pid else None)
 
     def refresh(self, timeout: float) -> TableInfo:
         """The table's state now."""

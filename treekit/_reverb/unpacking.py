@@ -103,8 +103,10 @@ def unpack(
     arrays, item_lengths = [], []
     for position, column in enumerate(columns):
         (own,) = (positions == position).nonzero()
-        of_own = map(picker(tensors[own].tolist()), (dtypes, shapes, deltas, contents))
-        steps, array = _read(_Slices(*of_own, offsets[own], lengths[own]), column, capacity)
+        pick: Callable[[Sequence[Any]], Sequence[Any]] = picker(tensors[own].tolist())
+        spans = offsets[own], lengths[own]
+        slices = _Slices(pick(dtypes), pick(shapes), pick(deltas), pick(contents), *spans)
+        steps, array = _read(slices, column, capacity)
         arrays.append(array)
         item_lengths.append(np.bincount(items[own], steps, count))
     if (np.diff(item_lengths, axis=0) != 0).any():
@@ -118,9 +120,9 @@ def _join(lists: Iterable[list[Any]]) -> list[Any]:
 
 def _with_zeros(marked: Any, dtype: type) -> HostArray:
     """One field of many messages. Protobuf leaves a zero out, so each was begun with one."""
-    values = np.array(marked[:], dtype)
+    values: HostArray = np.array(marked[:], dtype)
     is_given = values.view(f"u{values.itemsize}") != 0
-    return values[~np.append(is_given[1:], False)]
+    return values.compress(~np.append(is_given[1:], False))
 
 
 def _read_infos(raw: list[bytes]) -> tuple[SampleInfo, bytes]:
@@ -214,7 +216,7 @@ def _parse_shape(message: bytes) -> Shape:
 
 def _decompress(content: bytes, target: HostArray) -> None:
     try:
-        size = cramjam.snappy.decompress_raw_into(content, target)
+        size = cramjam.snappy.decompress_raw_into(content, target.data)
     except cramjam.DecompressionError:
         raise MisfitError from None
     if size != len(target):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Generic, Self, SupportsFloat
@@ -95,7 +95,8 @@ class Writer(Generic[T]):
         self._cutter = _Cutter(packer, self._sender.send, longest, period, partial, drop_remainder)
         self._left_out = 0
         self._stalled = self._closed = False
-        self._finalizer = weakref.finalize(self, _abandon, self._cutter, self._sender, self._table)
+        abandon = functools.partial(_abandon, self._cutter, self._sender, self._table)
+        self._finalizer = self._table.when_dropped(self, abandon)
 
     def append(self, step: T, priority: SupportsFloat = 1.0) -> None:
         """Add one step. An item gets the priority of its last step.
@@ -153,6 +154,7 @@ class Writer(Generic[T]):
         """
         if self._closed:
             return
+        self._table.check_process()
         errors: list[Exception] = []
         try:
             for finish in (self._cutter.close, lambda: self._wait(0, None)):
@@ -207,15 +209,8 @@ class Writer(Generic[T]):
         self._check_open()
         sender, table, is_closing = self._sender, self._table, consequence is None
         self._stalled = True
-        in_time = sender.wait(pending, table.timeout)
-        in_doubt = 0
-        while is_closing and in_time and sender.pending and not sender.failure:
-            # What follows the items in doubt has no later chance.
-            in_doubt += (count := sender.in_doubt)
-            sender.forget(count)
-            in_time = sender.wait(0, table.timeout)
-        in_doubt += (count := sender.in_doubt)
-        sender.forget(count)
+        in_time = sender.wait(pending, table.timeout, heed_doubts=not is_closing)
+        in_doubt = sender.take_doubts()
         if consequence is None or sender.failure:
             consequence = f" The writer is closed, and {_unconfirmed(in_doubt + sender.pending)}"
         if sender.failure:
@@ -230,6 +225,7 @@ class Writer(Generic[T]):
         self._stalled = False
 
     def _check_open(self) -> None:
+        self._table.check_process()
         if self._closed:
             raise tree_error(None, "This writer is closed.", "Make a new one.")
 
@@ -375,7 +371,7 @@ def _abandon(cutter: _Cutter, sender: Sender, table: RemoteTable) -> None:
         cutter.close()
     except TreeError as error:
         losses.append(str(error))
-    sender.wait(0, min(table.timeout, _ABANDONED_WAIT))
+    sender.wait(0, min(table.timeout, _ABANDONED_WAIT), heed_doubts=False)
     sender.close()
     if count := sender.pending + sender.in_doubt:
         losses.append(f"On the way to {table.name!r}, {_unconfirmed(count)}")
