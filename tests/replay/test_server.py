@@ -99,7 +99,9 @@ def test_only_a_public_server_can_be_reached_from_another_machine():
     if subprocess.run([*unshare, "ip", "link", "add", "type", "veth"]).returncode:
         pytest.skip("this machine allows no network namespace with a veth pair")
     code = f"from {__name__} import *; reach_from_another_namespace()"
-    printed = subprocess.check_output([*unshare, sys.executable, "-c", code], env=python_environment())
+    printed = subprocess.check_output(
+        [*unshare, sys.executable, "-c", code], env=python_environment()
+    )
     assert list(map(int, printed.split())) == [errno.ECONNREFUSED, 0]
 
 

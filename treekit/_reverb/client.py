@@ -85,7 +85,9 @@ class Client:
     __module__ = "treekit.reverb"
 
     def __init__(self, address: str) -> None:
-        if not isinstance(address, str) or not re.fullmatch(r"(?!https?://)\S+:\d+|unix:.+", address):
+        if not isinstance(address, str) or not re.fullmatch(
+            r"(?!https?://)\S+:\d+|unix:.+", address
+        ):
             remedy = 'Pass "host:port", such as server.address.'
             raise tree_error(None, f"address is {show_value(address)}.", remedy)
         self.server_address = address
