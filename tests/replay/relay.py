@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 
 _PREFACE, _HEADER, _DATA, _HEADERS = 24, 9, 0, 1
 
@@ -14,6 +15,8 @@ class Relay:
         self.port = port
         """The server's, which a test may change."""
         self.has_cut = False
+        self.stall = 0
+        """The seconds for which the next large frame is held back."""
         self.downstream = threading.Event()
         """Clear it to hold back what the server sends."""
         self.downstream.set()
@@ -67,6 +70,9 @@ class Relay:
             while len(frame := source.recv(_HEADER, socket.MSG_WAITALL)) == _HEADER:
                 if length := int.from_bytes(frame[:3]):
                     frame += source.recv(length, socket.MSG_WAITALL)
+                if length > 10_000:
+                    stall, self.stall = self.stall, 0
+                    time.sleep(stall)
                 if is_downstream:
                     self.downstream.wait()
                 with self._lock:

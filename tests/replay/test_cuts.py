@@ -159,17 +159,10 @@ def test_an_item_that_a_cut_off_wait_takes_is_counted(direct, relay, client):
 
 def test_a_slow_connection_loses_nothing_of_a_queue_that_runs_dry(direct, relay, client):
     """When a request expires, the server drops the answers that it hasn't sent yet."""
-    write(direct, map(large, range(24)), LARGE, "large")
+    write(direct, map(large, range(17)), LARGE, "large")  # A little more than gRPC's window.
+    relay.stall = 0.8
     samples = tk.reverb.batches(client, "large", LARGE, 32, timeout=0.3)
-
-    def stall():
-        until(lambda: size(direct, "large") < 24)
-        relay.downstream.clear()
-        time.sleep(0.8)
-        relay.downstream.set()
-
-    threading.Thread(target=stall, daemon=True).start()
-    assert next(samples).data.number.tolist() == list(range(24))
+    assert next(samples).data.number.tolist() == list(range(17))
 
 
 def test_a_queues_writer_never_sends_an_item_twice_and_counts_those_in_doubt(direct, relay, client):
