@@ -40,7 +40,7 @@ def batches(
 ) -> Iterator[ReplaySample[T]]:
     """An endless iterator of samples, each with an `info`, and with `data` in your own classes.
 
-    `client` is a `Client`, or a `reverb.Client`, which gets `reverb.ReplaySample`s.
+    `client` is a `Client`, or a `reverb.Client`, with which each is a `reverb.ReplaySample`.
 
     Each leaf is a NumPy array with a leading batch axis. If the table was made with
     `length="episode"` or `partial=True`, each leaf is a `Ragged` with a row for each item.
