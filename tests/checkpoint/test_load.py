@@ -263,7 +263,10 @@ def test_a_registry_is_passed_on(tmp_path):
 
 
 def test_a_length_of_none_in_like_takes_any(tmp_path):
-    like = {"w": jax.ShapeDtypeStruct((None, 3), np.float32)}
+    try:
+        like = {"w": jax.ShapeDtypeStruct((None, 3), np.float32)}
+    except ValueError:
+        pytest.skip("this JAX refuses such a struct itself")
     assert_identical(ck.load({"w": ramp(2, 3)}, like), {"w": jnp.asarray(ramp(2, 3))})
     ck.convert({"w": ramp(2, 3)}, tmp_path / "m.npz", like=like)
     for wrong in (ramp(2, 4), ramp(3)):

@@ -256,13 +256,13 @@ def test_a_plain_pickle_is_named_as_one(tmp_path, name):
 def saved_in_turn(folder, *names):
     for second, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(flax.serialization.to_bytes({"name": name}))
+        safetensors.numpy.save_file({name: ramp(1)}, folder / name)
         os.utime(folder / name, (second, second))
 
 
 def test_a_later_save_in_another_format_is_not_passed_over(tmp_path):
     saved_in_turn(tmp_path / "a", "flax_model.msgpack", "model.safetensors")
-    assert ck.load(tmp_path / "a") == {"name": "model.safetensors"}
+    assert list(ck.load(tmp_path / "a")) == ["model.safetensors"]
     saved_in_turn(tmp_path / "b", "model.safetensors", "flax_model.msgpack")
     assert "model.safetensors, flax_model.msgpack" in refusal(ck.load, tmp_path / "b")
 
@@ -272,7 +272,7 @@ def test_a_later_save_in_another_format_is_not_passed_over(tmp_path):
 )
 def test_a_hubs_copies_may_arrive_in_any_order(tmp_path, receipt):
     saved_in_turn(tmp_path, "model.safetensors", "pytorch_model.bin", receipt)
-    assert ck.load(tmp_path) == {"name": "model.safetensors"}
+    assert list(ck.load(tmp_path)) == ["model.safetensors"]
     (tmp_path / "pytorch_model.bin").touch()
     assert "several checkpoints" in refusal(ck.load, tmp_path)
 
@@ -282,7 +282,7 @@ def test_a_snapshot_in_the_hubs_cache(tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     (snapshot / "model.safetensors").symlink_to("../blobs/first")
     (snapshot / "flax_model.msgpack").symlink_to("../blobs/second")
-    assert ck.load(snapshot) == {"name": "first"}
+    assert list(ck.load(snapshot)) == ["first"]
     ck.save(tmp_path / "blobs" / "second", {}, format="msgpack", overwrite=True)
     assert "several checkpoints" in refusal(ck.load, snapshot)
 

@@ -197,6 +197,11 @@ def test_what_pytorch_cant_hold_comes_back(tmp_path, either_size):
     assert "no room" in refusal(ck.save, tmp_path / "n.pt", {"a": 1}, metadata={"step": "7"})
 
 
+def test_a_stored_file_with_treekits_metadata():
+    path = pathlib.Path(__file__).parent / "fixtures" / "v1.pt"
+    assert_identical(ck.load(path), awkward_tree())
+
+
 def test_a_tensor_that_a_script_moved_brings_no_metadata_along(tmp_path):
     ck.save(tmp_path / "m.pt", {"a": ramp(2), "text": b""})
     torch.save({"b": torch.load(tmp_path / "m.pt")["a"]}, tmp_path / "n.pt")
