@@ -13,14 +13,14 @@ from treekit._core.leaves import is_code, show_leaf
 from treekit._core.names import pair_names
 from treekit._core.nodes.attributes import AttributeScreen
 from treekit._core.nodes.matching import ABSENT, match, missing, other_constant, unexpected
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.shells import BUILTIN_TYPES, Opener, Shell
+from treekit._core.nodes.nodedefs import BUILTIN_TYPES, Flattener, NodeDef
+from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.structure import Structure, flatten
-from treekit._core.nodes.unregistered import RecordShell
+from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.paths import Key, Path, show_value
 
 T = TypeVar("T")
-_Builder = Callable[[Shell, Sequence[Any]], PyTree]
+_Builder = Callable[[NodeDef, Sequence[Any]], PyTree]
 _Converter = Callable[[object, int], PyTree]
 _SHALLOW = 24
 
@@ -45,20 +45,20 @@ def to_builtins(
         raise tree_error(None, f"records is {show_value(records)}.", 'Use "dict" or "namedtuple".')
     build = _as_builtin if records == "dict" else _as_namedtuple
     with contextlib.suppress(_NeedsCareError, UnsortableKeysError):
-        return _convert_shallow(tree, build, Openers(registry))
+        return _convert_shallow(tree, build, Flatteners(registry))
     leaves, structure = flatten(tree, registry, "export")
     raise_faults(key_clashes(structure, only_unsortable=True))
 
-    def build_whole(path: Path, shell: Shell, children: list[Any]) -> PyTree:
+    def build_whole(path: Path, nodedef: NodeDef, children: list[Any]) -> PyTree:
         if arrays := structure.static_arrays.get(path):
-            shell = RecordShell(shell.type, (*shell.keys, *arrays), (), shell.registry)
+            nodedef = RecordDef(nodedef.type, (*nodedef.keys, *arrays), (), nodedef.registry)
             children = [*children, *arrays.values()]
-        return build(shell, children)
+        return build(nodedef, children)
 
     return structure.fold(leaves, build_whole)
 
 
-def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
+def _convert_shallow(tree: PyTree, build: _Builder, flatteners: Flatteners) -> PyTree:
     screen, records_are_dicts = AttributeScreen(), build is _as_builtin
     converters: dict[type, _Converter] = {}
     leaf_types: set[type] = set()
@@ -66,11 +66,11 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
 
     def learn(node: object, depth: int) -> PyTree:
         """Converts the first of its class."""
-        cls, opener = type(node), openers.opener(node)
-        if opener is None:
+        cls, flattener = type(node), flatteners.flattener(node)
+        if flattener is None:
             leaf_types.add(cls)
             return node
-        converters[cls] = convert_sequence if cls in (list, tuple) else converter(opener)
+        converters[cls] = convert_sequence if cls in (list, tuple) else converter(flattener)
         return converters[cls](node, depth)
 
     def convert_sequence(node: Any, depth: int) -> PyTree:
@@ -86,15 +86,17 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
                 )
         return tuple(node)
 
-    def converter(opener: Opener) -> _Converter:
+    def converter(flattener: Flattener) -> _Converter:
         def convert(node: object, depth: int) -> PyTree:
-            shell, children = opener(node)
-            is_cleared = shell in cleared or shell.type in BUILTIN_TYPES
-            if depth > _SHALLOW or (not is_cleared and screen.may_have_any(shell, node, children)):
+            nodedef, children = flattener(node)
+            is_cleared = nodedef in cleared or nodedef.type in BUILTIN_TYPES
+            if depth > _SHALLOW or (
+                not is_cleared and screen.may_have_any(nodedef, node, children)
+            ):
                 raise _NeedsCareError
-            if not (records_are_dicts and shell.is_dict_like):
-                return build(shell, convert_sequence(children, depth))
-            named, keys, index = {}, shell.keys, 0
+            if not (records_are_dicts and nodedef.is_dict_like):
+                return build(nodedef, convert_sequence(children, depth))
+            named, keys, index = {}, nodedef.keys, 0
             for child in children:  # a counter takes a fifth less time than `zip`
                 cls = type(child)
                 named[keys[index]] = (
@@ -108,30 +110,32 @@ def _convert_shallow(tree: PyTree, build: _Builder, openers: Openers) -> PyTree:
     return learn(tree, 0)
 
 
-def _as_builtin(shell: Shell, children: Sequence[Any]) -> PyTree:
-    kind = shell.kind
+def _as_builtin(nodedef: NodeDef, children: Sequence[Any]) -> PyTree:
+    kind = nodedef.kind
     if kind == "record" or kind == "mapping":
-        named = dict(zip(shell.keys if shell.is_dict_like else map(str, shell.keys), children))
+        named = dict(
+            zip(nodedef.keys if nodedef.is_dict_like else map(str, nodedef.keys), children)
+        )
         if len(named) < len(children):
             raise _NeedsCareError
         return named
     if kind == "namedtuple":
-        return tuple.__new__(shell.type, children)
+        return tuple.__new__(nodedef.type, children)
     return None if kind == "none" else tuple(children)
 
 
-def _as_namedtuple(shell: Shell, children: Sequence[Any]) -> PyTree:
-    cls = record_class(shell.type.__name__, shell.keys) if shell.kind == "record" else None
-    return _as_builtin(shell, children) if cls is None else tuple.__new__(cls, children)
+def _as_namedtuple(nodedef: NodeDef, children: Sequence[Any]) -> PyTree:
+    cls = record_class(nodedef.type.__name__, nodedef.keys) if nodedef.kind == "record" else None
+    return _as_builtin(nodedef, children) if cls is None else tuple.__new__(cls, children)
 
 
 def key_clashes(structure: Structure, *, only_unsortable: bool = False) -> list[Fault]:
     """A fault for each two keys of one node that are the same as strings."""
     faults = []
-    for path, shell in structure.nodes():
-        if shell.kind in ("mapping", "record") and not (only_unsortable and shell.is_dict_like):
+    for path, nodedef in structure.nodes():
+        if nodedef.kind in ("mapping", "record") and not (only_unsortable and nodedef.is_dict_like):
             first: dict[str, Key] = {}
-            for key in shell.keys:
+            for key in nodedef.keys:
                 if first.setdefault(str(key), key) is not key:
                     faults.append(name_clash((*path, key), first[str(key)], key, str(key)))
     return faults

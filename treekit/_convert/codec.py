@@ -50,7 +50,7 @@ from treekit._core.nodes.matching import (
     shape_fault,
     shared_leading_axes,
 )
-from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.statics import is_constant, same_static, snapshot
 from treekit._core.nodes.structure import Structure, capture, flatten, picker
 from treekit._core.paths import Path, show_path
@@ -81,7 +81,7 @@ class Codec(Generic[T]):
     def __init__(self, like: T, static: Selector = (), *, registry: str = "auto") -> None:
         leaves, structure = capture(like, registry)
         stays = pick(like, static, structure.registry)
-        faults = key_clashes(structure) + stays.idle_faults("static", of_predicates=False)
+        faults = key_clashes(structure) + stays.unmatched_faults("static", of_predicates=False)
         constants: dict[int, object] = {}
         columns: dict[int, Column] = {}
         for index, (path, leaf, found) in enumerate(zip(structure.paths, leaves, classify(leaves))):
@@ -304,12 +304,12 @@ def _wire_layout(structure: Structure, columns: Mapping[int, Column]) -> PyTree:
     """
     nothing = ()
 
-    def contain(_: Path, shell: Shell, children: list[object]) -> object:
+    def contain(_: Path, nodedef: NodeDef, children: list[object]) -> object:
         if all(child is nothing for child in children):
             return nothing
-        if shell.kind in ("sequence", "custom"):
+        if nodedef.kind in ("sequence", "custom"):
             return tuple(children)
-        named = dict(zip(map(str, shell.keys), children))
+        named = dict(zip(map(str, nodedef.keys), children))
         return {key: named[key] for key in sorted(named) if named[key] is not nothing}
 
     indices: list[object] = [i if i in columns else nothing for i in range(structure.leaf_count)]

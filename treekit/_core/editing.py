@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, raise_faults
 from treekit._core.names import Finder, PathLike
-from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import ABSENT
 from treekit._core.nodes.structure import flatten
 from treekit._core.paths import Path
@@ -41,7 +41,7 @@ def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Pat
     """
     picked = pick(tree, where, registry)
     if picked.leaves:
-        raise_faults(picked.idle_faults("where", of_predicates=False))
+        raise_faults(picked.unmatched_faults("where", of_predicates=False))
     return {leaf.path: leaf.value for leaf, mark in zip(picked.leaves, picked.marks) if mark}
 
 
@@ -53,12 +53,12 @@ def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") ->
     """
     check_argument("values", values, Mapping, "a dict from each path to its new value")
     leaves, structure = flatten(tree, registry, "rebuild")
-    finder, openers = Finder(tree, registry), Openers(registry)
+    finder, flatteners = Finder(tree, registry), Flatteners(registry)
     new: dict[Path, object] = {}
     for path, value in values.items():
         if (node := finder.find(path)) is None:
             continue
-        opened = openers.open(value) if not node.is_leaf else None
+        opened = flatteners.flatten(value) if not node.is_leaf else None
         if opened is None or not opened[0].wraps_value:
             node = finder.unwrap(node, path)
         if node.path in new:
@@ -126,5 +126,5 @@ def label(
 
 def _marks(tree: PyTree, where: Selector, registry: str) -> list[bool]:
     picked = pick(tree, where, registry)
-    raise_faults(picked.idle_faults("where"))
+    raise_faults(picked.unmatched_faults("where"))
     return picked.marks

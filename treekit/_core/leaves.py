@@ -38,7 +38,7 @@ LeafKind = Literal[
     "enum",
     "text",
     "function",  # also any callable that holds no array, and Equinox's placeholder for a tie
-    "holder",  # any other object that holds arrays, callable or not
+    "opaque_with_arrays",  # any other object that holds arrays, callable or not
     "object",
 ]
 _ARRAYS = frozenset({"jax", "tracer", "numpy", "numpy scalar"})
@@ -145,7 +145,7 @@ def _read_other(leaf: Any) -> LeafType:
         dtype = getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype)  # TensorFlow's
         return LeafType(kind, tuple(leaf.shape), native_dtype(dtype))
     if not is_function(leaf) and holds_arrays(leaf):
-        return LeafType("holder")
+        return LeafType("opaque_with_arrays")
     return LeafType("function" if callable(leaf) or libraries.is_placeholder(leaf) else "object")
 
 
@@ -217,7 +217,7 @@ def reading_fault(leaf: object, path: Keys | None) -> Fault | None:
         return Fault(
             path, f"this is a {cls.__name__}, which has no values to read.", "Use a real array."
         )
-    if kind == "holder":
+    if kind == "opaque_with_arrays":
         cause = f"no registry opens this {cls.__name__}, so the arrays in it would be left out."
         return Fault(path, cause, libraries.arrays_remedy(leaf))
     return None

@@ -16,7 +16,7 @@ from treekit._core.dtypes import PyTree
 from treekit._core.errors import MOST_HINTS, Fault, nearest
 from treekit._core.leaves import show_leaf
 from treekit._core.libraries import VARIABLE_KEY
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
+from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import Node, make_node, unsortable_error
 from treekit._core.paths import Key, Path, show_path, show_value
@@ -64,7 +64,7 @@ class Finder:
     """Looks up paths, opening only the nodes on the way, and each of those once."""
 
     def __init__(self, tree: PyTree, registry: str) -> None:
-        self._openers = Openers(registry)
+        self._flatteners = Flatteners(registry)
         self._children: dict[tuple[Node, int], Node] = {}
         self._indices: dict[Node, dict[str, list[int]]] = {}
         self._root = self._open(tree, None, 0)
@@ -108,16 +108,18 @@ class Finder:
 
     def unwrap(self, node: Node, path: PathLike) -> Node:
         """The array in an NNX variable. A `Path` is exact, so it means the variable itself."""
-        wraps = node._shell is not None and node._shell.wraps_value and node._parent is not None
+        wraps = node._nodedef is not None and node._nodedef.wraps_value and node._parent is not None
         if wraps and not isinstance(path, Path) and self._child(node, 0).is_leaf:
             return self._child(node, 0)
         return node
 
     def _open(self, value: object, parent: Node | None, index: int) -> Node:
         try:
-            return make_node(value, parent, index, self._openers.open(value))
+            return make_node(value, parent, index, self._flatteners.flatten(value))
         except UnsortableKeysError:
-            raise unsortable_error(make_node(value, parent, index, None), self._openers) from None
+            raise unsortable_error(
+                make_node(value, parent, index, None), self._flatteners
+            ) from None
 
     def _child(self, node: Node, index: int) -> Node:
         if (node, index) not in self._children:

@@ -15,7 +15,7 @@ from treekit._core.dtypes import PyTree, is_inexact
 from treekit._core.errors import MOST_HINTS, Fault, nearest, raise_faults, tree_error
 from treekit._core.leaves import is_shaped, leaf_type, show_leaf
 from treekit._core.libraries import VARIABLE_KEY
-from treekit._core.nodes.registries import Openers, Registry
+from treekit._core.nodes.registries import Flatteners, Registry
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, show_path, show_value
 
@@ -45,22 +45,24 @@ class Picked(NamedTuple):
 
     leaves: list[Node]
     marks: list[bool]
-    idle: list[Choice]
+    unmatched: list[Choice]
     choices: Sequence[Choice] = ()
 
     @property
     def indices(self) -> list[int]:
         return list(itertools.compress(range(len(self.marks)), self.marks))
 
-    def idle_faults(self, argument: str, *, of_predicates: bool = True) -> list[Fault]:
+    def unmatched_faults(self, argument: str, *, of_predicates: bool = True) -> list[Fault]:
         """A fault for each choice that picks nothing. `argument` is the name that it came under.
 
         Without `of_predicates`, a predicate may rightly pick nothing, unless it wants bare leaves.
         """
         faults = []
-        holders = (leaf for leaf in self.leaves if leaf_type(leaf.value).kind == "holder")
-        holder = next(holders, None) if self.idle else None
-        for number, choice in enumerate(self.idle):
+        holders = (
+            leaf for leaf in self.leaves if leaf_type(leaf.value).kind == "opaque_with_arrays"
+        )
+        holder = next(holders, None) if self.unmatched else None
+        for number, choice in enumerate(self.unmatched):
             hint, remedy = "", "List the leaves' names with to_flat(tree)."
             if isinstance(choice, (str, Path)):
                 hint = self._hint(str(choice)) if number < MOST_HINTS else ""
@@ -123,18 +125,22 @@ def first_to_pick(
     """
     chosen: dict[int, Any] = {}
     faults = []
-    for key, (found, idle_faults) in zip(wheres, _pick_each(tree, [*wheres.values()], registry)):
+    for key, (found, unmatched_faults) in zip(
+        wheres, _pick_each(tree, [*wheres.values()], registry)
+    ):
         picked = [index for index in found if index in paths]
-        idle = idle_faults("pattern" if key is wheres[key] else f"{noun}s[{show_value(key)}]")
+        unmatched = unmatched_faults(
+            "pattern" if key is wheres[key] else f"{noun}s[{show_value(key)}]"
+        )
         if free := [index for index in picked if index not in chosen]:
             chosen |= dict.fromkeys(free, key)
         elif picked:
             cause = f"earlier {noun}s take every leaf that {show_value(key)} picks."
-            idle = [Fault(None, cause, f"The first {noun} wins, so put this one before them.")]
-        elif found and not idle:
+            unmatched = [Fault(None, cause, f"The first {noun} wins, so put this one before them.")]
+        elif found and not unmatched:
             cause = f"{show_value(key)} picks only leaves that have no place to fill."
-            idle = [Fault(None, cause, "Take it out.")]
-        faults += idle
+            unmatched = [Fault(None, cause, "Take it out.")]
+        faults += unmatched
     if not has_default:
         unpicked = [path for index, path in paths.items() if index not in chosen]
         faults += [Fault(p, f"no {noun} picks it.", "Add one, or pass default=.") for p in unpicked]
@@ -145,7 +151,7 @@ def first_to_pick(
 def _pick_each(
     tree: PyTree, wheres: Sequence[Selector], registry: str | Registry
 ) -> Iterator[tuple[list[int], Callable[[str], list[Fault]]]]:
-    """Each `where`'s `indices` and `idle_faults`. One walk serves all their names and paths."""
+    """Each `where`'s `indices` and `unmatched_faults`. One walk serves all their names."""
     readings = (c for where in wheres for item in _items_in(where) for c in _readings(item))
     found: dict[Choice, list[int]] = {c: [] for c in readings if isinstance(c, (str, Path))}
     names = list(found)
@@ -162,7 +168,7 @@ def _pick_each(
             yield sorted({index for choice in choices for index in found[choice]}), lambda _: []
         else:
             picked = _pick(tree, choices, registry)
-            yield picked.indices, picked.idle_faults
+            yield picked.indices, picked.unmatched_faults
 
 
 def pick_names(named: dict[str, Any], where: Selector) -> Picked:
@@ -183,13 +189,13 @@ def choices_in(where: object, picker: _Picker) -> list[Choice]:
     """A `where` as a flat list. `picker` is asked at most once, however many tuples it has."""
     items = list(_items_in(where))
     readings = {choice for item in items if type(item) is tuple for choice in _readings(item)}
-    idle = set(picker(list(readings)).idle) if readings else set()
+    unmatched = set(picker(list(readings)).unmatched) if readings else set()
     choices: list[Choice] = []
     for item in items:
         if type(item) is not tuple:
             choices.append(item)
         else:
-            choices += [Path(item)] if _is_path(item, idle) else item
+            choices += [Path(item)] if _is_path(item, unmatched) else item
     return choices
 
 
@@ -216,11 +222,11 @@ def _items_in(where: object) -> Iterator[Any]:
         )
 
 
-def _is_path(items: tuple[str, ...], idle: set[Choice]) -> bool:
+def _is_path(items: tuple[str, ...], unmatched: set[Choice]) -> bool:
     """Whether a tuple of strings is one path, and not several patterns. The tree must tell."""
-    if items in idle or ".".join(items) in idle:  # among dotted names, a path is its name
+    if items in unmatched or ".".join(items) in unmatched:  # among dotted names, a path is its name
         return False
-    if not idle.isdisjoint(items):
+    if not unmatched.isdisjoint(items):
         return True
     cause = f"{show_value(items)} fits both as one path and as {len(items)} patterns."
     remedy = "Write the path as a dotted name, or the patterns as a list."
@@ -237,11 +243,11 @@ def _pick(tree: PyTree, choices: Sequence[Choice], registry: str | Registry) -> 
     for number, choice in enumerate(choices if len(choices) > 1 else ()):
         if _is_predicate(choice):
             with contextlib.suppress(Exception):  # it may fail on nodes that the others pick
-                if number in used or _pick(tree, [choice], registry).idle:
+                if number in used or _pick(tree, [choice], registry).unmatched:
                     continue
             used.add(number)
-    idle = [choice for number, choice in enumerate(choices) if number not in used]
-    return Picked(leaves, marks, idle, choices)
+    unmatched = [choice for number, choice in enumerate(choices) if number not in used]
+    return Picked(leaves, marks, unmatched, choices)
 
 
 def _is_predicate(choice: Choice) -> TypeGuard[Callable[[Node], object]]:
@@ -261,7 +267,7 @@ def _matches(
     classes = [(i, choice) for i, choice in numbered if isinstance(choice, type)]
     predicates = [(i, c) for i, c in numbered if _is_predicate(c)]
     ancestors: list[tuple[Node, State, Matches]] = []
-    for node in walk_values(tree, Openers(registry)):
+    for node in walk_values(tree, Flatteners(registry)):
         while ancestors and ancestors[-1][0] is not node._parent:
             ancestors.pop()
         state, matches = patterns.start, patterns.matches_root

@@ -118,7 +118,11 @@ def _stack_column(
     if not types[0].is_array and not _is_number(types[0]):
         for number, leaf in enumerate(column):
             if not same_static(leaf, first):
-                fault = reading_fault(leaf, path) if types[number].kind == "holder" else None
+                fault = (
+                    reading_fault(leaf, path)
+                    if types[number].kind == "opaque_with_arrays"
+                    else None
+                )
                 faults.append(_in_tree(number, fault or changed(path, "this", leaf, first, _FIRST)))
                 break
         return first
@@ -228,7 +232,7 @@ def _ragged_faults(structure: Structure, arrays: list[tuple[Path, Array]]) -> li
     ragged = getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
     if ragged is None:
         return []
-    paths = {path for path, shell in structure.nodes() if shell.type is ragged}
+    paths = {path for path, nodedef in structure.nodes() if nodedef.type is ragged}
     return [
         Fault(path[:-1], "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
         for path, array in arrays

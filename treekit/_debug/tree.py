@@ -6,8 +6,8 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
+from treekit._core.nodes.nodedefs import are_sortable, is_treedef
 from treekit._core.nodes.registries import Registry
-from treekit._core.nodes.shells import are_sortable, is_treedef
 from treekit._core.nodes.ties import can_be_tied
 from treekit._core.nodes.walker import Node, Repeat, traverse
 from treekit._core.paths import Path
@@ -47,7 +47,7 @@ class Tree:
         self._children: dict[Node | None, list[Node]] = {None: []}
         for node in self.nodes:
             self._children[node._parent].append(node)
-            if node._shell is not None:
+            if node._nodedef is not None:
                 self._children[node] = []
             elif type(node) is Repeat:
                 node.value = Cycle(node.ancestor.path)
@@ -64,7 +64,7 @@ class Tree:
     def leaves(self, node: Node) -> Iterator[Node]:
         pending = [node]
         while pending:
-            if (node := pending.pop())._shell is None:
+            if (node := pending.pop())._nodedef is None:
                 yield node
             else:
                 pending += reversed(self._children[node])
@@ -75,7 +75,7 @@ class Tree:
         repeats: dict[Node, Path] = {}
         inside_repeats: set[Node | None] = set()
         for node in self.nodes:
-            if node._shell is None:
+            if node._nodedef is None:
                 continue
             if node._parent in inside_repeats:
                 inside_repeats.add(node)
@@ -83,7 +83,7 @@ class Tree:
                 seen = first.setdefault(id(node.value), node)
                 if (
                     seen is not node
-                    and can_be_tied(node._shell, node.value)
+                    and can_be_tied(node._nodedef, node.value)
                     and any(self.leaves(node))
                 ):
                     repeats[node] = seen.path

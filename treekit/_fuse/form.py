@@ -11,7 +11,7 @@ import jax
 from jax.tree_util import FlattenedIndexKey
 
 from treekit._core.dtypes import PyTree
-from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
+from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Key, Keys, Path, show_value
@@ -29,7 +29,7 @@ class Form:
         constants: dict[Path, object],
         unpicked: Collection[Path] = (),
         path: Path = Path(),  # noqa: B008
-        node: Shell | None = None,
+        node: NodeDef | None = None,
     ) -> None:
         self.structure, self.constants, self.unpicked = structure, constants, unpicked
         self.path = path
@@ -55,12 +55,12 @@ class Form:
     def children(self, leaves: Sequence[object]) -> tuple[object, ...]:
         """The root's children, with a `Part` for whatever JAX couldn't take."""
 
-        def close(path: Path, node: Shell, children: list[object]) -> object:
+        def close(path: Path, node: NodeDef, children: list[object]) -> object:
             if not path:
                 return tuple(children)
-            return node.close(children) if _jax_opens(node) else part(path, node, children)
+            return node.unflatten(children) if _jax_opens(node) else part(path, node, children)
 
-        def part(path: Path, node: Shell | None, children: Iterable[object]) -> Part:
+        def part(path: Path, node: NodeDef | None, children: Iterable[object]) -> Part:
             return Part(Form(self.structure, self.constants, (), path, node), children)
 
         parts = {path: part(path, None, ()) for path in self.constants}
@@ -94,7 +94,7 @@ class Form:
 
         children = jax.tree.map(reveal, children, is_leaf=lambda child: isinstance(child, Part))
         if self.node is not None:
-            return self.node.close(children)
+            return self.node.unflatten(children)
         return children[0] if children else self.constants[self.path]
 
     def _among(self, leaves: Sequence[object], constants: dict[Path, Any]) -> Sequence[object]:
@@ -121,7 +121,7 @@ class Form:
         return f"{self.node.type.__name__} of {', '.join(map(str, self.node.keys))}"
 
 
-def _jax_opens(node: Shell) -> bool:
+def _jax_opens(node: NodeDef) -> bool:
     """Whether JAX finds the node's children, and in the same order."""
     if node.registry != "jax" or node.type in BUILTIN_TYPES:
         return node.registry == "jax"

@@ -195,7 +195,7 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     paths, types, unpicked = structure.paths, classify(leaves), set()
     if where is not None:
         picked = pick(tree, where, structure.registry)
-        raise_faults(picked.idle_faults("where", of_predicates=False))
+        raise_faults(picked.unmatched_faults("where", of_predicates=False))
         unpicked = {path for path, mark in zip(paths, picked.marks) if not mark}
     if "flax.serialization" in sys.modules:
         _teach_flax()

@@ -14,13 +14,13 @@ import numpy as np
 
 from treekit._core.errors import tree_error
 from treekit._core.leaves import classify, is_array
-from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.nodedefs import NodeDef
 from treekit._fuse.form import Form
 from treekit._fuse.packing import LARGEST_FUSED, Buffer
 from treekit._ravel.placement import is_split
 
 
-class Buffered(Shell):
+class Buffered(NodeDef):
     """The node that stands for a `Fused` in a `Layout` or a `Codec` of that version.
 
     `state` is what that version pickled, whose buffers count constants among the leaves.
@@ -41,7 +41,7 @@ class Buffered(Shell):
             names = [f"{name}_{number}" for number, name in enumerate(names)]
         self._names = names
 
-    def close(self, children: Sequence[Any]) -> object:
+    def unflatten(self, children: Sequence[Any]) -> object:
         arrays = [children[0][name] for name in self._names]
         if not all(is_array(x) for x, buffer in zip(arrays, self._buffers) if buffer.shapes):
             cause = "this was made for a Fused by treekit 0.2.0, and knows only its buffers."

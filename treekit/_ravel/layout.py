@@ -87,7 +87,7 @@ class Layout(Generic[T]):
             faults = [_unreadable(paths[i], leaves[i], types[i]) for i in others]
             raise_faults(list(filter(None, faults)))
         if where is not None and not self._picked:
-            raise_faults(found.idle_faults("where"))
+            raise_faults(found.unmatched_faults("where"))
             cause = f"where={show_value(where)} picks no number."
             raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
         kinds = {leaf.kind for leaf in numeric} - {"number"}
@@ -253,7 +253,7 @@ class Layout(Generic[T]):
 
     def _outline(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
         leaves = self._structure.join_ties(self._leaves(picked, others))
-        return self._structure.fold(leaves, lambda _, shell, children: shell.outline(children))
+        return self._structure.fold(leaves, lambda _, nodedef, children: nodedef.outline(children))
 
     def _path_of(self, position: int) -> Path:
         return self._structure.paths[self._picked[position]]
@@ -362,11 +362,11 @@ def _struct(leaf: LeafType) -> jax.ShapeDtypeStruct:
 def _unreadable(path: Path, leaf: object, found: LeafType) -> Fault | None:
     """What is wrong with leaving a leaf in the layout, as functions and strings are."""
     is_text = getattr(found.dtype, "kind", None) in ("U", "S")
-    if found.kind != "holder" and (is_text or not found.is_shaped):
+    if found.kind != "opaque_with_arrays" and (is_text or not found.is_shaped):
         return None
     what = f"a PyTorch tensor, {show_leaf(leaf)}" if found.kind == "torch" else show_leaf(leaf)
     remedy = "Convert it to a NumPy or JAX array of numbers."
-    remedy = arrays_remedy(leaf) if found.kind == "holder" else remedy
+    remedy = arrays_remedy(leaf) if found.kind == "opaque_with_arrays" else remedy
     cause = f"this is {what}, whose values can't go in a vector."
     return Fault(path, cause, f"{remedy} Or leave it out with where=.")
 

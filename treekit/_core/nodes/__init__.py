@@ -1,1 +1,1 @@
-"""How a node opens and closes: registries, shells, the walker and structures."""
+"""How a node is flattened and rebuilt: registries, nodedefs, the walker and structures."""

@@ -20,9 +20,9 @@ import numpy as np
 from treekit._core import libraries
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
-from treekit._core.nodes.shells import Opened, Shell
+from treekit._core.nodes.nodedefs import Flattened, NodeDef
 from treekit._core.nodes.statics import ABSENT, is_mutable, same_static, snapshot, static_contents
-from treekit._core.nodes.unregistered import RecordShell
+from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.objects import ATOMS, arrays_in, attributes, holds_arrays, set_attributes
 from treekit._core.paths import Key, Keys, show_value
 
@@ -39,15 +39,15 @@ class Attributes(NamedTuple):
     """The children that something carried may have been computed from."""
 
 
-def spare_attributes(shell: Shell, node: object, children: Sequence[object]) -> dict[str, Any]:
+def spare_attributes(nodedef: NodeDef, node: object, children: Sequence[object]) -> dict[str, Any]:
     """The attributes that flattening may leave out of a node."""
-    if not shell.may_drop_attributes or libraries.has_library_state(shell.type):
+    if not nodedef.may_drop_attributes or libraries.has_library_state(nodedef.type):
         return {}
     found = attributes(node, caches=True)
-    names = found.keys() - set(map(str, shell.keys))
+    names = found.keys() - set(map(str, nodedef.keys))
     if not names:
         return {}
-    statics = [] if shell.data is None else list(static_contents(shell.data))
+    statics = [] if nodedef.data is None else list(static_contents(nodedef.data))
     kept = {*map(id, children), *map(id, statics)}
     # Every 0 is one object, so each in the static data accounts for one attribute only.
     wanted = collections.Counter(id(found[name]) for name in names if type(found[name]) in ATOMS)
@@ -69,20 +69,22 @@ def _only_lists(value: Any, kept: set[int]) -> bool:
     return is_container and kept.issuperset(map(id, items))
 
 
-def sort_attributes(shell: Shell, node: object, children: Sequence[object]) -> Attributes | None:
+def sort_attributes(
+    nodedef: NodeDef, node: object, children: Sequence[object]
+) -> Attributes | None:
     """None for a node that has no such attributes."""
-    own = shell.own_attributes()
-    spare = spare_attributes(shell, node, children) if own is None else own
+    own = nodedef.own_attributes()
+    spare = spare_attributes(nodedef, node, children) if own is None else own
     if not spare:
         return None
-    twin = _twin(shell, children)
+    twin = _twin(nodedef, children)
     if twin is None:
-        if isinstance(shell, RecordShell) and shell.can_construct() and not _are_values(children):
+        if isinstance(nodedef, RecordDef) and nodedef.can_construct() and not _are_values(children):
             return Attributes(tuple(spare), {})
         # With no constructor of its own, a container got them all later.
-        is_plain = not hasattr(shell.type.__init__, "__code__") and shell.kind != "namedtuple"  # type: ignore[misc]
+        is_plain = not hasattr(nodedef.type.__init__, "__code__") and nodedef.kind != "namedtuple"  # type: ignore[misc]
         later = tuple(name for name, value in spare.items() if is_plain and _is_data(value))
-        return Attributes((), spare, later or _counters(spare), _inputs(shell, spare))
+        return Attributes((), spare, later or _counters(spare), _inputs(nodedef, spare))
     made = attributes(twin, caches=True)
     odd = [name for name, value in spare.items() if not agree(value, made.get(name, ABSENT))]
     odd = [name for name in odd if not _is_cache(name, spare[name], children)]
@@ -92,36 +94,36 @@ def sort_attributes(shell: Shell, node: object, children: Sequence[object]) -> A
         filled = _with_properties_read(twin)
         odd = [name for name in odd if not agree(spare[name], filled.get(name, ABSENT))]
     derived, carried = tuple(n for n in spare if n not in odd), {n: spare[n] for n in odd}
-    if isinstance(shell, RecordShell) and shell.takes_more_than_fields():
-        return Attributes(derived, carried, _counters(carried), _inputs(shell, carried))
-    again = attributes(_twin(shell, children), caches=True) if odd else made
+    if isinstance(nodedef, RecordDef) and nodedef.takes_more_than_fields():
+        return Attributes(derived, carried, _counters(carried), _inputs(nodedef, carried))
+    again = attributes(_twin(nodedef, children), caches=True) if odd else made
     # A lock or a connection is new each time, and is no part of the node's value.
     state = [n for n in odd if _is_data(spare[n]) or (n in made and agree(made[n], again.get(n)))]
     has_memo = any("cache" in name and _is_blank(made.get(name)) for name in state)
-    return Attributes(derived, carried, tuple(state), shell.keys if has_memo else ())
+    return Attributes(derived, carried, tuple(state), nodedef.keys if has_memo else ())
 
 
 def _counters(found: dict[str, Any]) -> tuple[str, ...]:
     return tuple(n for n, x in found.items() if n.lstrip("_") in COUNTERS and type(x) is int and x)
 
 
-def _twin(shell: Shell, children: Sequence[object]) -> object | None:
+def _twin(nodedef: NodeDef, children: Sequence[object]) -> object | None:
     """The node as its class builds it from `children`; None if it can't, or changes them."""
-    if isinstance(shell, RecordShell):
-        if not shell.can_construct():
+    if isinstance(nodedef, RecordDef):
+        if not nodedef.can_construct():
             return None
         given = snapshot(list(children))  # a constructor may work in place
-    elif shell.own_attributes() is None:
+    elif nodedef.own_attributes() is None:
         given = children
     else:
         return None
     try:
         with jax.ensure_compile_time_eval():
-            twin = shell.construct(given)
+            twin = nodedef.construct(given)
     except Exception:  # an export never rebuilds, so a class that can't be is not yet a fault
         return None
-    if shell.restores_fields:
-        fields = (getattr(twin, key, ABSENT) for key in shell.keys)
+    if nodedef.restores_fields:
+        fields = (getattr(twin, key, ABSENT) for key in nodedef.keys)
         return twin if all(map(agree, children, fields)) else None
     return twin
 
@@ -182,20 +184,20 @@ def _with_properties_read(twin: object) -> dict[str, Any]:
     return attributes(twin, caches=True)
 
 
-def _inputs(shell: Shell, carried: dict[str, Any]) -> tuple[Key, ...]:
+def _inputs(nodedef: NodeDef, carried: dict[str, Any]) -> tuple[Key, ...]:
     """The fields that `__post_init__` reads, if it may have computed one of these from them."""
-    code = getattr(getattr(shell.type, "__post_init__", None), "__code__", None)
+    code = getattr(getattr(nodedef.type, "__post_init__", None), "__code__", None)
     may_be_stale = code is not None and any(map(_is_numeric, carried.values()))
-    return tuple(key for key in shell.keys if may_be_stale and key in code.co_names)  # type: ignore[union-attr]
+    return tuple(key for key in nodedef.keys if may_be_stale and key in code.co_names)  # type: ignore[union-attr]
 
 
-class WithAttributes(Shell):
+class WithAttributes(NodeDef):
     """A node that comes back with the attributes that it should have around its new children."""
 
     __slots__ = ("carried", "fallback", "inner", "inputs", "path")
 
     def __init__(
-        self, inner: Shell, found: Attributes, children: Sequence[object], path: Keys
+        self, inner: NodeDef, found: Attributes, children: Sequence[object], path: Keys
     ) -> None:
         own = inner.own_attributes()
         self.inner = inner.with_data(None) if own else inner
@@ -219,29 +221,29 @@ class WithAttributes(Shell):
         twin.inner = self.inner if data is self.inner.data else self.inner.with_data(data)
         return twin
 
-    def around(self, inner: Shell) -> Self:
+    def around(self, inner: NodeDef) -> Self:
         twin = object.__new__(type(self))
         set_attributes(twin, ((name, getattr(self, name)) for name in self.__slots__))
         twin.inner = inner
         return twin
 
-    def by_position(self) -> Shell:
+    def by_position(self) -> NodeDef:
         inner = self.inner.by_position()
         return self if inner is self.inner else self.around(inner)
 
     def reset(self, name: str) -> None:
         """Let the class make this attribute, in place of carrying it over."""
-        if isinstance(self.inner, RecordShell):
+        if isinstance(self.inner, RecordDef):
             self.fallback += tuple(item for item in self.carried if item[0] == name)
         self.carried = tuple(item for item in self.carried if item[0] != name)
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         given = dict(zip(self.keys, children))
         for key, child in self.inputs.items() if self.carried else ():
             if not same_static(given[key], child) and not _only_shapes(given[key]):
                 raise self._stale(self.carried[0][0], f"it may follow from {key}, which changes.")
         if not self.fallback:
-            return set_attributes(self.inner.close(children), self.carried)
+            return set_attributes(self.inner.unflatten(children), self.carried)
         try:
             node = self.inner.construct(children)
         except Exception as error:
@@ -252,7 +254,7 @@ class WithAttributes(Shell):
         return set_attributes(node, (*given.items(), *self.carried))
 
     def outline(self, children: Sequence[object]) -> object:
-        return set_attributes(self.inner.close(children), (*self.fallback, *self.carried))
+        return set_attributes(self.inner.unflatten(children), (*self.fallback, *self.carried))
 
     def _stale(self, name: str, cause: str) -> Exception:
         return tree_error(
@@ -261,9 +263,9 @@ class WithAttributes(Shell):
             "Make it a field or a cached_property. If it is a cache, clear it first.",
         )
 
-    def reopen(self, node: object) -> Opened:
-        shell, children = self.inner.reopen(node)
-        return with_attributes(shell, node, children, self.path)[0], children
+    def reflatten(self, node: object) -> Flattened:
+        nodedef, children = self.inner.reflatten(node)
+        return with_attributes(nodedef, node, children, self.path)[0], children
 
     def static(self, node: object) -> dict[str, Any]:
         return self.inner.static(node) | dict(self.carried)
@@ -279,19 +281,21 @@ def _only_shapes(child: object) -> bool:
 
 
 def with_attributes(
-    shell: Shell, node: object, children: Sequence[object], path: Keys
-) -> tuple[Shell, Attributes | None]:
-    """The shell that rebuilds this node whole. Items that a mapping hides are an error."""
-    if shell.registry == "python" and shell.may_drop_attributes:
+    nodedef: NodeDef, node: object, children: Sequence[object], path: Keys
+) -> tuple[NodeDef, Attributes | None]:
+    """The nodedef that rebuilds this node whole. Items that a mapping hides are an error."""
+    if nodedef.registry == "python" and nodedef.may_drop_attributes:
         own = set(map(id, children))
-        for name, item in spare_attributes(shell, node, children).items():
+        for name, item in spare_attributes(nodedef, node, children).items():
             if holds_arrays(item, besides=own):
-                cause = f"this {shell.type.__name__} holds arrays here that aren't among its items."
+                cause = (
+                    f"this {nodedef.type.__name__} holds arrays here that aren't among its items."
+                )
                 raise tree_error((*path, name), cause, "Copy its items to a dict.")
-    found = sort_attributes(shell, node, children)
-    if found is None or (shell.own_attributes() is not None and type(shell) is not RecordShell):
-        return shell, found
-    return WithAttributes(shell, found, children, path), found
+    found = sort_attributes(nodedef, node, children)
+    if found is None or (nodedef.own_attributes() is not None and type(nodedef) is not RecordDef):
+        return nodedef, found
+    return WithAttributes(nodedef, found, children, path), found
 
 
 def left_behind(path: Keys, node: object) -> Fault:
@@ -305,22 +309,22 @@ class AttributeScreen:
 
     def __init__(self, *, or_static_arrays: bool = True) -> None:
         self._or_static_arrays = or_static_arrays
-        self.cleared: set[Shell] = set()
-        """Shells whose every node has none."""
+        self.cleared: set[NodeDef] = set()
+        """Nodedefs whose every node has none."""
         self._counts: dict[type, int] = {}
 
-    def may_have_any(self, shell: Shell, node: object, children: Sequence[object]) -> bool:
-        if shell.own_attributes():
+    def may_have_any(self, nodedef: NodeDef, node: object, children: Sequence[object]) -> bool:
+        if nodedef.own_attributes():
             return True
-        if self._or_static_arrays and holds_arrays(shell.data, in_functions=False):
+        if self._or_static_arrays and holds_arrays(nodedef.data, in_functions=False):
             return True
         count = len(getattr(node, "__dict__", ()))
-        if shell.kind != "record" or self._counts.get(shell.type) != count:
-            if spare_attributes(shell, node, children):
+        if nodedef.kind != "record" or self._counts.get(nodedef.type) != count:
+            if spare_attributes(nodedef, node, children):
                 return True
-            self._counts[shell.type] = count
-        if not shell.may_drop_attributes or (
+            self._counts[nodedef.type] = count
+        if not nodedef.may_drop_attributes or (
             dataclasses.is_dataclass(node) and not is_mutable(node)
         ):
-            self.cleared.add(shell)
+            self.cleared.add(nodedef)
         return False

@@ -10,8 +10,8 @@ from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
 from treekit._core.libraries import VARIABLE_KEY
 from treekit._core.nodes.attributes import agree, with_attributes
-from treekit._core.nodes.registries import Openers
-from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.nodedefs import NodeDef
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import ABSENT as ABSENT
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
@@ -75,10 +75,10 @@ def other_constant(path: Keys, value: object, known: object) -> list[Fault]:
 class _Matcher:
     def __init__(self, structure: Structure, strictness: Strictness, reference: str) -> None:
         self.structure, self.strictness, self.reference = structure, strictness, reference
-        self.openers = Openers(structure.registry)
+        self.flatteners = Flatteners(structure.registry)
         # Other tools hand back containers that a stricter registry would take for leaves.
-        self.any_container = Openers(
-            self.openers.registry._replace(name=f"auto:{self.openers.namespace}")
+        self.any_container = Flatteners(
+            self.flatteners.registry._replace(name=f"auto:{self.flatteners.namespace}")
         )
         self.values = [ABSENT] * structure.slot_count
         self.faults: list[Fault] = []
@@ -87,70 +87,72 @@ class _Matcher:
         values = self.values
         values[0] = tree
         names_only = self.strictness == "names"
-        for shell, slot, start, stop in self.structure.branches:
+        for nodedef, slot, start, stop in self.structure.branches:
             node = values[slot]
             if node is ABSENT:
                 continue
             if names_only and type(node) is dict and len(node) == stop - start:
                 try:
-                    values[start:stop] = [node[key] for key in shell.keys]
+                    values[start:stop] = [node[key] for key in nodedef.keys]
                     continue
                 except KeyError:
                     pass
-            self._match_node(shell, slot, start, node)
+            self._match_node(nodedef, slot, start, node)
         leaves = self.structure.pick_leaves(values)
         one_of_each_type = dict(zip(map(type, leaves), leaves))
-        if not subtrees and any(self.openers.opener(leaf) for leaf in one_of_each_type.values()):
+        if not subtrees and any(
+            self.flatteners.flattener(leaf) for leaf in one_of_each_type.values()
+        ):
             leaves = [self._as_leaf(*pair) for pair in zip(self.structure.leaf_slots, leaves)]
         return self.structure.join_ties(leaves), self.faults
 
     def _as_leaf(self, slot: int, value: object) -> object:
-        opened = self.openers.open(value)
+        opened = self.flatteners.flatten(value)
         if opened is None:
             return value
         is_variable = self.strictness == "names" and opened[0].keys == (VARIABLE_KEY,)
-        if is_variable and self.openers.opener(opened[1][0]) is None:
+        if is_variable and self.flatteners.flattener(opened[1][0]) is None:
             return opened[1][0]
         if value is not None:
             self._unexpected(self._path(slot), value)
         return ABSENT
 
-    def _match_node(self, shell: Shell, slot: int, start: int, node: object) -> None:
-        same_class = type(node) is shell.type
-        opened = (self.openers if same_class else self.any_container).open(node)
+    def _match_node(self, nodedef: NodeDef, slot: int, start: int, node: object) -> None:
+        same_class = type(node) is nodedef.type
+        opened = (self.flatteners if same_class else self.any_container).flatten(node)
         if self.strictness == "classes" and not same_class:
             self.faults.append(
                 Fault(
                     self._path(slot),
                     f"this is {show_leaf(node)}, but {self.reference} has "
-                    + ("None." if shell.kind == "none" else f"a {shell.type.__name__}."),
+                    + ("None." if nodedef.kind == "none" else f"a {nodedef.type.__name__}."),
                     "None is an empty container. Use an array throughout, with zeros for None."
-                    if node is None or shell.kind == "none"
+                    if node is None or nodedef.kind == "none"
                     else "It would come back as that class. Use the same classes throughout.",
                 )
             )
             if opened is None:
                 return
         if opened is None:
-            if shell.wraps_value:
+            if nodedef.wraps_value:
                 self.values[start] = node
             else:
                 self._unexpected(self._path(slot), node)
             return
         other, children = opened
-        if shell.kind in _POSITIONAL:
+        if nodedef.kind in _POSITIONAL:
             other = other.by_position()
         elif other.kind in _POSITIONAL:
-            shell = shell.by_position()
+            nodedef = nodedef.by_position()
         if same_class and self.strictness != "names":
-            if not (other.own_attributes() and same_static(shell.data, other.data)):
+            if not (other.own_attributes() and same_static(nodedef.data, other.data)):
                 other = with_attributes(other, node, children, self._path(slot))[0]
-            self._compare_statics(shell, slot, other, node)
-        if same_static(shell.keys, other.keys):
+            self._compare_statics(nodedef, slot, other, node)
+        if same_static(nodedef.keys, other.keys):
             self.values[start : start + len(children)] = children
             return
         by_name = self._by_name(slot, other.keys)
-        for name, index in self._by_name(slot, shell.keys).items():
+        for name, index in self._by_name(slot, nodedef.keys).items():
             if name in by_name:
                 self.values[start + index] = children[by_name.pop(name)]
         for name, index in by_name.items():
@@ -168,12 +170,12 @@ class _Matcher:
                 self.faults.append(name_clash(self._path(slot), keys[indices[name]], key, name))
         return indices
 
-    def _compare_statics(self, shell: Shell, slot: int, other: Shell, node: object) -> None:
-        if same_static(shell.data, other.data):
+    def _compare_statics(self, nodedef: NodeDef, slot: int, other: NodeDef, node: object) -> None:
+        if same_static(nodedef.data, other.data):
             return
         known, found = self.structure.statics.get(slot, {}), other.static(node)
         # A field that is a child on one side is reported as a leaf, not here.
-        names = [name for name in known | found if name not in shell.keys + other.keys]
+        names = [name for name in known | found if name not in nodedef.keys + other.keys]
         pairs = {name: (found.get(name, ABSENT), known.get(name, ABSENT)) for name in names}
         faults = [
             changed((*self._path(slot), name), "this static field", *pair, self.reference)
@@ -181,9 +183,9 @@ class _Matcher:
             if not same_static(*pair)
         ]
         # With other keys the data differs anyway, since it often holds them.
-        if not faults and same_static(shell.keys, other.keys):
-            what = f"the static data of this {shell.type.__name__}"
-            faults = [changed(self._path(slot), what, other.data, shell.data, self.reference)]
+        if not faults and same_static(nodedef.keys, other.keys):
+            what = f"the static data of this {nodedef.type.__name__}"
+            faults = [changed(self._path(slot), what, other.data, nodedef.data, self.reference)]
         self.faults += faults
 
     def _unexpected(self, path: Sequence[Key], subtree: PyTree) -> None:

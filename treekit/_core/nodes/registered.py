@@ -1,4 +1,4 @@
-"""Shells of the classes that are registered with JAX or with optree."""
+"""Nodedefs of the classes that are registered with JAX or with optree."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, Self
 from jax import tree_util
 
 from treekit._core import compat, libraries
-from treekit._core.nodes.shells import Kind, Opened, Opener, Shell, is_namedtuple
+from treekit._core.nodes.nodedefs import Flattened, Flattener, Kind, NodeDef, is_namedtuple
 from treekit._core.nodes.statics import same_static, static_contents, static_fields
 from treekit._core.objects import attributes, set_attributes
 from treekit._core.paths import Key
@@ -50,7 +50,7 @@ def _classify(node: Any, entries: Sequence[Key]) -> tuple[Kind, tuple[Key, ...]]
     return "mapping", keys
 
 
-class _RegisteredShell(Shell):
+class _RegisteredDef(NodeDef):
     __slots__ = ("data", "keys", "kind", "type")
     may_drop_attributes = True
 
@@ -60,7 +60,7 @@ class _RegisteredShell(Shell):
         return {}
 
 
-class JaxShell(_RegisteredShell):
+class JaxDef(_RegisteredDef):
     __slots__ = ("_unflatten", "attribute_count", "entries", "is_dict_like", "restores_fields")
     registry = "jax"
     is_dict_like: bool
@@ -82,7 +82,7 @@ class JaxShell(_RegisteredShell):
         self.attribute_count = None
         """Where `capture` has set it, `split` passes on no node that has gained an attribute."""
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         node = (self._unflatten or self.construct)(children)
         if self.restores_fields:
             set_attributes(node, zip(self.keys, children))
@@ -96,8 +96,8 @@ class JaxShell(_RegisteredShell):
     def _unflattener(self) -> Callable[[Sequence[object]], object]:
         return compat.unflattener(self.type, self.data, len(self.keys))
 
-    def reopen(self, node: object) -> Opened:
-        return open_jax_node(node)
+    def reflatten(self, node: object) -> Flattened:
+        return flatten_jax_node(node)
 
     def split(self, node: Any) -> Sequence[object] | None:
         if type(node) is not self.type:
@@ -119,7 +119,7 @@ class JaxShell(_RegisteredShell):
         return twin
 
 
-class NamedByAttributeShell(JaxShell):
+class NamedByAttributeDef(JaxDef):
     """A class that is registered without keys, and whose children are its attributes."""
 
     __slots__ = ("has_fixed_order", "order", "static_attributes")
@@ -154,10 +154,10 @@ class NamedByAttributeShell(JaxShell):
     def key_entry(self, index: int) -> Key:
         return tree_util.FlattenedIndexKey(self.order.index(self.keys[index]))
 
-    def by_position(self) -> Shell:
+    def by_position(self) -> NodeDef:
         if not self.has_fixed_order or self.keys != self.order:
             return self
-        twin = object.__new__(JaxShell)
+        twin = object.__new__(JaxDef)
         twin.type, twin.data, twin.keys = self.type, self.data, tuple(range(len(self.keys)))
         twin.kind, twin.is_dict_like, twin.restores_fields = "custom", False, False
         twin.entries = twin._unflatten = twin.attribute_count = None
@@ -219,35 +219,33 @@ def _attribute_names(node: Any, children: Sequence[object]) -> Sequence[str] | N
     return None
 
 
-class BorrowingShell(JaxShell):
+class BorrowingDef(JaxDef):
     """A distrax object, whose methods must follow its new children."""
 
     __slots__ = ()
-    split = Shell.split
+    split = NodeDef.split
 
     def _unflattener(self) -> Callable[[Sequence[object]], object]:
         unflatten = super()._unflattener()
         return lambda children: libraries.bind_methods(unflatten(children))
 
 
-def open_jax_node(node: object) -> Opened:
+def flatten_jax_node(node: object) -> Flattened:
     entries, children, data = compat.flatten_one_level_with_keys(node)
     if not children or type(entries[0]) is not tree_util.FlattenedIndexKey:
-        return JaxShell(node, entries, children, data), children
+        return JaxDef(node, entries, children, data), children
     is_container = isinstance(node, (Mapping, Sequence)) and not is_namedtuple(node)
     if names := None if is_container else _attribute_names(node, children):
-        shell = NamedByAttributeShell(node, names, children, data)
-        return shell, [children[names.index(key)] for key in shell.keys]
+        nodedef = NamedByAttributeDef(node, names, children, data)
+        return nodedef, [children[names.index(key)] for key in nodedef.keys]
     if libraries.borrows_methods(type(node)):
         unbound = libraries.unbind_methods(node)
-        return BorrowingShell(
-            node, entries, children, compat.flatten_one_level(unbound)[1]
-        ), children
-    return JaxShell(node, entries, children, data), children
+        return BorrowingDef(node, entries, children, compat.flatten_one_level(unbound)[1]), children
+    return JaxDef(node, entries, children, data), children
 
 
-def jax_opener(cls: type) -> Opener:
-    """Opens instances of one class, sharing a shell while their fields and data are the same.
+def jax_flattener(cls: type) -> Flattener:
+    """Opens instances of one class, sharing a nodedef while their fields and data are the same.
 
     Asking for the keys costs several times as much as asking for the children.
     """
@@ -257,7 +255,7 @@ def jax_opener(cls: type) -> Opener:
     known: Any = object()
     arity, size = 0, -1
 
-    def open_node(node: Any) -> Opened:
+    def flatten_node(node: Any) -> Flattened:
         nonlocal last, known, arity, size
         if last is not None:
             children, data = flatten(node)
@@ -272,43 +270,43 @@ def jax_opener(cls: type) -> Opener:
                 )
             ):
                 return last, children
-        shell, children = open_jax_node(node)
-        is_named = isinstance(shell, NamedByAttributeShell) and shell.keys == shell.order
-        if is_named or (fields and type(shell) is JaxShell and fields.issuperset(shell.keys)):
-            last, known, arity = shell, shell.data, len(shell.keys)
+        nodedef, children = flatten_jax_node(node)
+        is_named = isinstance(nodedef, NamedByAttributeDef) and nodedef.keys == nodedef.order
+        if is_named or (fields and type(nodedef) is JaxDef and fields.issuperset(nodedef.keys)):
+            last, known, arity = nodedef, nodedef.data, len(nodedef.keys)
             size = len(known) if type(known) is tuple else -1
-        return shell, children
+        return nodedef, children
 
-    return open_node
+    return flatten_node
 
 
-class OptreeShell(_RegisteredShell):
+class OptreeDef(_RegisteredDef):
     __slots__ = ("namespace",)
     registry = "optree"
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         import optree
 
         register: Any = optree.register_pytree_node
         entry = register.get(self.type, namespace=self.namespace)  # type: ignore[attr-defined]
         return entry.unflatten_func(self.data, children)
 
-    def reopen(self, node: object) -> Opened:
-        return open_optree_node(self.namespace, node)  # type: ignore[attr-defined]
+    def reflatten(self, node: object) -> Flattened:
+        return flatten_optree_node(self.namespace, node)  # type: ignore[attr-defined]
 
 
-def open_optree_node(namespace: str, node: Any) -> Opened:
+def flatten_optree_node(namespace: str, node: Any) -> Flattened:
     import optree
 
     level: Any = optree.tree_flatten_one_level(node, namespace=namespace)
-    shell: Any = OptreeShell()
-    shell.type, shell.data, shell.namespace = type(node), level.metadata, namespace
+    nodedef: Any = OptreeDef()
+    nodedef.type, nodedef.data, nodedef.namespace = type(node), level.metadata, namespace
     if node is None:
-        shell.kind, shell.keys = "none", ()
+        nodedef.kind, nodedef.keys = "none", ()
     elif level.kind == optree.PyTreeKind.NAMEDTUPLE:
-        shell.kind, shell.keys = "namedtuple", node._fields
+        nodedef.kind, nodedef.keys = "namedtuple", node._fields
     elif level.kind != optree.PyTreeKind.CUSTOM and isinstance(node, Mapping):
-        shell.kind, shell.keys = "mapping", level.entries
+        nodedef.kind, nodedef.keys = "mapping", level.entries
     else:
-        shell.kind, shell.keys = _classify(node, level.entries)
-    return shell, level.children
+        nodedef.kind, nodedef.keys = _classify(node, level.entries)
+    return nodedef, level.children

@@ -14,8 +14,8 @@ import numpy as np
 
 from treekit._core import compat
 from treekit._core.errors import nearest, tree_error
-from treekit._core.nodes import registered, shells, unregistered
-from treekit._core.nodes.shells import Opened, Opener
+from treekit._core.nodes import nodedefs, registered, unregistered
+from treekit._core.nodes.nodedefs import Flattened, Flattener
 from treekit._core.paths import show_value
 
 _NEVER_OPENED = dict.fromkeys(
@@ -33,14 +33,13 @@ class Registry(NamedTuple):
     name: str
     leaf_classes: tuple[type, ...] = ()
     """Classes that are leaves, whoever could open them."""
-    sees_originals: bool = True
 
 
 def as_registry(registry: str | Registry) -> Registry:
     return registry if isinstance(registry, Registry) else Registry(registry)
 
 
-class Openers:
+class Flatteners:
     """One registry's way of opening nodes, for the length of one call.
 
     It remembers what it learns of each class, and no longer, since a class can be registered at
@@ -62,100 +61,106 @@ class Openers:
                 'Use "auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or '
                 '"dm-tree".',
             )
-        self.known: dict[type, Opener | None] = dict(_NEVER_OPENED)
+        self.known: dict[type, Flattener | None] = dict(_NEVER_OPENED)
         if self.library in ("auto", "jax"):
-            self.known.update(shells.builtin_openers())
-            self.known[dict] = shells.dict_opener()
+            self.known.update(nodedefs.builtin_flatteners())
+            self.known[dict] = nodedefs.dict_flattener()
         if self.library == "jax":
             for cls in (dict, collections.defaultdict):
-                self.known[cls] = functools.partial(_open_sorted, shells.builtin_openers()[cls])
+                self.known[cls] = functools.partial(
+                    _flatten_sorted, nodedefs.builtin_flatteners()[cls]
+                )
 
-    def opener(self, node: object) -> Opener | None:
+    def flattener(self, node: object) -> Flattener | None:
         try:
             return self.known[type(node)]
         except KeyError:
             return self.learn(node)
 
-    def open(self, node: object) -> Opened | None:
-        """`(shell, children)`, or None for a leaf."""
-        opener = self.opener(node)
-        return None if opener is None else opener(node)
+    def flatten(self, node: object) -> Flattened | None:
+        """`(nodedef, children)`, or None for a leaf."""
+        flattener = self.flattener(node)
+        return None if flattener is None else flattener(node)
 
-    def learn(self, node: object) -> Opener | None:
-        opener = self.known[type(node)] = self._find(node)
-        return opener
+    def learn(self, node: object) -> Flattener | None:
+        flattener = self.known[type(node)] = self._find(node)
+        return flattener
 
-    def _find(self, node: object) -> Opener | None:
+    def _find(self, node: object) -> Flattener | None:
         if isinstance(node, (jax.Array, np.generic, *self.registry.leaf_classes)):
             return None
         if self.library == "jax":
-            return _jax_opener(node)
+            return _jax_flattener(node)
         if self.library == "optree":
-            return _optree_opener(node, self.namespace)
+            return _optree_flattener(node, self.namespace)
         if self.library == "dm-tree":
-            return _dm_tree_opener(node)
-        return _jax_opener(node) or _optree_opener(node, self.namespace) or _python_opener(node)
+            return _dm_tree_flattener(node)
+        return (
+            _jax_flattener(node)
+            or _optree_flattener(node, self.namespace)
+            or _python_flattener(node)
+        )
 
 
-def _open_sorted(opener: Opener, node: object) -> Opened:
-    opened = opener(node)
+def _flatten_sorted(flattener: Flattener, node: object) -> Flattened:
+    opened = flattener(node)
     if opened[0].registry != "jax":
         raise UnsortableKeysError
     return opened
 
 
-def _jax_opener(node: object) -> Opener | None:
+def _jax_flattener(node: object) -> Flattener | None:
     level = compat.flatten_one_level(node)
     if level is None:
         return None
-    if shells.is_namedtuple(node) and level[1] is type(node):
-        return shells.NamedTupleShell(type(node), "jax").reopen
-    return registered.jax_opener(type(node))
+    if nodedefs.is_namedtuple(node) and level[1] is type(node):
+        return nodedefs.NamedTupleDef(type(node), "jax").reflatten
+    return registered.jax_flattener(type(node))
 
 
-def _optree_opener(node: Any, namespace: str) -> Opener | None:
+def _optree_flattener(node: Any, namespace: str) -> Flattener | None:
     import optree
 
     if optree.tree_is_leaf(node, namespace=namespace):
         return None
-    return functools.partial(registered.open_optree_node, namespace)
+    return functools.partial(registered.flatten_optree_node, namespace)
 
 
-def _python_opener(node: object) -> Opener | None:
+def _python_flattener(node: object) -> Flattener | None:
     cls = type(node)
     fields = unregistered.record_fields(cls)
     is_array_like = all(hasattr(cls, name) or name in (fields or ()) for name in ("shape", "dtype"))
     if is_array_like or isinstance(node, (jax.sharding.PartitionSpec, enum.Enum, str, bytes)):
         return None
     if isinstance(node, dict):
-        return functools.partial(unregistered.open_mapping, "python")
+        return functools.partial(unregistered.flatten_mapping, "python")
     if isinstance(node, (list, tuple)):
-        return functools.partial(unregistered.open_sequence, "python")
+        return functools.partial(unregistered.flatten_sequence, "python")
     if fields is not None:
-        return functools.partial(unregistered.open_record, fields, "python")
+        return functools.partial(unregistered.flatten_record, fields, "python")
     if isinstance(node, Mapping):
-        return functools.partial(unregistered.open_mapping, "python")
+        return functools.partial(unregistered.flatten_mapping, "python")
     return None
 
 
-def _dm_tree_opener(node: object) -> Opener | None:
+def _dm_tree_flattener(node: object) -> Flattener | None:
     import tree
 
     if not tree.is_nested(node):
         return None
     if isinstance(node, Mapping):
-        return _open_dm_tree_mapping
+        return _flatten_dm_tree_mapping
     if hasattr(type(node), "__attrs_attrs__"):
         fields = unregistered.record_fields(type(node))
-        return functools.partial(unregistered.open_record, fields or (), "dm-tree")
-    if shells.is_namedtuple(node):
-        return shells.NamedTupleShell(type(node), "dm-tree").reopen
-    return functools.partial(unregistered.open_sequence, "dm-tree")
+        return functools.partial(unregistered.flatten_record, fields or (), "dm-tree")
+    if nodedefs.is_namedtuple(node):
+        return nodedefs.NamedTupleDef(type(node), "dm-tree").reflatten
+    return functools.partial(unregistered.flatten_sequence, "dm-tree")
 
 
-def _open_dm_tree_mapping(node: Any) -> Opened:
+def _flatten_dm_tree_mapping(node: Any) -> Flattened:
     try:
         sorted(node)
     except TypeError:
         raise UnsortableKeysError from None
-    return unregistered.open_mapping("dm-tree", node)
+    return unregistered.flatten_mapping("dm-tree", node)

@@ -1,6 +1,6 @@
 """A structure as plain data, for a pickle that names none of treekit's or JAX's private classes.
 
-Stored data depends on these tags, and on the names of the shells' slots.
+Stored data depends on these tags, and on the names of the nodedefs' slots.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ import numpy as np
 from treekit._core import libraries
 from treekit._core.dtypes import DType, is_extension
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.nodes import registered, shells, unregistered
+from treekit._core.nodes import nodedefs, registered, unregistered
 from treekit._core.nodes.attributes import Attributes, WithAttributes
+from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.registries import as_registry
-from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.ties import Ties
 from treekit._core.objects import holds_arrays
@@ -31,26 +31,26 @@ from treekit._core.paths import Keys, show_value
 
 VERSION = 3
 """Of a pickled `Layout` or `Codec`."""
-StoredShell = tuple[str, dict[str, Any]]
+StoredNodeDef = tuple[str, dict[str, Any]]
 
-_SHELLS: dict[str, type[Shell]] = {
-    "none": shells.NoneShell,
-    "sequence": shells.SequenceShell,
-    "namedtuple": shells.NamedTupleShell,
-    "dict": shells.DictShell,
-    "mixed dict": shells.MixedDictShell,
-    "ordered dict": shells.OrderedDictShell,
-    "default dict": shells.DefaultDictShell,
-    "jax": registered.JaxShell,
-    "jax by attribute": registered.NamedByAttributeShell,
-    "distrax": registered.BorrowingShell,
-    "optree": registered.OptreeShell,
-    "record": unregistered.RecordShell,
-    "sequence subclass": unregistered.SequenceSubclassShell,
-    "mapping": unregistered.MappingShell,
+_NODEDEFS: dict[str, type[NodeDef]] = {
+    "none": nodedefs.NoneDef,
+    "sequence": nodedefs.SequenceDef,
+    "namedtuple": nodedefs.NamedTupleDef,
+    "dict": nodedefs.DictDef,
+    "mixed dict": nodedefs.MixedDictDef,
+    "ordered dict": nodedefs.OrderedDictDef,
+    "default dict": nodedefs.DefaultDictDef,
+    "jax": registered.JaxDef,
+    "jax by attribute": registered.NamedByAttributeDef,
+    "distrax": registered.BorrowingDef,
+    "optree": registered.OptreeDef,
+    "record": unregistered.RecordDef,
+    "sequence subclass": unregistered.SequenceSubclassDef,
+    "mapping": unregistered.MappingDef,
     "with attributes": WithAttributes,
 }
-_TAGS = {cls: tag for tag, cls in _SHELLS.items()}
+_TAGS = {cls: tag for tag, cls in _NODEDEFS.items()}
 _CACHES = ("entries", "_unflatten")
 _NESTED = ("items", "inner")
 _EXTENSION_DTYPES = [
@@ -64,9 +64,9 @@ def store(structure: Structure, constants: Mapping[int, object]) -> dict[str, An
     """The structure, and the leaves that stay with it. Names what the pickler would fail on."""
     if _is_standard_pickler():
         raise_faults(_unpicklable_parts(structure, constants))
-    stored = {shell: _store_shell(shell) for shell, _, _, _ in structure.branches}
+    stored = {nodedef: _store_nodedef(nodedef) for nodedef, _, _, _ in structure.branches}
     return {
-        "branches": [(stored[shell], *slots) for shell, *slots in structure.branches],
+        "branches": [(stored[nodedef], *slots) for nodedef, *slots in structure.branches],
         "leaf_slots": structure.leaf_slots,
         "registry": as_registry(structure.registry).name,
         "statics": {slot: _by_name(fields) for slot, fields in structure.statics.items()},
@@ -78,17 +78,17 @@ def store(structure: Structure, constants: Mapping[int, object]) -> dict[str, An
 
 def restore(state: dict[str, Any]) -> tuple[Structure, dict[int, Any]]:
     """Undo `store`."""
-    branches = [(_restore_shell(shell), *slots) for shell, *slots in state["branches"]]
+    branches = [(_restore_nodedef(nodedef), *slots) for nodedef, *slots in state["branches"]]
     registry = state["registry"]
     structure = Structure(branches, state["leaf_slots"], registry)  # type: ignore[arg-type]
     structure.statics, structure.mutable_slots = state["statics"], state["mutable_slots"]
     structure.ties = Ties(*state["ties"]) if state.get("ties") else None
-    for index, (shell, slot, start, stop) in enumerate(structure.branches):
-        if shell.kind == "custom" and len(libraries.unordered_fields(shell.type) or ()) > 1:
-            cause = f"this {shell.type.__name__} was pickled by position, in an unknown order."
+    for index, (nodedef, slot, start, stop) in enumerate(structure.branches):
+        if nodedef.kind == "custom" and len(libraries.unordered_fields(nodedef.type) or ()) > 1:
+            cause = f"this {nodedef.type.__name__} was pickled by position, in an unknown order."
             raise tree_error(structure.slot_paths[slot], cause, "Make it anew from an example.")
         if slot in state.get("watched_slots", ()):  # version 2's nodes with other attributes
-            whole = WithAttributes(shell, Attributes((), {}), (), structure.slot_paths[slot])
+            whole = WithAttributes(nodedef, Attributes((), {}), (), structure.slot_paths[slot])
             structure.branches[index] = whole, slot, start, stop
     return structure, state["constants"]
 
@@ -125,29 +125,29 @@ def _key_dtypes() -> dict[str, DType]:
     return {str(key.dtype): key.dtype for key in keys}
 
 
-def _store_shell(shell: Shell) -> StoredShell:
-    if type(shell) not in _TAGS:
-        return "jax", {"data": shell}
-    names = [name for base in type(shell).__mro__ for name in vars(base).get("__slots__", ())]
+def _store_nodedef(nodedef: NodeDef) -> StoredNodeDef:
+    if type(nodedef) not in _TAGS:
+        return "jax", {"data": nodedef}
+    names = [name for base in type(nodedef).__mro__ for name in vars(base).get("__slots__", ())]
     fields: dict[str, Any] = {
-        name: None if name in _CACHES else getattr(shell, name) for name in names
+        name: None if name in _CACHES else getattr(nodedef, name) for name in names
     }
-    stored = {n: _store_shell(x) if n in _NESTED else _ByName.wrap(x) for n, x in fields.items()}
-    return _TAGS[type(shell)], stored
+    stored = {n: _store_nodedef(x) if n in _NESTED else _ByName.wrap(x) for n, x in fields.items()}
+    return _TAGS[type(nodedef)], stored
 
 
-def _restore_shell(stored: StoredShell) -> Shell:
+def _restore_nodedef(stored: StoredNodeDef) -> NodeDef:
     tag, fields = stored
-    if isinstance(own := fields.get("data"), Shell):  # a Fused of 0.2.0 brings its own
+    if isinstance(own := fields.get("data"), NodeDef):  # a Fused of 0.2.0 brings its own
         return own
-    shell = object.__new__(_SHELLS[tag])
-    if isinstance(shell, registered.JaxShell):
-        shell.attribute_count = None  # new in version 3
+    nodedef = object.__new__(_NODEDEFS[tag])
+    if isinstance(nodedef, registered.JaxDef):
+        nodedef.attribute_count = None  # new in version 3
     for name, value in fields.items():
-        setattr(shell, name, _restore_shell(value) if name in _NESTED else value)
-    if isinstance(shell, registered.NamedByAttributeShell):
-        shell.follow_this_process()
-    return shell
+        setattr(nodedef, name, _restore_nodedef(value) if name in _NESTED else value)
+    if isinstance(nodedef, registered.NamedByAttributeDef):
+        nodedef.follow_this_process()
+    return nodedef
 
 
 class _ByName:
@@ -200,12 +200,12 @@ def _pickles(value: object) -> bool:
 
 def _unpicklable_parts(structure: Structure, constants: Mapping[int, object]) -> list[Fault]:
     parts: list[tuple[Keys, object]] = []
-    for shell, slot, _, _ in structure.branches:
-        if not _pickles(_store_shell(shell)):
+    for nodedef, slot, _, _ in structure.branches:
+        if not _pickles(_store_nodedef(nodedef)):
             path = structure.slot_paths[slot]
             fields = structure.statics.get(slot, {}).items()
             named = [((*path, name), item) for name, item in fields if not _pickles(item)]
-            parts += named or [(path, shell.data if _pickles(shell.type) else shell.type)]
+            parts += named or [(path, nodedef.data if _pickles(nodedef.type) else nodedef.type)]
     parts += [(structure.paths[i], item) for i, item in constants.items() if not _pickles(item)]
     remedy = "Use cloudpickle, or define it at the top level of a module."
     return [Fault(path, f"pickle can't store {show_value(part)}.", remedy) for path, part in parts]

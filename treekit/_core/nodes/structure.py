@@ -12,9 +12,9 @@ from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, name_clash, raise_faults
 from treekit._core.nodes import ties
 from treekit._core.nodes.attributes import Attributes, AttributeScreen, left_behind, with_attributes
-from treekit._core.nodes.registered import JaxShell
-from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
-from treekit._core.nodes.shells import BUILTIN_TYPES, Shell
+from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
+from treekit._core.nodes.registered import JaxDef
+from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.statics import ABSENT, is_mutable, snapshot
 from treekit._core.nodes.unrolled import Branch, unrolled_split, unrolled_unflatten
 from treekit._core.nodes.walker import MAX_DEPTH, walk_values
@@ -62,10 +62,10 @@ class Structure:
             return self.graft(leaves, {})
         self._unflattens += 1
         if self._should_unroll(self._unflattens):
-            self._unflatten = unrolled_unflatten(self.branches, self.leaf_slots, self._closer)
+            self._unflatten = unrolled_unflatten(self.branches, self.leaf_slots, self._unflattener)
         values, mutable = self._by_slot(leaves), self.mutable_slots
-        for shell, slot, start, stop in reversed(self.branches):
-            close = self._closer(shell, slot) if slot in mutable else shell.close
+        for nodedef, slot, start, stop in reversed(self.branches):
+            close = self._unflattener(nodedef, slot) if slot in mutable else nodedef.unflatten
             values[slot] = close(values[start:stop])
         return values[0]
 
@@ -76,12 +76,12 @@ class Structure:
         if self.ties is not None:
             subtrees, shared = ties.share(self.ties, leaves, subtrees, paths)
         values, built = self._by_slot(leaves), dict[int, PyTree]()
-        for shell, slot, start, stop in reversed(self.branches):
+        for nodedef, slot, start, stop in reversed(self.branches):
             group = shared.get(slot, slot)
             if subtrees and paths[slot] in subtrees:
                 built[group] = subtrees[paths[slot]]
             elif group not in built:
-                built[group] = self._closer(shell, slot)(values[start:stop])
+                built[group] = self._unflattener(nodedef, slot)(values[start:stop])
             values[slot] = built[group]
         return values[0]
 
@@ -96,8 +96,8 @@ class Structure:
         if self._should_unroll(self._splits) and not self.repeats:
             self._split = unrolled_split(self.branches, self.leaf_slots)
         values = [tree]
-        for shell, slot, _, _ in self.branches:
-            children = shell.split(values[slot])
+        for nodedef, slot, _, _ in self.branches:
+            children = nodedef.split(values[slot])
             if children is None:
                 return None
             values += children
@@ -126,37 +126,39 @@ class Structure:
 
     def by_position(self) -> Structure | None:
         """The structure with the names that 0.2.0 gave it, if any of those differ."""
-        branches = [(shell.by_position(), *slots) for shell, *slots in self.branches]
+        branches = [(nodedef.by_position(), *slots) for nodedef, *slots in self.branches]
         if all(old[0] is new[0] for old, new in zip(branches, self.branches)):
             return None
         return Structure(branches, self.leaf_slots, self.registry)  # type: ignore[arg-type]
 
-    def fold(self, leaves: Sequence[T], build: Callable[[Path, Shell, list[T]], T]) -> T:
+    def fold(self, leaves: Sequence[T], build: Callable[[Path, NodeDef, list[T]], T]) -> T:
         """Build something of the tree's shape from the bottom up, given a value for each leaf."""
         values = self._by_slot(leaves)
-        for shell, slot, start, stop in reversed(self.branches):
-            values[slot] = build(self.slot_paths[slot], shell, values[start:stop])
+        for nodedef, slot, start, stop in reversed(self.branches):
+            values[slot] = build(self.slot_paths[slot], nodedef, values[start:stop])
         return values[0]  # type: ignore[no-any-return]
 
-    def nodes(self) -> Iterator[tuple[Path, Shell]]:
+    def nodes(self) -> Iterator[tuple[Path, NodeDef]]:
         """The inner nodes, parents first."""
-        return ((self.slot_paths[slot], shell) for shell, slot, _, _ in self.branches)
+        return ((self.slot_paths[slot], nodedef) for nodedef, slot, _, _ in self.branches)
 
-    def custom_nodes(self) -> Iterator[tuple[Path, Shell, object, Attributes | None]]:
+    def custom_nodes(self) -> Iterator[tuple[Path, NodeDef, object, Attributes | None]]:
         """After `flatten`, each node that is no builtin container, with its other attributes."""
-        for shell, slot, _, _ in self.branches:
-            if shell.type not in BUILTIN_TYPES:
-                yield self.slot_paths[slot], shell, self._values[slot], self._attributes.get(slot)
+        for nodedef, slot, _, _ in self.branches:
+            if nodedef.type not in BUILTIN_TYPES:
+                yield self.slot_paths[slot], nodedef, self._values[slot], self._attributes.get(slot)
 
     @functools.cached_property
     def static_arrays(self) -> dict[Path, dict[str, Any]]:
         """The records' static fields that hold arrays. An export has these beside the leaves."""
         records = {branch[0] for branch in self.branches if branch[0].kind == "record"}
-        holders = {shell for shell in records if holds_arrays(shell.data, in_functions=False)}
+        holders = {nodedef for nodedef in records if holds_arrays(nodedef.data, in_functions=False)}
         found = {}
-        for shell, slot, _, _ in self.branches if holders else ():
-            if shell in holders:
-                named = shell.static(self._values[slot]) if self._values else self.statics.get(slot)
+        for nodedef, slot, _, _ in self.branches if holders else ():
+            if nodedef in holders:
+                named = (
+                    nodedef.static(self._values[slot]) if self._values else self.statics.get(slot)
+                )
                 fields = (named or {}).items()
                 if arrays := {n: x for n, x in fields if holds_arrays(x, in_functions=False)}:
                     found[self.slot_paths[slot]] = arrays
@@ -165,10 +167,10 @@ class Structure:
     def _should_unroll(self, uses: int) -> bool:
         return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= _MOST_SLOTS_TO_UNROLL
 
-    def _closer(self, shell: Shell, slot: int) -> Callable[[Sequence[object]], PyTree]:
+    def _unflattener(self, nodedef: NodeDef, slot: int) -> Callable[[Sequence[object]], PyTree]:
         if slot not in self.mutable_slots:
-            return shell.close
-        return lambda children: shell.with_data(snapshot(shell.data)).close(children)
+            return nodedef.unflatten
+        return lambda children: nodedef.with_data(snapshot(nodedef.data)).unflatten(children)
 
     def _by_slot(self, leaves: Sequence[object]) -> list[Any]:
         values: list[Any] = [None] * self.slot_count
@@ -183,9 +185,9 @@ class Structure:
     @functools.cached_property
     def slot_paths(self) -> list[Path]:
         paths = [Path()]
-        for shell, slot, _, _ in self.branches:
+        for nodedef, slot, _, _ in self.branches:
             parent = paths[slot]
-            paths += [Path((*parent, key)) for key in shell.keys]
+            paths += [Path((*parent, key)) for key in nodedef.keys]
         return paths
 
     @functools.cached_property
@@ -197,17 +199,17 @@ class Structure:
     def short_paths(self) -> Sequence[Path]:
         """Each leaf's path, less the `value` that an NNX variable or its like adds."""
         paths = list(self.slot_paths)
-        for shell, slot, start, _ in self.branches:
-            if slot and shell.wraps_value:
+        for nodedef, slot, start, _ in self.branches:
+            if slot and nodedef.wraps_value:
                 paths[start] = self.slot_paths[slot]
         return self.pick_leaves(paths)
 
     def names(self, sep: str = ".") -> Sequence[str]:
         """Each leaf's name. Two leaves with one name are an error."""
         slot_names = [""]
-        for shell, slot, _, _ in self.branches:
+        for nodedef, slot, _, _ in self.branches:
             prefix = slot_names[slot] + sep if slot else ""
-            slot_names += [prefix + str(key) for key in shell.keys]
+            slot_names += [prefix + str(key) for key in nodedef.keys]
         names = self.pick_leaves(slot_names)
         if len(set(names)) < len(names):
             first: dict[str, Path] = {}
@@ -232,7 +234,7 @@ class Structure:
 
     def digest(self) -> int:
         """A hash that agrees with `equals`."""
-        return hash(tuple((shell.type, shell.keys) for shell, _, _, _ in self.branches))
+        return hash(tuple((nodedef.type, nodedef.keys) for nodedef, _, _, _ in self.branches))
 
 
 def picker(indices: Sequence[int]) -> Callable[[Sequence[T]], Sequence[T]]:
@@ -262,20 +264,20 @@ def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any],
     """`flatten`, with a structure that knows its static fields and outlasts their mutation."""
     values, structure = _take_apart(tree, registry)
     _survey(structure, values)
-    captured: dict[Shell, tuple[Shell, dict[str, Any]]] = {}
-    for index, (shell, slot, start, stop) in enumerate(structure.branches):
-        if shell.type in BUILTIN_TYPES:
+    captured: dict[NodeDef, tuple[NodeDef, dict[str, Any]]] = {}
+    for index, (nodedef, slot, start, stop) in enumerate(structure.branches):
+        if nodedef.type in BUILTIN_TYPES:
             continue
-        if isinstance(shell, JaxShell) and shell not in captured and _can_gain(values[slot]):
-            shell.attribute_count = len(vars(values[slot]))
-        if shell not in captured:
-            data = snapshot(own := shell.data)
-            kept = shell if data is own else shell.with_data(data)
-            captured[shell] = kept, {} if data is None else snapshot(shell.static(values[slot]))
-        kept, static = captured[shell]
+        if isinstance(nodedef, JaxDef) and nodedef not in captured and _can_gain(values[slot]):
+            nodedef.attribute_count = len(vars(values[slot]))
+        if nodedef not in captured:
+            data = snapshot(own := nodedef.data)
+            kept = nodedef if data is own else nodedef.with_data(data)
+            captured[nodedef] = kept, {} if data is None else snapshot(nodedef.static(values[slot]))
+        kept, static = captured[nodedef]
         if static:
             structure.statics[slot] = static
-        if kept is not shell:
+        if kept is not nodedef:
             structure.branches[index] = (kept, slot, start, stop)
             structure.mutable_slots.add(slot)
     return [values[slot] for slot in structure.leaf_slots], structure
@@ -288,21 +290,21 @@ def _can_gain(node: object) -> bool:
 
 
 def _survey(structure: Structure, values: list[Any]) -> dict[int, Attributes]:
-    """Give the structure its ties, and shells that see to their nodes' other attributes."""
+    """Give the structure its ties, and nodedefs that see to their nodes' other attributes."""
     screen, found = AttributeScreen(or_static_arrays=False), {}
     can_be_tied: dict[type, bool] = {}
     mutables = []
-    for index, (shell, slot, start, stop) in enumerate(structure.branches):
-        if shell.type in BUILTIN_TYPES:
+    for index, (nodedef, slot, start, stop) in enumerate(structure.branches):
+        if nodedef.type in BUILTIN_TYPES:
             continue
         node = values[slot]
-        if shell.type not in can_be_tied:
-            can_be_tied[shell.type] = ties.can_be_tied(shell, node)
-        if can_be_tied[shell.type]:
+        if nodedef.type not in can_be_tied:
+            can_be_tied[nodedef.type] = ties.can_be_tied(nodedef, node)
+        if can_be_tied[nodedef.type]:
             mutables.append(id(node))
-        if shell not in screen.cleared and screen.may_have_any(shell, node, values[start:stop]):
+        if nodedef not in screen.cleared and screen.may_have_any(nodedef, node, values[start:stop]):
             path = structure.slot_paths[slot]
-            whole, attributes = with_attributes(shell, node, values[start:stop], path)
+            whole, attributes = with_attributes(nodedef, node, values[start:stop], path)
             structure.branches[index] = (whole, slot, start, stop)
             found.update({slot: attributes} if attributes else {})
     if len(set(mutables)) < len(mutables):
@@ -312,16 +314,16 @@ def _survey(structure: Structure, values: list[Any]) -> dict[int, Attributes]:
 
 def _left_behind(structure: Structure) -> Iterator[Fault]:
     """State; and arrays that may be state, where the node has no place for their names."""
-    for path, shell, node, found in structure.custom_nodes() if structure._attributes else ():
+    for path, nodedef, node, found in structure.custom_nodes() if structure._attributes else ():
         for name, value in found.carried.items() if found else ():
-            is_unnamed = shell.kind != "record" and holds_arrays(value, in_functions=False)
+            is_unnamed = nodedef.kind != "record" and holds_arrays(value, in_functions=False)
             if is_unnamed or name in found.state:  # type: ignore[union-attr]
                 yield left_behind((*path, name), node)
 
 
 def _take_apart(tree: PyTree, registry: str | Registry) -> tuple[list[Any], Structure]:
-    openers = Openers(registry)
-    known = openers.known
+    flatteners = Flatteners(registry)
+    known = flatteners.known
     values = [tree]
     branches = []
     leaf_slots = []
@@ -331,22 +333,22 @@ def _take_apart(tree: PyTree, registry: str | Registry) -> tuple[list[Any], Stru
         for slot in slots:
             value = values[slot]
             try:
-                opener = known[type(value)]
+                flattener = known[type(value)]
             except KeyError:
-                opener = openers.learn(value)
-            if opener is None:
+                flattener = flatteners.learn(value)
+            if flattener is None:
                 leaf_slots.append(slot)
                 continue
             try:
-                shell, children = opener(value)
+                nodedef, children = flattener(value)
             except UnsortableKeysError:
-                _explain(tree, openers)
+                _explain(tree, flatteners)
             start = len(values)
             values += children
-            branches.append((shell, slot, start, len(values)))
+            branches.append((nodedef, slot, start, len(values)))
             if children:
                 if id(value) in ancestors or len(ancestors) >= MAX_DEPTH:
-                    _explain(tree, openers)
+                    _explain(tree, flatteners)
                 ancestors[id(value)] = slots
                 slots = iter(range(start, len(values)))
                 break
@@ -356,8 +358,8 @@ def _take_apart(tree: PyTree, registry: str | Registry) -> tuple[list[Any], Stru
             _, slots = ancestors.popitem()
 
 
-def _explain(tree: PyTree, openers: Openers) -> NoReturn:
+def _explain(tree: PyTree, flatteners: Flatteners) -> NoReturn:
     """The fast loops keep no paths. The walker meets the same fault, and names it."""
-    for _ in walk_values(tree, openers):
+    for _ in walk_values(tree, flatteners):
         pass
     raise RuntimeError("The tree changed while treekit was reading it.")

@@ -18,7 +18,7 @@ from treekit._core import libraries
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import dtype_kind, from_plain, to_plain
 from treekit._core.errors import tree_error
-from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.statics import ABSENT, is_mutable, same_static
 from treekit._core.nodes.unrolled import Branch
 from treekit._core.paths import Path, show_path
@@ -34,9 +34,9 @@ class Ties(NamedTuple):
     """For a leaf of a variable that was met before, the index of that leaf there."""
 
 
-def can_be_tied(shell: Shell, node: object) -> bool:
+def can_be_tied(nodedef: NodeDef, node: object) -> bool:
     """Whether two of this node would behave otherwise than one."""
-    return shell.kind == "record" and is_mutable(node)
+    return nodedef.kind == "record" and is_mutable(node)
 
 
 def find(branches: Sequence[Branch], leaf_slots: Sequence[int], values: list[Any]) -> Ties | None:
@@ -49,16 +49,20 @@ def find(branches: Sequence[Branch], leaf_slots: Sequence[int], values: list[Any
     groups: dict[int, list[Place]] = {}
     firsts: dict[tuple[int, int], int] = {}
     repeats: dict[int, int] = {}
-    for shell, slot, start, stop in branches:
+    for nodedef, slot, start, stop in branches:
         node, begin, scope = values[slot], starts[slot], scopes[slot]
         starts[start:stop] = itertools.islice(
             itertools.accumulate(counts[start:stop], initial=begin), stop - start
         )
-        can_tie = counts[slot] > 0 and can_be_tied(shell, node)
+        can_tie = counts[slot] > 0 and can_be_tied(nodedef, node)
         if can_tie:
             groups.setdefault(id(node), []).append((slot, begin, begin + counts[slot]))
         first = firsts.setdefault((scope, id(node)), slot)
-        if first != slot and can_tie and (shell.wraps_value or libraries.is_from_nnx(shell.type)):
+        if (
+            first != slot
+            and can_tie
+            and (nodedef.wraps_value or libraries.is_from_nnx(nodedef.type))
+        ):
             for offset in range(counts[slot]):
                 index = starts[first] + offset
                 repeats.setdefault(begin + offset, repeats.get(index, index))

@@ -1,4 +1,4 @@
-"""Shells of Python's own containers and records, which no one has registered.
+"""Nodedefs of Python's own containers and records, which no one has registered.
 
 They close without running `__init__`, which has run once already and might change the values
 again. Attributes that aren't children are the node's static data; see `attributes.py`.
@@ -15,7 +15,7 @@ from typing import Any
 
 from treekit._core import libraries
 from treekit._core.errors import tree_error
-from treekit._core.nodes.shells import Opened, Shell
+from treekit._core.nodes.nodedefs import Flattened, NodeDef
 from treekit._core.objects import lazy_properties, only_computes, set_attributes
 from treekit._core.paths import Key
 
@@ -43,7 +43,7 @@ def _other_attributes(node: Any, leave: Iterable[str] = ()) -> Attributes:
     return tuple((name, state[name]) for name in sorted(names))
 
 
-class _PythonShell(Shell):
+class _PythonDef(NodeDef):
     __slots__ = ("data", "keys", "registry", "type")
 
     def __init__(self, cls: type, keys: tuple[Key, ...], data: Attributes, registry: str) -> None:
@@ -59,11 +59,11 @@ class _PythonShell(Shell):
         return set_attributes(node, self.data) if self.data else node
 
 
-class RecordShell(_PythonShell):
+class RecordDef(_PythonDef):
     __slots__ = ()
     kind, restores_fields = "record", True
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         node = set_attributes(object.__new__(self.type), zip(self.keys, children))
         if hasattr(self.type, "__attrs_attrs__"):
             set_attributes(node, libraries.blank_attrs_hash(self.type).items())
@@ -92,8 +92,8 @@ class RecordShell(_PythonShell):
         is_attrs = hasattr(self.type, "__attrs_attrs__")
         return [key.lstrip("_") if is_attrs else key for key in self.keys]
 
-    def reopen(self, node: object) -> Opened:
-        return open_record(record_fields(self.type) or (), self.registry, node)
+    def reflatten(self, node: object) -> Flattened:
+        return flatten_record(record_fields(self.type) or (), self.registry, node)
 
 
 @functools.lru_cache(maxsize=256)
@@ -101,20 +101,20 @@ def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:
     return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])  # type: ignore[misc]
 
 
-def open_record(fields: tuple[str, ...], registry: str, node: Any) -> Opened:
+def flatten_record(fields: tuple[str, ...], registry: str, node: Any) -> Flattened:
     try:
         children = [getattr(node, name) for name in fields]
     except AttributeError:  # a field with init=False that nothing has set
         fields = tuple(name for name in fields if hasattr(node, name))
         children = [getattr(node, name) for name in fields]
-    return RecordShell(type(node), fields, _other_attributes(node, fields), registry), children
+    return RecordDef(type(node), fields, _other_attributes(node, fields), registry), children
 
 
-class SequenceSubclassShell(_PythonShell):
+class SequenceSubclassDef(_PythonDef):
     __slots__ = ()
     kind = "sequence"
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         cls: Any = self.type
         if issubclass(cls, list):
             node: Any = list.__new__(cls)
@@ -126,18 +126,18 @@ class SequenceSubclassShell(_PythonShell):
                 node = cls(children)
         return self._restore_attributes(node)
 
-    def reopen(self, node: object) -> Opened:
-        return open_sequence(self.registry, node)
+    def reflatten(self, node: object) -> Flattened:
+        return flatten_sequence(self.registry, node)
 
 
-def open_sequence(registry: str, node: Any) -> Opened:
+def flatten_sequence(registry: str, node: Any) -> Flattened:
     children = list(node)
     attributes = _other_attributes(node) if isinstance(node, (list, tuple)) else ()
     keys = tuple(range(len(children)))
-    return SequenceSubclassShell(type(node), keys, attributes, registry), children
+    return SequenceSubclassDef(type(node), keys, attributes, registry), children
 
 
-class MappingShell(_PythonShell):
+class MappingDef(_PythonDef):
     """Any Mapping. Attribute dicts, which show their items as attributes, keep doing so."""
 
     __slots__ = ("is_own_namespace", "mirrored", "order", "stores")
@@ -152,7 +152,7 @@ class MappingShell(_PythonShell):
     def may_drop_attributes(self) -> bool:  # type: ignore[override]
         return not (issubclass(self.type, dict) or self.stores or self.mirrored)
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         items = dict.fromkeys(self.order)
         items.update(zip(self.keys, children))
         cls: Any = self.type
@@ -186,8 +186,8 @@ class MappingShell(_PythonShell):
             raise tree_error(None, cause, remedy)
         return node
 
-    def reopen(self, node: object) -> Opened:
-        return open_mapping(self.registry, node)
+    def reflatten(self, node: object) -> Flattened:
+        return flatten_mapping(self.registry, node)
 
 
 def _holds(mapping: Mapping[Key, object], items: dict[Key, object]) -> bool:
@@ -203,7 +203,7 @@ def _may_store(held: Any, items: dict[Key, object]) -> bool:
     return any(id(item) in ours or isinstance(item, (Mapping, tuple)) for item in held)
 
 
-def open_mapping(registry: str, node: Any) -> Opened:
+def flatten_mapping(registry: str, node: Any) -> Flattened:
     items = {key: node[key] for key in node}
     keys = tuple(sorted(items) if registry == "dm-tree" else items)
     state = getattr(node, "__dict__", {})
@@ -222,7 +222,7 @@ def open_mapping(registry: str, node: Any) -> Opened:
         attributes = _other_attributes(node, containers)
     if isinstance(node, collections.defaultdict):
         attributes += (("default_factory", node.default_factory),)
-    shell = MappingShell(type(node), keys, attributes, registry)
-    shell.order, shell.is_own_namespace = tuple(items), is_own_namespace
-    shell.mirrored, shell.stores = mirrored, stores
-    return shell, [items[key] for key in keys]
+    nodedef = MappingDef(type(node), keys, attributes, registry)
+    nodedef.order, nodedef.is_own_namespace = tuple(items), is_own_namespace
+    nodedef.mirrored, nodedef.stores = mirrored, stores
+    return nodedef, [items[key] for key in keys]

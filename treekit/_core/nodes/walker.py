@@ -7,8 +7,8 @@ from typing import Any
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
-from treekit._core.nodes.shells import Kind, Opened, Shell, is_treedef, open_treedef
+from treekit._core.nodes.nodedefs import Flattened, Kind, NodeDef, flatten_treedef, is_treedef
+from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.paths import Key, Path, printable, show_path
 
 MAX_DEPTH = 500
@@ -26,14 +26,14 @@ class Node:
 
     __module__ = "treekit"
     # A node knows only its parent and its position, so a walk's cost doesn't grow with depth.
-    # `_children` and `_path` are set only on nodes that have a shell.
-    __slots__ = ("_children", "_index", "_parent", "_path", "_shell", "value")
+    # `_children` and `_path` are set only on nodes that have a nodedef.
+    __slots__ = ("_children", "_index", "_nodedef", "_parent", "_path", "value")
 
     value: Any
     """The object at this place."""
     _parent: Node | None
     _index: int
-    _shell: Shell | None
+    _nodedef: NodeDef | None
     _children: Sequence[object]
     _path: Path | None
 
@@ -43,7 +43,7 @@ class Node:
         keys = []
         node: Any = self
         while (parent := node._parent) is not None:
-            keys.append(parent._shell.keys[node._index])
+            keys.append(parent._nodedef.keys[node._index])
             if parent._path is not None:
                 break
             node = parent
@@ -59,49 +59,49 @@ class Node:
         entries = []
         node: Any = self
         while node._parent is not None:
-            entries.append(node._parent._shell.key_entry(node._index))
+            entries.append(node._parent._nodedef.key_entry(node._index))
             node = node._parent
         return tuple(reversed(entries))
 
     @property
     def type(self) -> type:
         """The class of `value`."""
-        return type(self.value) if self._shell is None else self._shell.type
+        return type(self.value) if self._nodedef is None else self._nodedef.type
 
     @property
     def kind(self) -> Kind:
         """One of "leaf", "none", "sequence", "mapping", "namedtuple", "record" or "custom"."""
-        return "leaf" if self._shell is None else self._shell.kind
+        return "leaf" if self._nodedef is None else self._nodedef.kind
 
     @property
     def is_leaf(self) -> bool:
         """Whether nothing opens it. An empty container is a node, not a leaf."""
-        return self._shell is None
+        return self._nodedef is None
 
     @property
     def keys(self) -> tuple[Key, ...]:
         """The children's keys, in the registry's order."""
-        return () if self._shell is None else self._shell.keys
+        return () if self._nodedef is None else self._nodedef.keys
 
     @property
     def children(self) -> tuple[Any, ...]:
         """The values one level down, in the registry's order."""
-        return () if self._shell is None else tuple(self._children)
+        return () if self._nodedef is None else tuple(self._children)
 
     @property
     def data(self) -> Any:
         """The auxiliary data, as the node's registry has it."""
-        return None if self._shell is None else self._shell.data
+        return None if self._nodedef is None else self._nodedef.data
 
     @property
     def static(self) -> dict[str, Any]:
         """The auxiliary data by field name, where names can be known."""
-        return {} if self._shell is None else self._shell.static(self.value)
+        return {} if self._nodedef is None else self._nodedef.static(self.value)
 
     @property
     def registry(self) -> str | None:
         """Who opened the node: "jax", "optree", "dm-tree" or "python". None for a leaf."""
-        return None if self._shell is None else self._shell.registry
+        return None if self._nodedef is None else self._nodedef.registry
 
     def __repr__(self) -> str:
         return f"Node({show_path(self.path)}: {printable(self.type.__name__)}, {self.kind})"
@@ -140,19 +140,19 @@ def traverse(
     allow_cycles: bool = False,
 ) -> Iterator[Node]:
     """`walk`. With `allow_cycles`, a cycle ends in a `Repeat` instead of an error."""
-    openers = Openers(registry)
+    flatteners = Flatteners(registry)
     if is_treedef(tree):
         return _walk_treedef(tree)
-    return walk_values(tree, openers, is_leaf, allow_cycles)
+    return walk_values(tree, flatteners, is_leaf, allow_cycles)
 
 
 def walk_values(
     tree: PyTree,
-    openers: Openers,
+    flatteners: Flatteners,
     is_leaf: Callable[[Any], bool] | None = None,
     allow_cycles: bool = False,
 ) -> Iterator[Node]:
-    known = openers.known
+    known = flatteners.known
     ancestors: dict[int, Node] = {}
     suspended: list[Any] = []
     parent: Any = None
@@ -163,21 +163,21 @@ def walk_values(
             node.value = value
             node._parent = parent
             node._index = index
-            node._shell = None
+            node._nodedef = None
             try:
-                opener = known[type(value)]
+                flattener = known[type(value)]
             except KeyError:
-                opener = openers.learn(value)
-            if opener is None or (is_leaf is not None and is_leaf(value)):
+                flattener = flatteners.learn(value)
+            if flattener is None or (is_leaf is not None and is_leaf(value)):
                 yield node
                 continue
             if id(value) in ancestors:
                 yield _close_cycle(node, ancestors[id(value)], allow_cycles)
                 continue
             try:
-                node._shell, children = opener(value)
+                node._nodedef, children = flattener(value)
             except UnsortableKeysError:
-                raise unsortable_error(node, openers) from None
+                raise unsortable_error(node, flatteners) from None
             if children and len(suspended) >= MAX_DEPTH:
                 raise _depth_error(node)
             node._children = children
@@ -196,10 +196,10 @@ def walk_values(
             parent = parent._parent
 
 
-def make_node(value: object, parent: Node | None, index: int, opened: Opened | None) -> Node:
+def make_node(value: object, parent: Node | None, index: int, opened: Flattened | None) -> Node:
     node = Node()
     node.value, node._parent, node._index, node._path = value, parent, index, None
-    node._shell, node._children = opened or (None, ())
+    node._nodedef, node._children = opened or (None, ())
     return node
 
 
@@ -207,7 +207,7 @@ def _walk_treedef(treedef: Any) -> Iterator[Node]:
     pending: list[tuple[Any, Node | None, int, int]] = [(treedef, None, 0, 0)]
     while pending:
         treedef, parent, index, depth = pending.pop()
-        node = make_node(None, parent, index, open_treedef(treedef))
+        node = make_node(None, parent, index, flatten_treedef(treedef))
         if node._children and depth >= MAX_DEPTH:
             raise _depth_error(node)
         yield node
@@ -225,7 +225,7 @@ def _close_cycle(node: Node, ancestor: Node, allowed: bool) -> Repeat:
         )
     repeat = Repeat()
     repeat.value, repeat._parent, repeat._index = node.value, node._parent, node._index
-    repeat._shell, repeat.ancestor = None, ancestor
+    repeat._nodedef, repeat.ancestor = None, ancestor
     return repeat
 
 
@@ -237,10 +237,10 @@ def _depth_error(node: Node) -> TreeError:
     )
 
 
-def unsortable_error(node: Node, openers: Openers) -> TreeError:
+def unsortable_error(node: Node, flatteners: Flatteners) -> TreeError:
     types = sorted({type(key).__name__ for key in node.value})
     return tree_error(
         node.path,
-        f"{openers.library} needs keys that sort together, and these are {', '.join(types)}.",
+        f"{flatteners.library} needs keys that sort together, and these are {', '.join(types)}.",
         'Use registry="auto", or keys of one type.',
     )

@@ -14,8 +14,8 @@ from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
 from treekit._core.nodes.attributes import sort_attributes
-from treekit._core.nodes.registries import Openers
-from treekit._core.nodes.shells import Shell, builtin_openers
+from treekit._core.nodes.nodedefs import NodeDef, builtin_flatteners
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes, held_by
@@ -39,7 +39,7 @@ _MAKE_STATIC = "Make it a static field or a static argument, or use eqx.filter_j
 class JitChecker(Checker):
     def __init__(self, tree: object, registry: str) -> None:
         super().__init__(tree, registry)
-        self._jax = Openers("jax")
+        self._jax = Flatteners("jax")
         self._repeats = self.tree.repeated_records()
         self._first_placed: tuple[Path, jax.sharding.Sharding] | None = None
 
@@ -54,16 +54,16 @@ class JitChecker(Checker):
             )
         if node.value is None:  # None itself, or a treedef's node
             yield from _static_problems(node)
-        elif self._jax.opener(node.value) is None:
+        elif self._jax.flattener(node.value) is None:
             remedy = "Register the class with JAX, or convert the tree with to_builtins."
             if dataclasses.is_dataclass(node.type):
                 remedy = "Register the class with jax.tree_util.register_dataclass."
             yield Problem(path, f"JAX won't open this {name}, so jit refuses it.", remedy)
-        elif node.type in builtin_openers():
+        elif node.type in builtin_flatteners():
             if has_unsortable_keys(node):
                 yield Problem(path, *unsortable("JAX", node))
-            elif node._shell is not None:  # an OrderedDict can have attributes
-                yield from _lost_attributes(node, node._shell, node.children)
+            elif node._nodedef is not None:  # an OrderedDict can have attributes
+                yield from _lost_attributes(node, node._nodedef, node.children)
         else:
             yield from _static_problems(node)
             yield from _round_trip_problems(node, self._jax)
@@ -84,7 +84,7 @@ class JitChecker(Checker):
             return message, "Put an array in its place. To compile without data, use .lower()."
         if kind == "spec" or hasattr(node.type, "__array__"):
             return f"jit refuses this {name}.", "Convert it with jnp.asarray."
-        if kind == "holder" or (kind == "object" and attributes(value)):
+        if kind == "opaque_with_arrays" or (kind == "object" and attributes(value)):
             remedy = (
                 "Register the class with JAX if it holds arrays. If not, make it a static field."
             )
@@ -211,53 +211,55 @@ def _can_change(value: object) -> bool:
     return cls.__eq__ is object.__eq__ and not callable(value)
 
 
-def _round_trip_problems(node: Node, openers: Openers) -> Iterator[Problem]:
+def _round_trip_problems(node: Node, flatteners: Flatteners) -> Iterator[Problem]:
     """Flatten a registered node and unflatten it around its own children, as jit will."""
     path, name = node.path, show_type(node.type)
     try:
-        shell, children = openers.open(node.value)  # type: ignore[misc]
-        twin = shell.construct(children)
-        reopened = openers.open(twin)
+        nodedef, children = flatteners.flatten(node.value)  # type: ignore[misc]
+        twin = nodedef.construct(children)
+        reopened = flatteners.flatten(twin)
     except Exception as error:
         message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."
         yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
         return
-    if not (shell.kind == "namedtuple" or node.static or libraries.has_pytree_order(node.type)):
-        yield from _unnamed_problems(path, name, shell, shell.reopen(node.value)[0].data)
+    if not (nodedef.kind == "namedtuple" or node.static or libraries.has_pytree_order(node.type)):
+        yield from _unnamed_problems(path, name, nodedef, nodedef.reflatten(node.value)[0].data)
     if reopened is None or type(twin) is not node.type:
         return  # a class may rebuild as another on purpose
     remedy = "Move that work from __init__ or __post_init__ to a function that builds the node."
-    for key, before, after in zip(shell.keys, children, reopened[1]):
+    for key, before, after in zip(nodedef.keys, children, reopened[1]):
         if before is not after and _differ(before, after):
             message = f"rebuilding the {name} changes this, and jit rebuilds it on every call."
             yield Problem(Path((*path, key)), message, remedy)
-    for key in _made_concrete(shell, children, openers):
+    for key in _made_concrete(nodedef, children, flatteners):
         message = f"rebuilding the {name} takes this out of JAX, which fails on jit's tracers."
         yield Problem(Path((*path, key)), message, remedy)
-    yield from _lost_attributes(node, shell, children)
+    yield from _lost_attributes(node, nodedef, children)
 
 
-def _lost_attributes(node: Node, shell: Shell, children: Sequence[object]) -> Iterator[Problem]:
-    found = sort_attributes(shell, node.value, children)
+def _lost_attributes(node: Node, nodedef: NodeDef, children: Sequence[object]) -> Iterator[Problem]:
+    found = sort_attributes(nodedef, node.value, children)
     cause = f"jit silently loses this attribute, which the {show_type(node.type)} doesn't flatten."
     for name in found.carried if found else ():
         if name in found.state or not name.startswith("_"):  # type: ignore[union-attr]
             yield Problem(Path((*node.path, name)), cause, "Make it a child or a static field.")
 
 
-def _made_concrete(shell: Shell, children: Sequence[object], openers: Openers) -> list[Key]:
+def _made_concrete(
+    nodedef: NodeDef, children: Sequence[object], flatteners: Flatteners
+) -> list[Key]:
     """The keys of children that go in as JAX arrays, and come out as NumPy's or as numbers."""
-    if dataclasses.is_dataclass(shell.type) and not hasattr(shell.type, "__post_init__"):
+    if dataclasses.is_dataclass(nodedef.type) and not hasattr(nodedef.type, "__post_init__"):
         return []  # spare the copies
     try:
         with jax.ensure_compile_time_eval():  # real values, even inside a trace
             given = [jax.device_put(x) if _is_on_host(x) else x for x in children]
-            _, kept = openers.open(shell.construct(given))  # type: ignore[misc]
+            _, kept = flatteners.flatten(nodedef.construct(given))  # type: ignore[misc]
     except Exception:
         return []  # a child that JAX refuses is reported as a leaf
     return [
         key
-        for key, before, after in zip(shell.keys, given, kept)
+        for key, before, after in zip(nodedef.keys, given, kept)
         if isinstance(before, jax.Array) and _is_on_host(after)
     ]
 
@@ -274,11 +276,11 @@ def _differ(before: object, after: object) -> bool:
     return bool(Comparer(old, new, ignore=("type", "dtype", "weak_type", "sharding")).run())
 
 
-def _unnamed_problems(path: Path, name: str, shell: Shell, again: object) -> Iterator[Problem]:
+def _unnamed_problems(path: Path, name: str, nodedef: NodeDef, again: object) -> Iterator[Problem]:
     """`again` is the data from a second flattening. What is new each time, no one can mutate."""
-    data, held = shell.data, {id(item) for item in _contents(again)}
+    data, held = nodedef.data, {id(item) for item in _contents(again)}
     lasting = [item for item in _contents(data) if id(item) in held or is_array(item)]
-    if verdict := _static_verdict(tuple(lasting), shell.type):
+    if verdict := _static_verdict(tuple(lasting), nodedef.type):
         yield Problem(path, f"the static data of this {name} {verdict[0]}", verdict[1])
     elif same_static(data, again) and not are_equal(data, again):
         message = f"the static data of this {name} is new each time, so jit compiles on every call."

@@ -9,8 +9,8 @@ import numpy as np
 
 from treekit._core.dtypes import dtype_kind, is_extension, number_dtype
 from treekit._core.leaves import LeafType, is_deleted, leaf_type, reading_fault, show_dtype
-from treekit._core.nodes.registries import Openers, UnsortableKeysError
-from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.nodedefs import NodeDef
+from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import Path, printable, show_value
@@ -36,7 +36,7 @@ class DmTreeChecker(Checker):
 
     def __init__(self, tree: object, registry: str) -> None:
         super().__init__(tree, registry)
-        self._dm_tree = Openers("dm-tree")
+        self._dm_tree = Flatteners("dm-tree")
 
     def branch(self, node: Node) -> Iterator[Problem]:
         if verdict := self._branch(node):
@@ -50,7 +50,7 @@ class DmTreeChecker(Checker):
         if node.value is None:  # a treedef's node
             return None
         try:
-            opened = self._dm_tree.open(node.value)
+            opened = self._dm_tree.flatten(node.value)
         except UnsortableKeysError:
             return unsortable("dm-tree", node)
         if opened is None:
@@ -63,18 +63,18 @@ class DmTreeChecker(Checker):
                 return message, _TO_BUILTINS
         return None if node.type in (dict, list, tuple) else self._rebuilding(node.value, opened[0])
 
-    def _rebuilding(self, value: object, shell: Shell) -> Verdict | None:
+    def _rebuilding(self, value: object, nodedef: NodeDef) -> Verdict | None:
         import tree
 
         name = show_type(type(value))
         try:
             twin = tree.traverse(lambda child: None if child is value else _kept(child), value)
-            twin_shell, _ = self._dm_tree.open(twin)  # type: ignore[misc]
+            twin_nodedef, _ = self._dm_tree.flatten(twin)  # type: ignore[misc]
         except Exception as error:
             return f"dm-tree can't rebuild this {name}: {show_error(error)}.", _TO_BUILTINS
-        if type(twin) is not type(value) or not same_static(shell.keys, twin_shell.keys):
+        if type(twin) is not type(value) or not same_static(nodedef.keys, twin_nodedef.keys):
             return f"dm-tree silently rebuilds this {name} as something else.", _TO_BUILTINS
-        before, after = shell.static(value), twin_shell.static(twin)
+        before, after = nodedef.static(value), twin_nodedef.static(twin)
         lost = [key for key in before if not (key.startswith("_") or key in after)]
         lost += [
             key
@@ -88,10 +88,10 @@ class DmTreeChecker(Checker):
 
     def leaf(self, node: Node) -> Verdict | None:
         name = show_type(node.type)
-        if self._dm_tree.opener(node.value) is not None:
+        if self._dm_tree.flattener(node.value) is not None:
             message = f"dm-tree opens this {name}, which is one leaf to JAX."
             return message, "Make it an array or a tuple, or keep it out of the tree."
-        if leaf_type(node.value).kind == "holder":
+        if leaf_type(node.value).kind == "opaque_with_arrays":
             message = f"dm-tree won't open this {name}, so it doesn't see the arrays in it."
             return message, "Make the class a dataclass, and convert the tree with to_builtins."
         return None

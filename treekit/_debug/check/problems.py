@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from treekit._core.leaves import subclass_attributes
-from treekit._core.nodes.registries import Openers, Registry, UnsortableKeysError
-from treekit._core.nodes.shells import Opener, is_treedef, open_none
+from treekit._core.nodes.nodedefs import Flattener, is_treedef, open_none
+from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, printable, show_path
 from treekit._debug.tree import UNKNOWN, Cycle, Tree
@@ -43,10 +43,10 @@ class Problem:
         return f"Problem({show_path(self.path)}: {self.message} {self.remedy})"
 
 
-class _TolerantOpeners(Openers):
+class _TolerantFlatteners(Flatteners):
     """Learning how a class opens runs its flatten function, which may raise."""
 
-    def learn(self, node: object) -> Opener | None:
+    def learn(self, node: object) -> Flattener | None:
         try:
             return super().learn(node)
         except Exception:
@@ -57,13 +57,13 @@ class Checker:
     """Walks a tree, and asks a target's subclass about each node and leaf."""
 
     def __init__(self, tree: object, registry: str | Registry) -> None:
-        self._openers = Openers(registry)
+        self._flatteners = Flatteners(registry)
         self._unopenable: dict[int, str] = {}
         if is_treedef(tree):
             self.tree = Tree.of(tree, registry)
         else:
-            openers = _TolerantOpeners(registry)
-            self.tree = Tree(walk_values(tree, openers, self._fails_to_open, allow_cycles=True))
+            flatteners = _TolerantFlatteners(registry)
+            self.tree = Tree(walk_values(tree, flatteners, self._fails_to_open, allow_cycles=True))
 
     def branch(self, node: Node) -> Iterator[Problem]:
         raise NotImplementedError
@@ -89,7 +89,7 @@ class Checker:
         if type(value) in (tuple, list, dict, type(None)):
             return False
         try:
-            self._openers.open(value)
+            self._flatteners.flatten(value)
         except UnsortableKeysError:
             return False  # the walker names the path
         except Exception as error:

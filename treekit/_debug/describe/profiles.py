@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from treekit._core import libraries
 from treekit._core.dtypes import Shape
 from treekit._core.leaves import LeafType, is_deleted, leaf_type, show_array
-from treekit._core.nodes.registries import Openers
-from treekit._core.nodes.shells import Shell
+from treekit._core.nodes.nodedefs import NodeDef
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import key_text, printable, show_path
@@ -58,7 +58,7 @@ class Profiler:
         self.places: set[str] = set()
         """Every sharding in the tree, in words."""
         self._repeats = tree.repeated_records()
-        self._jax = Openers("jax")
+        self._jax = Flatteners("jax")
         self._titles: dict[LeafType, tuple[str, str | None, int]] = {}
         self._likenesses: dict[Hashable, collections.deque[tuple[object, int]]] = {}
         self._new_likeness = itertools.count()
@@ -83,11 +83,11 @@ class Profiler:
         for node, rows in reversed(order):
             if rows is not None:
                 profile = self._ragged(rows)
-            elif node._shell is None:
+            elif node._nodedef is None:
                 profile = self._leaf(node.value)
             else:
                 profile = self._node(
-                    node, node._shell, list(map(done.pop, self.tree.children(node)))
+                    node, node._nodedef, list(map(done.pop, self.tree.children(node)))
                 )
             if node in waiting:
                 profile.stats = waiting.pop(node)() or profile.stats
@@ -129,7 +129,7 @@ class Profiler:
             return profile
         if libraries.is_torch_module(value):
             return self._torch_module(value)
-        if leaf_type(value).kind == "holder":
+        if leaf_type(value).kind == "opaque_with_arrays":
             return Profile(title, marks=("holds arrays, but JAX won't open it",))
         text = wording.show_brief(value)
         if callable(value) and not isinstance(value, type) and text.isidentifier():
@@ -161,27 +161,27 @@ class Profiler:
         profile.nbytes += sum(size_of(x) * item_bytes(x) for x in map(leaf_type, rows.offsets))
         return profile
 
-    def _node(self, node: Node, shell: Shell, children: list[Profile]) -> Profile:
-        title, marks = wording.show_type(shell.type), self._marks(node)
+    def _node(self, node: Node, nodedef: NodeDef, children: list[Profile]) -> Profile:
+        title, marks = wording.show_type(nodedef.type), self._marks(node)
         static = _static_to_show(node)
-        notes = _static_notes(shell.type, static)
-        if shell.wraps_value and children[0].arrays == 1 and not children[0].is_node:
+        notes = _static_notes(nodedef.type, static)
+        if nodedef.wraps_value and children[0].arrays == 1 and not children[0].is_node:
             profile = children[0]
             profile.title = f"{title} {profile.title}"
             profile.notes += notes
-        elif shell.kind == "mapping" and _has_dotted_names(node):
-            profile = self._nested(dict(zip(shell.keys, children)), {"": title})
+        elif nodedef.kind == "mapping" and _has_dotted_names(node):
+            profile = self._nested(dict(zip(nodedef.keys, children)), {"": title})
             profile.notes = ("(nested at the dots)", *notes)
         else:
             shown = [
                 pair
-                for pair in zip(shell.keys, children)
+                for pair in zip(nodedef.keys, children)
                 if not libraries.is_nnx_trace_state(pair[0])
             ]
             profile = self._branch(
                 title, [key_text(key) for key, _ in shown], [c for _, c in shown]
             )
-            is_empty = not (shown or notes) and shell.kind in ("mapping", "sequence")
+            is_empty = not (shown or notes) and nodedef.kind in ("mapping", "sequence")
             profile.notes = ("empty",) if is_empty else notes
         profile.marks += marks
         profile.noted = static or None
@@ -237,7 +237,7 @@ class Profiler:
         if node in self._repeats:
             marks += (f"same object as {show_path(self._repeats[node])}",)
         if node.registry != "jax" and node.value is not None:
-            if self._jax.opener(node.value) is None:
+            if self._jax.flattener(node.value) is None:
                 marks += ("JAX won't open this",)
             elif has_unsortable_keys(node):
                 marks += ("JAX can't sort these keys",)

@@ -14,7 +14,7 @@ from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.attributes import sort_attributes
-from treekit._core.nodes.shells import Shell, TreedefShell
+from treekit._core.nodes.nodedefs import NodeDef, TreedefNodeDef
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes, holds_arrays
@@ -61,7 +61,7 @@ class Comparer(LeafComparer):
         pending = [start or ((), self.trees[0].root, self.trees[1].root)]
         while pending:
             path, left, right = pending.pop()
-            a, b = left._shell, right._shell
+            a, b = left._nodedef, right._nodedef
             if self.skips and self.skips.covers(path, a is None and b is None):
                 continue
             if self._met and id(left.value) in self._met and id(right.value) in self._met:
@@ -102,7 +102,7 @@ class Comparer(LeafComparer):
         side = int(right.is_leaf)
         leaf, branch = (right, left) if side else (left, right)
         children = self.trees[1 - side].children(branch)
-        if branch._shell is not None and branch._shell.wraps_value:  # an NNX variable
+        if branch._nodedef is not None and branch._nodedef.wraps_value:  # an NNX variable
             return [(path, children[0], leaf) if side else (path, leaf, children[0])]
         self._note_one_sided(side, path, leaf)
         for key, child in zip(branch.keys, children):
@@ -122,7 +122,7 @@ class Comparer(LeafComparer):
             self.note(path, "only_left", node.value, None, words)
 
     def _compare_branches(
-        self, path: Place, left: Node, right: Node, a: Shell, b: Shell
+        self, path: Place, left: Node, right: Node, a: NodeDef, b: NodeDef
     ) -> list[Pair]:
         """Note how two nodes differ, and give the pairs of children to go on with."""
         keys, right_keys = _comparable_keys(a, b)
@@ -161,7 +161,7 @@ class Comparer(LeafComparer):
         ]
 
     def _compare_statics(
-        self, path: Place, left: Node, right: Node, a: Shell, b: Shell, same_keys: bool
+        self, path: Place, left: Node, right: Node, a: NodeDef, b: NodeDef, same_keys: bool
     ) -> None:
         same_class = a.type is b.type
         # JAX flattens a namedtuple by its class and items alone.
@@ -170,7 +170,7 @@ class Comparer(LeafComparer):
         if same_data and (not jax_compares or self.jax_agrees(a.data, b.data)):
             return
         ours, theirs = left.static, right.static
-        one_treedef = isinstance(a, TreedefShell) != isinstance(b, TreedefShell)
+        one_treedef = isinstance(a, TreedefNodeDef) != isinstance(b, TreedefNodeDef)
         if one_treedef or not (same_class or "type" in self.ignore):
             names = [name for name in ours if name in theirs]
         else:  # a field that is a child on one side is reported as a child
@@ -203,7 +203,7 @@ class Comparer(LeafComparer):
             self.refused.append(Difference(Path(path), "static", left, right, words))
 
     def _compare_unflattened(
-        self, path: Place, left: Node, right: Node, a: Shell, b: Shell
+        self, path: Place, left: Node, right: Node, a: NodeDef, b: NodeDef
     ) -> None:
         """Attributes that flattening drops, such as an average that `__post_init__` sets."""
         if left.type is not right.type or left.value is None or right.value is None:
@@ -263,18 +263,20 @@ class Comparer(LeafComparer):
         return True
 
 
-def _comparable_keys(a: Shell, b: Shell) -> tuple[Place, Place]:
+def _comparable_keys(a: NodeDef, b: NodeDef) -> tuple[Place, Place]:
     """A treedef may lack the names that a live node of its class has."""
     if a.type is b.type and len(a.keys) == len(b.keys):
         for nameless, named in ((a, b), (b, a)):
-            if isinstance(nameless, TreedefShell) and nameless.kind == "custom":
+            if isinstance(nameless, TreedefNodeDef) and nameless.kind == "custom":
                 return named.keys, named.keys
     return a.keys, b.keys
 
 
-def _unflattened(node: Node, shell: Shell) -> dict[str, object]:
+def _unflattened(node: Node, nodedef: NodeDef) -> dict[str, object]:
     """Those that hold arrays, or are plain public values. The rest are ids, locks and so on."""
-    found = sort_attributes(shell, node.value, node.children) if shell.may_drop_attributes else None
+    found = (
+        sort_attributes(nodedef, node.value, node.children) if nodedef.may_drop_attributes else None
+    )
     spare = found.carried if found else {}
     return {
         name: value
@@ -285,11 +287,11 @@ def _unflattened(node: Node, shell: Shell) -> dict[str, object]:
     }
 
 
-def _order_matters(shell: Shell) -> bool:
+def _order_matters(nodedef: NodeDef) -> bool:
     """Whether JAX takes the same keys in another order for another structure."""
-    if issubclass(shell.type, collections.OrderedDict):
+    if issubclass(nodedef.type, collections.OrderedDict):
         return True
-    return shell.registry == "jax" and shell.type not in (dict, collections.defaultdict)
+    return nodedef.registry == "jax" and nodedef.type not in (dict, collections.defaultdict)
 
 
 def _element_type(rows: Rows) -> LeafType:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, Sharding
 from treekit._core import compat
 from treekit._core.dtypes import canonical
 from treekit._core.leaves import LeafType, leaf_type, show_shape
-from treekit._core.nodes.shells import NamedTupleShell, Shell
+from treekit._core.nodes.nodedefs import NamedTupleDef, NodeDef
 from treekit._core.nodes.walker import Node
 from treekit._core.paths import Path, printable
 from treekit._debug import wording
@@ -101,8 +101,8 @@ def record(signature: Signature, args: Sequence[object], kwargs: Mapping[str, ob
     is_traced = False
     batch: tuple[int, ...] = ()
     for node in tree.nodes:
-        if node._shell is not None:
-            node._shell, node._children, node.value = _RememberedShell(node), (), None
+        if node._nodedef is not None:
+            node._nodedef, node._children, node.value = _RememberedDef(node), (), None
         elif type(node.value) is not Snapshot:
             is_traced = is_traced or compat.is_tracer(node.value)
             batch = max(batch, _batch_sizes(node.value), key=len)
@@ -116,14 +116,14 @@ def show_argument(leaf: object) -> str:
     return leaf.brief if isinstance(leaf, Snapshot) else wording.show_stand_in(leaf)
 
 
-class _RememberedShell(Shell):
+class _RememberedDef(NodeDef):
     __slots__ = ("data", "keys", "kind", "named", "registry", "type")
 
     def __init__(self, node: Node) -> None:
         self.type, self.kind, self.keys, self.registry = node.type, node.kind, node.keys, "jax"
         # JAX flattens a namedtuple by its class and items alone.
         is_plain = node.type is dict or node.data is None
-        is_plain = is_plain or isinstance(node._shell, NamedTupleShell)
+        is_plain = is_plain or isinstance(node._nodedef, NamedTupleDef)
         self.data = None if is_plain else Snapshot(node.data)
         self.named = {} if is_plain else {k: Snapshot(value) for k, value in node.static.items()}
 

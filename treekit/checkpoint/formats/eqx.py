@@ -146,7 +146,7 @@ def _recorded_leaves(checkpoint: Checkpoint, like: Like, faults: list[Fault]) ->
     for index in sorted(set(range(len(like.leaves))) - {*indices, *like.kept}):
         if (found := leaf_type(like.leaves[index])).is_shaped:
             faults.append(Fault(like.structure.paths[index], cause, remedy))
-        if found.kind != "holder":  # Equinox takes whatever else it can't see for code.
+        if found.kind != "opaque_with_arrays":  # Equinox takes whatever else it can't see for code.
             like.kept.add(index)
     return indices
 

@@ -35,7 +35,7 @@ class Outside(NamedTuple):
     role: Literal["constant", "state", "derived"]
     owner: object = None
     """The node that has it as an attribute."""
-    shell: object = None
+    nodedef: object = None
 
 
 def outside_leaves(
@@ -54,29 +54,29 @@ def outside_leaves(
 
 def _attributes_and_statics(structure: Structure, also: Collection[str]) -> Iterator[Outside]:
     has_arrays: dict[object, bool] = {}
-    for path, shell, node, attributes in structure.custom_nodes():
+    for path, nodedef, node, attributes in structure.custom_nodes():
         if attributes is not None:
             fields = getattr(node, "__dataclass_fields__", ())
             for name in (name for name in attributes.derived if name not in fields):
-                yield Outside(Path((*path, name)), getattr(node, name), "derived", node, shell)
+                yield Outside(Path((*path, name)), getattr(node, name), "derived", node, nodedef)
             for name, value in attributes.carried.items():
                 role: Any = "state" if name in attributes.state else "constant"
                 if role == "state" or type(value) in ATOMS or holds_arrays(value):
-                    yield Outside(Path((*path, name)), value, role, node, shell)
-        declared = shell.inner if isinstance(shell, WithAttributes) else shell
+                    yield Outside(Path((*path, name)), value, role, node, nodedef)
+        declared = nodedef.inner if isinstance(nodedef, WithAttributes) else nodedef
         if declared.own_attributes() is not None:
             continue
         if declared not in has_arrays:
             has_arrays[declared] = holds_arrays(declared.data)
         counters = {
-            n for n in COUNTERS.intersection(getattr(node, "__dict__", ())) if n not in shell.keys
+            n for n in COUNTERS.intersection(getattr(node, "__dict__", ())) if n not in nodedef.keys
         }
         if has_arrays[declared] or counters or also:
             named = declared.static(node)
             for name, value in named.items():
                 place = Path((*path, name))
                 is_wanted = name in counters or str(place) in also or holds_arrays(value)
-                if is_wanted and not libraries.is_training_code(shell.type, name):
+                if is_wanted and not libraries.is_training_code(nodedef.type, name):
                     yield Outside(place, value, "constant")
             if unnamed := list(arrays_in(declared.data, besides={*map(id, named.values())})):
                 yield Outside(Path((*path, "static")), unnamed, "constant")
@@ -92,8 +92,8 @@ def pick_outside(outside: Mapping[str, Outside], picked: Picked) -> tuple[set[st
         above[mark].update(leaf.path[:stop] for stop in range(len(leaf.path) + 1))
     whole = above[True] - above[False]
     names |= {name for name, item in outside.items() if whole & {item.path, item.path[:-1]}}
-    used = {str(choice) for choice in patterns} - set(map(str, named.idle))
-    return names, picked._replace(idle=[c for c in picked.idle if str(c) not in used])
+    used = {str(choice) for choice in patterns} - set(map(str, named.unmatched))
+    return names, picked._replace(unmatched=[c for c in picked.unmatched if str(c) not in used])
 
 
 def record(
@@ -131,11 +131,11 @@ def check(like: Like, extra: Mapping[str, str], at: str) -> list[Fault]:
     for name, item in outside.items():
         saved = {notes[name]} if name in notes else renamed.get(name.rpartition(".")[2], set())
         is_kept = name in kept or "skipped" in saved
-        if saved == {"derived"} and not is_kept and isinstance(item.shell, WithAttributes):
-            item.shell.reset(item.path[-1])
+        if saved == {"derived"} and not is_kept and isinstance(item.nodedef, WithAttributes):
+            item.nodedef.reset(item.path[-1])
         elif is_kept or _digest(item.value) in saved:
-            if isinstance(item.shell, WithAttributes):
-                item.shell.inputs = {}
+            if isinstance(item.nodedef, WithAttributes):
+                item.nodedef.inputs = {}
         elif saved and "derived" not in saved:
             cause = f"this is no leaf, so wasn't stored. The saved tree had {_shown(saved)} here."
             remedy = "Give `like` the same, or accept its own with keep=."

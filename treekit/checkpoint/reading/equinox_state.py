@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from treekit._core import libraries
 from treekit._core.errors import Fault
-from treekit._core.nodes.registries import Openers
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.structure import Structure
 from treekit._core.nodes.walker import walk_values
 from treekit.checkpoint.model import nesting
@@ -23,12 +23,12 @@ from treekit.checkpoint.rules.apply import Applied
 
 def _state_layers(tree: object, structure: Structure) -> dict[str, list[str]]:
     """For the name of each `State` in `tree`, the name of the layer at each of its positions."""
-    classes = {shell.type for _, shell in structure.nodes()} if "equinox" in sys.modules else ()
+    classes = {nodedef.type for _, nodedef in structure.nodes()} if "equinox" in sys.modules else ()
     if not any(map(libraries.is_equinox, classes)):
         return {}
     states: dict[str, Sequence[object]] = {}
     models: list[dict[object, str]] = [{}]
-    for node in walk_values(tree, Openers(structure.registry)):
+    for node in walk_values(tree, Flatteners(structure.registry)):
         if (markers := libraries.state_markers(node.value)) is not None:
             states[str(node.path)] = markers
         elif (marker := libraries.index_marker(node.value)) is not None:

@@ -13,8 +13,8 @@ import numpy as np
 from treekit._core.dtypes import DType, dtype_kind, key_format, plain_shape
 from treekit._core.errors import Fault, errors_among, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify, leaf_type, reading_fault, show_leaf, to_numpy
+from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.registries import Registry
-from treekit._core.nodes.shells import Shell
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path
 from treekit._core.selection import Selector, pick, pick_names
@@ -32,7 +32,7 @@ from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
 from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
 from treekit.checkpoint.reading.fused import holds_fused, unfused
-from treekit.checkpoint.reading.transform import idle_faults, is_nothing, transform
+from treekit.checkpoint.reading.transform import is_nothing, transform, unmatched_faults
 from treekit.checkpoint.storage.limits import PastLimit
 
 _ABSENT = object()  # A skipped leaf. A sequence has None there, to keep the others' positions.
@@ -88,11 +88,11 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
     whole = Checkpoint(entries, containers, extra, IN_MEMORY, paths)
     if picked and inside:  # A pattern may pick names within them.
         patterns = [choice for choice in picked.choices if isinstance(choice, str | Path)]
-        idle = pick_names(entries, patterns).idle
-        if found_inside := [choice for choice in patterns if choice not in idle]:
+        unmatched = pick_names(entries, patterns).unmatched
+        if found_inside := [choice for choice in patterns if choice not in unmatched]:
             whole = transform(whole, None, found_inside, None, faults).result
-        picked = picked._replace(idle=[c for c in picked.idle if c not in found_inside])
-    raise_faults((idle_faults(picked, "skip", structure.names()) if picked else []) + faults)
+        picked = picked._replace(unmatched=[c for c in picked.unmatched if c not in found_inside])
+    raise_faults((unmatched_faults(picked, "skip", structure.names()) if picked else []) + faults)
     return whole
 
 
@@ -102,15 +102,15 @@ def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
     return None if root is _ABSENT else root
 
 
-def _container(path: Path, shell: Shell, children: list[Nesting]) -> Nesting:
-    if shell.kind == "none":
+def _container(path: Path, nodedef: NodeDef, children: list[Nesting]) -> Nesting:
+    if nodedef.kind == "none":
         return None
     if children and all(child is _ABSENT for child in children):
         return _ABSENT if path else {}
-    keys = [nesting.plain_key(key) for key in shell.keys]
-    if shell.kind in ("sequence", "custom") and keys == list(range(len(keys))):
+    keys = [nesting.plain_key(key) for key in nodedef.keys]
+    if nodedef.kind in ("sequence", "custom") and keys == list(range(len(keys))):
         children = [None if child is _ABSENT else child for child in children]
-        return children if issubclass(shell.type, list) else tuple(children)
+        return children if issubclass(nodedef.type, list) else tuple(children)
     if len(set(keys)) < len(keys):
         raise tree_error(path, "two of its keys have one name.", "Rename one of them.")
     return {key: child for key, child in zip(keys, children) if child is not _ABSENT}

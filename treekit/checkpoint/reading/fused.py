@@ -37,7 +37,7 @@ def _as_buffers(fused: Fused[Any]) -> PyTree:
 
 
 def _from_buffers(fused: Fused[Any], stored: PyTree) -> PyTree:
-    return as_buffered(fused).close([stored["arrays"]])
+    return as_buffered(fused).unflatten([stored["arrays"]])
 
 
 def _map_fused(

@@ -23,7 +23,7 @@ from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, Like, name_path
 from treekit.checkpoint.reading.constants import check, outside_leaves, pick_outside
 from treekit.checkpoint.reading.equinox_state import follow_layers
-from treekit.checkpoint.reading.transform import idle_faults, is_nothing
+from treekit.checkpoint.reading.transform import is_nothing, unmatched_faults
 from treekit.checkpoint.rules.apply import Applied
 from treekit.checkpoint.rules.steps import resizing
 
@@ -41,7 +41,7 @@ def as_like(tree: object, registry: str, keep: Selector | None, faults: list[Fau
     if keep is not None and not is_nothing(keep):
         picked = pick(tree, keep, registry)
         outside, picked = pick_outside(outside_leaves(leaves, structure), picked)
-        faults += idle_faults(picked, "keep", names)
+        faults += unmatched_faults(picked, "keep", names)
         kept = structure.with_ties(picked.indices)
     for index in sorted(kept):
         is_meta = libraries.is_tensor(leaves[index]) and leaves[index].is_meta
@@ -96,7 +96,9 @@ def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
     tied = structure.with_ties(found.values()) if structure.repeats else ()
     absent = [i for i, name in enumerate(paired) if name is None and i not in kept]
     absent = [index for index in absent if index not in tied and not is_code(leaves[index])]
-    if holders := {index for index in absent if leaf_type(leaves[index]).kind == "holder"}:
+    if holders := {
+        index for index in absent if leaf_type(leaves[index]).kind == "opaque_with_arrays"
+    }:
         faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
         absent = [index for index in absent if index not in holders]
     if absent or len(found) < len(source):

@@ -46,10 +46,10 @@ def _apply(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
     choices = choices_in(skip, functools.partial(pick_names, source.entries))
     early, skipped = skipped_names(source, choices)
     applied = apply_rules(source, rules, skipped)
-    if not early.idle:
+    if not early.unmatched:
         return applied
-    late, skipped = skipped_names(applied.result, early.idle)
-    applied.faults.extend(idle_faults(late, "skip", source))
+    late, skipped = skipped_names(applied.result, early.unmatched)
+    applied.faults.extend(unmatched_faults(late, "skip", source))
     last = apply_rules(applied.result, Rules(), skipped)
     return applied._replace(result=last.result, moves=applied.moves + last.moves)
 
@@ -58,17 +58,17 @@ def skipped_names(checkpoint: Checkpoint, choices: list[Choice]) -> tuple[Picked
     """The names to leave out. A part takes its `None`s and empty containers with it."""
     picked = pick_names(checkpoint.entries, choices)
     names = set(itertools.compress(checkpoint, picked.marks))
-    patterns = [c for c in choices if isinstance(c, str | Path) and c not in picked.idle]
+    patterns = [c for c in choices if isinstance(c, str | Path) and c not in picked.unmatched]
     empty = {name: 0 for name, _, node in nesting.nodes(checkpoint.nesting) if name and not node}
     if patterns and empty:
         names.update(itertools.compress(empty, pick_names(empty, patterns).marks))
     return picked, names
 
 
-def idle_faults(picked: Picked, argument: str, names: Collection[str]) -> list[Fault]:
+def unmatched_faults(picked: Picked, argument: str, names: Collection[str]) -> list[Fault]:
     """A fault for each part of `keep` or `skip` that picks none of `names`."""
-    patterns = [choice for choice in picked.idle if isinstance(choice, str | Path)]
-    others: list[Choice] = [c for c in picked.idle if not isinstance(c, str | Path)]
+    patterns = [choice for choice in picked.unmatched if isinstance(choice, str | Path)]
+    others: list[Choice] = [c for c in picked.unmatched if not isinstance(c, str | Path)]
     suggest, nodes = Suggester(), nesting.node_names(names if patterns else ())
 
     def hint(pattern: str) -> str:
@@ -78,7 +78,7 @@ def idle_faults(picked: Picked, argument: str, names: Collection[str]) -> list[F
 
     causes = (f"{argument}={show_value(p, 200)} picks nothing.{hint(str(p))}" for p in patterns)
     faults = [Fault(None, cause, "Correct the pattern, or remove it.") for cause in causes]
-    return faults + picked._replace(idle=others).idle_faults(argument)
+    return faults + picked._replace(unmatched=others).unmatched_faults(argument)
 
 
 def is_nothing(selector: Selector) -> bool:

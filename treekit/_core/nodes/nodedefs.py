@@ -1,4 +1,4 @@
-"""A shell is a node with its children taken out: all that it takes to put others back in.
+"""A `NodeDef` is a node with its children taken out: all that it takes to put others back in.
 
 This module has the base class, the containers that JAX has built in, and the nodes of a treedef.
 """
@@ -22,8 +22,8 @@ from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Key
 
 Kind = Literal["leaf", "none", "sequence", "mapping", "namedtuple", "record", "custom"]
-Opened = tuple["Shell", Sequence[Any]]
-Opener = Callable[[Any], Opened]
+Flattened = tuple["NodeDef", Sequence[Any]]
+Flattener = Callable[[Any], Flattened]
 BUILTIN_TYPES = frozenset({type(None), tuple, list, dict})
 
 _KEY_ENTRIES: dict[str, Any] = {
@@ -35,8 +35,8 @@ _KEY_ENTRIES: dict[str, Any] = {
 }
 
 
-class Shell:
-    """Shells never change, and hold none of their node's children."""
+class NodeDef:
+    """Nodedefs never change, and hold none of their node's children."""
 
     __slots__ = ()
 
@@ -48,32 +48,32 @@ class Shell:
     may_drop_attributes = False
     """Whether the node's class decides what is kept of it, and so may leave something out."""
     restores_fields = False
-    """Whether `close` gives the node its children as they are, whatever `construct` does."""
+    """Whether `unflatten` gives the node its children as they are, whatever `construct` does."""
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         """A node like the one that was opened, around `children`."""
         raise NotImplementedError
 
     def outline(self, children: Sequence[object]) -> object:
-        """`close`, around children that aren't the node's values, so that nothing follows them."""
-        return self.close(children)
+        """`unflatten`, around children that are no values, so that nothing follows from them."""
+        return self.unflatten(children)
 
     def construct(self, children: Sequence[object]) -> object:
         """The node as JAX would rebuild it, with whatever its constructor does to `children`."""
-        return self.type(*children) if self.kind == "namedtuple" else self.close(children)
+        return self.type(*children) if self.kind == "namedtuple" else self.unflatten(children)
 
-    def reopen(self, node: Any) -> Opened:
+    def reflatten(self, node: Any) -> Flattened:
         """Open another node of the same type, the same way."""
         raise NotImplementedError
 
     def split(self, node: Any) -> Sequence[object] | None:
-        """The children of `node` if it has exactly this shell; else None."""
+        """The children of `node` if it has exactly this nodedef; else None."""
         if type(node) is not self.type:
             return None
-        other, children = self.reopen(node)
+        other, children = self.reflatten(node)
         return children if self.equals(other) else None
 
-    def equals(self, other: Shell) -> bool:
+    def equals(self, other: NodeDef) -> bool:
         return self is other or (
             self.type is other.type
             and same_static(self.keys, other.keys)
@@ -88,8 +88,8 @@ class Shell:
         """For a class that no one registered, the attributes that `data` carries over."""
         return None
 
-    def by_position(self) -> Shell:
-        """This shell with the keys that 0.2.0 gave it, which stored data still has."""
+    def by_position(self) -> NodeDef:
+        """This nodedef with the keys that 0.2.0 gave it, which stored data still has."""
         return self
 
     def key_entry(self, index: int) -> Key:
@@ -112,25 +112,25 @@ class Shell:
         return self.kind == "record" and self.keys == (VARIABLE_KEY,)
 
 
-class NoneShell(Shell):
+class NoneDef(NodeDef):
     __slots__ = ()
     type, kind, registry, keys, data = type(None), "none", "jax", (), None
 
-    def close(self, children: Sequence[object]) -> None:
+    def unflatten(self, children: Sequence[object]) -> None:
         return None
 
     def split(self, node: Any) -> Sequence[object] | None:
         return () if node is None else None
 
 
-_NONE: Opened = (NoneShell(), ())
+_NONE: Flattened = (NoneDef(), ())
 
 
-def open_none(node: None) -> Opened:
+def flatten_none(node: None) -> Flattened:
     return _NONE
 
 
-class SequenceShell(Shell):
+class SequenceDef(NodeDef):
     """A list or a tuple, and no subclass."""
 
     __slots__ = ("keys", "type")
@@ -140,7 +140,7 @@ class SequenceShell(Shell):
         self.type = cls
         self.keys = tuple(range(length))
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         return self.type(children)
 
     def split(self, node: Any) -> Sequence[object] | None:
@@ -148,33 +148,33 @@ class SequenceShell(Shell):
         return node if type(node) is cls and len(node) == len(self.keys) else None
 
 
-def sequence_opener(cls: type) -> Opener:
-    short = [SequenceShell(cls, length) for length in range(32)]
+def sequence_flattener(cls: type) -> Flattener:
+    short = [SequenceDef(cls, length) for length in range(32)]
 
-    def open_sequence(node: Any) -> Opened:
-        return short[len(node)] if len(node) < 32 else SequenceShell(cls, len(node)), node
+    def flatten_sequence(node: Any) -> Flattened:
+        return short[len(node)] if len(node) < 32 else SequenceDef(cls, len(node)), node
 
-    return open_sequence
+    return flatten_sequence
 
 
-class NamedTupleShell(Shell):
+class NamedTupleDef(NodeDef):
     __slots__ = ("data", "keys", "registry", "type")
     kind = "namedtuple"
 
     def __init__(self, cls: Any, registry: str, attributes: Any = None) -> None:
         self.type, self.keys, self.registry, self.data = cls, cls._fields, registry, attributes
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         # A subclass's constructor has run once already, and might change the values again.
         node: Any = tuple.__new__(self.type, children)
         if self.data:
             vars(node).update(self.data)
         return node
 
-    def reopen(self, node: Any) -> Opened:
+    def reflatten(self, node: Any) -> Flattened:
         attributes = tuple(vars(node).items()) if self.type.__dictoffset__ else ()
         if attributes or self.data:
-            return NamedTupleShell(self.type, self.registry, attributes or None), node
+            return NamedTupleDef(self.type, self.registry, attributes or None), node
         return self, node
 
     def static(self, node: object) -> dict[str, object]:
@@ -184,7 +184,7 @@ class NamedTupleShell(Shell):
         return dict(self.data or ())
 
 
-class DictShell(Shell):
+class DictDef(NodeDef):
     """A dict, whose children are in sorted order. It closes in the order that it had."""
 
     __slots__ = ("keys", "order")
@@ -198,7 +198,7 @@ class DictShell(Shell):
     def data(self) -> Any:
         return list(self.keys)
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         if self.order == self.keys:
             return dict(zip(self.keys, children))
         node = dict.fromkeys(self.order)
@@ -217,11 +217,11 @@ class DictShell(Shell):
         except KeyError:
             return None
 
-    def reopen(self, node: Any) -> Opened:
-        return open_any_dict(node)
+    def reflatten(self, node: Any) -> Flattened:
+        return flatten_any_dict(node)
 
 
-class MixedDictShell(DictShell):
+class MixedDictDef(DictDef):
     """A dict whose keys can't be sorted together, in optree's order."""
 
     __slots__ = ()
@@ -234,37 +234,37 @@ def _total_order(node: Any) -> tuple[Key, ...]:
     return tuple(total_order_sorted(node))
 
 
-def open_any_dict(node: dict[Key, object]) -> Opened:
+def flatten_any_dict(node: dict[Key, object]) -> Flattened:
     try:
-        shell = DictShell(tuple(sorted(node)), tuple(node))
+        nodedef = DictDef(tuple(sorted(node)), tuple(node))
     except TypeError:
-        shell = MixedDictShell(_total_order(node), tuple(node))
-    return shell, [node[key] for key in shell.keys]
+        nodedef = MixedDictDef(_total_order(node), tuple(node))
+    return nodedef, [node[key] for key in nodedef.keys]
 
 
-def dict_opener() -> Opener:
-    """`open_any_dict`, sharing one shell among small dicts that have the very same keys.
+def dict_flattener() -> Flattener:
+    """`flatten_any_dict`, sharing one nodedef among small dicts that have the very same keys.
 
     A model's layers mostly do, and fewer objects give the garbage collector less to scan.
     """
     met: dict[tuple[Key, ...], tuple[Any, Any]] = {}
 
-    def open_dict(node: dict[Key, object]) -> Opened:
+    def flatten_dict(node: dict[Key, object]) -> Flattened:
         if not 1 < len(node) < 32:
-            return open_any_dict(node)
+            return flatten_any_dict(node)
         order = tuple(node)
         known = met.get(order)
         if known is not None and all(map(operator.is_, order, known[0].order)):
             return known[0], known[1](node)
-        shell, children = open_any_dict(node)
+        nodedef, children = flatten_any_dict(node)
         if known is None and len(met) < 256:
-            met[order] = shell, operator.itemgetter(*shell.keys)
-        return shell, children
+            met[order] = nodedef, operator.itemgetter(*nodedef.keys)
+        return nodedef, children
 
-    return open_dict
+    return flatten_dict
 
 
-class OrderedDictShell(Shell):
+class OrderedDictDef(NodeDef):
     __slots__ = ("keys",)
     type, kind, registry = collections.OrderedDict, "mapping", "jax"
     may_drop_attributes = True  # unlike the other built-in containers, it can have some
@@ -276,53 +276,53 @@ class OrderedDictShell(Shell):
     def data(self) -> Any:
         return self.keys
 
-    def close(self, children: Sequence[object]) -> object:
+    def unflatten(self, children: Sequence[object]) -> object:
         return collections.OrderedDict(zip(self.keys, children))
 
     def split(self, node: Any) -> Sequence[object] | None:
         return None if getattr(node, "__dict__", None) else super().split(node)
 
-    def reopen(self, node: Any) -> Opened:
-        return open_ordered_dict(node)
+    def reflatten(self, node: Any) -> Flattened:
+        return flatten_ordered_dict(node)
 
 
-def open_ordered_dict(node: Any) -> Opened:
-    return OrderedDictShell(tuple(node)), list(node.values())
+def flatten_ordered_dict(node: Any) -> Flattened:
+    return OrderedDictDef(tuple(node)), list(node.values())
 
 
-class DefaultDictShell(Shell):
+class DefaultDictDef(NodeDef):
     __slots__ = ("data", "items", "keys", "registry")
     type, kind = collections.defaultdict, "mapping"
 
-    def __init__(self, factory: Any, items: Shell) -> None:
+    def __init__(self, factory: Any, items: NodeDef) -> None:
         self.items, self.keys, self.registry = items, items.keys, items.registry
         self.data = (factory, items.keys)
 
-    def close(self, children: Sequence[object]) -> object:
-        items: Any = self.items.close(children)
+    def unflatten(self, children: Sequence[object]) -> object:
+        items: Any = self.items.unflatten(children)
         return collections.defaultdict(self.data[0], items)
 
-    def reopen(self, node: Any) -> Opened:
-        return open_default_dict(node)
+    def reflatten(self, node: Any) -> Flattened:
+        return flatten_default_dict(node)
 
     def static(self, node: object) -> dict[str, object]:
         return {"default_factory": self.data[0]}
 
 
-def open_default_dict(node: Any) -> Opened:
-    items, children = open_any_dict(node)
-    return DefaultDictShell(node.default_factory, items), children
+def flatten_default_dict(node: Any) -> Flattened:
+    items, children = flatten_any_dict(node)
+    return DefaultDictDef(node.default_factory, items), children
 
 
 @functools.cache
-def builtin_openers() -> dict[type, Opener]:
+def builtin_flatteners() -> dict[type, Flattener]:
     return {
-        type(None): open_none,
-        tuple: sequence_opener(tuple),
-        list: sequence_opener(list),
-        dict: open_any_dict,
-        collections.OrderedDict: open_ordered_dict,
-        collections.defaultdict: open_default_dict,
+        type(None): flatten_none,
+        tuple: sequence_flattener(tuple),
+        list: sequence_flattener(list),
+        dict: flatten_any_dict,
+        collections.OrderedDict: flatten_ordered_dict,
+        collections.defaultdict: flatten_default_dict,
     }
 
 
@@ -345,7 +345,7 @@ def is_treedef(value: object) -> bool:
     )
 
 
-class TreedefShell(Shell):
+class TreedefNodeDef(NodeDef):
     __slots__ = ("data", "keys", "kind", "named", "registry", "type")
 
     def __init__(self, cls: Any, data: object, keys: Sequence[Key], registry: str) -> None:
@@ -373,12 +373,12 @@ def _kind(cls: Any, keys: tuple[Key, ...]) -> Kind:
     return "mapping" if issubclass(cls, collections.abc.Mapping) else "record"
 
 
-def open_treedef(treedef: Any) -> Opened | None:
-    """A shell and the children's treedefs, or None for a leaf."""
+def flatten_treedef(treedef: Any) -> Flattened | None:
+    """A nodedef and the children's treedefs, or None for a leaf."""
     if not isinstance(treedef, tree_util.PyTreeDef):
         if treedef.is_leaf():
             return None
-        return TreedefShell(treedef.type, None, treedef.entries(), "optree"), treedef.children()
+        return TreedefNodeDef(treedef.type, None, treedef.entries(), "optree"), treedef.children()
     node_data = treedef.node_data()
     if node_data is None:
         return None
@@ -388,23 +388,23 @@ def open_treedef(treedef: Any) -> Opened | None:
         keys = data
     elif cls is collections.defaultdict:
         keys = data[1]
-    shell = TreedefShell(cls, data, keys, "jax")
+    nodedef = TreedefNodeDef(cls, data, keys, "jax")
     if cls is collections.defaultdict:
-        shell.named = {"default_factory": data[0]}
-    _name_fields(shell)
-    return shell, children
+        nodedef.named = {"default_factory": data[0]}
+    _name_fields(nodedef)
+    return nodedef, children
 
 
-def _name_fields(shell: TreedefShell) -> None:
+def _name_fields(nodedef: TreedefNodeDef) -> None:
     """Flax and Equinox flatten in the order of the fields. Others may not, so stay unnamed."""
-    cls = shell.type
+    cls = nodedef.type
     if not libraries.has_pytree_order(cls):
         return
     dynamic: list[str] = []
     static: list[str] = []
     for field in dataclasses.fields(cls):
         (static if libraries.is_static_field(field) else dynamic).append(field.name)
-    values = libraries.static_values(shell.data)
-    if len(dynamic) == len(shell.keys) and type(values) is tuple and len(values) >= len(static):
-        shell.kind, shell.keys = "record", tuple(dynamic)
-        shell.named = dict(zip(static, values[len(values) - len(static) :]))
+    values = libraries.static_values(nodedef.data)
+    if len(dynamic) == len(nodedef.keys) and type(values) is tuple and len(values) >= len(static):
+        nodedef.kind, nodedef.keys = "record", tuple(dynamic)
+        nodedef.named = dict(zip(static, values[len(values) - len(static) :]))
