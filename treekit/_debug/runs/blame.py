@@ -85,7 +85,10 @@ def _likeness(ours: Value, theirs: Value | None) -> float:
 def rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
     """A helper's line that was right for another caller passes the suspicion to its own."""
     right: dict[tuple[str, ...], set[tuple[str, ...]]] = collections.defaultdict(set)
-    paired = {tuple(map(id, v.place.equations)): v for v in port.values if v.twin and not v.is_move}
+    # A value that paired proves nothing if all that was made of it failed: a step may be missing.
+    useful = {each.root for v in port.values if v.twin and not v.is_move for each in _cone(v)[1]}
+    proven = (v for v in port.values if v in useful and not v.is_move)
+    paired = {tuple(map(id, value.place.equations)): value for value in proven}
     for value in paired.values():
         stack = tuple(value.place.lines())
         right[value.operation, *stack[:1]].add(stack)
