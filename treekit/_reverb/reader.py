@@ -108,14 +108,14 @@ class _Batches(Iterator[Any]):
         return self._wire.decode(arrays)
 
     def _ragged(self, arrays: Sequence[HostArray], lengths: list[int]) -> PyTree:
-        offsets = jax.device_put(np.cumsum([0, *lengths], dtype=np.int32))
+        # Every field shares these offsets, which are checked once.
+        rows = Ragged(np.zeros(len(arrays[0]), np.bool_), np.cumsum([0, *lengths], dtype=np.int32))
 
         def as_ragged(column: Column, values: Array) -> object:
             if canonical(column.dtype) == column.dtype:
-                return Ragged(jax.device_put(values), offsets)
-            # The constructor would narrow the values.
-            like = Ragged(np.zeros(len(values), np.bool_), offsets)
-            return jax.tree.map(lambda leaf: values if leaf is like.values else leaf, like)
+                return rows.with_values(jax.device_put(values))
+            # `with_values` would narrow these.
+            return jax.tree.map(lambda leaf: values if leaf.dtype == np.bool_ else leaf, rows)
 
         return self._wire.decode(arrays, as_ragged)
 
