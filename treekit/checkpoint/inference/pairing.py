@@ -121,7 +121,7 @@ def _are_neighbours(layers: list[list[Layer]], certain: PairsByModule) -> HostAr
 def _pair_class(source: list[Layer], target: list[Layer], certain: PairsByModule) -> list[Pair]:
     pairs: list[Pair] = []
     for unit in (_alone, _by_repeat_group, _by_path, _alone):
-        of_source, of_target = unit(source), unit(target)
+        of_source, of_target = grouped(source, unit), grouped(target, unit)
         if unit is _by_path:
             pairs += [(of_source[k][0], of_target[k][0]) for k in of_source if k in of_target]
         elif of_source and of_target and max(len(of_source), len(of_target)) <= _MAX_ONE_BY_ONE:
@@ -134,9 +134,16 @@ def _pair_class(source: list[Layer], target: list[Layer], certain: PairsByModule
     return pairs + [(s, t) for s, t in rest if shape_cost(s.shapes, t.shapes) < IMPOSSIBLE]
 
 
-_alone = functools.partial(grouped, key=id)
-_by_repeat_group = functools.partial(grouped, key=lambda layer: (layer.repeat_group, layer.shapes))
-_by_path = functools.partial(grouped, key=lambda layer: (layer.path, layer.shapes))
+def _alone(layer: Layer) -> Hashable:
+    return layer
+
+
+def _by_repeat_group(layer: Layer) -> Hashable:
+    return layer.repeat_group, layer.shapes
+
+
+def _by_path(layer: Layer) -> Hashable:
+    return layer.path, layer.shapes
 
 
 def _assign(
