@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from treekit._core.leaves import subclass_attributes
-from treekit._core.nodes.nodedefs import Flattener, is_treedef, open_none
+from treekit._core.nodes.nodedefs import Flattener, flatten_none, is_treedef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, printable, show_path
@@ -50,7 +50,7 @@ class _TolerantFlatteners(Flatteners):
         try:
             return super().learn(node)
         except Exception:
-            return open_none  # never called: the checker meets the same error, and stops there
+            return flatten_none  # never called: the checker meets the same error, and stops there
 
 
 class Checker:
