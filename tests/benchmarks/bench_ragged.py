@@ -76,6 +76,13 @@ def gradient(function):
     return jax.jit(lambda x, w: jax.grad(loss, inputs)(x.values, w, x.offsets))
 
 
+def recycling(function, x):
+    """A call that writes its result over the last one, so that it faults in no fresh pages."""
+    into = jax.jit(lambda x, _: function(x, None), donate_argnums=1, keep_unused=True)
+    results = [jnp.zeros_like(x.values)]
+    return lambda: results.append(into(x, results.pop()).block_until_ready())
+
+
 def against_padding(name):
     ours, padded, target = WORK[name]
     x, w = workload()
@@ -95,6 +102,8 @@ def against_padding(name):
         # Just after the peer has freed most of a gigabyte, new results must fault their pages in.
         (our_time,), (peer_time,) = seconds(run, round_time=0.1), seconds(peer, rounds=5)
         report_ratio("softmax, each timed alone", our_time, "padded", peer_time, target)
+        (our_time,) = seconds(recycling(ours, x), round_time=0.1)
+        report_ratio("softmax, into a donated buffer", our_time, "padded", peer_time, target)
         report("jnp.exp of the values", show_time(*seconds(blocking(jax.jit(jnp.exp), x.values))))
     report(f"{name}, gradient", show_time(*seconds(blocking(gradient(ours), x, w))))
 
@@ -142,14 +151,9 @@ def sum_gradient_growth():
         before, after = seconds(*calls, rounds=5)
         return after / before, f"{show_time(before)} to {show_time(after)}; {after / before:.1f} ×"
 
-    def recycling(x):
-        into = jax.jit(lambda x, _: function(x, None), donate_argnums=1, keep_unused=True)
-        results = [jnp.zeros_like(x.values)]
-        return lambda: results.append(into(x, results.pop()).block_until_ready())
-
     times, figure = ratio(*(blocking(function, x, None) for x in (small, large)))
     report("sum's gradient at ten times the rows", figure, "under 15 ×", times < 15)
-    times, figure = ratio(recycling(small), recycling(large))
+    times, figure = ratio(recycling(function, small), recycling(function, large))
     report("the same, into a donated buffer", figure, "under 15 ×", times < 15)
     double = jax.jit(lambda values: 2 * values)
     report("2 * values", ratio(*(blocking(double, x.values) for x in (small, large)))[1])

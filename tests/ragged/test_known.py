@@ -50,7 +50,9 @@ def test_what_is_settled_can_be_exported(name):
     assert not has_callback(total, X, Y)
     leaves, treedef = jax.tree.flatten((X, Y))
     exported = jax.export.export(jax.jit(lambda *flat: total(*treedef.unflatten(flat))))(*leaves)
-    np.testing.assert_allclose(exported.call(*leaves), total(X, Y), rtol=1e-5)
+    # With concrete offsets nothing is noted, and every check is made.
+    expected = jax.jit(lambda a, b: total(X.with_values(a), Y.with_values(b)))(X.values, Y.values)
+    np.testing.assert_allclose(exported.call(*leaves), expected, rtol=1e-5)
 
 
 @functools.cache

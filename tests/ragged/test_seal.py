@@ -159,6 +159,13 @@ def test_empty_rows_survive_copies():
         assert twin.lengths.tolist() == lengths(twin).tolist() == [0] * 4
 
 
+def test_offsets_that_are_all_zero_stand_for_empty_rows_only_on_request():
+    blank = jax.tree.map(jnp.zeros_like, X)
+    with pytest.raises(tk.TreeError, match=r"Ragged\(\*jax\.tree\.leaves"):
+        blank.sum()
+    assert Ragged(*jax.tree.leaves(blank)).lengths.tolist() == [0] * 4
+
+
 def test_a_donated_array_leaves_its_offsets_usable():
     x = ragged([0, 3, 1, 2])
     offsets = x.offsets

@@ -233,10 +233,13 @@ def _checked(leaf: Array, capacity: int, may_be_blank: bool) -> Array:
 
 
 def _explain(start: int | None = None) -> TreeError:
-    detail = f": they start at {start}, not at 0 or at their checksum" if start else ""
-    return tree_error(
-        None,
-        f"this Ragged's offsets were changed along with its values, as by jax.tree.map{detail}.",
+    cause = "this Ragged's offsets were changed along with its values, as by jax.tree.map"
+    remedy = (
         "Use r.map(function), r[rows] or r.with_values(values). Over a tree of them, give "
-        "jax.tree.map is_leaf=lambda x: isinstance(x, Ragged).",
+        "jax.tree.map is_leaf=lambda x: isinstance(x, Ragged)."
     )
+    if start:
+        cause += f": they start at {start}, not at 0 or at their checksum"
+    elif start == 0:
+        remedy += " If all rows are meant to be empty, call Ragged(*jax.tree.leaves(r))."
+    return tree_error(None, f"{cause}.", remedy)
