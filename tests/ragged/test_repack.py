@@ -193,6 +193,7 @@ def sentences(x):
         (X, lambda x: (1 + repack(x, "b t -> (b t) 1") @ np.ones((1, 2))).min(), 3),
         (X, lambda x: (np.float32(1) - repack(x, "b t -> (b t)")).sum(axis=0), -3),
         (X, lambda x: repack(x, "b t -> (b t)")[-1], 2),
+        (X, lambda x: repack(x, "b t -> (b t) 1").argmin(), 0),
         (DOCUMENTS, lambda x: sentences(x).sum(axis=1).mean(), 6),
         (DOCUMENTS, lambda x: sentences(x).max().argmin(), 0),
         (DOCUMENTS, lambda x: sentences(x).lengths.mean(), 2),

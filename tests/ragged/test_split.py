@@ -18,7 +18,7 @@ import treekit as tk
 from tests.ragged import cases
 from tests.ragged.cases import assert_close, nested, normal, ragged
 from tests.ragged.test_tiles import attend
-from tests.support import run_code
+from tests.support import JAX_VERSION, run_code
 from treekit.ragged import Ragged, attention, pack, split
 
 traced_split = jax.jit(lambda x: x.split(3, return_index=True))
@@ -140,7 +140,11 @@ def test_four_devices_gather_no_values(way):
     expected = cases.slope(lambda p: loop_loss(p, rows), parameters, direction)
     assert_close(sum(map(np.vdot, gradients, direction)), expected, 1e-2)
     text = program.as_text()
-    assert not re.findall(r"(?:all-gather|all-to-all|collective-permute|callback).*", text)
+    if JAX_VERSION < (0, 5):  # Its scatters can't be partitioned, so rows' sums are gathered.
+        text = re.sub(r"= f32\[4,[37],2,3\].* all-(gather|reduce)\(.*", "", text)
+    assert not re.findall(
+        r"(?:all-gather|all-to-all|collective-permute)(?:-start)?\(.*|callback", text
+    )
     # Floats are added up across devices only as the loss and the parameters' gradients.
     reduced = re.findall(r"f32\[([\d,]*)\]", " ".join(re.findall(r"= (.*) all-reduce\(", text)))
     assert {""} < set(reduced) <= {"", "2", "3,3", "1,2", "2,1", "3,3,3", "1,3,3"}
@@ -153,7 +157,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tests.support import run_code
+from tests.support import JAX_VERSION, run_code
 from treekit.ragged import Ragged
 
 address, rank = sys.argv[1], int(sys.argv[2])

@@ -150,6 +150,31 @@ def split_nnx(objects: list[Any]) -> tuple[Callable[[Any], Any], Any]:
     return functools.partial(nnx.merge, graph), state
 
 
+def flax_copy(value: Any) -> Any:
+    """A copy of a Flax object with state, which the current trace may change; else None."""
+    if is_nnx_object(value) or _is_instance(value, "flax.nnx", "Variable"):
+        return sys.modules["flax.nnx"].clone(value)
+    if not _is_instance(value, "flax.linen", "Module") or value.scope is None:
+        return None
+    module, variables = value.unbind()
+    # Every stream of keys falls back on "params".
+    return module.bind(variables, rngs={"params": jax.random.key(0)}, mutable=True)
+
+
+def call_outside_linen(function: Callable[..., None], *arguments: object) -> None:
+    """Call `function` such that a linen module that it makes joins no model of the user's."""
+    if (linen := sys.modules.get("flax.linen")) is None:
+        return function(*arguments)
+    methods = {"__call__": linen.compact(lambda _: function(*arguments))}
+    type("Apart", (linen.Module,), methods)(parent=None).init(jax.random.key(0))
+
+
+def is_flax_trace_error(error: Exception) -> bool:
+    """Whether a layer tried to change its state under a transformation that Flax didn't lift."""
+    names = "TraceContextError", "JaxTransformError"
+    return any(_is_instance(error, "flax.errors", name) for name in names)
+
+
 def is_flax_id(value: object) -> bool:
     """Each linen module has its own, which says nothing about what the module computes."""
     return type(value).__module__ == "flax.ids"

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 
+from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import tree_error
 
@@ -30,7 +31,7 @@ def trace_elementwise(
         # Behind a lambda, since JAX would reuse the trace of a function whose closure has changed.
         traced, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
     except Exception as error:
-        if type(error).__name__ not in ("TraceContextError", "JaxTransformError"):  # Flax's
+        if not libraries.is_flax_trace_error(error):
             raise
         raise tree_error(
             None,
@@ -42,8 +43,8 @@ def trace_elementwise(
             raise tree_error(
                 None,
                 "the function draws from one PRNG key, so every element would get the same noise.",
-                "Give each its own: r.map(lambda x, key: dropout(x, key=key), key=key). For "
-                "numbers that all elements share, draw them outside the function.",
+                "Give each its own: r.map(lambda x, key: dropout(x, key=key), key=key), or call "
+                "a Flax layer with r.apply(layer). Draw numbers that all elements share outside.",
             )
     return traced, shapes
 

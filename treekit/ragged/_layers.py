@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
 from treekit.ragged._dataflow import PROBE_SIZE, first_mixing
@@ -91,7 +91,9 @@ def _probe(
     )
     mask = jax.ShapeDtypeStruct((PROBE_SIZE, *[1] * (columns[0].ndim - 1)), bool)
     try:
-        traced = jax.make_jaxpr(_in_own_module(call))(probes, *[mask] * is_masked)
+        traced = jax.make_jaxpr(functools.partial(libraries.call_outside_linen, call))(
+            probes, *[mask] * is_masked
+        )
     except TreeError:
         raise
     except Exception as error:
@@ -105,47 +107,18 @@ def _probe(
     return first_mixing(traced, is_masked), shapes
 
 
-def _in_own_module(call: Callable[..., None]) -> Callable[..., object]:
-    """`call`, such that a linen module that it makes does not join the user's model."""
-    linen = sys.modules.get("flax.linen")
-    if linen is None:
-        return call
-    parent = _linen_parent(linen)(parent=None)
-    return lambda *arguments: parent.init(jax.random.key(0), call, *arguments) and None
-
-
-@functools.cache
-def _linen_parent(linen: Any) -> Any:
-    class Probe(linen.Module):  # type: ignore[misc]
-        @linen.compact  # type: ignore[untyped-decorator]
-        def __call__(self, call: Callable[..., None], *arguments: PyTree) -> None:
-            call(*arguments)
-
-    return Probe
-
-
 class _Copier:
     """Copies a callable and all the state that it can be seen to reach. Arrays are shared."""
 
     def __init__(self) -> None:
         self._copies: dict[int, Any] = {}
-        nnx, linen = map(sys.modules.get, ("flax.nnx", "flax.linen"))
-        self._nnx: Any = nnx
-        self._nnx_types = (getattr(nnx, "Pytree", None) or nnx.Object, nnx.Variable) if nnx else ()
-        self._linen_type = linen.Module if linen else ()
 
     def copy(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
         cls = type(value)
-        if isinstance(value, self._nnx_types):
-            return self._keep(value, self._nnx.clone(value))
-        if isinstance(value, self._linen_type):
-            if value.scope is None:
-                return value
-            module, variables = value.unbind()
-            rngs = {"params": jax.random.key(0)}  # Every other stream falls back on this one.
-            return self._keep(value, module.bind(variables, rngs=rngs, mutable=True))
+        if (copy := libraries.flax_copy(value)) is not None:
+            return self._keep(value, copy)
         if cls is tuple:
             return tuple(map(self.copy, value))
         if cls is list:

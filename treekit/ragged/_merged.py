@@ -23,7 +23,7 @@ _NO_AXIS = object()
 
 @jax.tree_util.register_pytree_node_class
 class Merged:
-    """It has a `Ragged`'s methods and operators, and its shape starts with None.
+    """It computes as a `Ragged` does, and its shape starts with None.
 
     Inside it is the one row of a `Ragged`, so the spare capacity stays out of every result.
     """
@@ -102,6 +102,9 @@ class Merged:
     def __iter__(self) -> Iterator[RaggedOrArray]:
         return iter(self._exact())
 
+    def to_rows(self) -> list[RaggedOrArray]:
+        return list(self)
+
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Any:
         return np.array(self._exact(), dtype)
 
@@ -161,6 +164,8 @@ def _delegate_along(name: str) -> Callable[..., PyTree]:
     def method(self: Merged, axis: Any = _NO_AXIS, *more: PyTree, **options: PyTree) -> PyTree:
         if axis is _NO_AXIS:  # As for the Ragged, or the dense array, that it is outside jit.
             axis = 1 if self.has_rows else None if self.ndim > 1 else 0
+        if axis is None and name.startswith("arg"):
+            return getattr(self.whole, name)(None, *more, **options)
         return through(getattr(Ragged, name), self, shifted(axis, self.ndim), *more, **options)
 
     return method
