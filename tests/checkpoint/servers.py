@@ -87,19 +87,18 @@ def running(command, is_ready, folder):
     with (
         (folder / "log").open("wb") as log,
         subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
+        # This ends the server when its input closes: after the block, or if this process is killed.
+        subprocess.Popen(["sh", "-c", f"read _; kill -9 {server.pid}"], stdin=subprocess.PIPE),
     ):
-        try:
-            deadline = time.monotonic() + 300
-            while True:
-                is_starting = server.poll() is None and time.monotonic() < deadline
-                assert is_starting, (folder / "log").read_text()[-2000:]
-                with contextlib.suppress(OSError):
-                    is_ready()
-                    break
-                time.sleep(0.1)
-            yield
-        finally:
-            server.kill()
+        deadline = time.monotonic() + 300
+        while True:
+            is_starting = server.poll() is None and time.monotonic() < deadline
+            assert is_starting, (folder / "log").read_text()[-2000:]
+            with contextlib.suppress(OSError):
+                is_ready()
+                break
+            time.sleep(0.1)
+        yield
 
 
 @contextlib.contextmanager
