@@ -1,4 +1,4 @@
-"""What classes-0.2.0.pickle and positions-0.2.0.safetensors hold. treekit 0.2.0 wrote both.
+"""What the files named *-0.2.0.* hold. treekit 0.2.0 wrote them, by `write`.
 
 It ran in the oldest environment, so that all of them can read the result.
 """

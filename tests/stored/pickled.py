@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import treekit as tk
+from tests.stored import classes
 from tests.trees import Keyed, Keyless, Scaled
 
 Pair = collections.namedtuple("Pair", ["low", "high"])
@@ -64,6 +65,17 @@ def objects():
     }
 
 
+def newer_tree():
+    """What version 3 adds: a key's dtype, names by attribute, other attributes, and a tie."""
+    counted = classes.counted()
+    counted.step = 500
+    return {"key": jax.random.key(7), "tied": [counted] * 2, **classes.positions()}
+
+
+def newer_objects():
+    return {"newer codec": tk.Codec(newer_tree()), "newer layout": tk.ravel_bytes(newer_tree())[1]}
+
+
 def write(file):
-    made = {name: pickle.dumps(value, 4) for name, value in objects().items()}
+    made = {name: pickle.dumps(value, 4) for name, value in (objects() | newer_objects()).items()}
     pathlib.Path(file).write_bytes(pickle.dumps(made, 4))

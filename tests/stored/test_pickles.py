@@ -105,3 +105,21 @@ def test_an_attribute_that_was_taken_for_static_data_loads(old):
         layout.unravel(layout.ravel(tree)),
     ):
         assert (back.w.tolist(), back.step) == ([1, 2], 0)
+
+
+def test_version_3_loads_on_every_jax_with_its_keys_names_attributes_and_ties():
+    stored, tree = pickle.loads((FOLDER / "v3.pickle").read_bytes()), pickled.newer_tree()
+    assert b"jax._src" not in stored["newer codec"] + stored["newer layout"]
+    codec, layout = pickle.loads(stored["newer codec"]), pickle.loads(stored["newer layout"])
+    assert list(codec.spec["prior"]) == ["deviation", "mean"]
+    for back in (codec.decode(codec.encode(tree)), layout.unravel(layout.ravel(tree))):
+        assert contents(back["key"]) == contents(tree["key"])
+        assert (back["prior"].mean, back["tied"][0].step) == (5, 500)
+        assert back["tied"][0] is back["tied"][1]
+
+
+@pytest.mark.skipif(JAX_VERSION != (0, 4, 34), reason="0.2.0 pickled a key's dtype as its JAX did")
+def test_a_key_that_version_2_pickled_loads(old):
+    tree, codec, layout = classes.keyed(), old("codec of a key"), old("layout of a key")
+    assert contents(codec.decode(codec.encode(tree))) == contents(tree)
+    assert contents(layout.unravel(layout.ravel(tree))) == contents(tree)

@@ -89,7 +89,7 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
         pass  # an `==` that meets an array raises; the attributes below still decide
     if _is_plain_object(left):
         return _same(vars(left), vars(right), seen)
-    if not is_python_object(left) and cls.__getstate__ is not object.__getstate__:
+    if not is_python_object(left) and cls.__getstate__ is not object.__getstate__:  # type: ignore[comparison-overlap]
         return _same(left.__getstate__(), right.__getstate__(), seen)  # such as MuJoCo's model
     slots = attributes(left) if is_python_object(left) else {}
     return bool(slots) and _same(slots, attributes(right), seen)
