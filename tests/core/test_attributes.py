@@ -334,7 +334,7 @@ def test_an_export_has_a_static_array_beside_the_leaves_and_like_must_have_the_s
     flat, nested = tk.to_flat(tree), tk.to_builtins(tree, records="namedtuple")
     assert list(flat) == ["a.w", "a.table"]
     assert nested["a"]._fields == ("w", "table")
-    for restore, data in ((tk.from_flat, flat), (tk.from_builtins, nested)):
+    for restore, data in ((tk.from_flat, flat), (tk.from_builtins, nested), (C.load, flat)):
         assert restore(data, {"a": Layer(TWO, jnp.asarray(values(1)))})["a"].w == 4
         with pytest.raises(tk.TreeError, match=r"^a\.table: .* other values"):
             restore(data, {"a": Layer(TWO, values(2))})

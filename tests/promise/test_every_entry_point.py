@@ -317,6 +317,7 @@ def test_diff_tells_every_case_from_its_like():
                 tk.diff(data, other)
             continue
         assert bool(tk.diff(data, same)) == (case == "deleted array"), case
+        assert tk.diff(data, other), case
         with pytest.raises(AssertionError, match="needle"):
             tk.assert_same(data, other)
 

@@ -224,7 +224,7 @@ def _sort_in_place(segments: Iterable[str]) -> list[str]:
 def fold_names(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]:
     """Dotted names as a few labels, each of which stands for exactly its own names.
 
-    >>> from treekit._core.numbered import fold_names
+    >>> from treekit._core.names import fold_names
     >>> names = [f"layers.{n}.{leaf}" for n in range(30) for leaf in "wb"]
     >>> [fold.label for fold in fold_names(names)]
     ['layers.{0 … 29}.w', 'layers.{0 … 29}.b']

@@ -13,7 +13,7 @@ import numpy as np
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType
-from treekit._core.nodes.attributes import sort_attributes
+from treekit._core.nodes.attributes import sort_attributes, spare_attributes
 from treekit._core.nodes.nodedefs import NodeDef, TreedefNodeDef
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.walker import Node
@@ -274,10 +274,10 @@ def _comparable_keys(a: NodeDef, b: NodeDef) -> tuple[Place, Place]:
 
 def _unflattened(node: Node, nodedef: NodeDef) -> dict[str, object]:
     """Those that hold arrays, or are plain public values. The rest are ids, locks and so on."""
-    found = (
-        sort_attributes(nodedef, node.value, node.children) if nodedef.may_drop_attributes else None
-    )
-    spare = found.carried if found else {}
+    spare = spare_attributes(nodedef, node.value, node.children)
+    if spare and nodedef.registry != "python":  # leave out what the class makes again
+        found = sort_attributes(nodedef, node.value, node.children)
+        spare = found.carried if found else {}
     return {
         name: value
         for name, value in spare.items()

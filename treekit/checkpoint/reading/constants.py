@@ -19,11 +19,12 @@ from treekit._core.dtypes import to_plain
 from treekit._core.errors import Fault
 from treekit._core.leaves import reading_fault, to_numpy
 from treekit._core.nodes.attributes import COUNTERS, WithAttributes, left_behind
+from treekit._core.nodes.matching import other_constant
 from treekit._core.nodes.structure import Structure
 from treekit._core.objects import ATOMS, arrays_in, holds_arrays
 from treekit._core.paths import Path
 from treekit._core.selection import Picked, pick_names
-from treekit.checkpoint.model.entry import Like
+from treekit.checkpoint.model.entry import Checkpoint, Like
 
 KEY = "treekit.constants"
 """In a checkpoint's `extra`: JSON, from each name to its digest, or to "derived" or "skipped"."""
@@ -141,6 +142,18 @@ def check(like: Like, extra: Mapping[str, str], at: str) -> list[Fault]:
             remedy = "Give `like` the same, or accept its own with keep=."
             faults.append(Fault(item.path, cause, remedy))
     return faults
+
+
+def exported_constants(like: Like, source: Checkpoint, faults: list[Fault]) -> set[str]:
+    """The entries that `to_flat` or `to_builtins` made of static fields. `like` must agree."""
+    found = set()
+    for node, arrays in like.structure.static_arrays.items():
+        for path, value in ((Path((*node, name)), value) for name, value in arrays.items()):
+            if (name := str(path)) in source.entries:
+                found.add(name)
+                if name not in like.kept_outside:
+                    faults += other_constant(path, source.entries[name].read(), value)
+    return found
 
 
 def _notes(extra: Mapping[str, str], at: str) -> dict[str, str]:

@@ -21,7 +21,12 @@ from treekit._core.nodes.structure import Purpose, flatten
 from treekit._core.selection import Selector, pick
 from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, Like, name_path
-from treekit.checkpoint.reading.constants import check, outside_leaves, pick_outside
+from treekit.checkpoint.reading.constants import (
+    check,
+    exported_constants,
+    outside_leaves,
+    pick_outside,
+)
 from treekit.checkpoint.reading.equinox_state import follow_layers
 from treekit.checkpoint.reading.transform import is_nothing, unmatched_faults
 from treekit.checkpoint.rules.apply import Applied
@@ -101,10 +106,11 @@ def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
     }:
         faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
         absent = [index for index in absent if index not in holders]
-    if absent or len(found) < len(source):
+    exported = exported_constants(like, source, faults) if len(found) < len(source) else set()
+    if absent or len(found) + len(exported) < len(source):
         is_all = all(index in kept for index in found.values()) and not faults
         shifted = _prefix_fault(applied, like, absent, at) if absent and is_all else None
-        faults += [shifted] if shifted else _leftovers(applied, like, absent, found)
+        faults += [shifted] if shifted else _leftovers(applied, like, absent, {*found, *exported})
     indices = {name: found[name] for name in source if name in found and found[name] not in kept}
     return Pairs(applied, like, indices)
 
