@@ -68,15 +68,12 @@ class Loss(NamedTuple):
         value = show_value(self.value)
         return f"the {self.source} value {value} {_EFFECTS[self.kind]} {self.target}."
 
-    def notice(self, path: Keys | None, remedy: str) -> LossNotice:
-        """It leaves the value out, so that Python shows the warning once in a loop."""
-        cause = f"{with_article(self.source)} value {_EFFECTS[self.kind]} {self.target}."
-        return LossNotice(path, cause, remedy)
-
     def fault(self, path: Keys | None, remedy: str, *, asked: bool = False) -> Fault:
         """An error, unless the caller `asked` for the cast and gets the nearest float."""
         if asked and self.is_rounding:
-            return self.notice(path, remedy)
+            # It leaves the value out, so that Python shows the warning once in a loop.
+            cause = f"{with_article(self.source)} value {_EFFECTS[self.kind]} {self.target}."
+            return LossNotice(path, cause, remedy)
         return Fault(path, self.cause, remedy)
 
 
@@ -105,9 +102,10 @@ class CastCheck(NamedTuple):
         is_narrower = value_range(self.dtype)[1] < value_range(source)[1] * (1 - 2**-7)
         return is_narrower or not float_format(self.dtype).has_infinity
 
-    def may_refuse(self, array: jax.Array) -> jax.Array:
+    def may_refuse(self, array: Array) -> jax.Array:
         """A scalar that is true if the host might refuse `array`. It works under a trace."""
-        return _is_suspect(array, self, not self.asked)
+        is_suspect: jax.Array = _is_suspect(array, self, not self.asked)
+        return is_suspect
 
 
 @functools.lru_cache(maxsize=1024)
@@ -161,7 +159,7 @@ def _cast_on_device(array: jax.Array, dtype: DType) -> jax.Array:
         array = lax.real(array)
     elif source == "integer" and target == "float" and dtype.itemsize < 4:
         array = lax.convert_element_type(array, np.float32)  # round in the host's two steps
-    elif is_tracer(array) and (array.dtype, dtype) == (np.float32, jnp.bfloat16):
+    elif is_tracer(array) and array.dtype == np.float32 and dtype == jnp.bfloat16:
         array = adjust(array, _within_bfloat16)
     return lax.convert_element_type(array, dtype)
 

@@ -21,7 +21,14 @@ from treekit._core.guards import guard
 from treekit._core.leaves import LeafType
 from treekit._core.paths import Path
 from treekit._ravel import device, host, traced, warmup
-from treekit._ravel.segments import PathOf, Segments, as_held, cached_on_segments, is_paired
+from treekit._ravel.segments import (
+    Encoding,
+    PathOf,
+    Segments,
+    as_held,
+    cached_on_segments,
+    is_paired,
+)
 
 _FEW = 4096  # elements, which cost less to check than the call does
 Checks = dict[int, CastCheck]
@@ -36,14 +43,7 @@ def checked_leaves(
     Unless the caller `asked` for that dtype, promotion chose it, and no value may change at all.
     """
     encoding = segments.encoding
-    sources = {leaf.dtype for leaf in leaves}
-    held = {source: as_held(LeafType("jax", (), source), encoding).dtype for source in sources}
-    # Rounding an integer is what the error of a promotion offers `dtype=` for.
-    risky = {
-        source: CastCheck(dtype, not asked, asked, asked and is_inexact(dtype))
-        for source in sources
-        if not is_exact_cast(held[source], dtype)
-    }
+    risky = _risky_sources(frozenset([leaf.dtype for leaf in leaves]), encoding, dtype, asked)
     checks = {
         index: risky[leaf.dtype]
         for index, leaf in enumerate(leaves if risky else ())
@@ -54,7 +54,8 @@ def checked_leaves(
         if not is_paired(leaf.dtype, encoding):
             return leaf
         leaf = np.asarray(leaf) if warmup.is_on_host(leaf) else leaf
-        return (jnp if isinstance(leaf, jax.Array) else np).stack([leaf.real, leaf.imag])
+        parts = [leaf.real, leaf.imag]
+        return jnp.stack(parts) if isinstance(leaf, jax.Array) else np.stack(parts)
 
     def verify(indices: Sequence[int], *arrays: Array) -> None:
         found = _find(dict(zip(indices, map(as_numbers, arrays))), checks)
@@ -65,7 +66,8 @@ def checked_leaves(
     unseen = [
         index
         for index, check in checks.items()
-        if compat.is_tracer(leaves[index]) and check.needs_values(held[leaves[index].dtype])
+        if compat.is_tracer(leaves[index])
+        and check.needs_values(_held(leaves[index].dtype, encoding))
     ]
     if not unseen:
         return leaves
@@ -75,6 +77,19 @@ def checked_leaves(
 
     guarded = guard([leaves[i] for i in unseen], is_suspect, functools.partial(verify, unseen))
     return list((dict(enumerate(leaves)) | dict(zip(unseen, guarded))).values())
+
+
+@functools.lru_cache(maxsize=256)
+def _risky_sources(
+    sources: frozenset[DType], encoding: Encoding, dtype: DType, asked: bool
+) -> dict[DType, CastCheck]:
+    # Rounding an integer is what the error of a promotion offers `dtype=` for.
+    check = CastCheck(dtype, not asked, asked, astype=asked and is_inexact(dtype))
+    return {s: check for s in sources if not is_exact_cast(_held(s, encoding), dtype)}
+
+
+def _held(dtype: DType, encoding: Encoding) -> DType:
+    return as_held(LeafType("jax", (), dtype), encoding).dtype
 
 
 def _ravel_fault(path: Path, loss: Loss, asked: bool) -> Fault:
@@ -171,8 +186,6 @@ def _find_in_vector(segments: Segments, vector: Array, checks: Checks) -> dict[i
 
 
 def _find(arrays: dict[int, Array], checks: Checks) -> dict[int, Loss]:
-    if not arrays:
-        return {}
     if all(map(warmup.is_on_host, arrays.values())):
         # A check has a fixed cost, so small arrays are first checked all together.
         small, cleared = collections.defaultdict(list), set()
@@ -180,9 +193,11 @@ def _find(arrays: dict[int, Array], checks: Checks) -> dict[int, Loss]:
             if math.prod(array.shape) < _FEW:
                 small[array.dtype, checks[index]].append(index)
         for (_, check), indices in small.items():
-            if not any(find_losses([host.end_to_end([arrays[i] for i in indices])], [check])):
+            if not find_losses([host.end_to_end([arrays[i] for i in indices])], [check])[0]:
                 cleared.update(indices)
         arrays = {i: np.asarray(array) for i, array in arrays.items() if i not in cleared}
+    if not arrays:
+        return {}
     found = find_losses(list(arrays.values()), [checks[index] for index in arrays])
     return {index: loss for index, loss in zip(arrays, found) if loss is not None}
 

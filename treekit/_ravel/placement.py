@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
@@ -90,9 +90,9 @@ def vector_sharding(shardings: Iterable[Sharding], leading: Shape, size: int) ->
 
 
 def _with_device_memory(sharding: Sharding) -> Sharding:
-    (device,) = sharding.device_set
     if sharding.memory_kind in (None, "device"):
         return sharding
+    device: Any = next(iter(sharding.device_set))
     return sharding.with_memory_kind(device.default_memory().kind)
 
 
