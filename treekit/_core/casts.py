@@ -167,7 +167,8 @@ def _cast_on_device(array: jax.Array, dtype: DType) -> jax.Array:
 def _within_bfloat16(array: jax.Array) -> jax.Array:
     """No device checks that cast, so the few values past its largest round down to it."""
     largest = np.float32(value_range(np.dtype(jnp.bfloat16))[1])
-    return jnp.where(jnp.isfinite(array), lax.clamp(-largest, array, largest), array)
+    is_past = jnp.isfinite(array) & (abs(array) > largest)  # a clamp would flush subnormals
+    return jnp.where(is_past, jnp.copysign(largest, array), array)
 
 
 def _saturate(floats: HostArray, dtype: DType) -> HostArray:
