@@ -345,8 +345,8 @@ class Ragged:
         `map`. The result is each row's last carry, stacked, which is `init` for an empty row; and
         each leaf of `y` as a `Ragged`.
         """
-        if len(others) == 1 and isinstance(others[0], bool):
-            others, reverse = (), others[0]
+        if len(others) == 1 and isinstance(others[0], bool):  # `reverse`, given by position
+            reverse, others = others[0], ()
         packed, columns = _columns((self, *others))
         carries, ys = _scan.scan(packed, columns, fn, init, bool(reverse))
         return _over(packed.levels[:-1], carries), _over(packed.levels, ys)
@@ -540,7 +540,7 @@ def _columns(arguments: tuple[PyTree, ...]) -> tuple[Packed, tuple[PyTree, ...]]
     """The first `Ragged`, checked against the others, and `arguments` with the values of each."""
     leaves, structure = jax.tree.flatten(arguments, lambda node: isinstance(node, Ragged))
     packed, columns = _elementwise.lined_up([*map(open_array, leaves)])
-    return packed, structure.unflatten(columns)
+    return packed, jax.tree.unflatten(structure, columns)
 
 
 def open_row(row: object) -> object:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from treekit._core import jaxprs
 from treekit._core.dtypes import Array, PyTree, dtype_kind
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
@@ -66,7 +67,7 @@ def attention(
     """
     if isinstance(q, Merged):
         options = {"bias": bias, "dropout": dropout, "key": key}
-        return through(attention, q, k, v, causal, scale, window, **options)  # type: ignore[no-any-return]
+        return through(attention, q, k, v, causal, scale, window, **options)
     queries, keys, values = map(open_array, (q, k, v))
     _check_shapes(queries, keys, values)
     reach = _reach(bool(causal), window)
@@ -280,11 +281,29 @@ def _bias(jaxpr: Any, mask: jax.Array, tiles: _Inputs) -> jax.Array:
     tables = [  # With no pair at all, even a derivative that is NaN must count for nothing.
         jnp.where(mask.any(), table, jax.lax.stop_gradient(table)) for table in tiles.tables
     ]
-    one = functools.partial(jax.core.eval_jaxpr, jaxpr, tables)
+    body = jaxprs.Body(jaxpr.invars, [*zip(jaxpr.constvars, tables)], jaxpr.eqns, jaxpr.outvars)
+    one: Callable[..., PyTree] = functools.partial(_on_one_device, body)
     for axes in (None, 0, 0), (0, None, None), (None, 0, 0):
-        one = jax.vmap(one, axes)  # type: ignore[assignment]
+        one = jax.vmap(one, axes)
     biases: jax.Array = one(_segments.indices(tiles.q.shape[1]), *pairs)[0]
     return biases
+
+
+def _on_one_device(body: jaxprs.Body, *inputs: jax.Array) -> list[jax.Array]:
+    """Evaluate `body` without the marks of `shard_map`, which mean nothing inside the loop."""
+    values = {id(var): value for var, value in [*body.constants, *zip(body.inputs, inputs)]}
+
+    def read(atoms: Sequence[jaxprs.Atom]) -> list[jax.Array]:
+        return [atom.val if jaxprs.is_literal(atom) else values[id(atom)] for atom in atoms]
+
+    for equation in body.equations:
+        results = read(equation.invars)
+        if inner := jaxprs.inlinable(equation):
+            results = _on_one_device(inner, *results)
+        elif equation.primitive.name != "pvary":
+            results = jaxprs.bind(equation, results)
+        values.update(zip(map(id, equation.outvars), results))
+    return read(body.outputs)
 
 
 def _dropout(rate: float, query_seeds: jax.Array, key_seeds: jax.Array) -> jax.Array:

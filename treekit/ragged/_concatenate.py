@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,11 +39,12 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
             f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
             "Write concatenate([a, b], axis=1).",
         )
-    arrays = list(arrays)
-    if merged := [array for array in arrays if isinstance(array, Merged)]:
-        arrays = [x if isinstance(x, Merged) else to_jax(x)[None] for x in arrays]
-        return through(concatenate, arrays, shifted(axis, merged[0].ndim))  # type: ignore[no-any-return]
-    parts = [open_array(array) for array in arrays]
+    given: list[Any] = list(arrays)
+    if merged := [array for array in given if isinstance(array, Merged)]:
+        given = [x if isinstance(x, Merged) else to_jax(x)[None] for x in given]
+        joined: Ragged = through(concatenate, given, shifted(axis, merged[0].ndim))
+        return joined
+    parts = [open_array(array) for array in given]
     if not any(part.depth for part in parts):
         raise tree_error(
             None, "concatenate was given no Ragged.", "For dense arrays, use jnp.concatenate."

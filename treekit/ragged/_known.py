@@ -32,9 +32,9 @@ A = TypeVar("A", bound=Array)
 Explain = Callable[..., TreeError]
 
 
-def jit(*static: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def jit(*static: int, inline: bool = False) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` with these static arguments, as a decorator that keeps the function's type."""
-    return lambda function: jax.jit(function, static_argnums=static)
+    return lambda function: jax.jit(function, static_argnums=static, inline=inline)
 
 
 def is_traced(*arrays: object) -> bool:

@@ -52,10 +52,11 @@ def apply(
     if is_masked:
         options = {**options, "mask": jnp.expand_dims(in_use, range(1, packed.values.ndim))}
     leaves, structure = jax.tree.flatten(layer(*columns, **options))
-    return structure.unflatten(
+    results = [
         as_ragged(where(in_use, leaf)) if _has_elements(shape) else leaf
         for leaf, shape in zip(leaves, shapes, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, results)
 
 
 def _mask_parameter(layer: _Layer) -> inspect.Parameter | None:
@@ -116,7 +117,7 @@ class _Copier:
     def copy(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
-        cls = type(value)
+        cls: Any = type(value)
         if (copy := libraries.flax_copy(value)) is not None:
             return self._keep(value, copy)
         if cls is tuple:

@@ -100,7 +100,7 @@ class Merged:
         return len(self._exact())
 
     def __iter__(self) -> Iterator[RaggedOrArray]:
-        return iter(self._exact())
+        yield from self._exact()
 
     def to_rows(self) -> list[RaggedOrArray]:
         return list(self)

@@ -11,6 +11,7 @@ it was checked on the other side. One that failed there is weakly typed, and `ji
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeGuard
 
@@ -81,7 +82,7 @@ def seal(offsets: Array, capacity: int) -> jax.Array:
     if known and (leaf := known()) is not None and not is_deleted(leaf):
         return leaf
     if is_traced(offsets):
-        leaf = _known.like(_seal_traced(offsets), offsets)
+        leaf = _known.like(_seal_traced(jnp.asarray(offsets)), offsets)
         _offsets_of.setdefault(leaf, offsets)
     else:
         leaf = adopt(_sealed(np.asarray(offsets)))
@@ -157,10 +158,10 @@ def _accept_concrete(leaf: Array, capacity: int) -> Array:
         if not ((_is_sealed(host) | is_old) & (_plain(host)[..., -1:] <= capacity)).all():
             return leaf if _is_weak(leaf) else compat.as_weak(jnp.asarray(leaf))
         if is_old.any() and host.shape == leaf.shape:
-            host = _sealed(_plain(host))
+            sealed: HostArray = _sealed(_plain(host))
             if not isinstance(leaf, jax.Array):
-                return host
-            leaf = jax.device_put(host, leaf.sharding if compat.is_committed(leaf) else None)
+                return sealed
+            leaf = jax.device_put(sealed, leaf.sharding if compat.is_committed(leaf) else None)
         return jnp.asarray(leaf, np.int32) if _is_weak(leaf) else leaf
 
 
@@ -200,9 +201,10 @@ def _sealed(offsets: Array) -> Any:
     return namespace(offsets).where(offsets == 0, _checksum(offsets), offsets)
 
 
-def _unsealed(leaf: Array) -> Any:
+def _unsealed(leaf: Array) -> Array:
     leaf = leaf.astype(np.int32)
-    return namespace(leaf).where(leaf == leaf[..., :1], np.int32(0), leaf)
+    offsets: Array = namespace(leaf).where(leaf == leaf[..., :1], np.int32(0), leaf)
+    return offsets
 
 
 def _is_sealed(leaf: Array) -> Any:
@@ -218,7 +220,8 @@ def _plain(leaf: Array) -> Any:
     return namespace(leaf).where(_is_sealed(leaf), _unsealed(leaf), leaf)
 
 
-_seal_traced, _unseal_traced, _plain_traced = map(jit(), (_sealed, _unsealed, _plain))
+_seal_traced: Callable[[jax.Array], jax.Array] = jit()(_sealed)
+_unseal_traced, _plain_traced = jit()(_unsealed), jit()(_plain)
 
 
 @jit(1, 2)

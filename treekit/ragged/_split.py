@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.dtypes import Array
@@ -16,6 +15,7 @@ from treekit.ragged import _offsets
 from treekit.ragged._index import Choice, gather
 from treekit.ragged._known import is_traced, namespace
 from treekit.ragged._packed import Packed
+from treekit.ragged._rows import concatenate, readable
 from treekit.ragged._values import adopt
 
 
@@ -37,15 +37,12 @@ def deal(arrays: Sequence[Packed], n: int) -> Deal:
     count = arrays[0].rows
     sizes = [_offsets.lengths_of(array.spans(0)) for array in arrays if array.depth]
     xp = namespace(*sizes)
-    longest_first = xp.argsort(-sum(sizes, np.zeros(count, np.int32)), **_STABLE[xp])
+    longest_first = xp.lexsort([-sum(sizes, np.zeros(count, np.int32))])  # It is stable.
     turns = np.arange(count + -count % n).reshape(-1, n)
     turns[1::2] = turns[1::2, ::-1].copy()
     padded = xp.pad(longest_first, (0, turns.size - count), constant_values=count)
     rows = xp.sort(padded[turns.T], axis=1).astype(np.int32)
     return Deal(rows, (turns < count).sum(0, dtype=np.int32))
-
-
-_STABLE = {np: {"kind": "stable"}, jnp: {"stable": True}}
 
 
 def index(deal: Deal, count: int) -> jax.Array:
@@ -67,10 +64,10 @@ def parts(packed: Packed, deal: Deal, capacity: _offsets.Sizes) -> Packed:
     for level, offsets in enumerate(packed.tight()):
         spans = np.asarray(offsets)[spans]
         largest = int(np.append(np.diff(spans), 0)[deal.rows].sum(1).max())
-        if capacities[level] is None:
+        if (wanted := capacities[level]) is None:
             capacities[level] = _offsets.bucket(largest)
-        elif largest > capacities[level]:
-            raise _offsets.explain_capacity(largest, capacities[level])
+        elif largest > wanted:
+            raise _offsets.explain_capacity(largest, wanted)
     each = [gather([packed], Choice(*part), [], capacities) for part in zip(*deal)]
     levels = tuple(map(np.stack, zip(*(part.levels for part in each))))
-    return Packed(levels, jnp.stack([part.values for part in each]))
+    return Packed(levels, concatenate([readable(part.values)[None] for part in each], len(each)))

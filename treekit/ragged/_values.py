@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TypeGuard
 
@@ -29,7 +28,7 @@ from treekit._core.dtypes import (
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import is_python_number, reading_fault, to_numpy
 from treekit._core.paths import Keys, show_value
-from treekit.ragged._known import is_traced
+from treekit.ragged._known import is_traced, jit
 
 # XLA is slow to compile one concatenation of very many arrays.
 _MOST_PARTS = 16
@@ -99,13 +98,16 @@ def cast(array: Array, dtype: DType, path: Keys | None = None, *, asked: bool = 
     if not is_traced(array):
         array = fetch(array)  # A device would compile for each shape.
     remedy = f"If the data does not fit {dtype}, use a wider dtype (64 bits need jax_enable_x64), "
-    return casts.checked_cast(array, dtype, path, remedy + "or cast it yourself.", asked=asked)
+    remedy += "or cast it yourself."
+    return casts.checked_cast(array, dtype, path, remedy, asked=asked)  # type: ignore[type-var]
 
 
 def rounded(constant: Array, dtype: DType) -> Array:
     """`cast`, where the nearest float will always do, as for an operand in JAX."""
     loss = None if is_traced(constant) or is_key(constant) else casts.find_loss(constant, dtype)
-    return casts.cast(constant, dtype) if loss and loss.is_rounding else cast(constant, dtype)
+    if loss and loss.is_rounding:
+        return casts.cast(constant, dtype)  # type: ignore[type-var]
+    return cast(constant, dtype)
 
 
 def as_dtype(array: jax.Array, given: DTypeLike) -> jax.Array:
@@ -202,7 +204,7 @@ def resized(values: jax.Array, size: int) -> jax.Array:
     return joined([values, spare])
 
 
-@functools.partial(jax.jit, inline=True)  # Outside jit, one program to compile in place of four.
+@jit(inline=True)  # Outside jit, one program to compile in place of four.
 def where(mask: Array, values: jax.Array, other: ArrayLike | None = None) -> jax.Array:
     """`values` where `mask`, which covers their leading axes, and `other` or zero elsewhere."""
     mask = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
