@@ -9,6 +9,7 @@ import pytest
 import treekit as tk
 from tests.replay.common import assert_same_bits, queue, replay, reverb, row, tf
 from tests.replay.servers import CODEC, read, size, step, write
+from tests.stored.classes import Gaussian
 
 STORED = pathlib.Path(__file__).parent / "signature_v1.pbtxt"
 both_ends = pytest.mark.parametrize("connect", [tk.reverb.Writer, tk.reverb.batches])
@@ -170,3 +171,16 @@ def test_bad_arguments(serve, connect, arguments, message):
     client = serve(queue(tk.reverb.signature(CODEC)))
     with pytest.raises(tk.TreeError, match=message):
         connect(**{"client": client, "table": "table", "codec": CODEC} | arguments)
+
+
+def test_a_table_that_names_attributes_by_position_still_serves(serve):
+    mean, deviation = np.float32([5]), np.float32([0.5])
+    signature = tk.reverb.signature(tk.Codec({"prior": (mean, deviation)}))  # as 0.2.0 made it
+    client = serve(reverb.Table.queue("table", 2, signature=signature))
+    tree = {"prior": Gaussian(mean, deviation)}
+    write(client, [tree] * 2, tk.Codec(tree))
+    named, plain = (
+        next(tk.reverb.batches(client, "table", tk.Codec(like), 1, timeout=30)).data["prior"]
+        for like in (tree, {"prior": (mean, deviation)})
+    )
+    assert (named.mean, named.deviation) == plain == (5, 0.5)

@@ -60,7 +60,7 @@ class _Batches(Iterator[Any]):
     """Not a generator, which would end without a word if asked again after an error."""
 
     def __init__(self, table: RemoteTable, wire: Wire, size: int, *, is_native: bool) -> None:
-        positions, self._axes = match_table(wire.columns, table.name, table.info.signature)
+        positions, self._axes = match_table(wire, table.name, table.info.signature)
         self._table, self._wire, self._size, self._is_native = table, wire, size, is_native
         self._columns = [column for _, column in sorted(zip(positions, wire.columns))]
         self._in_codec_order = picker(positions)

@@ -124,7 +124,7 @@ class Table:
 
     def _check_restored(self, info: TableInfo) -> None:
         """reverb takes a restored table's signature and settings from the checkpoint, unasked."""
-        match_table(self._wire.columns, self.name, info.signature, self._axes)
+        match_table(self._wire, self.name, info.signature, self._axes)
         selector, limiter = info.sampler_options, info.rate_limiter_info
         samplers = [field.name for field, _ in selector.ListFields() if field.name in _SAMPLERS]
         stored = {

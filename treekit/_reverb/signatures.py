@@ -126,9 +126,9 @@ def _name(path: Iterable[object]) -> tuple[str, ...]:
 
 
 def match_table(
-    columns: Sequence[Column], table: str, held: PyTree, axes: Axes | None = None
+    wire: Wire, table: str, held: PyTree, axes: Axes | None = None
 ) -> tuple[list[int], Axes]:
-    """The position in the signature `held` of each of `columns`, and its items' axes.
+    """The position in the signature `held` of each of the columns, and its items' axes.
 
     Those must be `axes`, if given.
     """
@@ -142,6 +142,10 @@ def match_table(
     if any(_LATER_LABEL.match(spec.name) for spec in specs.values()):
         cause = f"The signature of the table {table!r} was made by a later treekit."
         raise tree_error(None, cause, "Upgrade treekit in this process.")
+    columns, former = wire.columns, wire.by_position
+    if former is not None and specs.keys() == {_name(column.path) for column in former.columns}:
+        by_leaf = dict(zip(former.leaf_indices, former.columns))  # a table that 0.2.0 made
+        columns = [by_leaf[index] for index in wire.leaf_indices]
     if axes is None:
         each = [_held(c, specs[_name(c.path)]).axes for c in columns if _name(c.path) in specs]
         axes = max(dict.fromkeys(each), key=each.count, default=())

@@ -87,7 +87,7 @@ class Writer(Generic[T]):
         self._max_length = longest if period is None else math.inf
 
         self._table = RemoteTable(client, table, check_timeout(timeout))
-        positions, _ = match_table(self._wire.columns, table, self._table.info.signature, axes)
+        positions, _ = match_table(self._wire, table, self._table.info.signature, axes)
         self._in_table_order = picker(sorted(range(len(positions)), key=positions.__getitem__))
         packer = Packer(table, self._in_table_order(self._wire.columns), squeeze=not axes)
         self._ahead = _items_ahead(self._table.info, packer.step_bytes * min(period or 1, longest))
