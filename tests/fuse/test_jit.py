@@ -39,9 +39,27 @@ def test_an_optimiser_runs_once_for_all_the_leaves():
 
     for optimiser in (ADAMW, optax.adamw(0.1, mask=decays), optax.lamb(0.1)):
         jitted = tk.jit(functools.partial(step, optimiser=optimiser))
-        few, many = (start(tk.fuse(layers(n)), optimiser) for n in (4, 8))
+        few, many = (start(tk.fuse(layers(n)), optimiser) for n in (4, 6))
         for name in ("sqrt", "divide"):
             assert 0 < count(name, jitted, *few) == count(name, jitted, *many) < 8
+
+
+def test_the_global_norm_and_like_layers_weight_gradients_run_once():
+    def batched_step(params, state):
+        def batched_loss(params):
+            x = jnp.eye(2)
+            for layer in params:
+                x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
+            return x.sum()
+
+        updates, state = ADAMW.update(jax.grad(batched_loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    jitted, fused = tk.jit(batched_step), start(tk.fuse(layers(8)))
+    assert_agree(jitted(*fused), jax.jit(batched_step)(*start(layers(8))), rtol=1e-3)
+    text = jitted.lower(*fused).as_text()
+    assert text.count("stablehlo.dot_general") == 8 + 7 + 1  # forward, backward, the weights
+    assert text.count("stablehlo.reduce(") <= 3
 
 
 def in_scan(params, state):

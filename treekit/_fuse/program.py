@@ -56,6 +56,11 @@ class Operation:
         self.flow = _rewritable_flow(equation)
         self.bodies: list[Program] = []
 
+    @property
+    def is_fill(self) -> bool:
+        """Whether it only repeats one element, as `zeros_like` does. That costs nothing."""
+        return self.kind == "move" and self.inputs[0].size == 1 < self.outputs[0].size
+
     def _kind(self) -> Kind:
         values, params = [*self.inputs, *self.outputs], self.equation.params
         if self.equation.effects or len(self.outputs) != 1 or not all(v.is_small for v in values):
@@ -166,30 +171,31 @@ class Program:
         That reorders the additions, which is harmless only because no term is negative.
         """
         terms: dict[Value, list[Value]] = {}
+        magnitudes: set[Value] = set()
         for operation in self.operations:
             if len(operation.outputs) != 1:
                 continue
             inputs, (result,) = operation.inputs, operation.outputs
+            if _is_square(operation) or (operation.name == "add" and magnitudes.issuperset(inputs)):
+                magnitudes.add(result)
             if result.shape or not result.size or result.aval.dtype not in (np.float32, np.float64):
                 continue
-            if operation.name == "reduce_sum" and _is_magnitude(inputs[0]):
+            if operation.name == "reduce_sum" and inputs[0] in magnitudes:
                 terms[result] = list(inputs)
-            elif _is_magnitude(result):
-                terms[result] = [result]
             elif operation.name == "add" and all(v in terms or _is_zero(v) for v in inputs):
                 # A partial sum that has no other use hands its terms on, and is dropped.
                 left, right = (terms.pop(v) if v in terms and v.uses == 1 else [v] for v in inputs)
                 left += right
                 terms[result] = left
+            elif result in magnitudes:
+                terms[result] = [result]
         for result, found in terms.items():
             if len(found) > 2 and result.producer is not None and result.producer.name == "add":
                 result.producer.kind, result.producer.inputs = "total", found
 
 
-def _is_magnitude(value: Value) -> bool:
-    operation = value.producer
-    if operation is None:
-        return False
+def _is_square(operation: Operation) -> bool:
+    """Or anything else that can't be negative."""
     return (
         operation.name in ("abs", "square")
         or (operation.name == "mul" and operation.inputs[0] is operation.inputs[1])

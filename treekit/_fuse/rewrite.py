@@ -15,7 +15,7 @@ from jax import lax
 from treekit._core import compat, jaxprs
 from treekit._fuse.carries import Carries, carried
 from treekit._fuse.program import Operation, Program, Value
-from treekit._fuse.schedule import is_wanted, schedule
+from treekit._fuse.schedule import schedule
 from treekit._ravel.traced import concatenate, split
 
 Groups = Sequence[Sequence[int]]
@@ -64,9 +64,9 @@ class Rewriter:
         """The program's outputs, once it has been given its inputs."""
         outputs = self._program.outputs
         buffers = [[outputs[index] for index in group] for group in groups]
-        batches, wanted = schedule(self._program, buffers, self._carries)
+        batches, certain, joined = schedule(self._program, buffers, self._carries)
         for batch in batches:
-            if len(batch) > 1 and self._gains(batch, wanted):
+            if len(batch) > 1 and (batch[0] in certain or self._is_free(batch, joined)):
                 with jaxprs.as_written(batch[0].equation):
                     (self._run_stacked if batch[0].kind == "stacked" else self._run_flat)(batch)
             else:
@@ -74,14 +74,13 @@ class Rewriter:
                     self._run_alone(operation)
         return self._bundle(outputs, groups, self._program.output_types)
 
-    def _gains(self, batch: Sequence[Operation], wanted: set[Value]) -> bool:
-        """Whether its results are needed in a buffer, or its operands are in one anyway."""
-        first = batch[0]
-        if first.kind != "stacked" and first.name != "add_any" and is_wanted(batch, wanted):
+    def _is_free(self, batch: Sequence[Operation], joined: set[Value]) -> bool:
+        """Whether its operands are in buffers anyway."""
+        if any(operation.is_fill for operation in batch) and not _varies(_columns(batch)[0]):
             return True
         operands = [value for column in _columns(batch) if _varies(column) for value in column]
         return bool(operands) and all(
-            value in self._places or value in wanted or value.size == 1 for value in operands
+            value in self._places or value in joined or value.size == 1 for value in operands
         )
 
     def _run_alone(self, operation: Operation) -> None:
@@ -202,6 +201,8 @@ class Rewriter:
         """The value as an array of its own."""
         if value.constant is not None:
             return value.constant
+        if value not in self._arrays and value.producer and value.producer.is_fill:
+            self._run_alone(value.producer)
         if value not in self._arrays:
             vector, index = self._places[value]
             if vector not in self._parts:

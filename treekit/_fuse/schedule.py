@@ -11,11 +11,17 @@ from treekit._fuse.packing import buffer_order
 from treekit._fuse.program import Operation, Program, Value
 
 
+_FEWEST_STACKED = 8
+_LARGEST_STACKED = 1024
+
+
 class Schedule(NamedTuple):
     batches: list[list[Operation]]
     """In an order in which they can run. No operation depends on another in its batch."""
-    wanted: set[Value]
-    """The values that a buffer is made from, element by element."""
+    certain: set[Operation]
+    """The first operation of each batch that a buffer is made from."""
+    joined: set[Value]
+    """The values that will be in a buffer, as the operands of those batches or as results."""
 
 
 def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carries) -> Schedule:
@@ -29,7 +35,9 @@ def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carr
     operations = _live(program)
     users = collections.Counter(v.producer for op in operations for v in op.inputs)
     roles: dict[Value, tuple[Hashable, int]] = {}  # and the value's place among its peers
-    wanted: set[Value] = set()
+    wanted: set[Value] = set()  # in a buffer, and best computed there
+    joined: set[Value] = set()
+    certain: set[Operation] = set()
     ready: dict[Hashable, list[Operation]] = collections.defaultdict(list)
 
     def assign(role: Hashable, values: Sequence[Value], is_wanted: bool) -> None:
@@ -55,10 +63,11 @@ def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carr
         batch = ready.pop(peers(last))
         if len(batch) > 1:
             batch.sort(key=lambda operation: roles[operation.outputs[0]][1])
-            # Gradients are added up from many parts, and joining each would cost more.
-            spreads = last.kind != "stacked" and last.name != "add_any" and is_wanted(batch, wanted)
+            if feeds := _feeds_a_buffer(batch, wanted):
+                certain.add(batch[0])
+                joined.update(value for operation in batch for value in operation.inputs)
             for position, column in enumerate(zip(*(op.inputs for op in batch))):
-                assign((last, position), column, spreads)
+                assign((last, position), column, feeds and last.name != "dot_general")
         elif last.kind == "total":
             assign(last, sorted(last.inputs, key=lambda value: buffer_order(value.shape)), False)
         for number, group in enumerate(carries.entering.get(last, ())):
@@ -69,11 +78,25 @@ def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carr
             users[producer] -= 1
             if producer is not None and not users[producer]:
                 ready[peers(producer)].append(producer)
-    return Schedule(batches[::-1], wanted)
+    return Schedule(batches[::-1], certain, joined | wanted)
 
 
-def is_wanted(batch: Sequence[Operation], wanted: set[Value]) -> bool:
-    return 2 * sum(operation.outputs[0] in wanted for operation in batch) > len(batch)
+def _feeds_a_buffer(batch: Sequence[Operation], wanted: set[Value]) -> bool:
+    """Whether its results are wanted in a buffer, and it pays to join its operands instead."""
+    if 2 * sum(operation.outputs[0] in wanted for operation in batch) <= len(batch):
+        return False
+    if batch[0].kind != "stacked":
+        return batch[0].name != "add_any"  # a gradient may be added up from many parts
+    shapes = {tuple(value.shape for value in operation.inputs) for operation in batch}
+    return len(batch) >= _FEWEST_STACKED * len(shapes) and all(map(_is_tiny_product, batch))
+
+
+def _is_tiny_product(operation: Operation) -> bool:
+    """Such as a narrow layer's weight gradient, which takes longer to start than to compute."""
+    source = operation.inputs[0].producer if operation.name == "transpose" else operation
+    if source is None or source.name != "dot_general":
+        return False
+    return all(0 < value.size <= _LARGEST_STACKED for value in source.inputs)
 
 
 def _live(program: Program) -> list[Operation]:
