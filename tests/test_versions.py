@@ -14,6 +14,7 @@ from flax.training.train_state import TrainState
 import treekit as tk
 from tests.support import require
 from tests.trees import Keyed, Keyless, Scaled
+from treekit._core import jaxprs
 
 pytestmark = pytest.mark.standard_promotion
 
@@ -116,7 +117,11 @@ def test_a_fused_step():
 
         return jax.lax.scan(step, (params, optimiser.init(params)), length=2)[0][0]
 
-    assert_equal(tk.jit(train)(tk.fuse(params)).unfuse(), jax.jit(train)(params))
+    fused, jitted = tk.fuse(params), tk.jit(train)
+    assert_equal(jitted(fused).unfuse(), jax.jit(train)(params))
+    assert len(jax.tree.leaves(jitted.lower(fused).args_info)) == 2  # the weights are weakly typed
+    assert not jaxprs.is_tracing()
+    assert jax.grad(lambda x: x * jaxprs.is_tracing())(1.0) == 1
 
 
 def test_ragged():

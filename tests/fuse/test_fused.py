@@ -217,6 +217,22 @@ def test_plain_jit_and_grad_take_a_fused_equinox_model():
     assert_agree(gradient.layers, eqx.filter_grad(lambda model: model(x)[0])(model).layers)
 
 
+def test_a_fused_model_pickles_under_its_public_name():
+    data, x = pickle.dumps(tk.fuse(mlp())), jnp.ones(2)
+    assert b"treekit._" not in data
+    assert pickle.loads(data)(x) == pytest.approx(mlp()(x))
+    assert jax.tree.structure(pickle.loads(data)) == jax.tree.structure(tk.fuse(mlp()))
+
+
+def test_a_tied_variable_comes_back_as_one_until_its_copies_differ():
+    tied = nnx.Param(jnp.ones(2))
+    fused = tk.fuse([tied, tied])
+    first, second = fused.unfuse()
+    assert first is second
+    gradient = tk.jit(jax.grad(lambda p: (p[0][...] + 2 * p[1][...]).sum()))(fused).unfuse()
+    assert [leaf.tolist() for leaf in jax.tree.leaves(gradient)] == [[1, 1], [2, 2]]
+
+
 def test_inference_mode_turns_dropout_off():
     x, dropout = jnp.ones(8), eqx.nn.Dropout(0.5)
     for model in (dropout, eqx.nn.Sequential([eqx.nn.Lambda(jnp.abs), dropout])):

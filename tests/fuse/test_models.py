@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 import treekit as tk
 
 pytestmark = pytest.mark.standard_promotion
-X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(8, 2)
+X = np.random.default_rng(0).normal(size=(8, 2)).astype("f4")
 OPTIMISER = optax.chain(
     optax.clip_by_global_norm(1.0),
     optax.lamb(0.05, weight_decay=0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)),
@@ -38,7 +38,9 @@ def linen_model(fuse):
 
 def nnx_model(fuse):
     rngs = nnx.Rngs(0)
-    layers = nnx.Linear(2, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+    # A bias before the norm would have only rounding for a gradient, which LAMB would scale up.
+    first = nnx.Linear(2, 4, use_bias=False, rngs=rngs)
+    layers = first, nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
     model = nnx.Sequential(*layers, nnx.Linear(4, 1, rngs=rngs))
     graphdef, params, rest = nnx.split(model, nnx.Param, ...)
 
@@ -83,4 +85,4 @@ def test_a_model_trains_as_its_tree_does(make):
     expected = losses(carry, eqx.filter_jit(step))
     assert expected[-1] < 0.8 * expected[0]
     carry, step = make(tk.fuse)
-    assert losses(carry, tk.jit(step, donate_argnums=0)) == pytest.approx(expected, rel=1e-3)
+    assert losses(carry, tk.jit(step, donate_argnums=0)) == pytest.approx(expected, rel=1e-4)

@@ -13,6 +13,8 @@ import treekit as tk
 from tests.fuse.support import assert_agree
 
 pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("_unoptimised"),
     pytest.mark.standard_promotion,
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]
@@ -102,7 +104,7 @@ def train(name, params, jit):
         point = params.fast if name == "lookahead" else params
         value, gradient = jax.value_and_grad(loss)(point)
         extra = {}
-        if "lbfgs" in name or "linesearch" in name:
+        if name == "lbfgs" or "linesearch" in name:
             extra = {"value": value, "grad": gradient, "value_fn": loss}
         elif any(word in name for word in ("polyak", "momo", "plateau")):
             extra = {"value": value}

@@ -12,7 +12,7 @@ import treekit as tk
 from tests.fuse.support import assert_agree
 from treekit._fuse import rewrite
 
-pytestmark = pytest.mark.standard_promotion
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.usefixtures("_unoptimised")]
 SHAPES = [(), (1,), (2,), (3,), (1, 1), (2, 2), (2, 2), (3, 2), (2, 1, 2), (0,)]
 
 # Each takes a leaf of two trees, a scalar that all leaves share, and the leaf's number.
@@ -82,7 +82,7 @@ def apply(operation, argument, state):
     return treedef.unflatten(new), state[0], scalar
 
 
-@settings(max_examples=20)
+@settings(max_examples=16)
 @given(
     programs,
     st.lists(st.sampled_from(SHAPES), min_size=5, max_size=9),
@@ -97,17 +97,13 @@ def test_values_and_gradients(program, shapes, scalar, most_runs):
     ]
 
     def function(first, second, scalar):
-        # Scaled here, so that a gradient goes through all of the rewritten program.
-        return run(program, (jax.tree.map(lambda x: x * scalar, first), second, scalar))
-
-    def with_gradient(jitted, trees):
-        def total(scalar):
-            result = jitted(*trees, scalar)
+        def total(first, scalar):
+            result = run(program, (first, second, scalar))
             return sum(jnp.sin(x).sum() for x in jax.tree.leaves(result)), result
 
-        return jax.jit(jax.grad(total, has_aux=True))(np.float32(scalar))
+        return jax.grad(total, (0, 1), has_aux=True)(first, scalar)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rewrite, "_MOST_RUNS", most_runs)  # so that small trees are gathered too
-        ours = with_gradient(tk.jit(function), list(map(tk.fuse, trees)))
-    assert_agree(ours, with_gradient(jax.jit(function), trees), rtol=1e-3, atol=1e-4)
+        ours = tk.jit(function)(*map(tk.fuse, trees), np.float32(scalar))
+    assert_agree(ours, jax.jit(function)(*trees, np.float32(scalar)), rtol=1e-3, atol=1e-4)

@@ -6,12 +6,13 @@ Whatever isn't recognised here is reported as None, so that a caller binds it as
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 from jax.extend.core import Literal
 
 Equation = Any
@@ -57,6 +58,24 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Body, Any]:
     """What `function` does to its arguments' leaves, and the shapes of its result."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     return Body.of(jaxpr), shapes
+
+
+def is_tracing() -> bool:
+    """Whether this runs under `jit`, `grad`, `vmap` or their like."""
+    if jax.__version_info__ < (0, 4, 36):
+        return not jax.core.trace_state_clean()  # type: ignore[attr-defined]
+    return bool(_trace_state() != _untraced_state())
+
+
+def _trace_state() -> object:
+    home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core
+    return home.get_opaque_trace_state("flax")  # an argument that some versions need, and ignore
+
+
+@functools.cache
+def _untraced_state() -> object:
+    with jax.core.eval_context():
+        return _trace_state()
 
 
 def is_literal(atom: Atom) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from treekit._core.compat import is_tracer
 from treekit._core.dtypes import PyTree
 from treekit._fuse.form import Form
 from treekit._fuse.fused import Fused, assemble
@@ -72,7 +71,6 @@ def arrive(result: Any) -> PyTree:
 
 def _fused(form: Form, packed: Packed) -> object:
     packing, arrays = packed
-    if packing.has_buffers and not any(map(is_tracer, arrays)):
+    if packing.has_buffers:
         return assemble(form, None, packed)
-    # A traced buffer is cut now. Later, that might happen in an inner trace, and leak from it.
     return assemble(form, packing.treedef.unflatten(packing.cut(arrays)))

@@ -64,8 +64,8 @@ class Form:
             return Part(Form(self.structure, self.constants, (), path, node), children)
 
         parts = {path: part(path, None, ()) for path in self.constants}
-        root = self.node and self.structure.fold(self._among(leaves, parts), close)
-        children = tuple(leaves if self.node is None else root)  # type: ignore[arg-type]
+        root: Any = self.node and self.structure.fold(self._among(leaves, parts), close)
+        children: tuple[object, ...] = tuple(leaves if self.node is None else root)
         if self.treedef is None:
             found, treedef = jax.tree.flatten(children)
             if len(found) == len(leaves) and all(map(operator.is_, found, leaves)):

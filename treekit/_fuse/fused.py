@@ -21,7 +21,15 @@ from treekit._core import libraries
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import raise_faults, tree_error
-from treekit._core.leaves import classify, is_code, is_shaped, show_array, show_leaf
+from treekit._core.leaves import (
+    classify,
+    is_code,
+    is_deleted,
+    is_shaped,
+    reading_fault,
+    show_array,
+    show_leaf,
+)
 from treekit._core.nodes import stored
 from treekit._core.nodes.structure import Structure, capture, flatten
 from treekit._core.nodes.walker import walk
@@ -107,7 +115,8 @@ class Fused(Generic[T]):
         _lend(self)[key] = value
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(_lend(self))
+        tree: Iterable[Any] = _lend(self)
+        return iter(tree)
 
     def __len__(self) -> int:
         return len(_lend(self))
@@ -121,7 +130,7 @@ class Fused(Generic[T]):
         return self._form.node is not None and key in self._form.node.keys
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """Flax asks `isinstance` whether its variables are a dict, or a `State`."""
         node = self._form.node
         return node.type if node is not None and issubclass(node.type, Mapping) else type(self)
@@ -140,7 +149,7 @@ class Fused(Generic[T]):
 
     def __reduce__(self) -> tuple[object, ...]:
         form, leaves = _recapture(self, self.unfuse())
-        return object.__new__, (type(self),), _state(form) | {"leaves": leaves}
+        return object.__new__, (Fused,), _state(form) | {"leaves": leaves}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = stored.pickled_version(state, _PICKLE_VERSION, "Fused")
@@ -153,7 +162,7 @@ class Fused(Generic[T]):
             if any(child is not None for child in state["children"]):
                 leaves = self._fusion.cut(state["children"])
         _fill(self, form, () if leaves is None else form.children(leaves), None)
-        if form.is_callable:  # 0.2.0 had only the one class
+        if form.is_callable:  # a pickle names only the public class
             vars(object)["__class__"].__set__(self, CallableFused)
 
     def __copy__(self) -> Fused[T]:
@@ -192,6 +201,8 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     classes = {node.type for _, node in structure.nodes()}.union(map(type, leaves))
     if any(map(libraries.is_from_nnx, classes)):
         _refuse_nnx_objects(tree, registry)
+    deleted = [(leaf, path) for leaf, path in zip(leaves, structure.paths) if is_deleted(leaf)]
+    raise_faults([fault for pair in deleted if (fault := reading_fault(*pair))])
     paths, types, unpicked = structure.paths, classify(leaves), set()
     if where is not None:
         picked = pick(tree, where, structure.registry)
@@ -226,9 +237,11 @@ def _refuse_nnx_objects(tree: PyTree, registry: str) -> None:
             )
 
 
-def assemble(form: Form, children: Iterable[object] | None, packed: Packed | None = None) -> Any:
+def assemble(
+    form: Form, children: Iterable[object] | None, packed: Packed | None = None
+) -> Fused[Any]:
     """A `Fused` of these children, or of the leaves in `packed`."""
-    fused = object.__new__(CallableFused if form.is_callable else Fused)
+    fused: Fused[Any] = object.__new__(CallableFused if form.is_callable else Fused)
     _fill(fused, form, children if children is None else tuple(children), packed)
     return fused
 
@@ -313,7 +326,7 @@ def _update(fused: Fused[Any]) -> None:
 def fuse_like(fused: Fused[T], tree: T) -> Fused[T]:
     """`tree` as a `Fused` that combines with `fused`."""
     form, leaves = _recapture(fused, tree)
-    return assemble(form, form.children(leaves))  # type: ignore[no-any-return]
+    return assemble(form, form.children(leaves))
 
 
 def as_buffered(fused: Fused[Any]) -> Buffered:
@@ -356,7 +369,7 @@ def _state(form: Form) -> dict[str, object]:
     }
 
 
-def _pickle_form(form: Form) -> tuple[object, ...]:
+def _pickle_form(form: Form) -> tuple[Any, Any]:
     if form.path:
         return Form.part, (Form(form.structure, form.constants), tuple(form.path))
     return operator.attrgetter("_fusion"), (Pickled(Fused, _state(form)),)

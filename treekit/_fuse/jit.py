@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from treekit._core import compat
+from treekit._core import compat, jaxprs
 from treekit._core.dtypes import PyTree
 from treekit._fuse.crossing import Crossing, arrive
 from treekit._fuse.fused import pack
@@ -38,6 +38,7 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     The function is traced on the real leaves, so it computes what it would under `jax.jit`.
     A formula that many leaves share then runs on their buffer, and all else is left as it is.
+    Inside another transformation it is plain `jax.jit`, so make it the outermost.
     """
     return functools.partial(jit, **options) if function is None else Jitted(function, options)
 
@@ -48,17 +49,20 @@ class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        static, _ = compat.static_arguments(jax.jit(function, **options))  # and JAX's own checks
+        self._plain: Any = jax.jit(function, **options)
+        static, _ = compat.static_arguments(self._plain)
         inward, takes_buffers = _for_buffers(options.get("in_shardings"))
         outward, gives_buffers = _for_buffers(options.get("out_shardings"))
         shardings = {"in_shardings": inward, "out_shardings": outward}
         options = {name: shardings.get(name, value) for name, value in options.items()}
-        self._jitted = jax.jit(_body(function, gives_buffers), **options)
+        self._jitted: Any = jax.jit(_body(function, gives_buffers), **options)
         self._static, self._takes_buffers = static, takes_buffers
 
     def __call__(self, /, *arguments: P.args, **options: P.kwargs) -> R:
-        if jax.config.jax_disable_jit:
-            return self._function(*arguments, **options)
+        # An outer derivative must see the leaves apart. In a buffer, one that it doesn't depend on
+        # would get a zero, and zero times an infinite slope is NaN. An outer `tk.jit` rewrites all.
+        if jaxprs.is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._plain(*arguments, **options)  # type: ignore[no-any-return]
         return arrive(self._enter(self._jitted, arguments, options))  # type: ignore[no-any-return]
 
     def lower(self, /, *arguments: Any, **options: Any) -> Any:
@@ -69,10 +73,11 @@ class Jitted(Generic[P, R]):
         return _Stage(self, self._enter(self._jitted.trace, arguments, options))
 
     def eval_shape(self, /, *arguments: Any, **options: Any) -> PyTree:
-        return arrive(self._enter(self._jitted.eval_shape, arguments, options))
+        return self._plain.eval_shape(*arguments, **options)
 
     def clear_cache(self) -> None:
         self._jitted.clear_cache()
+        self._plain.clear_cache()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

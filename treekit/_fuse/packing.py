@@ -150,14 +150,15 @@ def _buffer_key(leaf: LeafType) -> Hashable | None:
     """What the leaves in one buffer have in common. None for a leaf that stays as it is."""
     if leaf.kind not in ("jax", "numpy", "struct") or not is_small(leaf.shape, leaf.dtype):
         return None
-    sharding, place = leaf.sharding, None
-    if sharding is not None:
-        if placement.is_split(sharding) or sharding.memory_kind == "pinned_host":
-            return None
-        place = sharding.mesh if isinstance(sharding, NamedSharding) else sharding.device_set
-        if isinstance(place, set):
-            place = None if place == {jax.local_devices()[0]} else frozenset(place)
-    return leaf.kind, leaf.dtype, leaf.weak, place
+    kind, sharding = (leaf.kind, leaf.dtype, leaf.weak), leaf.sharding
+    if sharding is None:
+        return kind, None
+    if placement.is_split(sharding) or sharding.memory_kind == "pinned_host":
+        return None
+    if isinstance(sharding, NamedSharding):
+        return kind, sharding.mesh
+    devices = frozenset(sharding.device_set)
+    return kind, None if devices == {jax.local_devices()[0]} else devices
 
 
 def _struct(shape: Shape, like: LeafType) -> jax.ShapeDtypeStruct:

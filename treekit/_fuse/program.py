@@ -46,7 +46,8 @@ class Operation:
     __slots__ = ("bodies", "equation", "flow", "formula", "inputs", "kind", "name", "outputs")
 
     def __init__(self, equation: jaxprs.Equation, inputs: list[Value]) -> None:
-        self.equation, self.name, self.inputs = equation, equation.primitive.name, inputs
+        self.equation, self.inputs = equation, inputs
+        self.name: str = equation.primitive.name
         self.outputs = [Value(variable.aval) for variable in equation.outvars]
         for output in self.outputs:
             output.producer = self

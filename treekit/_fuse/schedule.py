@@ -10,7 +10,6 @@ from treekit._fuse.carries import Carries
 from treekit._fuse.packing import buffer_order
 from treekit._fuse.program import Operation, Program, Value
 
-
 _FEWEST_STACKED = 8
 _LARGEST_STACKED = 1024
 

@@ -53,9 +53,9 @@ def run_on_buffers(
         groups += _choose_buffers(part, program.outputs, given if may else [])
     joined, others = rewriter.run(groups)
     grouped = {index for group in groups for index in group}
-    arrays = dict(zip((i for i in range(len(program.outputs)) if i not in grouped), others))
-    arrays.update(zip((group[0] for group in groups), joined))
-    parts = jax.tree.map(arrays.__getitem__, parts)
+    by_position = dict(zip((i for i in range(len(program.outputs)) if i not in grouped), others))
+    by_position.update(zip((group[0] for group in groups), joined))
+    parts = jax.tree.map(by_position.__getitem__, parts)
     results = [part if may else arrive(part) for part, may in zip(parts, mays)]  # type: ignore[arg-type]
     return container(results) if container else results[0]
 
@@ -90,6 +90,7 @@ def _trace(
             _check_entries(result, len(gives_buffers))
             container = type(result)
         crossings = [Crossing.of(part, unpacked) for part in (result if container else [result])]
+        treedef: Any
         outputs, treedef = jax.tree.flatten(crossings)
         parts.extend(treedef.unflatten(range(len(outputs))))
         return outputs

@@ -49,7 +49,8 @@ class Buffered(NodeDef):
         return self._assemble(self.data, self.data.children(self.cut(arrays)))
 
     def split(self, node: Any) -> Sequence[object] | None:
-        leaves = self.data.structure.split(node.unfuse()) if isinstance(node, self.type) else None
+        is_fused = isinstance(node, self.type)
+        leaves = self.data.structure.split(node.unfuse()) if is_fused else None
         if leaves is None:
             return None
         arrays = [_join([leaves[i] for i in b.indices], b.shapes) for b in self._buffers]
