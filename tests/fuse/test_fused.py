@@ -218,10 +218,11 @@ def test_plain_jit_and_grad_take_a_fused_equinox_model():
 
 
 def test_a_fused_model_pickles_under_its_public_name():
-    data, x = pickle.dumps(tk.fuse(mlp())), jnp.ones(2)
+    model = eqx.nn.MLP(2, 1, 2, 1, final_activation=abs, key=jax.random.key(0))
+    data, x = pickle.dumps(tk.fuse(model)), jnp.ones(2)
     assert b"treekit._" not in data
-    assert pickle.loads(data)(x) == pytest.approx(mlp()(x))
-    assert jax.tree.structure(pickle.loads(data)) == jax.tree.structure(tk.fuse(mlp()))
+    assert pickle.loads(data)(x) == pytest.approx(model(x))
+    assert jax.tree.structure(pickle.loads(data)) == jax.tree.structure(tk.fuse(model))
 
 
 def test_a_tied_variable_comes_back_as_one_until_its_copies_differ():
