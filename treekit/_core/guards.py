@@ -18,7 +18,7 @@ from treekit._core import compat
 from treekit._core.dtypes import Array, HostArray, in_device_memory
 
 
-class _Step(NamedTuple):
+class _Action(NamedTuple):
     """What to do with arrays once they have values. To every derivative it is the identity."""
 
     now: Callable[..., Sequence[Array]]
@@ -40,7 +40,7 @@ def guard(
         verify(*(x if isinstance(x, jax.Array) else np.asarray(x) for x in values))
         return values
 
-    return _bind(arrays, _Step(now, functools.partial(_verify_when_run, is_suspect, verify)))
+    return _bind(arrays, _Action(now, functools.partial(_verify_when_run, is_suspect, verify)))
 
 
 def adjust(array: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
@@ -48,17 +48,17 @@ def adjust(array: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.
     return _bind([array], _adjustment(function))[0]
 
 
-@functools.cache  # JAX lowers equal steps once
-def _adjustment(function: Callable[[jax.Array], jax.Array]) -> _Step:
+@functools.cache  # JAX lowers equal actions once
+def _adjustment(function: Callable[[jax.Array], jax.Array]) -> _Action:
     def apply(values: jax.Array, devices: int = 1) -> list[jax.Array]:
         return [function(values)]
 
-    return _Step(apply, apply)
+    return _Action(apply, apply)
 
 
-def _bind(arrays: Sequence[Array], step: _Step) -> list[jax.Array]:
+def _bind(arrays: Sequence[Array], action: _Action) -> list[jax.Array]:
     arrays = [in_device_memory(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
-    return list(_guard_p.bind(*arrays, step=step))
+    return list(_guard_p.bind(*arrays, action=action))
 
 
 def _verify_when_run(
@@ -94,26 +94,26 @@ def _on_each(devices: int, function: Callable[..., Any], arrays: Sequence[jax.Ar
     return home.shard_map(function, mesh=mesh, **specs)(*arrays)
 
 
-def _lower(context: mlir.LoweringRuleContext, *arrays: Any, step: _Step) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *arrays: Any, action: _Action) -> Any:
     # Inside `shard_map` or `pmap` there is no count, and each device calls back for itself.
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
-    return mlir.lower_fun(step.compiled, multiple_results=True)(context, *arrays, devices=devices)
+    return mlir.lower_fun(action.compiled, multiple_results=True)(context, *arrays, devices=devices)
 
 
 def _batch(
-    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, step: _Step
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, action: _Action
 ) -> tuple[list[jax.Array], list[int | None]]:
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
-    return _bind(moved, step), [axis and 0 for axis in axes]
+    return _bind(moved, action), [axis and 0 for axis in axes]
 
 
 # As a primitive it stays out of the derivatives, and a batch shares one `cond`.
 _guard_p = jax.extend.core.Primitive("treekit_guard")
 _guard_p.multiple_results = True
-_guard_p.def_impl(lambda *arrays, step: step.now(*arrays))
-_guard_p.def_abstract_eval(lambda *arrays, step: arrays)
-ad.primitive_jvps[_guard_p] = lambda primals, tangents, step: (_bind(primals, step), tangents)
-ad.primitive_transposes[_guard_p] = lambda cotangents, *_, step: cotangents
+_guard_p.def_impl(lambda *arrays, action: action.now(*arrays))
+_guard_p.def_abstract_eval(lambda *arrays, action: arrays)
+ad.primitive_jvps[_guard_p] = lambda primals, tangents, action: (_bind(primals, action), tangents)
+ad.primitive_transposes[_guard_p] = lambda cotangents, *_, action: cotangents
 batching.primitive_batchers[_guard_p] = _batch
 compat.allow_in_shard_map(_guard_p)
 mlir.register_lowering(_guard_p, _lower)

@@ -16,7 +16,7 @@ from treekit._core.dtypes import DType, Shape, is_extension
 from treekit._core.leaves import LeafKind, LeafType, classify, is_deleted, leaf_type
 from treekit._core.paths import Path
 from treekit._ravel import placement
-from treekit._ravel.segments import Segments
+from treekit._ravel.segments import SegmentTable
 from treekit._ravel.transfer import to_leaves, to_vector
 
 LARGEST_FUSED = 1 << 14
@@ -50,7 +50,7 @@ class Packing:
         self.treedef, self.buffers = treedef, tuple(buffers)
         self.has_buffers = any(buffer.shapes for buffer in buffers)
         self._hash = hash(self.buffers)
-        self._segments: dict[Hashable, Segments] = {}
+        self._segments: dict[Hashable, SegmentTable] = {}
         self._twins = object()  # shared by packings found equal: JAX compares at every call
 
     @classmethod
@@ -112,14 +112,14 @@ class Packing:
             leaf.delete()
         return [donated[shape] for shape in shapes]
 
-    def _segments_of(self, number: int, like: LeafType) -> Segments:
+    def _segments_of(self, number: int, like: LeafType) -> SegmentTable:
         kind: LeafKind = "numpy" if like.kind == "numpy" else "jax"
         key = number, kind, like.dtype, like.weak
         if key not in self._segments:
             shapes = self.buffers[number].shapes
             types = {shape: LeafType(kind, shape, like.dtype, like.weak) for shape in set(shapes)}
             in_order = tuple(map(types.__getitem__, shapes))
-            self._segments[key] = Segments.of(in_order, like.dtype, is_numpy=kind == "numpy")
+            self._segments[key] = SegmentTable.of(in_order, like.dtype, is_numpy=kind == "numpy")
         return self._segments[key]
 
     def __hash__(self) -> int:

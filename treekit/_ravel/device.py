@@ -23,7 +23,7 @@ from treekit._core.dtypes import Array, DType, Shape, fetch, from_plain, to_plai
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.structure import picker
 from treekit._ravel import host, placement, traced, warmup
-from treekit._ravel.segments import Segments, cached_on_segments
+from treekit._ravel.segments import SegmentTable, cached_on_segments
 
 _CHUNK = 128
 LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
@@ -33,7 +33,7 @@ _Cut = Callable[[jax.Array, jax.Array | None], list[jax.Array]]
 
 
 def join(
-    segments: Segments, leaves: Sequence[Array], leading: Shape, sharding: Sharding | None
+    segments: SegmentTable, leaves: Sequence[Array], leading: Shape, sharding: Sharding | None
 ) -> jax.Array:
     """`leaves` are JAX arrays, which are cast here, or NumPy's, which have been already."""
     fits = functools.cache(functools.partial(placement.same_devices, sharding))
@@ -63,7 +63,7 @@ def _runs_of_small_leaves(leaves: Sequence[jax.Array]) -> list[list[jax.Array]]:
 
 @cached_on_segments
 def join_program(
-    segments: Segments, leading: Shape, padding: int, sharding: Sharding | None
+    segments: SegmentTable, leading: Shape, padding: int, sharding: Sharding | None
 ) -> Callable[..., jax.Array]:
     def ravel_chunk(*leaves: jax.Array) -> jax.Array:
         return traced.join(segments, leaves, leading, padding)
@@ -114,7 +114,7 @@ class ChunkedCut:
     """Cuts the JAX leaves out of vectors that have one shape and one sharding."""
 
     def __init__(
-        self, segments: Segments, leading: Shape, restore: bool, sharding: Sharding | None
+        self, segments: SegmentTable, leading: Shape, restore: bool, sharding: Sharding | None
     ) -> None:
         self._segments, self._restore = segments, restore
         targets, indices = segments.leaf_shardings(leading), segments.jax_indices
@@ -190,7 +190,7 @@ def _move(leaf: jax.Array, target: Sharding | None) -> jax.Array:
     return compat.as_weak(free) if getattr(leaf, "weak_type", False) else free
 
 
-def raw_parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> list[jax.Array]:
+def raw_parts(segments: SegmentTable, vector: jax.Array, indices: Sequence[int]) -> list[jax.Array]:
     """The segments at `indices` of a concrete vector, as they are."""
     with jax.ensure_compile_time_eval():
         return _parts_program(segments, tuple(indices))(vector)
@@ -198,7 +198,7 @@ def raw_parts(segments: Segments, vector: jax.Array, indices: Sequence[int]) -> 
 
 @cached_on_segments
 def _parts_program(
-    segments: Segments, indices: tuple[int, ...]
+    segments: SegmentTable, indices: tuple[int, ...]
 ) -> Callable[[jax.Array], list[jax.Array]]:
     def cut_parts(vector: jax.Array) -> list[jax.Array]:
         whole = traced.gathered(vector, vector.ndim - 1)
@@ -219,7 +219,7 @@ class HotJoin(warmup.CompileWhenHot):
     dispatch checks their shapes and dtypes, since any others make it trace the program again.
     """
 
-    def __init__(self, segments: Segments) -> None:
+    def __init__(self, segments: SegmentTable) -> None:
         super().__init__()
         self._segments = segments
         types, size = list(zip(segments.shapes, segments.leaf_dtypes)), LONG_LOOP_CHUNK
@@ -280,7 +280,7 @@ class HotCut(warmup.CompileWhenHot):
 
     def __init__(
         self,
-        segments: Segments,
+        segments: SegmentTable,
         leading: Shape,
         dtype: DType,
         restore: bool,

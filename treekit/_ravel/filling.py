@@ -21,7 +21,7 @@ from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, first_to_pick
 from treekit._ravel import device, placement
-from treekit._ravel.segments import PathOf, Segments, requested_dtype
+from treekit._ravel.segments import PathOf, SegmentTable, requested_dtype
 from treekit._ravel.transfer import read_numbers
 
 Value = Array | complex
@@ -64,7 +64,7 @@ def dtype_for(kind: str, usual: DType, is_numpy: bool) -> DType:
 
 
 def vector(
-    segments: Segments, values: Sequence[Value], dtype: DTypeLike | None, path_of: PathOf
+    segments: SegmentTable, values: Sequence[Value], dtype: DTypeLike | None, path_of: PathOf
 ) -> Array:
     imaginary = {
         index: value.imag

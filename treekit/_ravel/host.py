@@ -29,13 +29,15 @@ from treekit._core.dtypes import (
 )
 from treekit._core.leaves import LeafType
 from treekit._ravel import placement
-from treekit._ravel.segments import Segments, is_paired
+from treekit._ravel.segments import SegmentTable, is_paired
 
 SMALL_BYTES = 1 << 20
 _THREADED_BYTES = 1 << 25
 
 
-def join(segments: Segments, leaves: Sequence[Array], leading: Shape, as_made: bool) -> HostArray:
+def join(
+    segments: SegmentTable, leaves: Sequence[Array], leading: Shape, as_made: bool
+) -> HostArray:
     """A new vector. `as_made` says that the leaves have exactly the segments' shapes and dtypes."""
     dtype, dtypes = segments.dtype, set(segments.leaf_dtypes) if as_made else set()
     is_plain = segments.is_uniform or segments.encoding == "numbers"
@@ -61,7 +63,7 @@ def end_to_end(arrays: Sequence[Array]) -> HostArray:
         return np.concatenate(list(map(np.asarray, arrays)), axis=None)
 
 
-def encode(segments: Segments, leaf: Array, leading: Shape) -> HostArray:
+def encode(segments: SegmentTable, leaf: Array, leading: Shape) -> HostArray:
     """A leaf as its segment of the vector, `[*leading, count]`."""
     array = np.asarray(to_plain(leaf) if dtype_kind(leaf.dtype) == "key" else leaf)
     shape = (*leading, math.prod(array.shape[len(leading) :]))
@@ -73,7 +75,7 @@ def encode(segments: Segments, leaf: Array, leading: Shape) -> HostArray:
     return array if array.dtype == segments.dtype else cast(array, segments.dtype)
 
 
-def views(segments: Segments, vector: HostArray, indices: Sequence[int]) -> list[HostArray]:
+def views(segments: SegmentTable, vector: HostArray, indices: Sequence[int]) -> list[HostArray]:
     """The leaves at `indices` as the vector holds them, in its own dtype and memory."""
     places = segments.places
     if len(indices) < len(places):
@@ -84,7 +86,7 @@ def views(segments: Segments, vector: HostArray, indices: Sequence[int]) -> list
 
 
 def cut(
-    segments: Segments, vector: HostArray, indices: Sequence[int], restore: bool
+    segments: SegmentTable, vector: HostArray, indices: Sequence[int], restore: bool
 ) -> list[HostArray]:
     """The leaves at `indices`, as views where they can be. A PRNG key stays as its data."""
     parts = views(segments, vector, indices)
@@ -93,7 +95,7 @@ def cut(
     return [_restore(segments, part, segments.types[i]) for part, i in zip(parts, indices)]
 
 
-def _restore(segments: Segments, part: HostArray, leaf: LeafType) -> HostArray:
+def _restore(segments: SegmentTable, part: HostArray, leaf: LeafType) -> HostArray:
     if is_paired(leaf.dtype, segments.encoding):
         part = cast(part, float_format(leaf.dtype).dtype)
         return np.ascontiguousarray(part).view(leaf.dtype)[..., 0]
@@ -107,7 +109,7 @@ def _restore(segments: Segments, part: HostArray, leaf: LeafType) -> HostArray:
 
 
 def cut_for_jax(
-    segments: Segments, vector: HostArray, restore: bool, sharding: Sharding | None
+    segments: SegmentTable, vector: HostArray, restore: bool, sharding: Sharding | None
 ) -> list[jax.Array]:
     """The JAX leaves. They are copies, so that no later write to `vector` reaches them."""
     indices = segments.jax_indices

@@ -28,7 +28,7 @@ from treekit._core.nodes.structure import Structure, capture, picker
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.selection import Selector, pick
 from treekit._ravel import device, filling, matrices, placement
-from treekit._ravel.segments import JAX_KINDS, Options, Rest, Segments, segments_for
+from treekit._ravel.segments import JAX_KINDS, Options, Rest, SegmentTable, segments_for
 from treekit._ravel.transfer import REFERENCE, to_leaves, to_vector
 
 T = TypeVar("T", default=Any)
@@ -93,7 +93,7 @@ class Layout(Generic[T]):
         kinds = {leaf.kind for leaf in numeric} - {"number"}
         picked = self._pick(types)
         is_numpy = bool(kinds) and not kinds & JAX_KINDS
-        self._segments: Segments = segments_for(picked, options, is_numpy, self._path_of)
+        self._segments: SegmentTable = segments_for(picked, options, is_numpy, self._path_of)
         left_out = sorted(set(range(len(leaves))).difference(self._picked, repeats))
         self._rest = Rest.of(leaves, types, left_out, options.batch_dims)
         self._is_whole = where is None
@@ -120,7 +120,7 @@ class Layout(Generic[T]):
         (slice(2, 6, None), slice(0, 6, None))
         """
         names, paths = self._pick(self._structure.names()), self._pick(self._structure.paths)
-        return _Slices(names, paths, self._segments.cuts)
+        return _SlicesByName(names, paths, self._segments.cuts)
 
     def locate(self, index: Any) -> Any:
         """The leaf that `vector[index]` belongs to, and its index inside that leaf.
@@ -309,7 +309,7 @@ class Layout(Generic[T]):
         self._rest = Rest(state["rest_shapes"], constants)
         dtype, size, encoding, is_numpy = stored.restore_dtypes(state["vector"])
         types = tuple(LeafType(*stored.restore_dtypes(leaf)) for leaf in state["leaves"])
-        self._segments = Segments.of(types, dtype, size or 1, encoding, is_numpy)
+        self._segments = SegmentTable.of(types, dtype, size or 1, encoding, is_numpy)
         self._picked = state["picked"]
         self._is_whole, self._is_promoted, self._leading = state["options"]
 
@@ -323,7 +323,7 @@ class NoSuchSliceError(TreeError, KeyError):
     __str__ = TreeError.__str__
 
 
-class _Slices(dict[Any, slice]):
+class _SlicesByName(dict[Any, slice]):
     """A dict of the leaves' slices, which also answers to the names of subtrees, and to paths."""
 
     def __init__(self, names: Sequence[str], paths: Sequence[Path], cuts: Sequence[slice]) -> None:

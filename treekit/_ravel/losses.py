@@ -24,7 +24,7 @@ from treekit._ravel import device, host, traced, warmup
 from treekit._ravel.segments import (
     Encoding,
     PathOf,
-    Segments,
+    SegmentTable,
     as_held,
     cached_on_segments,
     is_paired,
@@ -36,7 +36,7 @@ Checks = dict[int, CastCheck]
 
 
 def checked_leaves(
-    segments: Segments, leaves: Sequence[Array], path_of: PathOf, dtype: DType, asked: bool
+    segments: SegmentTable, leaves: Sequence[Array], path_of: PathOf, dtype: DType, asked: bool
 ) -> Sequence[Array]:
     """`leaves`, if they survive the cast to the vector's `dtype`.
 
@@ -108,7 +108,7 @@ def _ravel_fault(path: Path, loss: Loss, asked: bool) -> Fault:
 
 
 def checked_vector(
-    segments: Segments, vector: Array, path_of: PathOf, restore: bool, asked: bool
+    segments: SegmentTable, vector: Array, path_of: PathOf, restore: bool, asked: bool
 ) -> Array:
     """`vector`, if its values survive the casts to the leaves. `asked` is `cast=True`."""
     is_traced = compat.is_tracer(vector)
@@ -141,7 +141,7 @@ def checked_vector(
 
 @cached_on_segments
 def _vector_checks(
-    segments: Segments, dtype: DType, restore: bool, asked: bool, is_traced: bool, widest: DType
+    segments: SegmentTable, dtype: DType, restore: bool, asked: bool, is_traced: bool, widest: DType
 ) -> Checks:
     """For each leaf that might not hold its values. `widest` is only a part of the cache's key."""
     checks = {}
@@ -168,7 +168,7 @@ def _unravel_fault(path: Path, loss: Loss, restore: bool, check: CastCheck) -> F
     return Fault(path, f"this leaf is {loss.target}, which can't hold {loss.value}.", remedy)
 
 
-def _find_in_vector(segments: Segments, vector: Array, checks: Checks) -> dict[int, Loss]:
+def _find_in_vector(segments: SegmentTable, vector: Array, checks: Checks) -> dict[int, Loss]:
     if isinstance(vector, jax.Array) and not warmup.is_on_host(vector):
         return _find(dict(zip(checks, device.raw_parts(segments, vector, list(checks)))), checks)
     values = np.asarray(vector)

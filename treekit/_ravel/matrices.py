@@ -22,7 +22,7 @@ from treekit._ravel.segments import (
     JAX_KINDS,
     Options,
     PathOf,
-    Segments,
+    SegmentTable,
     cached_on_segments,
     segments_for,
 )
@@ -33,13 +33,13 @@ A = TypeVar("A", HostArray, jax.Array)
 _TREE_OF_TREES = "Pass a tree of trees of arrays, as jax.hessian gives."
 
 
-def _shapes(segments: Segments) -> list[Shape]:
+def _shapes(segments: SegmentTable) -> list[Shape]:
     if segments.encoding == "bytes":
         raise tree_error(None, "a layout of bytes has no matrix.", "Make the layout with ravel.")
     return [leaf.shape for leaf in segments.held]
 
 
-def to_blocks(segments: Segments, given: object) -> Sequence[Sequence[Array]]:
+def to_blocks(segments: SegmentTable, given: object) -> Sequence[Sequence[Array]]:
     shapes, matrix, size = _shapes(segments), read_numbers(given, "matrix"), segments.size
     if matrix.shape[-2:] != (size, size):
         cause = f"the matrix has shape {matrix.shape}, but the layout's size is {size}."
@@ -56,7 +56,7 @@ def to_blocks(segments: Segments, given: object) -> Sequence[Sequence[Array]]:
 
 
 @cached_on_segments
-def _blocks_program(segments: Segments) -> Callable[[jax.Array], list[list[jax.Array]]]:
+def _blocks_program(segments: SegmentTable) -> Callable[[jax.Array], list[list[jax.Array]]]:
     shapes, sizes = _shapes(segments), [*segments.counts, segments.padding]
 
     def blocks(matrix: jax.Array) -> list[list[jax.Array]]:
@@ -91,7 +91,7 @@ def find_blocks(structure: Structure, picked: Sequence[int], trees: PyTree) -> l
     return blocks
 
 
-def from_blocks(segments: Segments, blocks: Sequence[Any], path_of: PathOf) -> Array:
+def from_blocks(segments: SegmentTable, blocks: Sequence[Any], path_of: PathOf) -> Array:
     shapes, count = _shapes(segments), len(segments.types)
 
     def block_path(index: int) -> Path:
@@ -123,7 +123,7 @@ def from_blocks(segments: Segments, blocks: Sequence[Any], path_of: PathOf) -> A
     return device.put(_arrange(segments, np.asarray(flat)), sharding)
 
 
-def _arrange(segments: Segments, flat: A) -> A:
+def _arrange(segments: SegmentTable, flat: A) -> A:
     """The matrix whose blocks lie end to end in `flat`."""
     leading: Shape = flat.shape[:-1]
     counts, used = segments.counts, segments.offsets[-1]
@@ -141,5 +141,5 @@ def _arrange(segments: Segments, flat: A) -> A:
 
 
 @cached_on_segments
-def _arranging_program(segments: Segments) -> Callable[[jax.Array], jax.Array]:
+def _arranging_program(segments: SegmentTable) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(functools.partial(_arrange, segments), inline=True)

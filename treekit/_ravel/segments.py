@@ -49,13 +49,13 @@ Encoding = Literal["numbers", "real", "bytes"]
 JAX_KINDS = frozenset({"jax", "tracer", "struct"})
 _MOST_CACHED = 128
 _lock = threading.Lock()
-_in_use: weakref.WeakValueDictionary[Hashable, Segments] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[Hashable, SegmentTable] = weakref.WeakValueDictionary()
 
 
-class Segments:
+class SegmentTable:
     """The leaves' types and offsets, and the programs that have been compiled for them.
 
-    Make one with `Segments.of`. Layouts with like leaves then hold the same object, so what is
+    Make one with `SegmentTable.of`. Layouts with like leaves then hold the same object, so what is
     compiled for one serves all, and lasts as long as any of them.
     """
 
@@ -102,7 +102,7 @@ class Segments:
         encoding: Encoding = "numbers",
         is_numpy: bool = False,
         batch_dims: int = 0,
-    ) -> Segments:
+    ) -> SegmentTable:
         """Each type's kind is what its leaf comes back as: "jax", "numpy" or "numpy scalar"."""
         counts = {t: math.prod(as_held(t, encoding).shape) for t in set(types)}
         size = -(-sum(map(counts.__getitem__, types)) // pad_to) * pad_to
@@ -135,11 +135,11 @@ class Segments:
 
 
 def cached_on_segments(
-    make: Callable[Concatenate[Segments, P], R],
-) -> Callable[Concatenate[Segments, P], R]:
-    """Like `lru_cache`, but results are kept on the `Segments`, where no other can evict them."""
+    make: Callable[Concatenate[SegmentTable, P], R],
+) -> Callable[Concatenate[SegmentTable, P], R]:
+    """Like `lru_cache`, but results are kept on the `SegmentTable`, where no other can evict them."""
 
-    def get(segments: Segments, /, *arguments: P.args, **_: P.kwargs) -> R:
+    def get(segments: SegmentTable, /, *arguments: P.args, **_: P.kwargs) -> R:
         key = (make, arguments)
         found: R | None = segments._cache.get(key)
         if found is None:
@@ -187,7 +187,7 @@ class Options(NamedTuple):
 
 def segments_for(
     types: Sequence[LeafType], options: Options, is_numpy: bool, path_of: PathOf
-) -> Segments:
+) -> SegmentTable:
     dtype = None if options.dtype is None else requested_dtype(options.dtype, is_numpy)
     if dtype is not None and is_paired(dtype, options.encoding):
         cause = f"real=True asks for a real vector, but dtype is {dtype}."
@@ -198,7 +198,7 @@ def segments_for(
     found = _recent(tuple(types), dtype, batch_dims, pad_to, options.encoding, is_numpy, widest)
     if isinstance(found, dict):
         raise_faults([fault._replace(path=path_of(index)) for index, fault in found.items()])
-    assert isinstance(found, Segments)
+    assert isinstance(found, SegmentTable)
     return found
 
 
@@ -239,7 +239,7 @@ def _recent(
     encoding: Encoding,
     is_numpy: bool,
     widest: DType,  # only a part of the key: x64 changes what `canonical` gives
-) -> Segments | dict[int, Fault]:
+) -> SegmentTable | dict[int, Fault]:
     """The segments, or faults by index. The cache serves a loop that drops each layout it makes."""
     returned = {leaf: _as_returned(leaf, is_numpy) for leaf in set(found)}
     types = [returned[leaf] for leaf in found]
@@ -261,7 +261,7 @@ def _recent(
         return _promotion_fault([as_held(leaf, encoding).dtype for leaf in types], is_numpy)
     if batch_dims:
         types = [leaf._replace(shape=leaf.shape[batch_dims:]) for leaf in types]
-    return Segments.of(tuple(types), dtype, pad_to, encoding, is_numpy, batch_dims)
+    return SegmentTable.of(tuple(types), dtype, pad_to, encoding, is_numpy, batch_dims)
 
 
 def _as_returned(leaf: LeafType, in_numpy_tree: bool) -> LeafType:

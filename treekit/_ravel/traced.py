@@ -32,7 +32,7 @@ from treekit._core.dtypes import (
 )
 from treekit._core.leaves import LeafType
 from treekit._ravel import placement
-from treekit._ravel.segments import Encoding, Segments, cached_on_segments, is_paired
+from treekit._ravel.segments import Encoding, SegmentTable, cached_on_segments, is_paired
 
 _FEWEST_TO_SHARE = 4
 _MOST_OPERANDS = 32
@@ -40,7 +40,7 @@ _MOST_OPERANDS = 32
 
 # Both are jitted so that an eager grad or vmap runs one program, not one for each leaf.
 @cached_on_segments
-def joiner(segments: Segments, leading: Shape) -> Callable[..., jax.Array]:
+def joiner(segments: SegmentTable, leading: Shape) -> Callable[..., jax.Array]:
     def ravel(*leaves: jax.Array) -> jax.Array:
         vector = join(segments, leaves, leading, segments.padding, differentiable=True)
         return _constrained(vector, segments.vector_sharding(leading))
@@ -49,7 +49,7 @@ def joiner(segments: Segments, leading: Shape) -> Callable[..., jax.Array]:
 
 
 @cached_on_segments
-def cutter(segments: Segments, restore: bool) -> Callable[[jax.Array], list[jax.Array]]:
+def cutter(segments: SegmentTable, restore: bool) -> Callable[[jax.Array], list[jax.Array]]:
     def unravel(vector: jax.Array) -> list[jax.Array]:
         leading, vector = vector.shape[:-1], in_device_memory(vector)
         vector_sharding, leaves = segments.vector_sharding(leading), []
@@ -77,7 +77,7 @@ def gathered(array: jax.Array, keep: int = 0) -> jax.Array:
 
 
 def join(
-    segments: Segments,
+    segments: SegmentTable,
     leaves: Sequence[jax.Array],
     leading: Shape,
     padding: int,
@@ -101,7 +101,7 @@ def join(
     return from_plain(concatenate(parts), dtype) if as_bits else concatenate(parts)
 
 
-def segments_of(segments: Segments, vector: jax.Array) -> list[jax.Array]:
+def segments_of(segments: SegmentTable, vector: jax.Array) -> list[jax.Array]:
     return split(gathered(vector, vector.ndim - 1), [*segments.counts, segments.padding])[:-1]
 
 

@@ -30,14 +30,14 @@ from treekit._core.leaves import (
 from treekit._core.nodes.matching import shape_fault, shared_leading_axes
 from treekit._core.paths import Path
 from treekit._ravel import device, host, losses, placement, traced, warmup
-from treekit._ravel.segments import PathOf, Segments
+from treekit._ravel.segments import PathOf, SegmentTable
 
 REFERENCE = "the layout"
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 def to_vector(
-    segments: Segments, leaves: Sequence[Any], path_of: PathOf, asked: bool = False
+    segments: SegmentTable, leaves: Sequence[Any], path_of: PathOf, asked: bool = False
 ) -> Array:
     """`asked` says that the caller named the vector's dtype."""
     segments.require_x64_if_wide(path_of)
@@ -52,7 +52,7 @@ def to_vector(
 
 
 def _check_and_join(
-    segments: Segments, leaves: Sequence[Any], path_of: PathOf, asked: bool
+    segments: SegmentTable, leaves: Sequence[Any], path_of: PathOf, asked: bool
 ) -> Array:
     examples = dict(zip(map(type, leaves), leaves)).values()
     as_made = (
@@ -92,7 +92,7 @@ def _is_plain_array(leaf: object) -> bool:
 
 
 def _vector_sharding(
-    segments: Segments, leaves: Sequence[jax.Array], leading: Shape
+    segments: SegmentTable, leaves: Sequence[jax.Array], leading: Shape
 ) -> Sharding | None:
     known = placement.concrete(segments.vector_sharding(leading)) if segments.shardings else None
     if placement.is_spread(known):
@@ -102,7 +102,7 @@ def _vector_sharding(
 
 
 def _fit_all(
-    segments: Segments, leaves: Sequence[Any], path_of: PathOf, asked: bool
+    segments: SegmentTable, leaves: Sequence[Any], path_of: PathOf, asked: bool
 ) -> tuple[list[Any], Shape]:
     """The leaves as arrays that fit their types, and the leading axes that they share."""
     types: Sequence[LeafType] = segments.types
@@ -128,7 +128,12 @@ def _fit_all(
 
 
 def _fit(
-    leaf: Any, wanted: LeafType, path: Path, segments: Segments, asked: bool, faults: list[Fault]
+    leaf: Any,
+    wanted: LeafType,
+    path: Path,
+    segments: SegmentTable,
+    asked: bool,
+    faults: list[Fault],
 ) -> Array | None:
     is_bytes = segments.encoding == "bytes"
     if not hasattr(leaf, "dtype") and hasattr(type(leaf), "__array__"):
@@ -146,7 +151,9 @@ def _fit(
     return None
 
 
-def to_leaves(segments: Segments, given: object, force: bool | None, path_of: PathOf) -> list[Any]:
+def to_leaves(
+    segments: SegmentTable, given: object, force: bool | None, path_of: PathOf
+) -> list[Any]:
     """`force` is `unravel`'s `cast`."""
     segments.require_x64_if_wide(path_of)
     vector = _checked_vector(segments, given, force)
@@ -188,7 +195,7 @@ def read_numbers(given: Any, noun: str) -> Array:
     return array
 
 
-def _checked_vector(segments: Segments, given: object, force: bool | None) -> Array:
+def _checked_vector(segments: SegmentTable, given: object, force: bool | None) -> Array:
     is_bytes = segments.encoding == "bytes"
     if is_bytes and isinstance(given, (bytes, bytearray, memoryview)):
         given = np.frombuffer(given, np.uint8)
@@ -209,7 +216,7 @@ def _checked_vector(segments: Segments, given: object, force: bool | None) -> Ar
     return vector
 
 
-def _refuse_wide_leaves(segments: Segments, path_of: PathOf) -> None:
+def _refuse_wide_leaves(segments: SegmentTable, path_of: PathOf) -> None:
     remedy = "Unravel outside the trace, or turn on jax_enable_x64."
     raise_faults(
         [
@@ -220,7 +227,7 @@ def _refuse_wide_leaves(segments: Segments, path_of: PathOf) -> None:
     )
 
 
-def _numpy_leaves(segments: Segments, vector: Array, restore: bool) -> list[HostArray]:
+def _numpy_leaves(segments: SegmentTable, vector: Array, restore: bool) -> list[HostArray]:
     indices = segments.numpy_indices
     if isinstance(vector, np.ndarray):
         return host.cut(segments, vector, indices, restore)
@@ -234,7 +241,7 @@ def _numpy_leaves(segments: Segments, vector: Array, restore: bool) -> list[Host
     return [leaf.copy() for leaf in host.cut(segments, fetched, indices, restore)]
 
 
-def _jax_leaves(segments: Segments, vector: Array, restore: bool) -> list[jax.Array]:
+def _jax_leaves(segments: SegmentTable, vector: Array, restore: bool) -> list[jax.Array]:
     sharding = None
     if isinstance(vector, np.ndarray):
         dtype = segments.dtype if restore and segments.is_uniform else canonical(vector.dtype)

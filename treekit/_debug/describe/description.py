@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit._debug.describe.notebook import render_html
-from treekit._debug.describe.outline import Row, Span, outline
+from treekit._debug.describe.outline import Phrase, Row, outline
 from treekit._debug.describe.profiles import Profiler
 from treekit._debug.tree import Tree
 from treekit._debug.wording import show_bytes, show_count
@@ -84,7 +84,7 @@ def describe(
 def _render_text(rows: Sequence[Row], footer: str, width: int, colour: bool) -> str:
     has_totals = any(row.size for row in rows)
     room = width - _COLUMNS * has_totals
-    lines: list[tuple[list[Span], int, Row | None]] = []
+    lines: list[tuple[list[Phrase], int, Row | None]] = []
     guides: list[str] = []
     for row in rows:
         del guides[max(row.depth - 1, 0) :]
@@ -103,29 +103,29 @@ def _render_text(rows: Sequence[Row], footer: str, width: int, colour: bool) -> 
     for spans, used, owner in lines:
         if owner is not None and owner.size:
             totals = f"{owner.size:>7}{owner.nbytes:>9}"
-            spans += [Span(" " * (edge - used), "plain"), Span(totals, "note")]
+            spans += [Phrase(" " * (edge - used), "plain"), Phrase(totals, "note")]
         texts.append("".join(map(_paint, spans) if colour else [span.text for span in spans]))
     if footer:
-        texts.append(_paint(Span(footer, "note")) if colour else footer)
+        texts.append(_paint(Phrase(footer, "note")) if colour else footer)
     return "\n".join(texts)
 
 
 def _wrap(
     row: Row, guide: str, hanging: str, room: int, width: int
-) -> Iterator[tuple[list[Span], int]]:
+) -> Iterator[tuple[list[Phrase], int]]:
     """A row's lines, each with its width. Only the first must leave room for the totals."""
     limit = room if row.size else width
-    spans, used, gap = [Span(guide, "note")], len(guide), ""
+    spans, used, gap = [Phrase(guide, "note")], len(guide), ""
     if row.label:
         label = _cut(row.label, limit - used - 1)
-        spans += [Span(label, "key"), Span(":", "plain")]
+        spans += [Phrase(label, "key"), Phrase(":", "plain")]
         used, gap = used + _cells(label) + 1, " "
     for span in (row.title, *row.notes):
         if gap and used + len(gap) + _cells(span.text) > limit:
             yield spans, used
-            spans, used, gap, limit = [Span(hanging, "note")], len(hanging), "", width
+            spans, used, gap, limit = [Phrase(hanging, "note")], len(hanging), "", width
         text = _cut(span.text, limit - used - len(gap))
-        spans += [Span(gap, "plain"), Span(text, span.role)]
+        spans += [Phrase(gap, "plain"), Phrase(text, span.role)]
         used, gap = used + len(gap) + _cells(text), " "
     yield spans, used
 
@@ -146,6 +146,6 @@ def _cut(text: str, cells: int) -> str:
     return set_cell_size(text, max(cells - 1, 1)) + "…"
 
 
-def _paint(span: Span) -> str:
+def _paint(span: Phrase) -> str:
     style = _STYLES.get(span.role)
     return f"\x1b[{style}m{span.text}\x1b[0m" if style and span.text.strip() else span.text

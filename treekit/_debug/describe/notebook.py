@@ -6,7 +6,7 @@ import collections
 import html
 from collections.abc import Sequence
 
-from treekit._debug.describe.outline import Row, Span
+from treekit._debug.describe.outline import Phrase, Row
 
 _OPEN_ROWS = 60
 
@@ -46,7 +46,7 @@ def render_html(rows: Sequence[Row], footer: str) -> str:
             pieces.append(f"{tag}<summary>{_row(row)}</summary>")
         else:
             pieces.append(f"<div>{_row(row)}</div>")
-    pieces.append(f"{'</details>' * unclosed}<div>{_span(Span(footer, 'note'))}</div></div>")
+    pieces.append(f"{'</details>' * unclosed}<div>{_span(Phrase(footer, 'note'))}</div></div>")
     # As ASCII, it reads the same in a file that declares no encoding.
     return "".join(pieces).encode("ascii", "xmlcharrefreplace").decode()
 
@@ -62,11 +62,11 @@ def _open_depth(rows: Sequence[Row]) -> int:
 
 
 def _row(row: Row) -> str:
-    label = f"{_span(Span(row.label, 'key'))}: " if row.label else ""
+    label = f"{_span(Phrase(row.label, 'key'))}: " if row.label else ""
     text = " ".join(map(_span, (row.title, *row.notes)))
     totals = " ".join(f'<span class="tk-total">{total}</span>' for total in (row.size, row.nbytes))
     return f'<span class="tk-row"><span class="tk-text">{label}{text}</span> {totals}</span>'
 
 
-def _span(span: Span) -> str:
+def _span(span: Phrase) -> str:
     return f'<span class="tk-{span.role}">{html.escape(span.text)}</span>'

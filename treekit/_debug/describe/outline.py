@@ -23,9 +23,12 @@ _FAR = 100  # times larger or smaller than its siblings' median
 Role = Literal["key", "class", "leaf", "note", "stats", "alarm", "plain"]
 
 
-class Span(NamedTuple):
+class Phrase(NamedTuple):
     text: str
     role: Role
+
+
+Span = Phrase  # its name in a pickled `Description` of 0.2.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -35,8 +38,8 @@ class Row:
     depth: int
     is_last: bool
     label: str
-    title: Span
-    notes: list[Span]
+    title: Phrase
+    notes: list[Phrase]
     size: str
     nbytes: str
     has_children: bool
@@ -72,7 +75,9 @@ def outline(root: Profile, depth: int | None, shows_places: bool) -> list[Row]:
         notes = _notes(group, is_cut, shows_places)
         size = show_scaled(first.size * group.siblings) if first.arrays else ""
         nbytes = show_bytes(first.nbytes * group.siblings) if first.arrays else ""
-        rows.append(Row(level, is_last, label, Span(title, role), notes, size, nbytes, bool(below)))
+        rows.append(
+            Row(level, is_last, label, Phrase(title, role), notes, size, nbytes, bool(below))
+        )
         pending += [(child, level + 1, not i) for i, child in enumerate(reversed(below))]
     return rows
 
@@ -178,23 +183,23 @@ def _distances(column: Sequence[Stats]) -> list[float]:
     return list(map(distance, scales))
 
 
-def _notes(group: _Group, is_cut: bool, shows_places: bool) -> list[Span]:
+def _notes(group: _Group, is_cut: bool, shows_places: bool) -> list[Phrase]:
     first = group.members[0]
-    notes = [Span(note, "note") for note in first.notes]
+    notes = [Phrase(note, "note") for note in first.notes]
     if first.scalar is not None:
-        notes.append(Span(_show_scalars([member.scalar for member in group.members]), "plain"))
+        notes.append(Phrase(_show_scalars([member.scalar for member in group.members]), "plain"))
     if shows_places and first.place is not None:
-        notes.append(Span(first.place if " " in first.place else f"on {first.place}", "note"))
+        notes.append(Phrase(first.place if " " in first.place else f"on {first.place}", "note"))
     if is_cut:
-        notes.append(Span(f"… {show_count(len(first.children), 'child', 'children')}", "note"))
+        notes.append(Phrase(f"… {show_count(len(first.children), 'child', 'children')}", "note"))
     if stats := merge(member.stats for member in group.members):
         if stats.finite and (is_cut or not first.is_node):
-            notes += [Span(text, "stats") for text in _show_finite(stats, len(group.members))]
+            notes += [Phrase(text, "stats") for text in _show_finite(stats, len(group.members))]
         if stats.nans:
-            notes.append(Span(f"{stats.nans:,} NaN{_show_first_nan(group, stats)}", "alarm"))
+            notes.append(Phrase(f"{stats.nans:,} NaN{_show_first_nan(group, stats)}", "alarm"))
         if stats.infinities:
-            notes.append(Span(f"{stats.infinities:,} inf", "alarm"))
-    return notes + [Span(f"({mark})", "alarm") for mark in first.marks]
+            notes.append(Phrase(f"{stats.infinities:,} inf", "alarm"))
+    return notes + [Phrase(f"({mark})", "alarm") for mark in first.marks]
 
 
 def _show_scalars(values: list[object]) -> str:

@@ -52,7 +52,7 @@ class _Source:
 
 class Block:
     def __init__(self) -> None:
-        self._sources: dict[tuple[frames.Origin, bool], _Source] = {}
+        self._sources: dict[tuple[frames.Definition, bool], _Source] = {}
         self._is_reading = False
 
     def note_compile(self, frame: types.FrameType | None) -> None:

@@ -131,7 +131,7 @@ def _loop_call(frame: types.FrameType, caller: types.FrameType) -> JitCall | Non
     return None
 
 
-class Origin(NamedTuple):
+class Definition(NamedTuple):
     """What all functions that are made from one piece of source share."""
 
     package: str
@@ -140,7 +140,7 @@ class Origin(NamedTuple):
     """For a method, the class that it is bound to an instance of."""
 
 
-def origin(function: object) -> Origin:
+def origin(function: object) -> Definition:
     owner = None
     for _ in range(100):  # a mock has no end of `__wrapped__`
         if isinstance(function, functools.partial):
@@ -153,8 +153,8 @@ def origin(function: object) -> Origin:
             break
     package = str(getattr(function, "__module__", None)).partition(".")[0]
     if isinstance(function, types.FunctionType):
-        return Origin(package, (function.__code__.co_filename, function.__code__), owner)
-    return Origin(package, (type(function), name_of(function)), owner)
+        return Definition(package, (function.__code__.co_filename, function.__code__), owner)
+    return Definition(package, (type(function), name_of(function)), owner)
 
 
 def ran_before(jitted: Function) -> bool:
