@@ -169,6 +169,22 @@ def test_each_request_is_refused_in_turn(s3, old, new, when):
     assert seen == {before, 2} or when == "after"
 
 
+@pytest.mark.parametrize("kind", ["file", "sharded model", "step"])
+def test_a_request_that_is_sent_again_does_not_lose_to_itself(s3, kind):
+    lost = []
+
+    def lose_the_answer(request):
+        if "If-None-Match" in request.headers and request.path not in lost:
+            lost.append(request.path)
+            return 500
+        return None
+
+    s3.traffic.after = lose_the_answer
+    save(s3.url, kind, 1, s3.options, overwrite=False)
+    assert lost
+    assert version_of(s3.url, kind, s3.direct_options) == 1
+
+
 @pytest.mark.parametrize(("old", "new"), OVERWRITES + FIRST_SAVES)
 def test_a_kill_before_each_request(s3, tmp_path, old, new):
     def keep_a_copy():  # A kill leaves the objects just as they are.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import io
 import os
 import pathlib
@@ -24,6 +25,7 @@ from treekit._core.errors import TreeError
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit
 from treekit.checkpoint.storage.limits import (
+    MAX_HEADER_BYTES,
     STAGING_SUFFIX,
     UNFINISHED_UPLOAD,
     ExistingFileError,
@@ -283,7 +285,7 @@ def _uploading(
 
 class _Upload(io.BufferedIOBase):
     def __init__(self, url: Url, mode: str, nbytes: int) -> None:
-        self._url, self._size, options = url, 0, {}
+        self._url, self._size, self._hash, options = url, 0, hashlib.sha256(), {}
         # s3fs holds a few copies of a part, and by default its parts are 50 MB.
         if url.protocol == "s3" and "default_block_size" not in url.store.options:
             options["block_size"] = max(_LEAST_PART_BYTES, nbytes // _MOST_PARTS)
@@ -300,10 +302,20 @@ class _Upload(io.BufferedIOBase):
     def write(self, data: ReadableBuffer) -> int:
         self._url.ask(lambda: self._file.write(data))
         self._size += (count := memoryview(data).nbytes)
+        if self._size <= _LEAST_PART_BYTES:
+            self._hash.update(data)
         return count
 
     def commit(self) -> None:
-        self._url.ask(self._file.close)
+        try:
+            self._url.ask(self._file.close)
+        except ExistingFileError:
+            # A client that gets no answer sends the request again, and then loses to itself.
+            there = (
+                _contents(self._url, self._size + 1) if self._size <= _LEAST_PART_BYTES else None
+            )
+            if there is None or hashlib.sha256(there).digest() != self._hash.digest():
+                raise
         self._url.store.uploaded.add(self._url.path)
 
     def discard(self) -> None:
@@ -331,12 +343,9 @@ def upload_file(local: pathlib.Path, url: Url) -> None:
         shutil.copyfileobj(data, file, 1 << 20)
 
 
-def _contents(url: Url) -> bytes | None:
+def _contents(url: Url, most: int = MAX_HEADER_BYTES) -> bytes | None:
     url.forget()
-    if url.current_stamp() is None:
-        return None
-    source = Source(url)
-    return source.read(0, source.size)
+    return None if url.current_stamp() is None else Source(url).read(0, most)
 
 
 def _remove(urls: Iterable[Url]) -> None:
