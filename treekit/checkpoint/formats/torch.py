@@ -317,12 +317,32 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             values = {name: entry.read() for name, entry in plain.items()} | tensors
             is_flat = checkpoint.nesting is nesting.FLAT
             containers = dict.fromkeys(checkpoint, nesting.LEAF) if is_flat else checkpoint.nesting
+            signed = _Signed(file)
             try:
-                torch.save(nesting.fill(containers, lambda name, _: values.get(name)), file)
+                torch.save(nesting.fill(containers, lambda name, _: values.get(name)), signed)
             except RuntimeError as error:  # It fails again as it closes, which hides the cause.
                 raise (error.__context__ or error) from None
+            signed.finish()
 
     return write
+
+
+class _Signed:
+    """Gives a zip file treekit's mark as its comment, whose length is in its last two bytes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._held, self.flush = file, b"", file.flush
+
+    def write(self, data: bytes) -> int:
+        view = memoryview(data)
+        last = self._held + bytes(view[-2:])
+        self._file.write(last[:-2])
+        self._file.write(view[:-2])
+        self._held = last[-2:]
+        return len(view)
+
+    def finish(self) -> None:
+        self._file.write(len(metadata.MAGIC).to_bytes(2, "little") + metadata.MAGIC)
 
 
 def _digest(names: Iterable[str]) -> int:

@@ -41,6 +41,7 @@ from treekit.checkpoint.storage.url import (
 
 # A hub's model folder has one model in several formats, under these names. The best is first.
 _HUB_NAMES = ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
+_TORCH_NAMES = ("model.pt", "model.pth", "model.bin", "pytorch_model.pt")
 _MODEL_SUFFIXES = (*SUFFIXES, ".ckpt", ".pth.tar")
 # A variant, such as fp16, goes before the last suffix of an index or a shard.
 _INDEX_NAME = re.compile(r".*\.index(\.[^.]+)?\.json", re.IGNORECASE)
@@ -203,6 +204,7 @@ def _candidates(inside: list[Location]) -> list[Location]:
     files = {child.name: child for child in inside if not child.is_dir()}
     named = (files.get(name) or files.get(f"{name}.index.json") for name in _HUB_NAMES)
     if hub := [file for file in named if file]:
+        hub += [files[name] for name in _TORCH_NAMES if name in files and _is_treekits(files[name])]
         return [hub[0], *(file for file in hub[1:] if _may_supersede(file, hub[0]))]
     if models := _without_shards(_model_files(inside)):
         return models + [c for c in inside if c.is_dir() and layout.is_checkpoint(c)]
@@ -213,9 +215,15 @@ def _candidates(inside: list[Location]) -> list[Location]:
 def _may_supersede(file: Location, other: Location) -> bool:
     """Whether it may be a later save than `other`, and not the hub's copy of the same model."""
     if _is_from_hub(file):  # Then its time says nothing.
-        return metadata.MAGIC in Source(file).read(0, 512)
+        return _is_treekits(file)
     times = [p.modified or 0 if isinstance(p, Url) else p.stat().st_mtime_ns for p in (file, other)]
     return times[0] >= times[1]
+
+
+def _is_treekits(file: Location) -> bool:
+    """Its mark is at the start of a msgpack file, and at the end of a PyTorch one."""
+    source = Source(file)
+    return any(metadata.MAGIC in source.read(at, 512) for at in {0, max(0, source.size - 512)})
 
 
 def _is_from_hub(file: Location) -> bool:
