@@ -83,19 +83,12 @@ def port(original):
     return tk.checkpoint.load(original.state_dict(), like, RULES)
 
 
-def export(model, config, folder):
-    tk.checkpoint.convert(
-        model, f"{folder}/model.safetensors", RULES.inverse(), max_shard_size="100MB"
-    )
-    config.save_pretrained(folder)
-
-
 def main(folder):
     read = functools.partial(transformers.LlamaForCausalLM.from_pretrained, dtype=torch.bfloat16)
     original = read(MODEL)
     model = port(original)
 
-    export(model, original.config, folder)
+    tk.checkpoint.export(model, folder, f"hf://{MODEL}", RULES.inverse(), max_shard_size="100MB")
     before, after = original.state_dict(), read(folder).state_dict()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     print(f"{len(changed)} of {len(before)} tensors changed on the way there and back.")

@@ -156,3 +156,34 @@ def test_a_fault_before_each_request_of_a_save(hub, tmp_path, fault):
         if next(numbers) <= 0:
             assert has_returned
             break
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt"])
+@pytest.mark.parametrize("is_treekits", [False, True])
+def test_a_pytorch_file_beside_safetensors_is_the_same_model_unless_treekit_saved_it(
+    hub, tmp_path, is_treekits, name
+):
+    torch = require("torch")
+    ck.save(tmp_path / "model.safetensors", {"w": np.ones(2)})
+    if not is_treekits:
+        torch.save({"w": torch.ones(2)}, tmp_path / name)
+    hub.commit(files_in(tmp_path))
+    if is_treekits:
+        ck.save(f"{URL}/{name}", {"w": np.zeros(2)}, storage_options=hub.options)
+        assert "several checkpoints" in refusal(ck.load, URL, storage_options=hub.options)
+    else:
+        assert ck.load(URL, storage_options=hub.options)["w"].tolist() == [1, 1]
+
+
+def test_an_export_is_one_commit_and_an_adapter_names_its_base(hub, tmp_path):
+    ck.save(tmp_path / "model.safetensors", {"fc.weight": np.ones((2, 3), "f2")})
+    hub.commit(files_in(tmp_path) | {"config.json": b"{}", "tokenizer.json": b"[]"})
+    options = {"base": URL, "storage_options": hub.options}
+    lora = {"fc.lora_a": np.ones((3, 1)), "fc.lora_b": np.ones((1, 2))}
+    ck.export(lora, f"{URL}/tuned", **options)
+    assert f'"{REPOSITORY}"'.encode() in hub.files()["tuned/adapter_config.json"]
+    before = len(hub.traffic.requests)
+    ck.export({"fc.weight": np.zeros((2, 3), "f4")}, URL, overwrite=True, **options)
+    assert sum("/commit/" in path for _, path in hub.traffic.requests[before:]) == 1
+    assert b"float32" in hub.files()["config.json"]
+    assert not ck.load(URL, storage_options=hub.options)["fc.weight"].any()

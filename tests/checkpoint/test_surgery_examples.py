@@ -32,9 +32,20 @@ def test_smollm_goes_to_nnx_and_back_bit_for_bit(tmp_path):
     assert len(shards) > 2
     exported = {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
     published = load_file(hf_hub_download(script["MODEL"], "model.safetensors"))
-    assert exported.keys() == {*published, "lm_head.weight"}
+    assert exported.keys() == published.keys()
     for name, tensor in published.items():
         assert torch.equal(exported[name].view(torch.int16), tensor.view(torch.int16))
+
+
+@pytest.mark.slow
+@pytest.mark.any_jax
+def test_a_lora_trained_in_nnx_gives_the_same_logits_in_transformers(tmp_path, monkeypatch):
+    require("peft")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    losses, errors = example("finetune_smollm")["main"](tmp_path)
+    assert losses[-1] < losses[0] - 0.1
+    assert max(errors["adapter"], errors["merged"]) < 2e-3
+    assert errors["base"] > 1
 
 
 def test_smollms_rules_take_its_own_download():

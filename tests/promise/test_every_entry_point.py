@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import itertools
+import pathlib
 import warnings
 from unittest import mock
 
@@ -253,6 +254,19 @@ def test_an_acme_adapter_is_exact_or_refused():
         return adapter.observation.decode(adapter.observation.encode(data))
 
     assert_exact_or_refused(adapted)
+
+
+@covers("checkpoint.export")
+def test_an_export_is_exact_or_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def exported(data, like):
+        C.save(f"{(base := next(FILES))}/model.safetensors", like)
+        pathlib.Path(base, "config.json").write_text("{}")
+        C.export(data, folder := next(FILES), base)
+        return C.load(folder, like)
+
+    assert_exact_or_refused(exported)
 
 
 @covers("checkpoint.infer")

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from treekit._cli import convert, diff, infer, show
+from treekit._cli import convert, diff, export, infer, show
 from treekit._core.errors import TreeError
 from treekit._core.paths import printable
 
@@ -25,6 +25,7 @@ _COMMANDS = {
     "show": show,
     "diff": diff,
     "convert": convert,
+    "export": export,
     "infer": infer,
 }
 _ERROR = 2

@@ -1,4 +1,4 @@
-"""`open`, `load`, `save` and `convert`. Each step maps one checkpoint of lazy arrays to another."""
+"""`open`, `load`, `save`, `convert` and `export`. Each step maps one lazy checkpoint to another."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import classify
 from treekit._core.selection import Selector
 from treekit.checkpoint.formats import FORMATS
-from treekit.checkpoint.model.entry import Like, unreadable_faults
+from treekit.checkpoint.model.entry import Checkpoint, Like, unreadable_faults
 from treekit.checkpoint.model.subtrees import At, at_name
+from treekit.checkpoint.pretrained.export import SHARD_SIZE, plan_export
 from treekit.checkpoint.pretrained.opened import OpenedCheckpoint
 from treekit.checkpoint.reading.fit import fit, read, read_builtins, spans_processes
 from treekit.checkpoint.reading.from_tree import from_tree
@@ -224,3 +225,63 @@ def convert(
             opened, destination.format, as_rules(rules), dtype, skip, like, at_name(at)
         )
         write_converted(applied.result, destination)
+
+
+def export(
+    source: object,
+    target: StrPath,
+    base: StrPath | Checkpoint,
+    rules: RulesLike = None,
+    *,
+    lora_alpha: float | None = None,
+    dtype: DTypeLike | None = None,
+    keep: Selector = (),
+    skip: Selector = (),
+    at: At = None,
+    overwrite: bool = False,
+    max_shard_size: int | str = SHARD_SIZE,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Write a folder that `from_pretrained` loads: a model for transformers, or a LoRA for peft.
+
+    >>> import json, pathlib
+    >>> tk.checkpoint.save("original/model.safetensors", {"fc.weight": np.ones((3, 2), "f2")})
+    >>> _ = pathlib.Path("original/config.json").write_text('{"dtype": "float16"}')
+    >>> rule = tk.checkpoint.Rule("dense.kernel", "fc.weight", rearrange="i o -> o i")
+    >>> tk.checkpoint.export({"dense": {"kernel": jnp.ones((2, 3))}}, "trained", "original", rule)
+    >>> json.loads(pathlib.Path("trained/config.json").read_text())
+    {'dtype': 'float32'}
+
+    A model gets the base's config and tokenizer. A tree of `lora_a` and `lora_b` matrices becomes
+    an adapter, through the same rules as the weights that it adapts.
+
+    Args:
+        source: A tree in memory, an opened checkpoint, or a path or URL.
+        target: The folder to write, or its URL. It is written whole, or not at all.
+        base: The folder or URL of the model that `source` is a version of, or an adapter for.
+            Names and shapes must be its own.
+        rules: From the source's names to the base's, such as `port.rules.inverse()`.
+        lora_alpha: For layers that add `lora_alpha / rank * (x @ lora_a @ lora_b)`. Leave it out
+            for those that add the product unscaled, as `nnx.LoRA` and `nnx.LoRALinear` do.
+        dtype: The dtype for every float array. By default they stay as they are.
+        keep: Patterns of the base's names to take from it, such as a frozen vision tower's.
+        skip: Patterns of names to leave out.
+        at: Export only the part under this name. It applies before `skip` and `rules`.
+        overwrite: Replace a model or an adapter that is at `target`.
+        max_shard_size: The most bytes in one file of a model, or a size such as `"5GB"`.
+        storage_options: Options for a URL's fsspec file system, such as credentials.
+    """
+    check_options(storage_options, source, target, base)
+    plan = plan_export(
+        open_source(source, at, storage_options),
+        location(target, storage_options),
+        open_source(base, None, storage_options),
+        as_rules(rules),
+        lora_alpha=lora_alpha,
+        dtype=dtype,
+        keep=keep,
+        skip=skip,
+        overwrite=overwrite,
+        max_shard_size=max_shard_size,
+    )
+    write_converted(plan.weights, plan.target, beside=plan.files)

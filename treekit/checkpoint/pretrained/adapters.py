@@ -17,6 +17,7 @@ from treekit.checkpoint.model import casts, lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Window
 from treekit.checkpoint.pretrained.configs import Config, config_beside
+from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
 from treekit.checkpoint.pretrained.rows import WorkedOut, runs_of_rows
 
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -24,9 +25,7 @@ _PART = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)"
     r"(\.default)?(\.weight|(?P<bias>\.bias))?"
 )
-_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save(\.default)?)\.")
-_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|proj_out|output_projection)\.weight")
-_TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight")
+WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save(\.default)?)\.")
 # peft names each variant of LoRA use_... or ..._config. These do nothing else to a merge.
 _KNOWN_OPTIONS = ("use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config")
 _OTHER_VARIANTS = (
@@ -78,10 +77,7 @@ class _Merge:
     def __init__(self, base: Checkpoint, config: Config) -> None:
         self._base, self._config = base, config
         self._entries = dict(base.entries)
-        self._roots = {name.partition(".")[0] for name in base}
-        self._by_ending = collections.defaultdict(list)
-        for name in base:
-            self._by_ending[name.partition(".")[2]].append(name)
+        self._find = Names(base.entries).find
         self._faults: list[Fault] = []
         self._replaced: set[str] = set()
 
@@ -89,7 +85,7 @@ class _Merge:
         layers: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
         whole: dict[str, Entry] = {}
         for stored, entry in adapter.items():
-            name = _WRAPPERS.sub("", stored)
+            name = WRAPPERS.sub("", stored)
             found = _PART.fullmatch(name)
             home, key = (
                 (layers[found["module"]], found["part"] + (found["bias"] or ""))
@@ -118,20 +114,10 @@ class _Merge:
     def _fault(self, name: str, cause: str) -> None:
         self._faults.append(Fault(name_path(name), cause, _ONE_MODEL))
 
-    def _find(self, name: str) -> str | None:
-        """A model with a head has a prefix such as `transformer.`, and its body alone has none."""
-        root, _, rest = name.partition(".")
-        if name in self._base.entries:
-            return name
-        if root not in self._roots and rest in self._base.entries:
-            return rest
-        longer = self._by_ending.get(name, []) if root not in self._roots else []
-        return longer[0] if len(longer) == 1 else None
-
     def _ties(self) -> list[str]:
         """The names of the table of tokens and of the head, if they are one array in the model."""
-        tables = [name for name in self._base if _TABLE.fullmatch(name)]
-        heads = [name for name in self._base if _HEAD.fullmatch(name)]
+        tables = [name for name in self._base if TABLE.fullmatch(name)]
+        heads = [name for name in self._base if HEAD.fullmatch(name)]
         if not heads:  # Safetensors holds it once, and then only a language model has a head.
             return tables[:1] if len(tables) == 1 else []
         try:
@@ -155,7 +141,7 @@ class _Merge:
         """With a tensor that was trained whole, such as a new head, a bias or a grown table."""
         place = self._find(name)
         old = self._base.entries[place] if place else None
-        if old is None and _HEAD.fullmatch(name) and ties:
+        if old is None and HEAD.fullmatch(name) and ties:
             old = self._base.entries[ties[0]]
             if not self._is_saved_whole(name):
                 return  # peft saves a tied head beside its table.
@@ -163,7 +149,7 @@ class _Merge:
             return self._fault(
                 name, f"the adapter's {entry} would go unused: the base has no such tensor."
             )
-        may_resize = self._is_saved_whole(name) or _TABLE.fullmatch(name) or _HEAD.fullmatch(name)
+        may_resize = self._is_saved_whole(name) or TABLE.fullmatch(name) or HEAD.fullmatch(name)
         if old and old.shape[bool(may_resize) :] != entry.shape[bool(may_resize) :]:
             return self._fault(name, f"the adapter has {entry}, and the base {old}.")
         data = entry.data
@@ -175,7 +161,7 @@ class _Merge:
 
     def _untie(self, ties: list[str]) -> list[str]:
         """`modules_to_save` gives the table or the head a copy of its own."""
-        heads = [name for name in self._replaced if _HEAD.fullmatch(name)]
+        heads = [name for name in self._replaced if HEAD.fullmatch(name)]
         if not ties or not (heads or ties[0] in self._replaced):
             return ties
         is_language_model = str(self._config.values.get("task_type")).upper().endswith("_LM")
@@ -207,7 +193,7 @@ class _Merge:
 
     def _add(self, module: str, parts: Mapping[str, Entry], ties: list[str]) -> None:
         name = self._find(f"{module}.weight")
-        if name is None and ties and _HEAD.fullmatch(f"{module}.weight"):
+        if name is None and ties and HEAD.fullmatch(f"{module}.weight"):
             name = ties[0]
         if name is None:
             cause = f"the adapter's LoRA would go unused: the base has no {module}.weight."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,11 +58,20 @@ def config_beside(checkpoint: Checkpoint, name: str) -> Config | None:
         return next((read_config(path) for path in paths[::-1] if path.is_file()), None)
 
 
-def read_config(path: Location) -> Config:
+def read_small_file(path: Location) -> bytes:
     with reading(path):
         source = Source(path)
         with source.open() as file:
-            text = read_header(file, source.size)
+            return read_header(file, source.size)
+
+
+def json_bytes(values: Mapping[str, Any]) -> bytes:
+    return json.dumps(values, indent=2).encode() + b"\n"
+
+
+def read_config(path: Location) -> Config:
+    text = read_small_file(path)
+    with reading(path):
         try:
             values = parse_json(text, dict)
         except ValueError as error:

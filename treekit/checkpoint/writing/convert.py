@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -55,6 +56,7 @@ def write_converted(
     target: Target,
     verify: bool = False,
     advance: Advance | None = None,
+    beside: Mapping[str, bytes] | None = None,
 ) -> None:
     """`advance` hears of each stretch of bytes that is written, and again as it is verified."""
     total = sum(entry.nbytes for entry in result.values()) * (1 + verify)
@@ -65,7 +67,7 @@ def write_converted(
                 for name, entry in result.items()
             }
             result = dataclasses.replace(result, entries=entries)
-        write(result, target, verify)
+        write(result, target, verify, beside)
 
 
 def _with_floats_as(named: DTypeLike, applied: Applied, rules: Rules) -> Checkpoint:

@@ -1,0 +1,118 @@
+"""The model that an export is a version of: its tensors, its config and its other files."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+from treekit._core.dtypes import dtype_kind
+from treekit._core.errors import tree_error
+from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit.checkpoint.pretrained.configs import config_beside, read_small_file
+from treekit.checkpoint.pretrained.names import HEAD, TABLE
+from treekit.checkpoint.pretrained.quantization import dequantized
+from treekit.checkpoint.storage.limits import reading
+from treekit.checkpoint.storage.url import Location, Url, children
+
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# By name, since a working folder may hold anything else, and an export may be made public.
+SIDE_FILE = re.compile(
+    r"(generation|(video_|audio_)?(pre)?processor|audio_tokenizer)_config\.json"
+    r"|(tokenizer|special_tokens|added_tokens|chat_template|merges|\w*vocab)[\w.-]*"
+    r"\.(json|txt|jinja|model(\.v\w+)?)"
+    r"|.*(piece|spm).*\.model|.*\.(spm|tiktoken)|tiktoken\.model"
+    r"|(tekken|normalizer)\.json|bpe\.codes|dict\.txt"
+)
+_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)[\w.-]*")
+_MORE_TEMPLATES = "additional_chat_templates"
+_HAS_HEAD = re.compile(r".*(For[A-Z]|Heads?Model).*")
+
+
+class Base:
+    def __init__(self, stored: Checkpoint) -> None:
+        config = config_beside(stored, "config.json")
+        if config is None:
+            cause = f"there is no config.json beside the base, {stored.origin}."
+            remedy = "Name the model's folder, or its URL: hf://owner/model."
+            raise tree_error(None, cause, remedy)
+        self.stored, self.config, self.folder = stored, config, config.path.parent
+        self.is_tied: bool | None = config.get(
+            "tie_word_embeddings",
+            bool,
+            config.section("text_config").get("tie_word_embeddings", bool),
+        )
+        self.model_type: str = config.get("model_type", str, "")
+        self.architecture = str(next(iter(config.get("architectures", list, [])), ""))
+
+    @functools.cached_property
+    def codes(self) -> dict[str, Entry]:
+        """Its quantised tensors."""
+        places = (self.config, self.config.section("text_config"))
+        if not any(place.values.get(key) for place in places for key in QUANTIZATION_KEYS):
+            return {}
+        return {
+            name: entry
+            for name, entry in self.stored.items()
+            if entry.dtype.itemsize == 1 or (entry.dtype.itemsize == 4 and not is_float(entry))
+            if dtype_kind(entry.dtype) != "bool"
+        }
+
+    def plain(self) -> Checkpoint:
+        return dequantized(self.stored, None) if self.codes else self.stored
+
+    def prefix(self, roots: set[str]) -> str:
+        """What a model with a head puts before the names of a file that has only its body."""
+        if not _HAS_HEAD.fullmatch(self.architecture):
+            return ""
+        if "h" in roots:
+            return "transformer."
+        if "layers" in roots or roots == {"decoder"}:
+            return "model."
+        return (
+            f"{self.model_type.rpartition('-')[2]}." if {"embeddings", "encoder"} <= roots else ""
+        )
+
+    def tied_to(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        """The tensors that transformers may make one array with this, the stored one first."""
+        if HEAD.fullmatch(name) or TABLE.fullmatch(name):
+            others = self._tables_and_heads
+        else:  # BERT's head shares its bias too.
+            others = [name.replace(".decoder.bias", ".bias")]
+        entries = self.stored.entries
+        return [x for x in others if x != name and x in entries and entries[x].shape == shape]
+
+    @functools.cached_property
+    def _tables_and_heads(self) -> list[str]:
+        tables = sorted(filter(TABLE.fullmatch, self.stored), key=lambda x: "shared" not in x)
+        return [*tables, *filter(HEAD.fullmatch, self.stored)]
+
+    def side_files(self) -> dict[str, bytes]:
+        """Its tokenizer, its other configs, its licence, and the code that they name."""
+        with reading(self.folder):
+            inside = {child.name: child for child in children(self.folder)}
+            more = children(inside[_MORE_TEMPLATES]) if _MORE_TEMPLATES in inside else []
+            paths: dict[str, Location] = {
+                f"{_MORE_TEMPLATES}/{file.name}": file for file in more if file.suffix == ".jinja"
+            }
+            inside = {name: child for name, child in inside.items() if not child.is_dir()}
+        paths |= {
+            n: x for n, x in inside.items() if SIDE_FILE.fullmatch(n) or _LICENCE.fullmatch(n)
+        }
+        files = {name: read_small_file(path) for name, path in paths.items()}
+        configs = [text for name, text in files.items() if name.endswith("_config.json")]
+        if "auto_map" in self.config.values or any(b'"auto_map"' in text for text in configs):
+            files |= {n: read_small_file(x) for n, x in inside.items() if x.suffix == ".py"}
+        return files
+
+    @property
+    def name_or_path(self) -> str | None:
+        """What `from_pretrained` finds it by, if anything."""
+        if not isinstance(self.folder, Url):
+            return os.path.abspath(self.folder)
+        repository = self.folder.store.repository
+        return repository.arguments["repo_id"] if repository and self.folder.is_root else None
+
+
+def is_float(entry: Entry) -> bool:
+    return entry.form == "array" and dtype_kind(entry.dtype) == "float"

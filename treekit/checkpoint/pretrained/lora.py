@@ -1,0 +1,425 @@
+"""A LoRA's matrices as an adapter for peft.
+
+Rules are written for the weights that a LoRA adapts. So they are run on a stand-in for each of
+those, whose elements are their own positions. A few lines of each result then show which rows of
+`a` and columns of `b` it takes, however the rules unstack, split, join or reorder it.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+import math
+import numbers
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.paths import show_value
+from treekit._core.selection import Selector
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
+from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
+from treekit.checkpoint.pretrained.adapters import WRAPPERS
+from treekit.checkpoint.pretrained.base import Base, is_float
+from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
+from treekit.checkpoint.reading.transform import transform
+from treekit.checkpoint.rules.apply import apply_rules
+from treekit.checkpoint.rules.groups import Applier
+from treekit.checkpoint.rules.rule import Rule, listed, parts
+from treekit.checkpoint.rules.rules import Rules, passes_of
+
+_MATRIX = re.compile(
+    r"(?P<module>.+?)(\.lora)?[._]lora_(?P<table>embedding_)?(?P<part>[abAB])(\.default)?"
+    r"(?P<leaf>\.weight|\.kernel)?(?P<value>\.value)?"
+)
+# What a layer may call its weight. NNX's LoRA holds the layer that it wraps as `base_module`.
+_WEIGHTS = [
+    inner + leaf
+    for leaf in (".kernel", ".embedding", ".weight", ".w", "")
+    for inner in ("", ".base_module")
+]
+_EMBEDDING = re.compile(r"(.*\.)?(wpe|embed_positions|\w+_embeddings?)\.weight")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_POSITION = np.dtype(np.int64)
+_MERGE_IT = "Add the LoRA to the weights, and export the whole model."
+
+
+class _Pair(NamedTuple):
+    """One layer's matrices, or a stack of layers'. It adds `x @ a @ b` to its output."""
+
+    module: str
+    a: Lazy  # [layers, inputs, rank]
+    b: Lazy  # [layers, rank, outputs]
+    axes: tuple[Shape, Shape, Shape]  # What `layers`, `inputs` and `outputs` stand for.
+    is_table: bool
+    variable: str  # ".value", if its matrices are NNX variables.
+
+
+class _Block(NamedTuple):
+    """For each input and output of one of the base's weights, that of a layer; or -1 for none."""
+
+    pair: _Pair
+    layer: int
+    inputs: Array
+    outputs: Array
+
+
+class _Adapted(NamedTuple):
+    blocks: list[_Block]
+    is_table: bool
+    inputs_first: bool
+
+
+def has_matrices(checkpoint: Checkpoint) -> bool:
+    return any("lora_" in name and _MATRIX.fullmatch(name) for name in checkpoint)
+
+
+def as_adapter(
+    source: Checkpoint, base: Base, rules: Rules, skip: Selector, alpha: float | None
+) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The tensors of adapter_model.safetensors, and adapter_config.json."""
+    is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
+    if alpha is not None and not (is_number and 0 < alpha < math.inf):
+        raise tree_error(None, f"lora_alpha is {show_value(alpha)}.", "Give a positive number.")
+    faults: list[Fault] = []
+    given = transform(source, rules, skip, None, faults).result
+    if has_matrices(source) and (faults or not all(map(_MATRIX.fullmatch, given))):
+        faults = []  # These are rules for the weights, not for the matrices.
+        given = transform(source, None, skip, None, faults).result
+    else:
+        rules = Rules()
+    raise_faults(faults)
+    pairs, tracer = _pairs(given, alpha is not None), _Tracer(base, rules)
+    adapted = tracer.follow(pairs)
+    entries, ranks, alphas = {}, {}, {}
+    for module, (blocks, is_table, _) in adapted.items():
+        own = [block.pair.a.shape[-1] for block in blocks]
+        ranks[module] = sum(own)
+        alphas[module] = sum(own) if alpha is None else float(alpha) * sum(own) / own[0]
+        scales = [1 if alpha is None else own[0] / rank for rank in own]
+        for part, data in zip("AB", _matrices(blocks, scales)):
+            leaf = f"lora_embedding_{part}" if is_table else f"lora_{part}.weight"
+            entries[f"base_model.model.{module}.{leaf}"] = Entry(data)
+    (rank, usual), _ = collections.Counter(zip(ranks.values(), alphas.values())).most_common(1)[0]
+    is_causal = base.architecture.endswith(("ForCausalLM", "LMHeadModel"))
+    return entries, {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if is_causal else None,
+        "base_model_name_or_path": base.name_or_path,
+        "target_modules": _shortest(list(adapted), tracer.modules()),
+        "r": rank,
+        "lora_alpha": _plain(usual),
+        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "alpha_pattern": {module: _plain(own) for module, own in alphas.items() if own != usual},
+        "fan_in_fan_out": any(x.inputs_first and not x.is_table for x in adapted.values()),
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def _plain(number: float) -> float:
+    return int(number) if number % 1 == 0 else number
+
+
+def _shortest(modules: list[str], every: set[str]) -> list[str]:
+    """`q_proj`, where all that are so named are meant. peft matches the ends of names."""
+    others = every.difference(modules)
+    taken = {".".join(x.split(".")[n:]) for x in others for n in range(x.count(".") + 1)}
+    ends = (module.rpartition(".")[2] for module in modules)
+    return sorted({x if end in taken or end.isdigit() else end for x, end in zip(modules, ends)})
+
+
+def _pairs(given: Checkpoint, has_alpha: bool) -> list[_Pair]:
+    layers: dict[str, dict[str, tuple[re.Match[str], Entry]]] = collections.defaultdict(dict)
+    faults, pairs = [], []
+    for name, entry in given.items():
+        found = _MATRIX.fullmatch(WRAPPERS.sub("", name))
+        if found and is_float(entry) and found["part"].lower() not in layers[found["module"]]:
+            layers[found["module"]][found["part"].lower()] = found, entry
+        else:
+            remedy = (
+                "An adapter has only those: pass nnx.state(model, nnx.LoRAParam), or leave this "
+                f"out with skip= (--skip). If it was trained: {_MERGE_IT.lower()}"
+            )
+            faults.append(Fault(name_path(name), f"{entry} is no lora_a or lora_b.", remedy))
+    for module, found_parts in layers.items():
+        if len(found_parts) == 2 and (
+            pair := _pair(module, *found_parts["a"], found_parts["b"][1])
+        ):
+            pairs.append(pair)
+        elif found_parts:
+            shown = " and ".join(f"lora_{x['part']} {entry}" for x, entry in found_parts.values())
+            remedy = "A LoRA has lora_a [inputs, rank] and lora_b [rank, outputs]."
+            faults.append(Fault(name_path(module), f"it has {shown}.", remedy))
+    raise_faults(faults)
+    if not pairs:
+        raise tree_error(None, f"{given.origin} has no tensors.", "Pass the LoRA's matrices.")
+    spelt = (x for each in layers.values() for x, _ in each.values())
+    if not has_alpha and any(x["part"].isupper() or x["leaf"] for x in spelt):
+        remedy = "Give the lora_alpha (--lora-alpha) that it was trained with."
+        raise tree_error(None, "a LoRA's matrices don't say how it is scaled.", remedy)
+    return pairs
+
+
+def _pair(module: str, spelling: re.Match[str], first: Entry, second: Entry) -> _Pair | None:
+    a, b = first.data, second.data
+    if min(len(a.shape), len(b.shape)) < 2 or not a.size or not b.size:
+        return None
+    if spelling["leaf"] == ".weight" or (spelling["part"].isupper() and not spelling["leaf"]):
+        a, b = (lazy.transposed(x, _last_two_swapped(len(x.shape))) for x in (a, b))
+    rank = a.shape[-1]
+    for depth in reversed(range(min(len(a.shape), len(b.shape)) - 1)):
+        if b.shape[: depth + 1] == (*a.shape[:depth], rank):
+            axes = a.shape[:depth], a.shape[depth:-1], b.shape[depth + 1 :]
+            layers, inputs, outputs = map(math.prod, axes)
+            a, b = (
+                lazy.reshaped(a, (layers, inputs, rank)),
+                lazy.reshaped(b, (layers, rank, outputs)),
+            )
+            return _Pair(module, a, b, axes, bool(spelling["table"]), spelling["value"] or "")
+    return None
+
+
+def _last_two_swapped(count: int) -> list[int]:
+    return [*range(count - 2), count - 1, count - 2]
+
+
+def _matrices(blocks: Sequence[_Block], scales: Sequence[float]) -> tuple[Lazy, Lazy]:
+    """peft's A and B. LoRAs on the parts of one weight are one of their ranks' sum."""
+    dtypes = {x.dtype for block in blocks for x in (block.pair.a, block.pair.b)}
+    is_exact = len(dtypes) == 1 and set(scales) == {1}
+    dtype = dtypes.pop() if is_exact else np.dtype(np.float32)
+
+    def picked(matrix: Array, columns: Array) -> Array:
+        result = matrix[:, columns].astype(dtype)
+        result[:, columns < 0] = 0
+        return result
+
+    def first(*each: Array) -> Array:
+        return np.concatenate([picked(a[0].T, x.inputs) for a, x in zip(each, blocks)])
+
+    def second(*each: Array) -> Array:
+        rows = [picked(b[0], x.outputs) * dtype.type(s) for b, x, s in zip(each, blocks, scales)]
+        return np.concatenate(rows).T
+
+    rank = sum(x.pair.a.shape[-1] for x in blocks)
+    a = [x.pair.a.window([slice(x.layer, x.layer + 1)]) for x in blocks]
+    b = [x.pair.b.window([slice(x.layer, x.layer + 1)]) for x in blocks]
+    return (
+        lazy.Derived((rank, len(blocks[0].inputs)), dtype, first, *a),
+        lazy.Derived((len(blocks[0].outputs), rank), dtype, second, *b),
+    )
+
+
+class _Positions(Lazy):
+    """Counts up from `start`, by `strides`. Zero stands for an element that no LoRA changes."""
+
+    has_cheap_rows = True
+
+    def __init__(self, shape: Shape, start: int, strides: Shape) -> None:
+        super().__init__(shape, _POSITION)
+        self._start, self._strides = start, strides
+
+    def read(self) -> Array:
+        result = np.full(self.shape, self._start, _POSITION)
+        for indices, stride in zip(np.indices(self.shape, sparse=True), self._strides):
+            result += indices * stride
+        return result
+
+    def narrow(self, window: Window) -> Lazy:
+        skipped = sum(part.start * stride for part, stride in zip(window, self._strides))
+        return _Positions(lazy.lengths(window), self._start + skipped, self._strides)
+
+
+class _Tracer:
+    """Finds which of the base's weights each pair adapts, and how."""
+
+    def __init__(self, base: Base, rules: Rules) -> None:
+        self._base, self._passes = base, passes_of(rules)
+        self._weights = dict(base.plain().entries)
+        self._names = Names(self._weights)
+        self._prefix = base.prefix(self._names.roots)
+        self._pairs: list[_Pair] = []
+        self._starts = [1]
+
+    def modules(self) -> set[str]:
+        names = [self._in_memory(name).split(".") for name in self._weights]
+        return {".".join(name[:n]) for name in names for n in range(1, len(name))}
+
+    def _in_memory(self, name: str) -> str:
+        """peft goes by the names of a model that is loaded, not by its file's."""
+        return name if HEAD.fullmatch(name) else self._prefix + name
+
+    def follow(self, pairs: list[_Pair]) -> dict[str, _Adapted]:
+        self._pairs = pairs
+        for pair in pairs:
+            self._starts.append(self._starts[-1] + math.prod(map(math.prod, pair.axes)))
+        left, result = dict(enumerate(pairs)), dict[str, _Adapted]()
+        tried: dict[int, str] = {}
+        for weight, is_spelt_alike in [(x, alike) for alike in (True, False) for x in _WEIGHTS]:
+            names = {
+                pair.module + weight + ".value" * (bool(pair.variable) == is_spelt_alike): number
+                for number, pair in left.items()
+            }
+            made = list(self._through_rules(names, weight)) if names else []
+            places = {name: self._place(name, data, weight) for name, data, _ in made}
+            found = {number for name, _, origins in made if places[name] for number in origins}
+            tables = {n for name, _, origins in made if TABLE.fullmatch(name) for n in origins}
+            for name, data, origins in made:
+                if found.isdisjoint(origins):
+                    if name not in names and f"{name}.value" not in names:
+                        tried = dict.fromkeys(origins, self._misfit(name, data)) | tried
+                elif not (HEAD.fullmatch(name) and origins <= tables):  # A tied head's copy.
+                    place = places[name]
+                    if place is None or place in result:
+                        cause = "two LoRAs adapt this." if place else self._misfit(name, data)
+                        raise tree_error(name_path(name), cause, "Correct the rules.")
+                    result[place] = self._adapted(place, data, weight)
+            left = {number: pair for number, pair in left.items() if number not in found}
+        remedy = "Give the rules that export the model, or leave this out with skip= (--skip)."
+        unknown = "no rule takes this layer's weight to one of the base's."
+        raise_faults(
+            [Fault(name_path(x.module), tried.get(n, unknown), remedy) for n, x in left.items()]
+        )
+        return {place.removesuffix(".weight"): each for place, each in result.items()}
+
+    def _stored(self, name: str) -> str | None:
+        """A tied head is stored as its table."""
+        is_tied = HEAD.fullmatch(name) and self._base.is_tied is not False
+        tables = filter(TABLE.fullmatch, self._weights if is_tied else ())
+        return self._names.find(name) or next(tables, None)
+
+    def _misfit(self, name: str, data: Lazy) -> str:
+        stored = self._stored(name)
+        has = self._weights[stored] if stored else "no such tensor"
+        return f"the LoRA is for {name} of shape {list(data.shape)}, and the base has {has}."
+
+    def _place(self, name: str, data: Lazy, weight: str) -> str | None:
+        stored = self._stored(name)
+        if not stored or not stored.endswith(".weight") or len(data.shape) != 2:
+            return None
+        # Which way round a `weight` is depends on its layer's class, which a tree doesn't show.
+        shapes = [data.shape, *[data.shape[::-1]] * weight.endswith(".weight")]
+        if self._weights[stored].shape not in shapes:
+            return None
+        if name in (f"model.{stored}", f"transformer.{stored}"):
+            self._prefix = name.removesuffix(stored)
+        return (
+            name if HEAD.fullmatch(name) and not HEAD.fullmatch(stored) else self._in_memory(stored)
+        )
+
+    def _stand_in(self, number: int, weight: str) -> Entry:
+        layers, inputs, outputs = axes = self._pairs[number].axes
+        shape = sum(axes, ())
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        data: Lazy = _Positions(shape, self._starts[number], strides)
+        if weight.endswith(".weight") and len(inputs) == len(outputs) == 1:
+            data = lazy.transposed(data, _last_two_swapped(len(layers) + 2))
+        return Entry(data)
+
+    def _through_rules(
+        self, names: Mapping[str, int], weight: str
+    ) -> Iterator[tuple[str, Lazy, set[int]]]:
+        """What the rules make of the stand-ins of these pairs, and from which of them."""
+        entries = {name: self._stand_in(number, weight) for name, number in names.items()}
+        origins = {name: {number} for name, number in names.items()}
+        for each in self._passes:
+            rules, absent = _rules_for(Checkpoint(entries), each.rules)
+            if rules:
+                result, [moves], faults, *_ = apply_rules(Checkpoint(entries | absent), rules)
+                raise_faults(faults)
+                entries, before, origins = result.entries, origins, {}
+                for move in moves:
+                    made_of = {number for name in move.sources for number in before.get(name, ())}
+                    origins |= dict.fromkeys(move.targets, made_of)
+        return ((n.removesuffix(".value"), e.data, origins[n]) for n, e in entries.items())
+
+    def _adapted(self, place: str, data: Lazy, weight: str) -> _Adapted:
+        for inputs_first in (False, True):
+            if blocks := self._blocks(lazy.transposed(data, (1, 0)) if inputs_first else data):
+                break
+        else:
+            cause = "the rules mix this weight's inputs and outputs, so its update is no LoRA."
+            raise tree_error(name_path(place), cause, _MERGE_IT)
+        is_table = weight.endswith(".embedding") or blocks[0].pair.is_table
+        is_table = is_table or bool(TABLE.fullmatch(place) or _EMBEDDING.fullmatch(place))
+        if weight.endswith(".weight"):
+            inputs_first = self._base.model_type in _CONV1D_MODELS and not HEAD.fullmatch(place)
+            if data.shape[0] != data.shape[1]:
+                shape = self._weights[self._stored(place) or place].shape
+                inputs_first = shape[0] == len(blocks[0].inputs)
+        return _Adapted(blocks, is_table and not HEAD.fullmatch(place), inputs_first)
+
+    def _blocks(self, data: Lazy) -> list[_Block] | None:
+        """If each row is one output of a layer, and a layer's rows have their inputs alike."""
+        column = data.window([slice(None), slice(0, 1)]).read().reshape(-1)
+        blocks, is_left = [], column > 0
+        while is_left.any():
+            first = int(column[is_left.argmax()])
+            number = bisect.bisect(self._starts, first) - 1
+            pair = self._pairs[number]
+            height, width = pair.a.shape[1], pair.b.shape[2]
+            layer, within = divmod(first - self._starts[number], height * width)
+            start = self._starts[number] + layer * height * width
+            is_own = (start <= column) & (column < start + height * width)
+            if ((column[is_own] - start) // width != within // width).any():
+                return None
+            lines = []
+            for index in map(int, np.flatnonzero(is_own)[[0, -1]]):
+                row = data.window([slice(index, index + 1)]).read().reshape(-1)
+                inputs, output = np.divmod(row - start, width)
+                is_right = (inputs >= 0) & (inputs < height) & (output == output[0])
+                if not (is_right | (row == 0)).all():
+                    return None
+                lines.append(np.where(row > 0, inputs, -1))
+            if not np.array_equal(*lines):
+                return None
+            blocks.append(
+                _Block(pair, layer, lines[0], np.where(is_own, (column - start) % width, -1))
+            )
+            is_left &= ~is_own
+        return blocks
+
+
+def _rules_for(stand_ins: Checkpoint, rules: Sequence[Rule]) -> tuple[Rules, dict[str, Entry]]:
+    """Those of a pass that take one of the stand-ins, and zeros for the parts that they lack."""
+    appliers = [Applier("", number, rule) for number, rule in enumerate(rules, 1)]
+    used, absent = set[int](), dict[str, Entry]()
+    short = {name: short for short, name in stand_ins.long_names.items()}
+    for name, entry in stand_ins.items():
+        spellings = (name, short.get(name, name))
+        matches = ((each, each.match(spellings)) for each in appliers)
+        applier, match = next(((each, match) for each, match in matches if match), (None, None))
+        if applier is None or match is None:
+            continue
+        rule = applier.rule
+        if rule.compute:
+            cause = f"{applier.label} computes with this weight, which a LoRA can't follow."
+            raise tree_error(name_path(name), cause, _MERGE_IT)
+        used.add(applier.number - 1)
+        if not (concat := parts(rule.concat)):
+            continue
+        for position, part in enumerate(concat.names):
+            other = applier.sources[match.source].fill({**match.values, concat.variable: part})
+            other += name.removeprefix(match.name)
+            shape = list(entry.shape)
+            if concat.sizes:
+                shape[_leading_axis(rule, len(shape))] = concat.sizes[position]
+            if other not in stand_ins.entries:
+                absent[other] = Entry(_Positions(tuple(shape), 0, (0,) * len(shape)))
+    # A cast would round the positions.
+    return Rules(dataclasses.replace(rules[n], dtype=None) for n in sorted(used)), absent
+
+
+def _leading_axis(rule: Rule, count: int) -> int:
+    """The first that the rule doesn't unstack."""
+    depth, axis = len(listed(rule.unstack)), rule.axis or 0
+    if isinstance(axis, int):
+        axis = range(axis - depth + 1, axis + 1) if axis < 0 else range(axis, axis + depth)
+    taken = {position % count for position in axis} if depth else set()
+    return next((position for position in range(count) if position not in taken), 0)
