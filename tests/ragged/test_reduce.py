@@ -228,8 +228,8 @@ def test_the_accelerator_kernels(x):
     for stepwise in False, True:  # Only a large capacity takes these.
         many = _segments._segment_ids(x.offsets, 2**17, stepwise)
         np.testing.assert_array_equal(many, np.pad(ids, (0, 2**17 - len(ids)), constant_values=4))
-    sums = jax.jit(_segments.Segmentation.cumsum, static_argnums=2)
-    result = sums(_segments.Segmentation(x.offsets, ids), x.values, False)
+    sums = jax.jit(_segments.Segments.cumsum, static_argnums=2)
+    result = sums(_segments.Segments(x.offsets, ids), x.values, False)
     assert_close(Ragged(result, x.offsets), by_loop("cumsum", nested(x)))
 
 

@@ -191,10 +191,7 @@ def _attend(
     q, k, v = (array.astype(_segments.accumulator(dtype)) for array in (q, k, v))
     positions = seeds = None
     if plan.bias is not None:
-        queries, keys = (
-            _segments.Segmentation.of(left, len(q)),
-            _segments.Segmentation.of(right, len(k)),
-        )
+        queries, keys = _segments.Segments.of(left, len(q)), _segments.Segments.of(right, len(k))
         earlier = (jnp.diff(right) - jnp.diff(left)) * int(plan.reach != (None, None))
         positions = queries.positions + queries.spread(earlier), keys.positions
     if key is not None:

@@ -19,7 +19,7 @@ from treekit._core.errors import tree_error
 from treekit.ragged import _dataflow, _offsets
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._packed import Packed, matched
-from treekit.ragged._segments import Segmentation, accumulator, indices
+from treekit.ragged._segments import Segments, accumulator, indices
 from treekit.ragged._values import one_key, read, rounded, where
 
 Number = bool | int | float | complex
@@ -108,7 +108,7 @@ def _apply(
         if offsets is not None:
             # Spreading's gradient is a sum over each row, which needs the wider dtype.
             wide = operand.astype(accumulator(operand.dtype))
-            operand = Segmentation.of(offsets, len(in_use)).spread(wide).astype(operand.dtype)
+            operand = Segments.of(offsets, len(in_use)).spread(wide).astype(operand.dtype)
         if operand.ndim:
             operand = jnp.broadcast_to(operand, (len(in_use), *operand.shape[1:]))
             if operator not in (jnp.add, jnp.subtract):  # Their derivatives read no operand.

@@ -19,7 +19,7 @@ from treekit.ragged import _known, _offsets, _rows
 from treekit.ragged._known import checked, is_traced, jit, namespace
 from treekit.ragged._offsets import MAX_ELEMENTS, Sizes
 from treekit.ragged._packed import Packed, matched
-from treekit.ragged._segments import Segmentation, indices, lookup, segment_ids
+from treekit.ragged._segments import Segments, indices, lookup, segment_ids
 from treekit.ragged._values import fill_value, joined, where
 
 # Each element is looked up in every source, so more than these are joined first.
@@ -411,5 +411,5 @@ def positions(packed: Packed) -> Packed:
 
 @jit(1)
 def _positions(offsets: Array, capacity: int) -> jax.Array:
-    segments = Segmentation.of(offsets, capacity)
+    segments = Segments.of(offsets, capacity)
     return where(segments.in_use, segments.positions)

@@ -20,7 +20,7 @@ from treekit.ragged import _offsets, _segments
 from treekit.ragged._known import jit
 from treekit.ragged._offsets import MAX_ELEMENTS
 from treekit.ragged._packed import Packed
-from treekit.ragged._segments import Segmentation, accumulator
+from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import fill_value, where
 
 Axis = int | tuple[int, ...] | None
@@ -41,7 +41,7 @@ class _Groups(NamedTuple):
     Without `segments`, every element is a row of its own.
     """
 
-    segments: Segmentation | None
+    segments: Segments | None
     dense: tuple[int, ...]
     of_tangents: bool = False
 
@@ -166,7 +166,7 @@ def _rows(packed: Packed, axes: _Axes) -> tuple[Array | None, Array]:
 def _prepare(
     dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
 ) -> tuple[_Groups, jax.Array]:
-    groups = _Groups(None if offsets is None else Segmentation.of(offsets, len(values)), dense)
+    groups = _Groups(None if offsets is None else Segments.of(offsets, len(values)), dense)
     return groups, jnp.arange(len(values), dtype=jnp.int32) < end
 
 
@@ -210,7 +210,7 @@ def _extreme(
     identity = np.array(limits[name == "min"], values.dtype)
 
     @jax.custom_jvp
-    def extreme(values: jax.Array, segments: Segmentation | None) -> jax.Array:
+    def extreme(values: jax.Array, segments: Segments | None) -> jax.Array:
         return _Groups(segments, groups.dense).extreme(name, values, identity)
 
     # Ties share the derivative, as in jnp.max.
@@ -262,7 +262,7 @@ def _softmax(
 # With a rule of its own it needs no masked copy of the values, and stores only its result.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _normalised_exp(
-    dense: tuple[int, ...], values: jax.Array, segments: Segmentation | None, in_use: jax.Array
+    dense: tuple[int, ...], values: jax.Array, segments: Segments | None, in_use: jax.Array
 ) -> jax.Array:
     groups = _Groups(segments, dense)
     weights = jnp.exp(values - groups.spread(groups.extreme("max", values, -jnp.inf)))

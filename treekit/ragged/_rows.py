@@ -20,7 +20,7 @@ from treekit._core.paths import Keys, show_value
 from treekit.ragged import _offsets
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._packed import Packed
-from treekit.ragged._segments import Segmentation
+from treekit.ragged._segments import Segments
 from treekit.ragged._values import (
     adopt,
     cast,
@@ -231,7 +231,7 @@ def from_padded(padded: object, lengths: object) -> Packed:
 def _squeeze(arrays: list[jax.Array], offsets: Array) -> list[jax.Array]:
     """Merge the first two axes of each array, with the padding gone and zeros at the end."""
     rows, length = arrays[0].shape[:2]
-    segments = Segmentation.of(offsets, rows * length)
+    segments = Segments.of(offsets, rows * length)
     padding_before = jnp.arange(rows, dtype=jnp.int32) * length - offsets[:-1]
     source = jnp.arange(rows * length, dtype=jnp.int32) + segments.spread(padding_before)
     merged = [array.reshape(rows * length, *array.shape[2:]) for array in arrays]

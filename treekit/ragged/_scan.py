@@ -16,7 +16,7 @@ from treekit._core.paths import show_value
 from treekit.ragged import _dataflow, _offsets
 from treekit.ragged._elementwise import call_gated, with_harmless_spare
 from treekit.ragged._packed import Packed
-from treekit.ragged._segments import Segmentation
+from treekit.ragged._segments import Segments
 from treekit.ragged._values import common_dtype, to_jax, where
 
 Carry = TypeVar("Carry")
@@ -32,7 +32,7 @@ def scan(
 ) -> tuple[Carry, Y]:
     """The last carry of each innermost row of `packed`, and what `function` gives for `columns`."""
     offsets = packed.tight()[-1]
-    segments = Segmentation.of(offsets, len(packed.values))
+    segments = Segments.of(offsets, len(packed.values))
     elements = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), columns)
     first_step = _dataflow.trace_elementwise(function, (init, *elements))[1]
     init = _settled(init, _pair(first_step)[0])

@@ -70,12 +70,12 @@ def _segment_ids(offsets: Array, capacity: int, stepwise: bool) -> jax.Array:
     return jax.lax.scan(lambda count, more: (count + more,) * 2, offsets[0], ends, unroll=8)[1]
 
 
-class Segmentation(NamedTuple):
+class Segments(NamedTuple):
     offsets: jax.Array
     ids: jax.Array
 
     @classmethod
-    def of(cls, offsets: Array, capacity: int) -> Segmentation:
+    def of(cls, offsets: Array, capacity: int) -> Segments:
         return cls(jnp.asarray(offsets), segment_ids(offsets, capacity))
 
     @property
@@ -181,7 +181,7 @@ class Segmentation(NamedTuple):
         return totals
 
 
-_Arguments = tuple[Segmentation, jax.Array]
+_Arguments = tuple[Segments, jax.Array]
 
 
 def _pairwise(combine: Combine, terms: Iterable[jax.Array]) -> jax.Array:
@@ -212,7 +212,7 @@ def _add_up(ids: jax.Array, values: jax.Array, initial: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _sum_by_blocks(segments: Segmentation, values: jax.Array) -> jax.Array:
+def _sum_by_blocks(segments: Segments, values: jax.Array) -> jax.Array:
     return _add_up(*segments._blocks(jnp.add, values, 0))
 
 
@@ -222,7 +222,7 @@ def _sum_by_blocks_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[jax.A
 
 
 @jax.custom_jvp
-def _spread(segments: Segmentation, per_row: jax.Array) -> jax.Array:
+def _spread(segments: Segments, per_row: jax.Array) -> jax.Array:
     return lookup(resized(per_row, segments.rows + 1), segments.ids)
 
 
