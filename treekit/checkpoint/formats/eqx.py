@@ -13,7 +13,7 @@ from treekit._core.leaves import is_python_number, is_shaped, leaf_type
 from treekit._core.nodes.structure import flatten
 from treekit.checkpoint.formats import Writer, named_by, npy
 from treekit.checkpoint.model import lazy, metadata, nesting
-from treekit.checkpoint.model.entry import Checkpoint, Like
+from treekit.checkpoint.model.entry import Checkpoint, Entry, Like
 from treekit.checkpoint.storage.limits import (
     MAX_HEADER_BYTES,
     check_limit,
@@ -46,7 +46,7 @@ def recognises(path: Location, head: bytes) -> bool:
 
 def read(path: Location) -> Checkpoint:
     source = Source(path)
-    places: list[tuple[npy.Header, int]] = []
+    records: list[Entry] = []
     extra, trailer, promised = {}, b"", False
     with source.open() as file:
         if file.read(1) == b"{":  # Equinox's docs put a line of hyperparameters first.
@@ -54,23 +54,21 @@ def read(path: Location) -> Checkpoint:
         else:
             file.seek(0)
         while (position := file.tell()) < source.size:
-            is_trailer = file.read(len(metadata.MAGIC)) == metadata.MAGIC
-            if is_trailer:
+            if file.read(len(metadata.MAGIC)) == metadata.MAGIC:
                 trailer = read_header(file, source.size - file.tell())
                 break
-            check_limit(len(places) + 1, _MAX_RECORDS, "its number of entries")
+            check_limit(len(records) + 1, _MAX_RECORDS, "its number of entries")
             file.seek(position)
-            name = f"record {len(places)}"
+            name = f"record {len(records)}"
             header = npy.read_header(file, name)
             if header.obstacle:
                 cause = f"{name} can't be read: {header.obstacle}."
                 raise file_error(path, cause, "Save plain arrays only.")
             promised |= _PROMISE in header.text
-            start = file.tell()
-            source.require(start + header.data_bytes, name)
-            places.append((header, start))
-            file.seek(start + header.data_bytes)
-    records = [npy.entry_at(header, source, at) for header, at in places]
+            data = lazy.Span(source, file.tell(), header.stored_shape, header.dtype)
+            source.require(data.stop, name)
+            records.append(npy.entry(header, data))
+            file.seek(data.stop)
     if trailer:
         record = metadata.loads(trailer, path)
         names = map(str, record["records"])

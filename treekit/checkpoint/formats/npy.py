@@ -13,9 +13,8 @@ from numpy.lib import format as npy
 from treekit._core.dtypes import native_dtype
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Entry, named_dtype
-from treekit.checkpoint.model.lazy import DType, Lazy, Shape, Span
+from treekit.checkpoint.model.lazy import DType, Lazy, Shape
 from treekit.checkpoint.storage.limits import check_limit, check_shape
-from treekit.checkpoint.storage.source import Source
 
 MAGIC = npy.MAGIC_PREFIX
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header.
@@ -69,11 +68,6 @@ def read_header(stream: IO[bytes], name: str) -> Header:
     dtype = _FORGOTTEN[code[1:]] if code[1:] in _FORGOTTEN else named_dtype(code.decode())
     shape = [int(axis.rstrip(b"L ")) for axis in axes[1].split(b",") if axis.strip()]
     return Header(check_shape(shape, dtype, name), order[1] == b"True", dtype, text)
-
-
-def entry_at(header: Header, source: Source, offset: int) -> Entry:
-    """The array whose data starts at `offset`."""
-    return entry(header, Span(source, offset, header.stored_shape, header.dtype))
 
 
 def entry(header: Header, raw: Lazy) -> Entry:

@@ -11,6 +11,7 @@ import io
 import math
 import os
 import pathlib
+import sys
 import tempfile
 import time
 import weakref
@@ -276,7 +277,7 @@ class Source:
         with reading(self.path), self._file.ranges(ranges) as fill:
             yield fill
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read(self, offset: int = 0, size: int = sys.maxsize) -> bytes:
         """Fewer than `size` bytes if the file ends."""
         buffer = bytearray(max(0, min(size, self.size - offset)))
         with self.ranges([(offset, offset + len(buffer))]) as fill:

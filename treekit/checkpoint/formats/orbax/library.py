@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import ctypes
-import pathlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 ocp: Any = import_extra("orbax.checkpoint", "orbax-checkpoint", "The Orbax format")
 ts: Any = import_extra("tensorstore", "tensorstore", "The Orbax format")
+epath: Any = import_extra("etils.epath", "etils", "The Orbax format")
 handlers: Any = ocp.type_handlers
 
 TRIM_BYTES = 4 << 20
@@ -30,17 +31,10 @@ def release_buffers(moved_bytes: int) -> None:
 
 def outside_loop(function: Callable[[], T]) -> T:
     """Orbax needs an event loop of its own, and a notebook's thread already runs one."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        has_loop = False
-    else:
-        has_loop = True
-    if not has_loop:
+    loop = None
+    with contextlib.suppress(RuntimeError):
+        loop = asyncio.get_running_loop()
+    if loop is None:
         return function()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
-
-
-def orbax_path(folder: pathlib.Path) -> object:
-    return import_extra("etils.epath", "etils", "The Orbax format").Path(folder.resolve())

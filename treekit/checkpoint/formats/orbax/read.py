@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from treekit.checkpoint.formats.orbax import layout, remote, write
 from treekit.checkpoint.formats.orbax.arrays import Arrays, Spec, copy, open_on_disk, zarr_spec
 from treekit.checkpoint.formats.orbax.items import Items, join
 from treekit.checkpoint.formats.orbax.items import respell as respell
-from treekit.checkpoint.formats.orbax.library import handlers, ocp, orbax_path, outside_loop
+from treekit.checkpoint.formats.orbax.library import epath, handlers, ocp, outside_loop
 from treekit.checkpoint.model import metadata, nesting
 from treekit.checkpoint.model.entry import (
     NUMBER_DTYPES,
@@ -164,15 +163,6 @@ class _Strings(handlers.StringHandler):  # type: ignore[misc]
         return [(await read([info]))[0] for info in infos]
 
 
-@contextlib.contextmanager
-def _for_orbax(path: Location) -> Iterator[object]:
-    if isinstance(path, pathlib.Path):
-        yield orbax_path(path)
-    else:
-        with remote.structure_files(path) as folder:
-            yield orbax_path(folder)
-
-
 def _marker(path: Location) -> Source:
     old = path / layout.OLD_TREE_FILE
     files = (path / layout.TREE_FILE, old, old / ".zarray", old / "zarr.json")
@@ -222,8 +212,9 @@ def _read_tree(path: Location, check: Check) -> Checkpoint:
     )
     is_ocdbt = (path / layout.MANIFEST).exists()
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=is_ocdbt, type_handler_registry=registry)
-    with _for_orbax(path) as folder:
-        containers, leaves = nesting.separate(outside_loop(lambda: handler.restore(folder)))
+    with remote.structure_files(path) as folder:
+        tree = outside_loop(lambda: handler.restore(epath.Path(folder)))
+    containers, leaves = nesting.separate(tree)
     unread = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _Unread)}
     leaves.update(_open_arrays(path, marker, check, unread))
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}

@@ -25,17 +25,16 @@ from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.url import Location
 
 
-def _whole(file: Location) -> bytes:
-    source = Source(file)
-    return source.read(0, source.size)
-
-
 @contextlib.contextmanager
 def structure_files(path: Location) -> Iterator[pathlib.Path]:
+    """A local folder that has them."""
+    if isinstance(path, pathlib.Path):
+        yield path.resolve()
+        return
     with tempfile.TemporaryDirectory() as folder:
         for name in (layout.TREE_FILE, layout.OLD_TREE_FILE, layout.MANIFEST, "_strings.json"):
             if (path / name).is_file():
-                pathlib.Path(folder, name).write_bytes(_whole(path / name))
+                pathlib.Path(folder, name).write_bytes(Source(path / name).read())
         yield pathlib.Path(folder)
 
 
@@ -63,7 +62,7 @@ class Chunks:
         self._index: dict[str, bytes | str] | None = None
         if (path / layout.MANIFEST).is_file():
             self._index = {}
-            manifest = _in_memory({layout.MANIFEST: _whole(path / layout.MANIFEST)})
+            manifest = _in_memory({layout.MANIFEST: Source(path / layout.MANIFEST).read()})
             root = ts.ocdbt.dump(manifest).result()["versions"][-1]["root"]
             if root["statistics"]["num_keys"]:
                 self._index = dict(self._list(root["location"], b"", 0))
@@ -98,7 +97,7 @@ class Chunks:
         def value(key: str) -> bytes | None:
             key = f"{name.removesuffix('/')}/{key}"
             if self._index is None:
-                return _whole(self._path / key) if (self._path / key).is_file() else None
+                return Source(file).read() if (file := self._path / key).is_file() else None
             found = self._index.get(key)
             return self._fetch(found) if isinstance(found, str) else found
 
