@@ -28,7 +28,8 @@ def _is_from(cls: type, *packages: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _comes_from(cls: type, packages: tuple[str, ...]) -> bool:
-    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+    modules = (getattr(base, "__module__", "") for base in cls.__mro__)  # a C++ class may lack it
+    return any(f"{module}.".startswith(packages) for module in modules)
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
