@@ -215,6 +215,12 @@ def scope(equation: Equation) -> str:
     return str(equation.source_info.name_stack)
 
 
+def is_transposed(equation: Equation) -> bool:
+    """Whether a backward pass wrote it. Older versions leave this out of an empty `scope`."""
+    parts = equation.source_info.name_stack.stack
+    return any(type(part).__name__ == "Transform" and part.name == "transpose" for part in parts)
+
+
 def changes_state(equation: Equation) -> bool:
     """Whether it writes to a `Ref`, or calls Python for its effect."""
     kinds = ("IOEffect", "OrderedIOEffect", "WriteEffect", "AccumEffect")

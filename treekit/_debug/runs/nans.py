@@ -202,7 +202,7 @@ class _Search:
             flawed.spoils_forward = True
             self._follow(flawed, flawed.flaws > 0, frozenset([numbers[path]]), None)
         for step in reversed(steps):
-            is_forward = "transpose(" not in step.step.place.scope() and any(
+            is_forward = not any(map(jaxprs.is_transposed, step.step.place.equations)) and any(
                 f.spoils_forward or not f.is_read for f in step.outputs if f
             )
             for flawed in filter(None, step.inputs):
