@@ -48,8 +48,36 @@ def test_models_of_each_library(make):
     assert not tk.diff_runs(reference, tk.record(make(1e-5), X))
     found = tk.diff_runs(reference, tk.record(make(1e-6), X))
     assert found.outputs_agree
-    assert "epsilon is 1e-5 in the reference and 1e-6 here" in str(found)
+    assert "root is 1e-5 in the reference and 1e-6 here" in str(found)
     assert found.lines
+
+
+def test_an_epsilon_that_is_missing_or_outside_the_root():
+    variance = X.var(1, keepdims=True)
+
+    def inside(x):
+        return x / jnp.sqrt(x.var(1, keepdims=True) + 1e-5)
+
+    for port in (lambda x: x / x.std(1)[:, None], lambda x: x / (x.std(1)[:, None] + 1e-5)):
+        assert "1e-5 in the reference and 0 here" in str(compare(inside, port))
+        assert "0 in the reference and 1e-5 here" in str(compare(port, inside))
+    assert not compare(inside, lambda x: x * jax.lax.rsqrt(variance + 1e-5))
+    assert not compare(lambda x: inside(x) + x.std(1)[0], lambda x: x.std(1)[0] + inside(x))
+
+
+def test_the_forms_of_gelu_are_told_apart_near_zero():
+    def exact(x):
+        return x * (1 + jax.lax.erf(x / 2**0.5)) / 2
+
+    found = compare(exact, lambda x: jax.nn.gelu(x), X / 16)
+    assert found.outputs_agree
+    assert "erf in the reference and tanh here" in str(found)
+    assert not compare(exact, lambda x: jax.nn.gelu(x, approximate=False), X / 16)
+
+
+def test_the_error_ignores_the_order_of_axes():
+    found = compare(lambda x: jnp.tanh(x).sum(), lambda x: jnp.tanh(1.001 * x.T).sum(), W)
+    assert found.error < 1e-3
 
 
 def test_the_error_is_that_of_the_first_step_that_differs():

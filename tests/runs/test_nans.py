@@ -1,3 +1,4 @@
+import functools
 import runpy
 
 import equinox as eqx
@@ -133,12 +134,24 @@ def test_nothing_is_donated_or_changed():
         arguments = [norm][: function not in (norm, norm.__call__)]
         (birth,) = tk.explain_nans(function, *arguments, jnp.full((2, 2), 1e30))
         assert any("var" in path for path in birth.reaches)
+    assert tk.explain_nans(functools.partial(nnx.BatchNorm.__call__, norm), jnp.full((2, 2), 1e30))
     assert tk.get(nnx.state(norm), "mean.value").tolist() == [0, 0]
 
 
+def test_a_model_that_the_function_closes_over_survives():
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    before, step = str(nnx.state(model)), nnx.jit(lambda model, x: model(x))
+    with pytest.raises(tk.TreeError, match="NNX objects as arguments"):
+        tk.explain_nans(lambda x: step(model, x), jnp.ones(2))
+    assert str(nnx.state(model)) == before
+    assert step(model, jnp.ones(2)).shape == (2,)
+
+
 def test_what_cant_be_replayed_is_refused(monkeypatch):
-    with pytest.raises(tk.TreeError, match="can't be traced"):
+    with pytest.raises(tk.TreeError, match=r"can't be traced at .*test_nans.py:\d+"):
         tk.explain_nans(lambda x: float(x), jnp.array(1.0))
+    with pytest.raises(tk.TreeError, match="can't be traced"):
+        tk.explain_nans(lambda x: x[x > 0], jnp.ones(2))
     with pytest.raises(tk.TreeError, match="io_callback"):
         tk.explain_nans(lambda x: io_callback(print, None, x), jnp.array(1.0))
     with pytest.raises(tk.TreeError, match="can't be replayed"):

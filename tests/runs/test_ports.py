@@ -73,6 +73,34 @@ def test_recording_changes_nothing():
     assert not tk.diff_runs(recorded, port)
 
 
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_the_forms_of_gelu_are_told_apart_near_zero(form):
+    x = np.linspace(-0.1, 0.1, 50, dtype=np.float32)
+    recorded = tk.record(torch.nn.GELU(form), x)
+    assert not tk.diff_runs(recorded, tk.record(jax.nn.gelu, x, form == "tanh"))
+    assert "GELU" in str(tk.diff_runs(recorded, tk.record(jax.nn.gelu, x, form != "tanh")))
+
+
+def test_a_port_may_be_given_the_same_tensor():
+    layer, x = torch.nn.Linear(3, 2, bias=False), torch.ones(3)
+    port = tk.record(jnp.matmul, layer.weight.detach().numpy(), x)
+    assert not tk.diff_runs(tk.record(layer, x), port)
+    with pytest.raises(tk.TreeError, match="PyTorch needs tensors"):
+        tk.record(lambda x: layer(x), x.numpy())
+
+
+def test_a_module_that_is_no_child_takes_its_callers_name():
+    class Caller(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.Tanh()(x)
+
+    x = np.float32([1, 2, 3])
+    assert (
+        tk.diff_runs(tk.record(torch.nn.Sequential(Caller()), x), tk.record(jnp.sin, x)).module
+        == "0"
+    )
+
+
 def test_refusals():
     x = np.ones(3, np.float32)
     with pytest.raises(tk.TreeError, match=r"dropout.*\n.*eval"):

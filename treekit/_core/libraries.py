@@ -5,12 +5,14 @@ tests/core/test_peers.py has a test for each assumption, which fails when the li
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -174,6 +176,38 @@ def is_flax_trace_error(error: Exception) -> bool:
     """Whether a layer tried to change its state under a transformation that Flax didn't lift."""
     names = "TraceContextError", "JaxTransformError"
     return any(_is_instance(error, "flax.errors", name) for name in names)
+
+
+@contextlib.contextmanager
+def guarding_nnx_objects() -> Iterator[None]:
+    """Undo what `nnx.jit` does to an object from outside the trace, however it was reached.
+
+    It empties the object before it refuses to update it. Flax 0.10 leaves tracers in it instead.
+    """
+    objects, variables = [], []
+    if nnx := sys.modules.get("flax.nnx"):
+        objects = [(vars(x), vars(x).copy()) for x in _alive(vars(nnx).get("Pytree") or nnx.Object)]
+        if "raw_value" in getattr(nnx.Variable, "__slots__", ()):
+            variables = [(x, x.raw_value) for x in _alive(nnx.Variable)]
+    try:
+        yield
+    finally:
+        for attributes, before in objects:
+            attributes.update({} if attributes else before)
+        leaks = [
+            (x, old)
+            for x, old in variables
+            if x.raw_value is not old and isinstance(x.raw_value, jax.core.Tracer)
+        ]
+        for variable, old in leaks:
+            object.__setattr__(variable, "raw_value", old)
+    if leaks:
+        raise RuntimeError("it updates an NNX object that it wasn't passed")
+
+
+def _alive(cls: type) -> list[Any]:
+    # `isinstance` would ask each object for its `__class__`, which wakes lazy proxies.
+    return [each for each in gc.get_objects() if type.__subclasscheck__(cls, type(each))]
 
 
 def is_flax_id(value: object) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from treekit._core.paths import Path
-from treekit._debug.runs.values import Run, Value, elementwise_error
+from treekit._debug.runs.values import Run, Value, ancestors, elementwise_error, since_settled
 
 MOST_LINES = 5
 _CONVINCING = 256  # Fewer elements may agree though what they were made from doesn't.
@@ -135,26 +135,16 @@ def _is_telling(value: Value) -> bool:
     return value.is_active and not (value.is_move or is_scaling or is_filled)
 
 
-def _ancestors(start: Value, goes_on: Callable[[Value], bool]) -> list[Value]:
-    found, queue = {start: None}, [start]
-    for value in queue:
-        for earlier in value.inputs if goes_on(value) else ():
-            if earlier not in found:
-                found[earlier] = None
-                queue.append(earlier)
-    return queue
-
-
 def _cone(last: Value) -> tuple[list[Value], list[Value]]:
     """The unsettled values that it is made from, and the settled ones that they start from."""
-    found = _ancestors(last, lambda value: value is last or not value.is_settled)
+    found = since_settled(last)
     frontier = [value for value in found if value.is_settled]
     return [value for value in found if not value.is_settled], frontier
 
 
 def _trail(settled: Value) -> list[Value]:
     """Pairing is blind to layout, so the moves that led to a settled value may be wrong."""
-    return _ancestors(settled, lambda v: v.is_move or not v.size or len(v.inputs) == 1)
+    return ancestors(settled, lambda v: v.is_move or not v.size or len(v.inputs) == 1)
 
 
 def _fingerprint(value: Value) -> tuple[int, str]:
@@ -180,4 +170,4 @@ def _gap(ours: list[Value], theirs: Value | None) -> float | None:
     if theirs is None or theirs.array is None:
         return None
     alike = [v.array for v in ours[:20] if v.array is not None and v.size == theirs.size]
-    return min((elementwise_error(array, theirs.array) for array in alike), default=None)
+    return min((elementwise_error(array, theirs.array, True) for array in alike), default=None)

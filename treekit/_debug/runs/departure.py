@@ -11,8 +11,8 @@ import numpy as np
 from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import check_argument, tree_error
 from treekit._core.paths import Path, printable, show_path
-from treekit._debug.runs.blame import blame, rank_lines
-from treekit._debug.runs.lines import show_iterations, show_line
+from treekit._debug.runs.blame import Blame, blame, rank_lines
+from treekit._debug.runs.lines import show_iterations, show_line, show_number
 from treekit._debug.runs.pairing import Pairing
 from treekit._debug.runs.program import Program
 from treekit._debug.runs.recording import Recording, ValueReplay
@@ -86,7 +86,7 @@ def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Depa
     pairing = Pairing(reference, rtol)
     port = pairing.record(program)
     if (narrow := reference.narrow_dtype or port.narrow_dtype) and not asked_rtol:
-        cause = f"a run computes in {narrow}, whose rounding is far above {_show(rtol)}."
+        cause = f"a run computes in {narrow}, whose rounding is far above {show_number(rtol)}."
         raise tree_error(None, cause, "Run both in float32, or pass rtol, such as rtol=2e-2.")
     if not (reference.outputs and port.outputs):
         raise tree_error(
@@ -106,22 +106,22 @@ def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Depa
         return _without_a_line(clean, rtol, outputs_error)
 
     found = blame(reference, port, their_ends, our_ends)
-    if parting and parting.epsilons:
+    reason = parting.reason if parting else ""
+    if parting and reason:
         lines = rank_lines(port, {parting.ours: 1.0})
-        found = found._replace(theirs=parting.theirs, ours=parting.ours, lines=lines)
+        found = Blame(parting.theirs, parting.ours, parting.error, lines, found.parameters)
     found.ours.place.check_is_transparent()
-    error = parting.error if parting and parting.epsilons else found.error or outputs_error
+    error = found.error or outputs_error
     named, place = found.theirs, found.ours.place
     module = (named.module or named.place.scope() or None) if named else None
     at = f"{module} ({named.operation})" if named and module else named.operation if named else ""
     text = f"The runs part{show_iterations(place.iterations)} at {printable(at or 'the output')}: "
-    text += f"off by {_show(error)}" if error < math.inf else "the port has no such value"
-    if parting and parting.epsilons:
-        text += ", since epsilon is {} in the reference and {} here.".format(
-            *map(_show, parting.epsilons)
-        )
-    else:
-        text += f", after agreeing to {_show(pairing.worst_step)}."
+    text += f"off by {show_number(error)}" if error < math.inf else "the port has no such value"
+    text += (
+        f", since {reason}."
+        if reason
+        else f", after agreeing to {show_number(pairing.worst_step)}."
+    )
     uses = ", ".join(map(show_path, found.parameters[:4]))
     return dataclasses.replace(
         clean,
@@ -136,10 +136,12 @@ def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Depa
 
 
 def _without_a_line(clean: Departure, rtol: float, outputs_error: float) -> Departure:
-    errors = f"the worst step is off by {_show(clean.worst_step)}, and the outputs by "
-    errors += f"{_show(outputs_error)}."
+    errors = f"the worst step is off by {show_number(clean.worst_step)}, and the outputs by "
+    errors += f"{show_number(outputs_error)}."
     if outputs_error <= _DRIFT * rtol:
-        return dataclasses.replace(clean, _text=f"No difference above {_show(rtol)}: {errors}")
+        return dataclasses.replace(
+            clean, _text=f"No difference above {show_number(rtol)}: {errors}"
+        )
     text = f"The runs part, though at no one line: {errors}\n  Rounding grows through this model,"
     text += " or the compiled program differs from its replay."
     return dataclasses.replace(clean, _text=text, error=outputs_error)
@@ -164,8 +166,3 @@ def _match_outputs(
         chosen = sized if sized and len(theirs) != len(ours) else chosen
     wrong = [(a.value, b.value) for a, b, error in chosen if error > rtol]
     return max(pair[2] for pair in chosen), [a for a, _ in wrong], [b for _, b in wrong]
-
-
-def _show(number: float) -> str:
-    digits, _, power = f"{number:.1e}".partition("e")
-    return f"{float(digits):g}e{int(power)}" if 0 < number < 0.01 else f"{number:.2g}"

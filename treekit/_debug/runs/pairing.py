@@ -12,12 +12,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treekit._debug.runs.lines import show_number
 from treekit._debug.runs.recording import ValueReplay
 from treekit._debug.runs.replay import Step
-from treekit._debug.runs.values import Norm, Run, Value, distance, is_plain, relative_error
+from treekit._debug.runs.values import (
+    Norm,
+    Run,
+    Value,
+    distance,
+    is_plain,
+    relative_error,
+    since_settled,
+)
 
 _ROUNDING = 5e-7  # What a sum can be off by in float32, when its terms are right.
-_NORM_MARGIN = 1000  # An epsilon is known exactly, so its effect needs no room for rounding.
+_FORMULA_MARGIN = 1000  # A formula is known exactly, so its effect needs no room for rounding.
+_CURVES = {"erf": "erf", "erfc": "erf", "tanh": "tanh", "logistic": "tanh", "sigmoid": "tanh"}
 
 
 class Parting(NamedTuple):
@@ -26,7 +36,8 @@ class Parting(NamedTuple):
     theirs: Value
     ours: Value
     error: float
-    epsilons: tuple[float, float] | None = None
+    reason: str = ""
+    """How the formulas differ, where that is known."""
 
 
 class Pairing(ValueReplay):
@@ -50,7 +61,7 @@ class Pairing(ValueReplay):
         if self.parting or value.array is None or not (matches := self._matches(value)):
             return array, value
         error, twin = min(matches, key=lambda match: match[0])
-        self.parting = self._diluted(twin, value, error)
+        self.parting = self._other_gelu(twin, value, error) or self._diluted(twin, value, error)
         if self.parting:
             return array, value
         for _, match in matches:
@@ -74,23 +85,48 @@ class Pairing(ValueReplay):
         return [(error, other) for error, other in errors if error <= self.rtol]
 
     def _other_epsilon(self, ours: Norm) -> Parting | None:
-        def error(theirs: Norm) -> float:
+        def error(theirs: Norm, is_mended: bool = True) -> float:
             # Either may have repeated a group's variance for each of its channels.
             size = min(ours.radicand.size, theirs.radicand.size)
             left, right = (norm.radicand[:: norm.radicand.size // size] for norm in (ours, theirs))
-            is_alike = left.size == right.size
-            return relative_error(left - ours.epsilon + theirs.epsilon, right) if is_alike else 1
+            shift = (theirs.epsilon - ours.epsilon) * is_mended
+            return relative_error(left + shift, right) if left.size == right.size else 1
+
+        def unlikeness(theirs: Norm) -> tuple[bool, bool]:
+            is_sized = theirs.radicand.size == ours.radicand.size
+            return bool(theirs.epsilon) != bool(ours.epsilon), not is_sized
 
         # Untrained statistics are all alike, so the order decides among them.
         alike = [each for each in self._norms if error(each) <= 10 * self.rtol]
         if not alike:
             return None
-        theirs = min(alike, key=lambda each: each.radicand.size != ours.radicand.size)
+        theirs = min(alike, key=unlikeness)
         self._norms.remove(theirs)
         effect = abs(ours.epsilon - theirs.epsilon) * float(np.mean(0.5 / theirs.radicand))
-        if np.isclose(ours.epsilon, theirs.epsilon, 0.01, 0) or effect <= self.rtol / _NORM_MARGIN:
+        if np.isclose(ours.epsilon, theirs.epsilon, 0.01, 0) or not self._matters(effect):
             return None
-        return Parting(theirs.value, ours.value, effect, (theirs.epsilon, ours.epsilon))
+        # One that seems to have none may have added it beforehand, as to a stored variance.
+        if not (ours.epsilon and theirs.epsilon) and error(theirs) >= error(theirs, False) / 2:
+            return None
+        reason = f"the epsilon under the root is {show_number(theirs.epsilon)} in the reference"
+        reason += f" and {show_number(ours.epsilon)} here"
+        return Parting(theirs.value, ours.value, effect, reason)
+
+    def _other_gelu(self, theirs: Value, ours: Value, error: float) -> Parting | None:
+        """Near zero, where a new model's activations are, GELU's two forms agree to `rtol`."""
+        if not self._matters(error) or theirs.twin:
+            return None
+        expected, found = (
+            {_CURVES[v.operation]: v for v in since_settled(last) if v.operation in _CURVES}
+            for last in (theirs, ours)
+        )
+        if len(expected) != 1 or len(found) != 1 or expected.keys() == found.keys():
+            return None
+        reason = "GELU is made with {} in the reference and {} here".format(*expected, *found)
+        return Parting(theirs, next(iter(found.values())), error, reason)
+
+    def _matters(self, effect: float) -> bool:
+        return effect > self.rtol / _FORMULA_MARGIN
 
     def _diluted(self, theirs: Value, ours: Value, error: float) -> Parting | None:
         """A residual sum can agree although its small branch doesn't."""

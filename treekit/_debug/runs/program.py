@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,8 @@ from treekit._core import jaxprs, libraries
 from treekit._core.errors import check_argument, tree_error
 from treekit._core.leaves import is_deleted
 from treekit._core.nodes.walker import walk
-from treekit._core.paths import Keys, Path
-from treekit._debug.wording import show_error
+from treekit._core.paths import Keys, Path, printable
+from treekit._debug.runs.lines import raising_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +36,15 @@ class Program:
 def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
     """Arrays are traced, and all else is static. What NNX objects change counts as an output."""
     check_argument("the function", function, Callable, "a function or a model, then its arguments")
+    if type(function) is functools.partial:
+        return trace(function.func, (*function.args, *args), function.keywords | kwargs)
     if inspect.ismethod(function):
         function, args = function.__func__, (function.__self__, *args)
     names = _argument_names(function, len(args))
     leaves, treedef = jax.tree.flatten((function, args, kwargs), libraries.is_nnx_object)
     merge, state = libraries.split_nnx([leaf for leaf in leaves if libraries.is_nnx_object(leaf)])
     flat, flat_treedef = jax.tree.flatten((_without_nnx(leaves), state))
-    traced = [n for n, leaf in enumerate(flat) if _is_array(leaf)]
+    traced = [n for n, leaf in enumerate(flat) if is_array(leaf)]
     input_paths: list[Path] = []
     output_paths: list[Path] = []
 
@@ -63,10 +66,13 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     # A caller may write to a NumPy array afterwards, but not to a JAX array.
     inputs = [flat[n] if isinstance(flat[n], jax.Array) else flat[n].copy() for n in traced]
     try:
-        body, _ = jaxprs.trace(call, *inputs)
-    except jax.errors.JAXTypeError as error:
-        cause = f"the function can't be traced: {show_error(error)}"
-        remedy = "Pass a part of it that jax.jit accepts, with its arrays as arguments."
+        with libraries.guarding_nnx_objects():
+            body, _ = jaxprs.trace(call, *inputs)
+    except Exception as error:
+        summary = printable(f"{type(error).__name__}: {error}".splitlines()[0], 200)
+        cause = " at ".join(["the function can't be traced", *raising_line(error)]) + f": {summary}"
+        remedy = "Pass a part of it that jax.jit accepts, with its arrays and NNX objects as"
+        remedy += " arguments. A function that calls PyTorch needs tensors."
         raise tree_error(None, cause, remedy) from error
     if any(map(jaxprs.changes_state, body.equations)):
         cause = "the function writes to a Ref or calls io_callback, so it can't be replayed."
@@ -86,7 +92,7 @@ def _narrow(array: Any, variable: jaxprs.Atom) -> Any:
         return array if array.dtype == variable.aval.dtype else array.astype(variable.aval.dtype)
 
 
-def _is_array(leaf: object) -> bool:
+def is_array(leaf: object) -> bool:
     is_numpy = isinstance(leaf, np.ndarray | np.generic)
     return isinstance(leaf, jax.Array) or (is_numpy and leaf.dtype.kind not in "OSUMm")  # type: ignore[attr-defined]
 
@@ -97,7 +103,7 @@ def _arrays(tree: object, prefix: Keys = ()) -> list[tuple[Path, Any]]:
         path = Path((*prefix, *node.path))
         if node.is_leaf and libraries.is_nnx_object(node.value):  # no pytree before Flax 0.11
             found += _arrays(libraries.split_nnx([node.value])[1].get(0), path)
-        elif _is_array(node.value) or type(node.value) is float:
+        elif is_array(node.value) or type(node.value) is float:
             found.append((path, node.value))
     return found
 

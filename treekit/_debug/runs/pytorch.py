@@ -94,7 +94,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         def enter(module: Any, _: Any) -> None:
             if id(module) not in self._names:
-                self._names |= {id(part): name for name, part in module.named_modules()}
+                parts = module.named_modules(prefix=self._modules[-1])
+                self._names = {id(part): name for name, part in parts} | self._names
             self._modules.append(self._names[id(module)])
             for buffer in module.buffers(recurse=False) if module.training else ():
                 statistics.setdefault(id(buffer), (buffer, buffer.clone()))
@@ -141,6 +142,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         inputs = [self.value_of(tensor) for _, tensor in _tensors((args, kwargs))]
         numbers = [each for each in args if isinstance(each, float)]
         inputs += [Value("constant", size=1, is_given=True, number=each) for each in numbers]
+        if name == "gelu":
+            is_tanh = (kwargs or {}).get("approximate") == "tanh"
+            inputs.append(Value("tanh" if is_tanh else "erf", is_given=True))
         results = func(*args, **(kwargs or {}))
         tensors = [tensor for _, tensor in _tensors(results)]
         for tensor in tensors:

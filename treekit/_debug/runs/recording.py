@@ -12,7 +12,7 @@ import numpy as np
 from treekit._core import jaxprs, libraries
 from treekit._core.dtypes import dtype_kind, is_inexact
 from treekit._core.paths import Path
-from treekit._debug.runs.program import Program, trace
+from treekit._debug.runs.program import Program, is_array, trace
 from treekit._debug.runs.replay import Memory, Replay, Step, size_of
 from treekit._debug.runs.values import Output, Run, Value, derive
 
@@ -38,20 +38,27 @@ class Recording:
 def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Recording:
     """Record `function(*args, **kwargs)`, for `diff_runs`.
 
-    It may be a PyTorch module, a function that is given tensors, or anything that JAX can trace,
-    jitted or not: a function, linen's `apply`, or an NNX or Equinox model. Neither it nor its
-    arguments are changed.
+    It may be a PyTorch module, a function whose arrays are all tensors, or anything that JAX can
+    trace, jitted or not: a function, linen's `apply`, or an NNX or Equinox model. Neither it nor
+    its arguments are changed.
     """
-    owner = getattr(function, "__self__", function)
-    leaves = [owner, *jax.tree.leaves((args, kwargs))]
-    if any(libraries.is_torch_module(leaf) or libraries.is_tensor(leaf) for leaf in leaves):
+    leaves = jax.tree.leaves((getattr(function, "__self__", function), args, kwargs))
+    is_jax = any(is_array(leaf) or libraries.is_nnx_object(leaf) for leaf in leaves)
+    has_tensors = any(map(libraries.is_tensor, leaves))
+    if any(map(libraries.is_torch_module, leaves)) or (has_tensors and not is_jax):
         from treekit._debug.runs.pytorch import run_torch
 
         return Recording(run_torch(function, args, kwargs))
+    if has_tensors:
+        args, kwargs = jax.tree.map(_from_tensor, (args, kwargs), is_leaf=libraries.is_nnx_object)
     with jax.default_matmul_precision("highest"):  # a GPU's default keeps three digits
         program = trace(function, args, kwargs)
     Memory().check(_bytes_made(program.body))
     return Recording(program)
+
+
+def _from_tensor(leaf: Any) -> Any:
+    return libraries.tensor_to_numpy(leaf) if libraries.is_tensor(leaf) else leaf
 
 
 def _bytes_made(body: jaxprs.Body) -> int:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +82,21 @@ def derive(operation: str, inputs: Sequence[Value], is_move: bool, **fields: obj
     return Value(operation, inputs, None, 0, 0.0, is_move, is_given, is_active, **fields)  # type: ignore[arg-type]
 
 
+def ancestors(start: Value, goes_on: Callable[[Value], bool]) -> list[Value]:
+    found, queue = {start}, [start]
+    for value in queue:
+        for earlier in value.inputs if goes_on(value) else ():
+            if earlier not in found:
+                found.add(earlier)
+                queue.append(earlier)
+    return queue
+
+
+def since_settled(last: Value) -> list[Value]:
+    """What it is made from, back to the settled values, nearest first."""
+    return ancestors(last, lambda value: value is last or not value.is_settled)
+
+
 def as_float(array: HostArray) -> HostArray:
     if array.dtype.kind == "c":
         return np.stack([array.real, array.imag], -1)
@@ -106,8 +121,8 @@ def distance(ours: Value, theirs: Value) -> float:
     return relative_error(ours.in_order, theirs.in_order)
 
 
-def elementwise_error(ours: HostArray, theirs: HostArray) -> float:
-    """The error in place. Where the shapes differ, it is that of the best order of axes."""
+def elementwise_error(ours: HostArray, theirs: HostArray, may_turn: bool = False) -> float:
+    """The error in place, or for the best order of axes if `may_turn` or the shapes differ."""
     if ours.size != theirs.size:
         return math.inf
     ours, theirs = (
@@ -117,7 +132,7 @@ def elementwise_error(ours: HostArray, theirs: HostArray) -> float:
     if ours.size != theirs.size:  # one is complex
         return math.inf
     layouts = [ours.reshape(theirs.shape)]
-    if ours.shape != theirs.shape and ours.ndim <= 6:
+    if (may_turn or ours.shape != theirs.shape) and ours.ndim <= 6:
         turned = map(ours.transpose, itertools.permutations(range(ours.ndim)))
         layouts += [each for each in turned if each.shape == theirs.shape]
 
@@ -155,20 +170,22 @@ class Run:
     _sums: dict[Value, Norm] = dataclasses.field(default_factory=dict)
 
     def add(self, value: Value) -> None:
-        """A norm is the square root of a sum with a small constant."""
+        """A norm is a square root, and its epsilon a small constant that was added just before."""
         self.values.append(value)
         numbers = [each.number for each in value.inputs if each.number and each.is_given]
         if value.operation == "add" and value.array is not None:
             if len(numbers) == 1 and 0 < numbers[0] < 0.1:
                 self._sums[value] = Norm(np.sort(value.array, None), numbers[0], value)
-        elif _is_root(value) and (norm := self._sums.pop(value.inputs[0].root, None)):
-            self.norms.append(norm)
+        elif value.array is not None and value.size and (power := _root_power(value)):
+            bare = Norm(np.sort(value.array.astype(float) ** (1 / power), None), 0.0, value)
+            self.norms.append(self._sums.pop(value.inputs[0].root, bare))
 
     def note_dtype(self, value: Value, dtype: DType) -> None:
         if dtype.itemsize < 4 and not value.is_given:
             self.narrow_dtype = dtype
 
 
-def _is_root(value: Value) -> bool:
-    is_power = value.operation == "pow" and value.inputs[-1].number in (0.5, -0.5)
-    return is_power or value.operation in ("sqrt", "rsqrt")
+def _root_power(value: Value) -> float | None:
+    if value.operation == "pow" and value.inputs[-1].number in (0.5, -0.5):
+        return value.inputs[-1].number
+    return {"sqrt": 0.5, "std": 0.5, "rsqrt": -0.5}.get(value.operation)
