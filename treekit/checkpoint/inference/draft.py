@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit.checkpoint.inference import layouts, pairing, stacks
-from treekit.checkpoint.inference.fused import FusedLayer, SplitOption, split_fused
+from treekit.checkpoint.inference.fused import FusedLayer, SplitOption, put_parts, split_fused
 from treekit.checkpoint.inference.layers import (
     Layer,
     Tensor,
     attach_buffers,
     attach_norms,
+    grouped,
     orient,
     put_in_order,
     read_layers,
@@ -28,6 +30,8 @@ from treekit.checkpoint.inference.layouts import (
     TensorSlice,
 )
 from treekit.checkpoint.inference.pairing import Pair
+
+Roles = tuple[str, ...]
 
 
 class SlicePair(NamedTuple):
@@ -110,6 +114,7 @@ class Draft:
         if all(layer.rank > 1 for layer, _ in known + named):
             attach_norms(*models)
         self.layers = (put_in_order(models[SOURCE]), put_in_order(models[TARGET]))
+        self.pairs: list[Pair] = []
         self.choices = Choices()
         self.fused_layers: list[FusedLayer] = []
         # Tensors that are paired on their own, and the layer and role that each came from.
@@ -120,19 +125,15 @@ class Draft:
         self.proven = taken  # Their layouts are sure too: by a rule, or by their values.
         self.add(known + named)
 
-    @property
-    def pairs(self) -> list[Pair]:
-        return [(source, target) for target, source in self.choices.partners.items() if source]
-
-    def add(self, pairs: Iterable[Pair]) -> None:
+    def add(self, pairs: Sequence[Pair]) -> None:
+        """Their targets have no source yet."""
+        self.pairs += pairs
         self.choices.partners |= {target: source for source, target in pairs}
 
     def pair_by_names(self) -> None:
         rest = [[layer for layer in layers if layer not in self.given] for layers in self.layers]
         self.fused_layers += split_fused(rest)
-        parts = {whole: x for fused in self.fused_layers for whole, x in fused.parts.items()}
-        for layers in self.layers:
-            layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
+        put_parts(self.layers, self.fused_layers)
         self.add(pairing.pair(rest[SOURCE], rest[TARGET], certain=self.pairs))
         self.pair_the_rest(*self.unpaired_tensors())
 
@@ -142,14 +143,12 @@ class Draft:
 
     def unpaired_tensors(self) -> tuple[list[Layer], list[Layer]]:
         """A layer for each tensor that has no partner yet."""
-        taken = {
-            x for pair in self.pairs for roles in shared_roles(*pair) for x in zip(pair, roles)
-        }
+        taken = {x: roles for pair in self.pairs for x, roles in zip(pair, shared_roles(*pair))}
         found: tuple[list[Layer], list[Layer]] = ([], [])
         for layers, alone in zip(self.layers, found):
             for layer in layers:
                 for role, piece in layer.tensors.items():
-                    if (layer, role) not in taken:
+                    if role not in taken.get(layer, ()):
                         own = {role.removeprefix("norm "): piece}
                         alone.append(dataclasses.replace(layer, tensors=own, buffers={}))
                         self.loose[alone[-1]] = (layer, role)
@@ -157,21 +156,24 @@ class Draft:
 
     def _tie(self, unpaired: Sequence[Layer]) -> None:
         """A head or a second table that the source lacks is probably tied to a table."""
-        tables = [layer for layer in self.layers[SOURCE] if layer.is_table and layer.rank == 2]
+        if not unpaired:
+            return
+        tables = {layer for layer in self.layers[SOURCE] if layer.is_table and layer.rank == 2}
         rows = {max(layer.main.shape) for layer in tables}
         used = {piece.name for pair in self.pairs for piece in pair[0].tensors.values()}
-        offers = collections.defaultdict(list)
-        for layer in self.layers[SOURCE]:
+
+        def may_be_tied(layer: Layer) -> bool:
             is_head_bias = layer.tensors.keys() == {"bias"} and layer.main.size in rows
-            if (is_head_bias or (layer.is_table and layer.rank == 2)) and layer.main.name in used:
-                offers[layer.main.size].append(layer)
+            is_whole = not (layer.main.cut or layer.main.axes)
+            return (is_head_bias or layer in tables) and is_whole and layer.main.name in used
+
+        offers = grouped(filter(may_be_tied, self.layers[SOURCE]), lambda layer: layer.main.size)
         for layer in unpaired:
             is_likely = layer.is_table or not layer.is_in_block
             sources = [
                 source
                 for source in (offers[layer.main.size] if is_likely and not layer.buffer else ())
-                if not (source.main.cut or source.main.axes)
-                and sorted(source.main.shape) == sorted(layer.main.shape)
+                if sorted(source.main.shape) == sorted(layer.main.shape)
                 and source.tensors.keys() >= layer.tensors.keys()
             ]
             if sources:
@@ -194,7 +196,8 @@ class Draft:
         for target, source in choices.partners.items():
             if source is None:
                 continue
-            moved = [(piece(source, a), piece(target, b)) for a, b in shared_roles(source, target)]
+            roles = zip(*shared_roles(source, target))
+            moved = [(piece(source, a), piece(target, b)) for a, b in roles]
             moved += [
                 (p, target.buffers[k]) for k, p in source.buffers.items() if k in target.buffers
             ]
@@ -208,13 +211,17 @@ class Draft:
         return [x for x in found.values() if filled[x.target.name] == sizes[x.target.name]]
 
 
-def shared_roles(source: Layer, target: Layer) -> Iterator[tuple[str, str]]:
-    """The main tensors, and the others that have one role and one size."""
-    first = next(iter(source.tensors)), next(iter(target.tensors))
-    yield first
-    for role, piece in source.tensors.items():
-        if role not in first and role in target.tensors and target.tensors[role].size == piece.size:
-            yield role, role
+def shared_roles(source: Layer, target: Layer) -> tuple[Roles, Roles]:
+    """In each, the main tensor's role, and those of the others that have one role and one size."""
+    return _shared_roles(source.shapes.sizes, target.shapes.sizes)
+
+
+@functools.lru_cache(maxsize=8192)
+def _shared_roles(*sizes: tuple[tuple[str, int], ...]) -> tuple[Roles, Roles]:
+    source, target = sizes
+    mains = source[0][0], target[0][0]
+    others = [role for role, size in source if role not in mains and (role, size) in target]
+    return (mains[0], *others), (mains[1], *others)
 
 
 def layout_of(

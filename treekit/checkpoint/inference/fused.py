@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from treekit.checkpoint.inference.layers import Layer, named_parts
+from treekit.checkpoint.inference.layers import Layer, grouped
 from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Cut, TensorSlice
 from treekit.checkpoint.inference.stacks import Sizes
 from treekit.checkpoint.inference.words import RECURRENT
@@ -56,7 +56,7 @@ def _bias_axis(whole: Layer, bias: TensorSlice, axis: int) -> int | None:
     return bias.shape.index(bias.size) if bias.size == shape[axis] > 1 else None
 
 
-def sizes(layers: Iterable[Layer]) -> Sizes:
+def _sizes(layers: Iterable[Layer]) -> Sizes:
     return collections.Counter(layer.main.size for layer in layers if not layer.buffer)
 
 
@@ -73,9 +73,8 @@ def head_counts(width: int, known: Sequence[int]) -> list[int]:
 
 
 def known_heads(layers: Sequence[Layer]) -> list[int]:
-    return list(
-        {x.main.shape[1] for x in layers if len(x.main.shape) == 3 and x.words & {"q", "k"}}
-    )
+    shapes = (layer.main.shape for layer in layers if not layer.words.isdisjoint({"q", "k"}))
+    return list({shape[1] for shape in shapes if len(shape) == 3})
 
 
 def split_fused(
@@ -84,7 +83,7 @@ def split_fused(
     """Replaces fused layers by their parts. `is_found` says if a piece's values have a partner."""
     fused_layers: list[FusedLayer] = []
     heads = known_heads(models[SOURCE] + models[TARGET])
-    counts = [sizes(layers) for layers in models]
+    counts = [_sizes(layers) for layers in models]
     groups = [_repeat_groups(layers, is_found is not None) for layers in models]
     while True:
         offers = [
@@ -100,37 +99,42 @@ def split_fused(
         whole = group[0]
         splits = list(_split_options(whole, shares, heads))
         if is_found is not None:
-            tried = ((each, _cut(whole, each.cut, 0)) for each in splits)
-            fits = (each for each, part in tried if is_found(side, next(iter(part.values()))))
-            splits = [each for each in fits if _all_found(side, whole, each, is_found)][:1]
+            parts = range(len(shares))
+            fitting = (
+                each
+                for each in splits
+                if all(is_found(side, whole.main.cut_out(each.cut, part)) for part in parts)
+            )
+            splits = list(itertools.islice(fitting, 1))
         if not splits:
             continue
         same_size_layers = [
             layer
             for other in groups[side].values()
-            if other[0].main.shape == whole.main.shape and not named_parts(whole)
+            if other[0].main.shape == whole.main.shape and not whole.named_parts
             for layer in other
         ]
-        fused = _fused_layer(group, shares, splits, same_size_layers)
-        fused_layers.append(fused)
-        models[side][:] = [part for x in models[side] for part in fused.parts.get(x, [x])]
-        counts[side] = sizes(models[side])
+        fused_layers.append(_fused_layer(group, shares, splits, same_size_layers))
+        put_parts(models, fused_layers[-1:])
+        counts[side] = _sizes(models[side])
 
 
-def _all_found(
-    side: int, whole: Layer, split: SplitOption, is_found: Callable[[int, TensorSlice], bool]
-) -> bool:
-    return all(is_found(side, whole.main.cut_out(split.cut, k)) for k in split.places)
+def put_parts(models: Iterable[list[Layer]], fused_layers: Iterable[FusedLayer]) -> None:
+    """Replaces each of the fused layers by its parts."""
+    parts = {whole: x for fused in fused_layers for whole, x in fused.parts.items()}
+    for layers in models:
+        layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
 
 
 def _repeat_groups(layers: Sequence[Layer], has_values: bool) -> dict[object, list[Layer]]:
-    found: dict[object, list[Layer]] = collections.defaultdict(list)
-    for layer in layers:
-        is_likely = has_values or named_parts(layer) or (layer.rank > 1 and not layer.is_table)
-        if is_likely and layer.rank and not (layer.buffer or layer.main.cut):
-            shapes = tuple((role, piece.shape) for role, piece in layer.tensors.items())
-            found[layer.repeat_group, shapes].append(layer)
-    return found
+    def may_be_fused(layer: Layer) -> bool:
+        is_likely = has_values or layer.named_parts or (layer.rank > 1 and not layer.is_table)
+        return bool(is_likely and layer.rank and not (layer.buffer or layer.main.cut))
+
+    return grouped(
+        filter(may_be_fused, layers),
+        lambda x: (x.repeat_group, *x.tensors, *[piece.shape for piece in x.tensors.values()]),
+    )
 
 
 def _best_shares(
@@ -138,7 +142,7 @@ def _best_shares(
 ) -> tuple[tuple[object, ...], tuple[int, ...]] | None:
     """The sizes of the parts that would leave the fewest layers without a partner."""
     whole, count = group[0], len(group)
-    total, named = whole.main.size, named_parts(whole)
+    total, named = whole.main.size, whole.named_parts
     if own[total] <= foreign[total] and not named:
         return None
     wanted = foreign - own
@@ -165,9 +169,7 @@ def _split_options(
     shape, total, count = whole.main.shape, whole.main.size, len(shares)
     usual = 0 if whole.outputs_first else len(shape) - 1
     # The inputs are never fused, where it is known which they are.
-    inputs = (
-        (1 if whole.outputs_first else 0) if whole.is_orientation_sure and len(shape) > 1 else -1
-    )
+    inputs = int(whole.outputs_first) if whole.is_orientation_sure and len(shape) > 1 else -1
     axes = [
         axis
         for axis, length in enumerate(shape)
@@ -180,24 +182,22 @@ def _split_options(
     )
     cuts = [Cut(axis, tuple(share * shape[axis] // total for share in shares)) for axis in axes]
     first, *others = itertools.permutations(range(count))
-    if count == 3 or "attn" in whole.words or "k" in named_parts(whole):
-        grouped = [
-            c._replace(groups=n) for c in cuts for n in head_counts(math.gcd(*c.sizes), heads)
-        ]
+    if count == 3 or "attn" in whole.words or "k" in whole.named_parts:
+        dealt = [c._replace(groups=n) for c in cuts for n in head_counts(math.gcd(*c.sizes), heads)]
     else:  # A gate's features may alternate with those that it gates.
-        grouped = [cut._replace(groups=cut.sizes[0]) for cut in cuts if len(set(cut.sizes)) == 1]
-    yield from (SplitOption(cut, first) for cut in cuts + grouped[: 3 * (count == 3)])
+        dealt = [cut._replace(groups=cut.sizes[0]) for cut in cuts if len(set(cut.sizes)) == 1]
+    yield from (SplitOption(cut, first) for cut in cuts + dealt[: 3 * (count == 3)])
     for cut, places in itertools.product(cuts, others):
         lying = tuple(cut.sizes[places.index(place)] for place in first)
         yield SplitOption(cut._replace(sizes=lying), places)
-    yield from (SplitOption(cut, first) for cut in grouped[3 * (count == 3) :])
+    yield from (SplitOption(cut, first) for cut in dealt[3 * (count == 3) :])
 
 
 def _fused_layer(
     group: Sequence[Layer], shares: tuple[int, ...], splits: list[SplitOption], alike: list[Layer]
 ) -> FusedLayer:
     first = group[0]
-    labels = named_parts(first)
+    labels = first.named_parts
     if not (is_named := len(labels) == len(shares)):
         pair = ("k", "v") if "attn" in first.words else ("gate", "up")
         three = ("gate_r", "gate_z", "gate_n") if first.words & RECURRENT else ("q", "k", "v")

@@ -73,6 +73,6 @@ def infer(
     if is_path(like) or isinstance(like, Checkpoint):
         like = load(like, storage_options=storage_options)
     with progress("Scoring ports", scoring.BUDGET, of_bytes=False) as advance:
-        trials = Trials(draft, findings.questions, hints, weights.entries, placed, like, score)
-        trials.advance = advance
-        return findings.port(scoring.search(findings.questions, trials))
+        questions = findings.questions
+        trials = Trials(draft, questions, hints, weights.entries, placed, like, score, advance)
+        return findings.port(scoring.search(questions, trials))

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -44,6 +45,11 @@ class LayerShape(NamedTuple):
     outputs_first: bool
     sizes: tuple[tuple[str, int], ...]
     is_bare: bool
+
+
+# A large model has a few shapes many times over, and each object is work for the cycle collector.
+shared_tensor = functools.lru_cache(maxsize=8192)(Tensor)
+_shared_shape = functools.lru_cache(maxsize=8192)(LayerShape)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -92,13 +98,22 @@ class Layer:
         """Kept from its first use, which comes after the layer is oriented and has its norm."""
         if self._shapes is None:
             sizes = tuple([(role, piece.size) for role, piece in self.tensors.items()])
-            self._shapes = LayerShape(self.main.shape, self.outputs_first, sizes, not self.leaf)
+            self._shapes = _shared_shape(self.main.shape, self.outputs_first, sizes, not self.leaf)
         return self._shapes
+
+    @property
+    def repeat_key(self) -> tuple[Segments, LayerShape]:
+        """The same for its repeats that have the same shapes."""
+        return self.repeat_group, self.shapes
 
     @property
     def repeat(self) -> tuple[int, ...]:
         """Which member of its repeat group it is."""
         return self.numbers[: "".join(self.repeat_group).count("#")]
+
+    @property
+    def named_parts(self) -> tuple[str, ...]:
+        return vocabulary.fused_parts(self.own_words)
 
     @property
     def is_in_block(self) -> bool:
@@ -140,10 +155,9 @@ def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
     return found
 
 
-def named_parts(layer: Layer) -> tuple[str, ...]:
-    """What its name says is fused in it, such as q, k and v."""
-    fused = layer.own_words.intersection(vocabulary.FUSED)
-    return max(map(vocabulary.FUSED.__getitem__, fused)) if fused else ()
+def columns(rows: Sequence[Sequence[T]]) -> list[list[T]]:
+    """`zip(*rows)`, which would make an iterator for each of very many rows."""
+    return [list(map(operator.itemgetter(k), rows)) for k in range(min(map(len, rows)))]
 
 
 def read_layers(tensors: Mapping[str, Tensor]) -> list[Layer]:
@@ -229,7 +243,10 @@ def _with_statistics(layers: dict[Segments, Layer]) -> Iterator[Layer]:
 
 def unnumbered_firsts(paths: Iterable[Segments]) -> set[Segments]:
     """Haiku counts `linear`, `linear_1`, `linear_2`. These are the nodes like the first."""
-    nodes = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+    nodes, level = set[Segments](), set(paths)
+    while level := level - nodes - {()}:
+        nodes |= level
+        level = {path[:-1] for path in level}
     seconds = (node for node in nodes if node[-1].endswith("_1"))
     firsts = ((*node[:-1], node[-1].removesuffix("_1")) for node in seconds)
     return {x for x in firsts if x in nodes and (*x[:-1], f"{x[-1]}_0") not in nodes}
@@ -242,7 +259,7 @@ def with_zeros(path: Segments, firsts: set[Segments]) -> Segments:
 def _unnumber_the_only(layers: Sequence[Layer]) -> None:
     """Flax calls its only encoder `Encoder_0`, which is no repeat."""
     spellings = collections.defaultdict(set)
-    for path, path_pattern in {(layer.path, layer.path_pattern) for layer in layers}:
+    for path, path_pattern in ((layer.path, layer.path_pattern) for layer in layers):
         for end, segment in enumerate(path, 1):
             if segment.endswith("_0") or path_pattern[end - 1].endswith("_#"):
                 spellings[path_pattern[:end]].add(segment)
@@ -273,12 +290,8 @@ def put_in_order(layers: Iterable[Layer]) -> list[Layer]:
 
 
 def _in_order(layers: list[Layer], depth: int) -> Iterator[Layer]:
-    children: dict[str, list[Layer]] = collections.defaultdict(list)
-    for layer in layers:
-        if len(layer.path) == depth:
-            yield layer
-        else:
-            children[layer.path[depth]].append(layer)
+    yield from (layer for layer in layers if len(layer.path) == depth)
+    children = grouped((x for x in layers if len(x.path) > depth), lambda x: x.path[depth])
     stems = {segment: _folded(segment)[0] for segment in children}
     ranks = {stem: vocabulary.rank(stem) for stem in stems.values()}
     if list(ranks) == sorted(ranks) and any(len(below) > 3 for below in children.values()):
@@ -367,15 +380,13 @@ def attach_norms(*models: list[Layer]) -> None:
 def _convolutions_of_norms(layers: Sequence[Layer]) -> dict[Layer, Layer]:
     norms = [layer for layer in layers if layer.rank <= 1 and not layer.buffer]
     norms = [layer for layer in norms if "mean" in layer.tensors] or norms
-    siblings: dict[Segments, list[Layer]] = collections.defaultdict(list)
-    for layer in layers:
-        if len(layer.main.shape) > 2 and layer.rank > 1:
-            siblings[layer.path[:-1]].append(layer)
+    convolutions = (layer for layer in layers if len(layer.main.shape) > 2 and layer.rank > 1)
+    siblings = grouped(convolutions, lambda layer: layer.path[:-1])
     places = {layer: place for place, layer in enumerate(layers)}
     counts = collections.Counter(norm.path[:-1] for norm in norms)
     owners = {}
     for norm in norms:
-        near = siblings[norm.path[:-1]]
+        near = siblings.get(norm.path[:-1], [])
         if norm.path_pattern[-1:] == ("#",):  # In a list, it is the next item.
             before = (*norm.numbers[:-1], norm.numbers[-1] - 1)
             near = [layer for layer in near if layer.numbers == before]

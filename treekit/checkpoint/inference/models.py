@@ -18,7 +18,7 @@ from treekit._core.names import short_names
 from treekit._core.nodes.structure import flatten
 from treekit.checkpoint.inference import layouts
 from treekit.checkpoint.inference.draft import SlicePair
-from treekit.checkpoint.inference.layers import Tensor
+from treekit.checkpoint.inference.layers import Tensor, grouped, shared_tensor
 from treekit.checkpoint.inference.layouts import TensorSlice
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
@@ -40,10 +40,8 @@ class Model(NamedTuple):
     @property
     def ties(self) -> list[list[str]]:
         """The names of each array that is in the tree more than once."""
-        names = collections.defaultdict(list)
-        for name, entry in self.entries.items():
-            if entry.leaf is not None:
-                names[_identity(entry.leaf)].append(name)
+        in_memory = (name for name, entry in self.entries.items() if entry.leaf is not None)
+        names = grouped(in_memory, lambda name: _identity(self.entries[name].leaf))
         return [each for each in names.values() if len(each) > 1]
 
     def without(self, names: Collection[str]) -> Model:
@@ -76,16 +74,16 @@ def read_model(model: object, storage_options: StorageOptions) -> Model:
 
 def _shape_only(leaf: Any) -> Tensor | None:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return Tensor(leaf.shape, _kind(leaf.dtype))
+        return shared_tensor(leaf.shape, _kind(leaf.dtype))
     if is_tensor(leaf) and leaf.is_meta:
-        return Tensor(tuple(leaf.shape), _kind(tensor_dtype(leaf.dtype)))
+        return shared_tensor(tuple(leaf.shape), _kind(tensor_dtype(leaf.dtype)))
     return None
 
 
 def _described(entry: Entry) -> Tensor:
     if entry.form in ("constant", "unreadable"):
-        return Tensor((), "string")
-    return Tensor(entry.shape, "number" if entry.form == "number" else _kind(entry.dtype))
+        return shared_tensor((), "string")
+    return shared_tensor(entry.shape, "number" if entry.form == "number" else _kind(entry.dtype))
 
 
 @functools.lru_cache(maxsize=64)
@@ -129,17 +127,15 @@ def with_hints(
         names = list(source.tensors)
         return Hints(rules, names, {n: (n,) for n in names}, {}, {}, [], set()), source, target, {}
     entries = {n: source.entries.get(n) or _stand_in(x) for n, x in source.tensors.items()}
-    result, moves, faults, *_ = apply_rules(Checkpoint(entries), rules)
-    raise_faults(faults)
-    origins: dict[str, Collection[str]] = {name: (name,) for name in entries}
+    applied = apply_rules(Checkpoint(entries), rules)
+    raise_faults(applied.faults)
+    result, origins = applied.result, applied.origins()
     made_by: dict[str, list[Rule]] = {name: [] for name in entries}
-    for each, made in zip(passes_of(rules), moves):
-        before, origins, earlier, made_by = origins, {}, made_by, {}
-        for move in made:
-            origin = {name for each in move.sources for name in before[each]}
+    for each, moves in zip(passes_of(rules), applied.moves):
+        earlier, made_by = made_by, {}
+        for move in moves:
             used = [rule for name in move.sources for rule in earlier[name]]
             used += [each.rules[move.rule - 1]] if move.rule else []
-            origins.update(dict.fromkeys(move.targets, origin))
             made_by.update(dict.fromkeys(move.targets, used))
 
     places = _places(result, made_by, target)

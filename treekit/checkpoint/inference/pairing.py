@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -66,17 +66,6 @@ def _hints(layer: Layer) -> Words:
     return (layer.words & PLACES) | layer.guessed | own | {place, f"table: {layer.is_table}"}
 
 
-def classes(
-    source: Sequence[Layer], target: Sequence[Layer], key: Callable[[int, Layer], Hashable]
-) -> Iterator[tuple[list[Layer], list[Layer]]]:
-    found: dict[Hashable, tuple[list[Layer], list[Layer]]] = {}
-    for side, layers in enumerate((source, target)):
-        for layer in sorted(layers, key=lambda layer: layer.position):
-            group = found.setdefault((layer.main.size, layer.buffer, key(side, layer)), ([], []))
-            group[side].append(layer)
-    return (group for group in found.values() if all(group))
-
-
 def pair(
     source: Sequence[Layer],
     target: Sequence[Layer],
@@ -84,7 +73,12 @@ def pair(
     certain: Sequence[Pair] = (),
 ) -> list[Pair]:
     """The likeliest pairs, among layers that have one size and one `key`."""
-    groups = list(classes(source, target, key))
+    classes: dict[Hashable, tuple[list[Layer], list[Layer]]] = {}
+    for side, layers in enumerate((source, target)):
+        for layer in sorted(layers, key=lambda layer: layer.position):
+            alike = (layer.main.size, layer.buffer, key(side, layer))
+            classes.setdefault(alike, ([], []))[side].append(layer)
+    groups = list(filter(all, classes.values()))
     near = _certain_pairs_by_module([*certain, *(x for group in groups for x in _certain(*group))])
     return [found for group in groups for found in _pair_class(*group, near)]
 
@@ -120,30 +114,25 @@ def _are_neighbours(layers: list[list[Layer]], certain: PairsByModule) -> HostAr
 
 def _pair_class(source: list[Layer], target: list[Layer], certain: PairsByModule) -> list[Pair]:
     pairs: list[Pair] = []
-    for unit in (_alone, _by_repeat_group, _by_path, _alone):
-        of_source, of_target = grouped(source, unit), grouped(target, unit)
-        if unit is _by_path:
-            pairs += [(of_source[k][0], of_target[k][0]) for k in of_source if k in of_target]
-        elif of_source and of_target and max(len(of_source), len(of_target)) <= _MAX_ONE_BY_ONE:
-            pairs += _assign(list(of_source.values()), list(of_target.values()), certain)
-            if unit is _alone:
-                return pairs
-        taken = {layer for found in pairs for layer in found}
-        source, target = ([x for x in layers if x not in taken] for layers in (source, target))
+    if max(len(source), len(target)) > _MAX_ONE_BY_ONE:
+        units = [list(grouped(xs, lambda x: x.repeat_key).values()) for xs in (source, target)]
+        if max(map(len, units)) <= _MAX_ONE_BY_ONE:
+            pairs += _assign(units[0], units[1], certain)
+        source, target = unpaired((source, target), pairs)
+        of_source, of_target = (
+            grouped(xs, lambda x: (x.path, x.shapes)) for xs in (source, target)
+        )
+        pairs += [(of_source[k][0], of_target[k][0]) for k in of_source if k in of_target]
+        source, target = unpaired((source, target), pairs)
+    if source and target and max(len(source), len(target)) <= _MAX_ONE_BY_ONE:
+        return pairs + _assign([[x] for x in source], [[x] for x in target], certain)
     rest = zip(source, target)
     return pairs + [(s, t) for s, t in rest if shape_cost(s.shapes, t.shapes) < IMPOSSIBLE]
 
 
-def _alone(layer: Layer) -> Hashable:
-    return layer
-
-
-def _by_repeat_group(layer: Layer) -> Hashable:
-    return layer.repeat_group, layer.shapes
-
-
-def _by_path(layer: Layer) -> Hashable:
-    return layer.path, layer.shapes
+def unpaired(models: Iterable[Iterable[Layer]], pairs: Iterable[Pair]) -> list[list[Layer]]:
+    taken = {layer for found in pairs for layer in found}
+    return [[layer for layer in layers if layer not in taken] for layers in models]
 
 
 def _assign(

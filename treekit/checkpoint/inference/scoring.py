@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import heapq
 import itertools
 import math
@@ -23,7 +22,6 @@ from treekit.checkpoint.inference.draft import Choices, Draft, Question, SlicePa
 from treekit.checkpoint.inference.layers import Segments, grouped
 from treekit.checkpoint.inference.layouts import TARGET
 from treekit.checkpoint.inference.models import Hints
-from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.model.entry import Entry
 
 _PROBES = 4
@@ -82,9 +80,7 @@ def _explore(questions: Sequence[Question], trials: Trials) -> dict[Answers, flo
     The second follows a graded score downhill. The first isn't misled by a score that is noise.
     """
     counts = [len(question.options) for question in questions]
-    kinds = collections.defaultdict(list)
-    for number, question in enumerate(questions):
-        kinds[question.kind or number, counts[number]].append(number)
+    kinds = grouped(range(len(counts)), lambda k: (questions[k].kind or k, counts[k]))
     # An encoder's attention and a decoder's are one class, so their answers change together first.
     together = [each for each in kinds.values() if each[1:]] + [[k] for k in range(len(counts))]
     best: Answers = (0,) * len(counts)
@@ -149,8 +145,6 @@ def _likeliest_first(centre: Answers, counts: Sequence[int]) -> Iterator[Answers
 class Trials:
     """Builds and scores each port. It holds the source's tensors, and the target's latest."""
 
-    advance: Advance | None = None  # Hears of each call of the score.
-
     def __init__(
         self,
         draft: Draft,
@@ -160,22 +154,18 @@ class Trials:
         placed: Mapping[str, Entry],
         like: object,
         score: Score,
+        advance: Advance | None,
     ) -> None:
         self._draft, self._questions, self._hints = draft, questions, hints
-        self._source, self._like, self._score = source, like, score
+        self._source, self._like, self._score, self._advance = source, like, score, advance
         leaves, structure = flatten(like, "auto")
-        self._own = {
-            n: x
-            for n, x in zip(structure.names(), leaves)
-            if n in draft.tensors[TARGET] or n in placed
-        }
+        wanted = draft.tensors[TARGET].keys() | placed.keys()
+        self._own = {name: leaf for name, leaf in zip(structure.names(), leaves) if name in wanted}
         self._placed = {name: entry.read() for name, entry in placed.items()}
         self._arrays: dict[str, HostArray] = {}
         self._latest: dict[str, tuple[list[SlicePair], object]] = {}
-        self._repeat_groups: dict[Segments, list[Pair]] = collections.defaultdict(list)
-        for pair in draft.pairs:
-            if pair[1].rank and not pair[1].buffer:
-                self._repeat_groups[pair[1].repeat_group].append(pair)
+        weights = (pair for pair in draft.pairs if pair[1].rank and not pair[1].buffer)
+        self._repeat_groups = grouped(weights, lambda pair: pair[1].repeat_group)
 
     def repeat_groups(self, names: Iterable[str]) -> list[Segments]:
         """Those of the target's repeat groups that have one of these tensors."""
@@ -206,9 +196,8 @@ class Trials:
         return self._scored(leaves | changed)
 
     def _leaves(self, choices: Choices) -> dict[str, object]:
-        by_target = grouped(
-            self._hints.still_needed(self._draft.links(choices)), lambda link: link.target.name
-        )
+        needed = self._hints.still_needed(self._draft.links(choices))
+        by_target = grouped(needed, lambda link: link.target.name)
         for name, links in by_target.items():
             if name not in self._latest or self._latest[name][0] != links:
                 self._latest[name] = (links, self._built(name, links))
@@ -229,8 +218,8 @@ class Trials:
 
     def _scored(self, leaves: dict[str, object]) -> float:
         value = self._score(load(leaves, self._like, cast=True))
-        if self.advance:
-            self.advance(1)
+        if self._advance:
+            self._advance(1)
         try:
             number = float(value)
         except (TypeError, ValueError):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from treekit.checkpoint.inference.layers import Layer, Segments, named_parts
+from treekit.checkpoint.inference.layers import Layer, Segments, grouped
+from treekit.checkpoint.inference.words import fused_parts
 
 _MAX_LENGTH = 4096
 _MAX_ITEMS = 16
@@ -17,11 +18,14 @@ Stacks = dict[Layer, int]  # The axis along which each is stacked.
 def _sizes(layers: Iterable[Layer]) -> Sizes:
     """Of each tensor. One that is named as fused counts as its parts."""
     found = Sizes()
-    for layer in layers:
-        parts = len(named_parts(layer)) or 1
-        for piece in () if layer.buffer else layer.tensors.values():
-            count = 1 if piece.size % parts else parts
-            found[piece.size // count] += count
+    weights = (layer for layer in layers if not layer.buffer)
+    shapes = collections.Counter(
+        (p.shape, x.own_words) for x in weights for p in x.tensors.values()
+    )
+    for (shape, words), repeats in shapes.items():
+        size, parts = math.prod(shape), len(fused_parts(words)) or 1
+        count = 1 if size % parts else parts
+        found[size // count] += count * repeats
     return found
 
 
@@ -58,7 +62,7 @@ def take_apart(layers: list[Layer], stacks: Stacks) -> None:
         for index in range(layer.main.shape[stacks[layer]]):
             path = (*layer.path[:depth], str(index), *layer.path[depth:])
             tensors = {role: p.layer(stacks[layer], index) for role, p in layer.tensors.items()}
-            yield dataclasses.replace(layer, path=path, tensors=tensors)
+            yield Layer(path, tensors, layer.leaf, layer.buffer)
 
     layers[:] = [part for x in layers for part in (parts(x) if x in stacks else [x])]
 
@@ -77,19 +81,20 @@ def length(layers: Iterable[Layer], axis: int) -> int:
 def _subtrees(layers: Sequence[Layer], taken: Stacks) -> Iterator[list[Layer]]:
     """From the root down, with every repeat of a subtree together. Skips what is `taken`."""
     for depth in range(max((len(layer.path) for layer in layers), default=0) + 1):
-        groups: dict[Segments, list[Layer]] = collections.defaultdict(list)
-        for layer in layers:
-            if len(layer.path) >= depth and layer not in taken and not layer.buffer:
-                is_own = len(layer.path) == depth
-                groups[layer.repeat_group if is_own else layer.path_pattern[:depth]].append(layer)
-        for group in groups.values():
-            yield group
-            # In a short list, such as a `Sequential`, only some of the items may be stacks.
-            items = collections.defaultdict(list)
-            for layer in group if group[0] not in taken else ():
-                items[layer.path[:depth]].append(layer)
-            if 1 < len(items) <= _MAX_ITEMS:
-                yield from (x for x in items.values() if len({y.repeat_group for y in x}) > 1)
+        layers = [x for x in layers if len(x.path) >= depth and x not in taken and not x.buffer]
+        yield from _subtrees_at(layers, depth, taken)
+
+
+def _subtrees_at(layers: Sequence[Layer], depth: int, taken: Stacks) -> Iterator[list[Layer]]:
+    def pattern(layer: Layer) -> Segments:
+        return layer.repeat_group if len(layer.path) == depth else layer.path_pattern[:depth]
+
+    for group in grouped(layers, pattern).values():
+        yield group
+        # In a short list, such as a `Sequential`, only some of the items may be stacks.
+        if group[0] not in taken and 1 < len({x.path[:depth] for x in group}) <= _MAX_ITEMS:
+            items = grouped(group, lambda layer: layer.path[:depth]).values()
+            yield from (item for item in items if len({x.repeat_group for x in item}) > 1)
 
 
 def _plainly_stacked(layers: Sequence[Layer]) -> Stacks:
@@ -109,9 +114,9 @@ def _stacked(layers: Sequence[Layer], foreign: Sizes) -> Stacks:
     stacks: Stacks = {}
     own = _sizes(layers)
     for group in _subtrees(layers, stacks) if foreign - own else ():
-        whole = _sizes(group)
         for axis in (0, 1):
             if count := length(group, axis):
+                whole = _sizes(group)
                 apart = Sizes({size // count: n * count for size, n in whole.items()})
                 gain = ((own - whole + apart) & foreign).total() - (own & foreign).total()
                 # Layers that share an axis are a hint already. One alone needs every partner.

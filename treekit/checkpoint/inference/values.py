@@ -15,7 +15,7 @@ from treekit._core.casts import cast
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference import layouts, pairing, stacks
 from treekit.checkpoint.inference.draft import Choices, Draft, layout_of, shared_roles
-from treekit.checkpoint.inference.fused import divisors, split_fused
+from treekit.checkpoint.inference.fused import divisors, put_parts, split_fused
 from treekit.checkpoint.inference.layers import Layer
 from treekit.checkpoint.inference.layouts import SOURCE, TARGET, AxisOrders, Interleave, TensorSlice
 from treekit.checkpoint.inference.models import Model
@@ -33,6 +33,17 @@ class Fingerprint(NamedTuple):
     total: int
     squares: int
     is_varied: bool
+
+
+def _fingerprint(bits: HostArray) -> Fingerprint:
+    total = squares = 0
+    for each in np.nditer(
+        bits, ["external_loop", "buffered", "zerosize_ok"], op_dtypes=[np.uint64], buffersize=2**16
+    ):
+        block = np.asarray(each)
+        total, squares = total + int(block.sum()), squares + int(block @ block)
+    is_varied = bool(bits.size and bits.min() != bits.max())
+    return Fingerprint(bits.size, total, squares % 2**64, is_varied)
 
 
 class Values:
@@ -57,20 +68,7 @@ class Values:
 
     def fingerprint(self, side: int, piece: TensorSlice) -> Fingerprint:
         if (side, piece) not in self._fingerprints:
-            bits = piece.view(self._read[side](piece.name))
-            total = squares = 0
-            for each in np.nditer(
-                bits,
-                ["external_loop", "buffered", "zerosize_ok"],
-                op_dtypes=[np.uint64],
-                buffersize=2**16,
-            ):
-                block = np.asarray(each)
-                total, squares = total + int(block.sum()), squares + int(block @ block)
-            is_varied = bool(bits.size and bits.min() != bits.max())
-            self._fingerprints[side, piece] = Fingerprint(
-                bits.size, total, squares % 2**64, is_varied
-            )
+            self._fingerprints[side, piece] = _fingerprint(piece.view(self._read[side](piece.name)))
         return self._fingerprints[side, piece]
 
     def varied(self, side: int, layers: Sequence[Layer]) -> dict[Fingerprint, str]:
@@ -158,27 +156,27 @@ def _fill(draft: Draft, values: Values) -> None:
 
 
 def _unpaired(draft: Draft, models: Sequence[list[Layer]]) -> list[list[Layer]]:
-    taken = {layer for pair in draft.pairs for layer in pair} | draft.proven
-    return [[layer for layer in layers if layer not in taken] for layers in models]
+    return [
+        [x for x in xs if x not in draft.proven] for xs in pairing.unpaired(models, draft.pairs)
+    ]
 
 
 def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
     known = [values.varied(side, layers) for side, layers in enumerate(models)]
-    unmatched = [
-        [
-            x
-            for x in layers
-            if (key := values.key(side, x)) and key.is_varied and key not in known[1 - side]
-        ]
-        for side, layers in enumerate(models)
-    ]
-    fused_layers = split_fused(
-        unmatched, lambda side, piece: values.fingerprint(side, piece) in known[1 - side]
-    )
-    parts = {whole: layers for fused in fused_layers for whole, layers in fused.parts.items()}
+
+    def is_unmatched(side: int, layer: Layer) -> bool:
+        key = values.key(side, layer)
+        return key is not None and key.is_varied and key not in known[1 - side]
+
+    def is_found(side: int, piece: TensorSlice) -> bool:
+        return values.fingerprint(side, piece) in known[1 - side]
+
+    unmatched = [[x for x in layers if is_unmatched(side, x)] for side, layers in enumerate(models)]
+    put_parts(models, split_fused(unmatched, is_found))
     for side, layers in enumerate(models):
-        layers[:] = [part for layer in layers for part in parts.get(layer, [layer])]
-        values.varied(side, layers)
+        values.varied(
+            side, layers
+        )  # It reads the new parts in an order that reads each tensor once.
 
     recent: list[_Way] = []
     pairs = pairing.pair(models[SOURCE], models[TARGET], values.key)
@@ -191,18 +189,17 @@ def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
 
 def _prove(draft: Draft, values: Values, source: Layer, target: Layer, recent: list[_Way]) -> None:
     """Pairs two layers if some layout gives the target's values. `recent` ones are tried early."""
-    roles = [(source.tensors[a], target.tensors[b]) for a, b in shared_roles(source, target)]
+    roles = [(source.tensors[a], target.tensors[b]) for a, b in zip(*shared_roles(source, target))]
     if any(values.fingerprint(SOURCE, a) != values.fingerprint(TARGET, b) for a, b in roles):
         return
     usual = pairing.usual_orders(source.shapes, target.shapes)
     for orders, interleave in itertools.chain([(usual, None)], recent, _ways(*roles[0], usual)):
-        choices = Choices(
-            {target: source}, {target: orders}, {target: interleave} if interleave else {}
-        )
+        choices = Choices({}, {target: orders}, {target: interleave} if interleave else {})
         laid = (layout_of(source, target, a, b, choices, a is source.main) for a, b in roles)
         if all(values.agree(*pieces, layout) for pieces, layout in zip(roles, laid)):
             if (orders, interleave) not in recent:
                 recent[:] = [(orders, interleave), *recent[:7]]
+            draft.add([(source, target)])
             draft.choices.update(choices)
             if any(values.fingerprint(TARGET, piece).is_varied for _, piece in roles):
                 draft.proven |= {source, target}

@@ -77,7 +77,7 @@ MIDDLE = 5.0
 
 # One model's first norm is another's `input_norm`, `pre_norm` or even `output.LayerNorm`.
 PLACES = frozenset({"in", "out", "pre", "post", "final"})
-FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "qk": ("q", "k"), "gateup": ("gate", "up")}
+_FUSED = {"qkv": ("q", "k", "v"), "kv": ("k", "v"), "qk": ("q", "k"), "gateup": ("gate", "up")}
 RECURRENT = frozenset({"lstm", "gru", "ih", "hh"})
 TABLES = frozenset({"embed", "token", "pos", "type", "cls", "shared", "table"})
 
@@ -105,14 +105,17 @@ def _spelled(segment: str) -> tuple[str, ...]:
     return tuple(each for word in text.split() for each in _MEANINGS.get(word, word).split())
 
 
-def _telling(segment: str) -> Words:
-    return frozenset(word for word in _spelled(segment) if not _FILLERS.fullmatch(word))
-
-
 @functools.lru_cache(maxsize=8192)
 def words(*segments: str) -> Words:
     """The telling words of these segments, each in one spelling."""
-    return frozenset().union(*map(_telling, segments))
+    spelled = (word for segment in segments for word in _spelled(segment))
+    return frozenset(word for word in spelled if not _FILLERS.fullmatch(word))
+
+
+def fused_parts(own_words: Words) -> tuple[str, ...]:
+    """What a layer's name says is fused in it, such as q, k and v."""
+    fused = own_words.intersection(_FUSED)
+    return max(map(_FUSED.__getitem__, fused)) if fused else ()
 
 
 @functools.lru_cache(maxsize=8192)

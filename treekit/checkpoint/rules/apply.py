@@ -44,6 +44,20 @@ class Applied(NamedTuple):
     unmade: list[Template]
     passes: Sequence[Renaming] = ()
 
+    @property
+    def source(self) -> Checkpoint:
+        return self.passes[0].source if self.passes else self.result
+
+    def origins(self) -> dict[str, Collection[str]]:
+        """For each name that the moves leave, the source's names that it is made of."""
+        found: dict[str, Collection[str]] = {name: (name,) for name in self.source}
+        for moves in self.moves:
+            before, found = found, {}
+            for move in moves:
+                origin = {name for each in move.sources for name in before[each]}
+                found.update(dict.fromkeys(move.targets, origin))
+        return found
+
 
 def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) -> Applied:
     """The checkpoint that `rules` make, less the `skipped` names, and every fault on the way."""

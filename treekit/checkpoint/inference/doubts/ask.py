@@ -18,23 +18,23 @@ from treekit.checkpoint.inference.draft import (
     tensor_names,
 )
 from treekit.checkpoint.inference.fused import FusedLayer, SplitOption
-from treekit.checkpoint.inference.layers import Layer
-from treekit.checkpoint.inference.layouts import SOURCE, TARGET
+from treekit.checkpoint.inference.layers import Layer, grouped
+from treekit.checkpoint.inference.layouts import SOURCE
 from treekit.checkpoint.inference.models import Hints
 from treekit.checkpoint.inference.pairing import Pair, evidence
 
 _UNRELATED = 0.2  # The share of both models' layers that may go without a partner.
 
 
-def listed(names: Sequence[str], most: int = 4) -> str:
+def _listed(names: Sequence[str], most: int = 4) -> str:
     labels = [fold.label for fold in fold_names(list(names))] if names[most:] else names
     return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if labels[most:] else "")
 
 
 def ask(draft: Draft, hints: Hints) -> list[Question]:
-    pairs = [(s, t) for s, t in draft.pairs if t not in draft.proven and not t.buffer]
+    pairs = [pair for pair in draft.pairs if pair[1] not in draft.proven and not pair[1].buffer]
     groups = axes.repeat_groups(pairs)
-    guessed = [(s, t) for s, t in pairs if t not in draft.given]
+    guessed = [pair for pair in pairs if pair[1] not in draft.given]
     found = [
         *swaps.questions(draft, axes.has_unusual_layout([each[0] for each in groups])),
         *_fused_layers(draft),
@@ -106,20 +106,16 @@ def _paired_by_shape_only(draft: Draft, pairs: Sequence[Pair]) -> list[Pair]:
 
 def _stacked_either_way(pairs: Sequence[Pair]) -> list[Pair]:
     """The stacked layers, if all of their tensors have first and second axes of one length."""
-    stacked = [(s, t) for s, t in pairs if s.main.axes != t.main.axes]
+    stacked = [pair for pair in pairs if pair[0].main.axes != pair[1].main.axes]
     pieces = (p for pair in stacked for x in pair for p in x.tensors.values() if p.axes)
     return stacked if all(p.shape[:1] == p.lengths for p in pieces) else []
 
 
 def _cross_block_pairs(pairs: Sequence[Pair]) -> list[Pair]:
     """The pairs of blocks that are mixed up. One block may be several of the other model's."""
-    blocks = collections.defaultdict(list)
-    for pair in pairs:
-        if all(both := (pair[0].block, pair[1].block)):
-            blocks[both].append(pair)
-    of_source, of_target = (
-        collections.Counter(both[side] for both in blocks) for side in (SOURCE, TARGET)
-    )
+    in_blocks = (pair for pair in pairs if pair[0].block and pair[1].block)
+    blocks = grouped(in_blocks, lambda pair: (pair[0].block, pair[1].block))
+    of_source, of_target = (collections.Counter(both[side] for both in blocks) for side in (0, 1))
     mixed = [both for both in blocks if of_source[both[0]] > 1 and of_target[both[1]] > 1]
     return [pair for both in mixed for pair in blocks[both]]
 
@@ -133,12 +129,14 @@ def _targets(draft: Draft, layers: Iterable[Layer]) -> list[Layer]:
 
 def _fused_layers(draft: Draft) -> Iterator[Question]:
     """One question for the fused layers that have the same parts and options."""
-    alike: dict[object, list[FusedLayer]] = collections.defaultdict(list)
-    for fused in draft.fused_layers:
-        whole = next(iter(fused.parts))
-        # PyTorch documents this one.
-        if not (whole.main.name.endswith("in_proj_weight") and len(fused.labels) == 3):
-            alike[tuple(_spelled(fused, each) for each in fused.splits)].append(fused)
+
+    def is_open(fused: FusedLayer) -> bool:
+        """PyTorch documents how its `in_proj_weight` lies."""
+        name = next(iter(fused.parts)).main.name
+        return not (name.endswith("in_proj_weight") and len(fused.labels) == 3)
+
+    unsure = filter(is_open, draft.fused_layers)
+    alike = grouped(unsure, lambda fused: tuple(_spelled(fused, each) for each in fused.splits))
     for fused_layers in alike.values():
         first = fused_layers[0]
         options = [
@@ -146,9 +144,8 @@ def _fused_layers(draft: Draft) -> Iterator[Question]:
             for splits in zip(*(fused.splits for fused in fused_layers))
         ]
         parts = [part for fused in fused_layers for parts in fused.parts.values() for part in parts]
-        names = tensor_names(
-            _targets(draft, parts + [x for f in fused_layers for x in f.same_size_layers])
-        )
+        others = [layer for fused in fused_layers for layer in fused.same_size_layers]
+        names = tensor_names(_targets(draft, parts + others))
         text = f"How do the parts of {shown(next(iter(first.parts)))} lie in it?"
         yield from [Question(text, names, options)] if names else []
 
@@ -165,7 +162,7 @@ def _ties(draft: Draft) -> Iterator[Question]:
     for count in sorted({len(sources) for sources in draft.ties.values()}):
         ties = {target: sources for target, sources in draft.ties.items() if len(sources) == count}
         options = [
-            Option(f"a copy of {listed(tensor_names(sources))}", Choices(dict(zip(ties, sources))))
+            Option(f"a copy of {_listed(tensor_names(sources))}", Choices(dict(zip(ties, sources))))
             for sources in zip(*ties.values())
         ]
         text = "Are these tied weights? The source has no tensor of their own."
@@ -192,5 +189,5 @@ def about_dropped(
     blocks = {owners[name].path[:-1] for name in dropped if len(shapes[name].shape) == 1}
     near = [x for x in draft.layers[SOURCE] if x.path[:-1] in blocks and x.rank > 1]
     names = [t.tensors["bias"].name for t in _targets(draft, near) if "bias" in t.tensors]
-    text = f"Can the target do without {listed(dropped, 8)}? They look like weights."
+    text = f"Can the target do without {_listed(dropped, 8)}? They look like weights."
     return [Question(text, names, [Option("drop them", Choices())])]

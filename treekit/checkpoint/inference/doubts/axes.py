@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from treekit.checkpoint.inference import layouts
 from treekit.checkpoint.inference.doubts.swaps import have_same_path
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
-from treekit.checkpoint.inference.layers import Layer, fan_in, outputs
+from treekit.checkpoint.inference.layers import Layer, fan_in, grouped, outputs
 from treekit.checkpoint.inference.layouts import AxisOrders
 from treekit.checkpoint.inference.pairing import Pair, usual_orders
 
@@ -47,10 +47,8 @@ def has_unusual_layout(pairs: Sequence[Pair]) -> bool:
 
 def _crossed(pairs: Sequence[Pair]) -> list[Pair]:
     """Two matrices with mirrored shapes that fit by convention, but only in the opposite order."""
-    sizes = collections.defaultdict(list)
-    for source, target in pairs:
-        if _is_matrix(source, target) and not source.is_table:
-            sizes[source.main.size, source.path_pattern[:-1]].append((source, target))
+    matrices = (pair for pair in pairs if _is_matrix(*pair) and not pair[0].is_table)
+    sizes = grouped(matrices, lambda pair: (pair[0].main.size, pair[0].path_pattern[:-1]))
     return [
         (s1, t1)
         for (s1, t1), (s2, t2) in (twins for twins in sizes.values() if len(twins) == 2)
@@ -62,11 +60,8 @@ def _crossed(pairs: Sequence[Pair]) -> list[Pair]:
 
 def repeat_groups(pairs: Sequence[Pair]) -> list[list[Pair]]:
     """The pairs that have more than one axis, with the repeats of each together."""
-    found = collections.defaultdict(list)
-    for pair in pairs:
-        if max(layer.rank for layer in pair) > 1:
-            found[tuple((layer.repeat_group, layer.shapes) for layer in pair)].append(pair)
-    return list(found.values())
+    found = (pair for pair in pairs if pair[0].rank > 1 or pair[1].rank > 1)
+    return list(grouped(found, lambda pair: (pair[0].repeat_key, pair[1].repeat_key)).values())
 
 
 def questions(groups: list[list[Pair]]) -> Iterator[Question]:
@@ -168,10 +163,8 @@ def _axes(groups: list[list[Pair]]) -> Iterator[Question]:
         else:
             continue
         laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]
-        spelled = [layouts.pattern(layout) for layout in laid if layout]
-        texts = [
-            (text or "as it is") + ", window reversed" * bool(take) for text, _, take in spelled
-        ]
+        spelled = map(layouts.pattern, filter(None, laid))
+        texts = [(how or "as it is") + ", window reversed" * bool(take) for how, _, take in spelled]
         question = Question(text, [], [Option(each, Choices()) for each in texts])
         question = found.setdefault((text, *texts), question)
         question.names.extend(target.main.name for _, target in group)
@@ -199,9 +192,8 @@ def is_convolution(source: Layer, target: Layer) -> bool:
         return False
     # With three axes, it may be a projection that is split into heads.
     is_headed = (source.words | target.words) & {"q", "k", "v", "qkv", "attn"}
-    return (
-        len(source.main.shape) > 3 or not is_headed or source.outputs_first != target.outputs_first
-    )
+    is_turned = source.outputs_first != target.outputs_first
+    return len(source.main.shape) > 3 or not is_headed or is_turned
 
 
 def _swapped(source: Layer, target: Layer) -> AxisOrders:

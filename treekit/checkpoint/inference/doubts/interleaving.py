@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from treekit.checkpoint.inference.doubts.axes import is_convolution, is_transposed_convolution
 from treekit.checkpoint.inference.doubts.swaps import have_same_path
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
 from treekit.checkpoint.inference.fused import head_counts, known_heads
-from treekit.checkpoint.inference.layers import Layer, fan_in, named_parts, outputs
+from treekit.checkpoint.inference.layers import Layer, fan_in, grouped, outputs
 from treekit.checkpoint.inference.layouts import SOURCE, Interleave
 from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.inference.words import RECURRENT, words
@@ -41,73 +41,84 @@ def _feature_maps(draft: Draft, groups: list[list[Pair]]) -> Iterator[Question]:
     convolutions = [(s, t) for s, t in convolutions if s.outputs_first != t.outputs_first]
     if not convolutions:
         return
-    convolutions.sort(key=_position, reverse=True)
-    last = convolutions[0][0]
-    is_source_first, rank = last.outputs_first, len(last.main.shape) - 2
-    channels = [(s if is_source_first else t).main.shape[:2] for s, t in convolutions]
-    has_decoder = any(is_transposed_convolution(*pair) for pair in convolutions)
-    # Widths that a plain vector has: a convolution's, a norm's, or a table's.
-    plain = {length for both in channels for length in both}
-    matrices = []
-    for layer in draft.layers[SOURCE]:
-        if len(layer.main.shape) == 2 and not (layer.is_table or layer.buffer):
-            matrices.append(layer)
-        elif not layer.buffer:
-            plain.update(layer.main.shape)
-    # A square matrix passes a width on, so it is neither where that width starts nor where it ends.
-    squares = [layer for layer in matrices if fan_in(layer) == outputs(layer)]
-    others = [layer for layer in matrices if fan_in(layer) != outputs(layer)]
-    written = collections.Counter(map(outputs, others))
-    read = collections.Counter(map(fan_in, others))
-
+    maps = _FeatureMaps(draft.layers[SOURCE], sorted(convolutions, key=_position, reverse=True))
     for group in groups:
         source = group[0][0]
-        is_repeated = len({s.path[:-1] for s, _ in group}) > 1
         modules = source.path_pattern[:-1]
         is_in_mlp = "mlp" in words(*modules[-1:]) and "#" in "".join(modules[:-1])
-        if source not in matrices or is_repeated or is_in_mlp:
-            continue
-        rows, columns = fan_in(source), outputs(source)
-        is_square, ends = rows == columns, []
-        if read[rows] > written[rows] or (is_square and not written[rows]):
-            ends.append(("inputs", rows, columns))
-        if written[columns] > read[columns] or (is_square and has_decoder and not read[columns]):
-            ends.append(("outputs", columns, 1))
-        for end, length, inner in ends:
-            counts = (
-                [both[0] for both in channels]
-                if inner > 1 or end == "inputs"
-                else sorted(plain, reverse=True)
-            )
-            counts = [c for c in dict.fromkeys(counts) if 1 < c < length and length % c == 0]
-            even = [c for c in counts if round((length // c) ** (1 / rank)) ** rank == length // c]
-            if end == "outputs":
-                counts = even = [c for c in even if c > 3 and any(c in both for both in channels)]
-            if length in plain:  # That may be chance, if the last convolution has another width.
-                is_last = end == "inputs" and not source.block and source.position > last.position
-                counts = even = [c for c in even if is_last and c == channels[0][0]]
-            # Of the squares that pass this width on, only the one beside the map is reordered.
-            nearest = min if end == "inputs" else max
-            beside = [nearest(group, key=_position)] if is_square else group
-            options = []
-            for count in list(dict.fromkeys(even + counts))[:_MAX_GUESSES]:
-                a, b = (count, length // count)[:: 1 if is_source_first else -1]
-                interleaves = {target: Interleave(a, b, inner) for _, target in beside}
-                text = f"its {end} are reordered, as a map of {count} channels"
-                options.append(Option(text, Choices(interleaves=interleaves)))
-            if options:
-                is_likely = has_decoder if end == "outputs" else not source.is_in_block
-                chain = [layer.position for layer in squares if outputs(layer) == length]
-                is_beside = not chain or nearest(chain) == _position(beside[0])
-                place = int(is_likely and is_beside and length not in plain)
-                options.insert(place, Option(f"its {end} stay in order", Choices()))
-                text = f"Are its {end} a flattened map? The channels are first in only one model."
-                names = (
-                    [t.main.name for _, t in group]
-                    if end == "inputs"
-                    else tensor_names(t for _, t in group)
-                )
-                yield Question(text, names, options)
+        if _is_matrix(source) and not is_in_mlp and len({s.path[:-1] for s, _ in group}) == 1:
+            for end in maps.open_ends(source):
+                yield from maps.question(group, end)
+
+
+def _is_matrix(layer: Layer) -> bool:
+    return len(layer.main.shape) == 2 and not (layer.is_table or layer.buffer)
+
+
+class _FeatureMaps:
+    """The widths in the source that show which end of a matrix may be a flattened map."""
+
+    def __init__(self, layers: Sequence[Layer], last_first: Sequence[Pair]) -> None:
+        self._last = last = last_first[0][0]
+        self._channels = [(s if last.outputs_first else t).main.shape[:2] for s, t in last_first]
+        self._has_decoder = any(is_transposed_convolution(*pair) for pair in last_first)
+        # Widths that a plain vector has: a convolution's, a norm's, or a table's.
+        shapes = [x.main.shape for x in layers if not (x.buffer or _is_matrix(x))]
+        self._plain = {length for shape in self._channels + shapes for length in shape}
+        # A square passes a width on, so it is neither where that width starts nor where it ends.
+        matrices = grouped(filter(_is_matrix, layers), lambda x: fan_in(x) == outputs(x))
+        self._squares = matrices[True]
+        self._written = collections.Counter(map(outputs, matrices[False]))
+        self._read = collections.Counter(map(fan_in, matrices[False]))
+
+    def open_ends(self, matrix: Layer) -> Iterator[str]:
+        """Its inputs, if no other matrix writes them; its outputs, if none reads them."""
+        rows, columns, read, written = fan_in(matrix), outputs(matrix), self._read, self._written
+        if read[rows] > written[rows] or (rows == columns and not written[rows]):
+            yield "inputs"
+        is_unread_square = rows == columns and self._has_decoder and not read[columns]
+        if written[columns] > read[columns] or is_unread_square:
+            yield "outputs"
+
+    def _channel_counts(self, matrix: Layer, end: str, length: int) -> list[int]:
+        """The numbers of channels that a map at this end may have, the likeliest first."""
+        last, rank = self._last, len(self._last.main.shape) - 2
+        if end == "inputs":
+            counts = [written for written, _ in self._channels]
+        else:
+            counts = sorted({c for both in self._channels for c in both if c > 3}, reverse=True)
+        counts = [c for c in counts if 1 < c < length and length % c == 0]
+        even = [c for c in counts if round((length // c) ** (1 / rank)) ** rank == length // c]
+        if length in self._plain:  # That may be chance, if the last convolution has another width.
+            is_last = end == "inputs" and not matrix.block and matrix.position > last.position
+            return [c for c in even[:1] if is_last and c == self._channels[0][0]]
+        return list(dict.fromkeys(even + counts if end == "inputs" else even))
+
+    def question(self, group: list[Pair], end: str) -> Iterator[Question]:
+        matrix, reads = group[0][0], end == "inputs"
+        length, inner = (fan_in(matrix), outputs(matrix)) if reads else (outputs(matrix), 1)
+        # Of the squares that pass this width on, only the one beside the map is reordered.
+        nearest = min if reads else max
+        beside = [nearest(group, key=_position)] if fan_in(matrix) == outputs(matrix) else group
+        options = []
+        for count in self._channel_counts(matrix, end, length)[:_MAX_GUESSES]:
+            a, b = (count, length // count)[:: 1 if self._last.outputs_first else -1]
+            text = f"its {end} are reordered, as a map of {count} channels"
+            options.append(_interleaving(text, (t for _, t in beside), Interleave(a, b, inner)))
+        if options:
+            is_likely = not matrix.is_in_block if reads else self._has_decoder
+            chain = [layer.position for layer in self._squares if outputs(layer) == length]
+            is_beside = not chain or nearest(chain) == _position(beside[0])
+            place = int(is_likely and is_beside and length not in self._plain)
+            options.insert(place, Option(f"its {end} stay in order", Choices()))
+            text = f"Are its {end} a flattened map? The channels are first in only one model."
+            targets = [target for _, target in group]
+            names = [target.main.name for target in targets] if reads else tensor_names(targets)
+            yield Question(text, names, options)
+
+
+def _interleaving(text: str, layers: Iterable[Layer], interleave: Interleave) -> Option:
+    return Option(text, Choices(interleaves=dict.fromkeys(layers, interleave)))
 
 
 def _unnamed_parts(source: Layer, siblings: list[Layer]) -> tuple[str, ...]:
@@ -125,38 +136,33 @@ def _unnamed_parts(source: Layer, siblings: list[Layer]) -> tuple[str, ...]:
 
 def _interleaved(repeat_groups: list[list[Pair]], heads: Sequence[int]) -> Iterator[Question]:
     """Two layers may both be fused, and yet not in the same way."""
-    groups: dict[tuple[tuple[str, ...], int], list[Layer]] = collections.defaultdict(list)
-    firsts: dict[tuple[tuple[str, ...], int], Pair] = {}
-    siblings = collections.defaultdict(list)
-    for (source, _), *_ in repeat_groups:
-        siblings[source.path_pattern[:-1]].append(source)
+    groups: dict[tuple[tuple[str, ...], int], list[Pair]] = collections.defaultdict(list)
+    siblings = grouped((group[0][0] for group in repeat_groups), lambda x: x.path_pattern[:-1])
     for repeat_group in repeat_groups:
         source, target = repeat_group[0]
         near = siblings[source.path_pattern[:-1]][:_MAX_SIBLINGS]
-        parts = named_parts(source) or named_parts(target) or _unnamed_parts(source, near)
+        parts = source.named_parts or target.named_parts or _unnamed_parts(source, near)
         is_whole = not (source.main.cut or target.main.cut) and min(source.rank, target.rank) > 1
         is_alike = have_same_path(source, target) and source.rank == target.rank
         if parts and is_whole and not is_alike:
-            firsts.setdefault((parts, _width(repeat_group[0])), repeat_group[0])
-            groups[parts, _width(repeat_group[0])] += [target for _, target in repeat_group]
-    for (parts, width), targets in groups.items():
+            groups[parts, _width(repeat_group[0])] += repeat_group
+    for (parts, width), pairs in groups.items():
+        targets = [target for _, target in pairs]
         options = [Option("in the same order", Choices())]
         counts = [width // 2] if "gate" in parts else head_counts(width // len(parts), heads)
         for count in counts[:_MAX_GUESSES] if width % len(parts) == 0 else ():
             for whose, a, b in (("source", count, len(parts)), ("target", len(parts), count)):
-                interleaves = dict.fromkeys(targets, Interleave(a, b, width // (a * b)))
                 text = f"only the {whose} has them within each of {count} groups"
-                options.append(Option(text, Choices(interleaves=interleaves)))
+                options.append(_interleaving(text, targets, Interleave(a, b, width // (a * b))))
         # A shape of inputs, heads and the rest shows that its parts are within each head.
-        for side, layer in enumerate(firsts[parts, width]):
+        for side, layer in enumerate(pairs[0]):
             _, count, *last = (*layer.main.shape, 0)
             is_headed = len(last) == 2 and count != len(parts) and last[0] % len(parts) == 0
             is_headed = is_headed and width % (count * len(parts)) == 0
-            if is_headed and firsts[parts, width][1 - side].rank == 2:
+            if is_headed and pairs[0][1 - side].rank == 2:
                 a, b = (count, len(parts))[:: -1 if side else 1]
-                interleaves = dict.fromkeys(targets, Interleave(a, b, width // (a * b)))
                 text = "head by head, as one shape suggests"
-                options.insert(0, Option(text, Choices(interleaves=interleaves)))
+                options.insert(0, _interleaving(text, targets, Interleave(a, b, width // (a * b))))
         text = f"Do both models fuse {', '.join(parts)} alike?"
         yield Question(text, tensor_names(targets), options)
 
@@ -194,7 +200,7 @@ def _rotary(draft: Draft, groups: list[list[Pair]], heads: Sequence[int]) -> Ite
     rotated = [group for group in groups if any(map(is_rotated, group[0]))]
     if all(is_same_code(*group[0]) for group in rotated) or any(map(_has_positions, draft.layers)):
         return
-    apart = [group for group in rotated if not any(map(named_parts, group[0]))]
+    apart = [group for group in rotated if not any(x.named_parts for x in group[0])]
     # The interleave goes with the layer that is named, whatever its partner turns out to be.
     layers = [next(filter(is_rotated, pair)) for group in apart for pair in group]
     widths = {_width(group[0]) for group in apart} or {1}
@@ -204,8 +210,7 @@ def _rotary(draft: Draft, groups: list[list[Pair]], heads: Sequence[int]) -> Ite
     for size in sizes[:_MAX_GUESSES]:
         for whose, a, b in (("source", 2, size // 2), ("target", size // 2, 2)):
             text = f"only the {whose} pairs halves, in heads of {size}"
-            interleaves = dict.fromkeys(layers, Interleave(a, b))
-            options.append(Option(text, Choices(interleaves=interleaves)))
+            options.append(_interleaving(text, layers, Interleave(a, b)))
     text = (
         "Do the models' rotary embeddings pair features alike? Some pair neighbours, some halves."
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from treekit.checkpoint.inference.doubts.axes import is_convolution
 from treekit.checkpoint.inference.doubts.swaps import have_same_path, is_monotonic
 from treekit.checkpoint.inference.draft import Choices, Option, Question, shown, tensor_names
-from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.layers import Layer, Segments, columns, grouped
 from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.inference.words import counts_repeats, words
 
@@ -29,17 +29,13 @@ class _Labels(NamedTuple):
 
 
 def questions(pairs: Sequence[Pair]) -> Iterator[Question]:
-    groups = collections.defaultdict(list)
-    for source, target in pairs:
-        groups[source.repeat_group, target.repeat_group].append((source, target))
+    groups = grouped(pairs, lambda pair: (pair[0].repeat_group, pair[1].repeat_group))
     in_order = []
     for group in groups.values():
         if _is_in_order(group):
             in_order.append(group)
             continue
-        alike = collections.defaultdict(list)
-        for source, target in group:
-            alike[source.shapes, target.shapes].append((source, target))
+        alike = grouped(group, lambda pair: (pair[0].shapes, pair[1].shapes))
         text = "In what order do these come? The two models number their layers differently."
         yield from _maybe_reversed(text, alike.values())
     yield from _by_numbers_alone(in_order)
@@ -49,8 +45,8 @@ def questions(pairs: Sequence[Pair]) -> Iterator[Question]:
 def _is_in_order(group: Sequence[Pair]) -> bool:
     """Whether both models' numbers rise together, and nest in the same way."""
     of_source, of_target = (
-        [count for column in zip(*(x.numbers for x in side)) if (count := len(set(column))) > 1]
-        for side in zip(*group)
+        [count for column in columns(numbers) if (count := len(set(column))) > 1]
+        for numbers in ([layer.numbers for layer in side] for side in columns(group))
     )
     return (of_source != of_target[::-1] or of_source == of_target) and is_monotonic(group)
 
@@ -82,8 +78,8 @@ def _labels(group: Sequence[Pair]) -> _Labels | None:
     if len(group) < 2 or all(itertools.starmap(have_same_path, group)):
         return None
     first = group[0]
-    columns = [list(zip(*(x.path for x in side))) for side in zip(*group)]
-    varying = [[k for k, column in enumerate(side) if len(set(column)) > 1] for side in columns]
+    segments = [columns([layer.path for layer in side]) for side in columns(group)]
+    varying = [[k for k, column in enumerate(side) if len(set(column)) > 1] for side in segments]
     found = []
     for side, layer in enumerate(first):
         other = first[1 - side]
@@ -99,7 +95,7 @@ def _labels(group: Sequence[Pair]) -> _Labels | None:
             if outermost < len(other.path) - 1 or max(sizes.values()) > _MAX_SPELLED_OUT:
                 places = [k for k in places if k != varying[side][0]]
         if places:
-            found.append(_Labels(side, places, len(set(zip(*(columns[side][k] for k in places))))))
+            found.append(_Labels(side, places, len({*zip(*(segments[side][k] for k in places))})))
     return min(reversed(found), key=lambda labels: labels.distinct, default=None)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, shown, tensor_names
-from treekit.checkpoint.inference.layers import Layer, Segments
+from treekit.checkpoint.inference.layers import Layer, Segments, grouped
 from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Order
 from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, shape_cost
 
@@ -43,6 +43,10 @@ class RepeatedPair(NamedTuple):
         is_plain = self.is_pair and self.is_whole and not self.is_renumbered
         return is_plain and all(map(have_same_path, self.sources, self.targets))
 
+    def first_with(self, other: RepeatedPair) -> Iterator[Pair]:
+        """Its first source with the other's first target, if both are there."""
+        return zip(self.sources[:1], other.targets[:1])
+
 
 def _series(repeated: RepeatedPair) -> tuple[Segments, Segments] | None:
     """What a pair has in common with those that differ from it only by their last numbers."""
@@ -70,30 +74,16 @@ def _candidates(draft: Draft) -> Iterator[list[RepeatedPair]]:
     rows: list[tuple[Layer | None, Layer | None]] = [p for p in pairs if p[1] not in sure]
     rows += [(x, None) for x in draft.layers[SOURCE] if x not in taken and x not in draft.proven]
     rows += [(None, x) for x in draft.layers[TARGET] if x not in taken]
-    by_size: dict[object, dict[object, tuple[list[Layer], list[Layer]]]] = {}
-    for row in rows:
-        any_one = next(filter(None, row))
-        candidates = by_size.setdefault((any_one.main.size, any_one.buffer), {})
-        key = tuple(layer and (layer.repeat_group, layer.shapes) for layer in row)
-        for layers, layer in zip(candidates.setdefault(key, ([], [])), row):
-            layers += [layer] if layer else []
-    for candidates in by_size.values():
-        uses = collections.Counter(
-            (side, xs[0].repeat_group, xs[0].shapes)
-            for both in candidates.values()
-            for side, xs in enumerate(both)
-            if xs
-        )
+    for same_size in grouped(rows, _size).values():
+        repeats = grouped(same_size, lambda row: tuple([x and x.repeat_key for x in row]))
+        uses = collections.Counter(use for keys in repeats for use in enumerate(keys))
         found = [
             RepeatedPair(
-                *both,
-                all(
-                    uses[side, x.repeat_group, x.shapes] == 1
-                    for side, xs in enumerate(both)
-                    for x in xs[:1]
-                ),
+                [source for source, _ in alike if source],
+                [target for _, target in alike if target],
+                all(uses[side, key] == 1 for side, key in enumerate(keys) if key),
             )
-            for both in candidates.values()
+            for keys, alike in repeats.items()
         ]
         # `w1` is not the same path where its fellow is `w3` in one model and `w2` in the other.
         renumbered = {_series(each) for each in found if not each.has_same_path} - {None}
@@ -103,6 +93,11 @@ def _candidates(draft: Draft) -> Iterator[list[RepeatedPair]]:
         yield sorted(found, key=lambda s: (not s.targets, (s.targets or s.sources)[0].position))
 
 
+def _size(row: Iterable[Layer | None]) -> tuple[int, str]:
+    layer = next(filter(None, row))
+    return layer.main.size, layer.buffer
+
+
 def is_monotonic(pairs: Sequence[Pair]) -> bool:
     numbers = [target for _, target in sorted((s.numbers, t.numbers) for s, t in pairs)]
     return numbers == sorted(numbers)
@@ -110,9 +105,7 @@ def is_monotonic(pairs: Sequence[Pair]) -> bool:
 
 class _SwapTest:
     def __init__(self, pairs: Sequence[Pair], distrusts_shapes: bool) -> None:
-        self._runs: dict[tuple[Segments, Segments], list[Pair]] = collections.defaultdict(list)
-        for source, target in pairs:
-            self._runs[source.path_pattern, target.path_pattern].append((source, target))
+        self._runs = grouped(pairs, lambda pair: (pair[0].path_pattern, pair[1].path_pattern))
         self._is_in_order = functools.cache(lambda key: is_monotonic(self._runs[key]))
         self._distrusts_shapes = distrusts_shapes
 
@@ -122,12 +115,8 @@ class _SwapTest:
             return False
         if pairs[0].has_same_path and not _has_the_same_claim(one, other):
             return False
-        now = [(s, t) for x in (one, other) for s, t in zip(x.sources[:1], x.targets[:1])]
-        swapped = [
-            (s, t)
-            for a, b in ((one, other), (other, one))
-            for s, t in zip(a.sources[:1], b.targets[:1])
-        ]
+        now = [*one.first_with(one), *other.first_with(other)]
+        swapped = [*one.first_with(other), *other.first_with(one)]
         before, after = (sum(shape_cost(s.shapes, t.shapes) for s, t in x) for x in (now, swapped))
         if after >= IMPOSSIBLE:
             return False
@@ -165,12 +154,11 @@ class _SwapTest:
 def _differ_somewhere(run: Sequence[Pair], one: Pair, other: Pair) -> bool:
     """Whether some block has these two layers in different sizes, which shows their order."""
     side = int(not one[0].block)
+    repeats = grouped(run, lambda pair: (pair[0].repeat_group, pair[1].repeat_group))
     own, foreign = (
         {
-            pair[side].path[:-1]: pair[0].main.size
-            for pair in run
-            if (pair[0].repeat_group, pair[1].repeat_group)
-            == (source.repeat_group, target.repeat_group)
+            x[side].path[:-1]: x[0].main.size
+            for x in repeats[source.repeat_group, target.repeat_group]
         }
         for source, target in (one, other)
     )
@@ -307,10 +295,8 @@ def _in_step(group: list[RepeatedPair]) -> Iterator[dict[int, int]]:
             if repeated.is_pair:
                 path = repeated[:2][side][0].path
                 modules[path[:-1]][path[-1:]] = k
-        classes = collections.defaultdict(list)
-        for module in modules.values():
-            classes[frozenset(module)].append([module[name] for name in sorted(module)])
-        for alike in classes.values():
+        for same_class in grouped(modules.values(), frozenset).values():
+            alike = [[module[name] for name in sorted(module)] for module in same_class]
             if alike[1:] and 1 < len(alike[0]) <= 4:
                 for order in list(itertools.permutations(range(len(alike[0]))))[1:]:
                     yield {k: each[place] for each in alike for k, place in zip(each, order)}

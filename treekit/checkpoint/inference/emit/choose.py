@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from treekit._core.names import short_names
 from treekit.checkpoint.inference.draft import SlicePair
-from treekit.checkpoint.inference.emit.moves import Bindings, Steps, TensorMove, passes, rename
+from treekit.checkpoint.inference.emit.moves import NO_STEPS, Bindings, TensorMove, passes, rename
 from treekit.checkpoint.inference.emit.patterns import Pattern, Proposal, exact, generalise, propose
 from treekit.checkpoint.inference.layers import unnumbered_firsts, with_zeros
 from treekit.checkpoint.rules.rule import Rule, templates
@@ -162,19 +162,16 @@ def _in_two(moves: Sequence[TensorMove]) -> Iterator[tuple[list[TensorMove], lis
             yield first, second
 
 
-def _cases(moves: Sequence[TensorMove]) -> dict[str, _Case]:
-    short = short_names(name for move in moves for name, _ in move.names)
-    found = {}
+def _cases(moves: Iterable[TensorMove], short: Mapping[str, str]) -> Iterator[_Case]:
     for move in moves:
         scatters = [Template(text, {}) for text in move.targets if "{" in text]
         for name, bindings in move.names:
             results = [target.fill(dict(bindings)) for target in scatters] or list(move.targets)
-            found[name] = _Case(name, short.get(name, ""), bindings, move, results)
-    return found
+            yield _Case(name, short.get(name, ""), bindings, move, results)
 
 
 def _stays(move: TensorMove) -> bool:
-    return move.targets == (move.source,) and move.steps == Steps()
+    return move.targets == (move.source,) and move.steps == NO_STEPS
 
 
 def _patterns(proposals: Sequence[Proposal]) -> Iterable[Pattern]:
@@ -193,17 +190,18 @@ def _choose(moves: Sequence[TensorMove]) -> list[Pattern]:
         return []
     proposals = list(propose(moves))
     candidates = list(map(_candidate, _patterns(proposals)))
-    cases = _cases(moves)
+    short = short_names(name for move in moves for name, _ in move.names)
     sampled = set()
     for _, covered in proposals:
         names = [name for move in covered[:2] + covered[2:][-1:] for name, _ in move.names]
         sampled.update(names[:2] + names[-1:])
     while True:
-        sample = [case for name, case in cases.items() if name in sampled]
+        touched = (move for move in moves if any(name in sampled for name, _ in move.names))
+        sample = [case for case in _cases(touched, short) if case.name in sampled]
         chosen = _in_reading_order(_greedily(candidates, sample), sample)
         wrong = [
             case.name
-            for case, verdicts in _verdicts(chosen, cases.values())
+            for case, verdicts in _verdicts(chosen, _cases(moves, short))
             if not next(verdicts, (0, _stays(case.move)))[1]
         ]
         if not wrong:

@@ -7,6 +7,7 @@ pass before gives each piece of the source a name, and a pass after assembles th
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -16,14 +17,16 @@ from typing import NamedTuple
 
 from treekit.checkpoint.inference import layouts
 from treekit.checkpoint.inference.draft import SlicePair
-from treekit.checkpoint.inference.layers import grouped
+from treekit.checkpoint.inference.layers import columns, grouped
 from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Cut, Rearrangement, TensorSlice
 from treekit.checkpoint.rules.rule import Settings
 from treekit.checkpoint.rules.templates import Template
 
 Bindings = tuple[tuple[str, str], ...]
 INDICES = "nefg"  # The placeholders of stacked axes. That of fused parts is `s`.
-_NUMBERS = re.compile(r"(\{[^{}]*\})|([0-9]+)")
+_PART_NAMES = string.ascii_lowercase
+# Those that a placeholder can stand for: not inside one already, and with no leading zero.
+_NUMBERS = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,14})(?![0-9]|[^{}]*\})")
 
 
 class Steps(NamedTuple):
@@ -38,20 +41,13 @@ class Steps(NamedTuple):
     lengths: tuple[int, ...] = ()  # and their lengths.
     joins_layers: bool = False
 
-    def laid_out(self, layout: Rearrangement) -> Steps:
-        rearrange, axes, take = layouts.pattern(layout)
-        return self._replace(rearrange=rearrange, axes=axes, take=take)
-
     @property
     def indices(self) -> str:
         return INDICES[: len(self.stacked)]
 
     def settings(self) -> Settings:
-        found: dict[str, object] = {
-            "rearrange": self.rearrange,
-            "axes": dict(self.axes),
-            "take": self.take,
-        }
+        found: dict[str, object] = {"rearrange": self.rearrange, "take": self.take}
+        found["axes"] = dict(self.axes)
         if parts := dict(self.parts):
             spec = {"s": parts if all(parts.values()) else list(parts)}
             found["concat" if self.joins_parts else "split"] = spec
@@ -62,6 +58,15 @@ class Steps(NamedTuple):
             if self.stacked != tuple(range(len(self.stacked))):
                 found["axis"] = self.stacked[0] if is_one else self.stacked
         return {key: value for key, value in found.items() if value}
+
+
+NO_STEPS = Steps()
+
+
+@functools.lru_cache(maxsize=8192)
+def _laid_out(steps: Steps, layout: Rearrangement) -> Steps:
+    rearrange, axes, take = layouts.pattern(layout)
+    return steps._replace(rearrange=rearrange, axes=axes, take=take)
 
 
 class TensorMove(NamedTuple):
@@ -82,7 +87,7 @@ class TensorMove(NamedTuple):
 
 
 def rename(source: str, *targets: str) -> TensorMove:
-    return TensorMove(source, targets, Steps(), ((source, ()),))
+    return TensorMove(source, targets, NO_STEPS, ((source, ()),))
 
 
 def bindings(steps: Steps, gathered: bool = False) -> list[Bindings]:
@@ -97,19 +102,13 @@ def bindings(steps: Steps, gathered: bool = False) -> list[Bindings]:
 
 def split_numbers(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The numbers in a text that aren't in a placeholder, and what is around them."""
-    around, numbers, start = [], [], 0
-    for found in _NUMBERS.finditer(text):
-        if found[2] and (found[2] == "0" or found[2][0] != "0") and len(found[2]) < 16:
-            around.append(text[start : found.start()])
-            numbers.append(found[2])
-            start = found.end()
-    return (*around, text[start:]), tuple(numbers)
+    pieces = _NUMBERS.split(text)
+    return tuple(pieces[::2]), tuple(pieces[1::2])
 
 
 def slot(name: str, scale: int, offset: int) -> str:
-    return (
-        "{" + (f"{scale}*" if scale != 1 else "") + name + (f"{offset:+}" if offset else "") + "}"
-    )
+    times, plus = f"{scale}*" if scale != 1 else "", f"{offset:+}" if offset else ""
+    return "{" + times + name + plus + "}"
 
 
 def joined(around: Sequence[str], slots: Iterable[str]) -> str:
@@ -160,7 +159,7 @@ def passes(links: Sequence[SlicePair], sources: Iterable[str]) -> list[list[Tens
 
 
 def _transfer(source: TensorSlice, target: TensorSlice, layout: Rearrangement) -> _Transfer:
-    return _Transfer((source, target), layout, Steps(), ((source.name, ()),))
+    return _Transfer((source, target), layout, NO_STEPS, ((source.name, ()),))
 
 
 def _keep_stacked(links: Sequence[SlicePair]) -> Iterator[SlicePair]:
@@ -197,9 +196,10 @@ def _keep_stacked(links: Sequence[SlicePair]) -> Iterator[SlicePair]:
 
 def _copies(transfers: list[_Transfer]) -> tuple[list[_Transfer], list[TensorMove]]:
     """A rule's copies share a layout. Others are made in the pass before."""
-    users = grouped(transfers, lambda transfer: transfer.ends[0])
+    if len({transfer.ends[0] for transfer in transfers}) == len(transfers):
+        return transfers, []
     kept, copies = [], []
-    for source, group in users.items():
+    for source, group in grouped(transfers, lambda transfer: transfer.ends[0]).items():
         is_plain = not any(t.ends[1].cut or t.ends[1].axes for t in group)
         if len(group) == 1 or (is_plain and len({layouts.pattern(t.layout) for t in group}) == 1):
             kept += group
@@ -231,7 +231,7 @@ def _moves(transfers: list[_Transfer]) -> list[TensorMove] | _NeedsExtraPass:
     moves: dict[object, TensorMove] = {}
     for (source, target), layout, steps, names in transfers:
         targets = (*(moves[names].targets if names in moves else ()), target.name)
-        moves[names] = TensorMove(source.name, targets, steps.laid_out(layout), names)
+        moves[names] = TensorMove(source.name, targets, _laid_out(steps, layout), names)
     return list(moves.values())
 
 
@@ -239,7 +239,7 @@ def _bound(
     transfers: Sequence[_Transfer], side: int, values: Sequence[Bindings]
 ) -> tuple[tuple[str, Bindings], ...]:
     """The names that these take together. One scattered result stands for the others."""
-    chosen = list(zip(transfers, values))[0 if side else -1 :]
+    chosen = zip(transfers, values) if side else [(transfers[-1], values[-1])]
     return tuple((name, old + new) for transfer, new in chosen for name, old in transfer.names)
 
 
@@ -254,11 +254,8 @@ def _gather_parts(group: list[_Transfer], side: int) -> _Transfer | None:
     text, parts = _with_placeholder([other.name for other in others])
     if not all(parts) or len(set(parts)) < len(parts):
         return None
-    if [bool(re.search("[0-9]", x)) for x in (end.name, "".join(parts), text)] == [
-        True,
-        True,
-        False,
-    ] and not others[0].axes:
+    is_numbered = all(re.search("[0-9]", each) for each in (end.name, "".join(parts)))
+    if is_numbered and not re.search("[0-9]", text) and not others[0].axes:
         return None  # They are numbered straight through, so each block would need its own rule.
     layout, sizes = first.layout, [0] * len(parts)
     if len({transfer.layout for transfer in group}) == 1:
@@ -301,11 +298,13 @@ def _gather_layers(group: list[_Transfer], side: int) -> _Transfer | None:
     end = first.ends[side]
     if len(group) != math.prod(end.lengths) or any(other.axes for other in others):
         return None
-    arounds, numbers = zip(*(split_numbers(other.name) for other in others))
-    if len({*arounds}) > 1 or len({(layouts.pattern(t.layout), t.steps) for t in group}) > 1:
+    cut_up = [split_numbers(other.name) for other in others]
+    around, *unlike = {around for around, _ in cut_up}
+    if unlike or len({(layouts.pattern(t.layout), t.steps) for t in group}) > 1:
         return None
-    indices = list(zip(*(transfer.ends[side].place for transfer in group)))
-    slots = [_slot_for(list(map(int, column)), indices) for column in zip(*numbers)]
+    indices = columns([transfer.ends[side].place for transfer in group])
+    numbers = columns([found for _, found in cut_up])
+    slots = [_slot_for(list(map(int, column)), indices) for column in numbers]
     names = INDICES[: len(indices)]
     if None in slots or not all(any(name in str(each) for each in slots) for name in names):
         return None
@@ -313,7 +312,7 @@ def _gather_layers(group: list[_Transfer], side: int) -> _Transfer | None:
     values = [tuple(zip(names, map(str, transfer.ends[side].place))) for transfer in group]
     transfer = _Transfer(first.ends, first.layout, steps, _bound(group, side, values))
     transfer = transfer.with_end(side, TensorSlice(end.name, end.shape))
-    return transfer.with_end(1 - side, TensorSlice(joined(arounds[0], map(str, slots)), ()))
+    return transfer.with_end(1 - side, TensorSlice(joined(around, map(str, slots)), ()))
 
 
 def _stacking(steps: Steps, end: TensorSlice, side: int) -> Steps:
@@ -347,16 +346,10 @@ def _staged(
             layout = _cut_axis_first(layout, side, end.cut)
         if end.name not in moves:
             moves[end.name] = _staging(end, side)
-        own = TensorSlice(
-            _staged_name(end, map(str, end.place), _part_name(end.part)), layout.shape(side)
-        )
-        ends = transfer.with_end(side, own).ends
-        result.append(_transfer(*ends, layout))
+        name = _staged_name(end, map(str, end.place), _PART_NAMES[end.part])
+        own = TensorSlice(name, layout.shape(side))
+        result.append(_transfer(*transfer.with_end(side, own).ends, layout))
     return result, list(moves.values())
-
-
-def _part_name(part: int) -> str:
-    return string.ascii_lowercase[part]
 
 
 def _staged_name(end: TensorSlice, index: Iterable[str], part: str) -> str:
@@ -372,11 +365,11 @@ def _cut_axis_first(layout: Rearrangement, side: int, cut: Cut) -> Rearrangement
 
 
 def _staging(end: TensorSlice, side: int) -> TensorMove:
-    steps = _stacking(Steps(), end, side)
+    steps = _stacking(NO_STEPS, end, side)
     if (cut := end.cut) is not None:
         shape = (*end.shape[: cut.axis], sum(cut.sizes), *end.shape[cut.axis + 1 :])
-        parts = tuple((_part_name(k), size // cut.groups) for k, size in enumerate(cut.sizes))
-        steps = steps.laid_out(_cut_axis_first(layouts.unchanged(shape), 1 - side, cut))
+        parts = tuple((_PART_NAMES[k], size // cut.groups) for k, size in enumerate(cut.sizes))
+        steps = _laid_out(steps, _cut_axis_first(layouts.unchanged(shape), 1 - side, cut))
         steps = steps._replace(parts=parts, joins_parts=bool(side))
     text = _staged_name(end, (f"{{{name}}}" for name in steps.indices), "{s}")
     values = bindings(steps, gathered=bool(side))

@@ -15,6 +15,7 @@ import numpy as np
 
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference.emit.moves import Steps, TensorMove, joined, slot, split_numbers
+from treekit.checkpoint.inference.layers import columns
 from treekit.checkpoint.rules.rule import Settings
 
 Ranges = tuple[tuple[str, tuple[int, int]], ...]
@@ -73,9 +74,8 @@ def propose(moves: Sequence[TensorMove]) -> Iterator[Proposal]:
         widest = _cover(rows, arounds, steps, None)
         yield from widest
         if len(widest) < len(rows):
-            yield from (
-                x for x in _cover(rows, arounds, steps, tables[arounds[0]]) if x not in widest
-            )
+            narrowest = _cover(rows, arounds, steps, tables[arounds[0]])
+            yield from (each for each in narrowest if each not in widest)
 
 
 def _cover(
@@ -85,11 +85,11 @@ def _cover(
 
     Given `avoided`, the numbers of like names, no proposal matches one that isn't its own.
     """
-    columns = list(zip(*(row.numbers for row in rows)))
-    is_apart = avoided is None or len(rows) == 1 or _count_among(avoided, columns) == len(rows)
-    if is_apart and (patterns := _fit(columns, arounds, steps)):
+    numbers = columns([row.numbers for row in rows])
+    is_apart = avoided is None or len(rows) == 1 or _count_among(avoided, numbers) == len(rows)
+    if is_apart and (patterns := _fit(numbers, arounds, steps)):
         return [Proposal(patterns, [row.move for row in rows])]
-    counts = sorted((len(set(column)), place) for place, column in enumerate(columns))
+    counts = sorted((len(set(column)), place) for place, column in enumerate(numbers))
     best: list[Proposal] = []
     for count, place in [each for each in counts if each[0] > 1][: 3 if len(rows) < 500 else 1]:
         if best and count >= len(best):
