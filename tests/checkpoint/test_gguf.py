@@ -37,6 +37,14 @@ def q8(*shape):
     return (data, KINDS.Q8_0), gguf.dequantize(data, KINDS.Q8_0)
 
 
+def test_dequantize_casts_only_what_was_quantised(tmp_path):
+    stored, want = q8(2, 64)
+    opened = ck.open(write(tmp_path / "m.gguf", {"w": stored, "b": ramp(3)}))
+    assert_identical(ck.load(opened.dequantize()), {"w": want, "b": ramp(3)})
+    narrow = {"w": want.astype(jnp.bfloat16), "b": ramp(3)}
+    assert_identical(ck.load(opened.dequantize("bfloat16")), narrow)
+
+
 @pytest.mark.parametrize("kind", QUANTISED, ids=lambda kind: kind.name)
 def test_every_quantisation(tmp_path, kind):
     length, nbytes = gguf.GGML_QUANT_SIZES[kind]

@@ -287,6 +287,8 @@ def test_float8_codes_are_not_cast_without_their_scale(scale):
     ck.save("m.safetensors", {"fc.weight": codes, scale: np.float32([0.25])})
     wide, rename = {"fc.weight": ramp(1)}, Rule("fc.weight", "kernel")
     for message in (
+        refusal(ck.load, "m.safetensors", ramp(1), at="fc.weight"),
+        refusal(ck.convert, "m.safetensors", "n.npz", dtype="float32", at="fc.weight"),
         refusal(ck.convert, "m.safetensors", "n.npz", dtype="float32"),
         refusal(ck.convert, "m.safetensors", "n.npz", rename, "bfloat16", skip=scale),
         refusal(ck.load, "m.safetensors", wide),

@@ -14,7 +14,7 @@ import pytest
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 from treekit.checkpoint import Rule, Rules
-from treekit.checkpoint.rules.inverse import covers, overlap
+from treekit.checkpoint.rules.inverse import covers, may_clash, overlap
 from treekit.checkpoint.rules.templates import Template
 from treekit.checkpoint.storage.source import Source
 
@@ -250,8 +250,19 @@ def test_templates_compare_as_the_names_that_they_match_do(first, second):
     one, other = Template(first, {}), Template(second, {})
     ones, others = ({name for name in NAMES if t.match(name) is not None} for t in (one, other))
     assert overlap(one, other) == bool(ones & others)
+    assert overlap(one, other) <= ((0, 1) in may_clash([one, other]))
     assert covers(one, other) <= (others <= ones)
     assert all(one.fill(one.match(name)) == name for name in ones)
+
+
+@pytest.mark.parametrize("text", ["h.{n}.q%d.w", "h%d.{**p}", "h.{n}.q%d.{x}", "{**p}.h{n}_q%d"])
+def test_an_inverse_compares_no_targets_that_are_spelled_apart(text):
+    assert list(may_clash([Template(text % k, {}) for k in range(200)])) == []
+
+
+def test_a_part_with_a_dot_may_clash_at_another_depth():
+    dotted = Template("{s}.w.{n}", {"s": ("a.b", "c")})
+    assert list(may_clash([dotted, Template("a.b.{**p}", {})])) == [(0, 1)]
 
 
 @pytest.mark.parametrize(

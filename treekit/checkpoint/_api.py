@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import classify
+from treekit._core.leaves import leaf_type
 from treekit._core.selection import Selector
 from treekit.checkpoint.formats import FORMATS
 from treekit.checkpoint.model.entry import Checkpoint, Like, unreadable_faults
@@ -140,7 +141,8 @@ def load(
 
 def _together_if_shared(like: Like | None) -> contextlib.AbstractContextManager[None]:
     """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
-    is_shared = like and any(map(spans_processes, classify(like.leaves)))
+    leaves = (leaf for leaf in like.leaves if type(leaf) is not np.ndarray) if like else ()
+    is_shared = any(spans_processes(leaf_type(leaf)) for leaf in leaves)
     return processes.fail_on_all_hosts() if is_shared else contextlib.nullcontext()
 
 

@@ -171,7 +171,7 @@ def _entry(source: Source, name: str, shape: Shape, code: int, offset: int) -> t
     if not _can_dequantize(kind):
         cause = f"{source.path} stores it as {kind.name}, which the gguf package can't read."
         return unreadable(cause), stored.nbytes
-    return Entry(_Dequantized(stored, kind, length)), stored.nbytes
+    return Entry(Dequantized(stored, kind, length)), stored.nbytes
 
 
 @functools.cache
@@ -184,7 +184,7 @@ def _can_dequantize(kind: int) -> bool:
     return True
 
 
-class _Dequantized(Lazy):
+class Dequantized(Lazy):
     """Each element of `stored` is one of the quantisation's blocks, and holds `length` values."""
 
     def __init__(self, stored: Lazy, kind: int, length: int) -> None:
@@ -205,7 +205,7 @@ class _Dequantized(Lazy):
         *rows, columns = window
         first, last = columns.start // self._length, math.ceil(columns.stop / self._length)
         stored = self.inputs[0].window([*rows, slice(first, last)])
-        wider = _Dequantized(stored, self._kind, self._length)
+        wider = Dequantized(stored, self._kind, self._length)
         if wider.shape == lazy.lengths(window):
             return wider
         cut = slice(columns.start - first * self._length, columns.stop - first * self._length)

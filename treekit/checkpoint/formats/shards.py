@@ -34,6 +34,8 @@ from treekit.checkpoint.storage.source import Source, check_copy, read_json
 from treekit.checkpoint.storage.url import Location, Url, is_there
 
 MARK = f"{metadata.KEY}.save"
+# A variant, such as fp16, may go before the last suffix.
+_SHARD_NAME = re.compile(r"(?P<model>.*)-(?P<at>\d+)-of-(?P<of>\d+)(?P<suffix>(\.[^.]+){0,2})")
 _ONE_SAVE = "The index and the shards must come from one save."
 
 
@@ -125,9 +127,17 @@ def _folder(index: Location, files: list[pathlib.Path]) -> Location:
 
 def is_shard_of(path: Location, name: str) -> bool:
     """Whether `name` is one that treekit or transformers gives to a shard of the file `path`."""
-    stem, suffix = re.escape(path.stem), re.escape(path.suffix)
-    number = r"(-[0-9a-f]{16})?-\d{5,}-of-\d{5,}"
-    return bool(re.fullmatch(f"{stem}({suffix})?{number}{suffix}", name))
+    found = _SHARD_NAME.fullmatch(name)
+    if not found or found["suffix"] != path.suffix or min(map(len, found.group("at", "of"))) < 5:
+        return False
+    models = {found["model"], re.sub("-[0-9a-f]{16}$", "", found["model"])}
+    return not models.isdisjoint((path.stem, path.name))
+
+
+def model_of(name: str) -> str | None:
+    """What the names of a model's shards start with, if this is one of several, by any tool."""
+    found = _SHARD_NAME.fullmatch(name)
+    return found["model"] if found and int(found["of"]) > 1 else None
 
 
 def existing(path: Location, is_sharding: bool) -> Existing:

@@ -21,14 +21,7 @@ from treekit.checkpoint.inference.layers import (
     put_in_order,
     read_layers,
 )
-from treekit.checkpoint.inference.layouts import (
-    SOURCE,
-    TARGET,
-    AxisOrders,
-    Interleave,
-    Rearrangement,
-    TensorSlice,
-)
+from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Rearrangement, TensorSlice
 from treekit.checkpoint.inference.pairing import Pair
 
 Roles = tuple[str, ...]
@@ -44,8 +37,8 @@ class SlicePair(NamedTuple):
 class Choices:
     # The source of each target layer.
     partners: dict[Layer, Layer | None] = dataclasses.field(default_factory=dict)
-    orders: dict[Layer, AxisOrders] = dataclasses.field(default_factory=dict)
-    interleaves: dict[Layer, Interleave] = dataclasses.field(default_factory=dict)
+    orders: dict[Layer, layouts.AxisOrders] = dataclasses.field(default_factory=dict)
+    interleaves: dict[Layer, layouts.Interleave] = dataclasses.field(default_factory=dict)
     splits: dict[FusedLayer, SplitOption] = dataclasses.field(default_factory=dict)
 
     def update(self, *others: Choices) -> Choices:
@@ -71,12 +64,6 @@ def tensor_names(layers: Iterable[Layer]) -> list[str]:
     return list({p.name: 0 for x in layers for p in (*x.tensors.values(), *x.buffers.values())})
 
 
-def shown(layer: Layer) -> str:
-    piece = layer.main
-    name = piece.name.removesuffix(".value").removesuffix(f".{layer.leaf}")
-    return name + "".join(f"[{each}]" for each in (*piece.place, *layer.guessed))
-
-
 class Draft:
     """Both models as layers. `SOURCE` and `TARGET` index its pairs of things."""
 
@@ -95,22 +82,7 @@ class Draft:
         for layers in models:
             orient(layers)
             attach_buffers(layers)
-        hinted = models if given or renamed else ([], [])
-        mains = [{x.main.name: x for x in layers if not x.main.axes} for layers in hinted]
-        known = [
-            (mains[SOURCE][a], mains[TARGET][b])
-            for a, b in (given or {}).items()
-            if a in mains[SOURCE] and b in mains[TARGET]
-        ]
-        taken = {layer for pair in known for layer in pair}
-        free = {
-            (x.path, x.main.size, x.buffer): x for x in mains[TARGET].values() if x not in taken
-        }
-        named = [
-            (x, free.pop(key))
-            for x in map(mains[SOURCE].get, renamed)
-            if x and (key := (x.path, x.main.size, x.buffer)) in free
-        ]
+        known, named = _hinted_pairs(models, given or {}, renamed) if given or renamed else ([], [])
         if all(layer.rank > 1 for layer, _ in known + named):
             attach_norms(*models)
         self.layers = (put_in_order(models[SOURCE]), put_in_order(models[TARGET]))
@@ -122,7 +94,8 @@ class Draft:
         # Targets that copy a source which has a partner already, and what else they might copy.
         self.ties: dict[Layer, list[Layer]] = {}
         self.given = {layer for pair in known + named for layer in pair}  # Their partners are sure.
-        self.proven = taken  # Their layouts are sure too: by a rule, or by their values.
+        # Their layouts are sure too: by a rule, or by their values.
+        self.proven = {layer for pair in known for layer in pair}
         self.add(known + named)
 
     def add(self, pairs: Sequence[Pair]) -> None:
@@ -198,9 +171,8 @@ class Draft:
                 continue
             roles = zip(*shared_roles(source, target))
             moved = [(piece(source, a), piece(target, b)) for a, b in roles]
-            moved += [
-                (p, target.buffers[k]) for k, p in source.buffers.items() if k in target.buffers
-            ]
+            buffers = target.buffers
+            moved += [(p, buffers[name]) for name, p in source.buffers.items() if name in buffers]
             for place, pieces in enumerate(moved):
                 if layout := layout_of(source, target, *pieces, choices, is_main=place == 0):
                     found.setdefault(pieces[1], SlicePair(*pieces, layout))
@@ -209,6 +181,18 @@ class Draft:
             filled[each.name] += each.size
         sizes = {name: math.prod(self.tensors[TARGET][name].shape) for name in filled}
         return [x for x in found.values() if filled[x.target.name] == sizes[x.target.name]]
+
+
+def _hinted_pairs(
+    models: Sequence[list[Layer]], given: Mapping[str, str], renamed: Iterable[str]
+) -> tuple[list[Pair], list[Pair]]:
+    """The layers that the caller's rules finish, and those that they give a target's path."""
+    sources, targets = ({x.main.name: x for x in xs if not x.main.axes} for xs in models)
+    known = [(sources[a], targets[b]) for a, b in given.items() if a in sources and b in targets]
+    [rest] = pairing.unpaired([targets.values()], known)
+    free = {(x.path, x.main.size, x.buffer): x for x in rest}
+    keys = ((x, (x.path, x.main.size, x.buffer)) for x in map(sources.get, renamed) if x)
+    return known, [(layer, free.pop(key)) for layer, key in keys if key in free]
 
 
 def shared_roles(source: Layer, target: Layer) -> tuple[Roles, Roles]:

@@ -81,6 +81,10 @@ class Layer:
         self.move_to(self.path)
         self.hold(self.tensors)
 
+    def __str__(self) -> str:
+        name = self.main.name.removesuffix(".value").removesuffix(f".{self.leaf}")
+        return name + "".join(f"[{each}]" for each in (*self.main.place, *self.guessed))
+
     def move_to(self, path: Segments) -> None:
         self.path = path
         self.path_pattern, numbers = zip(*map(_folded, path)) if path else ((), ())
@@ -134,7 +138,7 @@ class Layer:
 
     @property
     def is_norm(self) -> bool:
-        named = any(map(vocabulary.names_a_norm, self.path_pattern[-1:]))
+        named = bool(self.path) and vocabulary.names_a_norm(self.path_pattern[-1])
         return named or self.leaf in ("scale", "gamma") or "mean" in self.tensors
 
 
@@ -259,17 +263,16 @@ def with_zeros(path: Segments, firsts: set[Segments]) -> Segments:
 def _unnumber_the_only(layers: Sequence[Layer]) -> None:
     """Flax calls its only encoder `Encoder_0`, which is no repeat."""
     spellings = collections.defaultdict(set)
-    for path, path_pattern in ((layer.path, layer.path_pattern) for layer in layers):
-        for end, segment in enumerate(path, 1):
-            if segment.endswith("_0") or path_pattern[end - 1].endswith("_#"):
-                spellings[path_pattern[:end]].add(segment)
+    for pattern, repeats in grouped(layers, lambda layer: layer.path_pattern).items():
+        for end, segments in enumerate(columns([layer.path for layer in repeats]), 1):
+            if pattern[end - 1].endswith("_#"):
+                spellings[pattern[:end]].update(segments)
     only = {key for key, found in spellings.items() if len(found) == 1}
     for layer in layers if only else ():
         places = [layer.path_pattern[:end] in only for end in range(1, len(layer.path) + 1)]
         if any(places):
-            layer.move_to(
-                tuple(s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
-            )
+            path = (s.removesuffix("_0") if yes else s for s, yes in zip(layer.path, places))
+            layer.move_to(tuple(path))
 
 
 def _strip_tuple_prefix(layers: Sequence[Layer]) -> None:

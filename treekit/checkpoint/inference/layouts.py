@@ -169,9 +169,8 @@ def between(
     if before == after and interleave is None:
         left = tuple((orders.source.index(axis),) for axis in range(len(source)))
         right = tuple((orders.target.index(axis),) for axis in range(len(target)))
-        return Rearrangement(
-            (left, right), before, tuple(range(len(before) - 2)) if orders.flips else ()
-        )
+        window = tuple(range(len(before) - 2))
+        return Rearrangement((left, right), before, window if orders.flips else ())
     is_nested = _ends(before) <= _ends(after) or _ends(after) <= _ends(before)
     total = math.prod(before)
     if total != math.prod(after) or not total or orders.flips or not (is_nested or interleave):
@@ -188,9 +187,8 @@ def between(
         return layout, runs
 
     axes: Side = tuple((axis,) if length > 1 else () for axis, length in enumerate(source))
-    layout = Rearrangement(
-        (axes, (tuple(f for axis in orders.source for f in axes[axis]),)), source
-    )
+    flat = tuple(factor for axis in orders.source for factor in axes[axis])
+    layout = Rearrangement((axes, (flat,)), source)
     if interleave is not None:
         outer, remainder = divmod(total, math.prod(interleave))
         if remainder or (dealt := deal(layout, (outer, *interleave))) is None:

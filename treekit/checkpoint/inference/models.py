@@ -151,9 +151,8 @@ def with_hints(
     rest |= {name: entries[name] for name in given}
     order = {name: position for position, name in enumerate(entries)}
     made_of = origins | {name: (name,) for name in given}
-    rest = dict(
-        sorted(rest.items(), key=lambda item: min(map(order.__getitem__, made_of[item[0]])))
-    )
+    firsts = {name: min(order[each] for each in made_of[name]) for name in rest}
+    rest = {name: rest[name] for name in sorted(rest, key=firsts.__getitem__)}
     hints = Hints(
         rules,
         list(entries),

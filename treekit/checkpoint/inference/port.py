@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from treekit._core.errors import TreeError, tree_error
+from treekit._core.errors import tree_error
 from treekit._core.names import fold_names
 from treekit._core.paths import printable, show_value
 from treekit.checkpoint.inference.doubts import ask
@@ -22,6 +22,7 @@ from treekit.checkpoint.rules.rules import Rules, doubt_toml, in_doubt, passes_o
 
 _MAX_DOUBTS = 8
 _MAX_SHOWN = 6
+_TAKE_ONE = "Take one of them, write what it settles as rules, and infer again with rules=."
 # What an option of a doubt changes: the number of a question, and the answer to it.
 _Change = tuple[int, int]
 
@@ -146,7 +147,8 @@ class Findings(NamedTuple):
     def port(self, outcome: Outcome) -> Port:
         """With a doubt for each question that `outcome` leaves open."""
         port, links = self.answered(outcome.answers)
-        questions = [*self.questions, *ask.about_dropped(self.draft, links, self.ties, self.hints)]
+        taken = (link.source for link in links)
+        questions = [*self.questions, *ask.about_dropped(self.draft, taken, self.ties, self.hints)]
         answers = outcome.answers + (0,) * (len(questions) - len(self.questions))
         numbers = [number for number in range(len(questions)) if number not in outcome.settled]
         if outcome.is_high and outcome.score is not None:
@@ -181,8 +183,9 @@ class _Alternatives(NamedTuple):
 
     def port(self, options: Sequence[tuple[int, int]]) -> Port:
         """With these options of these doubts."""
-        changes = dict.fromkeys(self.changes[doubt][option] for doubt, option in options)
-        answers = tuple(dict(list(changes)).get(*each) for each in enumerate(self.answers))
+        changes = {self.changes[doubt][option] for doubt, option in options}
+        chosen = dict(changes)
+        answers = tuple(chosen.get(number, old) for number, old in enumerate(self.answers))
         draft, questions = self.findings.draft, self.findings.questions
 
         def copies(answers: Answers) -> int:
@@ -190,15 +193,10 @@ class _Alternatives(NamedTuple):
             uses = collections.Counter(s for t, s in partners.items() if s and t not in draft.ties)
             return uses.total() - len(uses)
 
-        if len(dict(list(changes))) < len(changes) or copies(answers) > copies(self.answers):
-            raise _conflict(options)
+        if len(chosen) < len(changes) or copies(answers) > copies(self.answers):
+            listed = " and ".join(f"option {k} of doubt {doubt + 1}" for doubt, k in options)
+            raise tree_error(None, f"these answers contradict each other: {listed}.", _TAKE_ONE)
         return self.findings.answered(answers)[0]
-
-
-def _conflict(options: Sequence[tuple[int, int]]) -> TreeError:
-    listed = " and ".join(f"option {option} of doubt {doubt + 1}" for doubt, option in options)
-    remedy = "Take one of them, write what it settles as rules, and infer again with rules=."
-    return tree_error(None, f"these answers contradict each other: {listed}.", remedy)
 
 
 def _doubt(question: Question, number: int, answer: int) -> tuple[Doubt, list[_Change]]:

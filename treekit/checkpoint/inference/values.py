@@ -156,9 +156,8 @@ def _fill(draft: Draft, values: Values) -> None:
 
 
 def _unpaired(draft: Draft, models: Sequence[list[Layer]]) -> list[list[Layer]]:
-    return [
-        [x for x in xs if x not in draft.proven] for xs in pairing.unpaired(models, draft.pairs)
-    ]
+    unproven = ([x for x in layers if x not in draft.proven] for layers in models)
+    return pairing.unpaired(unproven, draft.pairs)
 
 
 def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
@@ -174,9 +173,7 @@ def _pair(draft: Draft, values: Values, models: Sequence[list[Layer]]) -> None:
     unmatched = [[x for x in layers if is_unmatched(side, x)] for side, layers in enumerate(models)]
     put_parts(models, split_fused(unmatched, is_found))
     for side, layers in enumerate(models):
-        values.varied(
-            side, layers
-        )  # It reads the new parts in an order that reads each tensor once.
+        values.varied(side, layers)  # The new parts, in an order that reads each tensor once.
 
     recent: list[_Way] = []
     pairs = pairing.pair(models[SOURCE], models[TARGET], values.key)
@@ -212,11 +209,8 @@ def _ways(source: TensorSlice, target: TensorSlice, usual: AxisOrders) -> Iterat
     yield from ((orders, None) for orders in fitting_orders)
     yield from ((orders._replace(flips=True), None) for orders in fitting_orders)
     for orders in dict.fromkeys([usual, *fitting_orders[:2]]):
-        lengths = min(
-            [source.shape[axis] for axis in orders.source],
-            [target.shape[axis] for axis in orders.target],
-            key=len,
-        )
+        of_source = [source.shape[axis] for axis in orders.source]
+        lengths = min(of_source, [target.shape[axis] for axis in orders.target], key=len)
         for axis in reversed(range(len(lengths))):
             after = math.prod(lengths[axis + 1 :])
             for a in divisors(lengths[axis])[1:]:

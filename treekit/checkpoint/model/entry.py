@@ -187,6 +187,8 @@ class Checkpoint(Mapping[str, Entry]):
     paths: tuple[Location, ...] = ()
     # What its format knows of it beyond all this. Only that format's module reads it.
     format_state: object = None
+    # If it is one quantised weight, which `at` has taken from beside its scales: their names.
+    lost_scales: tuple[str, ...] = ()
 
     @property
     def origin(self) -> str:

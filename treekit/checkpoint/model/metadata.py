@@ -71,10 +71,7 @@ def encode(
 ) -> tuple[dict[str, Lazy], Record]:
     """The arrays to write, and the record. `store` gives what the format holds of an entry."""
     stored, notes, inline = {}, {}, {}
-    names = [
-        *checkpoint,
-        *(name for name, _, node in _nesting.nodes(checkpoint.nesting) if not node),
-    ]
+    names = [*checkpoint, *(n for n, _, node in _nesting.nodes(checkpoint.nesting) if not node)]
     cause = "this name has a lone surrogate, which no file can hold."
     faults = [Fault(name_path(name), cause, "Rename it.") for name in names if not is_text(name)]
     for name, entry in checkpoint.entries.items():

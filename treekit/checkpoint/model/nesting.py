@@ -11,13 +11,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from treekit.checkpoint.storage.limits import (
-    MAX_DEPTH,
-    MAX_ENTRIES,
-    MAX_NAME_LENGTH,
-    check_limit,
-    unique,
-)
+from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.limits import check_limit, unique
 
 Nesting: TypeAlias = object
 Json: TypeAlias = Any
@@ -54,8 +49,14 @@ def nodes(
         yield from nodes(child, f"{prefix}{inner!s}.", inner)
 
 
-def _are_positions(keys: Collection[object]) -> bool:
+def are_positions(keys: Collection[object]) -> bool:
     return "0" in keys and set(keys) == set(map(str, range(len(keys))))
+
+
+def as_sequence(by_position: Mapping[str, Nesting], model: Nesting) -> Nesting:
+    """A list or a tuple, as `model` is."""
+    items = [by_position[str(position)] for position in range(len(by_position))]
+    return items if isinstance(model, list) else tuple(items)
 
 
 def node_names(names: Iterable[str]) -> list[str]:
@@ -65,8 +66,8 @@ def node_names(names: Iterable[str]) -> list[str]:
 
 
 def check_name(name: str) -> None:
-    check_limit(len(name), MAX_NAME_LENGTH, "the length of a name")
-    check_limit(name.count(".") + 1, MAX_DEPTH, "its nesting")
+    check_limit(len(name), limits.MAX_NAME_LENGTH, "the length of a name")
+    check_limit(name.count(".") + 1, limits.MAX_DEPTH, "its nesting")
 
 
 def fill(tree: object, leaf: Callable[[str, object], object], unwrap: _Unwrap = None) -> object:
@@ -84,7 +85,7 @@ def fill(tree: object, leaf: Callable[[str, object], object], unwrap: _Unwrap = 
         if not isinstance(node, _CONTAINERS):
             return leaf(prefix[:-1], node)
         count += len(node)
-        check_limit(count, MAX_ENTRIES, "its number of entries")
+        check_limit(count, limits.MAX_ENTRIES, "its number of entries")
         check_name(prefix[:-1])
         if isinstance(node, dict):
             return {
@@ -169,9 +170,8 @@ def nest(
             return node
         prefix, model = "" if name is None else f"{name}.", models.get(name)
         built = {key: remodel(child, prefix + key) for key, child in node.items()}
-        if isinstance(model, list | tuple) and _are_positions(built):
-            ordered = [built[str(position)] for position in range(len(built))]
-            return ordered if isinstance(model, list) else tuple(ordered)
+        if isinstance(model, list | tuple) and are_positions(built):
+            return as_sequence(built, model)
         keys = {str(key): key for key, _ in children(model)}
         return {
             WholeKey(key) if whole.get(prefix + key) == len(prefix) else keys.get(key, key): child
@@ -220,7 +220,7 @@ def to_json(node: Nesting) -> Json:
 
 
 def from_json(data: Json, depth: int = 0) -> Nesting:
-    check_limit(depth, MAX_DEPTH, "its nesting")
+    check_limit(depth, limits.MAX_DEPTH, "its nesting")
     if data is None or data == LEAF.value or (data == FLAT.value and not depth):
         return None if data is None else _Mark(data)
     [(kind, inner)] = data.items()

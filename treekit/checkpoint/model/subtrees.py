@@ -32,31 +32,23 @@ def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
     }
     if name in checkpoint.long_names:  # An NNX variable stands for its array.
         entries = {"": checkpoint[name]}
-    found = [] if checkpoint.nesting is FLAT else _nodes_at(checkpoint.nesting, name)
+    found = _nodes_at(checkpoint.nesting, name)
     if not entries and not found:
         names = _nesting.node_names(checkpoint)
         hint = Suggester()(name, names)
         roots = [root for root in names if "." not in root]
         listed = ", ".join(roots[:8]) + (", …" if roots[8:] else "")
         cause = f"{checkpoint.origin} has nothing at {name!r}.{hint}"
-        raise tree_error(
-            None, cause, f"Its names start with {listed}." if roots else "It is empty."
-        )
-    if list(entries) == [""]:
-        nesting: object = LEAF
-    elif len(found) == 1:
-        [nesting] = found
-    else:
-        nesting = FLAT
+        remedy = f"Its names start with {listed}." if roots else "It is empty."
+        raise tree_error(None, cause, remedy)
+    nesting = LEAF if list(entries) == [""] else found[0] if len(found) == 1 else FLAT
     return dataclasses.replace(checkpoint, entries=entries, nesting=nesting, format_state=None)
 
 
 def _nodes_at(node: object, name: str) -> list[object]:
     """A key may have dots in it, so a name may lead to several places."""
-    if not isinstance(node, dict | list | tuple):
-        return []
     found, within = [], {}
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+    for key, child in _nesting.children(node):
         if str(key) == name:
             found.append(child)
         elif name.startswith(f"{key!s}."):

@@ -27,6 +27,7 @@ class OpenedCheckpoint(Checkpoint):
         """Its float8 and MXFP4 weights times their scales, as its `config.json` describes them.
 
         They become float32, or `dtype`, and the scales go. Other tensors stay as they are.
+        A GGUF file's quantised tensors read as float32 anyway, so only `dtype` changes them.
         """
         wanted = None if dtype is None else casts.parse_dtype(dtype)
         if wanted is not None and dtype_kind(wanted) != "float":

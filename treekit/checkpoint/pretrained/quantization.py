@@ -14,6 +14,7 @@ import numpy as np
 from treekit._core.dtypes import DType, bit_width, dtype_kind
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.paths import show_value
+from treekit.checkpoint.formats import gguf
 from treekit.checkpoint.model import casts, lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
@@ -43,6 +44,13 @@ class _Scheme(NamedTuple):
 
 
 def dequantized(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
+    if checkpoint.format == "gguf":  # Its quantised tensors read as float32 already.
+        cast = {
+            name: Entry(casts.Cast(dtype, name).of(entry.data))
+            for name, entry in checkpoint.items()
+            if dtype and isinstance(entry.data, gguf.Dequantized)
+        }
+        return dataclasses.replace(checkpoint, entries=checkpoint.entries | cast)
     config = config_beside(checkpoint, "config.json")
     # One scale for a tensor or for each channel can mean only one thing. Blocks need their size.
     scheme = _scheme(config) if config else _Scheme(by_tensor=True, by_channel=True)

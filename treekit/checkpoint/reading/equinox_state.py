@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-import sys
 from collections.abc import Collection, Mapping, Sequence
 
 from treekit._core import libraries
@@ -23,7 +22,7 @@ from treekit.checkpoint.rules.apply import Applied
 
 def _state_layers(tree: object, structure: Structure) -> dict[str, list[str]]:
     """For the name of each `State` in `tree`, the name of the layer at each of its positions."""
-    classes = {nodedef.type for _, nodedef in structure.nodes()} if "equinox" in sys.modules else ()
+    classes = {nodedef.type for _, nodedef, _, _ in structure.custom_nodes()}
     if not any(map(libraries.is_equinox, classes)):
         return {}
     states: dict[str, Sequence[object]] = {}
@@ -103,12 +102,14 @@ def _by_rules(
     """The new positions of the layers whose new names the rules show."""
     if not applied.passes:
         return {}
-    before = [name for name, _, _ in nesting.nodes(applied.passes[0].source.nesting)]
+    before = [name for name, _, _ in nesting.nodes(applied.source.nesting)]
     now = _full_names(layers, {str(path) for path, _ in like.structure.nodes()})
     places = {name: position for position, names in enumerate(now) for name in names}
     moves: dict[int, int] = {}
+    origins = applied.origins()
     for position, names in zip(saved, _full_names(list(saved.values()), set(before))):
-        found = {places[new] for name in names for new in _renamed(name, applied) if new in places}
+        renamed = (new for name in names for new in _renamed(name, applied, origins))
+        found = {places[new] for new in renamed if new in places}
         if len(found) == 1 and found.isdisjoint(moves.values()):
             [moves[position]] = found
     return moves
@@ -122,15 +123,11 @@ def _full_names(layers: list[str], nodes: Collection[str]) -> list[list[str]]:
     return [[start + end for start in starts] for end in ends]
 
 
-def _renamed(index: str, applied: Applied) -> set[str]:
+def _renamed(index: str, applied: Applied, origins: Mapping[str, Collection[str]]) -> set[str]:
     """A `StateIndex` has no leaf, so it goes with its layer's weights, if that has any."""
     layer, _, field = index.rpartition(".")
-    names = {name for name in applied.passes[0].source if name.rpartition(".")[0] == layer}
-    for moves in applied.moves:
-        names = {
-            new for move in moves if not names.isdisjoint(move.sources) for new in move.targets
-        }
-    if names:
+    weights = {name for name in applied.source if name.rpartition(".")[0] == layer}
+    if names := [name for name, origin in origins.items() if not weights.isdisjoint(origin)]:
         return {f"{name.rpartition('.')[0]}.{field}".removeprefix(".") for name in names}
     new: str | None = index
     for each in applied.passes:
@@ -144,6 +141,5 @@ def _by_name(saved: Mapping[int, str], layers: list[str], moves: dict[int, int])
     if not moves and not set(old) & set(new):
         old, new = _relative(old), _relative(new)
     places = {layer: place for place, layer in enumerate(new) if place not in moves.values()}
-    return {
-        position: places[layer] for position, layer in zip(saved, old) if layer in places
-    } | moves
+    kept = {position: places[layer] for position, layer in zip(saved, old) if layer in places}
+    return kept | moves

@@ -24,21 +24,8 @@ from treekit._core.dtypes import (
     number_dtype,
     plain_shape,
 )
-from treekit._core.errors import (
-    Fault,
-    TreeError,
-    raise_faults,
-    tree_error,
-)
-from treekit._core.leaves import (
-    LeafType,
-    classify,
-    is_array,
-    leaf_type,
-    reading_fault,
-    show_array,
-    to_numpy,
-)
+from treekit._core.errors import Fault, TreeError, raise_faults, tree_error
+from treekit._core.leaves import LeafType, is_array, leaf_type, reading_fault, show_array, to_numpy
 from treekit._core.paths import show_value
 from treekit._core.progress import progress
 from treekit.checkpoint.formats import FORMATS
@@ -71,9 +58,9 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending 
     source, like, indices = pairs.applied.result, pairs.like, pairs.indices
     unchanged, dtypes = _unchanged_leaves(source), {}
     plan: dict[int, Pending | Entry] = {}
-    types = classify(like.leaves[index] for index in indices.values())
-    for (name, index), wanted in zip(indices.items(), types):
+    for name, index in indices.items():
         entry, leaf = source.entries[name], like.leaves[index]
+        wanted = leaf_type(leaf)  # Not `classify`: a long list wakes the cycle collector.
         if None in wanted.shape and has_shape(entry.shape, wanted.shape):
             wanted = wanted._replace(shape=entry.shape)
         if name in unchanged and _serves_as(entry.leaf, leaf, wanted):
@@ -159,11 +146,8 @@ def _serves_as(leaf: Any, like: Any, wanted: LeafType) -> bool:
 
 def _obstacle(like: object, wanted: LeafType) -> tuple[str, str] | None:
     """Why no stored value can take this leaf's place, and the remedy."""
-    if (
-        wanted.kind in ("numpy", "number")
-        and type(like) not in _PLAIN
-        and reading_fault(like, None)
-    ):
+    is_subclass = wanted.kind in ("numpy", "number") and type(like) not in _PLAIN
+    if is_subclass and reading_fault(like, None):
         cause = f"`like` has a {type(like).__name__}, which plain values can't replace."
         return cause, "Give `like` a plain array or number, or take it from `like` with keep=."
     if wanted.sharding is not None and isinstance(sharding := _sharding(wanted), Sharding):
@@ -171,10 +155,8 @@ def _obstacle(like: object, wanted: LeafType) -> tuple[str, str] | None:
             sharding.shard_shape(wanted.shape)
         except (ValueError, IndexError, TypeError):
             shown = show_array(wanted.shape, wanted.dtype)
-            return (
-                f"the sharding in `like` does not divide {shown}.",
-                "Give it a sharding that does.",
-            )
+            cause = f"the sharding in `like` does not divide {shown}."
+            return cause, "Give it a sharding that does."
     return None
 
 
@@ -315,6 +297,3 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
 
 def _size(box: Box) -> int:
     return math.prod(map(len, box))
-
-
-_PLAIN = (np.ndarray, bool, int, float, complex)

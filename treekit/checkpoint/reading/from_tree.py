@@ -122,9 +122,8 @@ def _faults(leaf: object, found: LeafType, path: Path) -> list[Fault]:
     if found.kind == "tracer":
         return [Fault(path, "this is a tracer.", "Call this outside of jit, grad and vmap.")]
     if dtype_kind(found.dtype) == "key" and key_impl(found.dtype) is None:
-        return [
-            Fault(path, "its PRNG implementation has no name.", "Use jax.random.key_data of it.")
-        ]
+        cause = "its PRNG implementation has no name."
+        return [Fault(path, cause, "Use jax.random.key_data of it.")]
     value = leaf_type(leaf.value) if isinstance(leaf, enum.Enum) else found
     is_data = value.is_numeric or (value.is_array and not value.dtype.hasobject)
     if is_data or value.kind == "text" or found.kind == "function":

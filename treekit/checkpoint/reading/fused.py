@@ -13,7 +13,7 @@ from treekit._fuse.fused import Fused, as_buffered, fuse_like
 
 
 def holds_fused(structure: Structure) -> bool:
-    return any(issubclass(cls, Fused) for cls in {node.type for _, node in structure.nodes()})
+    return any(isinstance(node, Fused) for _, _, node, _ in structure.custom_nodes())
 
 
 def unfused(tree: PyTree, registry: str | Registry) -> PyTree:

@@ -18,6 +18,7 @@ from treekit.checkpoint.model import metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint
 from treekit.checkpoint.model.subtrees import At, at_name, subtree
 from treekit.checkpoint.reading.from_tree import from_tree
+from treekit.checkpoint.reading.scales import scale_names
 from treekit.checkpoint.storage.disk import SET_ASIDE_SUFFIX, surviving
 from treekit.checkpoint.storage.limits import (
     MAX_DEPTH,
@@ -43,9 +44,8 @@ from treekit.checkpoint.storage.url import (
 _HUB_NAMES = ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
 _TORCH_NAMES = ("model.pt", "model.pth", "model.bin", "pytorch_model.pt")
 _MODEL_SUFFIXES = (*SUFFIXES, ".ckpt", ".pth.tar")
-# A variant, such as fp16, goes before the last suffix of an index or a shard.
+# A variant, such as fp16, goes before the last suffix of an index.
 _INDEX_NAME = re.compile(r".*\.index(\.[^.]+)?\.json", re.IGNORECASE)
-_SHARD_NAME = re.compile(r".*-\d+-of-0*([2-9]|[1-9]\d+)(\.[^.]+)?\.\w+")
 # What transformers' Trainer and accelerate keep beside a model.
 _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 # What a run makes from its steps, and so never competes with them.
@@ -96,7 +96,8 @@ def open_source(
         return whole
     if whole.format_state is not None:
         whole = FORMATS[whole.format].respell(whole, [at_name(at)] if at_name(at) else [])
-    return subtree(whole, at)
+    scales = tuple(name for name in scale_names(at_name(at)) if name in whole.entries)
+    return dataclasses.replace(subtree(whole, at), lost_scales=scales or whole.lost_scales)
 
 
 def read(path: Location, format: str | None = None, *, is_shard: bool = False) -> Checkpoint:
@@ -138,10 +139,8 @@ def _recognise(path: Location) -> str:
         remedy = "If you trust it, load it with pickle.load, and pass the tree in place of a path."
         raise file_error(path, "this is a Python pickle, and loading that could run code.", remedy)
     if not claimed:
-        known = ", ".join(row.title for row in FORMATS.values())
-        raise file_error(
-            path, "this is not a checkpoint of a known format.", f"treekit reads {known}."
-        )
+        remedy = f"treekit reads {', '.join(row.title for row in FORMATS.values())}."
+        raise file_error(path, "this is not a checkpoint of a known format.", remedy)
     return claimed  # Its reader can say best what is wrong.
 
 
@@ -181,9 +180,8 @@ def locate(path: Location) -> Location:
     inside = [child for child in inside if _is_current(child)]
     found = _candidates(inside)
     if len(found) > 1:
-        raise file_error(
-            path, "this folder holds several checkpoints.", f"Name one: {_some(found)}."
-        )
+        remedy = f"Name one: {_some(found)}."
+        raise file_error(path, "this folder holds several checkpoints.", remedy)
     if not found:
         raise _holds_nothing(path, inside)
     return locate(found[0])
@@ -275,22 +273,18 @@ def _model_files(inside: list[Location]) -> list[Location]:
 
 def _without_shards(files: list[Location]) -> list[Location]:
     # What an interrupted overwrite leaves beside a whole file.
-    for one in [file for file in files if not _SHARD_NAME.fullmatch(file.name)]:
+    for one in [file for file in files if shards.model_of(file.name) is None]:
         index = shards.index_of(one)
         files = [f for f in files if f != index and not shards.is_shard_of(one, f.name)]
-    whole = [file for file in files if not _SHARD_NAME.fullmatch(file.name)]
-    parts = [
-        f
-        for f in files
-        if f not in whole and (name := named_by(f)) and FORMATS[name].finds_its_shards
-    ]
-    whole += {part.name.rsplit("-", 3)[0]: part for part in parts}.values()  # One for each model.
+    whole = [file for file in files if shards.model_of(file.name) is None]
+    unindexed = [f for f in files if (name := named_by(f)) and FORMATS[name].finds_its_shards]
+    parts = [file for file in unindexed if file not in whole]
+    whole += {shards.model_of(part.name): part for part in parts}.values()  # One for each model.
     indexes = [file for file in whole if _INDEX_NAME.fullmatch(file.name)]
     if len({*whole, *parts}) < len(files) and not indexes:
         cause = "this folder has shards, but their index (*.index.json) is missing."
-        raise file_error(
-            files[0].parent, cause, "Put the index beside them, or name a single shard."
-        )
+        remedy = "Put the index beside them, or name a single shard."
+        raise file_error(files[0].parent, cause, remedy)
     if len(indexes) != 1 or whole == indexes:
         return whole
     listed = read_json(indexes[0])["weight_map"].values()  # They may have any names.

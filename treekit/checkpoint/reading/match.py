@@ -21,12 +21,7 @@ from treekit._core.nodes.structure import Purpose, flatten
 from treekit._core.selection import Selector, pick
 from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, Like, name_path
-from treekit.checkpoint.reading.constants import (
-    check,
-    exported_constants,
-    outside_leaves,
-    pick_outside,
-)
+from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import follow_layers
 from treekit.checkpoint.reading.transform import is_nothing, unmatched_faults
 from treekit.checkpoint.rules.apply import Applied
@@ -45,7 +40,9 @@ def as_like(tree: object, registry: str, keep: Selector | None, faults: list[Fau
     names, kept, outside = structure.names(), set[int](), set[str]()
     if keep is not None and not is_nothing(keep):
         picked = pick(tree, keep, registry)
-        outside, picked = pick_outside(outside_leaves(leaves, structure), picked)
+        outside, picked = constants.pick_outside(
+            constants.outside_leaves(leaves, structure), picked
+        )
         faults += unmatched_faults(picked, "keep", names)
         kept = structure.with_ties(picked.indices)
     for index in sorted(kept):
@@ -95,18 +92,17 @@ def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
     """By names alone."""
     applied = applied._replace(result=follow_layers(applied, like, faults))
     source, leaves, structure, kept = applied.result, like.leaves, like.structure, like.kept
-    faults += check(like, source.extra, at) if like.can_keep else ()
+    faults += constants.check(like, source.extra, at) if like.can_keep else ()
     paired = pair_names(structure, source.entries)
     found = {name: index for index, name in enumerate(paired) if name is not None}
     tied = structure.with_ties(found.values()) if structure.repeats else ()
     absent = [i for i, name in enumerate(paired) if name is None and i not in kept]
     absent = [index for index in absent if index not in tied and not is_code(leaves[index])]
-    if holders := {
-        index for index in absent if leaf_type(leaves[index]).kind == "opaque_with_arrays"
-    }:
-        faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
-        absent = [index for index in absent if index not in holders]
-    exported = exported_constants(like, source, faults) if len(found) < len(source) else set()
+    holders = {index for index in absent if leaf_type(leaves[index]).kind == "opaque_with_arrays"}
+    faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
+    absent = [index for index in absent if index not in holders]
+    has_spare = len(found) < len(source)
+    exported = constants.exported_constants(like, source, faults) if has_spare else set()
     if absent or len(found) + len(exported) < len(source):
         is_all = all(index in kept for index in found.values()) and not faults
         shifted = _prefix_fault(applied, like, absent, at) if absent and is_all else None
@@ -157,14 +153,10 @@ def _leftovers(
                 example = f", as in {rule}"
     remedy = f"Rename a tensor to it with a rule{example}{_or_keep(like)}"
     remedy += _INFER if min(len(missing), len(spare)) >= _MANY else ""
-    unexpected = (
-        "unexpected: `like` has no such leaf.",
-        "Rename it with a rule, or leave it with skip=.",
-    )
-    return [
-        *(Fault(structure.paths[index], cause, remedy) for index, cause in missing),
-        *(Fault(name_path(name), *unexpected) for name in spare),
-    ]
+    faults = [Fault(structure.paths[index], cause, remedy) for index, cause in missing]
+    cause = "unexpected: `like` has no such leaf."
+    remedy = "Rename it with a rule, or leave it with skip=."
+    return faults + [Fault(name_path(name), cause, remedy) for name in spare]
 
 
 def _prefix_fault(applied: Applied, like: Like, absent: list[int], at: str) -> Fault | None:

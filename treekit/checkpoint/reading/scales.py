@@ -32,21 +32,16 @@ def unscaled_faults(
     Whoever gets a scale too, as one of `kept`, can apply it.
     """
     entries = applied.result.entries
-    dtypes = {
-        n: to for n, to in dtypes.items() if n in entries and _are_codes(entries[n].dtype, to)
-    }
-    if not dtypes:
+    codes = [n for n, to in dtypes.items() if n in entries and _are_codes(entries[n].dtype, to)]
+    if not codes:
         return []
-    source = applied.passes[0].source if applied.passes else applied.result
-    origins = {name: {name} for name in source}
-    for moves in applied.moves:
-        pairs = [(move, set().union(*(origins[name] for name in move.sources))) for move in moves]
-        origins = {name: found for move, found in pairs for name in move.targets}
+    source, origins = applied.source, applied.origins()
     at_hand = {origin for name in kept for origin in origins.get(name, ())}
     faults = []
-    for name, dtype in dtypes.items():
-        have, weights = entries[name].dtype, sorted(origins.get(name, ()))
+    for name in codes:
+        have, dtype, weights = entries[name].dtype, dtypes[name], sorted(origins.get(name, ()))
         scales = [s for weight in weights for s in scale_names(weight) if s in source.entries]
+        scales += source.lost_scales if "" in weights else ()
         if scales and at_hand.isdisjoint(scales):
             cause = f"these are {have} codes, which mean nothing in {dtype} without {scales[0]}."
             faults.append(Fault(name_path(name), cause, _REMEDY))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from treekit._core.errors import Fault, Suggester
 from treekit._core.paths import Path, show_value
@@ -24,7 +24,9 @@ def transform(
     rules = None if given is None else as_rules(given)
     row = None if source.format_state is None else FORMATS[source.format]
     if row:
-        spelt = _sources(rules) or (like.names if like else ())
+        first = passes_of(rules)[0].rules if rules else ()  # Only that sees the source's own names.
+        sources = [name for rule in first for name in listed(rule.source)]
+        spelt = sources or (like.names if like else ())
         source = row.respell(source, [name for name in spelt if not name.startswith("{")])
     applied = Applied(source, [], [], [])
     if rules is not None or not is_nothing(skip):
@@ -33,28 +35,22 @@ def transform(
     return applied._replace(result=row.align(applied.result, like, faults)) if row else applied
 
 
-def _sources(rules: Rules | None) -> list[str]:
-    """Those of the first pass, which sees the source's own names."""
-    sources = [] if rules is None else [rule.source for rule in passes_of(rules)[0].rules]
-    return [name for s in sources for name in (s.values() if isinstance(s, Mapping) else listed(s))]
-
-
 def _apply(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
     """A pattern that picks none of the source's names is tried on those that the rules make."""
     if is_nothing(skip):
         return apply_rules(source, rules)
     choices = choices_in(skip, functools.partial(pick_names, source.entries))
-    early, skipped = skipped_names(source, choices)
+    early, skipped = _skipped_names(source, choices)
     applied = apply_rules(source, rules, skipped)
     if not early.unmatched:
         return applied
-    late, skipped = skipped_names(applied.result, early.unmatched)
+    late, skipped = _skipped_names(applied.result, early.unmatched)
     applied.faults.extend(unmatched_faults(late, "skip", source))
     last = apply_rules(applied.result, Rules(), skipped)
     return applied._replace(result=last.result, moves=applied.moves + last.moves)
 
 
-def skipped_names(checkpoint: Checkpoint, choices: list[Choice]) -> tuple[Picked, set[str]]:
+def _skipped_names(checkpoint: Checkpoint, choices: list[Choice]) -> tuple[Picked, set[str]]:
     """The names to leave out. A part takes its `None`s and empty containers with it."""
     picked = pick_names(checkpoint.entries, choices)
     names = set(itertools.compress(checkpoint, picked.marks))

@@ -11,14 +11,15 @@ from treekit._core.errors import Fault, Suggester, TreeError, tree_error
 from treekit._core.names import fold_names
 from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
-from treekit.checkpoint.rules.groups import Applier, Match
+from treekit.checkpoint.rules.groups import Applier, Group, Match
 from treekit.checkpoint.rules.rule import Pass, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
 from treekit.checkpoint.rules.templates import Template, TemplateIndex
 from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit
 
 _FAULTS_OF_A_KIND = 20
-_Group = dict[str, Match]
+# In the checkpoint's order. A name that no rule takes is its own key, and has no group.
+_Groups = dict[object, Group | None]
 
 
 class Move(NamedTuple):
@@ -73,13 +74,10 @@ def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] =
         moves.append(run.moves)
         if run.faults:  # A later pass would only report their consequences.
             unmade = [t for applier in run.broken if not applier.rule.drop for t in applier.targets]
-            everything = [Template("{**anything}", {})]
-            is_last = number == len(passes)
-            if not is_last:
+            if number < len(passes):
                 checkpoint = dataclasses.replace(checkpoint, entries={}, nesting=nesting.FLAT)
-            return Applied(
-                checkpoint, moves, run.faults, unmade if is_last else everything, renamings
-            )
+                unmade = [Template("{**anything}", {})]
+            return Applied(checkpoint, moves, run.faults, unmade, renamings)
     return Applied(checkpoint, moves, [], [], renamings)
 
 
@@ -118,12 +116,11 @@ class _Run:
     def _renested(self, names: Collection[str]) -> nesting.Nesting:
         old = self._checkpoint.nesting
         new = nesting.renest(old, names, self.rename)
-        if type(new) is dict and new and set(new) == set(map(str, range(len(new)))):
+        if type(new) is dict and nesting.are_positions(new):
             # A sequence whose prefix a rule takes off is still a sequence, now at the root.
             for name, _, node in nesting.nodes(old):
                 if name and type(node) in (list, tuple) and self.rename(name) == "":
-                    items = [new[str(position)] for position in range(len(new))]
-                    return items if isinstance(node, list) else tuple(items)
+                    return nesting.as_sequence(new, node)
         return new
 
     def _matches(self, name: str) -> Iterator[tuple[Applier, Match]]:
@@ -152,45 +149,41 @@ class _Run:
         winner = self._winner(name)
         return name if winner is None else winner[0].rename(winner[1])
 
-    def _groups(self) -> list[tuple[Applier | None, _Group]]:
-        """The names that each rule takes together, in the checkpoint's order."""
+    def _groups(self) -> _Groups:
         unused = dict.fromkeys(self._appliers)
         unmatched = []
-        groups: dict[object, tuple[Applier | None, _Group]] = {}
-        for name in self._checkpoint:
-            winner = self._winner(name)
-            if winner:
+        groups: _Groups = {}
+        for name, entry in self._checkpoint.items():
+            if winner := self._winner(name):
                 unused.pop(winner[0], None)
             if name in self._skipped:
-                self.moves.append(Move({name: self._checkpoint.entries[name]}, {}, None))
+                self.moves.append(Move({name: entry}, {}, None))
             elif winner:
-                applier, match = winner
-                if (key := applier.group_of(match)) not in groups:
-                    groups[key] = (applier, {})
-                groups[key][1][name] = match
+                winner[0].gather(name, winner[1], groups)
             else:
                 unmatched.append(name)
-                groups[name] = (None, {name: Match(0, {}, name)})
+                groups[name] = None
         if unused:
             self.faults += self._unused_faults(list(unused), unmatched)
             self.broken.update(unused)
         if self._is_strict:
             self.faults += _strict_faults(unmatched, self._prefix)
-        return list(groups.values())
+        return groups
 
-    def _entries(self, groups: list[tuple[Applier | None, _Group]]) -> dict[str, Entry]:
+    def _entries(self, groups: _Groups) -> dict[str, Entry]:
         before = self._checkpoint.entries
         entries: dict[str, Entry] = {}
         origins: dict[str, str] = {}
         failures: dict[tuple[Applier, str], list[Fault]] = {}
-        stacked: list[tuple[Applier, _Group]] = []
-        for applier, group in groups:
-            first = next(iter(group))
-            outputs = [] if applier else [(first, before[first])]
-            if applier and not applier.rule.drop:
+        stacked: list[Group] = []
+        for key, group in groups.items():
+            names, applier = (group.names, group.applier) if group else ([str(key)], None)
+            first, inputs = names[0], {name: before[name] for name in names}
+            outputs = [] if group else [(first, before[first])]
+            if group and applier and not applier.rule.drop:
                 try:
-                    outputs = applier.apply(group, before)
-                    stacked += [(applier, group)] if applier.stack else []
+                    outputs = applier.apply(group, inputs)
+                    stacked += [group] if applier.stack else []
                 except TreeError as error:
                     _, cause, remedy = error.faults[0]
                     fault = Fault(name_path(first), f"{applier.label}: {cause}.", remedy)
@@ -203,7 +196,7 @@ class _Run:
                     cause = f"both {origins[name]} and {origin} would get this name."
                     self.faults.append(Fault(name_path(name), cause, "Rename or drop one of them."))
                 entries[name], origins[name] = entry, origin
-            self.moves.append(Move({name: before[name] for name in group}, dict(outputs), number))
+            self.moves.append(Move(inputs, dict(outputs), number))
             if len(entries) > MAX_ENTRIES:
                 break
         for (applier, remedy), faults in failures.items():
@@ -227,17 +220,12 @@ class _Run:
             if self._is_alone(applier, match):
                 partner = applier.partners(match)[0]
                 hint = suggest(partner, self._checkpoint)
-                cause = (
-                    f"{applier.label}: no source has a partner for compute. {name} needs {partner}."
-                )
-                yield Fault(None, cause + hint, "Correct its sources, or remove it.")
+                cause = f"no source has a partner for compute. {name} needs {partner}.{hint}"
+                yield Fault(None, f"{applier.label}: {cause}", "Correct its sources, or remove it.")
             elif winner := self._winner(name):
-                cause = (
-                    f"{applier.label} matches nothing that is left: {winner[0].label} takes {name}."
-                )
-                yield Fault(
-                    None, cause, "The first rule that matches wins: put the narrower first."
-                )
+                cause = f"matches nothing that is left: {winner[0].label} takes {name}."
+                remedy = "The first rule that matches wins: put the narrower first."
+                yield Fault(None, f"{applier.label} {cause}", remedy)
 
 
 def _holds_flat_dicts(root: object) -> bool:
@@ -276,27 +264,25 @@ def _strict_faults(unmatched: Sequence[str], prefix: str) -> Iterator[Fault]:
         yield Fault(name_path(first), cause, remedy)
 
 
-def _short_stacks(stacked: list[tuple[Applier, _Group]]) -> Iterator[Fault]:
+def _short_stacks(stacked: list[Group]) -> Iterator[Fault]:
     """Groups that end before another that one rule takes from the same list of layers."""
-    lists: dict[tuple[Applier, str, tuple[str | None, ...]], list[tuple[int, str, Match]]] = {}
-    for applier, group in stacked:
-        names = [slot.name for slot in applier.sources[0].slots]
-        for index in applier.stack:
-            numbers = [int(match.values[index]) for match in group.values()]
-            last, name = max(zip(numbers, group))
-            end = last + 1
+    lists: dict[tuple[Applier, int, tuple[str | None, ...]], list[Group]] = {}
+    for group in stacked:
+        names = [slot.name for slot in group.applier.sources[0].slots]
+        for axis, index in enumerate(group.applier.stack):
             # The placeholders before the index say which list of layers a name is in.
-            owners = tuple(map(applier.free(group[name]).get, names[: names.index(index)]))
-            lists.setdefault((applier, index, owners), []).append((end, name, group[name]))
-    for (applier, index, _), groups in lists.items():
-        full, deepest, _match = max(groups, key=lambda group: group[0])
-        start = applier.indices(index).start
-        for end, name, match in groups:
-            if end < full:
-                absent = applier.sources[match.source].fill({**match.values, index: str(end)})
+            owners = tuple(map(group.free.get, names[: names.index(index)]))
+            lists.setdefault((group.applier, axis, owners), []).append(group)
+    for (applier, axis, _), groups in lists.items():
+        lasts = [max((p[axis], name, p) for p, name in group.places.items()) for group in groups]
+        full, deepest, _place = max(lasts, key=lambda last: last[0])
+        start = applier.indices(applier.stack[axis]).start
+        for group, (last, name, place) in zip(groups, lasts):
+            if last < full:
+                absent = applier.name_at(group, (*place[:axis], last + 1, *place[axis + 1 :]))
                 cause = (
                     f"{applier.label}: missing {absent}, so this stacks to a depth of "
-                    f"{end - start}, and {deepest} to {full - start}."
+                    f"{last + 1 - start}, and {deepest} to {full + 1 - start}."
                 )
                 remedy = "If only the first layers have it, give it a rule of its own before this."
                 yield Fault(name_path(name), cause, remedy)

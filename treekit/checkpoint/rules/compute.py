@@ -64,9 +64,7 @@ class Computation:
         inputs = {key: entry.data for key, entry in sources.items()}
         types = (dtype, *((data.shape, data.dtype) for data in inputs.values()))
         try:
-            plan = self._plans.get(types) or self._plans.setdefault(
-                types, self._plan(inputs, dtype)
-            )
+            plan = self._plans[types] = self._plans.get(types) or self._plan(inputs, dtype)
         except TreeError as error:
             shown = "; ".join(f"{key} is {names[key]}, {entry}" for key, entry in sources.items())
             _, cause, remedy = error.faults[0]
@@ -148,28 +146,21 @@ class _Result(Lazy):
     def blocks(self) -> Iterator[Array]:
         plan = self._plan
         if is_inexact(self.dtype):
-            yield from casts.rounded(
-                self._wide(), self.dtype, self._name, plan.context, plan.is_named
-            )
-            return
+            return casts.rounded(self._wide(), self.dtype, self._name, plan.context, plan.is_named)
         remedy = f'Add dtype = "float32". {_OWN_RULE}'
         whole = casts.Cast(self.dtype, self._name, context=plan.context, remedy=remedy)
-        for block in whole.blocks(self._wide()):
-            yield block if plan.keeps_integers else self._exact(block)
+        blocks = whole.blocks(self._wide())
+        return blocks if plan.keeps_integers else map(self._exact, blocks)
 
     def _wide(self) -> Iterator[Array]:
         work, sources = self._plan.work, self._sources
         # Orbax decodes an array whole, so blocks would hold every input, and a running sum two.
         decoded = [d for d in self.inputs if d.needs and not d.has_cheap_rows and d.dtype == work]
-        if (
-            self._is_elementwise
-            and len(decoded) < 3
-            and all(d.shape == self.shape for d in self.inputs)
-        ):
+        are_aligned = self._is_elementwise and all(d.shape == self.shape for d in self.inputs)
+        if are_aligned and len(decoded) < 3:
             for together in lazy.aligned_blocks(self.inputs):
-                yield self._evaluate(
-                    functools.partial(_copy_of, dict(zip(sources, together))), work
-                )
+                blocks = dict(zip(sources, together))
+                yield self._evaluate(functools.partial(_copy_of, blocks), work)
             return
         result = self._evaluate(lambda key: sources[key].read(), work)
         if result.shape != self.shape:
@@ -198,9 +189,8 @@ class _Result(Lazy):
     def _exact(self, integers: Array) -> Array:
         largest = max(int(integers.max(initial=0)), int(integers.min(initial=0)), key=abs)
         if abs(largest) >= _LARGEST_EXACT_INTEGER:
-            raise self._error(
-                f"the integer {largest} is too large to be exact in float64", _OWN_RULE
-            )
+            cause = f"the integer {largest} is too large to be exact in float64"
+            raise self._error(cause, _OWN_RULE)
         return integers
 
     def _error(self, cause: str, remedy: str) -> TreeError:
@@ -252,7 +242,6 @@ def _trial(
     function: Function, shapes: Mapping[str, Shape], dtypes: list[DType]
 ) -> tuple[Shape, DType]:
     """The shape and dtype that a user's function gives, found without the checkpoint's data."""
-    types = dict(zip(shapes, zip(shapes.values(), dtypes)))
     # Tracing costs nothing, but works only if the function sticks to what JAX's arrays can do.
     with contextlib.suppress(Exception):
         if all(map(is_inexact, dtypes)):  # JAX promotes integers in its own way.
@@ -264,7 +253,7 @@ def _trial(
         key: random(shape, np.float32).astype(dtype, copy=False)
         if is_inexact(dtype)
         else np.ones(shape, dtype)
-        for key, (shape, dtype) in types.items()
+        for (key, shape), dtype in zip(shapes.items(), dtypes)
     }
     try:
         with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ import numpy as np
 from treekit._core.errors import tree_error
 from treekit.checkpoint.model.lazy import Array, Shape
 
-MAX_LENGTH = 2_000
+_MAX_LENGTH = 2_000
 _TINY = float(np.finfo(np.float32).tiny)
 _SHAPES = (
     "+ and - need equal shapes, or a scalar. * and / may broadcast into the larger operand. "
@@ -113,9 +113,8 @@ def _combined(operator: str, left: Shape, right: Shape) -> Shape | None:
             return None
         return (*batch, *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))
     for small, large in ((left, right), (right, left)):
-        fits = len(small) <= len(large) and all(
-            a in (1, b) for a, b in zip(small[::-1], large[::-1])
-        )
+        trailing = zip(small[::-1], large[::-1])
+        fits = len(small) <= len(large) and all(a in (1, b) for a, b in trailing)
         if fits and (operator in "*/" or small == large or math.prod(small) == 1):
             return large
     return None
@@ -142,8 +141,8 @@ def _apply(operator: str, *operands: Array | float) -> Array | float:
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Expression:
     """`ValueError`, with the cause, unless `text` is in the language."""
-    if len(text) > MAX_LENGTH:
-        raise ValueError(f"is past the limit of {MAX_LENGTH:,} characters")
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"is past the limit of {_MAX_LENGTH:,} characters")
     postfix: list[str | float] = []
     waiting: list[str] = []
 

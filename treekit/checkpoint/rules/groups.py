@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,12 +35,25 @@ T = TypeVar("T")
 Entries = Mapping[str, Entry]
 # The names that make one index of a stack: for each part of a concat, one for each source.
 _Layer = Sequence[Sequence[str]]
+# Where a name is in its group: its stacked indices, its part of a concat, and its source's number.
+_Place = tuple[Any, ...]
 
 
 class Match(NamedTuple):
     source: int
     values: Values
     name: str  # As matched, which may be an NNX variable's short name.
+
+
+@dataclasses.dataclass(slots=True)
+class Group:
+    """The names that differ only in what a rule gathers."""
+
+    applier: Applier
+    free: Values  # The placeholders that tell it from the rule's other groups.
+    names: list[str] = dataclasses.field(default_factory=list)
+    places: dict[_Place, str] = dataclasses.field(default_factory=dict)
+    error: TreeError | None = None  # Why some name has no place.
 
 
 class Applier:
@@ -49,11 +63,15 @@ class Applier:
         self.sources, self.targets = templates(settings(rule))
         self.stack, self.unstack = listed(rule.stack), listed(rule.unstack)
         self._concat, self._split = parts(rule.concat), parts(rule.split)
+        self._part = self._concat.variable if self._concat else ""
         self._gathered = (*self.stack, *(rule.concat or ()))
         self._free = [name for name in self.sources[0].variables if name not in self._gathered]
         self._scattered = (*self.unstack, *(rule.split or ()))
         self._dtype = None if rule.dtype is None else np.dtype(rule.dtype)
         self._computation = rule.compute and Computation(rule.compute, bool(rule.dtype), self.label)
+        self._combines = bool(self.sources[1:] or self._concat or rule.compute or self.unstack)
+        has_more = self._combines or rule.take or rule.pad or rule.split
+        self._is_plain_stack = bool(self.stack and rule.rearrange and not has_more)
         self._order = list(enumerate(self.sources))
         if rule.compute:  # `lora.{**p}.A.weight` fits `{**p}.weight` too, so it is tried first.
             self._order.sort(key=lambda pair: -sum(map(len, pair[1].literals)))
@@ -65,12 +83,27 @@ class Applier:
                     return Match(index, values, name)
         return None
 
-    def free(self, match: Match) -> Values:
-        """The placeholders that tell one group of names from another."""
-        return {name: match.values[name] for name in self._free}
+    def gather(self, name: str, match: Match, groups: dict[object, Group | None]) -> None:
+        """Puts a name in its group. Only its place is kept, which the cycle collector ignores."""
+        source, values, spelling = match
+        key = (self.number, *map(values.get, self._free))
+        if (group := groups.get(key)) is None:
+            group = groups[key] = Group(self, {x: values[x] for x in self._free if x in values})
+        group.names.append(name)
+        if self.rule.drop or group.error:
+            return
+        place = (*[int(values[x]) for x in self.stack], values.get(self._part, ""), source)
+        if other := self.sources[source].other_match(spelling, values):
+            cause = f"the name is ambiguous: it fits with {_show(values)} and {_show(other)}"
+            group.error = refusal(cause, "Spell out more of the source.")
+        elif (earlier := group.places.setdefault(place, name)) != name:
+            shown = ", ".join(map(str, place[:-2] or values.values()))
+            group.error = refusal(f"{earlier} and {name} both have the index {shown}")
 
-    def group_of(self, match: Match) -> tuple[object, ...]:
-        return self, *map(match.values.get, self._free)
+    def name_at(self, group: Group, place: _Place) -> str:
+        *indices, part, source = place
+        stacked = dict(zip(self.stack, map(str, indices)))
+        return self.sources[source].fill({**group.free, **stacked, self._part: part})
 
     def partners(self, match: Match) -> list[str]:
         """The names that a `compute` needs beside its first source; none for any other name."""
@@ -82,11 +115,11 @@ class Applier:
 
     def rename(self, match: Match) -> str | None:
         """Where a container goes, if this rule moves what is inside it as it is."""
-        if self.rule.drop or self._gathered or self._scattered:
+        is_partner = self._computation and match.source
+        if self.rule.drop or self._gathered or self._scattered or is_partner:
             return None
         try:
-            is_first = not (self._computation and match.source)
-            return self.targets[0].fill(match.values) if is_first else None
+            return self.targets[0].fill(match.values)
         except BelowZero:
             return None
 
@@ -94,8 +127,10 @@ class Applier:
         bounds = (self.rule.range or {}).get(placeholder)
         return range(*bounds) if bounds else ANY_INDEX
 
-    def apply(self, group: Mapping[str, Match], entries: Entries) -> list[tuple[str, Entry]]:
-        """The outputs of the names that differ only in what this rule gathers."""
+    def apply(self, group: Group, entries: Entries) -> list[tuple[str, Entry]]:
+        """What the rule makes of a group, given just its own `entries`."""
+        if group.error:
+            raise group.error
         try:
             outputs = self._apply(group, entries, self._dtype)
         except BelowZero as error:
@@ -109,10 +144,9 @@ class Applier:
                 f'"{self.sources[0].text}", range = {{ {name} = {bounds} }}, drop = true'
             )
             raise refusal(f"its target {error}, which is below zero", remedy) from None
-        if self._dtype is not None or not (self._computation or _computed(group, entries)):
+        if self._dtype is not None or not (self._computation or _computed(entries)):
             return outputs
-        inputs = {name: entries[name] for name in group}
-        again = functools.cache(functools.partial(self._apply, group, inputs))
+        again = functools.cache(functools.partial(self._apply, group, entries))
 
         def remake(position: int, dtype: DType) -> Lazy:
             return again(dtype)[position][1].data
@@ -123,12 +157,15 @@ class Applier:
         ]
 
     def _apply(
-        self, group: Mapping[str, Match], entries: Entries, dtype: DType | None
+        self, group: Group, entries: Entries, dtype: DType | None
     ) -> list[tuple[str, Entry]]:
-        if dtype is not None and (computed := _computed(group, entries)):
-            entries = self._unrounded(group, entries, computed, dtype)
-        free = self.free(next(iter(group.values())))
-        lengths, layers = self._layers(group, free)
+        if dtype is not None and (computed := _computed(entries)):
+            entries = self._unrounded(entries, computed, dtype)
+        lengths, layers = self._layers(group)
+        if self._is_plain_stack and dtype is None and _are_alike(entries.values()):
+            arrays = [entries[layer[0][0]].data for layer in layers]
+            stacked = steps.stack_rearranged(arrays, self._rearrange, lengths, self.rule.axis)
+            return [(target.fill(group.free), stacked) for target in self.targets]
         made: dict[tuple[str, ...], dict[str, Entry]] = collections.defaultdict(dict)
         for layer in layers:
             for key, entry in self._transform(layer, entries, dtype):
@@ -142,72 +179,55 @@ class Applier:
             key: steps.stack(each, lengths, self.rule.axis) if self.stack else each[first_name]
             for key, each in made.items()
         }
-        is_whole = len(results) == 1 and (len(group) == 1 or not self._gathered)
+        is_whole = len(results) == 1 and (len(entries) == 1 or not self._gathered)
         if self.rule.target is None and is_whole:
             return [(first_name, entry) for entry in results.values()]
         return [
-            (target.fill({**free, **dict(zip(self._scattered, key))}), entry)
+            (target.fill({**group.free, **dict(zip(self._scattered, key))}), entry)
             for target in self.targets
             for key, entry in results.items()
         ]
 
-    def _unrounded(
-        self, names: Iterable[str], entries: Entries, computed: set[DType], dtype: DType
-    ) -> Entries:
+    def _unrounded(self, entries: Entries, computed: set[DType], dtype: DType) -> Entries:
         """The inputs in the dtype that comes out, before a step hides that they are computed."""
-        found = {name: entries[name] for name in names}
-        for name, entry in found.items():
-            wanted = (
-                np.result_type(*map(working_dtype, (dtype, entry.data.dtype)))
-                if self._computation
-                else dtype
-            )
+        found = dict(entries)
+        for name, entry in entries.items():
+            wanted = dtype
+            if self._computation:
+                wanted = np.result_type(working_dtype(dtype), working_dtype(entry.data.dtype))
             if entry.data.dtype in computed and is_inexact(wanted):
                 found[name] = steps.cast(entry, wanted, name, self.label)
         return found
 
-    def _layers(self, group: Mapping[str, Match], free: Values) -> tuple[Shape, Iterator[_Layer]]:
+    def _layers(self, group: Group) -> tuple[Shape, Iterator[_Layer]]:
         """The lengths of the axes to stack, and the names at each index of them."""
-        concat = self._concat.variable if self._concat else ""
-        found: dict[tuple[Any, ...], str] = {}  # By its indices, its part and its source.
-        for name, (source, values, spelling) in group.items():
-            if other := self.sources[source].other_match(spelling, values):
-                cause = f"the name is ambiguous: it fits with {_show(values)} and {_show(other)}"
-                raise refusal(cause, "Spell out more of the source.")
-            place = (*map(int, map(values.__getitem__, self.stack)), values.get(concat, ""), source)
-            if found.setdefault(place, name) != name:
-                shown = ", ".join(map(str, place[:-2] or values.values()))
-                raise refusal(f"{found[place]} and {name} both have the index {shown}")
+        found = group.places
         spans = [
-            range(self.indices(placeholder).start, 1 + max(indices))
-            for placeholder, indices in zip(self.stack, zip(*found))
+            range(self.indices(placeholder).start, 1 + max(place[k] for place in found))
+            for k, placeholder in enumerate(self.stack)
         ]
         part_names = self._concat.names if self._concat else ("",)
         sources = range(len(self.sources))
         if sources[1:] and not self._computation:  # A file may hold a tied weight only once.
-            found = {
-                (*place[:-1], s): name for place, name in found.items() for s in sources
-            } | found
+            copies = {(*place[:-1], s): name for place, name in found.items() for s in sources}
+            found = copies | found
         # A name's index may be anything, and no more of a span than this is needed to find a gap.
         starts = [span[: len(found) + 6] for span in spans]
-        places: Iterator[tuple[Any, ...]] = itertools.product(*starts, part_names, sources)
+        places: Iterator[_Place] = itertools.product(*starts, part_names, sources)
         if absent := list(itertools.islice(itertools.filterfalse(found.__contains__, places), 6)):
-            names = [
-                self.sources[s].fill({**free, **dict(zip(self.stack, map(str, i))), concat: part})
-                for *i, part, s in absent
-            ]
+            names = [self.name_at(group, place) for place in absent]
             raise self._missing(", ".join(names[:5]) + (" and more" if names[5:] else ""), group)
         ordered = list(map(found.__getitem__, itertools.product(*spans, part_names, sources)))
         return tuple(map(len, spans)), _in_runs(_in_runs(ordered, len(sources)), len(part_names))
 
-    def _missing(self, names: str, group: Mapping[str, Match]) -> TreeError:
+    def _missing(self, names: str, group: Group) -> TreeError:
         if not self._computation or self._gathered:
             remedy = (
                 "stack needs every index from 0 up, or from the start of a range; concat needs "
                 "every part."
             )
             return refusal(f"missing {names}", remedy)
-        if any(match.source for match in group.values()):
+        if any(source for *_, source in group.places):
             remedy = "Correct the sources, or drop what is left over with a rule before this one."
         else:
             remedy = (
@@ -221,7 +241,8 @@ class Applier:
     ) -> Iterator[tuple[tuple[str, ...], Entry]]:
         """Each result, under its unstacked indices and its split name."""
         rule, name = self.rule, layer[0][0]
-        for index, entry in self._combined(layer, entries, dtype):
+        rows = self._combined(layer, entries, dtype) if self._combines else [((), entries[name])]
+        for index, entry in rows:
             if rule.rearrange:
                 entry = self._rearrange(entry)
             if rule.take:
@@ -240,42 +261,33 @@ class Applier:
         self, layer: _Layer, entries: Entries, dtype: DType | None
     ) -> list[tuple[tuple[str, ...], Entry]]:
         """The one tensor that a layer's names make, at each unstacked index."""
-        if len(self.sources) == 1 and not (self._concat or self._computation or self.unstack):
-            return [((), entries[layer[0][0]])]
         if self._computation:
             inputs = {each: entries[each] for names in layer for each in names}
         else:
-            inputs = {
-                names[0]: steps.merge_copies({n: entries[n] for n in names}) for names in layer
-            }
-        return [(index, self._combine(layer, row, dtype)) for index, row in self._rows(inputs)]
+            inputs = {x[0]: steps.merge_copies({name: entries[name] for name in x}) for x in layer}
+        rows = self._unstacked(inputs) if self.unstack else [((), inputs)]
+        return [(index, self._combine(layer, row, dtype)) for index, row in rows]
 
-    def _rows(self, inputs: Entries) -> Iterator[tuple[tuple[str, ...], Entries]]:
-        """The inputs at each unstacked index."""
-        if not self.unstack:
-            yield (), inputs
-            return
+    def _unstacked(self, inputs: Entries) -> Iterator[tuple[tuple[str, ...], Entries]]:
+        """The inputs at each index."""
         cuts = [steps.unstack(e, len(self.unstack), self.rule.axis) for e in inputs.values()]
         lengths = cuts[0][0]
         if any(other != lengths for other, _ in cuts):
             raise refusal(f"{' and '.join(inputs)} unstack unequally")
         spans = [self.indices(each)[:length] for each, length in zip(self.unstack, lengths)]
-        for placeholder, span, length in zip(self.unstack, spans, lengths):
+        for index, span, length in zip(self.unstack, spans, lengths):
             if len(span) < length:
-                cause = (
-                    f"unstack makes {length} indices, and range has {len(span)} for {placeholder}"
-                )
+                cause = f"unstack makes {length} indices, and range has {len(span)} for {index}"
                 raise refusal(cause, "Widen the range, or cut the axis with take in a pass before.")
-        for index, row in zip(itertools.product(*spans), zip(*(rows for _, rows in cuts))):
-            yield tuple(map(str, index)), dict(zip(inputs, row))
+        for place, row in zip(itertools.product(*spans), zip(*(rows for _, rows in cuts))):
+            yield tuple(map(str, place)), dict(zip(inputs, row))
 
     def _combine(self, layer: _Layer, row: Entries, dtype: DType | None) -> Entry:
         def joined(source: int) -> Entry:
             pieces = {names[source]: row[names[source]] for names in layer}
-            concat = self._concat
-            return (
-                steps.join(pieces, "concat", concat.sizes) if concat else pieces[layer[0][source]]
-            )
+            if self._concat:
+                return steps.join(pieces, "concat", self._concat.sizes)
+            return pieces[layer[0][source]]
 
         if not self._computation:
             return joined(0)
@@ -284,7 +296,7 @@ class Applier:
         return self._computation.entry(sources, dict(zip(keys, layer[0])), dtype)
 
     @functools.cached_property
-    def _rearrange(self) -> Callable[[Entry], Entry]:
+    def _rearrange(self) -> steps.Step:
         try:
             recipe = recipes.parse(str(self.rule.rearrange))
         except TreeError as error:
@@ -293,10 +305,15 @@ class Applier:
         return steps.rearranging(recipe, known_axes(self.rule, recipe))
 
 
-def _computed(names: Iterable[str], entries: Entries) -> set[DType]:
+def _computed(entries: Entries) -> set[DType]:
     """The dtypes of those floats that an earlier pass or step has computed."""
-    found = {data.dtype for name in names if type(data := entries[name].data) is Computed}
+    found = {entry.data.dtype for entry in entries.values() if type(entry.data) is Computed}
     return set(filter(is_inexact, found))
+
+
+def _are_alike(entries: Iterable[Entry]) -> bool:
+    kinds = {(entry.form, entry.data.shape, entry.data.dtype) for entry in entries}
+    return [form for form, _, _ in kinds] == ["array"]
 
 
 def _in_runs(items: Iterable[T], length: int) -> Iterator[tuple[T, ...]]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import graphlib
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping
 
@@ -70,7 +73,7 @@ def _obstacles(rule: Rule) -> Iterator[tuple[str, str]]:
         if lost:
             cause = f"its target {target.text!r} is ambiguous, since it forgets {{{lost[0]}}}"
             yield cause, "Keep that placeholder in the target, or spell it out in the source."
-        elif runs_together(target):
+        elif _runs_together(target):
             cause = f"its target {target.text!r} is ambiguous, since placeholders run together"
             yield cause, "Put some text between them."
 
@@ -92,21 +95,48 @@ def _rearrange_obstacles(rule: Rule, pattern: str) -> Iterator[tuple[str, str]]:
             yield cause, "Give the lengths of all but one of them in axes."
 
 
-def _may_clash(targets: list[Template]) -> Iterator[tuple[int, int]]:
+def may_clash(targets: list[Template]) -> Iterator[tuple[int, int]]:
     """The pairs of targets that one name might fit."""
     index = TemplateIndex(enumerate(targets))
-    yield from itertools.combinations([n for n, target in enumerate(targets) if target.slots], 2)
+    patterned = [position for position, target in enumerate(targets) if target.slots]
+    fixed = [_fixed_characters(targets[position]) for position in patterned]
+    # As sets of bits: the targets that have a character at a place, and those that have this one.
+    having: dict[object, int] = collections.defaultdict(int)
+    for number, characters in enumerate(fixed):
+        for place, character in characters.items():
+            having[place] |= 1 << number
+            having[place, character] |= 1 << number
+    for number, characters in enumerate(fixed):
+        unlike = (having[place] ^ having[place, own] for place, own in characters.items())
+        earlier = ((1 << number) - 1) & ~functools.reduce(operator.or_, unlike, 0)
+        for bit in re.finditer("1", f"{earlier:b}"[::-1]):
+            yield patterned[bit.start()], patterned[number]
     for position, target in enumerate(targets):
         for other in () if target.slots else index.candidates(target.text):
             if targets[other].slots or other < position:
                 yield min(position, other), max(position, other)
 
 
+def _fixed_characters(template: Template) -> dict[tuple[int, int], str]:
+    """What every name that fits has, by segment and offset. Negative ones count from the end."""
+    segments = template.text.split(".")
+    dotted = [name for name, parts in _named(template).items() if "." in "".join(parts)]
+    loose = [k for k, s in enumerate(segments) if "{**" in s or any(name in s for name in dotted)]
+    ahead = range(min(loose, default=len(segments)))
+    behind = range(max(loose, default=-1) + 1 - len(segments), 0)
+    found = {}
+    for k in (*ahead, *behind):
+        head, tail = f"{segments[k]}.".partition("{")[0], f".{segments[k]}".rpartition("}")[2]
+        for offset, character in (*enumerate(head), *enumerate(tail, -len(tail))):
+            found[k, offset] = character
+    return found
+
+
 def _narrowest_first(rules: Mapping[int, Rule], prefix: str, faults: list[Fault]) -> list[int]:
     """The order for the inverses, in which a catch-all target comes after those it covers."""
     targets = [(n, target) for n, rule in rules.items() for target in templates(settings(rule))[1]]
     before: dict[int, list[int]] = {number: [] for number in rules}
-    for pair in sorted(_may_clash([target for _, target in targets])):
+    for pair in sorted(may_clash([target for _, target in targets])):
         (first, one), (second, other) = targets[pair[0]], targets[pair[1]]
         if first == second or not overlap(one, other):
             continue
@@ -171,7 +201,7 @@ def _named(template: Template) -> dict[str, tuple[str, ...]]:
     return {name: names for name, names in template.domains.items() if isinstance(names, tuple)}
 
 
-def runs_together(template: Template) -> bool:
+def _runs_together(template: Template) -> bool:
     """Whether nothing shows where one placeholder ends and the next begins."""
     named = _named(template)
     free = re.sub(r"\{(\w+)\}", lambda found: "-" if found[1] in named else found[0], template.text)

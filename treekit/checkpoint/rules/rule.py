@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -120,7 +119,7 @@ def _own(value: object) -> object:
     """A copy in plain Python values, which the caller can't change afterwards."""
     if isinstance(value, Mapping):
         return {_own(key): _own(item) for key, item in value.items()}
-    if isinstance(value, builtins.range):
+    if isinstance(value, range):
         return (value.start, value.stop) if value.step == 1 else value
     if isinstance(value, list | tuple):
         return tuple(map(_own, value))

@@ -53,14 +53,11 @@ class Rules(Sequence[Rule]):
         if not isinstance(rules, Iterable) or isinstance(rules, str):
             raise _not_rules(rules)
         passes = rules._passes if isinstance(rules, Rules) else [Pass(tuple(rules))]
-        for each in passes:
-            for rule in each.rules:
-                if not isinstance(rule, Rule):
-                    raise _not_rules(rule)
-        self._set(
-            [Pass(each.rules, each.strict or bool(strict)) for each in passes],
-            rules._doubts if isinstance(rules, Rules) else (),
-        )
+        for rule in itertools.chain.from_iterable(each.rules for each in passes):
+            if not isinstance(rule, Rule):
+                raise _not_rules(rule)
+        doubts = rules._doubts if isinstance(rules, Rules) else ()
+        self._set([Pass(each.rules, each.strict or bool(strict)) for each in passes], doubts)
 
     def _set(self, passes: Iterable[Pass], doubts: Iterable[str] = ()) -> Rules:
         self._passes = tuple(each for each in passes if each.rules or each.strict) or (Pass(()),)
@@ -227,9 +224,7 @@ def _read_toml(path: StrPath) -> dict[str, Any]:
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
-        if len(text) > _MAX_FILE_BYTES:
-            cause = "it is past the limit of 10 MB for rules."
-        else:
+        if len(text) <= _MAX_FILE_BYTES:
             return tomllib.loads(text)
     except OSError as error:
         raise disk_error(path, error, "Check the path of the rule file.") from error
@@ -237,7 +232,7 @@ def _read_toml(path: StrPath) -> dict[str, Any]:
         raise file_error(path, "it is not UTF-8 text.", "Save the rules as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise file_error(path, f"it is not valid TOML: {error}.", "Correct that line.") from None
-    raise file_error(path, cause, "Check the path.")
+    raise file_error(path, "it is past the limit of 10 MB for rules.", "Check the path.")
 
 
 def _start(header: str) -> str:
@@ -268,9 +263,8 @@ def _read_pass(table: Settings, where: str, header: str, faults: list[Fault]) ->
         faults.append(Fault(None, f"{where}it has no rules.", _start(header)))
     strict = table.get("strict", False)
     if not isinstance(strict, bool):
-        faults.append(
-            Fault(None, f"{where}strict is {show_value(strict)}.", "Write true or false.")
-        )
+        cause = f"{where}strict is {show_value(strict)}."
+        faults.append(Fault(None, cause, "Write true or false."))
     rules = _tables(table, where, header, faults)
     for number, rule in enumerate(rules, 1):
         name = label(where, number, rule.get("source"))
@@ -312,9 +306,8 @@ def _rule_toml(rule: Rule, header: str, name: str) -> str:
     values = {**settings(rule), **({"target": [""]} if rule.target == "" else {})}
     text = f"[[{header}]]\n" + "".join(f"{k} = {value_toml(v)}\n" for k, v in values.items())
     if re.search("[\ud800-\udfff]", text):
-        raise tree_error(
-            None, f"{name} has a name that is not valid Unicode.", "Use a placeholder."
-        )
+        cause = f"{name} has a name that is not valid Unicode."
+        raise tree_error(None, cause, "Use a placeholder.")
     return text
 
 

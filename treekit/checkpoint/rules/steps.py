@@ -19,6 +19,8 @@ from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES
 _MAX_BYTES = 10**12
 _UNTIED = "They are no longer tied. Give each a rule of its own."
 CHANGE_THE_RULE = "Change the rule, or put a more specific one before it."
+Axis = int | Sequence[int] | None  # A rule's `axis`.
+Step = Callable[[Entry], Entry]
 
 
 def refusal(cause: str, remedy: str = CHANGE_THE_RULE) -> TreeError:
@@ -49,7 +51,7 @@ def check_size(shape: Shape, dtype: DType, step: str) -> None:
         raise refusal(f"{step} would make {dtype}{list(shape)}, past the limit of 1 TB")
 
 
-def _positions(axis: int | Sequence[int] | None, count: int, ndim: int, what: str) -> list[int]:
+def _positions(axis: Axis, count: int, ndim: int, what: str) -> list[int]:
     """Where `count` stacked axes are, among `ndim`. One number stands for a run of them."""
     if axis is None or isinstance(axis, int):
         first = ndim + axis - count + 1 if axis and axis < 0 else axis or 0
@@ -62,9 +64,7 @@ def _positions(axis: int | Sequence[int] | None, count: int, ndim: int, what: st
     return found
 
 
-def unstack(
-    entry: Entry, count: int, axis: int | Sequence[int] | None
-) -> tuple[Shape, list[Entry]]:
+def unstack(entry: Entry, count: int, axis: Axis) -> tuple[Shape, list[Entry]]:
     """The lengths of the `count` axes that are taken apart, and the parts in C order."""
     places = _positions(axis, count, len(entry.shape), f"unstack needs {{}}, and this is {entry}")
     lengths = tuple(entry.shape[place] for place in places)
@@ -77,9 +77,36 @@ def unstack(
     return lengths, [_with_data(entry, part) for part in lazy.cut(data, range(total))]
 
 
-def stack(entries: Mapping[str, Entry], lengths: Shape, axis: int | Sequence[int] | None) -> Entry:
+def stack(entries: Mapping[str, Entry], lengths: Shape, axis: Axis) -> Entry:
     """`entries` are in C order over the new axes, which have these `lengths`."""
-    first, joined = next(iter(entries.values())), join(entries, "stack")
+    return _on_new_axes(next(iter(entries.values())), join(entries, "stack").data, lengths, axis)
+
+
+def stack_rearranged(parts: Sequence[Lazy], rearrange: Step, lengths: Shape, axis: Axis) -> Entry:
+    """`stack` of arrays of one shape and dtype, each of which is rearranged as it is read."""
+    first = rearrange(Entry(parts[0]))
+    return _on_new_axes(first, _Rearranged(parts, first.data.shape, rearrange), lengths, axis)
+
+
+class _Rearranged(Lazy):
+    """One object for thousands of experts' tensors, where `Joined` has one or two for each."""
+
+    def __init__(self, parts: Sequence[Lazy], row: Shape, rearrange: Step) -> None:
+        super().__init__((len(parts), *row), parts[0].dtype, *parts)
+        self._rearrange = rearrange
+
+    def _rows(self, rows: slice) -> Iterator[Lazy]:
+        return (self._rearrange(Entry(part)).data for part in self.inputs[rows])
+
+    def blocks(self) -> Iterator[Array]:
+        return (block for row in self._rows(slice(None)) for block in row.blocks())
+
+    def narrow(self, window: lazy.Window) -> Lazy:
+        parts = [row.window(window[1:]) for row in self._rows(window[0])]
+        return lazy.Joined(parts, lazy.lengths(window))
+
+
+def _on_new_axes(first: Entry, joined: Lazy, lengths: Shape, axis: Axis) -> Entry:
     count, shape = len(lengths), (*lengths, *first.data.shape)
     check_size(shape, first.data.dtype, "stack")
     what = f"stack needs {{}}, and each part is {first}"
@@ -87,7 +114,7 @@ def stack(entries: Mapping[str, Entry], lengths: Shape, axis: int | Sequence[int
     places = _positions(axis, count, count + len(first.shape), what)
     for place, new in sorted(zip(places, range(count))):
         order.insert(place, new)
-    return _with_data(first, lazy.transposed(lazy.reshaped(joined.data, shape), order))
+    return _with_data(first, lazy.transposed(lazy.reshaped(joined, shape), order))
 
 
 def split(entry: Entry, parts: Parts) -> list[Entry]:
@@ -112,15 +139,15 @@ def join(entries: Mapping[str, Entry], step: str, sizes: Sequence[int] | None = 
             raise refusal(f"{step} expects {size} rows in {name}, which is {entry}")
     skip = 1 if sizes else 0
     first_name, first = next(iter(entries.items()))
-    wanted = (first.shape[skip:], first.dtype)
+    row, dtype = first.shape[skip:], first.dtype
     for name, entry in entries.items():
-        if (entry.shape[skip:], entry.dtype) != wanted:
+        if entry.shape[skip:] != row or entry.dtype != dtype:
             raise refusal(f"{step} can't join {first_name}, {first}, and {name}, {entry}")
     shape = (sum(sizes) if sizes else len(parts), *parts[0].shape[skip:])
     return _with_data(first, lazy.Joined(parts, shape))
 
 
-def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Callable[[Entry], Entry]:
+def rearranging(recipe: recipes.Recipe, axes: Mapping[str, int]) -> Step:
     """Most of a model's tensors have one of a few shapes, so each shape is worked out once."""
     moves_by_shape: dict[tuple[Shape, DType], tuple[Shape, Shape, Shape, Shape]] = {}
 

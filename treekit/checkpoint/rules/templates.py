@@ -95,15 +95,14 @@ class Template:
 
     @functools.cached_property
     def _indices(self) -> dict[Slot, range]:
-        found = {slot: self.numbers(slot) for slot in self._groups}
-        return {slot: numbers for slot, numbers in found.items() if numbers is not None}
+        return {s: numbers for s in self._groups if (numbers := self.numbers(s)) is not None}
 
     @functools.cached_property
     def _readings(self) -> list[tuple[str, range | None, Slot | None]]:
         """Each regex group's name, its numbers, and its slot if that has arithmetic."""
         return [(s.name, self.numbers(s), s if s.has_arithmetic else None) for s in self._groups]
 
-    def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...]) -> re.Pattern[str]:
+    def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...] = ()) -> re.Pattern[str]:
         if (laziness, choices) not in self._regexes:
             listed = dict(zip(self._indices, choices))
             regex = re.escape(self.literals[0])
@@ -117,27 +116,22 @@ class Template:
                     group = f"{'[0-9]' if slot in self._indices else '[^.]'}+{laziness}"
                 label = f"g{self._groups.index(slot)}"
                 is_new = self.slots.index(slot) == position
-                regex += (f"(?P<{label}>{group})" if is_new else f"(?P={label})") + re.escape(
-                    literal
-                )
+                regex += f"(?P<{label}>{group})" if is_new else f"(?P={label})"
+                regex += re.escape(literal)
             self._regexes[laziness, choices] = re.compile(regex)
         return self._regexes[laziness, choices]
-
-    @functools.cached_property
-    def _greedy(self) -> re.Pattern[str]:
-        return self._regex("", ())
 
     def match(self, name: str, laziness: str = "") -> Values | None:
         if not self.slots:
             return {} if name == self.text else None
-        found = (self._regex(laziness, ()) if laziness else self._greedy).fullmatch(f"{name}.")
+        found = self._regex(laziness).fullmatch(f"{name}.")
         if found is None:
             return None
         values = self._values(found.groups())
         if values is not None or self._fits_one_way:
             return values
         # An index is out of its range. Another number in the name may be the one that is meant.
-        other = self._regex("" if laziness else "?", ()).fullmatch(f"{name}.")
+        other = self._regex("" if laziness else "?").fullmatch(f"{name}.")
         if other is None or other.groups() == found.groups():
             return None
         runs = sorted(set(re.findall("[0-9]+", name)))

@@ -8,18 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from treekit._core.names import fold_names
 from treekit.checkpoint.inference.doubts import axes, interleaving, order, swaps
-from treekit.checkpoint.inference.draft import (
-    Choices,
-    Draft,
-    Option,
-    Question,
-    SlicePair,
-    shown,
-    tensor_names,
-)
+from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
 from treekit.checkpoint.inference.fused import FusedLayer, SplitOption
 from treekit.checkpoint.inference.layers import Layer, grouped
-from treekit.checkpoint.inference.layouts import SOURCE
+from treekit.checkpoint.inference.layouts import SOURCE, TensorSlice
 from treekit.checkpoint.inference.models import Hints
 from treekit.checkpoint.inference.pairing import Pair, evidence
 
@@ -146,7 +138,7 @@ def _fused_layers(draft: Draft) -> Iterator[Question]:
         parts = [part for fused in fused_layers for parts in fused.parts.values() for part in parts]
         others = [layer for fused in fused_layers for layer in fused.same_size_layers]
         names = tensor_names(_targets(draft, parts + others))
-        text = f"How do the parts of {shown(next(iter(first.parts)))} lie in it?"
+        text = f"How do the parts of {next(iter(first.parts))} lie in it?"
         yield from [Question(text, names, options)] if names else []
 
 
@@ -170,11 +162,11 @@ def _ties(draft: Draft) -> Iterator[Question]:
 
 
 def about_dropped(
-    draft: Draft, links: Sequence[SlicePair], ties: Iterable[list[str]], hints: Hints
+    draft: Draft, taken: Iterable[TensorSlice], ties: Iterable[list[str]], hints: Hints
 ) -> list[Question]:
     """Asks about the weights that go unused, wholly or in part. `ties` are known to be copies."""
     used: collections.Counter[str] = collections.Counter()
-    for piece in {link.source for link in links}:
+    for piece in set(taken):
         used[piece.name] += piece.size
     copies = {layer.main.name for layer in draft.proven if layer in draft.loose}
     copies.update(hints.given)

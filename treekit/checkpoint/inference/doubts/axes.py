@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from treekit.checkpoint.inference import layouts
 from treekit.checkpoint.inference.doubts.swaps import have_same_path
-from treekit.checkpoint.inference.draft import Choices, Option, Question, shown
+from treekit.checkpoint.inference.draft import Choices, Option, Question
 from treekit.checkpoint.inference.layers import Layer, fan_in, grouped, outputs
 from treekit.checkpoint.inference.layouts import AxisOrders
 from treekit.checkpoint.inference.pairing import Pair, usual_orders
@@ -104,7 +104,7 @@ def _transposed_or_not(groups: list[list[Pair]], is_usual: bool) -> Question:
     options = [Option("as the rules have it", turned([]))]
     options.append(Option("the other way round", turned(groups)))
     for group in groups[: _MAX_OPTIONS if groups[1:] else 0]:
-        options.append(Option(f"only {shown(group[0][1])} the other way", turned([group])))
+        options.append(Option(f"only {group[0][1]} the other way", turned([group])))
     names = [target.main.name for group in groups for _, target in group]
     return Question("Are these transposed? They fit either way.", names, options)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treekit.checkpoint.inference.doubts.axes import is_convolution
 from treekit.checkpoint.inference.doubts.swaps import have_same_path, is_monotonic
-from treekit.checkpoint.inference.draft import Choices, Option, Question, shown, tensor_names
+from treekit.checkpoint.inference.draft import Choices, Option, Question, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments, columns, grouped
 from treekit.checkpoint.inference.pairing import Pair
 from treekit.checkpoint.inference.words import counts_repeats, words
@@ -144,7 +144,7 @@ def _permuted(repeats: list[list[Unit]]) -> Question:
             for rest, (_, target) in (run[place].items() if k != place else ())
         }
         moved = [place for place in places if order[place] != place] or places
-        texts = [f"{shown(firsts[order[k]][0])} -> {shown(firsts[k][1])}" for k in moved[:4]]
+        texts = [f"{firsts[order[k]][0]} -> {firsts[k][1]}" for k in moved[:4]]
         options.append(Option(", ".join(texts) + ", …" * bool(moved[4:]), Choices(partners)))
     targets = (target for run in repeats for unit in run for _, target in unit.values())
     text = "Are these numbered in the same order? Their shapes are alike, so nothing else shows it."

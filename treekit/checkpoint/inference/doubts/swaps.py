@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, shown, tensor_names
+from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
 from treekit.checkpoint.inference.layers import Layer, Segments, grouped
 from treekit.checkpoint.inference.layouts import SOURCE, TARGET, Order
 from treekit.checkpoint.inference.pairing import IMPOSSIBLE, Pair, evidence, shape_cost
@@ -230,7 +230,7 @@ def _groups(
 def _question(group: list[RepeatedPair], edges: set[tuple[int, int]]) -> Question:
     def spelled(order: Sequence[int], places: Sequence[int]) -> str:
         pairs = [(group[order[k]].sources, group[k].targets) for k in places if group[k].targets]
-        texts = [f"{shown(s[0]) if s else 'nothing'} -> {shown(t[0])}" for s, t in pairs[:6]]
+        texts = [f"{s[0] if s else 'nothing'} -> {t[0]}" for s, t in pairs[:6]]
         return ", ".join(texts) + ", …" * bool(pairs[6:])
 
     places = range(len(group))
@@ -267,7 +267,7 @@ def _swap_where_both_are(one: RepeatedPair, other: RepeatedPair) -> Iterator[Opt
             partners |= {pair[1]: fellow[0], fellow[1]: pair[0]}
     if partners:
         first, second = list(partners)[:2]
-        yield Option(f"{shown(first)} and {shown(second)} change places", Choices(partners))
+        yield Option(f"{first} and {second} change places", Choices(partners))
 
 
 def _orders(group: list[RepeatedPair], edges: set[tuple[int, int]]) -> list[Order]:
@@ -319,4 +319,4 @@ def _rotations(group: list[RepeatedPair]) -> Iterator[Option]:
             for place, order in (("first", moved + others), ("last", others + moved)):
                 if order != own:
                     partners = dict(zip(order, foreign) if side else zip(foreign, order))
-                    yield Option(f"{shown(moved[0])} comes {place}", Choices({**partners}))
+                    yield Option(f"{moved[0]} comes {place}", Choices({**partners}))
