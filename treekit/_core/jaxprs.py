@@ -69,7 +69,7 @@ def is_tracing() -> bool:
 
 def _trace_state() -> object:
     home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core
-    return home.get_opaque_trace_state("flax")  # an argument that some versions need, and ignore
+    return home.get_opaque_trace_state("haiku")  # an argument that some versions need, and ignore
 
 
 @functools.cache
