@@ -212,3 +212,32 @@ def test_the_index_says_where_a_name_is(tmp_path):
     index.write_text(json.dumps({"weight_map": homes}))
     assert f"puts 'tied' in {homes['c']}, which lacks it" in refusal(ck.load, tmp_path)
     assert_identical(ck.load(tmp_path, skip="tied"), {"a": -ramp(4), "b": ramp(2), "c": ramp(3)})
+
+
+@pytest.mark.parametrize("suffix", [".msgpack", ".npz"])
+def test_a_file_replaces_another_tools_shards_in_any_format(tmp_path, suffix):
+    homes = {name: f"m-{n:05}-of-00004{suffix}" for n, name in enumerate(OLD, 1)}
+    for name, home in homes.items():
+        ck.save(tmp_path / home, {name: OLD[name]})
+    path = tmp_path / f"m{suffix}"
+    index = tmp_path / f"m{suffix}.index.json"
+    index.write_text(json.dumps({"weight_map": homes}))
+    assert "index.json: it already exists" in refusal(ck.save, path, NEW)
+    assert "harm the source" in refusal(ck.convert, tmp_path / homes["a"], path, overwrite=True)
+    ck.convert(path, path, overwrite=True)
+    assert listing(tmp_path) == [path.name]
+    assert_identical(ck.load(tmp_path), OLD)
+
+
+def test_files_that_only_look_like_shards_of_another_format_stay(tmp_path):
+    ck.save(tmp_path / "m-00001-of-00002.npz", OLD)
+    (tmp_path / "m.npz.index.json").write_text('{"rows": 250}')
+    ck.save(tmp_path / "m.npz", OLD)
+    ck.save(tmp_path / "m.npz", NEW, overwrite=True)
+    assert len(listing(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+def test_a_name_that_leaves_no_room_for_an_index(tmp_path, suffix):
+    ck.save(path := tmp_path / suffix.rjust(250, "m"), OLD)
+    assert_identical(ck.load(path), OLD)

@@ -279,4 +279,5 @@ def is_there(path: Location) -> bool:
             with contextlib.suppress(RefusedError):
                 return look()
         path.store.infos[path.path] = None
-    return path.exists()
+    # An index's name may be too long for the disk, where its checkpoint's is not.
+    return path.exists() if isinstance(path, Url) else os.path.exists(path)

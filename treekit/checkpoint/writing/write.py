@@ -84,6 +84,10 @@ class Target:
                 row.may_replace(path)
             if row.can_shard and path.suffix:
                 return shards.existing(path, self.max_shard_bytes is not None)
+            if not row.is_folder and path.suffix and is_there(shards.index_of(path)):
+                old = shards.existing(path, False)  # transformers shards other formats too.
+                if old.shards:
+                    return old._replace(strays=())
             return Existing([path] if is_there(path) else [])
 
 
@@ -145,7 +149,7 @@ def _check_spares_source(source: Checkpoint, target: Target) -> None:
     if not sources or list(sources) == [real(path)]:
         return
     harmed = [file for file in source.paths if is_within(path, file) or is_within(file, path)]
-    if not harmed and FORMATS[target.format].can_shard:
+    if not harmed and path.suffix:
         old = [real(file) for file in target.find(path).files]
         if real(shards.index_of(path)) not in sources:
             harmed = [sources[file] for file in old if file in sources]
