@@ -1,9 +1,11 @@
 """`Client`, `Table`, `Writer` and `batches`, with the server in another interpreter."""
 
+import concurrent.futures
 import gc
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 
@@ -106,7 +108,7 @@ def test_a_fork_may_use_its_parents_client_but_not_its_writer_or_iterator(server
         with tk.reverb.Writer(client, "queue", CODEC, timeout=30) as writer:
             if not os.fork():
                 write(client, [step(1)], table="queue")
-                for call in (writer.flush, samples.__next__):
+                for call in (writer.flush, samples.__next__, lambda: writer.append(step(3))):
                     pytest.raises(tk.TreeError, call).match("belongs to the parent")
                 os._exit(0)
             assert os.wait()[1] == 0
@@ -114,6 +116,24 @@ def test_a_fork_may_use_its_parents_client_but_not_its_writer_or_iterator(server
     """
     run_code(code, server.address)
     assert drain(client, "queue") == [1, 2]
+
+
+def test_threads_that_share_a_writer_and_an_iterator_move_each_item_once(client, request):
+    request.addfinalizer(lambda interval=sys.getswitchinterval(): sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-6)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        with writer_of(client, "queue") as writer:
+            list(pool.map(writer.extend, map(rollout, np.arange(1200).reshape(6, -1))))
+            list(pool.map(writer.append, map(step, range(1200, 1500))))
+        assert size(client, "queue") == 1500
+        samples = tk.reverb.batches(client, "queue", CODEC, 100, TIMEOUT)
+        batches = pool.map(lambda _: next(samples).data.number, range(15))
+        assert sorted(np.concatenate(list(batches))) == list(range(1500))
+
+
+def test_a_writer_is_not_pickled(client):
+    with writer_of(client, "queue") as writer, pytest.raises(tk.TreeError, match="make a writer"):
+        pickle.dumps(writer)
 
 
 def test_a_queue_and_a_stack_give_each_item_once_in_their_order(client):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -66,17 +67,19 @@ class _Batches(Iterator[Any]):
         self._in_codec_order = picker(positions)
         self._varying = varying(self._axes)
         self._receiver = (QueueReceiver if table.is_queue else ReplayReceiver)(table, size)
+        self._lock = threading.Lock()
         table.when_dropped(self, self._receiver.close)
 
     def __next__(self) -> Any:
         self._table.check_process()
-        responses = self._receiver.take()
-        try:
-            sample = self._decode(responses)
-        except Exception:
-            self._receiver.release(len(responses))  # They would fail again. Only Ctrl-C keeps them.
-            raise
-        self._receiver.release(len(responses))
+        with self._lock:
+            responses = self._receiver.take()
+            try:
+                sample = self._decode(responses)
+            except Exception:  # They would fail again. Only Ctrl-C keeps them.
+                self._receiver.release(len(responses))
+                raise
+            self._receiver.release(len(responses))
         return sample
 
     def _decode(self, responses: Sequence[Response]) -> Any:

@@ -17,12 +17,7 @@ from collections.abc import Sequence
 from typing import IO, Any, Literal, Self
 
 from treekit._convert.codec import Codec
-from treekit._core.errors import (
-    TreeError,
-    check_argument,
-    nearest,
-    tree_error,
-)
+from treekit._core.errors import TreeError, check_argument, nearest, tree_error
 from treekit._core.paths import show_value
 from treekit._reverb.arguments import Length, check_count, checked_wire, item_axes
 from treekit._reverb.client import Client, TableInfo
@@ -102,7 +97,7 @@ class Table:
         self._limiter = (1.0, min_size, -sys.float_info.max, sys.float_info.max)
         if in_order and times:
             if samples_per_insert not in (None, times):
-                cause = f"samples_per_insert is given, but a queue gives each item {times} times."
+                cause = f"samples_per_insert is given, but this queue's is always {times}."
                 raise tree_error(None, cause, "Drop it, or set max_times_sampled.")
             if sampler == "lifo" and times > 1:
                 cause = "reverb can't keep a stack from overflowing with max_times_sampled above 1."

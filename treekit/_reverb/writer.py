@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Generic, Self, SupportsFloat
+from typing import Any, Generic, NoReturn, Self, SupportsFloat
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -58,8 +59,8 @@ class Writer(Generic[T]):
     An episode shorter than `length`, or unfinished when a writer of whole episodes closes, is a
     `TreeError` that counts its steps. `drop_remainder=True` drops those, and each episode's tail.
 
-    A call that has waited `timeout` seconds for the server raises a `TimeoutError`. Give each
-    thread a writer of its own.
+    A call that has waited `timeout` seconds for the server raises a `TimeoutError`. Threads may
+    share a writer, but it has one episode at a time, so give each actor its own.
     """
 
     __module__ = "treekit.reverb"
@@ -93,7 +94,7 @@ class Writer(Generic[T]):
         self._ahead = _items_ahead(self._table.info, packer.step_bytes * min(period or 1, longest))
         self._sender = Sender(self._table)
         self._cutter = _Cutter(packer, self._sender.send, longest, period, partial, drop_remainder)
-        self._left_out = 0
+        self._left_out, self._lock = 0, threading.RLock()
         self._stalled = self._closed = False
         abandon = functools.partial(_abandon, self._cutter, self._sender, self._table)
         self._finalizer = self._table.when_dropped(self, abandon)
@@ -105,8 +106,9 @@ class Writer(Generic[T]):
         """
         arrays = self._in_table_order(encode_step(self._wire, step))
         priority = check_priority(priority, self._is_weighted)
-        self._make_room(1)
-        self._cutter.add([array.tobytes() for array in arrays], priority)
+        with self._lock:
+            self._make_room(1)
+            self._cutter.add([array.tobytes() for array in arrays], priority)
 
     def extend(self, rollout: T, priorities: Any = None) -> None:
         """Add steps that are stacked along a leading axis, as `scan` and `vmap` give them.
@@ -125,11 +127,12 @@ class Writer(Generic[T]):
             raise tree_error(None, cause, "Pass a number for each step, or one for all.")
         each = np.broadcast_to(given, leading).tolist()
         checked = [check_priority(priority, self._is_weighted) for priority in each]
-        self._make_room(len(checked))
         # With an axis of one, each step of a column is an array, which keeps a NaN's bits.
         steps = zip(*[array[:, None] for array in self._in_table_order(arrays)])
-        for step, priority in zip(steps, checked):
-            self._cutter.add([array.tobytes() for array in step], priority)
+        with self._lock:
+            self._make_room(len(checked))
+            for step, priority in zip(steps, checked):
+                self._cutter.add([array.tobytes() for array in step], priority)
 
     def end_episode(self) -> int:
         """Write the episode's last item, flush, and begin a new episode.
@@ -137,10 +140,11 @@ class Writer(Generic[T]):
         Returns how many of its steps `drop_remainder`, or a `period` above `length`, left out.
         The episode has ended even if this raises, and the next call then includes its count.
         """
-        self._check_open()
-        self._left_out += self._cutter.end_episode()
-        self.flush()
-        left_out, self._left_out = self._left_out, 0
+        with self._lock:
+            self._check_open()
+            self._left_out += self._cutter.end_episode()
+            self.flush()
+            left_out, self._left_out = self._left_out, 0
         return left_out
 
     def flush(self) -> None:
@@ -152,18 +156,19 @@ class Writer(Generic[T]):
 
         With `length="episode"`, an episode that hasn't ended is not written.
         """
-        if self._closed:
-            return
-        self._table.check_process()
         errors: list[Exception] = []
-        try:
-            for finish in (self._cutter.close, lambda: self._wait(0, None)):
-                try:
-                    finish()
-                except (TreeError, TimeoutError) as error:
-                    errors.append(error)
-        finally:
-            self._disconnect()
+        with self._lock:
+            if self._closed:
+                return
+            self._table.check_process()
+            try:
+                for finish in (self._cutter.close, lambda: self._wait(0, None)):
+                    try:
+                        finish()
+                    except (TreeError, TimeoutError) as error:
+                        errors.append(error)
+            finally:
+                self._disconnect()
         if errors:
             for earlier in errors[:-1]:
                 errors[-1].add_note(str(earlier))
@@ -186,13 +191,18 @@ class Writer(Generic[T]):
             for note in (str(failure), *getattr(failure, "__notes__", ())):
                 error.add_note(f"Closing the reverb writer then failed. {note}")
 
+    def __reduce__(self) -> NoReturn:
+        cause = "A writer holds a connection and unsent steps, so it can't be pickled or copied."
+        raise tree_error(None, cause, "Pass the client and the codec, and make a writer there.")
+
     def _is_weighted(self) -> bool:
         return self._table.info.is_weighted
 
     def _make_room(self, steps: int) -> None:
         """Waiting comes before any step is taken, so that a call can be repeated after an error."""
+        self._check_open()
         sender = self._sender
-        if sender.pending >= self._ahead or sender.in_doubt or sender.failure or self._closed:
+        if sender.pending >= self._ahead or sender.in_doubt or sender.failure:
             what = "This step" if steps == 1 else "This rollout"
             self._wait(self._ahead - 1, f" {what} wasn't taken; earlier items are on their way.")
         if self._cutter.steps + steps > self._max_length:
