@@ -51,8 +51,6 @@ _FIELDS = {
     "Items": "1 keys uint64*, 5 priorities double*, 6 times_sampled int32*, 8 trajectories bytes*",
     "Infos": "1 items Items, 2 probabilities double*, 3 table_sizes int64*",
     "Slices": "1 chunks uint64*, 2 offsets int32*, 3 lengths int32*, 4 indices int32*",
-    "Columns": "1 slices Slices",
-    "Trajectories": "1 columns Columns",
     "RawTrajectory": "1 columns bytes*",
     "RawColumn": "1 slices bytes*",
     "RawSlices": "1 columns RawColumn",

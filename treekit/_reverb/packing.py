@@ -7,12 +7,13 @@ step, so they are joined from bytes that were encoded once: building messages ta
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import random
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cramjam
 
@@ -30,14 +31,16 @@ _KEY_ONES = int.from_bytes(b"\x80" * 8 + b"\x40", "little")
 _pack_double = struct.Struct("<d").pack
 
 
-class Chunk(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Chunk:
     key: Key
     steps: int
     request: bytes
     """An `InsertStreamRequest` of this alone. Joined requests are a request too."""
 
 
-class Item(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Item:
     key: Key
     chunks: Sequence[Chunk]
     request: bytes
@@ -60,27 +63,34 @@ class Packer:
     def chunk(self, steps: Sequence[Sequence[bytes]], episode: Key, first: int) -> Chunk:
         """`steps` have bytes for each column, and begin at the episode's step `first`."""
         count, key = len(steps), self.new_key()
-        form, compressed, totals = self._chunk_form(count)
+        form, compressed, totals, size = self._chunk_form(count)
         parts = form.copy()
         parts[1::2] = steps[0] if count == 1 else map(b"".join, zip(*steps))
         for at in compressed:
             parts[at + 1] = content = cramjam.snappy.compress_raw(parts[at + 1])
             start = parts[at] + varint(len(content))
             parts[at] = b"\x0a" + varint(len(start) + len(content)) + start
+            size += len(parts[at]) + len(content)
         first %= 2**30  # It has 32 bits, and an episode may never end.
-        span = b"\x08%b\x10%b\x18%b" % (episode, varint(first), varint(first + count - 1))
-        size = sum(map(len, parts))
+        begin = varint(first)
+        end = begin if count == 1 else varint(first + count - 1)
+        span = b"\x08%b\x10%b\x18%b" % (episode, begin, end)
         # ChunkData: 1 chunk_key, 2 sequence_range, 5 data.
         head = b"\x08%b\x12%c%b%b\x2a%b" % (key, len(span), span, totals, varint(size))
         return Chunk(key, count, b"".join([b"\x0a", varint(len(head) + size), head, *parts]))
 
     def item(self, chunks: Sequence[Chunk], skipped: int, priority: float) -> Item:
         """All the steps of `chunks`, but the first `skipped`."""
-        key, (keys, lengths, _) = self.new_key(), zip(*chunks)
-        start, form = self._item_form(skipped, lengths)
-        parts = form.copy()
-        parts[1::2] = keys * self._width
-        return Item(key, chunks, b"".join([start, key, b"\x29", _pack_double(priority), *parts]))
+        key = self.new_key()
+        if len(chunks) == 1:
+            start, pieces = self._item_form(skipped, chunks[0].steps)
+            rest = chunks[0].key.join(pieces)
+        else:
+            start, pieces = self._item_form(skipped, *[chunk.steps for chunk in chunks])
+            parts = [b""] * (2 * len(pieces) - 1)
+            parts[::2], parts[1::2] = pieces, [chunk.key for chunk in chunks] * self._width
+            rest = b"".join(parts)
+        return Item(key, chunks, b"".join([start, key, b"\x29", _pack_double(priority), rest]))
 
 
 def keep_request(keys: Iterable[Key]) -> bytes:
@@ -97,12 +107,13 @@ def _step_bytes(column: Column) -> int:
     return int(math.prod(column.wire_shape) * column.wire_dtype.itemsize)
 
 
-def _chunk_form(columns: Sequence[Column], steps: int) -> tuple[list[Any], list[int], bytes]:
+def _chunk_form(columns: Sequence[Column], steps: int) -> tuple[list[Any], list[int], bytes, int]:
     """What goes before each column's bytes, with a gap after it; and which are compressed.
 
-    Before those, the lengths are still missing. Last come the chunk's totals.
+    Before those, the lengths are still missing. Last come the chunk's totals, and the size of the
+    other columns.
     """
-    form, compressed = [], []
+    form, compressed, known = [], [], 0
     for column in columns:
         shape = proto.Shape(dim=[{"size": size} for size in (steps, *column.wire_shape)])
         # TensorProto: 1 dtype, 2 tensor_shape, 4 tensor_content.
@@ -112,18 +123,19 @@ def _chunk_form(columns: Sequence[Column], steps: int) -> tuple[list[Any], list[
         if 0 < size <= _LITERAL_BYTES:
             literal = varint(size) + bytes([60 << 2, size - 1, *[0] * size])
             form += [field(1, start + field(4, literal))[:-size], b""]
+            known += len(form[-2]) + size
         else:
             compressed.append(len(form))
             form += [start + b"\x22", b""]
     # ChunkData: 6 data_tensors_len, 7 data_uncompressed_size.
     size = steps * sum(map(_step_bytes, columns))
-    return form, compressed, b"\x30%b\x38%b" % (varint(len(columns)), varint(size))
+    return form, compressed, b"\x30%b\x38%b" % (varint(len(columns)), varint(size)), known
 
 
 def _item_form(
-    table: str, width: int, squeeze: bool, skipped: int, lengths: Sequence[int]
+    table: str, width: int, squeeze: bool, skipped: int, *lengths: int
 ) -> tuple[bytes, list[bytes]]:
-    """What goes before an item's key; and after its priority, with a gap for each chunk's key."""
+    """What goes before an item's key; and after its priority, around each chunk's key."""
     gap = b"\xff" * _KEY_BYTES  # No number here is that long, and UTF-8 has no such byte.
     spans = [(skipped, lengths[0] - skipped), *((0, length) for length in lengths[1:])]
     columns = []
@@ -133,7 +145,4 @@ def _item_form(
         columns.append(field(1, b"".join(field(1, s) for s in slices) + b"\x10\x01" * squeeze))
     # PrioritizedItem: 1 key, 5 priority, 2 table, 8 flat_trajectory.
     rest = field(2, table.encode()) + field(8, b"".join(columns))
-    pieces = rest.split(gap)
-    form = [b""] * (2 * len(pieces) - 1)
-    form[::2] = pieces
-    return b"\x12%b\x08" % varint(1 + _KEY_BYTES + 1 + 8 + len(rest)), form
+    return b"\x12%b\x08" % varint(1 + _KEY_BYTES + 1 + 8 + len(rest)), rest.split(gap)

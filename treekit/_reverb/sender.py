@@ -12,9 +12,9 @@ from treekit._reverb.client import RETRY_SECONDS, Stream
 from treekit._reverb.packing import Item, Key, confirmed_keys, keep_request
 from treekit._reverb.tables import PROMPT, RemoteTable
 
-_REQUEST_BYTES = 2**20
+_REQUEST_BYTES = 2**21
 # A request costs as much as twenty items, so an item waits this long for company.
-_LINGER_SECONDS = 0.003
+_LINGER_SECONDS = 0.01
 
 
 class Sender:
@@ -27,7 +27,7 @@ class Sender:
 
     def __init__(self, table: RemoteTable) -> None:
         self._table = table
-        lock = threading.RLock()
+        self._lock = lock = threading.RLock()
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
         self._unsent: collections.deque[Item] = collections.deque()
         self._unconfirmed: dict[Key, Item] = {}
@@ -42,7 +42,7 @@ class Sender:
         threading.Thread(target=self._run, name="treekit.reverb", daemon=True).start()
 
     def send(self, item: Item) -> None:
-        with self._work:
+        with self._lock:
             self._unsent.append(item)
             self.pending += 1
             if len(self._unsent) == 1:
@@ -152,6 +152,8 @@ class Sender:
                 while self._unsent and size < _REQUEST_BYTES:
                     items.append(item := self._unsent.popleft())
                     self._unconfirmed[item.key] = item
-                    size += len(item.request) + sum([len(c.request) for c in item.chunks])
+                    size += len(item.request)
+                    for chunk in item.chunks:
+                        size += len(chunk.request)
                 self._hurry = bool(self._unsent)
         return items

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,12 +57,12 @@ class Response:
 
 
 class _Slices(NamedTuple):
-    """Of each slice: its tensor's dtype, shape, delta-encoding and content, and its own span."""
+    """Of each slice: its tensor's dtype, shape, content and delta-encoding, and its own span."""
 
     dtypes: Sequence[int]
     shapes: Sequence[bytes]
-    deltas: Sequence[bool]
     contents: Sequence[bytes]
+    deltas: HostArray
     offsets: HostArray
     lengths: HostArray
 
@@ -86,12 +87,12 @@ def unpack(
 
     widths = np.array(_join(r.widths for r in responses), int)
     chunk_of = dict(zip(_join(r.keys for r in responses), itertools.count()))
-    chunks = np.array([chunk_of[key] for key in keys])
+    chunks = np.fromiter(map(chunk_of.__getitem__, keys), int, len(keys))
     tensors = (widths.cumsum() - widths)[chunks] + indices
     dtypes = _join(r.tensors.dtypes[:] for r in responses)
     shapes = _join(r.tensors.shapes[:] for r in responses)
     contents = _join(r.tensors.contents[:] for r in responses)
-    deltas = np.repeat(_join(r.deltas for r in responses), widths).tolist()
+    deltas = np.repeat(_join(r.deltas for r in responses), widths)
     is_complete = len(dtypes) == len(shapes) == len(contents) == len(deltas)
     if not is_complete or (indices >= widths[chunks]).any():
         raise MisfitError
@@ -104,8 +105,8 @@ def unpack(
     for position, column in enumerate(columns):
         (own,) = (positions == position).nonzero()
         pick: Callable[[Sequence[Any]], Sequence[Any]] = picker(tensors[own].tolist())
-        spans = offsets[own], lengths[own]
-        slices = _Slices(pick(dtypes), pick(shapes), pick(deltas), pick(contents), *spans)
+        spans = deltas[tensors[own]], offsets[own], lengths[own]
+        slices = _Slices(pick(dtypes), pick(shapes), pick(contents), *spans)
         steps, array = _read(slices, column, capacity)
         arrays.append(array)
         item_lengths.append(np.bincount(items[own], steps, count))
@@ -120,7 +121,7 @@ def _join(lists: Iterable[list[Any]]) -> list[Any]:
 
 def _with_zeros(marked: Any, dtype: type) -> HostArray:
     """One field of many messages. Protobuf leaves a zero out, so each was begun with one."""
-    values: HostArray = np.array(marked[:], dtype)
+    values: HostArray = np.fromiter(marked[:], dtype, len(marked))
     is_given = values.view(f"u{values.itemsize}") != 0
     return values.compress(~np.append(is_given[1:], False))
 
@@ -143,14 +144,13 @@ def _read_infos(raw: list[bytes]) -> tuple[SampleInfo, bytes]:
 
 def _read_slices(trajectories: bytes) -> tuple[list[int], HostArray, HostArray, HostArray]:
     """Each slice's chunk, the index of its tensor there, its offset and its length."""
-    slices = proto.Trajectories.FromString(trajectories).columns.slices
-    keys, lengths = slices.chunks[:], np.array(slices.lengths[:], int)
-    indices = offsets = np.zeros(len(keys), int)
-    if slices.indices or slices.offsets:
-        raw = proto.RawSlices.FromString(trajectories).columns.slices[:]
-        marked = proto.Slices.FromString(b"\x10\x00\x20\x00".join([b"", *raw]))
-        indices = _with_zeros(marked.indices, np.int64)
-        offsets = _with_zeros(marked.offsets, np.int64) if slices.offsets else offsets
+    raw = proto.RawSlices.FromString(trajectories).columns.slices[:]
+    slices = proto.Slices.FromString(b"\x10\x00\x20\x00".join([b"", *raw]))
+    keys, lengths = slices.chunks[:], np.fromiter(slices.lengths[:], int, len(slices.lengths))
+    indices, offsets = (
+        _with_zeros(marked, np.int64) if len(marked) > len(raw) else np.zeros(len(raw), int)
+        for marked in (slices.indices, slices.offsets)
+    )
     if not len(keys) == len(lengths) == len(indices) > 0:
         raise MisfitError
     return keys, indices, offsets, lengths
@@ -173,19 +173,18 @@ def _read(
     if not array.size:
         return steps, array
 
-    target = array[:total].reshape(-1).view(np.uint8)
+    target = _bytes_of(array[:total])
     shape, *others = shapes.values()
     size = math.prod(shape) * array.itemsize
-    are_whole = not (others or any(slices.deltas)) and (slices.lengths == shape[0]).all()
+    are_whole = not (others or slices.deltas.any()) and (slices.lengths == shape[0]).all()
     if are_whole and size <= _JOINED_BYTES:
-        start = len(varint(size))
-        bodies = [content[start:] for content in slices.contents]
+        bodies = map(operator.itemgetter(slice(len(varint(size)), None)), slices.contents)
         _decompress(b"".join([varint(len(target)), *bodies]), target)
         return steps, array
 
     ends = (steps.cumsum() * (len(target) // total)).tolist()
     spans = zip(slices.offsets.tolist(), slices.lengths.tolist(), [0, *ends], ends)
-    for message, is_delta, content, (offset, length, start, end) in zip(*slices[1:4], spans):
+    for message, content, is_delta, (offset, length, start, end) in zip(*slices[1:4], spans):
         shape = shapes[message]
         if offset + length > shape[0]:
             raise MisfitError
@@ -193,11 +192,11 @@ def _read(
             _decompress(content, target[start:end])
             continue
         whole = np.empty(shape, array.dtype)
-        _decompress(content, whole.reshape(-1).view(np.uint8))
+        _decompress(content, _bytes_of(whole))
         if is_delta and whole.ndim > 1 and whole.dtype.kind in "iu":
             # The differences run along the first axis, and wrap around.
             whole = whole.cumsum(0, whole.dtype)
-        target[start:end] = whole[offset : offset + length].reshape(-1).view(np.uint8)
+        target[start:end] = _bytes_of(whole[offset : offset + length])
     return steps, array
 
 
@@ -214,9 +213,13 @@ def _parse_shape(message: bytes) -> Shape:
     return tuple(dim.size for dim in proto.Shape.FromString(message).dim)
 
 
-def _decompress(content: bytes, target: HostArray) -> None:
+def _bytes_of(array: HostArray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _decompress(content: bytes, target: memoryview) -> None:
     try:
-        size = cramjam.snappy.decompress_raw_into(content, target.data)
+        size = cramjam.snappy.decompress_raw_into(content, target)
     except cramjam.DecompressionError:
         raise MisfitError from None
     if size != len(target):

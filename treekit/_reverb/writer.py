@@ -267,6 +267,11 @@ class _Cutter:
         self._begin_episode()
 
     def add(self, step: Sequence[bytes], priority: float) -> None:
+        if self._length == self._period == 1:
+            chunk = self._packer.chunk([step], self._episode, self.steps)
+            self.steps = self._in_items = self._last_end = self.steps + 1
+            self._send(self._packer.item([chunk], 0, priority))
+            return
         self._loose.append(step)
         self._priority = priority
         self.steps += 1
