@@ -2,8 +2,6 @@
 
 import contextlib
 import runpy
-import subprocess
-import sys
 import time
 
 import jax
@@ -13,7 +11,7 @@ import pytest
 
 import treekit as tk
 from tests.replay.servers import CODEC, TIMEOUT
-from tests.support import EXAMPLES, python_environment, require
+from tests.support import EXAMPLES, require
 
 reverb = require("reverb")
 tf = require("tensorflow")
@@ -35,26 +33,6 @@ def replay(signature, sampler=None, min_size=1, name="table"):
         rate_limiter=reverb.rate_limiters.MinSize(min_size),
         signature=signature,
     )
-
-
-_SERVER = """
-import sys
-from tests.replay.common import *
-
-checkpointer = reverb.checkpointers.DefaultCheckpointer(sys.argv[1])
-server = reverb.Server([{tables}], None, checkpointer)
-print(server.port, flush=True)
-sys.stdin.read()
-"""
-
-
-@contextlib.contextmanager
-def served_by_another_process(folder, tables):
-    """A client, which has to go through gRPC, and the process. `tables` is code that makes them."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-c", _SERVER.format(tables=tables), str(folder)]
-    with subprocess.Popen(command, env=python_environment(), **pipes) as server:
-        yield reverb.Client(f"localhost:{int(server.stdout.readline())}"), server
 
 
 @contextlib.contextmanager

@@ -1,6 +1,13 @@
 import pytest
 
+from tests.replay.servers import SHARED_TABLES, start_server
 from tests.support import require
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with start_server(list(SHARED_TABLES.values())) as server:
+        yield server
 
 
 @pytest.fixture

@@ -48,6 +48,26 @@ def start_server(tables, **options):
     return tk.reverb.Server(tables, python=server_python(), **options)
 
 
+SHARED_TABLES = {}
+"""Those of the `shared_server`. Each start of a server imports TensorFlow, so modules share one."""
+
+
+def share(*tables):
+    """Call it at import, so that the server has these tables. Returns their names."""
+    for table in tables:
+        assert table.name not in SHARED_TABLES
+        SHARED_TABLES[table.name] = table
+    return [table.name for table in tables]
+
+
+def emptied(server, names):
+    """A client, once those tables are empty."""
+    client = tk.reverb.Client(server.address)
+    for name in names:
+        client.reset(name, TIMEOUT)
+    return client
+
+
 def size(client, table="table"):
     return client.server_info(TIMEOUT)[table].current_size
 

@@ -13,10 +13,9 @@ from tests.replay.common import (
     queue,
     replay,
     reverb,
-    served_by_another_process,
     times_out,
 )
-from tests.replay.servers import CODEC, TIMEOUT, Step, read, size, step, write
+from tests.replay.servers import CODEC, TIMEOUT, Step, read, size, start_server, step, write
 from tests.support import run_code
 
 both_tables = pytest.mark.parametrize("table", [queue, replay])
@@ -111,15 +110,15 @@ def test_a_server_that_dies_stops_the_reader(serve, table):
 
 
 @pytest.mark.slow
-def test_a_server_in_another_process_that_runs_dry_and_is_then_killed(tmp_path):
-    tables = 'queue(SIGNATURE), replay(SIGNATURE, name="replay")'
-    with served_by_another_process(tmp_path, tables) as (client, server):
+def test_a_server_in_another_process_that_runs_dry_and_is_then_killed():
+    tables = [tk.reverb.Table("table", CODEC, 1000, "fifo"), tk.reverb.Table("replay", CODEC, 1000)]
+    with start_server(tables) as server:  # It ends by a kill.
+        client = reverb.Client(server.address)
         queued = drain_then_refill(client)
         with tk.reverb.Writer(client, "replay", CODEC, timeout=TIMEOUT) as writer:
             writer.append(step(1))
         replayed = tk.reverb.batches(client, "replay", CODEC, 2, timeout=1)
         assert next(replayed).data.number.tolist() == [1, 1]
-        server.kill()
     for samples in (queued, replayed):
         with times_out("doesn't answer"):
             for _ in zip(range(1000), samples):

@@ -1,6 +1,7 @@
 """`Client`, `Table`, `Writer` and `batches`, with the server in another interpreter."""
 
 import concurrent.futures
+import functools
 import gc
 import os
 import pickle
@@ -22,10 +23,11 @@ from tests.replay.servers import (
     TIMEOUT,
     Step,
     drain,
+    emptied,
     read,
     rows,
+    share,
     size,
-    start_server,
     step,
     write,
 )
@@ -38,35 +40,26 @@ WIDE = tk.Codec({"time": np.float64(0), "count": np.int64(0)})
 KEYED = tk.Codec({"half": jnp.zeros(2, jnp.bfloat16), "key": jax.random.key(0), "task": "reach"})
 FRAMES = tk.Codec({"frame": np.zeros(300_000, np.uint8), "none": np.zeros((0, 2), np.float32)})
 LENGTHS = range(1, 6)
-
-
-@pytest.fixture(scope="module")
-def server():
-    table = tk.reverb.Table
-    tables = [
-        table("queue", CODEC, 10_000, "fifo"),
-        table("small queue", CODEC, 2, "fifo"),
-        table("twice", CODEC, 2, "fifo", max_times_sampled=2),
-        table("stack", CODEC, 10, "lifo"),
-        table("uniform", CODEC, 4, min_size=3),
-        table("prioritized", CODEC, 10, "prioritized", priority_exponent=2),
-        table("ratio", CODEC, 1000, samples_per_insert=2),
-        table("episodes", CODEC, 100, "fifo", length="episode"),
-        table("wide", WIDE, 10, "fifo", length="episode"),
-        table("keyed", KEYED, 10, "fifo", length=2),
-        table("frames", FRAMES, 10, "fifo", length="episode"),
-        *[table(f"length {n}", CODEC, 100, "fifo", length=n) for n in LENGTHS],
-    ]
-    with start_server(tables) as server:
-        yield server
+Table = tk.reverb.Table
+TABLES = share(
+    Table("queue", CODEC, 10_000, "fifo"),
+    Table("small queue", CODEC, 2, "fifo"),
+    Table("twice", CODEC, 2, "fifo", max_times_sampled=2),
+    Table("stack", CODEC, 10, "lifo"),
+    Table("uniform", CODEC, 4, min_size=3),
+    Table("prioritized", CODEC, 10, "prioritized", priority_exponent=2),
+    Table("ratio", CODEC, 1000, samples_per_insert=2),
+    Table("episodes", CODEC, 100, "fifo", length="episode"),
+    Table("wide", WIDE, 10, "fifo", length="episode"),
+    Table("keyed", KEYED, 10, "fifo", length=2),
+    Table("frames", FRAMES, 10, "fifo", length="episode"),
+    *[Table(f"length {n}", CODEC, 100, "fifo", length=n) for n in LENGTHS],
+)
 
 
 @pytest.fixture
-def client(server):
-    client = tk.reverb.Client(server.address)
-    for name in client.server_info(TIMEOUT):
-        client.reset(name)
-    return client
+def client(shared_server):
+    return emptied(shared_server, TABLES)
 
 
 def writer_of(client, table, timeout=TIMEOUT, codec=CODEC, **options):
@@ -79,7 +72,7 @@ def rollout(numbers):
     return Step(z, -z, numbers)
 
 
-def test_the_client_imports_no_tensorflow_and_sends_what_an_unclosed_writer_has(server, client):
+def test_the_client_imports_no_tensorflow_and_sends_what_an_unclosed_writer_has(client):
     code = """
         import sys
         import treekit as tk
@@ -92,11 +85,11 @@ def test_the_client_imports_no_tensorflow_and_sends_what_an_unclosed_writer_has(
     """
     with socket.create_server(("127.0.0.1", 0)) as mute:  # A proxy is for other machines.
         proxy = f"http://127.0.0.1:{mute.getsockname()[1]}"
-        run_code(code, server.address, grpc_proxy=proxy, no_grpc_proxy="", no_proxy="")
+        run_code(code, client.server_address, grpc_proxy=proxy, no_grpc_proxy="", no_proxy="")
     assert drain(client, "queue") == [7]
 
 
-def test_a_fork_may_use_its_parents_client_but_not_its_writer_or_iterator(server, client):
+def test_a_fork_may_use_its_parents_client_but_not_its_writer_or_iterator(client):
     code = """
         import os, sys
         import pytest
@@ -114,12 +107,12 @@ def test_a_fork_may_use_its_parents_client_but_not_its_writer_or_iterator(server
             assert os.wait()[1] == 0
             writer.append(step(2))
     """
-    run_code(code, server.address)
+    run_code(code, client.server_address)
     assert drain(client, "queue") == [1, 2]
 
 
 def test_threads_that_share_a_writer_and_an_iterator_move_each_item_once(client, request):
-    request.addfinalizer(lambda interval=sys.getswitchinterval(): sys.setswitchinterval(interval))
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-6)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         with writer_of(client, "queue") as writer:
@@ -355,9 +348,9 @@ def test_two_learners_share_a_queue_and_no_item_is_lost_or_doubled(client):
     assert sorted(got[0] + got[1]) == list(range(3000))
 
 
-def test_dropped_clients_leave_no_thread_or_socket(server, client):
+def test_dropped_clients_leave_no_thread_or_socket(client):
     def use():
-        own = tk.reverb.Client(server.address)
+        own = tk.reverb.Client(client.server_address)
         for name in ("queue", "prioritized"):
             write(own, [step(0)], table=name)
             read(own, 1, table=name)

@@ -12,7 +12,17 @@ import pytest
 
 import treekit as tk
 from tests.replay.relay import Relay
-from tests.replay.servers import CODEC, TIMEOUT, drain, size, start_server, step, write
+from tests.replay.servers import (
+    CODEC,
+    TIMEOUT,
+    drain,
+    emptied,
+    share,
+    size,
+    start_server,
+    step,
+    write,
+)
 from tests.support import require
 
 require("cramjam")
@@ -33,7 +43,7 @@ LARGE = tk.Codec(large(0))
 def tables(changing):
     table = tk.reverb.Table
     return [
-        table("queue", CODEC, 1000, "fifo"),
+        table("cut queue", CODEC, 1000, "fifo"),
         table("large", LARGE, 1000, "fifo"),
         table("replay", CODEC, 1000),
         table("overlapping", CODEC, 1000, length=3),
@@ -42,18 +52,19 @@ def tables(changing):
     ]
 
 
+TABLES = share(*tables(OLD))
+
+
 @pytest.fixture(scope="module")
-def servers():
-    with start_server(tables(OLD)) as first, start_server(tables(NEW)) as second:
-        yield first, second
+def servers(shared_server):
+    with start_server(tables(NEW)) as second:
+        yield shared_server, second
 
 
 @pytest.fixture
 def direct(servers):
-    for client in (tk.reverb.Client(server.address) for server in servers[::-1]):
-        for name in client.server_info(TIMEOUT):
-            client.reset(name)
-    return client
+    emptied(servers[1], TABLES)
+    return emptied(servers[0], TABLES)
 
 
 @pytest.fixture
@@ -90,12 +101,12 @@ def until(condition):
 def test_a_queues_reader_gets_each_item_or_an_error_that_counts_it(direct, relay, client):
     losses = []
     for message in each_message(relay):
-        write(direct, map(step, range(256)), table="queue")
+        write(direct, map(step, range(256)), table="cut queue")
         relay.cut_at(None)
-        samples = tk.reverb.batches(client, "queue", CODEC, 64, timeout=0.2)
+        samples = tk.reverb.batches(client, "cut queue", CODEC, 64, timeout=0.2)
         relay.cut_at(message)
         got, told, was_short = [], 0, False
-        while size(direct, "queue") or was_short:
+        while size(direct, "cut queue") or was_short:
             try:
                 batch = next(samples).data.number.tolist()
             except tk.TreeError as error:
@@ -129,31 +140,31 @@ def test_items_that_arrived_before_a_cut_are_handed_over_first(direct, relay, cl
 
 
 def test_a_cut_while_a_queue_is_empty_or_unread_is_no_error(direct, relay, client):
-    samples = tk.reverb.batches(client, "queue", CODEC, 2, TIMEOUT)
+    samples = tk.reverb.batches(client, "cut queue", CODEC, 2, TIMEOUT)
     threading.Timer(0.1, relay.cut).start()
-    threading.Timer(1.2, write, [direct, map(step, range(4)), CODEC, "queue"]).start()
+    threading.Timer(1.2, write, [direct, map(step, range(4)), CODEC, "cut queue"]).start()
     assert next(samples).data.number.tolist() == [0, 1]
     relay.cut()
     assert next(samples).data.number.tolist() == [2, 3]
 
 
 def test_an_item_that_a_cut_off_wait_takes_is_counted(direct, relay, client):
-    samples = tk.reverb.batches(client, "queue", CODEC, 1, TIMEOUT)
+    samples = tk.reverb.batches(client, "cut queue", CODEC, 1, TIMEOUT)
 
     def lose_one():
         # A wait may expire just as the relay stalls, and then the item stays in the table.
         while True:
             time.sleep(0.1)
             relay.downstream.clear()
-            write(direct, [step(0)], table="queue")
+            write(direct, [step(0)], table="cut queue")
             time.sleep(0.05)
-            if not size(direct, "queue"):
+            if not size(direct, "cut queue"):
                 return relay.cut()
-            direct.reset("queue")
+            direct.reset("cut queue")
             relay.downstream.set()
 
     threading.Thread(target=lose_one, daemon=True).start()
-    with pytest.raises(tk.TreeError, match=r"Up to 1 item of 'queue' may be lost"):
+    with pytest.raises(tk.TreeError, match=r"Up to 1 item of 'cut queue' may be lost"):
         next(samples)
 
 
@@ -170,7 +181,7 @@ def test_a_queues_writer_never_sends_an_item_twice_and_counts_those_in_doubt(dir
     for message in each_message(relay):
         relay.cut_at(None)
         got, told = [], 0
-        with tk.reverb.Writer(client, "queue", CODEC, timeout=TIMEOUT) as writer:
+        with tk.reverb.Writer(client, "cut queue", CODEC, timeout=TIMEOUT) as writer:
             relay.cut_at(message)
             calls = [lambda n=n: writer.append(step(n)) for n in range(12)]
             for position in (12, 8, 4):
@@ -180,9 +191,9 @@ def test_a_queues_writer_never_sends_an_item_twice_and_counts_those_in_doubt(dir
                     call()
                 except tk.TreeError as error:
                     told += count_in(error, r"(\d+) items? (is|are) unconfirmed")
-                    got += drain(direct, "queue")  # So the server can't know them again.
+                    got += drain(direct, "cut queue")  # So the server can't know them again.
                     call()
-        got += drain(direct, "queue")
+        got += drain(direct, "cut queue")
         assert got == sorted(set(got))
         assert 12 - len(got) <= told <= 4
         doubts.append(told)
@@ -190,16 +201,16 @@ def test_a_queues_writer_never_sends_an_item_twice_and_counts_those_in_doubt(dir
 
 
 def test_items_that_a_learner_took_before_their_confirmation_was_cut(direct, relay, client):
-    writer = tk.reverb.Writer(client, "queue", CODEC, timeout=TIMEOUT)
+    writer = tk.reverb.Writer(client, "cut queue", CODEC, timeout=TIMEOUT)
     relay.downstream.clear()
     for number in range(11):
         writer.append(step(number))
-    until(lambda: size(direct, "queue") == 11)
-    assert drain(direct, "queue") == list(range(11))
+    until(lambda: size(direct, "cut queue") == 11)
+    assert drain(direct, "cut queue") == list(range(11))
     relay.cut()
     with pytest.raises(tk.TreeError, match="11 items are unconfirmed"):
         writer.close()
-    assert size(direct, "queue") == 0
+    assert size(direct, "cut queue") == 0
 
 
 def test_a_table_that_keeps_its_items_gets_each_once_with_no_error(direct, relay, client):
@@ -287,13 +298,13 @@ def test_no_item_is_read_from_a_table_with_another_signature(direct, servers, re
 
 @pytest.mark.usefixtures("direct")
 def test_a_writer_and_a_reader_go_on_with_a_like_table_of_a_new_server(servers, relay, client):
-    samples = tk.reverb.batches(client, "queue", CODEC, 1, TIMEOUT)
-    with tk.reverb.Writer(client, "queue", CODEC, timeout=TIMEOUT) as writer:
+    samples = tk.reverb.batches(client, "cut queue", CODEC, 1, TIMEOUT)
+    with tk.reverb.Writer(client, "cut queue", CODEC, timeout=TIMEOUT) as writer:
         for number, server in enumerate(servers):
             relay.port = server.port
             relay.cut()
             client.server_info(TIMEOUT)
             writer.append(step(number))
             writer.flush()
-            assert size(tk.reverb.Client(server.address), "queue") == 1
+            assert size(tk.reverb.Client(server.address), "cut queue") == 1
             assert next(samples).data.number.tolist() == [number]

@@ -17,19 +17,19 @@ from tests.replay.common import (
     queue,
     replay,
     reverb,
-    served_by_another_process,
     tf,
     times_out,
 )
-from tests.replay.servers import CODEC, TIMEOUT, Step, read, rows, size, step
+from tests.replay.servers import CODEC, TIMEOUT, Step, read, rows, share, size, step
 
 EPISODES = tk.reverb.signature(CODEC, length="episode")
+share(tk.reverb.Table("far episodes", CODEC, 1000, "fifo", length="episode"))
 WHOLE, PARTIAL = {"length": "episode"}, {"length": 3, "partial": True}
 both_kinds = pytest.mark.parametrize("kind", [WHOLE, PARTIAL], ids=["episode", "partial"])
 
 
-def writer_of(client, codec=CODEC, timeout=TIMEOUT, **options):
-    return tk.reverb.Writer(client, "table", codec, timeout=timeout, **options)
+def writer_of(client, codec=CODEC, timeout=TIMEOUT, table="table", **options):
+    return tk.reverb.Writer(client, table, codec, timeout=timeout, **options)
 
 
 def write_episodes(client, episodes, codec=CODEC, **options):
@@ -328,11 +328,8 @@ def test_a_later_treekits_signature_is_refused(serve):
         read(client, 1, tk.Codec({"x": 0}))
 
 
-@pytest.mark.slow
-def test_episodes_go_through_a_server_in_another_process(tmp_path):
-    tables = 'queue(tk.reverb.signature(CODEC, "episode"))'
-    with served_by_another_process(tmp_path, tables) as (client, _):
-        episodes = numbered([900, 1, 30, 257, 2])
-        write_episodes(client, steps_of(episodes), **WHOLE)
-        samples = tk.reverb.batches(client, "table", CODEC, 3, timeout=1)
-        assert rows(next(samples).data.number) + rows(next(samples).data.number) == episodes
+def test_episodes_go_through_a_server_in_another_process(shared_server):
+    client, episodes = reverb.Client(shared_server.address), numbered([900, 1, 30, 257, 2])
+    write_episodes(client, steps_of(episodes), table="far episodes", **WHOLE)
+    samples = tk.reverb.batches(client, "far episodes", CODEC, 3, timeout=1)
+    assert rows(next(samples).data.number) + rows(next(samples).data.number) == episodes

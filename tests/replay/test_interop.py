@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import treekit as tk
-from tests.replay.servers import TIMEOUT, server_python, size, start_server
+from tests.replay.servers import TIMEOUT, emptied, server_python, share, size
 from tests.support import require
 
 require("cramjam")
@@ -32,6 +32,13 @@ def make_columns():
 
 COLUMNS = make_columns()
 CODEC = tk.Codec({name: column[0] for name, column in COLUMNS.items()})
+TABLES = share(
+    *[
+        tk.reverb.Table(f"{way} {kind}", CODEC, 100, "fifo", length=length)
+        for way in ("to", "from")
+        for kind, length in LENGTHS.items()
+    ]
+)
 
 
 def picked(pick):
@@ -43,26 +50,20 @@ def bits(arrays):
 
 
 @pytest.fixture(scope="module")
-def exchanged(tmp_path_factory):
+def exchanged(shared_server, tmp_path_factory):
     """A client and the peer's folder, once both sides have written and the peer has read."""
     folder = tmp_path_factory.mktemp("peer")
     np.savez(folder / "steps.npz", **COLUMNS)
-    tables = [
-        tk.reverb.Table(f"{way} {kind}", CODEC, 100, "fifo", length=length)
-        for way in ("to", "from")
-        for kind, length in LENGTHS.items()
-    ]
-    with start_server(tables) as server:
-        client = tk.reverb.Client(server.address)
-        for kind, length in LENGTHS.items():
-            period = 3 if kind == "sequences" else None
-            with tk.reverb.Writer(client, f"to {kind}", CODEC, length, period, TIMEOUT) as writer:
-                for episode in (slice(0, 5), slice(5, None)):
-                    writer.extend(picked(episode), np.arange(STEPS)[episode])
-                    writer.end_episode()
-        peer = pathlib.Path(__file__).with_name("native_peer.py")
-        subprocess.run([server_python(), "-I", peer, server.address, folder], check=True)
-        yield client, folder
+    client = emptied(shared_server, TABLES)
+    for kind, length in LENGTHS.items():
+        period = 3 if kind == "sequences" else None
+        with tk.reverb.Writer(client, f"to {kind}", CODEC, length, period, TIMEOUT) as writer:
+            for episode in (slice(0, 5), slice(5, None)):
+                writer.extend(picked(episode), np.arange(STEPS)[episode])
+                writer.end_episode()
+    peer = pathlib.Path(__file__).with_name("native_peer.py")
+    subprocess.run([server_python(), "-I", peer, shared_server.address, folder], check=True)
+    return client, folder
 
 
 @pytest.mark.parametrize(

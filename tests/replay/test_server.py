@@ -173,17 +173,13 @@ def test_a_checkpoint_of_0_2_0_opens(tmp_path):
         assert rows(read(client, 2, codec, "episodes")["number"]) == [list(range(300)), [0]]
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"codec": CODEC}, "z: the codec has this leaf"),
-        ({"max_size": 1000}, "The checkpoint has max_size=100, sampler='prioritized'"),
-    ],
-)
-def test_a_checkpoint_of_another_table_is_refused(tmp_path, changes, message):
+def test_a_checkpoint_of_other_tables_is_refused(tmp_path):
+    replay, _, episodes = stored_tables(max_size=1000)[1]
+    sequences = tk.reverb.Table("sequences", CODEC, 100, "fifo", length=4)
     folder = shutil.copytree(STORED, tmp_path / "copy")
-    with pytest.raises(tk.TreeError, match=message):
-        start_server(stored_tables(**changes)[1], checkpoints=folder)
+    with pytest.raises(tk.TreeError, match="z: the codec has this leaf") as caught:
+        start_server([replay, sequences, episodes], checkpoints=folder)
+    caught.match("The checkpoint has max_size=100, sampler='prioritized'")
 
 
 def test_a_wrong_interpreter_is_named_with_the_install(tmp_path):

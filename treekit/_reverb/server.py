@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import IO, Any, Literal, Self
 
 from treekit._convert.codec import Codec
-from treekit._core.errors import TreeError, check_argument, nearest, tree_error
+from treekit._core.errors import Fault, TreeError, check_argument, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
 from treekit._reverb.arguments import Length, check_count, checked_wire, item_axes
 from treekit._reverb.client import Client, TableInfo
@@ -117,9 +117,12 @@ class Table:
         signature = self._wire.nest([[s.shape, s.dtype, s.name] for s in self._specs])
         return self._settings | {"name": self.name, "limiter": self._limiter, "specs": signature}
 
-    def _check_restored(self, info: TableInfo) -> None:
+    def _differences(self, info: TableInfo) -> list[Fault]:
         """reverb takes a restored table's signature and settings from the checkpoint, unasked."""
-        match_table(self._wire, self.name, info.signature, self._axes)
+        try:
+            match_table(self._wire, self.name, info.signature, self._axes)
+        except TreeError as error:
+            return list(error.faults)
         selector, limiter = info.sampler_options, info.rate_limiter_info
         samplers = [field.name for field, _ in selector.ListFields() if field.name in _SAMPLERS]
         stored = {
@@ -133,9 +136,9 @@ class Table:
         is_queue = stored["sampler"] in ("fifo", "lifo") and stored["max_times_sampled"]
         if limiter.max_diff < sys.float_info.max and not is_queue:
             stored["samples_per_insert"] = limiter.samples_per_insert
-        if stored != self._settings:
-            cause = f"The checkpoint has {_show_settings(stored)}, but this is {self!r}."
-            raise tree_error(None, cause, "Give the table the checkpoint's settings.")
+        cause = f"The checkpoint has {_show_settings(stored)}, but this is {self!r}."
+        remedy = "Give the table the checkpoint's settings."
+        return [] if stored == self._settings else [Fault(None, cause, remedy)]
 
 
 class Server:
@@ -202,12 +205,11 @@ class Server:
 
     def _check_restored(self, tables: Sequence[Table], folder: object) -> None:
         restored = Client(self.address).server_info(timeout=60)
-        for table in tables:
-            try:
-                table._check_restored(restored[table.name])
-            except TreeError as error:
-                error.add_note(f"The table is from {folder}. To start anew, pass another folder.")
-                raise
+        try:
+            raise_faults([f for table in tables for f in table._differences(restored[table.name])])
+        except TreeError as error:
+            error.add_note(f"The tables are from {folder}. To start anew, pass another folder.")
+            raise
 
 
 def _check_tables(tables: Sequence[Table]) -> None:
