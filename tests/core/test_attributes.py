@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import struct
+from flax import nnx, struct
 from flax.training.train_state import TrainState
 
 import treekit as tk
 from tests.promise.cases import having, values
+from treekit._core.bytecode import post_init
 
 pytestmark = pytest.mark.standard_promotion
 C = tk.checkpoint
@@ -375,3 +376,110 @@ def test_a_matrix_has_blocks_though_nothing_can_be_derived_from_them():
     layout = tk.Layout(Sampler(TWO))
     assert layout.blocks(np.eye(1)).temperature.temperature.shape == (1, 1)
     assert layout.full({"temperature": 3.0}).tolist() == [3]
+
+
+def test_a_constructor_that_checks_values_is_no_obstacle_to_attributes_that_ignore_them():
+    @dataclasses.dataclass
+    class Counted:
+        w: object
+
+        def __post_init__(self):
+            if np.any(self.w < 0):
+                raise ValueError("negative")
+            self.step = 0
+            self.history = []
+
+    tree = Counted(jnp.ones(2))
+    flat, layout = tk.ravel(tree)
+    assert jax.jit(lambda flat: layout(flat).w.sum() + layout(flat).step)(flat) == 2
+    back = tk.replace(tree, {"w": -TWO})
+    assert back.history == []
+    assert back.history is not tree.history
+    assert tk.replace(having(tree, step=5), {"w": -TWO}).step == 5
+
+
+class Printing:
+    """Its constructor prints, so isn't run again."""
+
+    def __post_init__(self):
+        print(self.w.shape)
+        self.history = []
+        self.best = np.float32("inf")
+        self.made = None
+        self.build()
+
+
+DERIVATIONS = {
+    "number": lambda rate: 2 * rate,
+    "string": str,
+    "optimiser": optax.sgd,
+    "closure": closure,
+    "jitted": lambda rate: jax.jit(closure(rate)),
+}
+
+
+@pytest.mark.parametrize("derive", DERIVATIONS.values(), ids=DERIVATIONS)
+def test_what_a_helper_of_a_constructor_with_effects_derives_is_never_stale(derive):
+    @dataclasses.dataclass
+    class Trainer(Printing):
+        w: object
+        rate: float
+
+        def build(self):
+            self.made = derive(self.rate)
+
+    assert saved(Trainer(FOUR, 0.5), Trainer(TWO, 0.5)).w == 4
+    with pytest.raises(tk.TreeError, match=r"^made: "):
+        saved(Trainer(FOUR, 0.5), Trainer(TWO, 0.25))
+    with pytest.raises(tk.TreeError, match=r"^made: "):
+        tk.replace(Trainer(TWO, 0.5), {"rate": 0.25})
+
+
+@pytest.mark.parametrize("state", [{"history": [0.5]}, {"best": np.float32(0.5)}])
+def test_a_constructor_with_effects_neither_hides_state_nor_freezes_the_fields(state):
+    @dataclasses.dataclass
+    class Trainer(Printing):
+        w: object
+
+        def build(self):
+            pass
+
+    tree = having(Trainer(FOUR), **state)
+    assert tk.replace(tree, {"w": TWO}).w == 2
+    with pytest.raises(tk.TreeError, match=f"^{next(iter(state))}: "):
+        saved(tree, Trainer(TWO))
+
+
+def test_only_an_attribute_that_always_starts_the_same_is_independent_of_the_fields():
+    class Every:
+        def __post_init__(self):
+            assert self.w
+            self.step = 0
+            self.cache = np.zeros(3)
+            self.first, self.second = 0, self.w
+            local = self.w
+            self.local = local
+            self.either = 1 if self.w else 2
+            self.twice = 0
+            self.twice += local
+            if self.w:
+                self.one = 1
+                self.sometimes = 1
+
+    assert post_init(Every).independent == {"step", "cache"}
+
+
+@pytest.mark.skipif(jax.tree.structure(nnx.Dropout(0.0)).num_nodes == 1, reason="no pytree yet")
+def test_a_static_number_that_a_method_counts_up_is_not_lost():
+    class Meter(nnx.Module):
+        def __init__(self, rate):
+            self.w, self.rate, self.tokens_seen = nnx.Param(TWO), rate, 0
+
+        def __call__(self, batch):
+            self.tokens_seen += len(batch)
+
+    meter = Meter(0.1)
+    assert saved(meter, Meter(0.2)).rate == 0.2
+    meter("abc")
+    with pytest.raises(tk.TreeError, match=r"^tokens_seen: .* had 3"):
+        saved(meter, Meter(0.1))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from treekit._convert.namedtuples import record_class
+from treekit._core.compat import is_registered_dataclass
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, name_clash, raise_faults, tree_error
 from treekit._core.leaves import is_code, show_leaf
@@ -44,7 +46,7 @@ def to_builtins(
     if records not in ("dict", "namedtuple"):
         raise tree_error(None, f"records is {show_value(records)}.", 'Use "dict" or "namedtuple".')
     build = _as_builtin if records == "dict" else _as_namedtuple
-    with contextlib.suppress(_NeedsCareError, UnsortableKeysError):
+    with contextlib.suppress(_NeedsCareError, UnsortableKeysError, KeyError):
         return _convert_shallow(tree, build, Flatteners(registry))
     leaves, structure = flatten(tree, registry, "export")
     raise_faults(key_clashes(structure, only_unsortable=True))
@@ -71,7 +73,38 @@ def _convert_shallow(tree: PyTree, build: _Builder, flatteners: Flatteners) -> P
             leaf_types.add(cls)
             return node
         converters[cls] = convert_sequence if cls in (list, tuple) else converter(flattener)
-        return converters[cls](node, depth)
+        converted = converters[cls](node, depth)
+        if records_are_dicts and dataclasses.is_dataclass(cls) and not hasattr(cls, "__slots__"):
+            nodedef, children = flattener(node)
+            is_plain = type(nodedef) is RecordDef or (
+                nodedef.registry == "jax" and is_registered_dataclass(cls)
+            )
+            own = vars(node)
+            if is_plain and all(own.get(k, own) is x for k, x in zip(nodedef.keys, children)):
+                converters[cls] = fields_converter(nodedef.keys, own, converters[cls])
+        return converted
+
+    def fields_converter(
+        keys: Sequence[Key], first: dict[Any, Any], other: _Converter
+    ) -> _Converter:
+        """Reads a dataclass's attributes, if all but its children are those of the `first`."""
+        size, statics = len(first), [item for item in first.items() if item[0] not in keys]
+
+        def convert_fields(node: object, depth: int) -> PyTree:
+            own = node.__dict__
+            if len(own) != size or depth > _SHALLOW:
+                return other(node, depth)
+            for name, value in statics:
+                if own[name] is not value:
+                    return other(node, depth)
+            named = {}
+            for key in keys:
+                child = named[key] = own[key]
+                if type(child) not in leaf_types:
+                    named[key] = find(type(child), learn)(child, depth + 1)
+            return named
+
+        return convert_fields
 
     def convert_sequence(node: Any, depth: int) -> PyTree:
         if depth > _SHALLOW:

@@ -49,6 +49,11 @@ def unflattener(cls: type, data: object, arity: int) -> Callable[[Sequence[objec
     return treedef.unflatten  # type: ignore[no-any-return]
 
 
+def is_registered_dataclass(cls: type) -> bool:
+    """Whether `register_dataclass` registered it, so that its children are its attributes."""
+    return _registration_kind(cls) != _registration_kind(tree_util.Partial)
+
+
 def _pickled_root(tree: object) -> Any:
     treedef: Any = tree_util.tree_structure(tree, is_leaf=lambda value: value is not tree)
     return treedef.__getstate__()[1][-1]

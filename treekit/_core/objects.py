@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import functools
 import logging
 import threading
@@ -157,59 +156,3 @@ def holds_arrays(
     value: object, *, in_functions: bool = True, besides: Collection[int] = ()
 ) -> bool:
     return next(arrays_in(value, in_functions=in_functions, besides=besides), None) is not None
-
-
-_PURE_PACKAGES = {
-    *("builtins", "math", "operator", "_operator", "functools", "_functools", "itertools", "copy"),
-    *("collections", "typing", "enum", "dataclasses", "attr", "attrs", "numpy", "scipy", "jax"),
-    *("jaxlib", "einops", "chex", "flax", "equinox", "optax"),
-}
-_EFFECTS = {
-    *("open", "print", "input", "exec", "save", "savez", "savetxt", "tofile", "mkdir", "touch"),
-    *("unlink", "write", "write_text", "write_bytes", "rand", "randn", "shuffle"),
-}
-_MUTATORS = frozenset({"append", "add", "extend", "update", "setdefault", "pop"})
-_CONSTRUCTORS = ("__new__", "__init__", "__post_init__", "__attrs_post_init__")
-
-
-@functools.lru_cache(maxsize=256)
-def only_computes(cls: type) -> bool:
-    """Whether its constructor is safe to run again: by all the code that it names, it opens no
-    file, prints nothing and changes no global."""
-    pending: list[tuple[Any, frozenset[str]]] = [(cls, frozenset())]
-    seen = set()
-    for value, names in pending:
-        if type(value) in ATOMS or (id(value), names) in seen:
-            continue
-        seen.add((id(value), names))
-        is_named = isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType))
-        home = value if is_named else type(value)
-        package = value.__name__ if isinstance(value, types.ModuleType) else home.__module__
-        if isinstance(value, (list, dict, set)) and names & _MUTATORS:
-            return False
-        if isinstance(value, (staticmethod, classmethod, property)):
-            pending.append((getattr(value, "fget", None) or value.__func__, names))  # type: ignore[union-attr]
-        elif str(package or "builtins").partition(".")[0] in _PURE_PACKAGES:
-            continue
-        elif isinstance(value, types.FunctionType):
-            steps = list(instructions(value.__code__))
-            used = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
-            if used & _EFFECTS or any(step.opname == "STORE_GLOBAL" for step in steps):
-                return False
-            found = [*(bound_values(value) or {}).values(), cls]
-            pending += [(x, used) for x in (*found, *map(value.__globals__.get, used))]
-        elif isinstance(value, types.BuiltinFunctionType):
-            return False
-        else:
-            owners = [value] if isinstance(value, types.ModuleType) else home.__mro__
-            wanted = (*names, *_CONSTRUCTORS) if isinstance(value, type) else (*names, "__call__")
-            pending += [(vars(owner).get(name), names) for owner in owners for name in wanted]
-    return True
-
-
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of a function, and of the functions and comprehensions in it."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions(inner)

@@ -137,7 +137,7 @@ class SegmentTable:
 def cached_on_segments(
     make: Callable[Concatenate[SegmentTable, P], R],
 ) -> Callable[Concatenate[SegmentTable, P], R]:
-    """Like `lru_cache`, but results are kept on the `SegmentTable`, where no other can evict them."""
+    """Like `lru_cache`, but results are kept on the table, where no other can evict them."""
 
     def get(segments: SegmentTable, /, *arguments: P.args, **_: P.kwargs) -> R:
         key = (make, arguments)

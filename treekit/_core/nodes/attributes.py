@@ -11,13 +11,14 @@ import collections
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from treekit._core import libraries
+from treekit._core.bytecode import post_init, updated_attributes
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
 from treekit._core.nodes.nodedefs import Flattened, NodeDef
@@ -26,8 +27,12 @@ from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.objects import ATOMS, arrays_in, attributes, holds_arrays, set_attributes
 from treekit._core.paths import Key, Keys, show_value
 
-COUNTERS = frozenset({"step", "global_step", "epoch", "iteration", "counter", "calls"})
-"""An integer of such a name is taken to change, even where its class can't be asked."""
+_COUNTERS = frozenset({"step", "global_step", "epoch", "iteration", "counter", "calls"})
+
+
+def counter_names(cls: type) -> frozenset[str]:
+    """A number of such a name is taken to change, even where a second node can't show it."""
+    return _COUNTERS | updated_attributes(cls)
 
 
 class Attributes(NamedTuple):
@@ -104,7 +109,7 @@ def sort_attributes(
 
 
 def _counters(found: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(n for n, x in found.items() if n.lstrip("_") in COUNTERS and type(x) is int and x)
+    return tuple(n for n, x in found.items() if n.lstrip("_") in _COUNTERS and type(x) is int and x)
 
 
 def _twin(nodedef: NodeDef, children: Sequence[object]) -> object | None:
@@ -186,9 +191,14 @@ def _with_properties_read(twin: object) -> dict[str, Any]:
 
 def _inputs(nodedef: NodeDef, carried: dict[str, Any]) -> tuple[Key, ...]:
     """The fields that `__post_init__` reads, if it may have computed one of these from them."""
-    code = getattr(getattr(nodedef.type, "__post_init__", None), "__code__", None)
-    may_be_stale = code is not None and any(map(_is_numeric, carried.values()))
-    return tuple(key for key in nodedef.keys if may_be_stale and key in code.co_names)  # type: ignore[union-attr]
+    reads = post_init(nodedef.type).reads if _dependents(nodedef.type, carried.items()) else ()
+    return tuple(key for key in nodedef.keys if key in reads)
+
+
+def _dependents(cls: type, found: Iterable[tuple[str, object]]) -> list[str]:
+    """The values and functions among these attributes that may follow from the fields."""
+    independent = post_init(cls).independent
+    return [n for n, x in found if n not in independent and (_is_data(x) or callable(x))]
 
 
 class WithAttributes(NodeDef):
@@ -241,20 +251,23 @@ class WithAttributes(NodeDef):
         given = dict(zip(self.keys, children))
         for key, child in self.inputs.items() if self.carried else ():
             if not same_static(given[key], child) and not _only_shapes(given[key]):
-                raise self._stale(self.carried[0][0], f"it may follow from {key}, which changes.")
+                name = [*_dependents(self.type, self.carried), self.carried[0][0]][0]
+                raise self._stale(name, f"it may follow from {key}, which changes.")
         if not self.fallback:
             return set_attributes(self.inner.unflatten(children), self.carried)
         try:
             node = self.inner.construct(children)
         except Exception as error:
-            if not _only_shapes(children):
+            stale = [n for n, _ in self.fallback if n not in post_init(self.type).independent]
+            if stale and not _only_shapes(children):
                 cause = f"on the new values its constructor raises {show_value(error)}."
-                raise self._stale(self.fallback[0][0], cause) from error
+                raise self._stale(stale[0], cause) from error
             return self.outline(children)
         return set_attributes(node, (*given.items(), *self.carried))
 
     def outline(self, children: Sequence[object]) -> object:
-        return set_attributes(self.inner.unflatten(children), (*self.fallback, *self.carried))
+        kept = (*snapshot(self.fallback), *self.carried)
+        return set_attributes(self.inner.unflatten(children), kept)
 
     def _stale(self, name: str, cause: str) -> Exception:
         return tree_error(

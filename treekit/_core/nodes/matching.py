@@ -9,7 +9,7 @@ from treekit._core.dtypes import Array, PyTree, Shape
 from treekit._core.errors import Fault, name_clash
 from treekit._core.leaves import show_leaf
 from treekit._core.libraries import VARIABLE_KEY
-from treekit._core.nodes.attributes import agree, with_attributes
+from treekit._core.nodes.attributes import WithAttributes, agree, left_behind, with_attributes
 from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import ABSENT as ABSENT
@@ -177,7 +177,8 @@ class _Matcher:
         # A field that is a child on one side is reported as a leaf, not here.
         names = [name for name in known | found if name not in nodedef.keys + other.keys]
         pairs = {name: (found.get(name, ABSENT), known.get(name, ABSENT)) for name in names}
-        faults = [
+        state = dict(other.carried).keys() - known if isinstance(other, WithAttributes) else ()
+        faults = [left_behind((*self._path(slot), name), node) for name in sorted(state)] or [
             changed((*self._path(slot), name), "this static field", *pair, self.reference)
             for name, pair in pairs.items()
             if not same_static(*pair)

@@ -145,11 +145,13 @@ class NamedByAttributeDef(JaxDef):
             return unflatten
         return lambda children: unflatten([children[place] for place in places])
 
-    def split(self, node: Any) -> Sequence[object] | None:
+    @property
+    def split(self) -> Callable[[Any], Sequence[object] | None]:  # type: ignore[override]
+        return super().split if self.keys == self.order else self._split_and_sort
+
+    def _split_and_sort(self, node: Any) -> Sequence[object] | None:
         children = super().split(node)
-        if children is None or self.keys == self.order:
-            return children
-        return [children[self.order.index(key)] for key in self.keys]
+        return children and [children[self.order.index(key)] for key in self.keys]
 
     def key_entry(self, index: int) -> Key:
         return tree_util.FlattenedIndexKey(self.order.index(self.keys[index]))

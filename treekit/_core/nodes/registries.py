@@ -137,7 +137,7 @@ def _python_flattener(node: object) -> Flattener | None:
     if isinstance(node, (list, tuple)):
         return functools.partial(unregistered.flatten_sequence, "python")
     if fields is not None:
-        return functools.partial(unregistered.flatten_record, fields, "python")
+        return unregistered.record_flattener(cls, fields)
     if isinstance(node, Mapping):
         return functools.partial(unregistered.flatten_mapping, "python")
     return None

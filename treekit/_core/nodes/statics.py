@@ -15,13 +15,13 @@ import jax
 import numpy as np
 
 from treekit._core import libraries
+from treekit._core.bytecode import instructions
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import to_plain
 from treekit._core.objects import (
     attributes,
     bound_values,
     holds_arrays,
-    instructions,
     is_python_object,
 )
 

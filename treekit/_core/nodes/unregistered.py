@@ -14,9 +14,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from treekit._core import libraries
+from treekit._core.bytecode import only_computes
 from treekit._core.errors import tree_error
-from treekit._core.nodes.nodedefs import Flattened, NodeDef
-from treekit._core.objects import lazy_properties, only_computes, set_attributes
+from treekit._core.nodes.nodedefs import Flattened, Flattener, NodeDef
+from treekit._core.objects import lazy_properties, set_attributes
 from treekit._core.paths import Key
 
 Attributes = tuple[tuple[str, object], ...]
@@ -108,6 +109,18 @@ def flatten_record(fields: tuple[str, ...], registry: str, node: Any) -> Flatten
         fields = tuple(name for name in fields if hasattr(node, name))
         children = [getattr(node, name) for name in fields]
     return RecordDef(type(node), fields, _other_attributes(node, fields), registry), children
+
+
+def record_flattener(cls: type, fields: tuple[str, ...]) -> Flattener:
+    """`flatten_record`, sharing one nodedef among the records that have only their fields."""
+    plain, has_slots = RecordDef(cls, fields, (), "python"), hasattr(cls, "__slots__")
+
+    def flatten_node(node: Any) -> Flattened:
+        if has_slots or tuple(node.__dict__) != fields:
+            return flatten_record(fields, "python", node)
+        return plain, [getattr(node, name) for name in fields]
+
+    return flatten_node
 
 
 class SequenceSubclassDef(_PythonDef):

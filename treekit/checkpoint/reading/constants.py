@@ -6,6 +6,7 @@ the checkpoint keeps a digest, by which `load` tells whether `like` has the same
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,16 +19,17 @@ from treekit._core import compat, libraries
 from treekit._core.dtypes import to_plain
 from treekit._core.errors import Fault
 from treekit._core.leaves import reading_fault, to_numpy
-from treekit._core.nodes.attributes import COUNTERS, WithAttributes, left_behind
+from treekit._core.nodes.attributes import WithAttributes, counter_names, left_behind
 from treekit._core.nodes.matching import other_constant
 from treekit._core.nodes.structure import Structure
-from treekit._core.objects import ATOMS, arrays_in, holds_arrays
+from treekit._core.objects import ATOMS, arrays_in, held_by, holds_arrays, is_function
 from treekit._core.paths import Path
 from treekit._core.selection import Picked, pick_names
 from treekit.checkpoint.model.entry import Checkpoint, Like
 
 KEY = "treekit.constants"
 """In a checkpoint's `extra`: JSON, from each name to its digest, or to "derived" or "skipped"."""
+_CONTAINERS = (list, tuple, dict, collections.deque)
 
 
 class Outside(NamedTuple):
@@ -62,16 +64,17 @@ def _attributes_and_statics(structure: Structure, also: Collection[str]) -> Iter
                 yield Outside(Path((*path, name)), getattr(node, name), "derived", node, nodedef)
             for name, value in attributes.carried.items():
                 role: Any = "state" if name in attributes.state else "constant"
-                if role == "state" or type(value) in ATOMS or holds_arrays(value):
+                is_data = type(value) in ATOMS or isinstance(value, (*_CONTAINERS, np.generic))
+                is_computed = callable(value) and attributes.inputs
+                if role == "state" or is_data or is_computed or holds_arrays(value):
                     yield Outside(Path((*path, name)), value, role, node, nodedef)
         declared = nodedef.inner if isinstance(nodedef, WithAttributes) else nodedef
         if declared.own_attributes() is not None:
             continue
         if declared not in has_arrays:
             has_arrays[declared] = holds_arrays(declared.data)
-        counters = {
-            n for n in COUNTERS.intersection(getattr(node, "__dict__", ())) if n not in nodedef.keys
-        }
+        own = getattr(node, "__dict__", {})
+        counters = (own.keys() & counter_names(nodedef.type)).difference(nodedef.keys)
         if has_arrays[declared] or counters or also:
             named = declared.static(node)
             for name, value in named.items():
@@ -177,8 +180,20 @@ def _shown(notes: Collection[str]) -> str:
 def _digest(value: object) -> str:
     if type(value) in (int, float) and abs(value) < 2**64:  # type: ignore[arg-type]
         return f"number {value!r}"
-    parts = [repr(value)] if type(value) in ATOMS else map(_array_digest, arrays_in(value))
-    return hashlib.sha256(ascii(list(dict.fromkeys(parts))).encode()).hexdigest()[:32]
+    parts = list(dict.fromkeys(map(_array_digest, arrays_in(value)))) or _plain_values(value)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _plain_values(value: object) -> list[str]:
+    """The numbers and strings that it is, or that its containers and functions hold."""
+    found, pending, seen = list[str](), [value], set[int]()
+    for item in pending:
+        if type(item) in ATOMS or isinstance(item, np.generic):
+            found.append(repr(item.item() if isinstance(item, np.generic) else item))
+        elif id(item) not in seen and (isinstance(item, _CONTAINERS) or is_function(item)):
+            seen.add(id(item))
+            pending += held_by(item)
+    return found
 
 
 def _array_digest(array: Any) -> str:
