@@ -1,6 +1,7 @@
 """`jax.tree.map` can't turn a `Ragged` into other rows, and all that only moves one still works."""
 
 import copy
+import pathlib
 import pickle
 
 import jax
@@ -151,6 +152,18 @@ def test_plain_offsets_in_a_checkpoint_are_sealed_on_the_way_in(tmp_path):
     assert lengths(loaded).tolist() == [0, 3, 1, 2]
     with pytest.raises(tk.TreeError, match=CHANGED):
         jax.tree.map(lambda a: a * 2, loaded).sum()
+
+
+@pytest.mark.parametrize("place", [jax.device_put, jax.device_get])
+def test_empty_rows_that_version_0_2_stored_load_whole(place):
+    path = pathlib.Path(__file__).parents[1] / "stored" / "empty-rows-0.2.0.safetensors"
+    like = {
+        "flat": Ragged.from_rows([[1.0], [2.0]]),
+        "nested": Ragged(Ragged.from_rows([[1.0], [], [2.0]]), [0, 2, 3]),
+    }
+    loaded = tk.checkpoint.load(path, like=place(like))
+    assert loaded["flat"].lengths.tolist() == lengths(loaded["flat"]).tolist() == [0, 0]
+    assert [row.lengths.tolist() for row in loaded["nested"]] == [[0], [0, 0]]
 
 
 def test_empty_rows_survive_copies():

@@ -22,6 +22,7 @@ from treekit.checkpoint.reading.from_tree import from_tree
 from treekit.checkpoint.reading.fused import holds_fused, load_fused
 from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.reading.match import as_like, match
+from treekit.checkpoint.reading.ragged import with_sealed_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
 from treekit.checkpoint.storage import processes
@@ -135,7 +136,7 @@ def load(
         pairs = match(applied, wanted, at_name(at), faults)
         plan = fit(pairs, cast, faults)
         raise_faults(faults)  # All of them at once, and no data has been read.
-        leaves = read(plan)
+        leaves = with_sealed_offsets(wanted.structure, read(plan))
     return wanted.structure.unflatten(wanted.structure.updated(wanted.leaves, leaves))
 
 

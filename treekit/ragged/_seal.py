@@ -113,8 +113,13 @@ def unseal(leaf: Array, capacity: int) -> Array:
 
 
 def seal_stored(offsets: object) -> object:
-    """The leaf for the plain offsets that a pickle of version 0.2 holds."""
-    return adopt(_sealed(np.asarray(offsets, np.int32))) if holds_offsets(offsets) else offsets
+    """The leaf for offsets from a file. Version 0.2 stored plain ones, all zero for empty rows."""
+    if not holds_offsets(offsets):
+        return offsets
+    if is_traced(offsets) or not getattr(offsets, "is_fully_addressable", True):
+        return _seal_traced(jnp.asarray(offsets))
+    host = np.asarray(offsets, np.int32)
+    return offsets if host.all() else _placed_like(offsets, _sealed(host))
 
 
 def plain(given: object) -> object:
@@ -158,11 +163,15 @@ def _accept_concrete(leaf: Array, capacity: int) -> Array:
         if not ((_is_sealed(host) | is_old) & (_plain(host)[..., -1:] <= capacity)).all():
             return leaf if _is_weak(leaf) else compat.as_weak(jnp.asarray(leaf))
         if is_old.any() and host.shape == leaf.shape:
-            sealed: HostArray = _sealed(_plain(host))
-            if not isinstance(leaf, jax.Array):
-                return sealed
-            leaf = jax.device_put(sealed, leaf.sharding if compat.is_committed(leaf) else None)
+            return _placed_like(leaf, _sealed(_plain(host)))
         return jnp.asarray(leaf, np.int32) if _is_weak(leaf) else leaf
+
+
+def _placed_like(leaf: Array, host: HostArray) -> Array:
+    if not isinstance(leaf, jax.Array):
+        return host
+    placed: Array = jax.device_put(host, leaf.sharding if compat.is_committed(leaf) else None)
+    return placed
 
 
 def _unseal_concrete(leaf: HostArray, capacity: int) -> HostArray:
