@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import pickle
 import threading
@@ -18,7 +19,7 @@ from flax.training.train_state import TrainState
 
 import treekit as tk
 from tests.promise.cases import having, values
-from treekit._core.bytecode import post_init
+from treekit._core.bytecode import setup_of
 
 pytestmark = pytest.mark.standard_promotion
 C = tk.checkpoint
@@ -466,7 +467,7 @@ def test_only_an_attribute_that_always_starts_the_same_is_independent_of_the_fie
                 self.one = 1
                 self.sometimes = 1
 
-    assert post_init(Every).independent == {"step", "cache"}
+    assert setup_of(Every).independent == {"step", "cache"}
 
 
 @pytest.mark.skipif(jax.tree.structure(nnx.Dropout(0.0)).num_nodes == 1, reason="no pytree yet")
@@ -483,3 +484,67 @@ def test_a_static_number_that_a_method_counts_up_is_not_lost():
     meter("abc")
     with pytest.raises(tk.TreeError, match=r"^tokens_seen: .* had 3"):
         saved(meter, Meter(0.1))
+
+
+def test_what_a_hand_written_init_derives_is_never_stale():
+    @dataclasses.dataclass
+    class Scaled:
+        w: object
+        temperature: float
+
+        def __init__(self, temperature, size):
+            self.w, self.temperature = np.ones(size), temperature
+            self.scale = 1 / temperature
+
+    assert tk.replace(Scaled(2.0, 1), {"w": TWO}).scale == 0.5
+    with pytest.raises(tk.TreeError, match=r"^scale: .* may follow from temperature"):
+        tk.replace(Scaled(2.0, 1), {"temperature": 4.0})
+
+
+def test_state_is_not_reset_under_a_trace():
+    @dataclasses.dataclass
+    class Averaged:
+        w: object
+
+        def __post_init__(self):
+            self.average, self.step = self.w, 0
+
+    def rebuild(w, step):
+        tree = having(Averaged(w), average=FOUR, step=step)
+        tree = tk.replace(tree, {"w": 3 * w})
+        return tree.average, tree.step, tk.replace(Averaged(w), {"w": 3 * w}).average
+
+    assert jax.jit(rebuild)(TWO, 500) == (4, 500, 6)
+
+
+def test_a_rebuild_draws_no_random_number_and_no_serial_number():
+    serials = itertools.count()
+
+    @dataclasses.dataclass
+    class Drawn:
+        w: object
+
+        def __post_init__(self):
+            self.noise = np.random.normal()
+
+    @dataclasses.dataclass
+    class Numbered:
+        w: object
+
+        def __post_init__(self):
+            self.serial = next(serials)
+
+    @dataclasses.dataclass
+    class Tallied:
+        w: object
+        made = 0
+
+        def __post_init__(self):
+            self.size = 1
+            type(self).made += 1
+
+    tree = [Drawn(TWO), Numbered(TWO), Tallied(TWO)]
+    before = pickle.dumps(np.random.get_state())
+    assert tk.update(tree, "*.w", lambda w: 2 * w)[0].noise == tree[0].noise
+    assert (next(serials), Tallied.made) == (1, 1)
+    assert pickle.dumps(np.random.get_state()) == before

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from treekit._core import libraries
-from treekit._core.bytecode import post_init, updated_attributes
+from treekit._core.bytecode import setup_of, updated_attributes
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
 from treekit._core.nodes.nodedefs import Flattened, NodeDef
@@ -91,7 +91,7 @@ def sort_attributes(
         later = tuple(name for name, value in spare.items() if is_plain and _is_data(value))
         return Attributes((), spare, later or _counters(spare), _inputs(nodedef, spare))
     made = attributes(twin, caches=True)
-    odd = [name for name, value in spare.items() if not agree(value, made.get(name, ABSENT))]
+    odd = [name for name, value in spare.items() if not _is_as_made(value, made.get(name, ABSENT))]
     odd = [name for name in odd if not _is_cache(name, spare[name], children)]
     if own is None:  # each jit resets what is private and starts as None, so that is no state
         odd = [n for n in odd if n[0] != "_" or made.get(n) is not None or _is_numeric(spare[n])]
@@ -147,6 +147,15 @@ def agree(value: Any, other: Any) -> bool:
     return False
 
 
+def _is_as_made(value: object, made: object) -> bool:
+    """Tracers can't be compared, but what the fields don't make traced, they didn't make."""
+    if is_tracer(value) != is_tracer(made) and not (
+        is_tracer(value) and isinstance(made, jax.Array)
+    ):
+        return False
+    return agree(value, made)
+
+
 def _are_values(children: Sequence[object]) -> bool:
     """A constructor can't be expected to compute with a tracer, a shape or a gap."""
     leaves = jax.tree.leaves(children, is_leaf=lambda value: value is None)
@@ -190,14 +199,14 @@ def _with_properties_read(twin: object) -> dict[str, Any]:
 
 
 def _inputs(nodedef: NodeDef, carried: dict[str, Any]) -> tuple[Key, ...]:
-    """The fields that `__post_init__` reads, if it may have computed one of these from them."""
-    reads = post_init(nodedef.type).reads if _dependents(nodedef.type, carried.items()) else ()
+    """The fields that the constructor reads, if it may have computed one of these from them."""
+    reads = setup_of(nodedef.type).reads if _dependents(nodedef.type, carried.items()) else ()
     return tuple(key for key in nodedef.keys if key in reads)
 
 
 def _dependents(cls: type, found: Iterable[tuple[str, object]]) -> list[str]:
     """The values and functions among these attributes that may follow from the fields."""
-    independent = post_init(cls).independent
+    independent = setup_of(cls).independent
     return [n for n, x in found if n not in independent and (_is_data(x) or callable(x))]
 
 
@@ -258,7 +267,7 @@ class WithAttributes(NodeDef):
         try:
             node = self.inner.construct(children)
         except Exception as error:
-            stale = [n for n, _ in self.fallback if n not in post_init(self.type).independent]
+            stale = [n for n, _ in self.fallback if n not in setup_of(self.type).independent]
             if stale and not _only_shapes(children):
                 cause = f"on the new values its constructor raises {show_value(error)}."
                 raise self._stale(stale[0], cause) from error
