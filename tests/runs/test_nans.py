@@ -147,6 +147,22 @@ def test_a_model_that_the_function_closes_over_survives():
     assert step(model, jnp.ones(2)).shape == (2,)
 
 
+def test_a_trainer_keeps_its_state():
+    class Trainer:
+        def __init__(self):
+            self.state, self.log = {"w": jnp.ones(2)}, {"losses": []}
+
+        def step(self, x):
+            self.state = {"w": self.state["w"] / x}
+            self.log["losses"].append(x.sum())
+
+    trainer = Trainer()
+    with pytest.raises(tk.TreeError, match="stores an array in an object"):
+        tk.explain_nans(trainer.step, jnp.zeros(2))
+    assert trainer.state["w"].tolist() == [1, 1]
+    assert trainer.log == {"losses": []}
+
+
 def test_what_cant_be_replayed_is_refused(monkeypatch):
     with pytest.raises(tk.TreeError, match=r"can't be traced at .*test_nans.py:\d+"):
         tk.explain_nans(lambda x: float(x), jnp.array(1.0))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -66,7 +67,7 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     # A caller may write to a NumPy array afterwards, but not to a JAX array.
     inputs = [flat[n] if isinstance(flat[n], jax.Array) else flat[n].copy() for n in traced]
     try:
-        with libraries.guarding_nnx_objects():
+        with libraries.guarding_nnx_objects(), _guarding_attributes(_without_nnx(leaves)):
             body, _ = jaxprs.trace(call, *inputs)
     except Exception as error:
         summary = printable(f"{type(error).__name__}: {error}".splitlines()[0], 200)
@@ -80,6 +81,37 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     program = Program(body, list(map(_narrow, inputs, body.inputs)), input_paths, output_paths)
     program.check_inputs()
     return program
+
+
+@contextlib.contextmanager
+def _guarding_attributes(objects: list[Any]) -> Iterator[None]:
+    """A plain object isn't copied, so a trainer's `self.state = ...` would leave a tracer there."""
+    saved: dict[int, tuple[Any, Any]] = {}
+    for each in objects:
+        if not (inspect.ismodule(each) or inspect.isroutine(each) or is_array(each)):
+            held = each if isinstance(each, dict | list) else getattr(each, "__dict__", None)
+            if isinstance(held, dict | list) and id(held) not in saved:
+                saved[id(held)] = held, held.copy()
+                objects += _values(held)
+    try:
+        yield
+    finally:
+        spoiled = [pair for pair in saved.values() if _has_new_tracer(*pair)]
+        for held, before in spoiled:
+            held.clear()
+            (held.update if isinstance(held, dict) else held.extend)(before)
+    if spoiled:
+        raise RuntimeError("it stores an array in an object, where it should return it")
+
+
+def _values(held: Any) -> list[Any]:
+    return list(held.values() if isinstance(held, dict) else held)
+
+
+def _has_new_tracer(held: Any, before: Any) -> bool:
+    old = set(map(id, _values(before)))
+    new = jax.tree.leaves([each for each in _values(held) if id(each) not in old])
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in new)
 
 
 def _without_nnx(leaves: list[Any]) -> list[Any]:
