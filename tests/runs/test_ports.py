@@ -113,5 +113,6 @@ def test_refusals():
 def test_the_example():
     wrong, mended = runpy.run_path(EXAMPLES / "find_departure.py")["main"]()
     assert "jax.nn.gelu(hidden" in str(wrong).splitlines()[1]
-    assert wrong.module == "transformer.h.0.mlp.act"
+    assert (wrong.module, wrong.operation) == ("transformer.h.0.mlp.act", "add")
+    assert wrong.error == pytest.approx(2.1e-4, 0.05)  # as docs/name-the-line.md shows
     assert not mended

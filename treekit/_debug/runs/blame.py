@@ -86,8 +86,10 @@ def rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
     """A helper's line that was right for another caller passes the suspicion to its own."""
     right: dict[tuple[str, ...], set[tuple[str, ...]]] = collections.defaultdict(set)
     # A value that paired proves nothing if all that was made of it failed: a step may be missing.
-    useful = {each.root for v in port.values if v.twin and not v.is_move for each in _cone(v)[1]}
-    proven = (v for v in port.values if v in useful and not v.is_move)
+    # Nor do zeros, such as a gate times a first state.
+    agreed = (v for v in port.values if v.twin and v.magnitude and not v.is_move)
+    useful = {each.root for value in agreed for each in since_settled(value)[1:]}
+    proven = (v for v in port.values if v.twin and v in useful and not v.is_move)
     paired = {tuple(map(id, value.place.equations)): value for value in proven}
     for value in paired.values():
         stack = tuple(value.place.lines())

@@ -28,8 +28,10 @@ _ELEMENTWISE = jaxprs.ELEMENTWISE | {"name", "sharding_constraint"}
 # Each element of an operand reaches some element of the result.
 _ONTO = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "rev", "reduce_sum")
 # A derivative at ones shows which elements feed which; for the last, one at the real values.
-_LINEAR = (*_ONTO, "dot_general", "conv", "slice", "gather", "scatter", "pad", "split", "cumsum")
-_LINEAR += ("stack", "tile", "reduce_window_sum", "select_lanes", "cumprod", "reduce_prod")
+_LINEAR = (
+    *(*_ONTO, "dot_general", "conv", "slice", "gather", "scatter", "pad", "split", "cumsum"),
+    *("stack", "tile", "reduce_window_sum", "select_lanes", "cumprod", "reduce_prod"),
+)
 _ORDERING = ("max", "min", "sort", "top_k")
 
 
@@ -207,8 +209,8 @@ class _Search:
             )
             for flawed in filter(None, step.inputs):
                 flawed.spoils_forward |= is_forward
-            for position, flawed in enumerate(step.outputs):
-                for mask, outputs in _merge(self._pending.pop(flawed, []) if flawed else []):
+            for position, result in enumerate(step.outputs):
+                for mask, outputs in _merge(self._pending.pop(result, []) if result else []):
                     self._step_back(step, position, mask, outputs, not is_forward)
         return [
             dataclasses.replace(birth, reaches=tuple(self._paths[n] for n in sorted(outputs)))

@@ -40,8 +40,10 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if type(function) is functools.partial:
         return trace(function.func, (*function.args, *args), function.keywords | kwargs)
     if inspect.ismethod(function):
-        function, args = function.__func__, (function.__self__, *args)
+        return trace(function.__func__, (function.__self__, *args), kwargs)
     names = _argument_names(function, len(args))
+    treedef: Any
+    flat_treedef: Any
     leaves, treedef = jax.tree.flatten((function, args, kwargs), libraries.is_nnx_object)
     merge, state = libraries.split_nnx([leaf for leaf in leaves if libraries.is_nnx_object(leaf)])
     flat, flat_treedef = jax.tree.flatten((_without_nnx(leaves), state))

@@ -90,7 +90,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     @contextlib.contextmanager
     def watch_modules(self) -> Iterator[None]:
         """Label values by their module, and put back the statistics that training would update."""
-        statistics = {}
+        statistics: dict[int, tuple[Any, Any]] = {}
 
         def enter(module: Any, _: Any) -> None:
             if id(module) not in self._names:
