@@ -24,6 +24,9 @@ MODELS = {
     "llama": ("LlamaForCausalLM", {**LLAMA, "tie_word_embeddings": False}),
     "tied": ("LlamaForCausalLM", {**LLAMA, "tie_word_embeddings": True}),
     "gpt2": ("GPT2LMHeadModel", {**SIZES, **IDS, "n_positions": 16}),
+    # transformers renames the head of one, and fuses the other's experts, as it loads them.
+    "neox": ("GPTNeoXForCausalLM", {**SIZES, **IDS, "intermediate_size": 12}),
+    "mixtral": ("MixtralForCausalLM", {**LLAMA, "num_local_experts": 2}),
     "bert": ("BertForMaskedLM", {**SIZES, "intermediate_size": 12}),
     "t5": ("T5ForConditionalGeneration", {**SIZES, "d_ff": 12, "d_kv": 4}),
 }
@@ -88,7 +91,6 @@ def strip_prefix(folder):
 def test_a_float32_fine_tune_of_a_bfloat16_model_loads_unrounded(kind, stored_as, part, tmp_path):
     torch, base, tuned = require("torch"), made(kind), made(kind, 1)
     base.to(torch.bfloat16).save_pretrained("base")
-    once = set(ck.open("base"))
     if stored_as == "bin":
         (tmp_path / "base/model.safetensors").unlink()
         torch.save(base.state_dict(), "base/pytorch_model.bin")
@@ -96,7 +98,10 @@ def test_a_float32_fine_tune_of_a_bfloat16_model_loads_unrounded(kind, stored_as
     assert_loads_as("out", tuned)
     assert len(list(tmp_path.glob("out/model-*.safetensors"))) > 2
     assert not list(tmp_path.glob("out/*.bin"))
-    assert set(ck.open("out")) == once or (stored_as == "bin" and kind in ("bert", "t5"))
+    # With a file that has every copy of a tied weight, only a head is known to be one.
+    is_unsure = stored_as == "bin" and kind in ("bert", "t5")
+    expected = len(dict(tuned.named_parameters()))
+    assert len(ck.open("out")) >= expected if is_unsure else len(ck.open("out")) == expected
 
 
 @pytest.mark.parametrize("short", ["base", "source"])
@@ -345,6 +350,7 @@ def test_an_adapter_computes_what_adding_it_to_the_weights_does(case, alpha):
     [
         ("gpt2", ["attn.c_proj"]),
         ("gpt2", ["c_fc"]),
+        ("neox", ["dense", "lm_head"]),
         ("tied", ["embed_tokens", "lm_head", "v_proj"]),
     ],
 )

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
+import importlib.util
 import os
 import re
+from typing import NoReturn
 
 from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import tree_error
-from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit._core.libraries import tensor_dtype
+from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.pretrained.configs import config_beside, read_small_file
 from treekit.checkpoint.pretrained.names import HEAD, TABLE
 from treekit.checkpoint.pretrained.quantization import dequantized
@@ -60,6 +66,33 @@ class Base:
 
     def plain(self) -> Checkpoint:
         return dequantized(self.stored, None) if self.codes else self.stored
+
+    def as_loaded(self) -> Base | None:
+        """With the names of its `state_dict`, for transformers renames some models as it loads."""
+        if not self.architecture or not all(
+            map(importlib.util.find_spec, ("torch", "transformers"))
+        ):
+            return None
+        torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+        try:
+            cls = getattr(transformers, self.architecture)
+            with torch.device("meta"):
+                model = cls(cls.config_class.from_dict(copy.deepcopy(self.config.values)))
+        except Exception:  # It doesn't know this model, so the files are all there is to go by.
+            return None
+
+        def refuse(name: str) -> NoReturn:
+            cause = "the base's files have this under another name."
+            raise tree_error(name_path(name), cause, "Put it in the source.")
+
+        entries, seen = {}, set()
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if id(tensor) not in seen:
+                kind = tuple(tensor.shape), tensor_dtype(tensor.dtype)
+                own = None if self.codes else self.stored.entries.get(name)
+                entries[name] = own or Entry(lazy.Derived(*kind, functools.partial(refuse, name)))
+            seen.add(id(tensor))
+        return Base(dataclasses.replace(self.stored, entries=entries))
 
     def prefix(self, roots: set[str]) -> str:
         """What a model with a head puts before the names of a file that has only its body."""

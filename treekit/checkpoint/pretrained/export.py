@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from jax.typing import DTypeLike
 
 from treekit._core.dtypes import dtype_kind
-from treekit._core.errors import Fault, Suggester, raise_faults, tree_error
+from treekit._core.errors import Fault, Suggester, TreeError, raise_faults, tree_error
 from treekit._core.names import short_names
 from treekit._core.selection import Selector, pick_names
 from treekit.checkpoint.formats import named_by
@@ -26,6 +27,7 @@ from treekit.checkpoint.storage.url import Location, children, is_there
 from treekit.checkpoint.writing.convert import converted
 from treekit.checkpoint.writing.write import Target
 
+T = TypeVar("T")
 SHARD_SIZE = "5GB"
 # Constants, which some versions of transformers save and others make afresh.
 _BUFFER = re.compile(
@@ -71,18 +73,33 @@ def plan_export(
         if not is_nothing(keep):
             raise tree_error(None, "an adapter takes nothing from its base.", "Leave out keep.")
         target = Target.of(folder / adapters.WEIGHTS_FILES[0], None, overwrite)
-        entries, config = lora.as_adapter(source, base, rules, skip, lora_alpha)
+        pairs = lora.read_lora(source, rules, skip, lora_alpha)
+        entries, config = _fitted(base, lambda each: lora.as_adapter(pairs, each))
         entries = converted(Checkpoint(entries), "safetensors", Rules(), dtype).result.entries
         files = {"adapter_config.json": json_bytes(config)}
     else:
         target = Target.of(folder / "model.safetensors", None, overwrite, None, max_shard_size)
-        model = _Model(converted(source, "safetensors", rules, dtype, skip).result, base)
-        entries, config = model.complete(keep, dtype)
+        given = converted(source, "safetensors", rules, dtype, skip).result
+        entries, config = _fitted(base, lambda each: _Model(given, each, keep, dtype)).complete()
         files = {"config.json": json_bytes(config), **base.side_files()}
     _check_nothing_stale(folder, files, base)
     extra = {**source.extra, "format": "pt"}  # transformers takes "flax" for other layouts.
     weights = Checkpoint(entries, extra=extra, format=source.format, paths=source.paths)
     return Export(weights, target, files)
+
+
+def _fitted(base: Base, fit: Callable[[Base], T]) -> T:
+    """To the names in the base's files, or else to those that it has once it is loaded."""
+    try:
+        return fit(base)
+    except TreeError as error:
+        errors = [error]
+    if loaded := base.as_loaded():
+        try:
+            return fit(loaded)
+        except TreeError as error:
+            errors.append(error)
+    raise min(errors, key=lambda error: len(error.faults))
 
 
 def _check_nothing_stale(folder: Location, files: Mapping[str, bytes], base: Base) -> None:
@@ -104,7 +121,9 @@ def _check_nothing_stale(folder: Location, files: Mapping[str, bytes], base: Bas
 class _Model:
     """A whole model's tensors, under the base's names."""
 
-    def __init__(self, given: Checkpoint, base: Base) -> None:
+    def __init__(
+        self, given: Checkpoint, base: Base, keep: Selector, dtype: DTypeLike | None
+    ) -> None:
         self._base, self._faults, self._is_untied = base, list[Fault](), False
         short, names = short_names(given), Names(base.stored.entries)
         entries = {short.get(name, name): entry for name, entry in given.items()}
@@ -117,6 +136,12 @@ class _Model:
         self._entries: dict[str, Entry] = {}
         for name, entry in entries.items():
             self._place(name, entry)
+        if not is_nothing(keep):
+            picked = pick_names(self._wanted, keep)
+            self._faults += unmatched_faults(picked, "keep", self._wanted)
+            kept = Checkpoint(dict(itertools.compress(self._wanted.items(), picked.marks)))
+            self._entries |= converted(kept, "safetensors", Rules(), dtype).result.entries
+        raise_faults([*self._faults, *self._unpaired()])
 
     def _place(self, name: str, entry: Entry) -> None:
         spellings = [name, *(name.replace(*pair) for pair in _OLD_SPELLINGS.items())]
@@ -138,17 +163,9 @@ class _Model:
         are_counts = not self._is_quantised and kinds == {"integer"}
         return entry.shape == old.shape and (are_plain or are_counts or entry.dtype == old.dtype)
 
-    def complete(
-        self, keep: Selector, dtype: DTypeLike | None
-    ) -> tuple[dict[str, Entry], dict[str, Any]]:
+    def complete(self) -> tuple[dict[str, Entry], dict[str, Any]]:
         """With what the base adds and without tied copies; and the config that is true of it."""
         entries, wanted = self._entries, self._wanted
-        if not is_nothing(keep):
-            picked = pick_names(wanted, keep)
-            self._faults += unmatched_faults(picked, "keep", wanted)
-            kept = Checkpoint({n: e for (n, e), mark in zip(wanted.items(), picked.marks) if mark})
-            entries |= converted(kept, "safetensors", Rules(), dtype).result.entries
-        raise_faults([*self._faults, *self._unpaired()])
         self._settle_ties()
         for name, entry in wanted.items():
             if _BUFFER.fullmatch(name) and not _is_mask(name, entry):

@@ -60,6 +60,12 @@ class _Pair(NamedTuple):
     variable: str  # ".value", if its matrices are NNX variables.
 
 
+class Lora(NamedTuple):
+    pairs: list[_Pair]
+    rules: Rules  # From the names of the weights that they adapt to the base's.
+    alpha: float | None
+
+
 class _Block(NamedTuple):
     """For each input and output of one of the base's weights, that of a layer; or -1 for none."""
 
@@ -79,10 +85,7 @@ def has_matrices(checkpoint: Checkpoint) -> bool:
     return any("lora_" in name and _MATRIX.fullmatch(name) for name in checkpoint)
 
 
-def as_adapter(
-    source: Checkpoint, base: Base, rules: Rules, skip: Selector, alpha: float | None
-) -> tuple[dict[str, Entry], dict[str, Any]]:
-    """The tensors of adapter_model.safetensors, and adapter_config.json."""
+def read_lora(source: Checkpoint, rules: Rules, skip: Selector, alpha: float | None) -> Lora:
     is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
     if alpha is not None and not (is_number and 0 < alpha < math.inf):
         raise tree_error(None, f"lora_alpha is {show_value(alpha)}.", "Give a positive number.")
@@ -94,8 +97,13 @@ def as_adapter(
     else:
         rules = Rules()
     raise_faults(faults)
-    pairs, tracer = _pairs(given, alpha is not None), _Tracer(base, rules)
-    adapted = tracer.follow(pairs)
+    return Lora(_pairs(given, alpha is not None), rules, alpha)
+
+
+def as_adapter(lora: Lora, base: Base) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The tensors of adapter_model.safetensors, and adapter_config.json."""
+    alpha, tracer = lora.alpha, _Tracer(base, lora.rules)
+    adapted = tracer.follow(lora.pairs)
     entries, ranks, alphas = {}, {}, {}
     for module, (blocks, is_table, _) in adapted.items():
         own = [block.pair.a.shape[-1] for block in blocks]
@@ -144,7 +152,7 @@ def _pairs(given: Checkpoint, has_alpha: bool) -> list[_Pair]:
         else:
             remedy = (
                 "An adapter has only those: pass nnx.state(model, nnx.LoRAParam), or leave this "
-                f"out with skip= (--skip). If it was trained: {_MERGE_IT.lower()}"
+                "out with skip= (--skip). If it was trained too, export the whole model."
             )
             faults.append(Fault(name_path(name), f"{entry} is no lora_a or lora_b.", remedy))
     for module, found_parts in layers.items():
