@@ -370,6 +370,8 @@ def test_pefts_own_matrices_need_no_rules(kind, targets):
 
 def test_nnx_layers_go_out_through_inferred_rules():
     nnx = require("flax.nnx")
+    if not hasattr(nnx, "Pytree"):
+        pytest.skip("this Flax's modules are not pytrees")
 
     class Model(nnx.Module):
         def __init__(self):
@@ -427,3 +429,38 @@ def test_a_lora_that_is_no_adapter_of_the_base_is_refused(changes, rule, cause):
     lora = {"x.lora_a": ones(4, 2), "x.lora_b": ones(2, 4)} | changes
     assert cause in refusal(ck.export, lora, "adapter", "base", rule, lora_alpha=2)
     assert "positive" in refusal(ck.export, lora, "adapter", "base", rule, lora_alpha="16")
+
+
+def test_a_new_head_and_a_norm_are_saved_whole():
+    torch, cls = require("torch"), require("transformers").LlamaForSequenceClassification
+    made("llama").save_pretrained("base")
+    tuned, random = cls.from_pretrained("base"), np.random.default_rng(0)
+    shapes = {"o.lora_a": (8, 2), "o.lora_b": (2, 8), "norm.scale": (8,), "out.kernel": (8, 2)}
+    trained = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+    rules = [
+        Rule("o.kernel", "model.layers.1.self_attn.o_proj.weight", rearrange="i o -> o i"),
+        Rule("norm.scale", "model.norm.weight"),
+        Rule("out.kernel", "score.weight", rearrange="i o -> o i"),
+    ]
+    ck.export(trained, "adapter", "base", rules)
+    a, b, scale, kernel = map(torch.tensor, trained.values())
+    tuned.model.layers[1].self_attn.o_proj.weight.data += (a @ b).T
+    tuned.model.norm.weight.data, tuned.score.weight.data = scale, kernel.T
+    ours = with_adapter(cls.from_pretrained("base"), "adapter")
+    np.testing.assert_allclose(logits(ours), logits(tuned), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cause"),
+    [
+        ("fc.weight", (4, 4), "has a LoRA"),
+        ("norm.weight", (4,), "norm.bias: this is missing"),
+        ("wte.weight", (5, 4), "untie"),
+        ("other", (4,), "no such tensor"),
+    ],
+)
+def test_a_tensor_that_peft_would_not_apply_as_it_is_is_refused(name, shape, cause):
+    weights = {"fc.weight": ones(4, 4), "norm.weight": ones(4), "norm.bias": ones(4)}
+    plain_base(weights | {"wte.weight": ones(5, 4)}, architectures=["MyForCausalLM"])
+    lora = {"fc.lora_a": ones(4, 2), "fc.lora_b": ones(2, 4), name: ones(*shape)}
+    assert cause in refusal(ck.export, lora, "adapter", "base")

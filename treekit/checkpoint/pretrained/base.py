@@ -51,6 +51,10 @@ class Base:
         self.model_type: str = config.get("model_type", str, "")
         self.architecture = str(next(iter(config.get("architectures", list, [])), ""))
 
+    @property
+    def is_language_model(self) -> bool:
+        return any(word in self.architecture for word in ("LM", "Generation"))
+
     @functools.cached_property
     def codes(self) -> dict[str, Entry]:
         """Its quantised tensors."""

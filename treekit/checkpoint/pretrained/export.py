@@ -257,7 +257,7 @@ class _Model:
         return "float64" if "float64" in counts else "float32"
 
     def _true(self, values: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-        result = {}
+        result: dict[str, Any] = {}
         for key, value in values.items():
             if key in QUANTIZATION_KEYS:
                 result |= {key: value} if self._is_quantised else {}

@@ -13,7 +13,7 @@ import dataclasses
 import math
 import numbers
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from treekit.checkpoint.pretrained.base import Base, is_float
 from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
 from treekit.checkpoint.reading.transform import transform
 from treekit.checkpoint.rules.apply import apply_rules
-from treekit.checkpoint.rules.groups import Applier
+from treekit.checkpoint.rules.groups import Applier, Match
 from treekit.checkpoint.rules.rule import Rule, listed, parts
 from treekit.checkpoint.rules.rules import Rules, passes_of
 
@@ -46,6 +46,11 @@ _WEIGHTS = [
 _EMBEDDING = re.compile(r"(.*\.)?(wpe|embed_positions|\w+_embeddings?)\.weight")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _POSITION = np.dtype(np.int64)
+_NEW_HEAD = re.compile(r"(score|(pre_)?classifier|qa_outputs)\..*")
+_ONLY_TRAINED = (
+    "An adapter holds LoRA matrices, and other layers whole. Pass only what was trained, such as "
+    "nnx.state(model, nnx.LoRAParam), or leave this out with skip= (--skip)."
+)
 _MERGE_IT = "Add the LoRA to the weights, and export the whole model."
 
 
@@ -62,6 +67,7 @@ class _Pair(NamedTuple):
 
 class Lora(NamedTuple):
     pairs: list[_Pair]
+    whole: Checkpoint  # What else was trained, under the base's names.
     rules: Rules  # From the names of the weights that they adapt to the base's.
     alpha: float | None
 
@@ -97,7 +103,13 @@ def read_lora(source: Checkpoint, rules: Rules, skip: Selector, alpha: float | N
     else:
         rules = Rules()
     raise_faults(faults)
-    return Lora(_pairs(given, alpha is not None), rules, alpha)
+    pairs = _pairs(given, alpha is not None)
+    whole = Checkpoint({n: e for n, e in given.items() if not _MATRIX.fullmatch(n)})
+    for each in passes_of(rules):
+        used = sorted({applier.number - 1 for _, applier, _ in _winners(whole, each.rules)})
+        whole, _, faults, *_ = apply_rules(whole, Rules(each.rules[number] for number in used))
+        raise_faults(faults)
+    return Lora(pairs, whole, rules, alpha)
 
 
 def as_adapter(lora: Lora, base: Base) -> tuple[dict[str, Entry], dict[str, Any]]:
@@ -114,12 +126,16 @@ def as_adapter(lora: Lora, base: Base) -> tuple[dict[str, Entry], dict[str, Any]
             leaf = f"lora_embedding_{part}" if is_table else f"lora_{part}.weight"
             entries[f"base_model.model.{module}.{leaf}"] = Entry(data)
     (rank, usual), _ = collections.Counter(zip(ranks.values(), alphas.values())).most_common(1)[0]
+    whole = tracer.whole_layers(lora.whole, adapted)
+    entries |= {f"base_model.model.{name}": entry for name, entry in whole.items()}
     is_causal = base.architecture.endswith(("ForCausalLM", "LMHeadModel"))
+    is_causal = is_causal and not any(map(_NEW_HEAD.fullmatch, whole))
     return entries, {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if is_causal else None,
         "base_model_name_or_path": base.name_or_path,
         "target_modules": _shortest(list(adapted), tracer.modules()),
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
         "r": rank,
         "lora_alpha": _plain(usual),
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
@@ -149,12 +165,9 @@ def _pairs(given: Checkpoint, has_alpha: bool) -> list[_Pair]:
         found = _MATRIX.fullmatch(WRAPPERS.sub("", name))
         if found and is_float(entry) and found["part"].lower() not in layers[found["module"]]:
             layers[found["module"]][found["part"].lower()] = found, entry
-        else:
-            remedy = (
-                "An adapter has only those: pass nnx.state(model, nnx.LoRAParam), or leave this "
-                "out with skip= (--skip). If it was trained too, export the whole model."
-            )
-            faults.append(Fault(name_path(name), f"{entry} is no lora_a or lora_b.", remedy))
+        elif found:
+            cause = f"{entry} here is no float, or its layer has another like it."
+            faults.append(Fault(name_path(name), cause, _ONLY_TRAINED))
     for module, found_parts in layers.items():
         if len(found_parts) == 2 and (
             pair := _pair(module, *found_parts["a"], found_parts["b"][1])
@@ -166,7 +179,9 @@ def _pairs(given: Checkpoint, has_alpha: bool) -> list[_Pair]:
             faults.append(Fault(name_path(module), f"it has {shown}.", remedy))
     raise_faults(faults)
     if not pairs:
-        raise tree_error(None, f"{given.origin} has no tensors.", "Pass the LoRA's matrices.")
+        raise tree_error(
+            None, f"{given.origin} has no lora_a or lora_b.", "Pass the LoRA's matrices."
+        )
     spelt = (x for each in layers.values() for x, _ in each.values())
     if not has_alpha and any(x["part"].isupper() or x["leaf"] for x in spelt):
         remedy = "Give the lora_alpha (--lora-alpha) that it was trained with."
@@ -296,6 +311,36 @@ class _Tracer:
         )
         return {place.removesuffix(".weight"): each for place, each in result.items()}
 
+    def whole_layers(self, given: Checkpoint, adapted: Collection[str]) -> dict[str, Entry]:
+        """peft's `modules_to_save`, each of which replaces a layer that has no LoRA."""
+        result, causes = {}, {}
+        for name, entry in given.items():
+            name = WRAPPERS.sub("", name).removesuffix(".value")
+            stored = self._stored(name)
+            if _NEW_HEAD.fullmatch(name):
+                result[name] = entry
+            elif stored and self._weights[stored].shape == entry.shape and is_float(entry):
+                result[name if HEAD.fullmatch(name) else self._in_memory(stored)] = entry
+            else:
+                has = self._weights[stored] if stored else "no such tensor"
+                causes[name] = f"this is {entry}, and the base has {has}."
+        layers = {name.rpartition(".")[0] for name in result}
+        for name in [*map(self._in_memory, self._weights), *(f"{x}.weight" for x in adapted)]:
+            steps = name.split(".")
+            if layers.isdisjoint(".".join(steps[:n]) for n in range(len(steps))):
+                continue
+            if name.rpartition(".")[0] in adapted:
+                causes[name] = "its layer has a LoRA, and is given whole too."
+            elif name not in result:
+                causes[name] = "this is missing, and the rest of its layer is there."
+        has_own_head = any(map(HEAD.fullmatch, result))
+        is_tied = self._base.is_tied or not any(map(HEAD.fullmatch, self._weights))
+        if is_tied and not has_own_head and self._base.is_language_model:
+            cause = "peft would untie this from the head, so the adapter needs the head too."
+            causes |= dict.fromkeys(filter(TABLE.fullmatch, result), cause)
+        raise_faults([Fault(name_path(name), x, _ONLY_TRAINED) for name, x in causes.items()])
+        return result
+
     def _stored(self, name: str) -> str | None:
         """A tied head is stored as its table."""
         is_tied = HEAD.fullmatch(name) and self._base.is_tied is not False
@@ -337,7 +382,7 @@ class _Tracer:
         entries = {name: self._stand_in(number, weight) for name, number in names.items()}
         origins = {name: {number} for name, number in names.items()}
         for each in self._passes:
-            rules, absent = _rules_for(Checkpoint(entries), each.rules)
+            rules, absent = _for_stand_ins(Checkpoint(entries), each.rules)
             if rules:
                 result, [moves], faults, *_ = apply_rules(Checkpoint(entries | absent), rules)
                 raise_faults(faults)
@@ -385,7 +430,7 @@ class _Tracer:
                 if not (is_right | (row == 0)).all():
                     return None
                 lines.append(np.where(row > 0, inputs, -1))
-            if not np.array_equal(*lines):
+            if not np.array_equal(lines[0], lines[1]):
                 return None
             blocks.append(
                 _Block(pair, layer, lines[0], np.where(is_own, (column - start) % width, -1))
@@ -394,17 +439,21 @@ class _Tracer:
         return blocks
 
 
-def _rules_for(stand_ins: Checkpoint, rules: Sequence[Rule]) -> tuple[Rules, dict[str, Entry]]:
-    """Those of a pass that take one of the stand-ins, and zeros for the parts that they lack."""
+def _winners(part: Checkpoint, rules: Sequence[Rule]) -> Iterator[tuple[str, Applier, Match]]:
+    """The rule that takes each name. With only a part of a model, the others would be errors."""
     appliers = [Applier("", number, rule) for number, rule in enumerate(rules, 1)]
+    short = {name: short for short, name in part.long_names.items()}
+    for name in part:
+        for applier in appliers:
+            if match := applier.match((name, short.get(name, name))):
+                yield name, applier, match
+                break
+
+
+def _for_stand_ins(stand_ins: Checkpoint, rules: Sequence[Rule]) -> tuple[Rules, dict[str, Entry]]:
+    """Those of a pass that take one of the stand-ins, and zeros for the parts that they lack."""
     used, absent = set[int](), dict[str, Entry]()
-    short = {name: short for short, name in stand_ins.long_names.items()}
-    for name, entry in stand_ins.items():
-        spellings = (name, short.get(name, name))
-        matches = ((each, each.match(spellings)) for each in appliers)
-        applier, match = next(((each, match) for each, match in matches if match), (None, None))
-        if applier is None or match is None:
-            continue
+    for name, applier, match in _winners(stand_ins, rules):
         rule = applier.rule
         if rule.compute:
             cause = f"{applier.label} computes with this weight, which a LoRA can't follow."
@@ -415,7 +464,7 @@ def _rules_for(stand_ins: Checkpoint, rules: Sequence[Rule]) -> tuple[Rules, dic
         for position, part in enumerate(concat.names):
             other = applier.sources[match.source].fill({**match.values, concat.variable: part})
             other += name.removeprefix(match.name)
-            shape = list(entry.shape)
+            shape = list(stand_ins[name].shape)
             if concat.sizes:
                 shape[_leading_axis(rule, len(shape))] = concat.sizes[position]
             if other not in stand_ins.entries:

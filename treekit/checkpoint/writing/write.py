@@ -49,7 +49,7 @@ class Target:
     @classmethod
     def of(
         cls,
-        path: StrPath,
+        path: StrPath | Location,
         format: str | None,
         overwrite: bool,
         storage_options: StorageOptions = None,
