@@ -241,3 +241,25 @@ def test_files_that_only_look_like_shards_of_another_format_stay(tmp_path):
 def test_a_name_that_leaves_no_room_for_an_index(tmp_path, suffix):
     ck.save(path := tmp_path / suffix.rjust(250, "m"), OLD)
     assert_identical(ck.load(path), OLD)
+
+
+@pytest.mark.parametrize("size", [None, 2000])
+@pytest.mark.parametrize(
+    ("name", "index", "shard"),
+    [
+        ("m.fp16.safetensors", "m.safetensors.index.fp16.json", "m.fp16-0000{}-of-00004"),
+        ("m.fp16.safetensors", "m.safetensors.index.fp16.json", "m-0000{}-of-00004.fp16"),
+        ("m.safetensors", "m.safetensors.index.json", "m-{}-of-4"),
+    ],
+)
+def test_shards_under_other_tools_names_are_replaced_whole(tmp_path, name, index, shard, size):
+    homes = {key: f"{shard.format(n)}.safetensors" for n, key in enumerate(OLD, 1)}
+    for key, home in homes.items():
+        safetensors.numpy.save_file({key: OLD[key]}, tmp_path / home)
+    (tmp_path / index).write_text(json.dumps({"weight_map": homes}))
+    assert_identical(ck.load(tmp_path / name), OLD)
+    assert f"{index}: it already exists" in refusal(ck.save, tmp_path / name, NEW)
+    ck.save(tmp_path / name, NEW, overwrite=True, max_shard_size=size)
+    parts = [name.replace(".safe", f"-0000{n}-of-00002.safe") for n in (1, 2)]
+    assert listing(tmp_path) == sorted([*parts, index] if size else [name])
+    assert_identical(ck.load(tmp_path), NEW)

@@ -40,7 +40,11 @@ _ONE_SAVE = "The index and the shards must come from one save."
 
 
 def index_of(path: Location) -> Location:
-    return path.with_name(f"{path.name}.index.json")
+    """transformers has another name for that of a variant, such as `model.fp16.safetensors`."""
+    model, _, variant = path.stem.rpartition(".")
+    usual = path.with_name(f"{path.name}.index.json")
+    other = path.with_name(f"{model}{path.suffix}.index.{variant}.json")
+    return other if model and is_there(other) and not is_there(usual) else usual
 
 
 def read(path: Location, read_shard: Callable[[Location], Checkpoint]) -> Checkpoint:
@@ -154,7 +158,9 @@ def existing(path: Location, is_sharding: bool) -> Existing:
     if is_sharding or index in heads or not isinstance(path, Url):  # A listing may be long.
         with contextlib.suppress(RefusedError, FileNotFoundError):
             names = {child.name for child in path.parent.iterdir()}
-    ours = [name for name in sorted(names) if "-of-" in name and is_shard_of(path, name)]
+    # What the index lists may be numbered in any way, as in `model-1-of-61.safetensors`.
+    numbered = {name for name in listed if re.sub(r"-\d+-of-\d+", "", name) == path.name}
+    ours = [n for n in sorted(names) if "-of-" in n and (n in numbered or is_shard_of(path, n))]
     shards = [path.with_name(name) for name in ours if name in listed]
     return Existing(heads, shards, [path.with_name(name) for name in ours if name not in listed])
 
