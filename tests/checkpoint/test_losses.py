@@ -303,3 +303,11 @@ def test_float8_codes_are_not_cast_without_their_scale(scale):
     assert ck.load("m.safetensors", {**wide, scale: ramp(1)})["fc.weight"] == 448
     bare = Rule("fc.weight", dtype="float32")
     assert ck.load("m.safetensors", wide, bare, skip=scale)["fc.weight"] == 448
+
+
+def test_a_python_float_loads_into_the_float32_that_eval_shape_makes_of_it(tmp_path):
+    like = jax.eval_shape(lambda: {"rate": 0.1})
+    ck.save(tmp_path / "state.npz", {"rate": 0.1})
+    assert ck.load(tmp_path / "state.npz", like)["rate"] == np.float32(0.1)
+    for lossy in (1766000001.0, 1e-60, np.float64(0.1)):
+        assert "cast=True" in refusal(ck.load, {"rate": lossy}, like)

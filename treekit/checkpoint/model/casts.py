@@ -83,6 +83,8 @@ class Cast(NamedTuple):
     remedy: str = _KEEP
     # A whole number that was computed is no counter, so it may round like any other.
     counts_units: bool = True
+    # A Python float may round to JAX's float32 unasked, as it does in any computation.
+    is_python_float: bool = False
 
     def of(self, data: Lazy) -> Lazy:
         """Reading the result raises at a value that would not survive."""
@@ -95,8 +97,9 @@ class Cast(NamedTuple):
 
     def blocks(self, blocks: Iterator[HostArray]) -> Iterator[HostArray]:
         told = set() if self.counts_units else {"units"}
+        exact = not (self.rounding or (self.is_python_float and self.dtype == np.float32))
         for block in blocks:
-            loss = casts.find_loss(block, self.dtype, exact=not self.rounding)
+            loss = casts.find_loss(block, self.dtype, exact=exact)
             if loss and not (loss.is_rounding and self.rounding):
                 remedy = ACCEPT_ROUNDING if loss.is_rounding else self.remedy
                 raise tree_error(name_path(self.name), self.context + loss.cause, remedy)

@@ -78,7 +78,8 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending 
     faults += unscaled_faults(pairs.applied, dtypes, indices)
     if faults and not rounding:  # No value will be read, so a likely refusal is named now.
         for name, dtype in dtypes.items():
-            if casts.may_round(have := source.entries[name].data.dtype, dtype):
+            entry = source.entries[name]
+            if entry.form != "number" and casts.may_round(have := entry.data.dtype, dtype):
                 cause = f"the file has {have}, and `like` the narrower {dtype}."
                 path = like.structure.paths[indices[name]]
                 faults.append(Fault(path, cause, casts.ACCEPT_ROUNDING))
@@ -187,7 +188,9 @@ def _pending(
         if data.dtype == np.dtype(f"V{dtype.itemsize}") and is_extension(dtype):
             data = casts.from_raw(data, dtype, name)  # np.save forgets which float8.
         elif casts.is_castable(data.dtype, dtype):
-            data = casts.Cast(dtype, name, rounding).of(data)
+            data = casts.Cast(dtype, name, rounding, is_python_float=entry.form == "number").of(
+                data
+            )
         elif data.dtype.kind != dtype.kind or dtype.kind not in "SU":
             return None
     if wanted.kind == "torch":
