@@ -120,3 +120,10 @@ def test_an_example_that_is_used_twice_may_come_back_as_two():
             assert [leaf[0] for leaf in tk.to_flat(back).values()] == [1, 2]
     first, second = tk.update([Variable(values(1))] * 2, "*", lambda x: x + 1)
     assert first is second
+
+
+def test_a_vector_is_filled_by_any_name_of_a_tied_variable():
+    layout = tk.Layout(tied(1))
+    for name in ("embed", "head"):
+        assert layout.full({(name, "w"): 0.0}, default=1.0).tolist() == [0, 0, 0, 0]
+        assert layout.full({name: 0.0}, default=1.0).tolist() == [0, 0, 0, 1]

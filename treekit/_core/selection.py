@@ -118,17 +118,20 @@ def first_to_pick(
     paths: Mapping[int, Path],
     noun: str,
     has_default: bool,
+    repeats: Mapping[int, int] | None = None,
 ) -> dict[int, Any]:
     """For each leaf in `paths`, by its index, the key of the first of `wheres` that picks it.
 
     A key that gets no leaf is an error, and so is a leaf without one, unless there is a default.
+    `repeats` has the leaf that stands in `paths` for a tied one.
     """
     chosen: dict[int, Any] = {}
     faults = []
     for key, (found, unmatched_faults) in zip(
         wheres, _pick_each(tree, [*wheres.values()], registry)
     ):
-        picked = [index for index in found if index in paths]
+        picked = [i if i in paths or not repeats else repeats.get(i, i) for i in found]
+        picked = [index for index in picked if index in paths]
         unmatched = unmatched_faults(
             "pattern" if key is wheres[key] else f"{noun}s[{show_value(key)}]"
         )
