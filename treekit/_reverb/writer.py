@@ -266,6 +266,12 @@ class _Cutter:
         self._chunk_steps = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // (packer.step_bytes + 1)))
         self._begin_episode()
 
+    def _begin_episode(self) -> None:
+        self.steps = self._in_items = self._last_end = self._next_start = self._in_chunks = 0
+        self._episode, self._priority = self._packer.new_key(), 1.0
+        self._loose: list[Sequence[bytes]] = []
+        self._chunks: collections.deque[Chunk] = collections.deque()
+
     def add(self, step: Sequence[bytes], priority: float) -> None:
         if self._length == self._period == 1:
             chunk = self._packer.chunk([step], self._episode, self.steps)
@@ -316,12 +322,6 @@ class _Cutter:
                 "To keep an episode, call end_episode() after its last step. To drop an "
                 "unfinished one, pass drop_remainder=True.",
             )
-
-    def _begin_episode(self) -> None:
-        self.steps = self._in_items = self._last_end = self._next_start = self._in_chunks = 0
-        self._episode, self._priority = self._packer.new_key(), 1.0
-        self._loose: list[Sequence[bytes]] = []
-        self._chunks: collections.deque[Chunk] = collections.deque()
 
     def _seal(self) -> None:
         """Make a chunk of the loose steps, and drop those that no later item can reach."""
