@@ -270,6 +270,19 @@ def test_two_writers_that_each_remove_the_others_kind(s3, s3_port, old):
                 assert version_of(folder, first, s3.direct_options) in (2, 3)
 
 
+def test_the_same_file_is_saved_again_while_shards_replace_it(s3):
+    """S3's ETag is a hash, so the request that removes the old file takes the new one too."""
+
+    def save_again(request):
+        if request.command == "DELETE":
+            save(s3.url, "file", 1, s3.direct_options)
+
+    save(s3.url, "file", 1, s3.direct_options)
+    s3.traffic.before = save_again
+    save(s3.url, "shards", 2, s3.options)
+    assert version_in(s3.url, "shards", s3.direct_options) == 2
+
+
 @pytest.mark.parametrize("kind", ["file", "shards"])
 def test_without_overwrite_one_of_two_writers_wins(s3, kind):
     def act(folder, distance):

@@ -34,7 +34,7 @@ from treekit.checkpoint.storage.limits import (
     lost_race_error,
 )
 from treekit.checkpoint.storage.source import Source, check_what_was_read
-from treekit.checkpoint.storage.stores import Info
+from treekit.checkpoint.storage.stores import Info, stamp
 from treekit.checkpoint.storage.url import Location, Url, files_in, is_there
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _staged_files(commit: Commit) -> Iterator[Iterable[Location]]:
         if commit.find(url).files or is_there(url.with_name(names[0])):
             names = commit.shards.unique_names
         shards, index = [url.with_name(name) for name in names], commit.shards.index_of(names)
-    other_heads: dict[Url, Info] = {}
+    old_heads: dict[Url, Info] = {}
     old_shards: list[Url] = []
     strays: dict[Url, float | None] = {}
     is_sent = False
@@ -99,7 +99,7 @@ def _staged_files(commit: Commit) -> Iterator[Iterable[Location]]:
         nonlocal is_sent
         url.forget()
         old = commit.existing(has_begun=True)
-        other_heads.update((h, h.info) for h in cast(list[Url], old.heads) if h != head)
+        old_heads.update((h, h.info) for h in cast(list[Url], old.heads))
         old_shards.extend(cast(list[Url], old.shards))
         strays.update((s, s.modified) for s in cast(list[Url], old.strays) if s not in shards)
         if missing := [shard for shard in shards if not shard.exists()]:
@@ -125,7 +125,11 @@ def _staged_files(commit: Commit) -> Iterator[Iterable[Location]]:
             if shards and (not is_sent or (was_refused and _contents(head) != index)):
                 _remove(shard for shard in reversed(shards) if shard.path in url.store.uploaded)
         raise
-    if all(_remove_if_same(*pair) for pair in other_heads.items()):
+    # S3's ETag is a hash. If it is unchanged, the other head's writer may yet remove this one.
+    replaced = old_heads.pop(head, None)
+    if replaced and old_heads and head.current_stamp() in (None, stamp(replaced)):
+        return
+    if all(_remove_if_same(*pair) for pair in old_heads.items()):
         long_ago = time.time() - _STRAY_SECONDS
         old_shards += [stray for stray, changed in strays.items() if changed and changed < long_ago]
         _tidy(shard for shard in old_shards if shard not in shards)
