@@ -178,7 +178,7 @@ class Checkpoint(Mapping[str, Entry]):
     """Names and their entries. It holds no open file, so there is nothing to close."""
 
     entries: dict[str, Entry]
-    # The containers, as `_nesting` has them; FLAT where there are only names.
+    # The containers, as nesting.py has them; FLAT where there are only names.
     nesting: _nesting.Nesting = FLAT
     # Other tools' metadata, carried through a conversion.
     extra: dict[str, str] = dataclasses.field(default_factory=dict)

@@ -3,7 +3,7 @@
 Version 1 is a JSON object:
 
     version   1
-    nesting   the containers (`_nesting.to_json`)
+    nesting   the containers (`nesting.to_json`)
     notes     by name, how a stored array differs from the value: its `dtype` and `shape`, a PRNG
               implementation under `key`, or `number` for a Python number; and under `layer`, the
               entry's own `note`

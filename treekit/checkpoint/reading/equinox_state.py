@@ -130,8 +130,8 @@ def _renamed(index: str, applied: Applied, origins: Mapping[str, Collection[str]
     if names := [name for name, origin in origins.items() if not weights.isdisjoint(origin)]:
         return {f"{name.rpartition('.')[0]}.{field}".removeprefix(".") for name in names}
     new: str | None = index
-    for each in applied.passes:
-        new = new and each.rename(new)
+    for _, rename in applied.passes:
+        new = new and rename(new)
     return {new} if new else set()
 
 

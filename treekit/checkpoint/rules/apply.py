@@ -30,24 +30,18 @@ class Move(NamedTuple):
     rule: int | None  # Counted from 1, within its pass.
 
 
-class Renaming(NamedTuple):
-    """What one pass saw, and where it would move a node of any name, if anywhere."""
-
-    source: Checkpoint
-    rename: Callable[[str], str | None]
-
-
 class Applied(NamedTuple):
     result: Checkpoint
     moves: list[list[Move]]  # For each pass; none at all if there was nothing to apply.
     faults: list[Fault]
     # Names that a faulty rule would have made, so that they aren't reported again as missing.
     unmade: list[Template]
-    passes: Sequence[Renaming] = ()
+    # For each pass, what it saw, and where it would move a node of any name, if anywhere.
+    passes: Sequence[tuple[Checkpoint, Callable[[str], str | None]]] = ()
 
     @property
     def source(self) -> Checkpoint:
-        return self.passes[0].source if self.passes else self.result
+        return self.passes[0][0] if self.passes else self.result
 
     def origins(self) -> dict[str, Collection[str]]:
         """For each name that the moves leave, the source's names that it is made of."""
@@ -69,7 +63,7 @@ def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] =
         return Applied(checkpoint, moves, [], [])
     for number, each in enumerate(passes, 1):
         run = _Run(checkpoint, each, pass_prefix(number, len(passes)), () if moves else skipped)
-        renamings.append(Renaming(checkpoint, run.rename))
+        renamings.append((checkpoint, run.rename))
         checkpoint = run.result()
         moves.append(run.moves)
         if run.faults:  # A later pass would only report their consequences.

@@ -97,7 +97,6 @@ def _rearrange_obstacles(rule: Rule, pattern: str) -> Iterator[tuple[str, str]]:
 
 def may_clash(targets: list[Template]) -> Iterator[tuple[int, int]]:
     """The pairs of targets that one name might fit."""
-    index = TemplateIndex(enumerate(targets))
     patterned = [position for position, target in enumerate(targets) if target.slots]
     fixed = [_fixed_characters(targets[position]) for position in patterned]
     # As sets of bits: the targets that have a character at a place, and those that have this one.
@@ -111,9 +110,11 @@ def may_clash(targets: list[Template]) -> Iterator[tuple[int, int]]:
         earlier = ((1 << number) - 1) & ~functools.reduce(operator.or_, unlike, 0)
         for bit in re.finditer("1", f"{earlier:b}"[::-1]):
             yield patterned[bit.start()], patterned[number]
+    index = TemplateIndex(enumerate(targets))
     for position, target in enumerate(targets):
         for other in () if target.slots else index.candidates(target.text):
-            if targets[other].slots or other < position:
+            is_new = targets[other].slots or other < position
+            if is_new and targets[other].match(target.text) is not None:
                 yield min(position, other), max(position, other)
 
 
@@ -231,8 +232,6 @@ def covers(wide: Template, narrow: Template) -> bool:
 
 def overlap(one: Template, other: Template) -> bool:
     """Whether some name fits both."""
-    if not (_agree(one.text, other.text, "{") and _agree(one.text[::-1], other.text[::-1], "}")):
-        return False
     ours, theirs = _numbers_by_place(one), _numbers_by_place(other)
     if any(_are_disjoint(ours[place], theirs[place]) for place in ours.keys() & theirs):
         return False
@@ -275,12 +274,6 @@ def _tokens(template: Template) -> Iterator[list[str]]:
             tokens += ["any*"] if slot.spans else values.get(slot.name, (kind, f"{kind}*"))
             tokens += literal
         yield tokens
-
-
-def _agree(first: str, second: str, brace: str) -> bool:
-    """Whether two texts start alike, as far as their first placeholders."""
-    one, other = (text.partition(brace)[0].rstrip(".") for text in (first, second))
-    return one.startswith(other) or other.startswith(one)
 
 
 def _meet(left: list[str], right: list[str]) -> bool:

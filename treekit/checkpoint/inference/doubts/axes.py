@@ -20,12 +20,10 @@ def _usual(source: Layer, target: Layer) -> AxisOrders:
     return usual_orders(source.shapes, target.shapes)
 
 
-def _fits(source: Layer, target: Layer, orders: AxisOrders) -> bool:
+def _fits(source: Layer, target: Layer, orders: AxisOrders | None = None) -> bool:
+    """In these orders, or else in the usual ones."""
+    orders = orders or _usual(source, target)
     return layouts.between(source.main.shape, target.main.shape, orders) is not None
-
-
-def _ways(source: Layer, target: Layer) -> tuple[AxisOrders, ...]:
-    return layouts.fitting_orders(source.main.shape, target.main.shape, _usual(source, target))
 
 
 def _is_matrix(source: Layer, target: Layer) -> bool:
@@ -41,7 +39,7 @@ def _transposed(source: Layer, target: Layer) -> AxisOrders:
 
 
 def has_unusual_layout(pairs: Sequence[Pair]) -> bool:
-    is_unusual = any(_is_matrix(*pair) and not _fits(*pair, _usual(*pair)) for pair in pairs)
+    is_unusual = any(_is_matrix(*pair) and not _fits(*pair) for pair in pairs)
     return is_unusual or bool(_crossed(pairs))
 
 
@@ -84,7 +82,7 @@ def _squares(groups: list[list[Pair]]) -> Iterator[Question]:
     squares: dict[object, list[list[Pair]]] = collections.defaultdict(list)
     for group in groups:
         if _is_matrix(*(pair := group[0])):
-            as_usual, transposed = _fits(*pair, _usual(*pair)), _fits(*pair, _transposed(*pair))
+            as_usual, transposed = _fits(*pair), _fits(*pair, _transposed(*pair))
             if as_usual and transposed:
                 squares[_kind(*pair)].append(group)
             elif as_usual or transposed:
@@ -146,20 +144,20 @@ def _axes(groups: list[list[Pair]]) -> Iterator[Question]:
     likely = {(source.repeat_group, target.repeat_group) for source, target in shown_to_be}
     convolutions = [group[0] for group in groups if is_convolution(*group[0])]
     squares = {pair for pair in convolutions if _is_square(*pair)}
-    plain = {_kind(*p) for p in convolutions if p not in squares and _fits(*p, _usual(*p))}
+    plain = {_kind(*p) for p in convolutions if p not in squares and _fits(*p)}
     for group in groups:
         source, target = pair = group[0]
-        is_likely = pair in shown_to_be or (
-            pair in squares and (source.repeat_group, target.repeat_group) in likely
-        )
+        is_like_one = pair in squares and (source.repeat_group, target.repeat_group) in likely
+        is_likely = is_like_one or pair in shown_to_be
         is_copy = have_same_path(*pair) and source.leaf == target.leaf
         is_unprecedented = pair in squares and _kind(*pair) not in plain and not is_copy
         by_heads = _by_heads(source, target)
+        fitting = layouts.fitting_orders(source.main.shape, target.main.shape, _usual(*pair))
         if ways := _as_transposed_convolution(source, target, is_likely):
             text = "Are these transposed convolutions? Frameworks lay those out differently."
-        elif _ways(*pair)[1:] and (by_heads or is_unprecedented or not _is_conventional(*pair)):
+        elif fitting[1:] and (by_heads or is_unprecedented or not _is_conventional(*pair)):
             text = "In what order are the axes of these? Several fit."
-            ways = list(dict.fromkeys(filter(None, (by_heads, *_ways(*pair)))))[:_MAX_OPTIONS]
+            ways = list(dict.fromkeys(filter(None, (by_heads, *fitting))))[:_MAX_OPTIONS]
         else:
             continue
         laid = [layouts.between(source.main.shape, target.main.shape, way) for way in ways]
@@ -177,7 +175,7 @@ def _is_conventional(source: Layer, target: Layer) -> bool:
     ranks = [len(x.main.shape) for x in (source, target)]
     if max(source.rank, target.rank) == 2 and 2 in ranks:
         return True  # Only a transposition is in question.
-    if not _fits(source, target, _usual(source, target)):
+    if not _fits(source, target):
         return False
     if source.main.shape == target.main.shape and source.leaf == target.leaf:
         return True
@@ -206,7 +204,7 @@ def _swapped(source: Layer, target: Layer) -> AxisOrders:
 def _is_square(source: Layer, target: Layer) -> bool:
     """Whether a convolution has as many inputs as outputs."""
     *_, inputs, outputs = (target.main.shape[axis] for axis in _usual(source, target).target)
-    return inputs == outputs and _fits(source, target, _usual(source, target))
+    return inputs == outputs and _fits(source, target)
 
 
 def is_transposed_convolution(source: Layer, target: Layer) -> bool:
@@ -216,7 +214,7 @@ def is_transposed_convolution(source: Layer, target: Layer) -> bool:
     biases = [(x.tensors["bias"].size, outputs(x)) for x in (source, target) if "bias" in x.tensors]
     if any(size != length for size, length in biases):
         return True
-    if not _fits(source, target, _usual(source, target)):
+    if not _fits(source, target):
         return _fits(source, target, _swapped(source, target))
     return "transpose" in source.words | target.words
 

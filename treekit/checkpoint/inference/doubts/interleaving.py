@@ -17,6 +17,7 @@ from treekit.checkpoint.inference.words import RECURRENT, words
 
 _MAX_GUESSES = 4  # At a number of heads or of channels.
 _MAX_SIBLINGS = 32
+_ROTARY = "Do the models' rotary embeddings pair features alike? Some pair neighbours, some halves."
 
 
 def questions(draft: Draft, groups: list[list[Pair]]) -> Iterator[Question]:
@@ -211,7 +212,5 @@ def _rotary(draft: Draft, groups: list[list[Pair]], heads: Sequence[int]) -> Ite
         for whose, a, b in (("source", 2, size // 2), ("target", size // 2, 2)):
             text = f"only the {whose} pairs halves, in heads of {size}"
             options.append(_interleaving(text, layers, Interleave(a, b)))
-    text = (
-        "Do the models' rotary embeddings pair features alike? Some pair neighbours, some halves."
-    )
-    yield Question(text, tensor_names(t for group in rotated for _, t in group), options)
+    names = tensor_names(target for group in rotated for _, target in group)
+    yield Question(_ROTARY, names, options)

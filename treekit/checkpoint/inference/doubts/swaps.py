@@ -155,13 +155,8 @@ def _differ_somewhere(run: Sequence[Pair], one: Pair, other: Pair) -> bool:
     """Whether some block has these two layers in different sizes, which shows their order."""
     side = int(not one[0].block)
     repeats = grouped(run, lambda pair: (pair[0].repeat_group, pair[1].repeat_group))
-    own, foreign = (
-        {
-            x[side].path[:-1]: x[0].main.size
-            for x in repeats[source.repeat_group, target.repeat_group]
-        }
-        for source, target in (one, other)
-    )
+    both = (repeats[source.repeat_group, target.repeat_group] for source, target in (one, other))
+    own, foreign = ({x[side].path[:-1]: x[0].main.size for x in pairs} for pairs in both)
     return any(foreign.get(block, size) != size for block, size in own.items())
 
 
