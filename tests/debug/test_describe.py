@@ -297,7 +297,7 @@ def test_real_models():
     assert "1 … 19: 19 × Linear in_features=8 out_features=8 use_bias=True" in text
     text = words(nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0))))
     assert re.search(r"kernel: \w+ float32\[2,3\] 2 arrays", text)
-    assert "Custom static='tag'" in words(Custom(1, "tag"))
+    assert "Custom data='tag' x: int 1" in words(Custom(1, "tag"))
 
 
 def test_users_text_stays_text_and_never_stops_the_picture():

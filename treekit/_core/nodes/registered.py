@@ -146,7 +146,7 @@ class NamedByAttributeDef(JaxDef):
         return lambda children: unflatten([children[place] for place in places])
 
     @property
-    def split(self) -> Callable[[Any], Sequence[object] | None]:  # type: ignore[override]
+    def split(self) -> Callable[[Any], Sequence[object] | None]:
         return super().split if self.keys == self.order else self._split_and_sort
 
     def _split_and_sort(self, node: Any) -> Sequence[object] | None:
