@@ -86,3 +86,17 @@ def test_a_model_trains_as_its_tree_does(make):
     assert expected[-1] < 0.8 * expected[0]
     carry, step = make(tk.fuse)
     assert losses(carry, tk.jit(step, donate_argnums=0)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_nnx_state_that_is_not_fused_may_change():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    graphdef, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def step(params, rest):
+        model = nnx.merge(graphdef, params, rest)
+        return model(X), nnx.split(model, nnx.Param, ...)[2]
+
+    expected, run = jax.jit(step)(params, rest), tk.jit(step)
+    for found in (run(tk.fuse(params), rest), run(params, rest=rest)):
+        tk.assert_same(found, expected, rtol=1e-5)

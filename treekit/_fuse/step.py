@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from treekit._core import jaxprs
+from treekit._core.compat import is_tracer
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import tree_error
 from treekit._core.leaves import show_leaf
@@ -67,7 +68,7 @@ def _trace(
     leaves: list[list[Any]],
     gives_buffers: bool | tuple[bool, ...],
 ) -> tuple[jaxprs.Body, list[Crossing], type | None]:
-    """What the function does to the fused leaves. All else reaches it by closure, untouched.
+    """What the function does to the fused leaves. All other arrays reach it by closure.
 
     The result comes in parts, which hold positions among the body's outputs, and with the class
     of the sequence that they are entries of, if they are.
@@ -83,7 +84,11 @@ def _trace(
             return assemble(form, packed.packing.treedef.unflatten(next(remaining)))
 
         def opened(value: Any) -> object:
-            return value.rebuild(with_leaves) if type(value) is Crossing else value
+            if type(value) is Crossing:
+                return value.rebuild(with_leaves)
+            # An NNX variable may change only in the trace that made it, so make each one here.
+            found, treedef = jax.tree.flatten(value)
+            return treedef.unflatten(found) if any(map(is_tracer, found)) else value
 
         result = function(*map(opened, arguments), **{k: opened(x) for k, x in options.items()})
         if isinstance(gives_buffers, tuple):
