@@ -1,8 +1,10 @@
 """What 0.2.0 stored of a `Fused` keeps opening. `make_stored.py` wrote it."""
 
+import collections
 import pathlib
 import pickle
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tests.trees import contents
 
 STORED = pathlib.Path(__file__).parent / "stored"
 PLAIN = state(lambda tree: tree)
+Layer = collections.namedtuple("Layer", "weight rate bias")
 
 
 def objects():
@@ -66,3 +69,15 @@ def test_buffers_that_orbax_and_equinox_stored(suffix):
 
 def test_treekit_s_own_checkpoint():
     assert_is_the_state(tk.checkpoint.load(STORED / "state.safetensors", state(tk.fuse, start=50)))
+
+
+@pytest.mark.parametrize("cast", [False, True])
+@pytest.mark.parametrize("dtypes", [("f4", "f2"), ("i4", "u1"), ("f4", "i4")])
+def test_an_eqx_file_of_leaves_that_shared_no_buffer(tmp_path, dtypes, cast):
+    """0.2.0 showed Equinox such leaves in a dict, and so in the order of their names."""
+    tree = Layer(np.full(2, 1, dtypes[0]), 0.5, np.full(2, 2, dtypes[1]))
+    like = tk.fuse(Layer(tree.weight * 0, 0.0, tree.bias * 0))
+    for stored in (tree._asdict(), tree):
+        eqx.tree_serialise_leaves(tmp_path / "model.eqx", stored)
+        loaded = tk.checkpoint.load(tmp_path / "model.eqx", like, cast=cast)
+        assert contents(loaded.unfuse()) == contents(tree)

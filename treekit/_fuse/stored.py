@@ -40,6 +40,7 @@ class Buffered(NodeDef):
         if "" in names or len(set(names)) < len(names):
             names = [f"{name}_{number}" for number, name in enumerate(names)]
         self._names = names
+        self.has_buffers = any(buffer.shapes for buffer in self._buffers)
 
     def unflatten(self, children: Sequence[Any]) -> object:
         arrays = [children[0][name] for name in self._names]

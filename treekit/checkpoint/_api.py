@@ -124,8 +124,13 @@ def load(
             "at": at,
             "storage_options": storage_options,
         }
+
+        def opened() -> Checkpoint:
+            with _together_if_shared(wanted):
+                return open_source(path, at, storage_options, registry)
+
         return load_fused(
-            like, registry, lambda x: load(path, x, rules, keep, skip, cast, **options)
+            wanted, registry, lambda x: load(path, x, rules, keep, skip, cast, **options), opened
         )
     with _together_if_shared(wanted):
         source = open_source(path, at, storage_options, registry)

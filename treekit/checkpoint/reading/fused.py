@@ -2,34 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError
+from treekit._core.leaves import is_shaped
 from treekit._core.nodes.registries import Registry, as_registry
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._fuse.fused import Fused, as_buffered, fuse_like
+from treekit.checkpoint.formats.eqx import NAMELESS
+from treekit.checkpoint.model.entry import Checkpoint, Like
 
 
 def holds_fused(structure: Structure) -> bool:
-    return any(isinstance(node, Fused) for _, _, node, _ in structure.custom_nodes())
+    return len(_fused_in(structure)) > 0
+
+
+def _fused_in(structure: Structure) -> list[Fused[Any]]:
+    return [node for _, _, node, _ in structure.custom_nodes() if isinstance(node, Fused)]
 
 
 def unfused(tree: PyTree, registry: str | Registry) -> PyTree:
     return _map_fused(Fused.unfuse, registry, tree)
 
 
-def load_fused(like: PyTree, registry: str, load: Callable[[PyTree], PyTree]) -> PyTree:
-    """`load(like)`, given a `load` that knows only plain trees."""
+def load_fused(
+    like: Like, registry: str, load: Callable[[PyTree], PyTree], source: Callable[[], Checkpoint]
+) -> PyTree:
+    """`load(like.tree)`, given a `load` that knows only plain trees."""
+    tree = like.tree
+
+    def load_buffers() -> PyTree:
+        """Orbax and Equinox stored the buffers, as long as 0.2.0 showed JAX those."""
+        buffers = load(_map_fused(_as_buffers, registry, tree))
+        return _map_fused(_from_buffers, registry, tree, buffers)
+
+    if _is_in_order_of_names(like, registry, source):
+        return load_buffers()
     try:
-        return _map_fused(fuse_like, registry, like, load(unfused(like, registry)))
+        return _map_fused(fuse_like, registry, tree, load(unfused(tree, registry)))
     except TreeError as error:
-        try:  # Orbax and Equinox stored the buffers, as long as 0.2.0 showed JAX those.
-            buffers = load(_map_fused(_as_buffers, registry, like))
-        except TreeError:
-            raise error from None
-    return _map_fused(_from_buffers, registry, like, buffers)
+        with contextlib.suppress(TreeError):
+            return load_buffers()
+        raise error from None
+
+
+def _is_in_order_of_names(like: Like, registry: str, source: Callable[[], Checkpoint]) -> bool:
+    """Whether the dtypes in a file with no names show that order, which casting would hide.
+
+    Where no leaves shared a buffer, that is all that sets a file of 0.2.0 apart.
+    """
+    if any(as_buffered(fused).has_buffers for fused in _fused_in(like.structure)):
+        return False
+    plain, by_name = (
+        [(x.shape, x.dtype) for x in flatten(tree, registry)[0] if is_shaped(x)]
+        for tree in (like.tree, _map_fused(_as_buffers, registry, like.tree))
+    )
+    if plain == by_name or (checkpoint := source()).format_state is not NAMELESS:
+        return False
+    stored = [(entry.shape, entry.dtype) for entry in checkpoint.values()]
+    return _is_among(by_name, stored) and not _is_among(plain, stored)
+
+
+def _is_among(some: Iterable[object], others: Iterable[object]) -> bool:
+    """In this order. The records between are of Python numbers."""
+    remaining = iter(others)
+    return all(each in remaining for each in some)
 
 
 def _as_buffers(fused: Fused[Any]) -> PyTree:
