@@ -330,3 +330,12 @@ def test_a_flax_train_state():
     data = flax.serialization.to_bytes(state)
     assert "kernel" in flax.serialization.msgpack_restore(data)["params"]["params"]
     assert_same_leaves(flax.serialization.from_bytes(stepped, data).params, state.params)
+
+
+def test_a_fused_dict_merges_and_deletes_as_a_dict():
+    fused = tk.fuse({"a": jnp.zeros(2), "b": jnp.ones(2)})
+    assert list(fused | {"c": 1}) == ["a", "b", "c"]
+    assert list({"c": 1} | fused) == ["c", "a", "b"]
+    del fused["a"]
+    assert list(tk.jit(lambda x: x)(fused)) == ["b"]
+    assert repr(tk.fuse({})) == "Fused(0 leaves)"

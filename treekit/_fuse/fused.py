@@ -114,6 +114,15 @@ class Fused(Generic[T]):
     def __setitem__(self, key: Any, value: object) -> None:
         _lend(self)[key] = value
 
+    def __delitem__(self, key: Any) -> None:
+        del _lend(self)[key]
+
+    def __or__(self, other: Any) -> Any:
+        return _lend(self) | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | _lend(self)
+
     def __iter__(self) -> Iterator[Any]:
         tree: Iterable[Any] = _lend(self)
         return iter(tree)
@@ -145,7 +154,8 @@ class Fused(Generic[T]):
             else:
                 shown.append(show_leaf(first) if is_shaped(first) else show_value(first))
         more = f" and {len(shown) - 6} more" if len(shown) > 6 else ""
-        return f"Fused({len(leaves)} leaves as {', '.join(shown[:6])}{more})"
+        arrays = f" as {', '.join(shown[:6])}{more}" if shown else ""
+        return f"Fused({len(leaves)} leaves{arrays})"
 
     def __reduce__(self) -> tuple[object, ...]:
         form, leaves = _recapture(self, self.unfuse())
