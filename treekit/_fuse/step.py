@@ -87,6 +87,7 @@ def _trace(
             if type(value) is Crossing:
                 return value.rebuild(with_leaves)
             # An NNX variable may change only in the trace that made it, so make each one here.
+            treedef: Any
             found, treedef = jax.tree.flatten(value)
             return treedef.unflatten(found) if any(map(is_tracer, found)) else value
 
