@@ -66,7 +66,7 @@ def test_ravel(tree):
     assert_equal(jax.jit(layout.unravel)(jax.jit(layout.ravel)(tree)), tree)
     buffer, by_bytes = tk.ravel_bytes(tree)
     assert_equal(by_bytes.unravel(buffer), tree)
-    vector, layout = tk.ravel(tree, tk.is_inexact_array)
+    vector, layout = tk.ravel(tree, where=tk.is_inexact_array)
     gradient = jax.grad(lambda v: sum(jnp.sum(x * x) for x in jax.tree.leaves(layout.unravel(v))))
     assert_equal(gradient(vector), 2 * vector)
 
