@@ -81,6 +81,9 @@ def test_equinox_layers():
     assert_close(X.map(linear), in_rows(jax.vmap(linear)(REAL), nested(X)))
     dropped = X.map(lambda a, key: dropout(a, key=key), key=KEY)
     assert_close(dropped, nested(X.map(drop, key=KEY)))
+    assert_close(X.map(dropout, key=KEY), nested(dropped))
+    with pytest.raises(tk.TreeError, match="use map"):
+        X.apply(linear)
     with pytest.raises(tk.TreeError, match="same noise"):
         X.map(lambda a: dropout(a, key=KEY))
     norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(WIDTH, "batch", **_batch_mode(eqx))
@@ -133,6 +136,8 @@ def test_a_layer_that_mixes_elements_is_refused(layer):
     "layer",
     [
         jax.nn.gelu,
+        lambda x: x * x.argsort(1),
+        lambda x: jax.nn.one_hot(x.argmax(1), 3),
         jax.nn.softmax,
         lambda x: jnp.sort(x.cumsum(1)[:, ::-1], 1),
         lambda x: (x.T * 2).reshape(3, -1).T,
@@ -144,6 +149,30 @@ def test_a_layer_that_mixes_elements_is_refused(layer):
 def test_a_layer_that_keeps_elements_apart_is_not_refused(layer):
     result, expected = jax.jit(lambda x: (x.apply(layer), layer(REAL)))(X)
     assert_close(result, in_rows(expected, nested(X)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: x / len(x),
+        lambda x: x + jnp.sin(jnp.arange(len(x)))[:, None],
+        lambda x: x + jnp.arange(len(x), dtype=jnp.bfloat16)[:, None],
+        lambda x: x + jnp.eye(3)[jnp.arange(len(x))],
+        lambda x: jnp.where(jnp.arange(len(x))[:, None] < 2, x, 0),
+        lambda x, mask: x - x.sum(0, where=mask) / len(x),
+    ],
+)
+def test_a_layer_that_reads_the_capacity_or_places_in_it_is_refused(layer):
+    with pytest.raises(tk.TreeError, match=r"r\.positions"):
+        X.apply(layer)
+
+
+def test_a_layer_may_make_keys_from_places():
+    def layer(x):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(KEY, jnp.arange(len(x)))
+        return jax.vmap(drop)(x, keys)
+
+    assert_close(X.apply(layer), nested(X.map(drop, key=KEY)))
 
 
 def test_what_a_layer_may_return_and_keep():

@@ -1,4 +1,4 @@
-"""Reads a user's traced function for two mistakes: shared random numbers, and mixed elements."""
+"""Reads a user's traced function for shared random numbers, mixed elements and the capacity."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
-from treekit._core import libraries
-from treekit._core.dtypes import PyTree
+from treekit._core import jaxprs, libraries
+from treekit._core.dtypes import PyTree, is_inexact
 from treekit._core.errors import tree_error
 
 _Jaxpr: TypeAlias = Any
@@ -70,6 +71,30 @@ def first_mixing(traced: _Jaxpr, has_mask: bool) -> str | None:
     return None
 
 
+def reads_layout(traced: _Jaxpr) -> bool:
+    """Whether a float comes from the capacity, or from an element's place in it.
+
+    Keys and random bits may come from them: their values mean nothing.
+    """
+
+    def is_source(item: _Jaxpr) -> bool:
+        if jaxprs.is_literal(item):
+            return not item.aval.shape and np.asarray(item.val).item() == PROBE_SIZE
+        is_iota = getattr(item, "primitive", None) is jax.lax.iota_p
+        return is_iota and item.params["dimension"] in _element_axes(item.outvars[0])
+
+    def kind(var: _Jaxpr) -> str:
+        dtype = getattr(var.aval, "dtype", np.dtype(object))
+        return "f" if is_inexact(dtype) else getattr(dtype, "kind", "key")
+
+    return any(
+        (any(marks) or is_source(equation))
+        and not any(_inner(equation))
+        and "f" in map(kind, equation.outvars)
+        for equation, marks in _marked(traced, [], lambda var: kind(var) in "ib", is_source)
+    )
+
+
 def _counts_elements(size: int) -> bool:
     return size > 0 and size % PROBE_SIZE == 0
 
@@ -110,16 +135,19 @@ def _inner(equation: _Jaxpr) -> Iterator[_Jaxpr]:
 
 
 def _marked(
-    jaxpr: _Jaxpr, marks: Sequence[bool], takes_mark: Callable[[_Jaxpr], bool]
+    jaxpr: _Jaxpr,
+    marks: Sequence[bool],
+    takes_mark: Callable[[_Jaxpr], bool],
+    is_source: Callable[[_Jaxpr], bool] = lambda _: False,
 ) -> Iterator[tuple[_Jaxpr, list[bool]]]:
-    """Every equation at any depth, and which of its operands depend on the marked inputs."""
+    """Every equation at any depth, and which of its operands depend on a marked input or source."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     # A branch or a loop's body takes the last of its equation's operands.
     marked = {id(var) for var, mark in zip(reversed(jaxpr.invars), reversed(marks)) if mark}
     for equation in jaxpr.eqns:
-        operands = [id(var) in marked for var in equation.invars]
+        operands = [id(x) in marked or is_source(x) for x in equation.invars]
         yield equation, operands
         for inner in _inner(equation):
-            yield from _marked(inner, operands, takes_mark)
-        if any(operands):
+            yield from _marked(inner, operands, takes_mark, is_source)
+        if any(operands) or is_source(equation):
             marked.update(id(var) for var in equation.outvars if takes_mark(var))

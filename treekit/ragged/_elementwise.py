@@ -6,6 +6,7 @@ NaN is still a NaN.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ import numpy as np
 from treekit._core import compat
 from treekit._core.dtypes import Array, DType, PyTree, canonical, dtype_kind, is_inexact
 from treekit._core.errors import tree_error
+from treekit._core.paths import show_value
 from treekit.ragged import _dataflow, _offsets
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._packed import Packed, matched
@@ -135,6 +137,22 @@ def lined_up(arrays: Sequence[Packed]) -> tuple[Packed, list[jax.Array]]:
         result, values = matched(result, array)
         columns.append(values)
     return result, columns
+
+
+def parameter(function: Callable[..., PyTree], name: str) -> inspect.Parameter | None:
+    if not callable(function):
+        raise tree_error(None, f"{show_value(function)} can't be called.", "Pass a function.")
+    try:
+        return inspect.signature(function).parameters.get(name)
+    except ValueError:  # Some built-in callables have no signature.
+        return None
+
+
+def taking_key_last(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Equinox's layers take their key only by name."""
+    if (key := parameter(function, "key")) and key.kind is key.KEYWORD_ONLY:
+        return lambda *arguments: function(*arguments[:-1], key=arguments[-1])
+    return function
 
 
 def keys_of(key: object, capacity: int) -> jax.Array:

@@ -7,7 +7,6 @@ traced, and the copy has its own Flax modules.
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,8 +17,8 @@ import jax.numpy as jnp
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit.ragged._dataflow import PROBE_SIZE, first_mixing
-from treekit.ragged._elementwise import with_harmless_spare
+from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, reads_layout
+from treekit.ragged._elementwise import parameter, with_harmless_spare
 from treekit.ragged._packed import Packed
 from treekit.ragged._values import where
 
@@ -34,7 +33,7 @@ def apply(
     as_ragged: Callable[[jax.Array], object],
 ) -> PyTree:
     """What `layer` gives for `columns`, with each array of elements passed to `as_ragged`."""
-    mask = None if "mask" in options else _mask_parameter(layer)
+    mask = None if "mask" in options else parameter(layer, "mask")
     is_masked = mask is not None and mask.default is mask.empty
     mixing, shapes = _probe(layer, columns, options, is_masked)
     if mixing and mask and not is_masked:  # LayerNorm takes a mask too, but has no need of one.
@@ -57,13 +56,6 @@ def apply(
         for leaf, shape in zip(leaves, shapes, strict=True)
     ]
     return jax.tree.unflatten(structure, results)
-
-
-def _mask_parameter(layer: _Layer) -> inspect.Parameter | None:
-    try:
-        return inspect.signature(layer).parameters.get("mask")
-    except ValueError:  # Some built-in callables have no signature.
-        return None
 
 
 def _has_elements(shape: tuple[int, ...]) -> bool:
@@ -103,9 +95,18 @@ def _probe(
             f"a copy of the layer, traced on {PROBE_SIZE} elements to see whether it mixes them, "
             f"raised {type(error).__name__}: {error}",
             "Pass the layer itself, and any array that has an entry for each element as a further "
-            "Ragged: r.apply(layer, other).",
+            "Ragged: r.apply(layer, other). For a layer of one element, as Equinox's are, use map.",
         ) from error
-    return first_mixing(traced, is_masked), shapes
+    mixing = first_mixing(traced, is_masked)
+    if not mixing and reads_layout(traced):
+        raise tree_error(
+            None,
+            "the layer computes with len(x) or arange(len(x)), which count through all the rows "
+            "and the spare capacity.",
+            "Pass each element's place in its row: r.apply(layer, r.positions). For the number of "
+            "elements, take a mask argument and use mask.sum().",
+        )
+    return mixing, shapes
 
 
 class _Copier:
