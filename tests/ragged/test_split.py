@@ -118,7 +118,9 @@ def by_vmap(parameters, parts):
     return jax.vmap(part_loss, (None, 0))(parameters, parts)
 
 
-@pytest.mark.parametrize("way", ["vmap", "vmap on explicit axes", "shard_map"])
+@pytest.mark.parametrize(
+    "way", ["vmap", "explicit axes", "explicit axes, no mesh set", "shard_map"]
+)
 def test_four_devices_gather_no_values(way):
     mesh = Mesh(np.array(jax.devices()), ["data"])
     if "explicit" in way:
@@ -132,7 +134,7 @@ def test_four_devices_gather_no_values(way):
     parts = jax.device_put(x.split(4), NamedSharding(mesh, P("data")))
     parameters, direction = ((normal(i, 3, 3) / 2, normal(i, 2)) for i in range(2))
     step = jax.jit(jax.value_and_grad(lambda *given: losses(*given).sum()))
-    with jax.set_mesh(mesh) if "explicit" in way else contextlib.nullcontext():
+    with jax.set_mesh(mesh) if way == "explicit axes" else contextlib.nullcontext():
         program = step.lower(parameters, parts).compile()
     loss, gradients = program(parameters, parts)
 
@@ -149,6 +151,18 @@ def test_four_devices_gather_no_values(way):
     # Floats are added up across devices only as the loss and the parameters' gradients.
     reduced = re.findall(r"f32\[([\d,]*)\]", " ".join(re.findall(r"= (.*) all-reduce\(", text)))
     assert {""} < set(reduced) <= {"", "2", "3,3", "1,2", "2,1", "3,3,3", "1,3,3"}
+
+
+@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no explicit axes")
+def test_a_class_token_and_noise_on_explicit_axes():
+    def function(part):
+        part = tk.ragged.concatenate([jnp.ones((len(part), 1, 3)), part])
+        noisy = part.map(lambda a, key: a * jax.random.uniform(key), key=jax.random.key(0))
+        return noisy.softmax().max(), part.argmax()
+
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
+    parts, run = ragged([3, 0, 9, 5]).split(4), jax.jit(jax.vmap(function))
+    assert_close(run(jax.device_put(parts, NamedSharding(mesh, P("data")))), run(parts))
 
 
 WORKER = """

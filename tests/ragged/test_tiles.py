@@ -346,6 +346,20 @@ def test_a_bias_matches_a_loop(lanes, causal):
     cases.check_every_transformation(with_lanes(lanes, operation), loop, *members)
 
 
+@pytest.mark.standard_promotion
+def test_an_eager_bias_compiles_once_and_follows_its_closure():
+    def run(slope, table):
+        bias = relative(jnp, jnp.asarray(table))
+        return attention(x, x, x, bias=lambda head, q, k: slope * bias(head, q, k))
+
+    x = ragged([5, 0, 18, 1], shape=(1, 2))
+    first, compiled = run(1.0, normal(0, 1, 5)), _attention._attend._cache_size()
+    second = run(1.0, normal(1, 1, 5))
+    assert _attention._attend._cache_size() == compiled
+    assert not np.allclose(first.values, second.values)
+    assert_close(run(0.0, normal(0, 1, 5)), [attend(row, row, row) for row in nested(x)])
+
+
 def test_a_bias_that_masks_or_has_no_value_where_keys_are_unseen():
     def loss(power, x):
         def bias(head, q, k):

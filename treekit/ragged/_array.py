@@ -30,6 +30,7 @@ from treekit.ragged import (
 )
 from treekit.ragged._elementwise import Operator
 from treekit.ragged._known import is_traced
+from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._offsets import Sizes
 from treekit.ragged._packed import Packed
 from treekit.ragged._reduce import Axis
@@ -44,6 +45,7 @@ _DENSE_REMEDY = "Use r.map(function) on its elements, its methods along its rows
 
 
 def _binary(function: Operator, reflected: bool = False) -> Callable[..., Ragged]:
+    @on_its_mesh
     def method(self: Ragged, other: object) -> Ragged:
         if isinstance(other, Ragged | jax.Array | np.ndarray | np.generic):
             operand: Packed | _elementwise.Number = open_array(other)
@@ -324,6 +326,7 @@ class Ragged:
         packed = open_array(self)
         return close_ragged(_index.slice_along(packed, packed.depth, slice(None, None, -1)))
 
+    @on_its_mesh
     def scan(
         self,
         fn: Callable[..., tuple[Carry, PyTree]],
@@ -351,6 +354,7 @@ class Ragged:
         carries, ys = _scan.scan(packed, columns, fn, init, bool(reverse))
         return _over(packed.levels[:-1], carries), _over(packed.levels, ys)
 
+    @on_its_mesh
     def map(
         self, fn: Callable[..., PyTree], *others: PyTree, key: jax.Array | None = None
     ) -> PyTree:
@@ -361,14 +365,16 @@ class Ragged:
         (2, None)
 
         `others` are `Ragged` arrays of the same lengths, or trees of them, and give `fn` its
-        further arguments. With `key`, its last argument is a PRNG key of the element's own. If `fn`
-        returns a pytree, each of its leaves becomes a `Ragged`.
+        further arguments. With `key`, its last argument, or its keyword-only `key`, is a PRNG key
+        of the element's own. If `fn` returns a pytree, each of its leaves becomes a `Ragged`.
         """
         packed, columns = _columns((self, *others))
         if key is not None:
+            fn = _elementwise.taking_key_last(fn)
             columns = (*columns, _elementwise.keys_of(key, len(packed.values)))
         return _over(packed.levels, _elementwise.map_elements(fn, packed, columns))
 
+    @on_its_mesh
     def apply(self, layer: Callable[..., PyTree], /, *others: PyTree, **options: object) -> PyTree:
         """Call `layer` on all the elements as one `[capacity, ...]` array. It may have state.
 
@@ -428,6 +434,7 @@ class Ragged:
         """The smallest of `initial` and the values. By default `initial` is the dtype's highest."""
         return self._reduced("min", axis, keepdims, initial)
 
+    @on_its_mesh
     def argmax(self, axis: int | None = 1, keepdims: bool = False) -> RaggedOrArray:
         """Where in each row its first largest value is. An empty row gives -1.
 
@@ -436,6 +443,7 @@ class Ragged:
         """
         return close_array(_reduce.arg_extreme("max", open_array(self), axis, keepdims))
 
+    @on_its_mesh
     def argmin(self, axis: int | None = 1, keepdims: bool = False) -> RaggedOrArray:
         """Where in each row its first smallest value is. An empty row gives -1."""
         return close_array(_reduce.arg_extreme("min", open_array(self), axis, keepdims))
@@ -452,19 +460,23 @@ class Ragged:
         """`log(sum(exp(r)))` without overflow, with axes as in `sum`. An empty row gives -inf."""
         return self._reduced("logsumexp", axis, keepdims)
 
+    @on_its_mesh
     def softmax(self, axis: Axis = 1) -> Ragged:
         """Weights that add up to 1 within each row, or along other axes as in `sum`."""
         return close_ragged(_reduce.softmax(open_array(self), axis))
 
+    @on_its_mesh
     def cumsum(self, axis: int = 1) -> Ragged:
         """Running totals along the last ragged axis, or along a dense one."""
         return close_ragged(_reduce.cumsum(open_array(self), axis))
 
+    @on_its_mesh
     def _reduced(
         self, name: _reduce.Reduction, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
     ) -> RaggedOrArray:
         return close_array(_reduce.reduce(name, open_array(self), axis, keepdims, initial))
 
+    @on_its_mesh
     def __matmul__(self, w: Data | Ragged) -> Ragged:
         """Every element times `w`, `[d, e]`; or each row times its own matrix.
 
@@ -583,12 +595,18 @@ def open_array(array: object, exact: bool = False) -> Packed:
     """
     if not isinstance(array, Ragged):
         return Packed((), to_jax(array))
-    if not _seal.holds_offsets(leaf := array._offsets) or leaf.ndim != 1:
+    if _seal.holds_offsets(leaf := array._offsets) and leaf.ndim > 1:
+        raise tree_error(
+            None,
+            f"this is a stack of {len(leaf)} Ragged arrays, as from split or stack.",
+            "Use a batch of Ragged arrays inside jax.vmap, or take it apart with tk.unstack.",
+        )
+    if not _seal.holds_offsets(leaf):
         raise tree_error(
             None,
             f"this Ragged was rebuilt around the offsets {show_value(leaf)}.",
-            "Use a batch of Ragged arrays inside jax.vmap. Differentiate with respect to r.values, "
-            "and change values with r.map, not jax.tree.map.",
+            "Differentiate with respect to r.values, and change values with r.map or r.astype, "
+            "not jax.tree.map.",
         )
     values = array._values
     if exact and is_too_wide(values):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from treekit.ragged import _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._known import jit
 from treekit.ragged._merged import Merged, through
+from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._packed import Packed, matched, with_lengths_of
 from treekit.ragged._tiles import (
     ACCELERATOR_LANES,
@@ -34,6 +36,7 @@ from treekit.ragged._tiles import (
 from treekit.ragged._values import one_key, to_jax, where
 
 
+@on_its_mesh
 def attention(
     q: Ragged,
     k: Ragged,
@@ -83,19 +86,27 @@ def attention(
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
         lanes = 1 if min(height, width) == 64 else 32
     scale = queries.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
-    bias_jaxpr, tables = (None, []) if bias is None else _traced_bias(bias)
+    traced, tables = (None, []) if bias is None else _traced_bias(bias)
     rate = _checked_rate(dropout, key)
-    plan = _Plan(reach, (height, width), lanes, bias_jaxpr, rate, matmul_precision())
+    plan = _Plan(reach, (height, width), lanes, traced, rate, matmul_precision())
     key = one_key(key) if plan.dropout else None
     result = _attend(plan, left, right, queries.values, keys.values, v_values, scale, key, tables)
     return close_ragged(queries._replace(values=result))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bias:
+    """A traced bias. Traces of one computation are equal, so that eager calls compile once."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    computation: Hashable
 
 
 class _Plan(NamedTuple):
     reach: tuple[int | None, int | None]
     tile: tuple[int, int]
     lanes: int
-    bias: Any  # a jaxpr, or None
+    bias: _Bias | None
     dropout: float
     precision: Any
 
@@ -112,7 +123,7 @@ class _Inputs(NamedTuple):
     tables: Any  # what the bias closes over
 
 
-def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[Any, list[jax.Array]]:
+def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[_Bias, list[jax.Array]]:
     """The jaxpr of `bias`, and the arrays that it closes over."""
     remedy = "Pass a function that gives one number: lambda head, q, k: -slopes[head] * abs(q - k)."
     if not callable(bias):
@@ -123,7 +134,25 @@ def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[Any, list[jax.Array]]:
     results = traced.out_avals
     if [(x.shape, dtype_kind(x.dtype) in ("float", "integer")) for x in results] != [((), True)]:
         raise tree_error(None, f"bias returns {', '.join(map(str, results)) or None}.", remedy)
-    return traced.jaxpr, list(traced.consts)
+    return _Bias(traced.jaxpr, _computation(traced.jaxpr)), list(traced.consts)
+
+
+def _computation(jaxpr: Any) -> Hashable:
+    """Equal only for jaxprs that compute the same. An inner jaxpr or rule equals only itself."""
+    variables = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
+    places = {id(var): place for place, var in enumerate(variables)}
+
+    def read(atoms: Sequence[jaxprs.Atom]) -> Hashable:
+        return tuple(
+            (x.aval, np.asarray(x.val).tobytes() if jaxprs.is_literal(x) else places[id(x)])
+            for x in atoms
+        )
+
+    try:
+        steps = [(e.primitive, frozenset(e.params.items()), read(e.invars)) for e in jaxpr.eqns]
+    except TypeError:  # Older versions of JAX allow a parameter that has no hash.
+        return object()
+    return read(variables), *steps, read(jaxpr.outvars)
 
 
 def _checked_rate(dropout: float, key: object) -> float:
@@ -260,7 +289,7 @@ def _sums(plan: _Plan, mask: jax.Array, tiles: _Inputs, *given_peak: jax.Array) 
     # einsum picks orders of axes that cost a transposition for each tile.
     scores = jax.lax.dot_general(grouped, k, (((3,), (2,)), ((1,), (1,))))
     if plan.bias is not None:
-        scores += by_group(_bias(plan.bias, mask, tiles)).astype(scores.dtype)
+        scores += by_group(_bias(plan.bias.jaxpr, mask, tiles)).astype(scores.dtype)
     scores = jnp.where(mask[None, :, None, :], scores, -jnp.inf)
     if given_peak:
         peak = by_group(*given_peak)

@@ -18,10 +18,12 @@ from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._index import Choice, gather
 from treekit.ragged._known import is_traced, namespace
 from treekit.ragged._merged import Merged, shifted, through
+from treekit.ragged._mesh import on_its_mesh, sharded_alike
 from treekit.ragged._packed import Packed, with_lengths_of
 from treekit.ragged._values import cast, common_dtype, to_jax
 
 
+@on_its_mesh
 def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
     """Join each row with the same row of the other arrays, or with `axis=0`, join the batches.
 
@@ -114,10 +116,10 @@ def _join_rows(parts: Sequence[Packed], axis: int) -> Packed:
     capacity = _offsets.check_count(sum(part.rows for part in inner))
 
     # Row i of the result is one run from each part, in turn.
-    xp = namespace(*levels)
+    xp, pieces = namespace(*levels), sharded_alike(levels, levels)
     bases = itertools.accumulate((part.rows for part in inner), initial=0)
-    starts = xp.stack([xp.asarray(level)[:-1] + base for level, base in zip(levels, bases)], 1)
-    lengths = xp.stack([_offsets.lengths_of(level) for level in levels], 1)
+    starts = xp.stack([xp.asarray(level)[:-1] + base for level, base in zip(pieces, bases)], 1)
+    lengths = xp.stack([_offsets.lengths_of(level) for level in pieces], 1)
     runs = _offsets.running(lengths.reshape(-1))
     offsets = runs[:: len(parts)]
     if is_traced(offsets):

@@ -17,6 +17,7 @@ from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known, _offsets, _rows
 from treekit.ragged._known import checked, is_traced, jit, namespace
+from treekit.ragged._mesh import sharded_alike
 from treekit.ragged._offsets import MAX_ELEMENTS, Sizes
 from treekit.ragged._packed import Packed, matched
 from treekit.ragged._segments import Segments, indices, lookup, segment_ids
@@ -65,10 +66,10 @@ def gather(
     for level in range(depth):
         room = [array.capacities[level + 1] for array in arrays]
         parts = [array.levels[level] for array in arrays]
-        xp = namespace(*choice, *parts)
+        xp, pieces = namespace(*choice, *parts), sharded_alike(parts, parts)
         bases = itertools.accumulate(room, initial=0)
-        starts = xp.concatenate([xp.asarray(part)[:-1] + base for part, base in zip(parts, bases)])
-        lengths = xp.concatenate([_offsets.lengths_of(part) for part in parts])
+        starts = xp.concatenate([xp.asarray(part)[:-1] + base for part, base in zip(pieces, bases)])
+        lengths = xp.concatenate([_offsets.lengths_of(part) for part in pieces])
         starts, lengths = (_offsets.take(each, choice.source) for each in (starts, lengths))
         lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.used, lengths, 0)
         if capacities is None:
@@ -78,7 +79,8 @@ def gather(
         recipe = [*recipe, *parts, len(offsets)]
         levels.append(_known.derived(offsets, *recipe))
         choice = Choice.of_runs(starts, offsets, capacity, concrete=level + 1 < depth)
-    return Packed(tuple(levels), _copy([array.values for array in arrays], *choice))
+    values = sharded_alike([array.values for array in arrays], [choice.source])
+    return Packed(tuple(levels), _copy(values, *choice))
 
 
 @jit(2, 3)
