@@ -109,6 +109,11 @@ def test_insides_stay_with_their_owner(owner, pattern):
     assert [str(file) for file in users if not re.search(owner, file.as_posix())] == []
 
 
+def test_a_class_s_name_has_one_meaning():
+    names = [name for file in FILES for name in re.findall(r"^class (\w+)", file.read_text(), re.M)]
+    assert sorted({name for name in names if names.count(name) > 1}) == []
+
+
 def test_constraints_hold_versions_only():
     files = set((ROOT / "constraints").glob("*.txt")) - {ROOT / "constraints" / "known-bad.txt"}
     lines = [line for file in files for line in file.read_text().splitlines()]

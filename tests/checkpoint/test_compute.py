@@ -172,3 +172,10 @@ def test_a_large_transpose_is_the_same_in_memory_and_streamed(order, tmp_path):
     ck.convert({"w": w}, tmp_path / "w.safetensors", rule)
     for got in (ck.load({"w": w}, rules=rule), ck.load(tmp_path / "w.safetensors")):
         np.testing.assert_array_equal(got["w"], w.transpose(order))
+
+
+def test_a_counter_is_not_averaged_with_one_that_was_stored_as_a_float():
+    with pytest.raises(tk.TreeError, match="differ: 100 and 200"):
+        computed(np.int32(100), np.float32(200), "(a + b) / 2")
+    assert computed(np.int32(100), np.float32(100), "(a + b) / 2") == 100
+    assert computed(np.int8([3]), np.float32([0.5]), "a * b") == 1.5

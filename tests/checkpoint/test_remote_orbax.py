@@ -12,7 +12,7 @@ from tests.checkpoint.test_orbax import CONFIG, LAYOUTS, orbax_save
 from tests.support import require
 from treekit import checkpoint as ck
 
-pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow]
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.slow, pytest.mark.any_jax]
 
 NOISE = np.random.default_rng(0).integers(
     0, 256, (3, 1024, 1024), np.uint8

@@ -9,6 +9,8 @@ import pytest
 from tests.infer.corpus import Model, Pair, pairs
 from tests.infer.grading import grade
 
+pytestmark = pytest.mark.any_jax
+
 FAMILIES = collections.defaultdict(list)
 for each in pairs():
     FAMILIES["twins" if each.alike else each.name.split(":")[0]].append(each)

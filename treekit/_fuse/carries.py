@@ -11,16 +11,16 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from treekit._core import compat, jaxprs
 from treekit._fuse.packing import buffer_order
-from treekit._fuse.program import Operation, Program, Value
+from treekit._fuse.program import Operation, Program, Variable
 
 _FEWEST = 4
 _DEPTH = 3  # of a formula: enough to tell Adam's two moments apart
 
 
 class Carries:
-    def __init__(self, program: Program, buffers: Mapping[Value, Hashable]) -> None:
+    def __init__(self, program: Program, buffers: Mapping[Variable, Hashable]) -> None:
         """`buffers` names the buffer of each of the program's inputs that is in one."""
-        self.entering: dict[Operation, list[list[Value]]] = {}
+        self.entering: dict[Operation, list[list[Variable]]] = {}
         """The operands that should be in buffers."""
         self.leaving: dict[Operation, list[list[int]]] = {}
         """The results that are, by position. It lacks the operations that need no rewriting."""
@@ -54,7 +54,9 @@ class Carries:
                 self._buffers.update({operation.outputs[i]: (operation, number) for i in group})
         return any(operation in self.leaving for operation in program.operations)
 
-    def _groups(self, values: Sequence[Value], made: Sequence[Sequence[Value]]) -> list[list[int]]:
+    def _groups(
+        self, values: Sequence[Variable], made: Sequence[Sequence[Variable]]
+    ) -> list[list[int]]:
         """Positions in `values`, by the formulas of what each branch `made` for them."""
         groups = collections.defaultdict(list)
         for index, value in enumerate(values):
@@ -68,7 +70,7 @@ class Carries:
             if len(group) >= _FEWEST
         ]
 
-    def _formula(self, value: Value, depth: int = _DEPTH) -> Hashable:
+    def _formula(self, value: Variable, depth: int = _DEPTH) -> Hashable:
         operation = value.producer
         if self._buffers.get(value) is not None:
             return self._buffers[value]

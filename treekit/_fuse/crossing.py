@@ -11,9 +11,9 @@ import jax
 from treekit._core.dtypes import PyTree
 from treekit._fuse.form import Form
 from treekit._fuse.fused import Fused, assemble
-from treekit._fuse.packing import Packed, Packing
+from treekit._fuse.packing import Buffers, Packing
 
-Take = Callable[[Fused[Any]], tuple[Form, Packed]]
+Take = Callable[[Fused[Any]], tuple[Form, Buffers]]
 _is_fused = type.__instancecheck__.__get__(Fused)  # JAX asks this of every node, so it is in C
 
 
@@ -45,13 +45,13 @@ class Crossing:
         crossing = cls.of(tree, take)
         return crossing if crossing.layouts else tree
 
-    def packed(self) -> Iterator[Packed]:
-        return (Packed(packing, self.items[index]) for index, _, packing in self.layouts)
+    def packed(self) -> Iterator[Buffers]:
+        return (Buffers(packing, self.items[index]) for index, _, packing in self.layouts)
 
-    def rebuild(self, make: Callable[[Form, Packed], object]) -> PyTree:
+    def rebuild(self, make: Callable[[Form, Buffers], object]) -> PyTree:
         items = list(self.items)
         for index, form, packing in self.layouts:
-            items[index] = make(form, Packed(packing, items[index]))
+            items[index] = make(form, Buffers(packing, items[index]))
         return self.treedef.unflatten(items)
 
     def tree_flatten(self) -> tuple[Sequence[Any], tuple[Any, Any]]:
@@ -69,7 +69,7 @@ def arrive(result: Any) -> PyTree:
     return type(result)(map(arrive, result)) if type(result) in (tuple, list) else result
 
 
-def _fused(form: Form, packed: Packed) -> object:
+def _fused(form: Form, packed: Buffers) -> object:
     packing, arrays = packed
     if packing.has_buffers:
         return assemble(form, None, packed)

@@ -36,7 +36,7 @@ from treekit._core.nodes.walker import walk
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, pick
 from treekit._fuse.form import Form
-from treekit._fuse.packing import Packed, Packing, is_small
+from treekit._fuse.packing import Buffers, Packing, is_small
 from treekit._fuse.stored import Buffered, Pickled, buffers_of
 from treekit._ravel import filling
 
@@ -65,7 +65,7 @@ class Fused(Generic[T]):
     __slots__ = ("__weakref__", "_children", "_form", "_fusion", "_leaves", "_lent", "_packed")
     _form: Form
     _children: tuple[object, ...] | None  # None until someone looks inside the buffers
-    _packed: Packed | None
+    _packed: Buffers | None
     _leaves: Sequence[object] | None  # those that `_packed` holds
     _lent: _Lent | None
     _fusion: Any  # where a pickled Layout or treedef finds its static data, by a public name
@@ -248,7 +248,7 @@ def _refuse_nnx_objects(tree: PyTree, registry: str) -> None:
 
 
 def assemble(
-    form: Form, children: Iterable[object] | None, packed: Packed | None = None
+    form: Form, children: Iterable[object] | None, packed: Buffers | None = None
 ) -> Fused[Any]:
     """A `Fused` of these children, or of the leaves in `packed`."""
     fused: Fused[Any] = object.__new__(CallableFused if form.is_callable else Fused)
@@ -257,13 +257,13 @@ def assemble(
 
 
 def _fill(
-    fused: Fused[Any], form: Form, children: tuple[object, ...] | None, packed: Packed | None
+    fused: Fused[Any], form: Form, children: tuple[object, ...] | None, packed: Buffers | None
 ) -> None:
     fused._form, fused._children, fused._packed = form, children, packed
     fused._leaves = fused._lent = None
 
 
-def pack(fused: Fused[Any]) -> tuple[Form, Packed]:
+def pack(fused: Fused[Any]) -> tuple[Form, Buffers]:
     """Its leaves in buffers, which it keeps for the next call."""
     packed = fused._packed
     if packed is not None and fused._children is None and fused._lent is None:
@@ -272,17 +272,17 @@ def pack(fused: Fused[Any]) -> tuple[Form, Packed]:
     if packed is not None and packed.packing.treedef == treedef and _same(leaves, fused._leaves):
         return fused._form, packed
     packing = _packing(fused, leaves, treedef)
-    packed = Packed(packing, packing.join(leaves))
+    packed = Buffers(packing, packing.join(leaves))
     # A NumPy leaf may yet be written to, which its copy in a buffer would miss.
     if packing.has_buffers and not any(isinstance(leaf, np.ndarray) for leaf in leaves):
         fused._packed, fused._leaves = packed, leaves
     return fused._form, packed
 
 
-def unpacked(fused: Fused[Any]) -> tuple[Form, Packed]:
+def unpacked(fused: Fused[Any]) -> tuple[Form, Buffers]:
     """`pack`, with every leaf on its own."""
     leaves, treedef = _flatten(fused)
-    return fused._form, Packed(Packing.of(treedef, leaves, [False] * len(leaves)), leaves)
+    return fused._form, Buffers(Packing.of(treedef, leaves, [False] * len(leaves)), leaves)
 
 
 def _packing(fused: Fused[Any], leaves: Sequence[object], treedef: Any) -> Packing:

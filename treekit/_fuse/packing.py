@@ -135,7 +135,7 @@ class Packing:
         return True
 
 
-class Packed(NamedTuple):
+class Buffers(NamedTuple):
     """A tree's leaves, as one array for each of the packing's buffers."""
 
     packing: Packing

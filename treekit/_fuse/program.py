@@ -28,8 +28,8 @@ _STACKED = frozenset(
 )
 
 
-class Value:
-    """A variable of the program. `constant` is its value, if it comes from outside."""
+class Variable:
+    """One of the program's values. `constant` is its value, if it comes from outside."""
 
     __slots__ = ("aval", "constant", "is_small", "producer", "shape", "size", "uses")
 
@@ -45,10 +45,10 @@ class Value:
 class Operation:
     __slots__ = ("bodies", "equation", "flow", "formula", "inputs", "kind", "name", "outputs")
 
-    def __init__(self, equation: jaxprs.Equation, inputs: list[Value]) -> None:
+    def __init__(self, equation: jaxprs.Equation, inputs: list[Variable]) -> None:
         self.equation, self.inputs = equation, inputs
         self.name: str = equation.primitive.name
-        self.outputs = [Value(variable.aval) for variable in equation.outvars]
+        self.outputs = [Variable(variable.aval) for variable in equation.outvars]
         for output in self.outputs:
             output.producer = self
         self.kind: Kind = self._kind()
@@ -115,20 +115,20 @@ class Program:
 
     def __init__(self, body: jaxprs.Body, fused_shapes: set[Shape]) -> None:
         self.fused_shapes = fused_shapes
-        self.inputs = [Value(variable.aval) for variable in body.inputs]
+        self.inputs = [Variable(variable.aval) for variable in body.inputs]
         self.operations: list[Operation] = []
-        self._scalars: dict[Hashable, Value] = {}
+        self._scalars: dict[Hashable, Variable] = {}
         self.outputs = self._inline(body, self.inputs)
         self.output_types = [atom.aval for atom in body.outputs]
         for value in self.outputs:
             value.uses += 1
         self._gather_sums()
 
-    def _inline(self, body: jaxprs.Body, inputs: Sequence[Value]) -> list[Value]:
-        values = {variable: Value(variable.aval, given) for variable, given in body.constants}
+    def _inline(self, body: jaxprs.Body, inputs: Sequence[Variable]) -> list[Variable]:
+        values = {variable: Variable(variable.aval, given) for variable, given in body.constants}
         values.update(zip(body.inputs, inputs))
 
-        def read(atoms: Sequence[jaxprs.Atom]) -> list[Value]:
+        def read(atoms: Sequence[jaxprs.Atom]) -> list[Variable]:
             return [self._literal(a) if jaxprs.is_literal(a) else values[a] for a in atoms]
 
         for equation in body.equations:
@@ -143,13 +143,13 @@ class Program:
             values.update(zip(equation.outvars, results))
         return read(body.outputs)
 
-    def _literal(self, atom: jaxprs.Atom) -> Value:
-        value = Value(atom.aval, atom.val)
+    def _literal(self, atom: jaxprs.Atom) -> Variable:
+        value = Variable(atom.aval, atom.val)
         if value.size != 1:
             return value
         return self._scalars.setdefault((atom.aval, np.asarray(atom.val).tobytes()), value)
 
-    def _add(self, operation: Operation) -> list[Value]:
+    def _add(self, operation: Operation) -> list[Variable]:
         if operation.kind in ("elementwise", "move") and operation.outputs[0].size == 1:
             (result,) = operation.outputs
             key = operation.formula, result.aval, *operation.inputs
@@ -171,8 +171,8 @@ class Program:
 
         That reorders the additions, which is harmless only because no term is negative.
         """
-        terms: dict[Value, list[Value]] = {}
-        magnitudes: set[Value] = set()
+        terms: dict[Variable, list[Variable]] = {}
+        magnitudes: set[Variable] = set()
         for operation in self.operations:
             if len(operation.outputs) != 1:
                 continue
@@ -204,5 +204,5 @@ def _is_square(operation: Operation) -> bool:
     )
 
 
-def _is_zero(value: Value) -> bool:
+def _is_zero(value: Variable) -> bool:
     return isinstance(value.constant, (int, float, np.ndarray, np.generic)) and value.constant == 0

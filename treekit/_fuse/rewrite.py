@@ -14,7 +14,7 @@ from jax import lax
 
 from treekit._core import compat, jaxprs
 from treekit._fuse.carries import Carries, carried
-from treekit._fuse.program import Operation, Program, Value
+from treekit._fuse.program import Operation, Program, Variable
 from treekit._fuse.schedule import schedule
 from treekit._ravel.traced import concatenate, split
 
@@ -35,7 +35,7 @@ class Vector:
         self.starts = list(itertools.accumulate(sizes, initial=0))
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """A stretch of a vector, with each element repeated."""
 
     vector: Vector
@@ -49,14 +49,14 @@ class Rewriter:
 
     def __init__(self, program: Program, carries: Carries) -> None:
         self._program, self._carries = program, carries
-        self._arrays: dict[Value, Any] = {}
-        self._places: dict[Value, tuple[Vector, int]] = {}
+        self._arrays: dict[Variable, Any] = {}
+        self._places: dict[Variable, tuple[Vector, int]] = {}
         self._parts: dict[Vector, list[Any]] = {}
 
-    def give(self, values: Iterable[Value], arrays: Iterable[Any]) -> None:
+    def give(self, values: Iterable[Variable], arrays: Iterable[Any]) -> None:
         self._arrays.update(zip(values, arrays))
 
-    def place(self, values: Sequence[Value], array: Any) -> None:
+    def place(self, values: Sequence[Variable], array: Any) -> None:
         vector = Vector(array, [value.size for value in values])
         self._places.update({value: (vector, index) for index, value in enumerate(values)})
 
@@ -74,7 +74,7 @@ class Rewriter:
                     self._run_alone(operation)
         return self._bundle(outputs, groups, self._program.output_types)
 
-    def _is_free(self, batch: Sequence[Operation], joined: set[Value]) -> bool:
+    def _is_free(self, batch: Sequence[Operation], joined: set[Variable]) -> bool:
         """Whether its operands are in buffers anyway."""
         if any(operation.is_fill for operation in batch) and not _varies(_columns(batch)[0]):
             return True
@@ -122,10 +122,10 @@ class Rewriter:
             (result,) = jax.vmap(bind, (axes,))(operands)
             self.place([operation.outputs[0] for operation in stack], result.reshape(-1))
 
-    def _total(self, terms: Sequence[Value]) -> Any:
+    def _total(self, terms: Sequence[Variable]) -> Any:
         placed = [term for term in terms if term in self._places]
         placed.sort(key=lambda term: self._places[term][1])
-        by_vector: dict[Vector, list[Value]] = {}
+        by_vector: dict[Vector, list[Variable]] = {}
         for term in placed:
             by_vector.setdefault(self._places[term][0], []).append(term)
         arrays = list(map(self._join, by_vector.values()))
@@ -141,7 +141,7 @@ class Rewriter:
         for value in constants:  # cut here, and not in every iteration
             self._arrays[value] = self._read(value)
 
-        def enter(program: Program, constants: Sequence[Value], carry: Bundle) -> Rewriter:
+        def enter(program: Program, constants: Sequence[Variable], carry: Bundle) -> Rewriter:
             inner = self._inner(program, constants)
             inner._unbundle(program.inputs[len(constants) :][: len(start)], groups, carry)
             return inner
@@ -174,7 +174,7 @@ class Rewriter:
         branches = [functools.partial(branch, body) for body in cond.bodies]
         self._unbundle(cond.outputs, groups, lax.switch(self._read(cond.inputs[0]), branches))
 
-    def _inner(self, program: Program, operands: Sequence[Value]) -> Rewriter:
+    def _inner(self, program: Program, operands: Sequence[Variable]) -> Rewriter:
         """For a body whose first inputs are `operands`, which it closes over."""
         inner = Rewriter(program, self._carries)
         for outside, inside in zip(operands, program.inputs):
@@ -184,20 +184,20 @@ class Rewriter:
                 inner._arrays[inside] = self._read(outside)
         return inner
 
-    def _bundle(self, values: Sequence[Value], groups: Groups, types: Sequence[Any]) -> Bundle:
+    def _bundle(self, values: Sequence[Variable], groups: Groups, types: Sequence[Any]) -> Bundle:
         grouped = {index for group in groups for index in group}
         return (
             [_typed(self._join([values[i] for i in group]), types[group[0]]) for group in groups],
             [_typed(self._read(v), types[i]) for i, v in enumerate(values) if i not in grouped],
         )
 
-    def _unbundle(self, values: Sequence[Value], groups: Groups, bundle: Bundle) -> None:
+    def _unbundle(self, values: Sequence[Variable], groups: Groups, bundle: Bundle) -> None:
         grouped = {index for group in groups for index in group}
         for group, array in zip(groups, bundle[0]):
             self.place([values[index] for index in group], array)
         self.give([value for i, value in enumerate(values) if i not in grouped], bundle[1])
 
-    def _read(self, value: Value) -> Any:
+    def _read(self, value: Variable) -> Any:
         """The value as an array of its own."""
         if value.constant is not None:
             return value.constant
@@ -211,17 +211,19 @@ class Rewriter:
             self._arrays[value] = _typed(part, value.aval)
         return self._arrays[value]
 
-    def _join(self, values: Sequence[Value], sizes: Sequence[int] | None = None) -> Any:
+    def _join(self, values: Sequence[Variable], sizes: Sequence[int] | None = None) -> Any:
         """The values end to end. One of a single element is repeated to its size in `sizes`."""
         sizes = sizes or [value.size for value in values]
         if values[0].size == 1 and not _varies(values):
             return lax.broadcast(self._flat(values[0]).reshape(()), (sum(sizes),))
         if loose := [value for value in dict.fromkeys(values) if value not in self._places]:
             self.place(loose, concatenate(list(map(self._flat, loose))))
-        runs: list[Run] = []
+        runs: list[Stretch] = []
         for value, size in zip(values, sizes):
             vector, index = self._places[value]
-            run = Run(vector, vector.starts[index], vector.starts[index + 1], size // value.size)
+            run = Stretch(
+                vector, vector.starts[index], vector.starts[index + 1], size // value.size
+            )
             if runs and runs[-1]._replace(start=0) == (vector, 0, run.start, run.repeats):
                 run = run._replace(start=runs.pop().start)
             runs.append(run)
@@ -229,23 +231,23 @@ class Rewriter:
             return _gather(runs)
         return concatenate(list(map(_stretch, runs)))
 
-    def _flat(self, value: Value) -> Any:
+    def _flat(self, value: Variable) -> Any:
         array = self._read(value)
         if not isinstance(array, jax.Array):
             array = np.asarray(array, value.aval.dtype)
         return lax.reshape(array, (value.size,))
 
 
-def _columns(batch: Sequence[Operation]) -> list[tuple[Value, ...]]:
+def _columns(batch: Sequence[Operation]) -> list[tuple[Variable, ...]]:
     """The first operand of each operation, the second of each, and so on."""
     return list(zip(*(operation.inputs for operation in batch)))
 
 
-def _varies(column: Sequence[Value]) -> bool:
+def _varies(column: Sequence[Variable]) -> bool:
     return any(value is not column[0] for value in column)
 
 
-def _stretch(run: Run) -> Any:
+def _stretch(run: Stretch) -> Any:
     part = run.vector.array
     if run.stop - run.start < len(part):
         part = lax.slice(part, (run.start,), (run.stop,))
@@ -254,7 +256,7 @@ def _stretch(run: Run) -> Any:
     return part
 
 
-def _gather(runs: Sequence[Run]) -> Any:
+def _gather(runs: Sequence[Stretch]) -> Any:
     vectors = list(dict.fromkeys(run.vector for run in runs))
     offsets = dict(zip(vectors, itertools.accumulate((v.starts[-1] for v in vectors), initial=0)))
     indices = [np.arange(r.start, r.stop).repeat(r.repeats) + offsets[r.vector] for r in runs]

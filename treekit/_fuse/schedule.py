@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treekit._fuse.carries import Carries
 from treekit._fuse.packing import buffer_order
-from treekit._fuse.program import Operation, Program, Value
+from treekit._fuse.program import Operation, Program, Variable
 
 _FEWEST_STACKED = 8
 _LARGEST_STACKED = 1024
@@ -19,11 +19,11 @@ class Schedule(NamedTuple):
     """In an order in which they can run. No operation depends on another in its batch."""
     certain: set[Operation]
     """The first operation of each batch that a buffer is made from."""
-    joined: set[Value]
+    joined: set[Variable]
     """The values that will be in a buffer, as the operands of those batches or as results."""
 
 
-def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carries) -> Schedule:
+def schedule(program: Program, buffers: Iterable[Sequence[Variable]], carries: Carries) -> Schedule:
     """Work back from the buffers that the program must give.
 
     A value's role is its use in one of them: "in the second buffer", or "the left operand of
@@ -33,13 +33,13 @@ def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carr
     """
     operations = _live(program)
     users = collections.Counter(v.producer for op in operations for v in op.inputs)
-    roles: dict[Value, tuple[Hashable, int]] = {}  # and the value's place among its peers
-    wanted: set[Value] = set()  # in a buffer, and best computed there
-    joined: set[Value] = set()
+    roles: dict[Variable, tuple[Hashable, int]] = {}  # and the value's place among its peers
+    wanted: set[Variable] = set()  # in a buffer, and best computed there
+    joined: set[Variable] = set()
     certain: set[Operation] = set()
     ready: dict[Hashable, list[Operation]] = collections.defaultdict(list)
 
-    def assign(role: Hashable, values: Sequence[Value], is_wanted: bool) -> None:
+    def assign(role: Hashable, values: Sequence[Variable], is_wanted: bool) -> None:
         for place, value in enumerate(values):
             roles.setdefault(value, (role, place))
         wanted.update(values if is_wanted else ())
@@ -80,7 +80,7 @@ def schedule(program: Program, buffers: Iterable[Sequence[Value]], carries: Carr
     return Schedule(batches[::-1], certain, joined | wanted)
 
 
-def _feeds_a_buffer(batch: Sequence[Operation], wanted: set[Value]) -> bool:
+def _feeds_a_buffer(batch: Sequence[Operation], wanted: set[Variable]) -> bool:
     """Whether its results are wanted in a buffer, and it pays to join its operands instead."""
     if 2 * sum(operation.outputs[0] in wanted for operation in batch) <= len(batch):
         return False

@@ -16,8 +16,8 @@ from treekit._fuse.carries import Carries
 from treekit._fuse.crossing import Crossing, arrive
 from treekit._fuse.form import Form
 from treekit._fuse.fused import assemble, unpacked
-from treekit._fuse.packing import Buffer, Packed, Packing, is_small
-from treekit._fuse.program import Program, Value
+from treekit._fuse.packing import Buffer, Buffers, Packing, is_small
+from treekit._fuse.program import Program, Variable
 from treekit._fuse.rewrite import Rewriter
 
 _PLACING = ("sharding_constraint", "device_put")
@@ -80,7 +80,7 @@ def _trace(
         nonlocal container
         remaining = iter(traced)
 
-        def with_leaves(form: Form, packed: Packed) -> object:
+        def with_leaves(form: Form, packed: Buffers) -> object:
             return assemble(form, packed.packing.treedef.unflatten(next(remaining)))
 
         def opened(value: Any) -> object:
@@ -112,7 +112,7 @@ def _check_entries(result: object, count: int) -> None:
 
 
 def _choose_buffers(
-    part: Crossing, outputs: Sequence[Value], given: Sequence[Packed]
+    part: Crossing, outputs: Sequence[Variable], given: Sequence[Buffers]
 ) -> list[list[int]]:
     """Pack each `Fused` in `part` as an argument like it was, and give its buffers' positions.
 
@@ -132,7 +132,7 @@ def _choose_buffers(
     return groups
 
 
-def _is_like(packed: Packed, packing: Packing, values: Sequence[Value]) -> bool:
+def _is_like(packed: Buffers, packing: Packing, values: Sequence[Variable]) -> bool:
     def fits(buffer: Buffer, array: Any) -> bool:
         members = [values[index] for index in buffer.indices]
         if not buffer.shapes:

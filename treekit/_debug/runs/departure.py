@@ -14,7 +14,7 @@ from treekit._core.paths import Path, printable, show_path
 from treekit._debug.runs.blame import Blame, blame, rank_lines
 from treekit._debug.runs.lines import show_iterations, show_line, show_number
 from treekit._debug.runs.pairing import Pairing
-from treekit._debug.runs.program import Program
+from treekit._debug.runs.program import TracedCall
 from treekit._debug.runs.recording import Recording, ValueReplay
 from treekit._debug.runs.replay import run_plainly
 from treekit._debug.runs.values import Output, Run, Value, elementwise_error
@@ -73,7 +73,7 @@ def diff_runs(reference: Recording, port: Recording, rtol: float | None = None) 
     theirs, ours = reference.content, port.content
     if isinstance(ours, Run):
         theirs, ours = ours, theirs
-    if not isinstance(ours, Program):
+    if not isinstance(ours, TracedCall):
         raise tree_error(None, "both runs are PyTorch's.", "Compare one with a JAX function.")
     with np.errstate(all="ignore"):
         return _compare(
@@ -81,7 +81,7 @@ def diff_runs(reference: Recording, port: Recording, rtol: float | None = None) 
         )
 
 
-def _compare(reference: Run, program: Program, asked_rtol: float | None) -> Departure:
+def _compare(reference: Run, program: TracedCall, asked_rtol: float | None) -> Departure:
     rtol = asked_rtol or _FLOAT32_RTOL
     pairing = Pairing(reference, rtol)
     port = pairing.record(program)

@@ -21,7 +21,7 @@ from treekit._debug.runs.lines import raising_line
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class TracedCall:
     body: jaxprs.Body
     inputs: list[Any]
     input_paths: list[Path]
@@ -34,7 +34,9 @@ class Program:
                 raise tree_error(path, cause, "Pass a copy from before that call.")
 
 
-def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+def trace(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> TracedCall:
     """Arrays are traced, and all else is static. What NNX objects change counts as an output."""
     check_argument("the function", function, Callable, "a function or a model, then its arguments")
     if type(function) is functools.partial:
@@ -80,7 +82,7 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if any(map(jaxprs.changes_state, body.equations)):
         cause = "the function writes to a Ref or calls io_callback, so it can't be replayed."
         raise tree_error(None, cause, "Pass a part of it that only computes.")
-    program = Program(body, list(map(_narrow, inputs, body.inputs)), input_paths, output_paths)
+    program = TracedCall(body, list(map(_narrow, inputs, body.inputs)), input_paths, output_paths)
     program.check_inputs()
     return program
 

@@ -12,7 +12,7 @@ import numpy as np
 from treekit._core import jaxprs, libraries
 from treekit._core.dtypes import dtype_kind, is_inexact
 from treekit._core.paths import Path
-from treekit._debug.runs.program import Program, is_array, trace
+from treekit._debug.runs.program import TracedCall, is_array, trace
 from treekit._debug.runs.replay import Memory, Replay, Step, size_of
 from treekit._debug.runs.values import Output, Run, Value, derive
 
@@ -29,7 +29,7 @@ _MOVES = _KEEP_ELEMENTS | frozenset(
 class Recording:
     """PyTorch's values, or a JAX program, which is replayed when it is compared."""
 
-    content: Run | Program
+    content: Run | TracedCall
 
     def __repr__(self) -> str:
         return f"<a recording of {'PyTorch' if isinstance(self.content, Run) else 'JAX'}>"
@@ -81,7 +81,7 @@ class ValueReplay(Replay[Value]):
         super().__init__()
         self.made = Run()
 
-    def record(self, program: Program) -> Run:
+    def record(self, program: TracedCall) -> Run:
         for (array, value), path in zip(self.run(program), program.output_paths):
             if dtype_kind(array.dtype) != "key":
                 self.made.outputs.append(Output(path, np.asarray(array), value))

@@ -17,7 +17,7 @@ from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import Path
 from treekit._debug.runs import lines
-from treekit._debug.runs.program import Program
+from treekit._debug.runs.program import TracedCall
 from treekit._debug.wording import show_bytes, show_error
 
 Note = TypeVar("Note")
@@ -76,7 +76,7 @@ class Replay(Generic[Note]):
     ) -> list[tuple[Any, Note]]:
         return self._run(body, operands, place)
 
-    def run(self, program: Program) -> list[tuple[Any, Note]]:
+    def run(self, program: TracedCall) -> list[tuple[Any, Note]]:
         program.check_inputs()
         inputs = [(x, self.given(x, path)) for x, path in zip(program.inputs, program.input_paths)]
         with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):

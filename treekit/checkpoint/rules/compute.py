@@ -31,7 +31,7 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 Function = Callable[..., ArrayLike]
 
 
-class _Plan(NamedTuple):
+class _Arithmetic(NamedTuple):
     """What a rule does with sources of some shapes and dtypes."""
 
     how: expressions.Expression | Function
@@ -51,7 +51,7 @@ class Computation:
     def __init__(self, how: str | Function, has_dtype: bool, label: str) -> None:
         self._how = expressions.parse(how) if isinstance(how, str) else how
         self._has_dtype, self._context = has_dtype, f"{label}: compute: "
-        self._plans: dict[object, _Plan] = {}
+        self._plans: dict[object, _Arithmetic] = {}
 
     def entry(
         self, sources: Mapping[str, Entry], names: Mapping[str, str], dtype: DType | None
@@ -81,11 +81,12 @@ class Computation:
         is_number = sources[first].form == "number" and not plan.shape and not self._has_dtype
         return Entry(data, "number" if is_number else "array")
 
-    def _plan(self, inputs: Mapping[str, Lazy], named: DType | None) -> _Plan:
+    def _plan(self, inputs: Mapping[str, Lazy], named: DType | None) -> _Arithmetic:
         how, shapes = self._how, {key: data.shape for key, data in inputs.items()}
         dtypes = [data.dtype for data in inputs.values()]
         floats = [dtype for dtype in dtypes if is_inexact(dtype)]
-        are_alike = not floats and len(dtypes) > 1 and len(set(shapes.values())) == 1
+        has_integers = not floats if callable(how) else len(floats) < len(dtypes)
+        are_alike = has_integers and len(dtypes) > 1 and len(set(shapes.values())) == 1
         is_mean = are_alike and _is_mean(how, shapes)
         keeps_integers = callable(how) and not is_mean
         narrowest = floats if keeps_integers else dtypes
@@ -105,9 +106,12 @@ class Computation:
         check_size(shape, work, "compute")
         if is_quantised and floats:
             dtype = np.result_type(*map(working_dtype, floats))
-        are_counters = are_alike and not (keeps_integers or self._has_dtype)
+        # Integers beside floats are codes and their scales, unless they are averaged with them.
+        are_counters = (is_mean if floats else are_alike) and not (
+            keeps_integers or self._has_dtype
+        )
         steps = (work, keeps_integers, are_counters, is_mean, self._context)
-        return _Plan(how, shape, named or dtype, named is not None, *steps)
+        return _Arithmetic(how, shape, named or dtype, named is not None, *steps)
 
 
 class _Counter(Lazy):
@@ -128,7 +132,7 @@ class _Counter(Lazy):
 
 
 class _Result(Lazy):
-    def __init__(self, plan: _Plan, name: str, sources: Mapping[str, Lazy]) -> None:
+    def __init__(self, plan: _Arithmetic, name: str, sources: Mapping[str, Lazy]) -> None:
         super().__init__(plan.shape, plan.dtype, *sources.values())
         self._plan, self._name, self._sources = plan, name, sources
         self._is_elementwise = not callable(plan.how) and plan.how.is_elementwise

@@ -38,7 +38,7 @@ class Running(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Part:
+class ArrayWindow:
     """A window of a stored array."""
 
     name: str
@@ -89,7 +89,7 @@ def copy(store: Store, window: Window, out: Array) -> Running:
     return running
 
 
-def _allocate(part: Part) -> Array:
+def _allocate(part: ArrayWindow) -> Array:
     """NumPy asks for huge pages from 4 MB on, and in a virtual machine those can stall a decode."""
     if part.nbytes < 4 << 20:
         return lazy.allocate(part.shape, part.dtype)
@@ -97,7 +97,7 @@ def _allocate(part: Part) -> Array:
 
 
 class _Stored(Lazy):
-    def __init__(self, arrays: Arrays, part: Part) -> None:
+    def __init__(self, arrays: Arrays, part: ArrayWindow) -> None:
         super().__init__(part.shape, part.dtype)
         self._arrays, self._part = arrays, part
 
@@ -117,9 +117,12 @@ class Arrays:
     """`start` begins to read a part. `check` raises if the folder has been saved again."""
 
     def __init__(
-        self, path: Location, start: Callable[[Part, Array], Running], check: Callable[[], None]
+        self,
+        path: Location,
+        start: Callable[[ArrayWindow, Array], Running],
+        check: Callable[[], None],
     ) -> None:
-        def begin(part: Part) -> tuple[Array, Running]:
+        def begin(part: ArrayWindow) -> tuple[Array, Running]:
             out = _allocate(part)
             return out, start(part, out)
 
@@ -127,10 +130,10 @@ class Arrays:
 
     def lazy(self, name: str, store: Store) -> Lazy:
         shape = check_shape(list(store.shape), np.dtype(store.dtype.name), name)
-        return _Stored(self, Part(name, store, tuple(slice(0, size) for size in shape)))
+        return _Stored(self, ArrayWindow(name, store, tuple(slice(0, size) for size in shape)))
 
     @contextlib.contextmanager
-    def expecting(self, requests: Sequence[Part], keeps: bool) -> Iterator[None]:
+    def expecting(self, requests: Sequence[ArrayWindow], keeps: bool) -> Iterator[None]:
         budget = _AHEAD_BYTES
         if keeps:
             # A chunk is decoded by one thread, and Orbax makes a whole array one chunk. So the
@@ -145,7 +148,7 @@ class Arrays:
         finally:
             self._ahead.forget(requests)
 
-    def read(self, part: Part) -> Array:
+    def read(self, part: ArrayWindow) -> Array:
         with reading(self._path):
             try:
                 out, running = self._ahead.take(part)

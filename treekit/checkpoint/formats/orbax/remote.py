@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from treekit.checkpoint.formats.orbax import layout
-from treekit.checkpoint.formats.orbax.arrays import Part, Running, Spec, Store, copy
+from treekit.checkpoint.formats.orbax.arrays import ArrayWindow, Running, Spec, Store, copy
 from treekit.checkpoint.formats.orbax.library import ts
 from treekit.checkpoint.model.lazy import Array
 from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_HEADER_BYTES, check_limit
@@ -120,7 +120,7 @@ class Chunks:
 
         return dict(zip(self._specs, self._reads.map(open_one, self._specs)))
 
-    def start(self, part: Part, out: Array) -> Running:
+    def start(self, part: ArrayWindow, out: Array) -> Running:
         def read() -> None:
             is_sure = False
             try:
@@ -135,7 +135,7 @@ class Chunks:
         return self._reads.submit(read)
 
 
-def _chunk_keys(part: Part) -> list[str]:
+def _chunk_keys(part: ArrayWindow) -> list[str]:
     """zarr's names for the chunks that a window touches."""
     sizes = part.store.chunk_layout.write_chunk.shape or ()
     axes = [range(w.start // size, -(-w.stop // size)) for w, size in zip(part.window, sizes)]

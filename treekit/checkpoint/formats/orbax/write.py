@@ -87,7 +87,7 @@ class _Scalars(_BlockingHandler, handlers.ScalarHandler):  # type: ignore[misc]
     pass
 
 
-class _Strings(_BlockingHandler, handlers.StringHandler):  # type: ignore[misc]
+class _StringWriter(_BlockingHandler, handlers.StringHandler):  # type: ignore[misc]
     pass
 
 
@@ -193,7 +193,7 @@ def tree_item(checkpoint: Checkpoint) -> Item:
         scalars = _Scalars()
         registry = handlers.create_type_handler_registry(
             (jax.Array, _array_handler()),
-            (str, _Strings()),
+            (str, _StringWriter()),
             (_Unwritten, _LazyWriter()),
             (int, scalars),
             (float, scalars),
