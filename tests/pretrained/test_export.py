@@ -368,6 +368,37 @@ def test_pefts_own_matrices_need_no_rules(kind, targets):
     np.testing.assert_allclose(logits(ours), logits(theirs), atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["neox", "vit"])
+def test_adapters_have_the_names_that_transformers_gives_layers_as_it_loads(kind):
+    torch, transformers = require("torch"), require("transformers")
+    if kind == "vit":
+        config = transformers.ViTConfig(**SIZES, intermediate_size=12, image_size=4, patch_size=2)
+        model, inputs = transformers.ViTForImageClassification(config), torch.randn(1, 3, 4, 4)
+    else:
+        model, inputs = made(kind), torch.tensor(TOKENS)
+    model.save_pretrained("base")
+    weights, random, lora = ck.load("base"), np.random.default_rng(0), {}
+    for name, weight in weights.items():
+        if name.endswith(("embed_out.weight", "value.weight", "output.dense.weight")):
+            a, b = (random.normal(0, 0.3, (n, 2)).astype("f4") for n in weight.shape[::-1])
+            layer = name.removesuffix("weight")
+            lora |= {f"{layer}lora_A.weight": a.T, f"{layer}lora_B.weight": b}
+            weights[name] = weight + b @ a.T
+    ck.export(weights, "summed", base="base")
+    ck.export(lora, "adapter", base="base", lora_alpha=2)
+    ck.export(ck.open("base").merge_adapter("adapter"), "merged", base="base")
+    summed, merged = (type(model).from_pretrained(x) for x in ("summed", "merged"))
+    for ours in (with_adapter(model, "adapter"), merged):
+        torch.testing.assert_close(ours(inputs).logits, summed(inputs).logits)
+
+
+def test_a_lora_on_weights_that_transformers_joins_is_not_exported():
+    made("mixtral").save_pretrained("base")
+    layer = "model.layers.0.block_sparse_moe.experts.0.w1"
+    lora = {f"{layer}.lora_A.weight": ones(2, 8), f"{layer}.lora_B.weight": ones(12, 2)}
+    assert "joins" in refusal(ck.export, lora, "adapter", base="base", lora_alpha=2)
+
+
 def test_nnx_layers_go_out_through_inferred_rules():
     nnx = require("flax.nnx")
     if not hasattr(nnx, "Pytree"):

@@ -16,6 +16,7 @@ from treekit._core.paths import show_value
 from treekit.checkpoint.model import casts, lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Window
+from treekit.checkpoint.pretrained.base import Base
 from treekit.checkpoint.pretrained.configs import Config, config_beside
 from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
 from treekit.checkpoint.pretrained.rows import WorkedOut, runs_of_rows
@@ -50,13 +51,26 @@ def merged(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
             None, cause, "It has the adapter's scale. Name the folder that peft saved."
         )
     _check_kind(config)
-    entries = _Merge(base, config).entries(adapter)
+    try:
+        entries = _Merge(base, config, {}).entries(adapter)
+    except TreeError:  # Asking transformers takes seconds, and few models need it.
+        if not (in_files := _names_in_files(base)):
+            raise
+        entries = _Merge(base, config, in_files).entries(adapter)
     return dataclasses.replace(
         base,
         entries=entries,
         nesting=nesting.renest(base.nesting, entries, lambda name: name),
         paths=base.paths + adapter.paths,
     )
+
+
+def _names_in_files(base: Checkpoint) -> dict[str, str]:
+    """peft saves the names of a loaded model, and transformers renames some as it loads."""
+    try:
+        return {new: old for old, new in Base(base).renames.items() if new}
+    except TreeError:  # A merge needs no config beside the base.
+        return {}
 
 
 def _check_kind(config: Config) -> None:
@@ -74,10 +88,10 @@ def _check_kind(config: Config) -> None:
 class _Merge:
     """Works out, from names and shapes, what each of an adapter's tensors does to the base."""
 
-    def __init__(self, base: Checkpoint, config: Config) -> None:
-        self._base, self._config = base, config
+    def __init__(self, base: Checkpoint, config: Config, in_files: Mapping[str, str]) -> None:
+        self._base, self._config, self._in_files = base, config, in_files
         self._entries = dict(base.entries)
-        self._find = Names(base.entries).find
+        self._names, self._loaded = Names(base.entries), Names(in_files)
         self._faults: list[Fault] = []
         self._replaced: set[str] = set()
 
@@ -110,6 +124,11 @@ class _Merge:
                 self._faults += error.faults
         raise_faults(list(dict.fromkeys(self._faults)))
         return self._entries
+
+    def _find(self, name: str) -> str | None:
+        if loaded := self._loaded.find(name):
+            return self._in_files[loaded]
+        return self._names.find(name)
 
     def _fault(self, name: str, cause: str) -> None:
         self._faults.append(Fault(name_path(name), cause, _ONE_MODEL))

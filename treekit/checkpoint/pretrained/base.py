@@ -8,7 +8,7 @@ import functools
 import importlib.util
 import os
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import tree_error
@@ -71,8 +71,9 @@ class Base:
     def plain(self) -> Checkpoint:
         return dequantized(self.stored, None) if self.codes else self.stored
 
-    def as_loaded(self) -> Base | None:
-        """With the names of its `state_dict`, for transformers renames some models as it loads."""
+    @functools.cached_property
+    def _model(self) -> Any:
+        """transformers' model, with no weights; or None."""
         if not self.architecture or not all(
             map(importlib.util.find_spec, ("torch", "transformers"))
         ):
@@ -81,8 +82,33 @@ class Base:
         try:
             cls = getattr(transformers, self.architecture)
             with torch.device("meta"):
-                model = cls(cls.config_class.from_dict(copy.deepcopy(self.config.values)))
+                return cls(cls.config_class.from_dict(copy.deepcopy(self.config.values)))
         except Exception:  # It doesn't know this model, so the files are all there is to go by.
+            return None
+
+    @functools.cached_property
+    def renames(self) -> dict[str, str | None]:
+        """What transformers renames as it loads; to None, if it joins or splits the tensor."""
+        model = self._model
+        if model is None or not importlib.util.find_spec("transformers.conversion_mapping"):
+            return {}  # Before version 5, it renames nothing.
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        loading = importlib.import_module("transformers.core_model_loading")
+        steps, state = mapping.get_model_conversion_mapping(model), model.state_dict()
+        renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
+        converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+        result = {}
+        for name in self.stored.entries.keys() - state.keys():
+            new, converter = loading.rename_source_key(
+                name, renamings, converters, model.base_model_prefix, state
+            )
+            if new in state:
+                result[name] = None if converter else new
+        return result
+
+    def as_loaded(self) -> Base | None:
+        """With the names of its `state_dict`, for transformers renames some models as it loads."""
+        if (model := self._model) is None:
             return None
 
         def refuse(name: str) -> NoReturn:

@@ -116,6 +116,12 @@ def as_adapter(lora: Lora, base: Base) -> tuple[dict[str, Entry], dict[str, Any]
     """The tensors of adapter_model.safetensors, and adapter_config.json."""
     alpha, tracer = lora.alpha, _Tracer(base, lora.rules)
     adapted = tracer.follow(lora.pairs)
+    whole = tracer.whole_layers(lora.whole, adapted)
+    whole = {tracer.as_loaded(name): entry for name, entry in whole.items()}
+    adapted = {
+        tracer.as_loaded(f"{module}.weight").removesuffix(".weight"): each
+        for module, each in adapted.items()
+    }
     entries, ranks, alphas = {}, {}, {}
     for module, (blocks, is_table, _) in adapted.items():
         own = [block.pair.a.shape[-1] for block in blocks]
@@ -126,7 +132,6 @@ def as_adapter(lora: Lora, base: Base) -> tuple[dict[str, Entry], dict[str, Any]
             leaf = f"lora_embedding_{part}" if is_table else f"lora_{part}.weight"
             entries[f"base_model.model.{module}.{leaf}"] = Entry(data)
     (rank, usual), _ = collections.Counter(zip(ranks.values(), alphas.values())).most_common(1)[0]
-    whole = tracer.whole_layers(lora.whole, adapted)
     entries |= {f"base_model.model.{name}": entry for name, entry in whole.items()}
     is_causal = base.architecture.endswith(("ForCausalLM", "LMHeadModel"))
     is_causal = is_causal and not any(map(_NEW_HEAD.fullmatch, whole))
@@ -271,8 +276,15 @@ class _Tracer:
         self._starts = [1]
 
     def modules(self) -> set[str]:
-        names = [self._in_memory(name).split(".") for name in self._weights]
+        renames = self._base.renames
+        names = [(renames.get(name) or self._in_memory(name)).split(".") for name in self._weights]
         return {".".join(name[:n]) for name in names for n in range(1, len(name))}
+
+    def as_loaded(self, name: str) -> str:
+        if new := self._base.renames.get(self._names.find(name) or name, name):
+            return new
+        cause = "transformers joins or splits this weight as it loads, so peft has no such layer."
+        raise tree_error(name_path(name), cause, _MERGE_IT)
 
     def _in_memory(self, name: str) -> str:
         """peft goes by the names of a model that is loaded, not by its file's."""
