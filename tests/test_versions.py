@@ -67,8 +67,11 @@ def test_ravel(tree):
     buffer, by_bytes = tk.ravel_bytes(tree)
     assert_equal(by_bytes.unravel(buffer), tree)
     vector, layout = tk.ravel(tree, where=tk.is_inexact_array)
-    gradient = jax.grad(lambda v: sum(jnp.sum(x * x) for x in jax.tree.leaves(layout.unravel(v))))
-    assert_equal(gradient(vector), 2 * vector)
+
+    def squares(vector):
+        return sum(jnp.sum(x * x) for x in jax.tree.leaves(layout.unravel(vector, rest=tree)))
+
+    assert_equal(jax.grad(squares)(vector), 2 * vector)
 
 
 def test_a_loss_under_jit_is_refused():
