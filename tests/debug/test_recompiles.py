@@ -114,7 +114,7 @@ def fresh():
         (*(Scaled(X, [].append) for _ in range(2)), "state.scale: static append"),
         (
             *(Custom(X, collections.OrderedDict.fromkeys(keys)) for keys in ("ab", "ba")),
-            "state.data: static OrderedDict(",
+            "state: static data of Custom: OrderedDict(",
         ),
         (
             *(Custom(X, [{Opaque(1): 0}]) for _ in range(2)),

@@ -161,7 +161,7 @@ def train_state(apply_fn=None, tx=optax.sgd(0.1)):  # noqa: B008
         (lambda: Scaled(X, lambda x: x), "scale: static is a fresh <lambda>"),
         (lambda: Scaled(X, float("nan")), "scale: static holds NaN"),
         (lambda: Scaled(X, np.ones(2)), "scale: static holds an array"),
-        (lambda: [Custom(X, (1, Opaque(2)))], "0: static is a fresh Opaque"),
+        (lambda: [Custom(X, (1, Opaque(2)))], "0.data: static is a fresh Opaque"),
         (lambda: collections.defaultdict(lambda: 0, a=X), "default_factory: static is a fresh"),
         (lambda: [{Opaque(1): X}], "0: static is a fresh Opaque"),
         (lambda: train_state(abs), None),

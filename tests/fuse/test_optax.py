@@ -48,7 +48,8 @@ def makers():
 ARGUMENTS = {
     **dict.fromkeys(["inner", "tx", "optimizer", "base_optimizer", "fast_optimizer"], ADAM),
     **dict.fromkeys(["max_backtracking_steps", "max_linesearch_steps", "sync_period"], 2),
-    **dict.fromkeys(["max_consecutive_errors", "min_dim_size_to_factor", "rank", "k"], 2),
+    **dict.fromkeys(["max_consecutive_errors", "min_dim_size_to_factor", "k"], 2),
+    "rank": 1,  # As the gradients have. GaLore would scale a second direction's rounding up to 1.
     **dict.fromkeys(["mask", "freeze_mask"], matrices),
     **dict.fromkeys(["key", "seed"], 0),
     "adv_optimizer": SGD,

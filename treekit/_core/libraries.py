@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import operator
 import sys
 import types
@@ -207,7 +208,11 @@ def guarding_nnx_objects() -> Iterator[None]:
 
 def _alive(cls: type) -> list[Any]:
     # `isinstance` would ask each object for its `__class__`, which wakes lazy proxies.
-    return [each for each in gc.get_objects() if type.__subclasscheck__(cls, type(each))]
+    classes, objects = [cls], gc.get_objects()
+    for each in classes:
+        classes += type.__subclasses__(each)
+    is_wanted = set(map(id, classes)).__contains__
+    return list(itertools.compress(objects, map(is_wanted, map(id, map(type, objects)))))
 
 
 def is_flax_id(value: object) -> bool:
