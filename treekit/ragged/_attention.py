@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from treekit._core import jaxprs
 from treekit._core.dtypes import Array, PyTree, dtype_kind
 from treekit._core.errors import tree_error
+from treekit._core.leaves import show_array
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
@@ -133,7 +134,8 @@ def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[_Bias, list[jax.Array]
     traced = jax.make_jaxpr(lambda *indices: bias(*indices))(index, index, index)
     results = traced.out_avals
     if [(x.shape, dtype_kind(x.dtype) in ("float", "integer")) for x in results] != [((), True)]:
-        raise tree_error(None, f"bias returns {', '.join(map(str, results)) or None}.", remedy)
+        shown = ", ".join(show_array(x.shape, x.dtype) for x in results)
+        raise tree_error(None, f"bias returns {shown or None}.", remedy)
     return _Bias(traced.jaxpr, _computation(traced.jaxpr)), list(traced.consts)
 
 
