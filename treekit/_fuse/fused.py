@@ -211,9 +211,12 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     classes = {node.type for _, node in structure.nodes()}.union(map(type, leaves))
     if any(map(libraries.is_from_nnx, classes)):
         _refuse_nnx_objects(tree, registry)
-    deleted = [(leaf, path) for leaf, path in zip(leaves, structure.paths) if is_deleted(leaf)]
-    raise_faults([fault for pair in deleted if (fault := reading_fault(*pair))])
     paths, types, unpicked = structure.paths, classify(leaves), set()
+    present = {leaf.kind for leaf in types}
+    deleted = (
+        [pair for pair in zip(leaves, paths) if is_deleted(pair[0])] if "jax" in present else []
+    )
+    raise_faults([fault for pair in deleted if (fault := reading_fault(*pair))])
     if where is not None:
         picked = pick(tree, where, structure.registry)
         raise_faults(picked.unmatched_faults("where", of_predicates=False))
@@ -224,11 +227,12 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     kinds = ("text", "function") if any(leaf.is_numeric for leaf in types) else ("function",)
     constants = {path: x for path, x, found in zip(paths, leaves, types) if found.kind in kinds}
     form = Form(structure, constants, unpicked)
-    leaves = [
-        checkpoint_name(leaf, MARK) if is_tracer(leaf) and is_small(*found[1:3]) else leaf
-        for path, leaf, found in zip(paths, leaves, types)
-        if path not in constants
-    ]
+    if constants or "tracer" in present:
+        leaves = [
+            checkpoint_name(leaf, MARK) if is_tracer(leaf) and is_small(*found[1:3]) else leaf
+            for path, leaf, found in zip(paths, leaves, types)
+            if path not in constants
+        ]
     fused = assemble(form, form.children(leaves))
     _, packed = pack(fused)
     # It keeps only the buffers, so that donating it leaves the caller's small arrays alone.
