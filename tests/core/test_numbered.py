@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treekit._core.names import fold_names, natural_key, reading_order
+from treekit._core.numbered import fold_names, natural_key, reading_order
 
 
 def labels(names, **options):

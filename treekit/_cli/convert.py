@@ -19,7 +19,7 @@ from treekit._cli.common import (
     total_bytes,
     unique_pairs,
 )
-from treekit._core.names import fold_names, natural_key
+from treekit._core.numbered import fold_names, natural_key
 from treekit._core.paths import printable
 from treekit._core.progress import progress
 from treekit.checkpoint.formats import WRITABLE

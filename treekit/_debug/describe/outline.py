@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from treekit._core.leaves import show_shape
-from treekit._core.names import families_of, reading_order, show_run
+from treekit._core.numbered import families_of, reading_order, show_run
 from treekit._core.paths import printable, show_value
 from treekit._debug.describe.profiles import Profile
 from treekit._debug.describe.stats import Stats, merge

@@ -7,8 +7,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, get_args, overload
 
-from treekit._core.names import fold_names, reading_order
 from treekit._core.nodes.statics import same_static
+from treekit._core.numbered import fold_names, reading_order
 from treekit._core.paths import Path, printable, show_path
 from treekit._debug.wording import show_count
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import NamedTuple, TypeVar
 
 from treekit._core.dtypes import Shape
-from treekit._core.names import natural_key, short_names
+from treekit._core.names import short_names
+from treekit._core.numbered import natural_key
 from treekit.checkpoint.inference import words as vocabulary
 from treekit.checkpoint.inference.layouts import TensorSlice, squeezed
 from treekit.checkpoint.inference.words import Words, words

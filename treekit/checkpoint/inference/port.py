@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treekit._core.errors import tree_error
-from treekit._core.names import fold_names
+from treekit._core.numbered import fold_names
 from treekit._core.paths import printable, show_value
 from treekit.checkpoint.inference.doubts import ask
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, SlicePair

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treekit._core.errors import Fault, Suggester, TreeError, tree_error
-from treekit._core.names import fold_names
+from treekit._core.numbered import fold_names
 from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint.rules.groups import Applier, Group, Match

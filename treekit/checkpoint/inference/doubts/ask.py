@@ -6,7 +6,7 @@ import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from treekit._core.names import fold_names
+from treekit._core.numbered import fold_names
 from treekit.checkpoint.inference.doubts import axes, interleaving, order, swaps
 from treekit.checkpoint.inference.draft import Choices, Draft, Option, Question, tensor_names
 from treekit.checkpoint.inference.fused import FusedLayer, SplitOption
