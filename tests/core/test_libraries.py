@@ -47,9 +47,9 @@ def test_a_linen_module_has_an_id_of_its_own():
 
 
 def test_flax_structs_are_marked():
-    assert libraries.is_flax_struct(Scaled)
-    assert libraries.is_flax_struct(type("Node", (struct.PyTreeNode,), {}))
-    assert not libraries.is_flax_struct(Layer)
+    assert libraries.has_pytree_order(Scaled)
+    assert libraries.has_pytree_order(type("Node", (struct.PyTreeNode,), {}))
+    assert not libraries.has_pytree_order(dataclasses.make_dataclass("Plain", ["w"]))
     assert vars(Scaled(1, 9)) == {"x": 1, "scale": 9}
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from treekit._cli import common
 from treekit._core.errors import raise_faults
 from treekit._core.paths import Path, printable
+from treekit._core.patterns import Patterns
 from treekit._core.progress import progress
-from treekit._core.selection import Patterns
 from treekit._debug.diff.differences import Difference, report_lines
 from treekit._debug.diff.functions import kinds_to_ignore
 from treekit._debug.diff.leaves import LeafComparer
@@ -82,7 +82,7 @@ def diff(
 
 def _drop(skip: Sequence[str], *checkpoints: Checkpoint) -> int:
     """Take out the entries that `skip` matches, and count the first checkpoint's."""
-    patterns, before = Patterns(dict(enumerate(skip))), len(checkpoints[0])
+    patterns, before = Patterns(skip), len(checkpoints[0])
     names = {name for checkpoint in checkpoints for name in checkpoint if patterns.matches(name)}
     for checkpoint in checkpoints:
         # The other side may have the name without the `value` that an NNX variable adds.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -10,9 +11,9 @@ from treekit._core.errors import Fault, check_argument, raise_faults
 from treekit._core.names import Finder, PathLike
 from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import ABSENT
-from treekit._core.nodes.structure import flatten
+from treekit._core.nodes.structure import Structure, flatten, survey
 from treekit._core.paths import Path
-from treekit._core.selection import Selector, first_to_pick, pick
+from treekit._core.selection import Picked, Selector, first_to_pick, pick_in
 
 T = TypeVar("T")
 
@@ -39,10 +40,13 @@ def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Pat
     `where` is a pattern, a path, a class, a function of a `Node`, or a list of those. Each picks
     every leaf beneath the nodes that it matches. A pattern that picks nothing is an error.
     """
-    picked = pick(tree, where, registry)
-    if picked.leaves:
+    leaves, structure = flatten(tree, registry)
+    picked = pick_in(structure, where)
+    if leaves:
         raise_faults(picked.unmatched_faults("where", of_predicates=False))
-    return {leaf.path: leaf.value for leaf, mark in zip(picked.leaves, picked.marks) if mark}
+    paths, values = structure.key_tuples(), structure.values
+    slots = itertools.compress(structure.leaf_slots, picked.marks)
+    return {Path(paths[slot]): values[slot] for slot in slots}
 
 
 def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") -> T:
@@ -83,10 +87,12 @@ def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: s
     `where` is as in `select`, and it is an error if it picks nothing.
     """
     check_argument("fn", fn, Callable, "a function of a leaf, as in update(tree, where, fn)")
-    leaves, structure = flatten(tree, registry, "rebuild")
-    marks = _marks(tree, where, registry)
-    picked = {structure.repeats.get(index, index) for index, mark in enumerate(marks) if mark}
-    new = {index: fn(leaves[index]) for index in sorted(picked)}
+    leaves, structure = flatten(tree, registry)
+    picked = _pick(structure, where).indices
+    survey(structure)
+    if repeats := structure.repeats:
+        picked = sorted({repeats.get(index, index) for index in picked})
+    new = {index: fn(leaves[index]) for index in picked}
     return structure.unflatten(structure.updated(leaves, new))  # type: ignore[no-any-return]
 
 
@@ -98,7 +104,8 @@ def mask(tree: PyTree, where: Selector, *, registry: str = "auto") -> PyTree:
 
     `where` is as in `select`, and it is an error if it picks nothing.
     """
-    return flatten(tree, registry)[1].unflatten(_marks(tree, where, registry))
+    structure = flatten(tree, registry)[1]
+    return structure.unflatten(_pick(structure, where).marks)
 
 
 def label(
@@ -119,12 +126,12 @@ def label(
     """
     check_argument("labels", labels, Mapping, 'a dict such as {"decay": "**.kernel"}')
     structure = flatten(tree, registry)[1]
-    paths = dict(enumerate(structure.paths))
-    chosen = first_to_pick(tree, registry, labels, paths, "label", default is not ABSENT)
-    return structure.unflatten([chosen.get(i, default) for i in range(structure.leaf_count)])
+    indices = range(structure.leaf_count)
+    chosen = first_to_pick(structure, labels, indices, "label", default is not ABSENT)
+    return structure.unflatten([chosen.get(index, default) for index in indices])
 
 
-def _marks(tree: PyTree, where: Selector, registry: str) -> list[bool]:
-    picked = pick(tree, where, registry)
+def _pick(structure: Structure, where: Selector) -> Picked:
+    picked = pick_in(structure, where)
     raise_faults(picked.unmatched_faults("where"))
-    return picked.marks
+    return picked

@@ -25,12 +25,8 @@ VARIABLE_KEY = "value"
 """The key of an NNX variable's only child, which a name may leave off."""
 
 
-def _is_from(cls: type, *packages: str) -> bool:
-    return _comes_from(cls, packages)
-
-
 @functools.lru_cache(maxsize=4096)
-def _comes_from(cls: type, packages: tuple[str, ...]) -> bool:
+def _is_from(cls: type, *packages: str) -> bool:
     modules = (getattr(base, "__module__", "") for base in cls.__mro__)  # a C++ class may lack it
     return any(f"{module}.".startswith(packages) for module in modules)
 
@@ -56,6 +52,7 @@ def is_from_optax(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("optax.")
 
 
+@functools.lru_cache(maxsize=1024)
 def has_library_state(cls: type) -> bool:
     """Whether its private attributes are its library's own, which flattening drops on purpose."""
     return _is_from(cls, *_KEEP_THEIR_OWN_BOOKS)
@@ -132,12 +129,10 @@ def _below(change: Callable[[Any], Any], value: object) -> Any:
 # Flax
 
 
-def is_variable_state_of(value: object, cls: type) -> bool:
+def is_variable_state_of(value: Any, cls: type) -> bool:
     """Before Flax 0.11, `nnx.state` holds a `VariableState` that names the variable's class."""
-    if not _is_instance(value, "flax.nnx", "VariableState"):
-        return False
-    named = getattr(value, "type", None)
-    return isinstance(named, type) and issubclass(named, cls)
+    is_state = type(value).__name__ == "VariableState" and is_from_nnx(type(value))
+    return is_state and issubclass(value.type, cls)
 
 
 def is_nnx_object(value: object) -> bool:
@@ -220,10 +215,6 @@ def is_flax_id(value: object) -> bool:
     return type(value).__module__ == "flax.ids"
 
 
-def is_flax_struct(cls: type) -> bool:
-    return "_flax_dataclass" in vars(cls)
-
-
 def is_from_nnx(cls: type) -> bool:
     return _is_from(cls, "flax.nnx.")
 
@@ -235,7 +226,17 @@ def is_training_code(cls: type, field: str) -> bool:
 
 def has_pytree_order(cls: type) -> bool:
     """Whether a dataclass flattens in the order of its fields, static ones last."""
-    return dataclasses.is_dataclass(cls) and (is_equinox(cls) or is_flax_struct(cls))
+    return dataclasses.is_dataclass(cls) and (is_equinox(cls) or "_flax_dataclass" in vars(cls))
+
+
+@functools.lru_cache(maxsize=1024)
+def fixed_keys(cls: Any) -> tuple[str, ...] | None:
+    """The keys of every NNX variable, and of every `has_pytree_order` class with all fields set."""
+    if _is_from(cls, "flax.nnx.variablelib."):
+        return (VARIABLE_KEY,)
+    if not has_pytree_order(cls):
+        return None
+    return tuple(field.name for field in dataclasses.fields(cls) if not is_static_field(field))
 
 
 def is_static_field(field: dataclasses.Field[object]) -> bool:
@@ -286,7 +287,12 @@ def marker_name(marker: object) -> str | None:
 
 
 def is_tensor(value: object) -> bool:
-    return _is_instance(value, "torch", "Tensor")
+    return is_tensor_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_tensor_class(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def tensor_dtype(dtype: Any) -> DType:

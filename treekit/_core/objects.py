@@ -8,17 +8,18 @@ import functools
 import logging
 import threading
 import types
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from treekit._core import compat, libraries
+from treekit._core import libraries
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 # A class, a module, a logger or a thread belongs to the process, and leads to most of it.
 _NEVER_HOLD = (type, types.ModuleType, logging.Logger, threading.Thread, np.dtype, np.generic)
+_ARRAYS = (np.ndarray, jax.Array, jax.core.Tracer, getattr(jax, "Ref", ()))
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -40,6 +41,8 @@ def attributes(value: object, *, caches: bool = False) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):  # never set
             found[name] = slot.__get__(value)
     lazy = lazy_properties(cls)
+    if caches and not lazy:
+        return found
     return {
         name: item
         for name, item in found.items()
@@ -108,6 +111,10 @@ def bound_values(function: object) -> dict[str, Any] | None:
 
 def held_by(value: object) -> Iterable[object]:
     """One step into any object: its items, its attributes, or what it is bound to."""
+    if type(value) is tuple or type(value) is list:
+        return value
+    if type(value) is dict:
+        return value.values()
     held: Iterable[object] = ()
     if isinstance(value, dict):
         held = dict.values(value)
@@ -121,8 +128,6 @@ def held_by(value: object) -> Iterable[object]:
         own = getattr(value, "__dict__", {})
         marks = own.values() if isinstance(value, types.FunctionType) else [own.get("__wrapped__")]
         held = *(bound_values(value) or {}).values(), *marks
-    if type(value) in (dict, list, tuple):
-        return held
     return *held, *attributes(value, caches=True).values()
 
 
@@ -135,21 +140,27 @@ def arrays_in(
     """
     pending, seen = [value], {id(value), *besides}
     for item in pending:
-        cls = type(item)
-        if cls in ATOMS or issubclass(cls, _NEVER_HOLD):
-            continue
-        if isinstance(item, np.ndarray):
-            if item.dtype.kind not in "USO":
+        role = _role(type(item))  # type: ignore[arg-type]
+        if role == "array":
+            if not isinstance(item, np.ndarray) or item.dtype.kind not in "USO":
                 yield item
-        elif isinstance(item, jax.Array) or libraries.is_tensor(item) or compat.is_ref(item):
-            yield item
-        elif not (callable(item) and is_function(item)) or (
-            in_functions and not libraries.is_from_optax(item)
+        elif role == "holder" or (
+            role == "callable"
+            and ((in_functions and not libraries.is_from_optax(item)) or not is_function(item))
         ):
             for inner in held_by(item):
                 if type(inner) not in ATOMS and id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _role(cls: type) -> Literal["array", "holder", "callable", "empty"]:
+    if cls in ATOMS or issubclass(cls, _NEVER_HOLD):
+        return "empty"
+    if issubclass(cls, _ARRAYS) or libraries.is_tensor_class(cls):
+        return "array"
+    return "callable" if issubclass(cls, Callable) else "holder"  # type: ignore[arg-type]
 
 
 def holds_arrays(

@@ -39,10 +39,8 @@ def choose(
     if not isinstance(values, Mapping):
         cause = f"{show_value(values)} is not a dict from patterns to values."
         raise tree_error(None, cause, 'Pass one such as {"**.bias": 0.0}, or {} with default=.')
-    wheres, paths = {key: key for key in values}, {i: structure.paths[i] for i in indices}
-    keys = first_to_pick(
-        like, structure.registry, wheres, paths, "key", default is not None, structure.repeats
-    )
+    wheres, opened = {key: key for key in values}, flatten(like, structure.registry)[1]
+    keys = first_to_pick(opened, wheres, indices, "key", default is not None, structure.repeats)
     read = {key: _read(given) for key, given in values.items()}
     fallback = 0 if default is None else _read(default)
     return [read[keys[index]] if index in keys else fallback for index in indices]

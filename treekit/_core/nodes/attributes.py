@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
+import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -22,6 +22,7 @@ from treekit._core.bytecode import setup_of, updated_attributes
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
 from treekit._core.nodes.nodedefs import Flattened, NodeDef
+from treekit._core.nodes.registered import plain_fields
 from treekit._core.nodes.statics import ABSENT, is_mutable, same_static, snapshot, static_contents
 from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.objects import ATOMS, arrays_in, attributes, holds_arrays, set_attributes
@@ -30,9 +31,37 @@ from treekit._core.paths import Key, Keys, show_value
 _COUNTERS = frozenset({"step", "global_step", "epoch", "iteration", "counter", "calls"})
 
 
+@functools.lru_cache(maxsize=1024)
 def counter_names(cls: type) -> frozenset[str]:
     """A number of such a name is taken to change, even where a second node can't show it."""
     return _COUNTERS | updated_attributes(cls)
+
+
+def static_counters(nodedef: NodeDef, node: object) -> frozenset[str]:
+    """The names of the counters that are among a node's attributes, but not its children."""
+    own = getattr(node, "__dict__", None) or getattr(node, "__dataclass_fields__", ())
+    return counter_names(nodedef.type).intersection(own).difference(nodedef.keys)
+
+
+def exported_statics(nodedef: NodeDef, node: object) -> dict[str, Any]:
+    """A record's static arrays and counters, which an export has beside its leaves."""
+    if nodedef.kind != "record" or nodedef.data is None:
+        return {}
+    counters = static_counters(nodedef, node)
+    if not counters and not holds_arrays(nodedef.data, in_functions=False):
+        return {}
+    return arrays_and_counters(nodedef.type, nodedef.static(node))
+
+
+def arrays_and_counters(cls: type, static: dict[str, Any]) -> dict[str, Any]:
+    # A float that is only named `step` is more likely a size than a count.
+    return {
+        name: value
+        for name, value in static.items()
+        if (type(value) is int and name in counter_names(cls))
+        or (type(value) is float and name in updated_attributes(cls))
+        or holds_arrays(value, in_functions=False)
+    }
 
 
 class Attributes(NamedTuple):
@@ -329,24 +358,26 @@ def left_behind(path: Keys, node: object) -> Fault:
 class AttributeScreen:
     """Passes over the nodes that surely have no such attributes, for the length of a call."""
 
-    def __init__(self, *, or_static_arrays: bool = True) -> None:
-        self._or_static_arrays = or_static_arrays
+    __slots__ = ("_counts", "cleared")
+
+    def __init__(self) -> None:
         self.cleared: set[NodeDef] = set()
         """Nodedefs whose every node has none."""
         self._counts: dict[type, int] = {}
 
     def may_have_any(self, nodedef: NodeDef, node: object, children: Sequence[object]) -> bool:
+        cls = nodedef.type
         if nodedef.own_attributes():
             return True
-        if self._or_static_arrays and holds_arrays(nodedef.data, in_functions=False):
-            return True
-        count = len(getattr(node, "__dict__", ()))
-        if nodedef.kind != "record" or self._counts.get(nodedef.type) != count:
-            if spare_attributes(nodedef, node, children):
+        if not nodedef.may_drop_attributes or libraries.has_library_state(cls):
+            self.cleared.add(nodedef)
+            return False
+        own = getattr(node, "__dict__", {})
+        if nodedef.kind != "record" or self._counts.get(cls) != len(own):
+            is_plain = (fields := plain_fields(cls)) is not None and own.keys() == fields.names
+            if not is_plain and spare_attributes(nodedef, node, children):
                 return True
-            self._counts[nodedef.type] = count
-        if not nodedef.may_drop_attributes or (
-            dataclasses.is_dataclass(node) and not is_mutable(node)
-        ):
+            self._counts[cls] = len(own)
+        if hasattr(cls, "__dataclass_fields__") and not is_mutable(node):
             self.cleared.add(nodedef)
         return False

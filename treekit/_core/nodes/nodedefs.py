@@ -400,11 +400,9 @@ def _name_fields(nodedef: TreedefNodeDef) -> None:
     cls = nodedef.type
     if not libraries.has_pytree_order(cls):
         return
-    dynamic: list[str] = []
-    static: list[str] = []
-    for field in dataclasses.fields(cls):
-        (static if libraries.is_static_field(field) else dynamic).append(field.name)
+    dynamic = libraries.fixed_keys(cls) or ()
+    static = [field.name for field in dataclasses.fields(cls) if field.name not in dynamic]
     values = libraries.static_values(nodedef.data)
     if len(dynamic) == len(nodedef.keys) and type(values) is tuple and len(values) >= len(static):
-        nodedef.kind, nodedef.keys = "record", tuple(dynamic)
+        nodedef.kind, nodedef.keys = "record", dynamic
         nodedef.named = dict(zip(static, values[len(values) - len(static) :]))

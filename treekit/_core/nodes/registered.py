@@ -4,45 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jax import tree_util
 
 from treekit._core import compat, libraries
-from treekit._core.nodes.nodedefs import Flattened, Flattener, Kind, NodeDef, is_namedtuple
-from treekit._core.nodes.statics import same_static, static_contents, static_fields
-from treekit._core.objects import attributes, set_attributes
+from treekit._core.nodes.nodedefs import (
+    Flattened,
+    Flattener,
+    Kind,
+    NodeDef,
+    are_sortable,
+    is_namedtuple,
+)
+from treekit._core.nodes.statics import ABSENT, same_static, static_contents, static_fields
+from treekit._core.objects import ATOMS, attributes, set_attributes
 from treekit._core.paths import Key
 
-_KEY_ATTRIBUTES: dict[type, str] = {
-    tree_util.GetAttrKey: "name",
-    tree_util.DictKey: "key",
-    tree_util.SequenceKey: "idx",
-    tree_util.FlattenedIndexKey: "key",
+_KEY_READERS: dict[type, Callable[[Any], Key]] = {
+    tree_util.GetAttrKey: operator.attrgetter("name"),
+    tree_util.DictKey: operator.attrgetter("key"),
+    tree_util.SequenceKey: operator.attrgetter("idx"),
 }
-
-
-def _plain_key(entry: Key) -> Key:
-    attribute = _KEY_ATTRIBUTES.get(type(entry))
-    return entry if attribute is None else getattr(entry, attribute)
 
 
 def _classify(node: Any, entries: Sequence[Key]) -> tuple[Kind, tuple[Key, ...]]:
     """A registered node's kind and plain keys, from the keys that its author gave it."""
-    keys = tuple(map(_plain_key, entries))
     entry_types = set(map(type, entries))
-    positions = tuple(range(len(keys)))
-    if len(set(keys)) < len(keys) or tree_util.FlattenedIndexKey in entry_types:
-        return "custom", positions
+    keys = tuple([_KEY_READERS[type(x)](x) if type(x) in _KEY_READERS else x for x in entries])
+    if tree_util.FlattenedIndexKey in entry_types or len(set(keys)) < len(keys):
+        return "custom", tuple(range(len(keys)))
     if is_namedtuple(node) and keys == node._fields:
         return "namedtuple", keys
     if tree_util.GetAttrKey in entry_types or (not keys and dataclasses.is_dataclass(node)):
         return "record", keys
     if tree_util.DictKey in entry_types or (isinstance(node, Mapping) and not keys):
         return "mapping", keys
-    if keys == positions:
+    if keys == (positions := tuple(range(len(keys)))):
         is_sequence = tree_util.SequenceKey in entry_types or isinstance(node, Sequence)
         return "sequence" if is_sequence else "custom", positions
     if not isinstance(node, Mapping) and all(type(k) is str and hasattr(node, k) for k in keys):
@@ -71,7 +72,7 @@ class JaxDef(_RegisteredDef):
         self.type, self.data = type(node), data
         self.entries: Sequence[Key] | None = entries
         self.kind, self.keys = _classify(node, entries)
-        self.is_dict_like = super().is_dict_like
+        self.is_dict_like = self.kind in ("mapping", "record") and are_sortable(self.keys)
         # A `__post_init__` that scales a field has done so once already.
         self.restores_fields = hasattr(self.type, "__post_init__") and all(
             (key in getattr(self.type, "__dataclass_fields__", ()) or key in attributes(node))
@@ -114,8 +115,11 @@ class JaxDef(_RegisteredDef):
         return super().key_entry(index) if self.entries is None else self.entries[index]
 
     def with_data(self, data: Any) -> Self:
-        twin = super().with_data(data)
-        twin._unflatten = None
+        twin = object.__new__(type(self))  # `copy.copy` takes ten times as long
+        twin.type, twin.kind, twin.keys = self.type, self.kind, self.keys
+        twin.entries, twin.attribute_count = self.entries, self.attribute_count
+        twin.is_dict_like, twin.restores_fields = self.is_dict_like, self.restores_fields
+        twin.data, twin._unflatten = data, None
         return twin
 
 
@@ -155,6 +159,11 @@ class NamedByAttributeDef(JaxDef):
 
     def key_entry(self, index: int) -> Key:
         return tree_util.FlattenedIndexKey(self.order.index(self.keys[index]))
+
+    def with_data(self, data: Any) -> Self:
+        twin = NodeDef.with_data(self, data)
+        twin._unflatten = None
+        return twin
 
     def by_position(self) -> NodeDef:
         if not self.has_fixed_order or self.keys != self.order:
@@ -246,40 +255,104 @@ def flatten_jax_node(node: object) -> Flattened:
     return JaxDef(node, entries, children, data), children
 
 
+TEMPLATES: dict[type, JaxDef] = {}
+"""A nodedef for each class whose keys never vary. JAX never forgets a registration, so these
+outlast a call. Their data is at most numbers and strings."""
+
+
 def jax_flattener(cls: type) -> Flattener:
     """Opens instances of one class, sharing a nodedef while their fields and data are the same.
 
     Asking for the keys costs several times as much as asking for the children.
     """
-    fields = set(getattr(cls, "__dataclass_fields__", ()))
-    flatten, is_ = compat.flatten_one_level, operator.is_
-    last: Any = None
-    known: Any = object()
-    arity, size = 0, -1
+    last = TEMPLATES.get(cls)
+    keys_are_fixed = last is not None
 
     def flatten_node(node: Any) -> Flattened:
-        nonlocal last, known, arity, size
+        nonlocal last, keys_are_fixed
         if last is not None:
-            children, data = flatten(node)
-            if type(children) is not list:
+            children, data = compat.flatten_one_level(node)
+            if type(children) is not list and type(children) is not tuple:
                 children = list(children)
-            if len(children) == arity and (
-                data is known
-                or (
-                    type(data) is tuple
-                    and len(data) == size
-                    and (data[0] is known[0] if size == 1 else all(map(is_, data, known)))
-                )
-            ):
-                return last, children
+            if len(children) == len(last.keys):
+                if data is last.data or _are_identical(data, last.data):
+                    return last, children
+                if keys_are_fixed:
+                    last = last.with_data(data)
+                    return last, children
+        nodedef: Any
         nodedef, children = flatten_jax_node(node)
-        is_named = isinstance(nodedef, NamedByAttributeDef) and nodedef.keys == nodedef.order
-        if is_named or (fields and type(nodedef) is JaxDef and fields.issuperset(nodedef.keys)):
-            last, known, arity = nodedef, nodedef.data, len(nodedef.keys)
-            size = len(known) if type(known) is tuple else -1
+        if keys_are_fixed := _has_fixed_keys(nodedef):
+            TEMPLATES[cls] = nodedef if _is_atomic(nodedef.data) else nodedef.with_data(ABSENT)
+        last = nodedef if keys_are_fixed or _has_attributes_as_keys(nodedef) else None
         return nodedef, children
 
     return flatten_node
+
+
+class Fields(NamedTuple):
+    names: frozenset[str]
+    keys: tuple[str, ...]
+    static: tuple[str, ...]
+
+
+def plain_fields(cls: type) -> Fields | None:
+    """For a class that `register_dataclass` registered and that was opened before, its fields.
+
+    A node whose `__dict__` has just these can be read from that, and holds nothing else.
+    """
+    return _plain_fields(cls) if cls in TEMPLATES else None
+
+
+@functools.cache  # JAX keeps these classes alive anyway
+def _plain_fields(cls: Any) -> Fields | None:
+    names = (
+        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    )
+    is_plain = cls.__getattribute__ is object.__getattribute__ and not any(
+        hasattr(vars(base).get(name), "__set__") for base in cls.__mro__ for name in names
+    )
+    if not (names and is_plain and compat.is_registered_dataclass(cls)):
+        return None
+    blank = set_attributes(compat.blank_instance(cls), zip(names, names))
+    try:
+        keys, static = map(tuple, compat.flatten_one_level(blank))
+    except AttributeError:  # it was registered with a name that is no field
+        return None
+    return Fields(frozenset(names), keys, static) if {*keys, *static} == {*names} else None
+
+
+def _has_fixed_keys(nodedef: JaxDef) -> bool:
+    """Whether every node of its class that has as many children has these keys."""
+    cls, keys = nodedef.type, nodedef.keys
+    if type(nodedef) is not JaxDef:
+        return False
+    if not keys or keys == libraries.fixed_keys(cls):
+        return True
+    return hasattr(cls, "__dataclass_fields__") and compat.is_registered_dataclass(cls)
+
+
+def _has_attributes_as_keys(nodedef: JaxDef) -> bool:
+    if isinstance(nodedef, NamedByAttributeDef):
+        return nodedef.keys == nodedef.order
+    fields = getattr(nodedef.type, "__dataclass_fields__", None)
+    return fields is not None and type(nodedef) is JaxDef and fields.keys() >= set(nodedef.keys)
+
+
+def _are_identical(left: Any, right: Any) -> bool:
+    """Whether they are tuples, nested alike, of the very same objects."""
+    if type(left) is not tuple or type(right) is not tuple or len(left) != len(right):
+        return False
+    index = 0
+    for item in left:  # a counter takes half the time of `zip`
+        if item is not right[index] and not _are_identical(item, right[index]):
+            return False
+        index += 1  # noqa: SIM113
+    return True
+
+
+def _is_atomic(data: object) -> bool:
+    return all(map(_is_atomic, data)) if type(data) is tuple else type(data) in ATOMS
 
 
 class OptreeDef(_RegisteredDef):

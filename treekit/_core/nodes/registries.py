@@ -18,9 +18,11 @@ from treekit._core.nodes import nodedefs, registered, unregistered
 from treekit._core.nodes.nodedefs import Flattened, Flattener
 from treekit._core.paths import show_value
 
-_NEVER_OPENED = dict.fromkeys(
-    (bool, int, float, complex, str, bytes, np.ndarray, types.FunctionType)
+LEAF_TYPES = frozenset(
+    {bool, int, float, complex, str, bytes, types.FunctionType, np.ndarray, np.bool_}
+    | {np.uint8, np.int32, np.int64, np.float32, np.float64, *compat.CONCRETE_ARRAY_TYPES}
 )
+"""The usual ones of the classes that no registry opens."""
 
 
 class UnsortableKeysError(Exception):
@@ -50,26 +52,12 @@ class Flatteners:
     __slots__ = ("known", "library", "namespace", "registry")
 
     def __init__(self, registry: str | Registry) -> None:
-        self.registry = as_registry(registry)
-        name = self.registry.name
-        self.library, _, self.namespace = str(name).partition(":")
-        if self.library not in ("auto", "optree") and name not in ("jax", "dm-tree"):
-            names = ("auto", "jax", "optree", "dm-tree")
-            raise tree_error(
-                None,
-                f"there is no registry {show_value(name)}.{nearest(str(name), names)}",
-                'Use "auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or '
-                '"dm-tree".',
-            )
-        self.known: dict[type, Flattener | None] = dict(_NEVER_OPENED)
-        if self.library in ("auto", "jax"):
-            self.known.update(nodedefs.builtin_flatteners())
+        self.registry, self.library, self.namespace, known = (
+            _AUTO if registry == "auto" else _prepare(registry)
+        )
+        self.known = known.copy()
+        if self.library == "auto":
             self.known[dict] = nodedefs.dict_flattener()
-        if self.library == "jax":
-            for cls in (dict, collections.defaultdict):
-                self.known[cls] = functools.partial(
-                    _flatten_sorted, nodedefs.builtin_flatteners()[cls]
-                )
 
     def flattener(self, node: object) -> Flattener | None:
         try:
@@ -87,7 +75,11 @@ class Flatteners:
         return flattener
 
     def _find(self, node: object) -> Flattener | None:
-        if isinstance(node, (jax.Array, np.generic, *self.registry.leaf_classes)):
+        if isinstance(node, self.registry.leaf_classes):
+            return None
+        if type(node) in registered.TEMPLATES and self.library in ("auto", "jax"):
+            return registered.jax_flattener(type(node))
+        if isinstance(node, (jax.Array, np.generic)):
             return None
         if self.library == "jax":
             return _jax_flattener(node)
@@ -100,6 +92,29 @@ class Flatteners:
             or _optree_flattener(node, self.namespace)
             or _python_flattener(node)
         )
+
+
+def _prepare(registry: str | Registry) -> tuple[Registry, str, str, dict[type, Flattener | None]]:
+    """The registry, its library, its namespace, and what it knows from the start."""
+    registry = as_registry(registry)
+    name = registry.name
+    library, _, namespace = str(name).partition(":")
+    if library not in ("auto", "optree") and name not in ("jax", "dm-tree"):
+        names = ("auto", "jax", "optree", "dm-tree")
+        raise tree_error(
+            None,
+            f"there is no registry {show_value(name)}.{nearest(str(name), names)}",
+            'Use "auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or "dm-tree".',
+        )
+    known = (_AUTO_KNOWN if library in ("auto", "jax") else _LEAVES_KNOWN).copy()
+    for cls in (dict, collections.defaultdict) if library == "jax" else ():
+        known[cls] = functools.partial(_flatten_sorted, nodedefs.builtin_flatteners()[cls])
+    return registry, library, namespace, known
+
+
+_LEAVES_KNOWN: dict[type, Flattener | None] = dict.fromkeys(LEAF_TYPES)
+_AUTO_KNOWN = _LEAVES_KNOWN | nodedefs.builtin_flatteners()
+_AUTO = _prepare("auto")
 
 
 def _flatten_sorted(flattener: Flattener, node: object) -> Flattened:

@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import functools
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -59,9 +60,12 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
     if cls in _ATOMS:
         return bool(left == right)
     if cls is tuple:
-        return len(left) == len(right) and all(
-            a is b or _same(a, b, seen) for a, b in zip(left, right)
-        )
+        if len(left) != len(right):
+            return False
+        for a, b in zip(left, right):  # noqa: SIM110 - twice as quick as `all`
+            if a is not b and not _same(a, b, seen):
+                return False
+        return True
     if cls is float or cls is complex:
         return repr(left) == repr(right)
     if isinstance(left, (type, enum.Enum, types.ModuleType)) or is_tracer(left):
@@ -166,9 +170,13 @@ def is_constant(leaf: object) -> bool:
 
 def is_mutable(record: object) -> bool:
     """Whether it can be updated in place, so that two of it behave otherwise than one."""
-    cls: Any = type(record)
+    return _is_mutable_class(type(record))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_mutable_class(cls: type) -> bool:
     return not (
-        isinstance(record, tuple)
+        issubclass(cls, tuple)
         or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
         or libraries.is_frozen_attrs(cls)
         or libraries.is_equinox(cls)

@@ -11,7 +11,14 @@ from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, name_clash, raise_faults
 from treekit._core.nodes import ties
-from treekit._core.nodes.attributes import Attributes, AttributeScreen, left_behind, with_attributes
+from treekit._core.nodes.attributes import (
+    Attributes,
+    AttributeScreen,
+    arrays_and_counters,
+    exported_statics,
+    left_behind,
+    with_attributes,
+)
 from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
 from treekit._core.nodes.registered import JaxDef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
@@ -19,7 +26,7 @@ from treekit._core.nodes.statics import ABSENT, is_mutable, snapshot
 from treekit._core.nodes.unrolled import Branch, unrolled_split, unrolled_unflatten
 from treekit._core.nodes.walker import MAX_DEPTH, walk_values
 from treekit._core.objects import holds_arrays
-from treekit._core.paths import Path
+from treekit._core.paths import Key, Path
 
 Purpose = Literal["rebuild", "export"]
 """A tree that is rebuilt keeps its attributes and ties. An export has only its leaves."""
@@ -33,8 +40,8 @@ class Structure:
     """treekit's treedef: every registry's nodes, with their keys and no leaf.
 
     Each node has a numbered slot; the root's is 0. `branches` lists the inner nodes, parents
-    first, and `leaf_slots` the leaves, in the registry's order. Slots mean nothing outside this
-    folder: features use `paths`, `nodes` and `fold`.
+    first, and `leaf_slots` the leaves, in the registry's order. Slots mean nothing outside
+    `_core`: features use `paths`, `nodes` and `fold`.
     """
 
     def __init__(
@@ -49,7 +56,7 @@ class Structure:
         """Slots whose static data is copied for each new tree, so that none can change ours."""
         self.ties: ties.Ties | None = None
         # `capture` leaves these two empty, so as to hold none of the user's arrays.
-        self._values: list[Any] = []
+        self.values: list[Any] = []
         self._attributes: dict[int, Attributes] = {}
         self._splits = self._unflattens = 0
         self._split: Callable[[PyTree], Sequence[Any] | None] | None = None
@@ -146,22 +153,23 @@ class Structure:
         """After `flatten`, each node that is no builtin container, with its other attributes."""
         for nodedef, slot, _, _ in self.branches:
             if nodedef.type not in BUILTIN_TYPES:
-                yield self.slot_paths[slot], nodedef, self._values[slot], self._attributes.get(slot)
+                yield self.slot_paths[slot], nodedef, self.values[slot], self._attributes.get(slot)
 
     @functools.cached_property
     def static_arrays(self) -> dict[Path, dict[str, Any]]:
-        """The records' static fields that hold arrays. An export has these beside the leaves."""
-        records = {branch[0] for branch in self.branches if branch[0].kind == "record"}
-        holders = {nodedef for nodedef in records if holds_arrays(nodedef.data, in_functions=False)}
-        found = {}
-        for nodedef, slot, _, _ in self.branches if holders else ():
-            if nodedef in holders:
-                named = (
-                    nodedef.static(self._values[slot]) if self._values else self.statics.get(slot)
+        """The records' static arrays and counters. An export has these beside the leaves."""
+        found, by_nodedef = {}, {}
+        for nodedef, slot, _, _ in self.branches:
+            if nodedef.kind != "record":
+                continue
+            if nodedef not in by_nodedef:
+                by_nodedef[nodedef] = (
+                    exported_statics(nodedef, self.values[slot])
+                    if self.values
+                    else arrays_and_counters(nodedef.type, self.statics.get(slot, {}))
                 )
-                fields = (named or {}).items()
-                if arrays := {n: x for n, x in fields if holds_arrays(x, in_functions=False)}:
-                    found[self.slot_paths[slot]] = arrays
+            if by_nodedef[nodedef]:
+                found[self.slot_paths[slot]] = by_nodedef[nodedef]
         return found
 
     def _should_unroll(self, uses: int) -> bool:
@@ -182,18 +190,23 @@ class Structure:
     def pick_leaves(self) -> Callable[[Sequence[T]], Sequence[T]]:
         return picker(self.leaf_slots)
 
-    @functools.cached_property
-    def slot_paths(self) -> list[Path]:
-        paths = [Path()]
+    def key_tuples(self) -> list[tuple[Key, ...]]:
+        """Each slot's path as a plain tuple, which is far cheaper to make and to keep."""
+        paths: list[tuple[Key, ...]] = [()]
         for nodedef, slot, _, _ in self.branches:
             parent = paths[slot]
-            paths += [Path((*parent, key)) for key in nodedef.keys]
+            for key in nodedef.keys:
+                paths.append(parent + (key,))  # noqa: RUF005 - twice as quick
         return paths
+
+    @functools.cached_property
+    def slot_paths(self) -> list[Path]:
+        return list(map(Path, self.key_tuples()))
 
     @functools.cached_property
     def paths(self) -> Sequence[Path]:
         """Each leaf's path."""
-        return self.pick_leaves(self.slot_paths)
+        return tuple(map(Path, map(self.key_tuples().__getitem__, self.leaf_slots)))
 
     @functools.cached_property
     def short_paths(self) -> Sequence[Path]:
@@ -209,7 +222,8 @@ class Structure:
         slot_names = [""]
         for nodedef, slot, _, _ in self.branches:
             prefix = slot_names[slot] + sep if slot else ""
-            slot_names += [prefix + str(key) for key in nodedef.keys]
+            for key in nodedef.keys:
+                slot_names.append(prefix + str(key))
         names = self.pick_leaves(slot_names)
         if len(set(names)) < len(names):
             first: dict[str, Path] = {}
@@ -252,9 +266,9 @@ def flatten(
     Given the `purpose`, it sees to what the nodes have beyond their children.
     """
     values, structure = _take_apart(tree, registry)
-    structure._values = values
+    structure.values = values
     if purpose is not None:
-        structure._attributes = _survey(structure, values)
+        survey(structure)
     if purpose == "export":
         raise_faults(list(_left_behind(structure)))
     return [values[slot] for slot in structure.leaf_slots], structure
@@ -262,25 +276,27 @@ def flatten(
 
 def capture(tree: PyTree, registry: str | Registry = "auto") -> tuple[list[Any], Structure]:
     """`flatten`, with a structure that knows its static fields and outlasts their mutation."""
-    values, structure = _take_apart(tree, registry)
-    _survey(structure, values)
-    captured: dict[NodeDef, tuple[NodeDef, dict[str, Any]]] = {}
+    leaves, structure = flatten(tree, registry, "rebuild")
+    values, structure.values, structure._attributes = structure.values, [], {}
+    captured: dict[NodeDef, tuple[NodeDef, dict[str, Any], bool]] = {}
     for index, (nodedef, slot, start, stop) in enumerate(structure.branches):
         if nodedef.type in BUILTIN_TYPES:
             continue
-        if isinstance(nodedef, JaxDef) and nodedef not in captured and _can_gain(values[slot]):
-            nodedef.attribute_count = len(vars(values[slot]))
         if nodedef not in captured:
             data = snapshot(own := nodedef.data)
             kept = nodedef if data is own else nodedef.with_data(data)
-            captured[nodedef] = kept, {} if data is None else snapshot(nodedef.static(values[slot]))
-        kept, static = captured[nodedef]
+            if isinstance(nodedef, JaxDef) and _can_gain(values[slot]):
+                kept = nodedef.with_data(data)  # other calls share the first
+                kept.attribute_count = len(vars(values[slot]))
+            static = {} if data is None else snapshot(nodedef.static(values[slot]))
+            captured[nodedef] = kept, static, data is not own
+        kept, static, is_copied = captured[nodedef]
+        structure.branches[index] = (kept, slot, start, stop)
         if static:
             structure.statics[slot] = static
-        if kept is not nodedef:
-            structure.branches[index] = (kept, slot, start, stop)
+        if is_copied:
             structure.mutable_slots.add(slot)
-    return [values[slot] for slot in structure.leaf_slots], structure
+    return leaves, structure
 
 
 def _can_gain(node: object) -> bool:
@@ -289,27 +305,27 @@ def _can_gain(node: object) -> bool:
     return is_ours and hasattr(node, "__dict__") and is_mutable(node)
 
 
-def _survey(structure: Structure, values: list[Any]) -> dict[int, Attributes]:
-    """Give the structure its ties, and nodedefs that see to their nodes' other attributes."""
-    screen, found = AttributeScreen(or_static_arrays=False), {}
+def survey(structure: Structure) -> None:
+    """After `flatten`, give it its ties, and nodedefs that see to their nodes' other attributes."""
+    values, branches, screen = structure.values, structure.branches, AttributeScreen()
     can_be_tied: dict[type, bool] = {}
     mutables = []
-    for index, (nodedef, slot, start, stop) in enumerate(structure.branches):
-        if nodedef.type in BUILTIN_TYPES:
+    for index, (nodedef, slot, start, stop) in enumerate(branches):
+        if (cls := nodedef.type) in BUILTIN_TYPES:
             continue
         node = values[slot]
-        if nodedef.type not in can_be_tied:
-            can_be_tied[nodedef.type] = ties.can_be_tied(nodedef, node)
-        if can_be_tied[nodedef.type]:
+        if cls not in can_be_tied:
+            can_be_tied[cls] = ties.can_be_tied(nodedef, node)
+        if can_be_tied[cls]:
             mutables.append(id(node))
         if nodedef not in screen.cleared and screen.may_have_any(nodedef, node, values[start:stop]):
             path = structure.slot_paths[slot]
             whole, attributes = with_attributes(nodedef, node, values[start:stop], path)
-            structure.branches[index] = (whole, slot, start, stop)
-            found.update({slot: attributes} if attributes else {})
+            branches[index] = (whole, slot, start, stop)
+            if attributes is not None:
+                structure._attributes[slot] = attributes
     if len(set(mutables)) < len(mutables):
-        structure.ties = ties.find(structure.branches, structure.leaf_slots, values)
-    return found
+        structure.ties = ties.find(branches, structure.leaf_slots, values)
 
 
 def _left_behind(structure: Structure) -> Iterator[Fault]:

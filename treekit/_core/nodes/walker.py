@@ -9,6 +9,7 @@ from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.nodes.nodedefs import Flattened, Kind, NodeDef, flatten_treedef, is_treedef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
+from treekit._core.nodes.unrolled import Branch
 from treekit._core.paths import Key, Path, printable, show_path
 
 MAX_DEPTH = 500
@@ -35,23 +36,22 @@ class Node:
     _index: int
     _nodedef: NodeDef | None
     _children: Sequence[object]
-    _path: Path | None
+    _path: tuple[Key, ...] | None
 
     @property
     def path(self) -> Path:
         """The plain keys from the root to here."""
-        keys = []
-        node: Any = self
-        while (parent := node._parent) is not None:
-            keys.append(parent._nodedef.keys[node._index])
-            if parent._path is not None:
-                break
-            node = parent
-        keys.reverse()
-        path = Path(keys if parent is None else (*parent._path, *keys))
-        if self._parent is not None and self._parent._path is None:
-            self._parent._path = Path(path[:-1])
-        return path
+        parent: Any = self._parent
+        if parent is None:
+            return Path()
+        if parent._path is None:
+            keys, node = [], parent
+            while node._path is None and node._parent is not None:
+                keys.append(node._parent._nodedef.keys[node._index])
+                node = node._parent
+            keys.reverse()
+            parent._path = (node._path or ()) + tuple(keys)
+        return Path(parent._path + (parent._nodedef.keys[self._index],))  # noqa: RUF005
 
     @property
     def key_path(self) -> tuple[Key, ...]:
@@ -201,6 +201,19 @@ def make_node(value: object, parent: Node | None, index: int, opened: Flattened 
     node.value, node._parent, node._index, node._path = value, parent, index, None
     node._nodedef, node._children = opened or (None, ())
     return node
+
+
+def nodes_by_slot(branches: Sequence[Branch], values: Sequence[object]) -> list[Node]:
+    """The nodes of a tree that `flatten` has taken apart."""
+    nodes = [make_node(values[0], None, 0, None)]
+    for nodedef, slot, start, stop in branches:
+        parent = nodes[slot]
+        parent._nodedef, parent._children, parent._path = nodedef, values[start:stop], None
+        for index, value in enumerate(parent._children):
+            nodes.append(node := Node())
+            node.value, node._parent, node._index = value, parent, index
+            node._nodedef = None
+    return nodes
 
 
 def _walk_treedef(treedef: Any) -> Iterator[Node]:
