@@ -6,6 +6,7 @@ host gives every verdict: a device only says which arrays are worth fetching, so
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -203,6 +204,27 @@ def cast_number(number: complex, dtype: DType) -> tuple[HostArray, Loss | None]:
     return cast(array, dtype), found and found._replace(source=type(value).__name__)
 
 
+def cast_numbers(numbers: Sequence[Any], dtype: DType) -> HostArray | None:
+    """Python's bools, ints, floats and `IntEnum`s as a vector, if none of them loses anything.
+
+    Otherwise, and for anything else, it is None, and `fit` can say what is wrong.
+    """
+    classes = set(map(type, numbers))
+    if dtype_kind(dtype) in ("key", "other") or (len(classes) > 1 and is_extension(dtype)):
+        return None
+    for cls in classes:
+        if cls not in (bool, int, float) and not issubclass(cls, enum.IntEnum):
+            return None
+        alike = numbers if len(classes) == 1 else [x for x in numbers if type(x) is cls]
+        try:
+            values = np.fromiter(alike, cls if cls in (bool, float) else np.int64, len(alike))
+        except OverflowError:
+            return None
+        if not is_exact_cast(values.dtype, dtype) and _verdict(values, CastCheck(dtype)):
+            return None
+    return cast(values, dtype) if len(classes) == 1 else np.array(numbers, dtype)
+
+
 def checked_cast(
     array: A,
     dtype: DType,
@@ -263,7 +285,7 @@ def _is_suspect(array: jax.Array, check: CastCheck, counts_digits: bool) -> jax.
 
 def _verdict(array: HostArray, check: CastCheck) -> Loss | None:
     dtype, flat = check.dtype, array.reshape(-1) if array.flags.c_contiguous else array.flat
-    source, mildest = str(native_dtype(array.dtype)), None
+    mildest = None
     with np.errstate(all="ignore"):
         for start in range(0, array.size, _BLOCK):
             block = _widened(np.asarray(flat[start : start + _BLOCK]))
@@ -272,6 +294,7 @@ def _verdict(array: HostArray, check: CastCheck) -> Loss | None:
                     value = block[mask.argmax()]
                     # Through text, so that a float32 shows the digits that it has and no more.
                     value = type(value.item())(str(value)) if block.dtype.kind != "b" else value
+                    source = str(native_dtype(array.dtype))
                     loss = Loss(_refine(kind, value, dtype), value, source, dtype)
                     if not loss.is_rounding:
                         return loss

@@ -100,12 +100,12 @@ def _concrete_array_types() -> frozenset[type]:
 
 CONCRETE_ARRAY_TYPES = _concrete_array_types()
 
-_COMMITTED = "committed" if hasattr(jax.Array, "committed") else "_committed"
+COMMITTED = "committed" if hasattr(jax.Array, "committed") else "_committed"
 
 
 def is_committed(array: object) -> bool:
     """Whether someone chose a concrete array's devices. JAX moves any other as it needs."""
-    return getattr(array, _COMMITTED, False)  # in older JAX, keys may wrap a NumPy array
+    return getattr(array, COMMITTED, False)  # in older JAX, keys may wrap a NumPy array
 
 
 def concatenate(parts: Sequence[Any], axis: int) -> jax.Array:

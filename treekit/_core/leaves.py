@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -45,6 +46,11 @@ _ARRAYS = frozenset({"jax", "tracer", "numpy", "numpy scalar"})
 _SHAPED = _ARRAYS | {"torch", "foreign", "struct", "spec"}
 _OBJECT: DType = np.dtype(object)
 
+NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
+_TYPED_BY_CLASS = NUMPY_SCALARS | {bool, int, float, complex, str, bytes, types.FunctionType}
+PLAIN_TYPES = _TYPED_BY_CLASS | {np.ndarray, *compat.CONCRETE_ARRAY_TYPES}
+"""The usual classes of leaves. No registry opens them, and they hold nothing but their values."""
+
 
 class LeafType(NamedTuple):
     """All that a feature needs to know of a leaf. It holds none of the leaf's values.
@@ -76,6 +82,10 @@ class LeafType(NamedTuple):
 
 
 _new = functools.partial(tuple.__new__, LeafType)  # twice as quick as the constructor
+_NUMBERS = {
+    cls: LeafType("number", (), np.dtype(cls), cls is not bool)
+    for cls in (bool, int, float, complex)
+}
 
 
 def classify(leaves: Iterable[object]) -> list[LeafType]:
@@ -83,6 +93,21 @@ def classify(leaves: Iterable[object]) -> list[LeafType]:
     readers: dict[type, Callable[[Any], LeafType]] = {}
     return [
         (readers.get(type(leaf)) or readers.setdefault(type(leaf), _reader(leaf)))(leaf)
+        for leaf in leaves
+    ]
+
+
+def type_keys(leaves: Iterable[Any]) -> list[Hashable]:
+    """Equal keys mean equal types, and are quicker to get. An unusual leaf's key is its id."""
+    jax_types, ndarray, is_committed = compat.CONCRETE_ARRAY_TYPES, np.ndarray, compat.COMMITTED
+    return [
+        (leaf.shape, leaf.dtype)
+        if (cls := type(leaf)) is ndarray
+        else (leaf.aval, getattr(leaf, is_committed) and leaf.sharding)
+        if cls in jax_types
+        else cls
+        if cls in _TYPED_BY_CLASS
+        else id(leaf)
         for leaf in leaves
     ]
 
@@ -95,6 +120,8 @@ def _reader(leaf: object) -> Callable[[Any], LeafType]:
     """What reads every leaf of this one's class."""
     if type(leaf) in compat.CONCRETE_ARRAY_TYPES:
         return _read_jax
+    if type(leaf) in _NUMBERS:
+        return _read_number
     if is_numpy(leaf):
         return _read_numpy
     if isinstance(leaf, jax.Array):
@@ -125,7 +152,8 @@ def _read_numpy(leaf: HostArray) -> LeafType:
 
 
 def _read_number(leaf: complex) -> LeafType:
-    return LeafType("number", (), number_dtype(leaf, wide=True), not isinstance(leaf, bool))
+    known = _NUMBERS.get(type(leaf))
+    return known or LeafType("number", (), number_dtype(leaf, wide=True), True)
 
 
 def _read_struct(leaf: jax.ShapeDtypeStruct) -> LeafType:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeVar
@@ -11,19 +14,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.compat import is_tracer
+from treekit._core.casts import cast_numbers
+from treekit._core.columns import column_types, end_to_end, is_host_memory, put_columns, restore
+from treekit._core.compat import COMMITTED, CONCRETE_ARRAY_TYPES, is_tracer
 from treekit._core.dtypes import (
     Array,
     DType,
     PyTree,
+    aligned_empty,
     bit_width,
     canonical,
     dtype_kind,
     from_plain,
+    plain_dtype,
     to_plain,
 )
 from treekit._core.errors import Fault, check_argument, raise_faults, tree_error
 from treekit._core.leaves import (
+    NUMPY_SCALARS,
+    PLAIN_TYPES,
     LeafType,
     classify,
     fit,
@@ -33,14 +42,19 @@ from treekit._core.leaves import (
     show_leaf,
 )
 from treekit._core.nodes.matching import changed, match, missing_leaves
+from treekit._core.nodes.recent import are_leaves, recall
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.structure import Structure, capture, flatten
+from treekit._core.nodes.structure import Structure
 from treekit._core.objects import attributes
 from treekit._core.paths import Path, show_path, show_value
 
 T = TypeVar("T")
 _FIRST = "the first tree"
+_SMALL = 1 << 14  # elements, which JAX copies in less time than it takes to align them
+_MOST_ROWS = 32
+_PASSED_ON = PLAIN_TYPES - NUMPY_SCALARS - CONCRETE_ARRAY_TYPES - {np.ndarray}
+_ndarray = np.ndarray
 _REMEDIES = {
     "torch": "Convert it, as np.asarray does.",
     "foreign": "Convert it, as np.asarray does.",
@@ -57,39 +71,38 @@ def stack(trees: Iterable[T], axis: int = 0, *, registry: str = "auto") -> T:
     Python numbers and `IntEnum`s are stacked as `jit` would take them. Classes, static fields,
     shapes, dtypes, functions and strings must agree.
     """
-    check_argument("axis", axis, SupportsIndex, "an integer")
+    axis = _index(axis)
     structure, columns = leaf_columns(trees, registry)
-    types = [classify(column) for column in columns]
-    kinds = {leaf.kind for column in types for leaf in column}
-    is_numpy_tree = bool(kinds & {"numpy", "numpy scalar"}) and not kinds & {"jax", "tracer"}
-    faults: list[Fault] = []
-    stacked = [
-        _stack_column(*column, axis, is_numpy_tree, faults)
-        for column in zip(structure.paths, columns, types)
-    ]
-    raise_faults(faults)
+    stacked = [_stack_numpy(column, axis) for column in columns]
+    if others := [index for index, array in enumerate(stacked) if array is None]:
+        _stack_others(stacked, others, columns, structure, axis)
     return structure.unflatten(stacked)  # type: ignore[no-any-return]
+
+
+def _index(axis: int) -> int:
+    if type(axis) is not int:
+        check_argument("axis", axis, SupportsIndex, "an integer")
+    return operator.index(axis)
 
 
 def leaf_columns(
     trees: Iterable[PyTree], registry: str | Registry
 ) -> tuple[Structure, list[Sequence[Any]]]:
     """The structure that all `trees` share, and for each leaf what every tree has there."""
-    if isinstance(trees, Mapping) or not np.iterable(trees):
-        raise tree_error(None, f"trees is {show_leaf(trees)}.", "Pass a list of trees.")
-    trees = list(trees)
+    if type(trees) is not list:
+        if isinstance(trees, Mapping) or not np.iterable(trees):
+            raise tree_error(None, f"trees is {show_leaf(trees)}.", "Pass a list of trees.")
+        trees = list(trees)
     if not trees:
         raise tree_error(None, "there are no trees, so no structure.", "Pass at least one tree.")
-    first, structure = capture(trees[0], registry)
-    leaf_types = set(map(type, first))
-    rows: list[Sequence[Any]] = [first]
-    for number, tree in enumerate(trees[1:], 1):
-        row = structure.split(tree)
-        if row is None or not leaf_types.issuperset(map(type, row)):
-            row, faults = match(structure, tree, "classes", _FIRST)
-            faults += missing_leaves(structure.paths, row, _FIRST)
-            raise_faults([_in_tree(number, fault) for fault in faults])
-        rows.append(row)
+    first, structure = recall(trees[0], registry)
+    rows: list[Any] = [first, *structure.split_all(trees[1:])]
+    if None in rows or not are_leaves(list(itertools.chain(*rows[1:])), registry):
+        for number, (tree, row) in enumerate(zip(trees, rows)):
+            if row is None or not are_leaves(row, registry):
+                rows[number], faults = match(structure, tree, "classes", _FIRST)
+                faults += missing_leaves(structure.paths, rows[number], _FIRST)
+                raise_faults([_in_tree(number, fault) for fault in faults])
     return structure, list(zip(*rows))
 
 
@@ -101,60 +114,182 @@ def _is_number(leaf: LeafType) -> bool:
     return leaf.kind == "number" or (leaf.kind == "enum" and leaf.dtype.kind == "i")
 
 
-def _stack_column(
+def _stack_numpy(column: Sequence[Any], axis: int) -> Any:
+    """The stack of plain NumPy data, all of one type; else None."""
+    cls = type(column[0])
+    if cls is not _ndarray and cls not in NUMPY_SCALARS:
+        return None
+    dtype = column[0].dtype
+    for leaf in column:
+        if type(leaf) is not cls or (leaf.dtype is not dtype and leaf.dtype != dtype):
+            return None
+    if dtype.hasobject or not dtype.isnative:
+        return None
+    try:
+        return np.stack(column, axis) if axis else np.array(column, dtype)
+    except ValueError:  # the shapes differ, or have no such axis
+        return None
+
+
+def _stack_others(
+    stacked: list[Any],
+    indices: Sequence[int],
+    columns: Sequence[Sequence[Any]],
+    structure: Structure,
+    axis: int,
+) -> None:
+    """Fill in `stacked` at `indices`."""
+    types = [column_types(columns[index]) for index in indices]
+    kinds = {leaf.kind for found in types for leaf in found}
+    has_numpy = len(indices) < len(columns) or not kinds.isdisjoint(("numpy", "numpy scalar"))
+    is_numpy_tree = has_numpy and kinds.isdisjoint(("jax", "tracer"))
+    faults: list[Fault] = []
+    for_jax: dict[int, LeafType] = {}
+    for index, found in zip(indices, types):
+        column, path = columns[index], structure.paths[index]
+        stacked[index] = column[0]
+        if wanted := _row_type(path, column, found, axis, is_numpy_tree, faults):
+            rows = _rows(path, column, found, wanted, faults)
+            stacked[index] = None if rows is None else _join(rows, wanted, axis)
+            if wanted.kind == "jax" and isinstance(stacked[index], _ndarray):
+                for_jax[index] = wanted
+    raise_faults(faults)
+    if for_jax:
+        shardings = [wanted.sharding for wanted in for_jax.values()]
+        put = jax.device_put([stacked[i] for i in for_jax], shardings if any(shardings) else None)
+        for array, (index, wanted) in zip(put, for_jax.items()):
+            stacked[index] = restore(array, wanted.dtype, wanted.weak)
+
+
+def _row_type(
     path: Path,
     column: Sequence[Any],
     types: Sequence[LeafType],
     axis: int,
     is_numpy_tree: bool,
     faults: list[Fault],
-) -> object:
-    first = column[0]
-    for leaf, found in zip(column, types):
+) -> LeafType | None:
+    """What each row of the stack is. It is None for a fault, and for a leaf that is passed on."""
+    for found in types:
         if found.kind in _REMEDIES:
-            cause = f"stack takes NumPy and JAX arrays, and this is a {type(leaf).__name__}."
+            name = next(type(x).__name__ for x in column if leaf_type(x).kind == found.kind)
+            cause = f"stack takes NumPy and JAX arrays, and this is a {name}."
             faults.append(Fault(path, cause, _REMEDIES[found.kind]))
             return None
-    if not types[0].is_array and not _is_number(types[0]):
-        for number, leaf in enumerate(column):
-            if not same_static(leaf, first):
-                fault = (
-                    reading_fault(leaf, path)
-                    if types[number].kind == "opaque_with_arrays"
-                    else None
-                )
-                faults.append(_in_tree(number, fault or changed(path, "this", leaf, first, _FIRST)))
-                break
-        return first
-
-    example = next((leaf for leaf in types if leaf.is_array), None)
-    wanted = example or max(filter(_is_number, types), key=lambda x: "bifc".index(x.dtype.kind))
-    is_jax = any(leaf.kind in ("jax", "tracer") for leaf in types)
-    dtype = wanted.dtype if example or is_numpy_tree else canonical(wanted.dtype)
-    wanted = LeafType("jax" if is_jax else "numpy", wanted.shape, dtype)
-    if not -len(wanted.shape) - 1 <= axis <= len(wanted.shape):
-        faults.append(_no_axis(path, first, axis))
+    wanted = types[0]
+    if not wanted.is_array and not _is_number(wanted):
+        faults += _unequal(path, column)
         return None
-    arrays = []
-    told: list[Fault] = []
-    for number, (leaf, found) in enumerate(zip(column, types)):
-        arrays.append(_row_to_stack(path, leaf, found, wanted, told))
-        if arrays[-1] is None:
+    if len(types) > 1:
+        wanted = _common_type(types)
+        if len({frozenset(leaf.sharding.device_set) for leaf in types if _is_placed(leaf)}) > 1:
+            cause = "the trees have this array on different devices."
+            faults.append(Fault(path, cause, "Put them on the same ones with jax.device_put."))
+            return None
+    if not -len(wanted.shape) - 1 <= axis <= len(wanted.shape):
+        faults.append(_no_axis(path, column[0], axis))
+        return None
+    if wanted.is_array:
+        return wanted
+    return LeafType("numpy", (), wanted.dtype) if is_numpy_tree else _jax_number(wanted)
+
+
+def _jax_number(number: LeafType) -> LeafType:
+    return LeafType("jax", (), canonical(number.dtype))
+
+
+def _is_placed(leaf: Any) -> Any:
+    return leaf.kind == "jax" and leaf.sharding is not None
+
+
+def _common_type(types: Sequence[LeafType]) -> LeafType:
+    """The first array's type, as JAX's if any is; or else the widest number's."""
+    arrays = [leaf for leaf in types if leaf.is_array]
+    if not arrays:
+        return max(filter(_is_number, types), key=lambda leaf: "bifc".index(leaf.dtype.kind))
+    if not any(leaf.kind in ("jax", "tracer") for leaf in arrays):
+        return arrays[0]
+    sharding = next((leaf.sharding for leaf in filter(_is_placed, arrays)), None)
+    is_weak = all(leaf.weak and leaf.is_array for leaf in types)
+    return arrays[0]._replace(kind="jax", weak=is_weak, sharding=sharding)
+
+
+def _unequal(path: Path, column: Sequence[Any]) -> list[Fault]:
+    for number, leaf in enumerate(column):
+        if not same_static(leaf, column[0]):
+            is_opaque = leaf_type(leaf).kind == "opaque_with_arrays"
+            fault = reading_fault(leaf, path) if is_opaque else None
+            return [_in_tree(number, fault or changed(path, "this", leaf, column[0], _FIRST))]
+    return []
+
+
+def _rows(
+    path: Path,
+    column: Sequence[Any],
+    types: Sequence[LeafType],
+    wanted: LeafType,
+    faults: list[Fault],
+) -> Any:
+    """The column as arrays of the wanted shape and dtype, or a vector; or None, and a fault."""
+    are_numbers = not wanted.shape and all(map(_is_number, types))
+    if are_numbers and (vector := cast_numbers(column, wanted.dtype)) is not None:
+        return vector
+    if (
+        CONCRETE_ARRAY_TYPES.issuperset(map(type, column))
+        and all(leaf[1:3] == wanted[1:3] for leaf in types)
+        and True not in [leaf.is_deleted() for leaf in column]
+    ):
+        return column
+    numbers = [leaf for leaf in column if type(leaf) in (bool, int, float)]
+    cast = None if wanted.shape or not numbers else cast_numbers(numbers, wanted.dtype)
+    cast_rows, rows, told = iter(() if cast is None else cast), [], list[Fault]()
+    for number, leaf in enumerate(column):
+        if cast is not None and type(leaf) in (bool, int, float):
+            rows.append(next(cast_rows))
+        elif (row := _row_to_stack(path, leaf, wanted, told)) is not None:
+            rows.append(row)
+        else:
             faults.append(_in_tree(number, told[-1]))
             return None
-    shardings = {leaf.sharding for leaf in types if leaf.kind == "jax"}
-    if len({frozenset(sharding.device_set) for sharding in shardings if sharding}) > 1:
-        cause = "the trees have this array on different devices."
-        faults.append(Fault(path, cause, "Put them on the same ones with jax.device_put."))
-        return None
-    if is_jax and _moves_as_bits(dtype):
-        return from_plain(jnp.stack(list(map(to_plain, arrays)), axis), dtype)
-    if is_jax:
-        return jnp.stack(arrays, axis)
-    if any(isinstance(leaf, np.ma.MaskedArray) for leaf in column):
-        return np.ma.stack(arrays, axis)
-    stacked = np.stack(arrays, axis)
-    return stacked if example or is_numpy_tree else jnp.asarray(stacked)
+    return rows
+
+
+def _join(rows: Any, wanted: LeafType, axis: int) -> Array:
+    """NumPy joins what is in the host's memory, since XLA would compile anew for each length."""
+    if type(rows) is _ndarray:
+        return rows
+    dtype, classes = wanted.dtype, set(map(type, rows))
+    if wanted.kind in ("numpy", "numpy scalar"):
+        is_masked = any(issubclass(cls, np.ma.MaskedArray) for cls in classes)
+        return np.ma.stack(rows, axis) if is_masked else np.stack(rows, axis)
+    if not _are_on_host(rows, classes):
+        return _join_on_device(rows, dtype, axis)
+    axis %= len(wanted.shape) + 1
+    if dtype_kind(dtype) == "key":
+        rows = list(map(to_plain, rows))
+    shape, dtype = rows[0].shape, rows[0].dtype
+    if not axis and len(rows) * math.prod(shape) < _SMALL:
+        return end_to_end(rows, dtype).reshape(len(rows), *shape)
+    joined = aligned_empty((*shape[:axis], len(rows), *shape[axis:]), dtype)
+    return np.stack(list(map(np.asarray, rows)), axis, out=joined)
+
+
+def _are_on_host(arrays: Sequence[Any], classes: set[type]) -> bool:
+    if not classes <= CONCRETE_ARRAY_TYPES:
+        arrays = [array for array in arrays if isinstance(array, jax.Array)]
+        if any(map(is_tracer, arrays)):
+            return False
+    placed = [array for array in arrays if getattr(array, COMMITTED, False)]
+    return all(is_host_memory(array.sharding) for array in (*arrays[:1], *placed))
+
+
+def _join_on_device(rows: Sequence[Array], dtype: DType, axis: int) -> jax.Array:
+    if _moves_as_bits(dtype):
+        bits = _join_on_device(list(map(to_plain, rows)), plain_dtype(dtype), axis)
+        return from_plain(bits, dtype)  # type: ignore[no-any-return]
+    # XLA's time to compile a concatenation grows faster than its operands.
+    parts = [jnp.stack(rows[i : i + _MOST_ROWS], axis) for i in range(0, len(rows), _MOST_ROWS)]
+    return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis)
 
 
 def _moves_as_bits(dtype: DType) -> bool:
@@ -162,14 +297,15 @@ def _moves_as_bits(dtype: DType) -> bool:
     return dtype_kind(dtype) == "integer" and bit_width(dtype) < 8
 
 
-def _row_to_stack(
-    path: Path, leaf: object, found: LeafType, wanted: LeafType, faults: list[Fault]
-) -> Any:
+def _row_to_stack(path: Path, leaf: Any, wanted: LeafType, faults: list[Fault]) -> Any:
     """`leaf` as an array of the wanted type; or None, and a fault."""
-    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-    if found.is_array and is_alike:
-        is_ready = type(leaf) is np.ndarray or (wanted.kind == "numpy" and _stacks_itself(leaf))
-        return leaf if is_ready and leaf.dtype.isnative else fit(leaf, wanted, path, faults, _FIRST)  # type: ignore[attr-defined]
+    is_plain = type(leaf) is _ndarray or type(leaf) in NUMPY_SCALARS
+    if is_plain and leaf.shape == wanted.shape and leaf.dtype == wanted.dtype:
+        return leaf
+    found = leaf_type(leaf)
+    if found.is_array and (found.shape, found.dtype) == (wanted.shape, wanted.dtype):
+        is_ready = wanted.kind.startswith("numpy") and _stacks_itself(leaf) and leaf.dtype.isnative
+        return leaf if is_ready else fit(leaf, wanted, path, faults, _FIRST)
     if _is_number(found) and not wanted.shape:
         array = fit(leaf, wanted, path, faults, _FIRST)
         is_float = isinstance(leaf, float) and dtype_kind(wanted.dtype) == "float"
@@ -196,12 +332,44 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     >>> tk.unstack({"x": np.arange(4).reshape(2, 2), "name": "a"})
     [{'x': array([0, 1]), 'name': 'a'}, {'x': array([2, 3]), 'name': 'a'}]
     """
-    check_argument("axis", axis, SupportsIndex, "an integer")
-    leaves, structure = flatten(tree, registry, "rebuild")
-    types = classify(leaves)
+    axis = _index(axis)
+    leaves, structure = recall(tree, registry)
+    length = _shared_length(leaves, axis)
+    if length is None or _holds_ragged(structure):
+        length = _checked_length(leaves, structure, axis)
+    # With the ellipsis, a vector's rows are arrays too.
+    indices = [(row, ...) for row in range(length)]
+    columns: list[Any] = [
+        map((np.moveaxis(leaf, axis, 0) if axis else leaf).__getitem__, indices)
+        if isinstance(leaf, _ndarray)
+        else None
+        for leaf in leaves
+    ]
+    if None in columns:
+        _slice_others(columns, leaves, axis, indices)
+    return structure.unflatten_all(zip(*columns), length)
+
+
+def _shared_length(leaves: Sequence[Any], axis: int) -> int | None:
+    """The length of `axis`, if all the leaves are plain and all the arrays have it."""
+    classes = set(map(type, leaves))
+    if classes != {_ndarray}:
+        leaves = [leaf for leaf in leaves if type(leaf) not in _PASSED_ON]
+        if not classes - _PASSED_ON <= {_ndarray, *CONCRETE_ARRAY_TYPES}:
+            return None
+        if any(type(leaf) is not _ndarray and leaf.is_deleted() for leaf in leaves):
+            return None
+    try:
+        lengths = {leaf.shape[axis] for leaf in leaves} if axis else set(map(len, leaves))
+    except (IndexError, TypeError):
+        return None
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _checked_length(leaves: Sequence[Any], structure: Structure, axis: int) -> int:
     arrays: list[tuple[Path, Array]] = []
     faults: list[Fault] = []
-    for path, leaf, found in zip(structure.paths, leaves, types):
+    for path, leaf, found in zip(structure.paths, leaves, classify(leaves)):
         if found.is_array:
             arrays.append((path, leaf))
             faults += filter(None, [_slicing_fault(path, leaf, axis)])
@@ -223,15 +391,19 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
             if array.shape[axis] != length
         ]
     )
-    columns = [_slices(x, axis) if t.is_array else [x] * length for x, t in zip(leaves, types)]
-    return [structure.unflatten(row) for row in zip(*columns)]
+    return length
+
+
+def _holds_ragged(structure: Structure) -> bool:
+    ragged = sys.modules.get("treekit.ragged")
+    return ragged is not None and getattr(ragged, "Ragged", None) in structure.classes
 
 
 def _ragged_faults(structure: Structure, arrays: list[tuple[Path, Array]]) -> list[Fault]:
     """A `Ragged`'s rows aren't slices of its values and offsets, unless it was stacked."""
-    ragged = getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
-    if ragged is None:
+    if not _holds_ragged(structure):
         return []
+    ragged = sys.modules["treekit.ragged"].Ragged
     paths = {path for path, nodedef in structure.nodes() if nodedef.type is ragged}
     return [
         Fault(path[:-1], "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
@@ -250,14 +422,27 @@ def _slicing_fault(path: Path, array: Array, axis: int) -> Fault | None:
     return None if is_kept else reading_fault(array, path)
 
 
-def _slices(array: Array, axis: int) -> list[Any]:
-    if not isinstance(array, jax.Array):
-        moved = np.moveaxis(array, axis, 0)
-        return [moved[index, ...] for index in range(len(moved))]
+def _slice_others(
+    columns: list[Any], leaves: Sequence[Any], axis: int, indices: Sequence[object]
+) -> None:
+    """Fill in the columns of JAX's arrays, and of the leaves that are the same in each tree."""
+    on_host: dict[int, LeafType] = {}
+    for index, (leaf, found) in enumerate(zip(leaves, classify(leaves))):
+        if found.kind == "jax" and is_host_memory(leaf.sharding):
+            on_host[index] = found
+            host = np.asarray(to_plain(leaf) if dtype_kind(found.dtype) == "key" else leaf)
+            moved = np.moveaxis(host, axis % len(found.shape), 0) if axis else host
+            columns[index] = map(moved.__getitem__, indices)
+        elif columns[index] is None:
+            columns[index] = _slices(leaf, axis) if found.is_array else [leaf] * len(indices)
+    for index, put in zip(on_host, put_columns([columns[i] for i in on_host], [*on_host.values()])):
+        columns[index] = put
+
+
+def _slices(array: jax.Array, axis: int) -> list[Any]:
     if _moves_as_bits(array.dtype):
         return [from_plain(row, array.dtype) for row in _slices(to_plain(array), axis)]
-    sharding = leaf_type(array).sharding
-    if is_tracer(array) or (sharding is not None and len(sharding.device_set) > 1):
+    if is_tracer(array) or len(array.sharding.device_set) > 1:
         return list(jnp.moveaxis(array, axis, 0))
     # Iterating would compile a kernel for each row.
     return [_row(array, index, axis % array.ndim) for index in range(array.shape[axis])]

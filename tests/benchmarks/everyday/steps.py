@@ -59,7 +59,9 @@ def plain_stack(trees):
     xp = jnp if isinstance(leaves[0], jax.Array) else np
     if not any(map(callable, leaves)):
         return lambda trees: jax.tree.map(lambda *xs: xp.stack(xs), *trees)
-    return lambda trees: jax.tree.map(lambda *xs: xs[0] if callable(xs[0]) else xp.stack(xs), *trees)
+    return lambda trees: jax.tree.map(
+        lambda *xs: xs[0] if callable(xs[0]) else xp.stack(xs), *trees
+    )
 
 
 def plain_unstack(tree):
@@ -77,7 +79,9 @@ def _(trees):
 
 @row("stack", "tree.map(jnp.asarray(np.stack))", lists(1000)[-1], at_least=2)
 def _(trees):
-    return lambda: tk.stack(trees), lambda: jax.tree.map(lambda *x: jnp.asarray(np.stack(x)), *trees)
+    return lambda: tk.stack(trees), lambda: jax.tree.map(
+        lambda *x: jnp.asarray(np.stack(x)), *trees
+    )
 
 
 @row("unstack", "zip, unflatten", *lists(1000), at_least=2)

@@ -23,7 +23,7 @@ from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
 from treekit._core.nodes.registered import JaxDef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.statics import ABSENT, is_mutable, snapshot
-from treekit._core.nodes.unrolled import Branch, unrolled_split, unrolled_unflatten
+from treekit._core.nodes.unrolled import MOST_SLOTS, Branch, unrolled_split, unrolled_unflatten
 from treekit._core.nodes.walker import MAX_DEPTH, walk_values
 from treekit._core.objects import holds_arrays
 from treekit._core.paths import Key, Path
@@ -33,7 +33,6 @@ Purpose = Literal["rebuild", "export"]
 
 T = TypeVar("T")
 _USES_BEFORE_UNROLLING = 32  # about what unrolling costs
-_MOST_SLOTS_TO_UNROLL = 20_000
 
 
 class Structure:
@@ -95,10 +94,7 @@ class Structure:
     def split(self, tree: PyTree) -> Sequence[Any] | None:
         """What `tree` has in the leaves' places, if all its inner nodes are exactly these."""
         if self._split is not None:
-            try:
-                return self._split(tree)
-            except KeyError:
-                return None
+            return self._split(tree)
         self._splits += 1
         if self._should_unroll(self._splits) and not self.repeats:
             self._split = unrolled_split(self.branches, self.leaf_slots)
@@ -109,6 +105,16 @@ class Structure:
                 return None
             values += children
         return self.join_ties(self.pick_leaves(values))
+
+    def split_all(self, trees: Sequence[PyTree]) -> list[Sequence[Any] | None]:
+        self._splits += len(trees)
+        return [*map(self.split, trees[:1]), *map(self._split or self.split, trees[1:])]
+
+    def unflatten_all(self, rows: Iterable[Sequence[object]], count: int) -> list[PyTree]:
+        if self._unflatten is not None:
+            return list(map(self._unflatten, rows))
+        self._unflattens += count
+        return list(map(self.unflatten, rows))
 
     @property
     def repeats(self) -> Mapping[int, int]:
@@ -173,7 +179,7 @@ class Structure:
         return found
 
     def _should_unroll(self, uses: int) -> bool:
-        return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= _MOST_SLOTS_TO_UNROLL
+        return uses >= _USES_BEFORE_UNROLLING and self.slot_count <= MOST_SLOTS
 
     def _unflattener(self, nodedef: NodeDef, slot: int) -> Callable[[Sequence[object]], PyTree]:
         if slot not in self.mutable_slots:
@@ -185,6 +191,11 @@ class Structure:
         for slot, leaf in zip(self.leaf_slots, leaves, strict=True):
             values[slot] = leaf
         return values
+
+    @functools.cached_property
+    def classes(self) -> set[type]:
+        """Of the inner nodes."""
+        return {nodedef.type for nodedef, _, _, _ in self.branches}
 
     @functools.cached_property
     def pick_leaves(self) -> Callable[[Sequence[T]], Sequence[T]]:

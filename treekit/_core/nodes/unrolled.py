@@ -6,41 +6,102 @@ holds only numbered names: keys and classes reach it as values, never as text.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from treekit._core.compat import flatten_one_level
 from treekit._core.dtypes import PyTree
-from treekit._core.nodes.nodedefs import DictDef, NodeDef, NoneDef, SequenceDef
+from treekit._core.nodes.nodedefs import DictDef, NamedTupleDef, NodeDef, NoneDef, SequenceDef
+from treekit._core.nodes.registered import JaxDef
+from treekit._core.nodes.statics import same_static
 
 Branch = tuple[NodeDef, int, int, int]
 """An inner node: its nodedef, its slot, and the start and stop of its children's slots."""
+Split = Callable[[PyTree], Sequence[Any] | None]
+MOST_SLOTS = 20_000
 
 
-def unrolled_split(
-    branches: Sequence[Branch], leaf_slots: Sequence[int]
-) -> Callable[[PyTree], Sequence[Any] | None]:
-    """`Structure.split`. It raises KeyError for a dict with other keys."""
-    lines: list[str] = []
-    scope: dict[str, object] = {}
-    for nodedef, slot, start, stop in branches:
-        node, children = f"v{slot}", _names(range(start, stop))
-        if type(nodedef) is NoneDef:
-            lines.append(f"if {node} is not None: return None")
-        elif type(nodedef) is SequenceDef or _has_string_keys(nodedef):
-            cls = nodedef.type.__name__
-            lines.append(
-                f"if type({node}) is not {cls} or len({node}) != {stop - start}: return None"
-            )
-            if nodedef.type is dict:
-                scope |= {f"k{child}": key for child, key in enumerate(nodedef.keys, start)}
-                lines += [f"v{child} = {node}[k{child}]" for child in range(start, stop)]
-            else:
-                lines.append(f"[{children}] = {node}")
+def unrolled_split(branches: Sequence[Branch], leaf_slots: Sequence[int]) -> Split:
+    """`Structure.split`."""
+    scope: dict[str, object] = {"flatten": flatten_one_level, "same": same_static}
+    lines = [line for branch in branches for line in _opening(branch, scope)]
+    return _splitter(lines, leaf_slots, scope)
+
+
+def unrolled_recognizer(
+    branches: Sequence[Branch],
+    leaf_slots: Sequence[int],
+    attribute_counts: Mapping[int, int],
+    distinct: Sequence[int],
+) -> Split:
+    """A `split` that passes only a tree which `unflatten` would give back as it is.
+
+    So dicts must be in order, static data equal to JAX too, and no namedtuple registered since.
+    The nodes in the slots `distinct` must be as many objects.
+    """
+    scope: dict[str, object] = {"flatten": flatten_one_level, "same": _interchangeable}
+    lines = []
+    for branch in branches:
+        nodedef, slot, start, _ = branch
+        if isinstance(nodedef, DictDef):
+            scope[f"order{slot}"] = nodedef.order
+            slots = {key: child for child, key in enumerate(nodedef.keys, start)}
+            lines += [
+                f"if type(v{slot}) is not dict: return None",
+                f"if not same(tuple(v{slot}), order{slot}): return None",
+                f"[{_names([slots[key] for key in nodedef.order])}] = v{slot}.values()",
+            ]
         else:
-            scope[f"split{slot}"] = nodedef.split
-            lines.append(f"if (children := split{slot}({node})) is None: return None")
-            lines.append(f"[{children}] = children")
-    return _function("v0", [*lines, f"return [{_names(leaf_slots)}]"], scope)
+            lines += _opening(branch, scope)
+        if type(nodedef) is NamedTupleDef:
+            lines.append(f"if flatten(v{slot})[1] is not cls{slot}: return None")
+        if slot in attribute_counts:
+            lines.append(f"if len(v{slot}.__dict__) != {attribute_counts[slot]}: return None")
+    if len(distinct) > 1:
+        lines.append(f"if len(set(map(id, [{_names(distinct)}]))) < {len(distinct)}: return None")
+    return _splitter(lines, leaf_slots, scope)
+
+
+def _interchangeable(data: Any, known: Any) -> bool:
+    are_tuples = type(data) is tuple is type(known) and len(data) == len(known)
+    if are_tuples and all(map(operator.is_, data, known)):
+        return True
+    return same_static(data, known) and (data == known) is True
+
+
+def _opening(branch: Branch, scope: dict[str, object]) -> list[str]:
+    """Lines that name a node's children. For other keys or children, they may raise instead."""
+    nodedef, slot, start, stop = branch
+    node, children = f"v{slot}", _names(range(start, stop))
+    if type(nodedef) is NoneDef:
+        return [f"if {node} is not None: return None"]
+    scope[f"cls{slot}"] = nodedef.type
+    check = f"if type({node}) is not cls{slot}"
+    if type(nodedef) is SequenceDef or (
+        type(nodedef) is NamedTupleDef and not nodedef.type.__dictoffset__
+    ):
+        return [f"{check}: return None", f"[{children}] = {node}"]
+    if _has_string_keys(nodedef):
+        scope |= {f"k{child}": key for child, key in enumerate(nodedef.keys, start)}
+        items = [f"v{child} = {node}[k{child}]" for child in range(start, stop)]
+        return [f"{check} or len({node}) != {stop - start}: return None", *items]
+    if type(nodedef) is JaxDef:
+        scope[f"data{slot}"] = nodedef.data
+        if nodedef.attribute_count is not None:
+            check += f" or len({node}.__dict__) != {nodedef.attribute_count}"
+        return [
+            f"{check}: return None",
+            f"[{children}], data = flatten({node})",
+            f"if data is not data{slot} and not same(data, data{slot}): return None",
+        ]
+    scope[f"split{slot}"] = nodedef.split
+    return [f"if (items := split{slot}({node})) is None: return None", f"[{children}] = items"]
+
+
+def _splitter(lines: list[str], leaf_slots: Sequence[int], scope: dict[str, Any]) -> Split:
+    body = [f" {line}" for line in (*lines, f"return [{_names(leaf_slots)}]")]
+    return _function("v0", ["try:", *body, "except (KeyError, ValueError): return None"], scope)
 
 
 def unrolled_unflatten(
@@ -59,6 +120,11 @@ def unrolled_unflatten(
             node = "{" + ", ".join(f"k{slots[key]}: v{slots[key]}" for key in nodedef.order) + "}"
         elif type(nodedef) is SequenceDef:
             node = f"[{children}]" if nodedef.type is list else f"({children})"
+        elif type(nodedef) is NoneDef:
+            node = "None"
+        elif type(nodedef) is NamedTupleDef and not nodedef.data:
+            scope |= {f"cls{slot}": nodedef.type, "new": tuple.__new__}
+            node = f"new(cls{slot}, ({children}))"
         else:
             scope[f"close{slot}"] = unflattener(nodedef, slot)
             node = f"close{slot}([{children}])"

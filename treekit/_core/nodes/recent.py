@@ -1,0 +1,94 @@
+"""`capture`, for the calls that a loop makes on one tree after another, all alike.
+
+A structure that keeps coming back is kept. Nothing about it is taken on trust: each tree is checked
+against it node by node, and gets it only if `capture` would have made the same again.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from treekit._core import libraries
+from treekit._core.dtypes import PyTree
+from treekit._core.leaves import PLAIN_TYPES
+from treekit._core.nodes import nodedefs
+from treekit._core.nodes.nodedefs import NodeDef
+from treekit._core.nodes.registered import JaxDef
+from treekit._core.nodes.registries import Flatteners, Registry
+from treekit._core.nodes.structure import Structure, capture
+from treekit._core.nodes.ties import can_be_tied
+from treekit._core.nodes.unrolled import MOST_SLOTS, unrolled_recognizer
+from treekit._core.objects import holds_arrays
+
+Recognizer = Callable[[PyTree], Sequence[Any] | None]
+_MOST_KINDS, _MOST_OF_A_KIND = 64, 4
+_kept: dict[Hashable, list[tuple[Recognizer, Structure]]] = {}
+"""By the registry and the root's class, newest first. Lists are replaced, never changed."""
+_captures: collections.Counter[Hashable] = collections.Counter()
+
+
+def recall(tree: PyTree, registry: str | Registry = "auto") -> tuple[Sequence[Any], Structure]:
+    """`capture`. The structure may be shared, so don't change it."""
+    kind = (registry, type(tree))
+    for recognize, structure in (
+        _kept.get(kind, ()) if isinstance(registry, (str, Registry)) else ()
+    ):
+        leaves = recognize(tree)
+        if leaves is not None and are_leaves(leaves, registry):
+            return leaves, structure
+    leaves, structure = capture(tree, registry)
+    for cache, most in (_kept, _MOST_KINDS), (_captures, 16 * _MOST_KINDS):
+        if len(cache) > most:
+            cache.clear()
+    _captures[key := (kind, structure.slot_count, structure.leaf_count)] += 1
+    # Keeping one costs a few captures, so trees that only look alike are tried ever more rarely.
+    count = _captures[key]
+    if count >= 4 and count.bit_count() == 1 and (recognize := _recognizer(structure, tree)):
+        _kept[kind] = [(recognize, structure), *_kept.get(kind, ())][:_MOST_OF_A_KIND]
+    return leaves, structure
+
+
+def are_leaves(values: Sequence[object], registry: str | Registry) -> bool:
+    if PLAIN_TYPES.issuperset(map(type, values)):
+        return True
+    return not any(
+        map(Flatteners(registry).flattener, dict(zip(map(type, values), values)).values())
+    )
+
+
+def _recognizer(structure: Structure, tree: PyTree) -> Recognizer | None:
+    """None if the structure has arrays in it, or nodes whose every detail can't be checked."""
+    if structure.ties is not None or structure.slot_count > MOST_SLOTS:
+        return None
+    values, attribute_counts, mutables = [tree], {}, []
+    for nodedef, slot, _, _ in structure.branches:
+        node = values[slot]
+        children = nodedef.split(node) if _is_transparent(nodedef, node) else None
+        if children is None:
+            return None
+        values += children
+        if hasattr(node, "__dict__") and not libraries.has_library_state(nodedef.type):
+            attribute_counts[slot] = len(vars(node))
+        if can_be_tied(nodedef, node):
+            mutables.append(slot)
+    if holds_arrays([nodedef.data for nodedef, _, _, _ in structure.branches]):
+        return None
+    return unrolled_recognizer(structure.branches, structure.leaf_slots, attribute_counts, mutables)
+
+
+def _is_transparent(nodedef: NodeDef, node: object) -> bool:
+    """Whether JAX opens the node, and what it gives is all that there is to it."""
+    if type(nodedef) is not JaxDef:
+        if type(nodedef) is nodedefs.NamedTupleDef:
+            return nodedef.registry == "jax" and nodedef.data is None
+        return type(nodedef) in (nodedefs.NoneDef, nodedefs.SequenceDef, nodedefs.DictDef)
+    if libraries.has_library_state(nodedef.type):
+        return nodedef.type.__module__.partition(".")[0] != "treekit"  # its data may be traced
+    if not dataclasses.is_dataclass(node) or type(nodedef.data) is not tuple:
+        return False
+    fields = [field.name for field in dataclasses.fields(node)]
+    is_covered = len(fields) == len(nodedef.keys) + len(nodedef.data)
+    return is_covered and getattr(node, "__dict__", {}).keys() == set(fields)
