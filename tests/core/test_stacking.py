@@ -64,8 +64,6 @@ def test_columns_stack_as_numpy_stacks_them(dtype, shape, count, axis, holders):
     rows = [tree["x"] for tree in tk.unstack(stacked, axis)]
     assert {(type(x), x.shape) for x in rows} == {(type(stacked["x"]), shape)}
     assert {x.dtype for x in rows} == {values.dtype}
-        (type(stacked["x"]), shape, values.dtype)
-    }
     assert b"".join(np.asarray(x).tobytes() for x in rows) == values.tobytes()
 
 
