@@ -62,6 +62,21 @@ def test_every_bit_comes_back_inside_and_outside_jit(data, dtype):
     assert contents(tk.jit(tk.Fused.unfuse)(fused)) == contents(tree)
 
 
+@pytest.mark.parametrize(
+    "odd", [np.ones(2, ">f4"), np.ma.array([1.0], dtype="f4"), np.ones((2, 3), "f4").T, 1.0, None]
+)
+def test_one_odd_leaf_in_a_tree_like_the_last_that_was_fused(odd):
+    plain = [{"w": np.full(np.shape(odd), n, "f4")} for n in range(50)]
+    tree = [*plain[:40], {"w": odd}, *plain[41:]]
+    assert contents(tk.fuse(plain).unfuse()) == contents(plain)
+    fused = tk.fuse(tree)
+    tree[0]["added"] = tree[1].pop("w")
+    back = fused.unfuse()
+    assert (type(back[40]["w"]), list(back[0]), list(back[1])) == (type(odd), ["w"], ["w"])
+    assert np.asarray(back[40]["w"]).dtype == np.asarray(odd).dtype
+    assert jax.tree.structure(fused) == jax.tree.structure(copy.copy(fused))
+
+
 def test_keys_and_weak_types_come_back():
     tree = mixed()
     fused = tk.fuse(tree)

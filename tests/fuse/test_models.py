@@ -1,6 +1,9 @@
 """Real models train to the same loss, with steps that were written for the plain tree."""
 
+import contextlib
+
 import equinox as eqx
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +103,11 @@ def test_nnx_state_that_is_not_fused_may_change():
     expected, run = jax.jit(step)(params, rest), tk.jit(step)
     for found in (run(tk.fuse(params), rest), run(params, rest=rest)):
         tk.assert_same(found, expected, rtol=1e-5)
+
+
+def test_a_step_that_flax_refuses_leaves_a_closed_over_model_whole():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    expected, apply = model(X), nnx.jit(lambda model, x: model(x))
+    with contextlib.suppress(flax.errors.TraceContextError):  # Flax 0.10 lets it pass.
+        tk.jit(lambda fused: apply(model, fused[0]))(tk.fuse([X, X]))
+    np.testing.assert_array_equal(model(X), expected)

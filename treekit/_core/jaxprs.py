@@ -62,20 +62,19 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Body, Any]:
 
 def is_tracing() -> bool:
     """Whether this runs under `jit`, `grad`, `vmap` or their like."""
-    if jax.__version_info__ < (0, 4, 36):
-        return not jax.core.trace_state_clean()  # type: ignore[attr-defined]
-    return bool(_trace_state() != _untraced_state())
-
-
-def _trace_state() -> object:
-    home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core
-    return home.get_opaque_trace_state("haiku")  # an argument that some versions need, and ignore
+    return not _untraced_test()()
 
 
 @functools.cache
-def _untraced_state() -> object:
+def _untraced_test() -> Callable[[], bool]:
+    """`tk.jit` asks at every call, so what differs between versions is looked up once."""
+    if jax.__version_info__ < (0, 4, 36):
+        return jax.core.trace_state_clean  # type: ignore[attr-defined, no-any-return]
+    home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core
+    state = home.get_opaque_trace_state
     with jax.core.eval_context():
-        return _trace_state()
+        untraced = state("haiku")  # an argument that some versions need, and ignore
+    return lambda: state("haiku") == untraced
 
 
 def is_literal(atom: Atom) -> bool:

@@ -137,7 +137,11 @@ def is_variable_state_of(value: Any, cls: type) -> bool:
 
 def is_nnx_object(value: object) -> bool:
     """A module, an optimiser or `Rngs`: what `nnx.split` takes apart, and a call may change."""
-    return _is_from(type(value), "flax.nnx.pytreelib.", "flax.nnx.object.")
+    return is_nnx_object_class(type(value))
+
+
+def is_nnx_object_class(cls: type) -> bool:
+    return _is_from(cls, "flax.nnx.pytreelib.", "flax.nnx.object.")
 
 
 def split_nnx(objects: list[Any]) -> tuple[Callable[[Any], Any], Any]:

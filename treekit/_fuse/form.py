@@ -33,7 +33,7 @@ class Form:
     ) -> None:
         self.structure, self.constants, self.unpicked = structure, constants, unpicked
         self.path = path
-        self.node = node if path else next((root for _, root in structure.nodes()), None)
+        self.node = node if path or not structure.branches else structure.branches[0][0]
         """None for a leaf."""
         self.treedef: Any = None
         """That of the `children`, which holds for as long as only their leaves change."""
@@ -67,10 +67,20 @@ class Form:
         root: Any = self.node and self.structure.fold(self._among(leaves, parts), close)
         children: tuple[object, ...] = tuple(leaves if self.node is None else root)
         if self.treedef is None:
-            found, treedef = jax.tree.flatten(children)
-            if len(found) == len(leaves) and all(map(operator.is_, found, leaves)):
-                self.treedef = treedef
+            self._learn_treedef(children, leaves)
         return children
+
+    def learn_treedef(self, tree: PyTree, leaves: Sequence[object]) -> None:
+        """From the tree that this was made of, if JAX can be shown that tree's own nodes."""
+        nodes = {branch[0] for branch in self.structure.branches}
+        is_as_it_is = not (self.constants or self.structure.mutable_slots)
+        if self.node and is_as_it_is and all(map(_jax_opens, nodes)):
+            self._learn_treedef(tuple(self.node.split(tree) or ()), leaves)
+
+    def _learn_treedef(self, children: tuple[object, ...], leaves: Sequence[object]) -> None:
+        found, treedef = jax.tree.flatten(children)
+        if len(found) == len(leaves) and all(map(operator.is_, found, leaves)):
+            self.treedef = treedef
 
     def unflatten(self, leaves: Sequence[object], treedef: Any) -> tuple[object, ...]:
         """`treedef.unflatten`, without running the nodes' constructors again if it can."""

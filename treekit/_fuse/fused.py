@@ -9,7 +9,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -36,7 +36,7 @@ from treekit._core.nodes.walker import walk
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, pick
 from treekit._fuse.form import Form
-from treekit._fuse.packing import Buffers, Packing, is_small
+from treekit._fuse.packing import Buffers, Packing, is_small, joinable
 from treekit._fuse.stored import Buffered, Pickled, buffers_of
 from treekit._ravel import filling
 
@@ -171,7 +171,7 @@ class Fused(Generic[T]):
             self._fusion = Buffered(Fused, assemble, form, state | {"children": ()})
             if any(child is not None for child in state["children"]):
                 leaves = self._fusion.cut(state["children"])
-        _fill(self, form, () if leaves is None else form.children(leaves), None)
+        assemble(form, () if leaves is None else form.children(leaves), into=self)
         if form.is_callable:  # a pickle names only the public class
             vars(object)["__class__"].__set__(self, CallableFused)
 
@@ -208,92 +208,94 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     if isinstance(tree, Fused):
         tree = tree.unfuse()
     leaves, structure = capture(tree, registry)
-    classes = {node.type for _, node in structure.nodes()}.union(map(type, leaves))
-    if any(map(libraries.is_from_nnx, classes)):
-        _refuse_nnx_objects(tree, registry)
-    paths, types, unpicked = structure.paths, classify(leaves), set()
+    classes = {branch[0].type for branch in structure.branches}.union(map(type, leaves))
+    if any(map(libraries.is_nnx_object_class, classes)):
+        _refuse_nnx_object(tree, registry)
+    types, unpicked = classify(leaves), set()
     present = {leaf.kind for leaf in types}
-    deleted = (
-        [pair for pair in zip(leaves, paths) if is_deleted(pair[0])] if "jax" in present else []
-    )
-    raise_faults([fault for pair in deleted if (fault := reading_fault(*pair))])
+    if "jax" in present and any(map(is_deleted, leaves)):
+        pairs = zip(leaves, structure.paths)
+        raise_faults([f for x, path in pairs if is_deleted(x) and (f := reading_fault(x, path))])
     if where is not None:
         picked = pick(tree, where, structure.registry)
         raise_faults(picked.unmatched_faults("where", of_predicates=False))
-        unpicked = {path for path, mark in zip(paths, picked.marks) if not mark}
+        unpicked = {path for path, mark in zip(structure.paths, picked.marks) if not mark}
     if "flax.serialization" in sys.modules:
         _teach_flax()
     # Without a number it is a tree of labels, which must keep its leaves to match the parameters'.
-    kinds = ("text", "function") if any(leaf.is_numeric for leaf in types) else ("function",)
-    constants = {path: x for path, x, found in zip(paths, leaves, types) if found.kind in kinds}
+    code = {"text", "function"} if any(leaf.is_numeric for leaf in types) else {"function"}
+    constants = {}
+    if present & code:
+        constants = {structure.paths[i]: x for i, x in enumerate(leaves) if types[i].kind in code}
+        leaves = [leaf for leaf, found in zip(leaves, types) if found.kind not in code]
+    if "tracer" in present:
+        is_marked = [is_tracer(leaf) and is_small(leaf.shape, leaf.dtype) for leaf in leaves]
+        leaves = [checkpoint_name(x, MARK) if mark else x for x, mark in zip(leaves, is_marked)]
     form = Form(structure, constants, unpicked)
-    if constants or "tracer" in present:
-        leaves = [
-            checkpoint_name(leaf, MARK) if is_tracer(leaf) and is_small(*found[1:3]) else leaf
-            for path, leaf, found in zip(paths, leaves, types)
-            if path not in constants
-        ]
-    fused = assemble(form, form.children(leaves))
-    _, packed = pack(fused)
+    form.learn_treedef(tree, leaves)
+    if form.treedef is None or unpicked:
+        packed = pack(assemble(form, form.children(leaves)))
+    else:
+        packing = Packing(form.treedef, joinable(leaves, types))
+        packed = Buffers(form, packing, packing.join(leaves))
     # It keeps only the buffers, so that donating it leaves the caller's small arrays alone.
-    return assemble(form, None, packed) if packed.packing.has_buffers else fused
+    if packed.packing.has_buffers:
+        return assemble(form, None, packed)
+    return assemble(form, form.children(leaves))
 
 
-def _refuse_nnx_objects(tree: PyTree, registry: str) -> None:
-    for node in walk(tree, registry=registry):
-        if libraries.is_nnx_object(node.value):
-            raise tree_error(
-                node.path,
-                f"this {type(node.value).__name__} changes itself in place, as NNX trains and "
-                "draws random numbers, and a fused copy would miss those changes.",
-                "Fuse its state: graphdef, params, rest = nnx.split(model, nnx.Param, ...), then "
-                "tk.fuse(params). In the step, call nnx.merge(graphdef, params, rest).",
-            )
+def _refuse_nnx_object(tree: PyTree, registry: str) -> NoReturn:
+    node = next(x for x in walk(tree, registry=registry) if libraries.is_nnx_object(x.value))
+    raise tree_error(
+        node.path,
+        f"this {type(node.value).__name__} changes itself in place, as NNX trains and draws random "
+        "numbers, and a fused copy would miss those changes.",
+        "Fuse its state: graphdef, params, rest = nnx.split(model, nnx.Param, ...), then "
+        "tk.fuse(params). In the step, call nnx.merge(graphdef, params, rest).",
+    )
 
 
 def assemble(
-    form: Form, children: Iterable[object] | None, packed: Buffers | None = None
+    form: Form,
+    children: Iterable[object] | None,
+    packed: Buffers | None = None,
+    into: Fused[Any] | None = None,
 ) -> Fused[Any]:
     """A `Fused` of these children, or of the leaves in `packed`."""
-    fused: Fused[Any] = object.__new__(CallableFused if form.is_callable else Fused)
-    _fill(fused, form, children if children is None else tuple(children), packed)
+    fused = object.__new__(CallableFused if form.is_callable else Fused) if into is None else into
+    fused._form, fused._packed, fused._leaves, fused._lent = form, packed, None, None
+    fused._children = None if children is None else tuple(children)
     return fused
 
 
-def _fill(
-    fused: Fused[Any], form: Form, children: tuple[object, ...] | None, packed: Buffers | None
-) -> None:
-    fused._form, fused._children, fused._packed = form, children, packed
-    fused._leaves = fused._lent = None
-
-
-def pack(fused: Fused[Any]) -> tuple[Form, Buffers]:
+def pack(fused: Fused[Any]) -> Buffers:
     """Its leaves in buffers, which it keeps for the next call."""
     packed = fused._packed
     if packed is not None and fused._children is None and fused._lent is None:
-        return fused._form, packed
+        return packed
     leaves, treedef = _flatten(fused)
     if packed is not None and packed.packing.treedef == treedef and _same(leaves, fused._leaves):
-        return fused._form, packed
+        return packed
     packing = _packing(fused, leaves, treedef)
-    packed = Buffers(packing, packing.join(leaves))
+    packed = Buffers(fused._form, packing, packing.join(leaves))
     # A NumPy leaf may yet be written to, which its copy in a buffer would miss.
     if packing.has_buffers and not any(isinstance(leaf, np.ndarray) for leaf in leaves):
         fused._packed, fused._leaves = packed, leaves
-    return fused._form, packed
+    return packed
 
 
-def unpacked(fused: Fused[Any]) -> tuple[Form, Buffers]:
+def unpacked(fused: Fused[Any]) -> Buffers:
     """`pack`, with every leaf on its own."""
     leaves, treedef = _flatten(fused)
-    return fused._form, Buffers(Packing.of(treedef, leaves, [False] * len(leaves)), leaves)
+    return Buffers(fused._form, Packing(treedef, [None] * len(leaves)), [*leaves])
 
 
 def _packing(fused: Fused[Any], leaves: Sequence[object], treedef: Any) -> Packing:
-    may_fuse = [True] * len(leaves)
+    types = joinable(leaves, classify(leaves))
     if unpicked := fused._form.unpicked:
-        may_fuse = [path not in unpicked for path in flatten(fused, "jax")[1].paths]
-    return Packing.of(treedef, leaves, may_fuse)
+        paths = flatten(fused, "jax")[1].paths
+        types = [None if path in unpicked else found for path, found in zip(paths, types)]
+    return Packing(treedef, types)
 
 
 def _same(left: Sequence[object], right: Sequence[object] | None) -> bool:
@@ -305,10 +307,10 @@ def _flatten(fused: Fused[Any]) -> tuple[Sequence[Any], Any]:
     _update(fused)
     if fused._children is not None:
         return jax.tree.flatten(fused._children)
-    packing, arrays = fused._packed  # type: ignore[misc]
+    assert fused._packed
     if fused._leaves is None:
-        fused._leaves = packing.cut(arrays)
-    return fused._leaves, packing.treedef
+        fused._leaves = fused._packed.cut()
+    return fused._leaves, fused._packed.packing.treedef
 
 
 def _children(fused: Fused[Any]) -> tuple[object, ...]:
@@ -331,10 +333,10 @@ def _update(fused: Fused[Any]) -> None:
     lent, packed = fused._lent, fused._packed
     if lent is not None and not _same(lent.leaves, lent.structure.split(lent.tree)):
         form, leaves = _recapture(fused, lent.tree)
-        _fill(fused, form, form.children(leaves), None)
+        assemble(form, form.children(leaves), into=fused)
         fused._lent = _Lent(lent.tree, *capture(lent.tree, form.structure.registry))
     elif packed is not None and fused._leaves is not None and packed.is_donated:
-        _fill(fused, fused._form, None, packed)
+        assemble(fused._form, None, packed, into=fused)
 
 
 def fuse_like(fused: Fused[T], tree: T) -> Fused[T]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-import itertools
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
@@ -15,8 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from treekit._core import compat, jaxprs
 from treekit._core.dtypes import PyTree
-from treekit._fuse.crossing import Crossing, arrive
-from treekit._fuse.fused import pack
+from treekit._fuse.crossing import arrive, arrive_each, cross
 from treekit._fuse.step import run_on_buffers
 
 P = ParamSpec("P")
@@ -50,27 +49,28 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._plain: Any = jax.jit(function, **options)
-        static, _ = compat.static_arguments(self._plain)
-        inward, takes_buffers = _for_buffers(options.get("in_shardings"))
+        inward, self._takes_buffers = _for_buffers(options.get("in_shardings"))
         outward, gives_buffers = _for_buffers(options.get("out_shardings"))
         shardings = {"in_shardings": inward, "out_shardings": outward}
         options = {name: shardings.get(name, value) for name, value in options.items()}
         self._jitted: Any = jax.jit(_body(function, gives_buffers), **options)
-        self._static, self._takes_buffers = static, takes_buffers
+        self._cross = _crossing(self._takes_buffers, compat.static_arguments(self._plain)[0])
+        self._arrive: Any = arrive if isinstance(gives_buffers, bool) else arrive_each
 
     def __call__(self, /, *arguments: P.args, **options: P.kwargs) -> R:
         # An outer derivative must see the leaves apart. In a buffer, one that it doesn't depend on
         # would get a zero, and zero times an infinite slope is NaN. An outer `tk.jit` rewrites all.
         if jaxprs.is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._plain(*arguments, **options)  # type: ignore[no-any-return]
-        return arrive(self._enter(self._jitted, arguments, options))  # type: ignore[no-any-return]
+        result = self._jitted(*self._cross(arguments), **options and _cross_named(options))
+        return self._arrive(result)  # type: ignore[no-any-return]
 
     def lower(self, /, *arguments: Any, **options: Any) -> Any:
         """As `jax.jit`'s. What it compiles takes and gives a `Fused` too."""
-        return _Stage(self, self._enter(self._jitted.lower, arguments, options))
+        return _Stage(self, self._jitted.lower(*self._cross(arguments), **_cross_named(options)))
 
     def trace(self, /, *arguments: Any, **options: Any) -> Any:
-        return _Stage(self, self._enter(self._jitted.trace, arguments, options))
+        return _Stage(self, self._jitted.trace(*self._cross(arguments), **_cross_named(options)))
 
     def eval_shape(self, /, *arguments: Any, **options: Any) -> PyTree:
         return self._plain.eval_shape(*arguments, **options)
@@ -84,25 +84,6 @@ class Jitted(Generic[P, R]):
 
     def __reduce__(self) -> tuple[object, ...]:
         return Jitted, (self._function, self._options)
-
-    def _enter(
-        self,
-        call: Callable[..., Any],
-        arguments: Sequence[object],
-        options: dict[str, object],
-        has_static: bool = True,
-    ) -> Any:
-        takes: Any = self._takes_buffers
-        if isinstance(takes, bool):
-            takes = itertools.repeat(takes)
-        else:  # `in_shardings` has an entry for each argument that isn't static
-            static = {n % len(arguments) for n in self._static if has_static and n < len(arguments)}
-            entries = iter(takes)
-            takes = [n not in static and next(entries, False) for n in range(len(arguments))]
-        return call(
-            *[Crossing.if_fused(x, pack) if may else x for x, may in zip(arguments, takes)],
-            **{name: Crossing.if_fused(x, pack) for name, x in options.items()},
-        )
 
 
 class _Stage:
@@ -118,10 +99,34 @@ class _Stage:
         return _Stage(self._jitted, self._stage.compile(*arguments, **options))
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        return arrive(self._jitted._enter(self._stage, arguments, options, has_static=False))
+        crossed = _crossing(self._jitted._takes_buffers, ())(arguments)  # none of these is static
+        return self._jitted._arrive(self._stage(*crossed, **_cross_named(options)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stage"), name)
+
+
+def _crossing(
+    takes_buffers: bool | tuple[bool, ...], static: Sequence[int]
+) -> Callable[[Sequence[object]], Iterable[object]]:
+    """What gives a call's positional arguments as `jax.jit` is to see them."""
+    if isinstance(takes_buffers, bool):
+        return functools.partial(map, cross) if takes_buffers else iter
+
+    def cross_some(arguments: Sequence[object]) -> list[object]:
+        """`in_shardings` has an entry for each argument that isn't static."""
+        skipped = {n % len(arguments) for n in static if n < len(arguments)}
+        takes = iter(takes_buffers)
+        return [
+            cross(x) if n not in skipped and next(takes, False) else x
+            for n, x in enumerate(arguments)
+        ]
+
+    return cross_some
+
+
+def _cross_named(options: dict[str, object]) -> dict[str, object]:
+    return {name: cross(value) for name, value in options.items()}
 
 
 def _for_buffers(shardings: PyTree) -> tuple[PyTree, bool | tuple[bool, ...]]:
@@ -152,14 +157,8 @@ def _body(function: Callable[..., Any], gives_buffers: bool | tuple[bool, ...]) 
             return run_on_buffers(held(), arguments, options, gives_buffers)  # type: ignore[arg-type]
 
         body.__name__ = body.__qualname__ = getattr(function, "__name__", "step")
-        body.__signature__ = _signature(function)  # type: ignore[attr-defined]
+        with contextlib.suppress(ValueError):  # A builtin has none.
+            body.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
         _bodies[key] = body
         weakref.finalize(function, _bodies.pop, key, None)
     return _bodies[key]
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # a builtin
-        return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +15,10 @@ from jax.sharding import NamedSharding
 
 from treekit._core import compat
 from treekit._core.dtypes import DType, Shape, is_extension
-from treekit._core.leaves import LeafKind, LeafType, classify, is_deleted, leaf_type
+from treekit._core.leaves import LeafKind, LeafType, is_deleted, leaf_type
 from treekit._core.paths import Path
-from treekit._ravel import placement
+from treekit._fuse.form import Form
+from treekit._ravel import host, placement
 from treekit._ravel.segments import SegmentTable
 from treekit._ravel.transfer import to_leaves, to_vector
 
@@ -46,84 +49,21 @@ class Buffer(NamedTuple):
 class Packing:
     """It leaves dtypes and shardings to the buffers, so that like trees give equal packings."""
 
-    def __init__(self, treedef: Any, buffers: Sequence[Buffer]) -> None:
-        self.treedef, self.buffers = treedef, tuple(buffers)
-        self.has_buffers = any(buffer.shapes for buffer in buffers)
-        self._hash = hash(self.buffers)
-        self._segments: dict[Hashable, SegmentTable] = {}
+    def __init__(self, treedef: Any, types: Sequence[LeafType | None]) -> None:
+        """`types` has None for each leaf that must stay as it is."""
+        self.treedef, self.buffers = treedef, _buffers(tuple(types))
+        self.has_buffers = len(self.buffers) < len(types)
         self._twins = object()  # shared by packings found equal: JAX compares at every call
-
-    @classmethod
-    def of(cls, treedef: Any, leaves: Sequence[Any], may_fuse: Sequence[bool]) -> Packing:
-        types = classify(leaves)
-        keys = {leaf: _buffer_key(leaf) for leaf in set(types)}
-        groups: dict[Hashable, list[int]] = {}
-        for index, (leaf, found, may) in enumerate(zip(leaves, types, may_fuse)):
-            # A buffer would lose a subclass, or a byte order.
-            is_plain = found.kind != "numpy" or (type(leaf) is np.ndarray and leaf.dtype.isnative)
-            key = keys[found] if may and is_plain and not is_deleted(leaf) else None
-            groups.setdefault(index if key is None else key, []).append(index)
-        ordered = [sorted(g, key=lambda i: buffer_order(types[i].shape)) for g in groups.values()]
-        return cls(
-            treedef,
-            [
-                Buffer(tuple(group), tuple(types[i].shape for i in group) if len(group) > 1 else ())
-                for group in ordered
-            ],
-        )
 
     def join(self, leaves: Sequence[Any]) -> list[Any]:
         """The arrays that hold `leaves`."""
         return [
-            self._join(number, [leaves[index] for index in buffer.indices])
-            if buffer.shapes
-            else leaves[buffer.indices[0]]
-            for number, buffer in enumerate(self.buffers)
+            _join([leaves[index] for index in indices], shapes) if shapes else leaves[indices[0]]
+            for indices, shapes in self.buffers
         ]
 
-    def cut(self, arrays: Sequence[Any]) -> list[Any]:
-        """The leaves that `arrays` hold."""
-        leaves: dict[int, Any] = {}
-        for number, (buffer, array) in enumerate(zip(self.buffers, arrays)):
-            parts = self._cut(number, array) if buffer.shapes else [array]
-            leaves.update(zip(buffer.indices, parts))
-        return [leaves[index] for index in range(len(leaves))]
-
-    def _join(self, number: int, leaves: Sequence[Any]) -> Any:
-        first = leaf_type(leaves[0])
-        segments = self._segments_of(number, first)
-        if first.kind == "struct":
-            return _struct((segments.size,), first)
-        with jax.ensure_compile_time_eval():
-            vector = to_vector(segments, leaves, _no_path)
-            return compat.as_weak(vector) if first.weak else vector
-
-    def _cut(self, number: int, array: Any) -> Sequence[Any]:
-        found, shapes = leaf_type(array), self.buffers[number].shapes
-        if found.kind == "struct":
-            return [_struct(shape, found) for shape in shapes]
-        if found.kind == "tracer":
-            return to_leaves(self._segments_of(number, found), array, True, _no_path)
-        with jax.ensure_compile_time_eval():  # the leaves outlive any trace that asks for them
-            if not is_deleted(array):
-                return to_leaves(self._segments_of(number, found), array, True, _no_path)
-            donated = {shape: jax.device_put(np.zeros(shape, found.dtype)) for shape in set(shapes)}
-        for leaf in donated.values():
-            leaf.delete()
-        return [donated[shape] for shape in shapes]
-
-    def _segments_of(self, number: int, like: LeafType) -> SegmentTable:
-        kind: LeafKind = "numpy" if like.kind == "numpy" else "jax"
-        key = number, kind, like.dtype, like.weak
-        if key not in self._segments:
-            shapes = self.buffers[number].shapes
-            types = {shape: LeafType(kind, shape, like.dtype, like.weak) for shape in set(shapes)}
-            in_order = tuple(map(types.__getitem__, shapes))
-            self._segments[key] = SegmentTable.of(in_order, like.dtype, is_numpy=kind == "numpy")
-        return self._segments[key]
-
     def __hash__(self) -> int:
-        return self._hash
+        return len(self.buffers)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Packing):
@@ -135,15 +75,45 @@ class Packing:
         return True
 
 
-class Buffers(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Buffers:
     """A tree's leaves, as one array for each of the packing's buffers."""
 
+    form: Form
     packing: Packing
-    arrays: Sequence[Any]
+    arrays: list[Any]
+
+    def cut(self) -> list[Any]:
+        """The leaves."""
+        leaves: dict[int, Any] = {}
+        for (indices, shapes), array in zip(self.packing.buffers, self.arrays):
+            leaves.update(zip(indices, _cut(array, shapes) if shapes else [array]))
+        return [leaves[index] for index in range(len(leaves))]
 
     @property
     def is_donated(self) -> bool:
         return any(b.shapes and is_deleted(x) for b, x in zip(self.packing.buffers, self.arrays))
+
+
+def joinable(leaves: Sequence[Any], types: Sequence[LeafType]) -> list[LeafType | None]:
+    """`types`, with None where a buffer would lose a subclass, a byte order or a donation."""
+    return [
+        (found if type(leaf) is np.ndarray and leaf.dtype.isnative else None)
+        if found.kind == "numpy"
+        else (None if is_deleted(leaf) else found)
+        for leaf, found in zip(leaves, types)
+    ]
+
+
+@functools.lru_cache(maxsize=32)
+def _buffers(types: tuple[LeafType | None, ...]) -> tuple[Buffer, ...]:
+    keys = {leaf: leaf and _buffer_key(leaf) for leaf in set(types)}
+    shapes = [leaf.shape if leaf else () for leaf in types]
+    groups: dict[Hashable, list[int]] = {}
+    for index, leaf in enumerate(types):
+        groups.setdefault(keys[leaf] or index, []).append(index)
+    ordered = [sorted(group, key=lambda i: buffer_order(shapes[i])) for group in groups.values()]
+    return tuple(Buffer(tuple(g), tuple(shapes[i] for i in g) if g[1:] else ()) for g in ordered)
 
 
 def _buffer_key(leaf: LeafType) -> Hashable | None:
@@ -159,6 +129,39 @@ def _buffer_key(leaf: LeafType) -> Hashable | None:
         return kind, sharding.mesh
     devices = frozenset(sharding.device_set)
     return kind, None if devices == {jax.local_devices()[0]} else devices
+
+
+def _join(leaves: Sequence[Any], shapes: tuple[Shape, ...]) -> Any:
+    first = leaf_type(leaves[0])
+    if first.kind == "numpy":
+        return host.end_to_end(leaves)
+    if first.kind == "struct":
+        return _struct((sum(map(math.prod, shapes)),), first)
+    with jax.ensure_compile_time_eval():
+        vector = to_vector(_segments(shapes, "jax", first.dtype, first.weak), leaves, _no_path)
+        return compat.as_weak(vector) if first.weak else vector
+
+
+def _cut(array: Any, shapes: tuple[Shape, ...]) -> Sequence[Any]:
+    found = leaf_type(array)
+    if found.kind == "struct":
+        return [_struct(shape, found) for shape in shapes]
+    segments = _segments(shapes, "numpy" if found.kind == "numpy" else "jax", *found[2:4])
+    if found.kind == "tracer":
+        return to_leaves(segments, array, True, _no_path)
+    with jax.ensure_compile_time_eval():  # the leaves outlive any trace that asks for them
+        if not is_deleted(array):
+            return to_leaves(segments, array, True, _no_path)
+        donated = {shape: jax.device_put(np.zeros(shape, found.dtype)) for shape in set(shapes)}
+    for leaf in donated.values():
+        leaf.delete()
+    return [donated[shape] for shape in shapes]
+
+
+@functools.lru_cache(maxsize=128)
+def _segments(shapes: tuple[Shape, ...], kind: LeafKind, dtype: DType, weak: bool) -> SegmentTable:
+    types = {shape: LeafType(kind, shape, dtype, weak) for shape in set(shapes)}
+    return SegmentTable.of(tuple(map(types.__getitem__, shapes)), dtype, is_numpy=kind == "numpy")
 
 
 def _struct(shape: Shape, like: LeafType) -> jax.ShapeDtypeStruct:

@@ -20,8 +20,8 @@ from treekit._ravel.traced import concatenate, split
 
 Groups = Sequence[Sequence[int]]
 """Positions in a list of values: those of each buffer, in the buffer's order."""
-Bundle = tuple[list[Any], list[Any]]
-"""A list of values as an array for each group, and then one for each value that is in none."""
+Bundle = tuple[list[Any], dict[int, Any]]
+"""A list of values as an array for each group; and by position, each value that is in none."""
 
 _MOST_RUNS = 8
 _SHORTEST_RUN = 1024  # on average. Beyond that, slices are cheaper than a gather's indices.
@@ -143,7 +143,7 @@ class Rewriter:
 
         def enter(program: Program, constants: Sequence[Variable], carry: Bundle) -> Rewriter:
             inner = self._inner(program, constants)
-            inner._unbundle(program.inputs[len(constants) :][: len(start)], groups, carry)
+            inner._unbundle(program.inputs[len(constants) :], groups, carry)
             return inner
 
         if isinstance(flow, jaxprs.Scan):
@@ -152,7 +152,8 @@ class Rewriter:
                 inner = enter(body, constants, carry)
                 inner.give(body.inputs[where.stop :], xs)
                 buffers, others = inner.run(groups)
-                return (buffers, others[: len(first[1])]), others[len(first[1]) :]
+                ys = [others.pop(index) for index in range(len(start), len(body.outputs))]
+                return (buffers, others), ys
 
             xs = list(map(self._read, loop.inputs[where.stop :]))
             last, ys = lax.scan(step, first, xs, flow.length, flow.reverse, flow.unroll)
@@ -165,7 +166,7 @@ class Rewriter:
                 lambda carry: enter(body, constants[count:], carry).run(groups),
                 first,
             )
-        self._unbundle(loop.outputs[: len(start)], groups, last)
+        self._unbundle(loop.outputs, groups, last)
 
     def _run_cond(self, cond: Operation, groups: Groups) -> None:
         def branch(body: Program) -> Bundle:
@@ -188,14 +189,13 @@ class Rewriter:
         grouped = {index for group in groups for index in group}
         return (
             [_typed(self._join([values[i] for i in group]), types[group[0]]) for group in groups],
-            [_typed(self._read(v), types[i]) for i, v in enumerate(values) if i not in grouped],
+            {i: _typed(self._read(v), types[i]) for i, v in enumerate(values) if i not in grouped},
         )
 
     def _unbundle(self, values: Sequence[Variable], groups: Groups, bundle: Bundle) -> None:
-        grouped = {index for group in groups for index in group}
         for group, array in zip(groups, bundle[0]):
             self.place([values[index] for index in group], array)
-        self.give([value for i, value in enumerate(values) if i not in grouped], bundle[1])
+        self.give([values[index] for index in bundle[1]], bundle[1].values())
 
     def _read(self, value: Variable) -> Any:
         """The value as an array of its own."""

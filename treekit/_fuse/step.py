@@ -7,16 +7,15 @@ from typing import Any
 
 import jax
 
-from treekit._core import jaxprs
+from treekit._core import jaxprs, libraries
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import tree_error
 from treekit._core.leaves import show_leaf
 from treekit._fuse.carries import Carries
-from treekit._fuse.crossing import Crossing, arrive
-from treekit._fuse.form import Form
+from treekit._fuse.crossing import Crossing, arrive, cross, is_buffers
 from treekit._fuse.fused import assemble, unpacked
-from treekit._fuse.packing import Buffer, Buffers, Packing, is_small
+from treekit._fuse.packing import Buffer, Buffers, is_small
 from treekit._fuse.program import Program, Variable
 from treekit._fuse.rewrite import Rewriter
 
@@ -30,17 +29,16 @@ def run_on_buffers(
     gives_buffers: bool | tuple[bool, ...],
 ) -> PyTree:
     """`gives_buffers` says whether the result may have buffers, or each of its entries."""
-    crossings = [x for x in (*arguments, *options.values()) if type(x) is Crossing]
-    given = [packed for crossing in crossings for packed in crossing.packed()]
-    leaves = [packing.cut(arrays) for packing, arrays in given]
-    body, parts, container = _trace(function, arguments, options, leaves, gives_buffers)
+    given = list(filter(is_buffers, jax.tree.leaves([*arguments, *options.values()], is_buffers)))
+    leaves = [each.cut() for each in given]
+    body, results, treedef = _trace(function, arguments, options, leaves, gives_buffers)
     flat = [leaf for each in leaves for leaf in each]
     program = Program(body, {leaf.shape for leaf in flat if is_small(leaf.shape, leaf.dtype)})
 
     inputs, buffers = iter(program.inputs), []
-    for (packing, arrays), each in zip(given, leaves):
-        values = [next(inputs) for _ in each]
-        pairs = zip(packing.buffers, arrays)
+    for each, own in zip(given, leaves):
+        values = [next(inputs) for _ in own]
+        pairs = zip(each.packing.buffers, each.arrays)
         buffers += [([values[i] for i in b.indices], array) for b, array in pairs if b.shapes]
     names = {value: number for number, (values, _) in enumerate(buffers) for value in values}
     rewriter = Rewriter(program, Carries(program, names))
@@ -48,17 +46,11 @@ def run_on_buffers(
     for values, array in buffers:
         rewriter.place(values, array)
 
-    mays = gives_buffers if container else [gives_buffers]
     groups: list[list[int]] = []
-    for part, may in zip(parts, mays):  # type: ignore[arg-type]
-        groups += _choose_buffers(part, program.outputs, given if may else [])
+    results = [_packed(x, program.outputs, given, groups) if is_buffers(x) else x for x in results]
     joined, others = rewriter.run(groups)
-    grouped = {index for group in groups for index in group}
-    by_position = dict(zip((i for i in range(len(program.outputs)) if i not in grouped), others))
-    by_position.update(zip((group[0] for group in groups), joined))
-    parts = jax.tree.map(by_position.__getitem__, parts)
-    results = [part if may else arrive(part) for part, may in zip(parts, mays)]  # type: ignore[arg-type]
-    return container(results) if container else results[0]
+    by_position = others | {group[0]: array for group, array in zip(groups, joined)}
+    return treedef.unflatten(jax.tree.map(by_position.__getitem__, results))
 
 
 def _trace(
@@ -67,74 +59,61 @@ def _trace(
     options: dict[str, object],
     leaves: list[list[Any]],
     gives_buffers: bool | tuple[bool, ...],
-) -> tuple[jaxprs.Body, list[Crossing], type | None]:
+) -> tuple[jaxprs.Body, list[Any], Any]:
     """What the function does to the fused leaves. All other arrays reach it by closure.
 
-    The result comes in parts, which hold positions among the body's outputs, and with the class
-    of the sequence that they are entries of, if they are.
+    Its result comes taken apart, into positions among the body's outputs and `Buffers` of those.
     """
-    parts: list[Crossing] = []
-    container = None
+    positions: list[Any] = []
+    treedef = None
 
     def on_leaves(traced: list[list[Any]]) -> list[Any]:
-        nonlocal container
+        nonlocal treedef
         remaining = iter(traced)
 
-        def with_leaves(form: Form, packed: Buffers) -> object:
-            return assemble(form, packed.packing.treedef.unflatten(next(remaining)))
+        def with_leaves(buffers: Buffers) -> object:
+            return assemble(buffers.form, buffers.packing.treedef.unflatten(next(remaining)))
 
         def opened(value: Any) -> object:
-            if type(value) is Crossing:
-                return value.rebuild(with_leaves)
+            if type(value) in (Crossing, Buffers):
+                return arrive(value, with_leaves)
             # An NNX variable may change only in the trace that made it, so make each one here.
-            treedef: Any
-            found, treedef = jax.tree.flatten(value)
-            return treedef.unflatten(found) if any(map(is_tracer, found)) else value
+            found, own = jax.tree.flatten(value)
+            return jax.tree.unflatten(own, found) if any(map(is_tracer, found)) else value
 
         result = function(*map(opened, arguments), **{k: opened(x) for k, x in options.items()})
-        if isinstance(gives_buffers, tuple):
-            _check_entries(result, len(gives_buffers))
-            container = type(result)
-        crossings = [Crossing.of(part, unpacked) for part in (result if container else [result])]
-        treedef: Any
-        outputs, treedef = jax.tree.flatten(crossings)
-        parts.extend(treedef.unflatten(range(len(outputs))))
+        items, treedef = jax.tree.flatten(_crossed(result, gives_buffers), is_buffers)
+        outputs, inner = jax.tree.flatten(items)
+        positions.extend(jax.tree.unflatten(inner, range(len(outputs))))
         return outputs
 
-    body, _ = jaxprs.trace(on_leaves, leaves)
-    return body, parts, container
+    with libraries.guarding_nnx_objects():
+        body, _ = jaxprs.trace(on_leaves, leaves)
+    return body, positions, treedef
 
 
-def _check_entries(result: object, count: int) -> None:
-    if not isinstance(result, (tuple, list)) or len(result) != count:
+def _crossed(result: PyTree, gives_buffers: bool | tuple[bool, ...]) -> PyTree:
+    if isinstance(gives_buffers, bool):
+        return cross(result, unpacked) if gives_buffers else result
+    if type(result) not in (tuple, list) or len(result) != len(gives_buffers):
+        count = len(gives_buffers)
         cause = f"out_shardings has {count} entries, but the function gives {show_leaf(result)}."
         raise tree_error(None, cause, "Give it an entry for each result, or one for them all.")
+    return type(result)(map(_crossed, result, gives_buffers))
 
 
-def _choose_buffers(
-    part: Crossing, outputs: Sequence[Variable], given: Sequence[Buffers]
-) -> list[list[int]]:
-    """Pack each `Fused` in `part` as an argument like it was, and give its buffers' positions.
+def _packed(
+    result: Buffers, outputs: Sequence[Variable], given: Sequence[Buffers], groups: list[list[int]]
+) -> Buffers:
+    """Pack a `Fused` as an argument like it was, and add its buffers' positions to `groups`.
 
     A trace can't tell which leaves will be split across devices, but an argument can. So the
     one that fuses least decides, and a `Fused` like no argument keeps its leaves apart.
     """
-    items, layouts, groups = list(part.items), [], []
-    for index, form, packing in part.layouts:
-        positions = items[index]
-        values = [outputs[position] for position in positions]
-        alike = [packed.packing for packed in given if _is_like(packed, packing, values)]
-        packing = max(alike, key=lambda packing: len(packing.buffers), default=packing)
-        groups += [[positions[i] for i in b.indices] for b in packing.buffers if b.shapes]
-        items[index] = tuple(positions[buffer.indices[0]] for buffer in packing.buffers)
-        layouts.append((index, form, packing))
-    part.items, part.layouts = items, tuple(layouts)
-    return groups
+    packing, positions = result.packing, result.arrays
 
-
-def _is_like(packed: Buffers, packing: Packing, values: Sequence[Variable]) -> bool:
     def fits(buffer: Buffer, array: Any) -> bool:
-        members = [values[index] for index in buffer.indices]
+        members = [outputs[positions[index]] for index in buffer.indices]
         if not buffer.shapes:
             return bool(members[0].shape == array.shape)
         return (
@@ -143,6 +122,11 @@ def _is_like(packed: Buffers, packing: Packing, values: Sequence[Variable]) -> b
             and len({(value.aval.dtype, value.aval.weak_type) for value in members}) == 1
         )
 
-    return packed.packing.treedef == packing.treedef and all(
-        map(fits, packed.packing.buffers, packed.arrays)
-    )
+    alike = [
+        x.packing
+        for x in given
+        if x.packing.treedef == packing.treedef and all(map(fits, x.packing.buffers, x.arrays))
+    ]
+    packing = max(alike, key=lambda other: len(other.buffers), default=packing)
+    groups += [[positions[i] for i in b.indices] for b in packing.buffers if b.shapes]
+    return Buffers(result.form, packing, [positions[b.indices[0]] for b in packing.buffers])
