@@ -171,9 +171,9 @@ def test_stats_of_what_has_none():
     assert picture(tree, stats=True) == picture(tree)
 
 
-def test_sharded_and_large_arrays_are_reduced_where_they_are(monkeypatch):
+def test_sharded_arrays_are_reduced_where_they_are(monkeypatch):
     monkeypatch.delattr(stats, "read")
-    tree = [sharded(jnp.arange(8.0), "data"), jnp.ones(2**20)]
+    tree = [sharded(jnp.arange(8.0), "data"), sharded(jnp.ones(4))]
     assert re.search(r"\[0, 7\] mean 3.5 .* all 1", words(tree, stats=True))
 
 

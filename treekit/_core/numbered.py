@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
-_Choices = tuple[tuple[str, ...], ...]  # for each segment of a name, what it may be
+_Choices = tuple[Any, ...]  # each segment of a name, or a tuple of what it may be
 
 
 class Fold(NamedTuple):
@@ -29,7 +30,7 @@ def families_of(segments: Iterable[str]) -> dict[str, tuple[tuple[str, ...], int
     """
     found: dict[str, tuple[tuple[str, ...], int]] = {}
     alike: dict[tuple[str, ...], list[list[str]]] = {}
-    for segment in segments:
+    for segment in dict.fromkeys(segments):
         found[segment] = (segment,), 0
         if len(segment) <= 200 and len(pieces := _NUMBER.split(segment)) > 1:
             alike.setdefault(tuple(pieces[::2]), []).append(pieces)
@@ -45,6 +46,7 @@ def reading_order(names: Sequence[str]) -> list[int]:
     """The indices of dotted names, with numbered siblings sorted and all others left in order."""
     paths = [name.split(".") for name in names]
     order: list[int] = []
+    sort = functools.cache(_sort_in_place)  # a model's layers have the same children
     pending = [(0, list(range(len(names))))]
     while pending:
         depth, indices = pending.pop()
@@ -55,17 +57,20 @@ def reading_order(names: Sequence[str]) -> list[int]:
         for index in indices:  # no segment is a dot, so a dot can stand for a name's end
             segment = paths[index][depth] if depth < len(paths[index]) else "."
             branches.setdefault(segment, []).append(index)
-        pending += [(depth + 1, branches[key]) for key in reversed(_sort_in_place(branches))]
+        pending += [(depth + 1, branches[key]) for key in reversed(sort(tuple(branches)))]
     return order
 
 
-def _sort_in_place(segments: Iterable[str]) -> list[str]:
+def _sort_in_place(segments: Sequence[str]) -> list[str]:
     """Segments that differ only in their numbers change places with one another."""
-    stems = {segment: tuple(_NUMBER.split(segment)[::2]) for segment in segments}
     families: dict[tuple[str, ...], list[str]] = {}
-    for segment in sorted(stems, key=natural_key, reverse=True):
-        families.setdefault(stems[segment], []).append(segment)
-    return [families[stem].pop() for stem in stems.values()]
+    places = [families.setdefault(tuple(_NUMBER.split(x)[::2]), []) for x in segments]
+    for segment, family in zip(segments, places):
+        family.append(segment)
+    for family in families.values():
+        if len(family) > 1:
+            family.sort(key=natural_key, reverse=True)
+    return [family.pop() for family in places]
 
 
 def fold_names(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]:
@@ -79,33 +84,47 @@ def fold_names(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]
     ['layers.{0 … 29}.{w, b}']
     """
     order = reading_order(names)
+    folds = fold_ordered([names[index] for index in order], only_numbers=only_numbers)
+    return [Fold(label, [order[rank] for rank in ranks]) for label, ranks in folds]
+
+
+def fold_ordered(names: Sequence[str], *, only_numbers: bool = True) -> list[Fold]:
+    """`fold_names`, for names that are in reading order."""
     by_length: dict[int, dict[_Choices, list[int]]] = {}
-    for rank, index in enumerate(order):
-        choices: _Choices = tuple((segment,) for segment in names[index].split("."))
-        by_length.setdefault(len(choices), {}).setdefault(choices, []).append(rank)
-    folds = []
+    for index, name in enumerate(names):
+        choices = tuple(name.split("."))
+        by_length.setdefault(len(choices), {}).setdefault(choices, []).append(index)
+    folds, show = [], functools.cache(_show_choices)
     for length, groups in by_length.items():
-        # Groups that agree on all segments but one are merged.
         for at in reversed(range(length)):
-            if len(families := families_of(choices[at][0] for choices in groups)) == 1:
-                continue
-            merged: dict[object, list[_Choices]] = {}
-            for choices in groups:
-                family = families[choices[at][0]][0] if only_numbers else None
-                merged.setdefault((choices[:at], family, choices[at + 1 :]), []).append(choices)
-            groups = {
-                (*alike[0][:at], tuple(one[at][0] for one in alike), *alike[0][at + 1 :]): [
-                    rank for one in alike for rank in groups[one]
-                ]
-                for alike in merged.values()
-            }
-        folds += [(sorted(ranks), _label(choices)) for choices, ranks in groups.items()]
-    return [Fold(label, [order[rank] for rank in ranks]) for ranks, label in sorted(folds)]
+            groups = _merge(groups, at, only_numbers) if len(groups) > 1 else groups
+        folds += [Fold(_label(choices, show), sorted(group)) for choices, group in groups.items()]
+    return sorted(folds, key=lambda fold: fold.indices[0])
 
 
-def _label(choices: _Choices) -> str:
-    texts = [one[0] if len(one) == 1 else f"{{{_show_choices(one)}}}" for one in choices]
-    if len(choices[-1]) > 1 and "," not in texts[-1]:  # a plain range at the end needs no braces
+def _merge(
+    groups: dict[_Choices, list[int]], at: int, only_numbers: bool
+) -> dict[_Choices, list[int]]:
+    """Make one of the groups that agree on all segments but this."""
+    numbered = families_of([choices[at] for choices in groups])
+    families = {segment: only_numbers and family for segment, (family, _) in numbered.items()}
+    if len(set(families.values())) == len(families):
+        return groups
+    merged: dict[tuple[_Choices, object, _Choices], tuple[list[str], list[int]]] = {}
+    for choices, indices in groups.items():
+        key = choices[:at], families[choices[at]], choices[at + 1 :]
+        segments, members = merged.get(key) or merged.setdefault(key, ([], []))
+        segments.append(choices[at])
+        members += indices
+    return {
+        (*before, tuple(segments) if segments[1:] else segments[0], *after): members
+        for (before, _, after), (segments, members) in merged.items()
+    }
+
+
+def _label(choices: _Choices, show: Callable[[Sequence[str]], str]) -> str:
+    texts = [one if type(one) is str else f"{{{show(one)}}}" for one in choices]
+    if type(choices[-1]) is tuple and "," not in texts[-1]:  # a range at the end needs no braces
         texts[-1] = texts[-1][1:-1]
     return ".".join(texts)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -15,28 +15,26 @@ import numpy as np
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
 from treekit._core.dtypes import HostArray, dtype_kind, fetch, key_format, number_dtype
 from treekit._core.errors import TreeError
-from treekit._core.leaves import (
-    LeafType,
-    is_deleted,
-    is_shaped,
-    leaf_type,
-    to_numpy,
-)
+from treekit._core.leaves import LeafType, is_deleted, is_shaped, leaf_type, to_numpy
 from treekit._core.objects import attributes, is_python_object
 
 T = TypeVar("T")
 Shaped: TypeAlias = Any
 """An array of any library, or what stands for one."""
+_BLOCK = 2**17  # elements: they and their temporaries stay in cache, however large the array
 _TYPE_FIELDS = frozenset({"shape", "dtype", "ndim", "size", "weak_type", "sharding", "name"})
 
 
 def array_type(value: Shaped) -> LeafType | None:
     """The type of an array, with its sharding even if JAX may move it. None for other leaves."""
     if type(value) in CONCRETE_ARRAY_TYPES:
-        return LeafType(*leaf_type(value)[:4], value.sharding)
+        aval = value.aval
+        return LeafType("jax", aval.shape, aval.dtype, aval.weak_type, value.sharding)
+    if type(value) is np.ndarray:
+        return leaf_type(value)
     if isinstance(value, jax.core.ShapedArray):
         return LeafType("struct", value.shape, value.dtype, value.weak_type)
-    if not (type(value) is np.ndarray or is_shaped(value)):
+    if not is_shaped(value):
         return None
     found = leaf_type(value)
     if found.kind == "jax":  # PRNG keys
@@ -97,6 +95,8 @@ def call_outside_trace(function: Callable[..., T], array: Shaped, *more: object)
 
 def read(array: Shaped) -> HostArray:
     """The elements, on the host. A PRNG key gives its data, which has one more axis."""
+    if type(array) is np.ndarray and array.dtype.isnative:
+        return array
     if type(array) in CONCRETE_ARRAY_TYPES:
         return np.asarray(array) if array.is_fully_addressable else call_outside_trace(fetch, array)
     if is_ref(array):
@@ -104,6 +104,22 @@ def read(array: Shaped) -> HostArray:
     if isinstance(array, jax.Array) and dtype_kind(array.dtype) == "key":
         return read(call_outside_trace(jax.random.key_data, array))
     return array if isinstance(array, np.ma.MaskedArray) else to_numpy(array)
+
+
+def blocks(array: HostArray) -> Iterator[HostArray]:
+    """The elements in row-major order, as vectors whose lengths follow from the shape alone."""
+    if array.size <= _BLOCK:
+        yield array.ravel()
+    elif rows := _BLOCK * len(array) // array.size:
+        yield from (array[start : start + rows].ravel() for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from blocks(row)
+
+
+def working_dtype(block: HostArray) -> type[np.floating[Any]]:
+    """A large block of narrow numbers is worked on in float32, which takes half of the time."""
+    return np.float32 if block.size > 4096 and block.itemsize <= 4 else np.float64
 
 
 class Rows(NamedTuple):

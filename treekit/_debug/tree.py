@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from treekit._core.nodes.nodedefs import are_sortable, is_treedef
 from treekit._core.nodes.registries import Registry
@@ -44,19 +45,27 @@ class Tree:
     def __init__(self, nodes: Iterable[Node], has_values: bool = True) -> None:
         self.nodes = list(nodes)
         self.root = self.nodes[0]
-        self._children: dict[Node | None, list[Node]] = {None: []}
         for node in self.nodes:
-            self._children[node._parent].append(node)
-            if node._nodedef is not None:
-                self._children[node] = []
-            elif type(node) is Repeat:
+            if type(node) is Repeat:
                 node.value = Cycle(node.ancestor.path)
-            elif not has_values:
+            elif not has_values and node._nodedef is None:
                 node.value = UNKNOWN
 
     @classmethod
-    def of(cls, tree: object, registry: str | Registry = "auto") -> Tree:
-        return cls(traverse(tree, registry, allow_cycles=True), not is_treedef(tree))
+    def of(
+        cls,
+        tree: object,
+        registry: str | Registry = "auto",
+        is_leaf: Callable[[object], bool] | None = None,
+    ) -> Tree:
+        return cls(traverse(tree, registry, is_leaf, allow_cycles=True), not is_treedef(tree))
+
+    @functools.cached_property
+    def _children(self) -> dict[Node | None, list[Node]]:
+        children = collections.defaultdict(list)
+        for node in self.nodes:
+            children[node._parent].append(node)
+        return children
 
     def children(self, node: Node) -> Sequence[Node]:
         return self._children.get(node, ())
@@ -67,7 +76,7 @@ class Tree:
             if (node := pending.pop())._nodedef is None:
                 yield node
             else:
-                pending += reversed(self._children[node])
+                pending += reversed(self.children(node))
 
     def repeated_records(self) -> dict[Node, Path]:
         """Each mutable record that was met before, and where. JAX would make two of it."""
@@ -79,7 +88,7 @@ class Tree:
                 continue
             if node._parent in inside_repeats:
                 inside_repeats.add(node)
-            elif node.kind == "record" and node.value is not None:
+            elif node._nodedef.kind == "record" and node.value is not None:
                 seen = first.setdefault(id(node.value), node)
                 if (
                     seen is not node

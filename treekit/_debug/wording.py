@@ -33,6 +33,7 @@ def show_count(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+@functools.lru_cache(maxsize=1024)
 def show_scaled(number: int, units: Sequence[str] = ("", "K", "M", "G", "T")) -> str:
     value, power = float(number), 0
     while value >= 999.5 and power < len(units) - 1:

@@ -156,9 +156,9 @@ def forward(x, *weights):
 @row("explain_nans", "jax.debug_nans", mlp)
 def _(arrays):
     def debug_nans():
-        with jax.debug_nans(True), contextlib.suppress(FloatingPointError):
-            with contextlib.redirect_stdout(None):
-                jax.jit(lambda *xs: jnp.log(-forward(*xs)))(*arrays)
+        quiet = contextlib.redirect_stdout(None)
+        with jax.debug_nans(True), contextlib.suppress(FloatingPointError), quiet:
+            jax.jit(lambda *xs: jnp.log(-forward(*xs)))(*arrays)
 
     return lambda: tk.explain_nans(lambda *xs: jnp.log(-forward(*xs)), *arrays), debug_nans
 

@@ -1,25 +1,48 @@
-"""`describe`, and its rows as text for a terminal."""
+"""`describe`, and its rows as text for a terminal or as folding HTML, with no script."""
 
 from __future__ import annotations
 
+import collections
+import html
 import numbers
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
-from treekit._debug.describe.notebook import render_html
 from treekit._debug.describe.outline import Phrase, Row, outline
 from treekit._debug.describe.profiles import Profiler
-from treekit._debug.tree import Tree
 from treekit._debug.wording import show_bytes, show_count
 
 _WIDTH = 80
 _COLUMNS = 16  # the two totals on the right
 _DEEPEST = 10  # levels of guides; deeper ones are counted instead
 _STYLES = {"key": "1", "class": "34", "leaf": "32", "note": "2", "stats": "36", "alarm": "1;31"}
+_OPEN_ROWS = 60
+
+# Every colour is mixed with the page's own text colour, so it suits any theme without asking which.
+_CSS = """<style>
+.treekit{font:13px/1.55 ui-monospace,Menlo,Consolas,monospace;max-width:62em;text-align:left}
+.treekit details{margin:0}
+.treekit details>:not(summary){margin-left:.5ch;padding-left:1.5ch;border-left:1px solid #8885}
+.treekit summary{display:block;cursor:pointer;list-style:none}
+.treekit summary::-webkit-details-marker{display:none}
+.treekit .tk-row{display:flex}
+.treekit .tk-row:hover{background:#8882}
+.treekit .tk-row::before{content:"";flex:0 0 2ch}
+.treekit summary>.tk-row::before{content:"\\25B8"}
+.treekit details[open]>summary>.tk-row::before{content:"\\25BE"}
+.treekit .tk-text{flex:1;min-width:0;overflow-wrap:anywhere;padding-left:2ch;text-indent:-2ch}
+.treekit .tk-total{flex:0 0 9ch;text-align:right}
+.treekit .tk-key{font-weight:600}
+.treekit .tk-class{color:color-mix(in srgb,#2f7bf0 65%,currentColor)}
+.treekit .tk-leaf{color:color-mix(in srgb,#149a4c 65%,currentColor)}
+.treekit .tk-stats{color:color-mix(in srgb,#a05ce6 65%,currentColor)}
+.treekit .tk-alarm{color:color-mix(in srgb,#f0362c 72%,currentColor);font-weight:600}
+.treekit .tk-note,.treekit .tk-total{color:color-mix(in srgb,#808080 62%,currentColor)}
+</style>"""
 
 
 class Description:
@@ -43,7 +66,7 @@ class Description:
         return _render_text(self._rows, self._footer, _WIDTH, colour=False)
 
     def _repr_html_(self) -> str:
-        return render_html(self._rows, self._footer)
+        return _render_html(self._rows, self._footer)
 
 
 def describe(
@@ -67,14 +90,14 @@ def describe(
     if depth is not None and (not isinstance(depth, numbers.Integral) or depth < 0):
         remedy = "Pass a number of levels, 0 or more, or None for all of them."
         raise tree_error(None, f"depth is {show_value(depth)}.", remedy)
-    profiler = Profiler(Tree.of(tree, registry), bool(stats))
+    profiler = Profiler(tree, registry, bool(stats))
     root = profiler.run()
     totals = []
     if root.arrays:
         counts = show_count(root.arrays, "array"), show_count(root.size, "element")
         totals = [*counts, show_bytes(root.nbytes)]
     # One device for the whole tree is said once. Anything else is said of each array.
-    places = list(profiler.places)
+    places = list(filter(None, profiler.places))
     on_one_device = len(places) == 1 and " " not in places[0]
     if on_one_device:
         totals.append(f"on {places[0]}")
@@ -82,70 +105,91 @@ def describe(
 
 
 def _render_text(rows: Sequence[Row], footer: str, width: int, colour: bool) -> str:
-    has_totals = any(row.size for row in rows)
-    room = width - _COLUMNS * has_totals
-    lines: list[tuple[list[Phrase], int, Row | None]] = []
+    paint = _paint if colour else lambda text, role: text
+    lines: list[tuple[str, int, str]] = []  # each one's text, its width, and its totals
     guides: list[str] = []
     for row in rows:
         del guides[max(row.depth - 1, 0) :]
         indent = "".join(guides[-_DEEPEST:])
         if len(guides) > _DEEPEST:
             indent = f"{f'+{len(guides) - _DEEPEST + 2}':<6}{indent[6:]}"
-        branch = ""
+        guide = indent
         if row.depth:
-            branch = "└─ " if row.is_last else "├─ "
+            guide += "└─ " if row.is_last else "├─ "
             guides.append("   " if row.is_last else "│  ")
-        hanging = indent + "".join(guides[-1:]) + ("│  " if row.has_children else "  ")
-        wrapped = _wrap(row, indent + branch, hanging, room, width)
-        lines += [(*line, None if i else row) for i, line in enumerate(wrapped)]
-    edge = max((used for _, used, row in lines if row and row.size), default=0)
-    texts = []
-    for spans, used, owner in lines:
-        if owner is not None and owner.size:
-            totals = f"{owner.size:>7}{owner.nbytes:>9}"
-            spans += [Phrase(" " * (edge - used), "plain"), Phrase(totals, "note")]
-        texts.append("".join(map(_paint, spans) if colour else [span.text for span in spans]))
-    if footer:
-        texts.append(_paint(Phrase(footer, "note")) if colour else footer)
-    return "\n".join(texts)
+        # Only a row's first line must leave room for the totals.
+        totals = f"{row.size:>7}{row.nbytes:>9}" if row.size else ""
+        limit = width - _COLUMNS * bool(totals)
+        line, used, gap = paint(guide, "note"), len(guide), ""
+        if row.label:
+            label, cells = _cut(row.label, limit - used - 1)
+            line, used, gap = f"{line}{paint(label, 'key')}:", used + cells + 1, " "
+        for text, role in (row.title, *row.notes):
+            shown, cells = _cut(text, limit - used - len(gap))
+            if gap and shown is not text:
+                lines.append((line, used, totals))
+                guide = indent + "".join(guides[-1:]) + ("│  " if row.has_children else "  ")
+                line, used, gap, totals, limit = paint(guide, "note"), len(guide), "", "", width
+                shown, cells = _cut(text, limit - used)
+            line, used, gap = line + gap + paint(shown, role), used + len(gap) + cells, " "
+        lines.append((line, used, totals))
+    edge = max((used for _, used, totals in lines if totals), default=0)
+    texts = [
+        line + " " * (edge - used) + paint(totals, "note") if totals else line
+        for line, used, totals in lines
+    ]
+    return "\n".join([*texts, paint(footer, "note")] if footer else texts)
 
 
-def _wrap(
-    row: Row, guide: str, hanging: str, room: int, width: int
-) -> Iterator[tuple[list[Phrase], int]]:
-    """A row's lines, each with its width. Only the first must leave room for the totals."""
-    limit = room if row.size else width
-    spans, used, gap = [Phrase(guide, "note")], len(guide), ""
-    if row.label:
-        label = _cut(row.label, limit - used - 1)
-        spans += [Phrase(label, "key"), Phrase(":", "plain")]
-        used, gap = used + _cells(label) + 1, " "
-    for span in (row.title, *row.notes):
-        if gap and used + len(gap) + _cells(span.text) > limit:
-            yield spans, used
-            spans, used, gap, limit = [Phrase(hanging, "note")], len(hanging), "", width
-        text = _cut(span.text, limit - used - len(gap))
-        spans += [Phrase(gap, "plain"), Phrase(text, span.role)]
-        used, gap = used + len(gap) + _cells(text), " "
-    yield spans, used
+def _cut(text: str, most: int) -> tuple[str, int]:
+    """`text`, or as much of it as fits in `most` of a terminal's cells; and the cells it takes."""
+    if len(text) <= most and text.isascii():
+        return text, len(text)
+    from rich.cells import cell_len, set_cell_size
+
+    if cell_len(text) > most:
+        text = set_cell_size(text, max(most - 1, 1)) + "…"
+    return text, cell_len(text)
 
 
-def _cells(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
+def _paint(text: str, role: str) -> str:
+    return f"\x1b[{_STYLES[role]}m{text}\x1b[0m" if role in _STYLES and text.strip() else text
 
 
-def _cut(text: str, cells: int) -> str:
-    if _cells(text) <= cells:
-        return text
-    from rich.cells import set_cell_size
+def _render_html(rows: Sequence[Row], footer: str) -> str:
+    open_depth = _open_depth(rows)
+    # The last two classes keep MathJax from reading a "$" in a key.
+    pieces = [_CSS, '<div class="treekit tex2jax_ignore mathjax_ignore">']
+    unclosed = 0
+    for row in rows:
+        pieces.append("</details>" * (unclosed - row.depth))
+        unclosed = row.depth + row.has_children
+        if row.has_children:
+            tag = "<details open>" if row.depth < open_depth else "<details>"
+            pieces.append(f"{tag}<summary>{_row(row)}</summary>")
+        else:
+            pieces.append(f"<div>{_row(row)}</div>")
+    pieces.append(f"{'</details>' * unclosed}<div>{_span(Phrase(footer, 'note'))}</div></div>")
+    # As ASCII, it reads the same in a file that declares no encoding.
+    return "".join(pieces).encode("ascii", "xmlcharrefreplace").decode()
 
-    return set_cell_size(text, max(cells - 1, 1)) + "…"
+
+def _open_depth(rows: Sequence[Row]) -> int:
+    """The deepest level to show at first: as many levels as fit a screen, and at least one."""
+    counts = collections.Counter(row.depth for row in rows)
+    depth, shown = 1, counts[0] + counts[1]
+    while counts[depth + 1] and shown + counts[depth + 1] <= _OPEN_ROWS:
+        depth += 1
+        shown += counts[depth]
+    return depth
 
 
-def _paint(span: Phrase) -> str:
-    style = _STYLES.get(span.role)
-    return f"\x1b[{style}m{span.text}\x1b[0m" if style and span.text.strip() else span.text
+def _row(row: Row) -> str:
+    label = f"{_span(Phrase(row.label, 'key'))}: " if row.label else ""
+    text = " ".join(map(_span, (row.title, *row.notes)))
+    totals = " ".join(f'<span class="tk-total">{total}</span>' for total in (row.size, row.nbytes))
+    return f'<span class="tk-row"><span class="tk-text">{label}{text}</span> {totals}</span>'
+
+
+def _span(span: Phrase) -> str:
+    return f'<span class="tk-{span.role}">{html.escape(span.text)}</span>'

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -19,6 +20,7 @@ from treekit._debug.describe.stats import Stats, merge
 from treekit._debug.wording import show_bytes, show_count, show_scaled
 
 _LONGEST_KEY = 48
+_DIGIT = re.compile("[0-9]")
 _FAR = 100  # times larger or smaller than its siblings' median
 Role = Literal["key", "class", "leaf", "note", "stats", "alarm", "plain"]
 
@@ -61,15 +63,15 @@ def outline(root: Profile, depth: int | None, shows_places: bool) -> list[Row]:
         group, level, is_last = pending.pop()
         first = group.members[0]
         is_cut = level == depth and bool(first.children)
-        below = [] if is_cut else list(_fold(group.members))
+        below = _fold(group.members) if first.children and not is_cut else []
         title = _times(group.siblings) + first.title
-        if _is_only_a_run(group, below) and (depth is None or level + 1 < depth):
+        if len(below) == 1 and level + 1 != depth and _is_only_a_run(group, below[0]):
             # The container and its one run make one row: `layers.0 … 47`.
             run = below[0]
             group = run._replace(label=f"{group.label}.{run.label}")
             first = run.members[0]
             title = f"{title} of {_times(run.siblings)}{first.title}"
-            below = list(_fold(group.members))
+            below = _fold(group.members)
         label = group.label if level == 0 or group.label else "''"
         role: Role = "class" if first.is_node else "leaf"
         notes = _notes(group, is_cut, shows_places)
@@ -86,40 +88,36 @@ def _times(count: int) -> str:
     return f"{count:,} × " if count > 1 else ""
 
 
-def _is_only_a_run(group: _Group, below: list[_Group]) -> bool:
+def _is_only_a_run(group: _Group, only: _Group) -> bool:
     first = group.members[0]
-    return (
-        len(below) == 1
-        and below[0].siblings > 1
-        and below[0].label[0].isdigit()
-        and group.siblings == 1
-        and bool(group.label)
-        and not (first.notes or first.marks)
-    )
+    is_plain = group.siblings == 1 and bool(group.label) and not (first.notes or first.marks)
+    return is_plain and only.siblings > 1 and only.label[0].isdigit()
 
 
-def _fold(parents: list[Profile]) -> Iterator[_Group]:
+def _fold(parents: list[Profile]) -> list[_Group]:
     """The children of `parents`, which are all alike, in groups that are alike too."""
-    first = parents[0]
-    for label, indices in _find_runs(first.keys, first.children):
-        members = [parent.children[index] for parent in parents for index in indices]
-        yield _Group(label, members, len(indices))
+    parents = list(dict.fromkeys(parents))
+    return [
+        _Group(label, [parent.children[i] for parent in parents for i in indices], len(indices))
+        for label, indices in _find_runs(parents[0].keys, parents[0].children)
+    ]
 
 
 def _find_runs(keys: Sequence[str], children: Sequence[Profile]) -> Iterator[tuple[str, list[int]]]:
     """Each row's label, and the indices of the children in it."""
     families: dict[Hashable, list[tuple[int, int]]] = {}
-    numbered = families_of(keys)
-    has_numbers = any(len(family) > 1 for family, _ in numbered.values())
-    for index in reading_order(keys) if has_numbers else range(len(keys)):
-        family, number = numbered[keys[index]]
+    numbered = families_of(keys) if _DIGIT.search("".join(keys)) else {}
+    for index in reading_order(keys) if numbered else range(len(keys)):
+        family, number = numbered.get(keys[index], ((), 0))
         families.setdefault(family if len(family) > 1 else index, []).append((number, index))
     for members in families.values():
         for run in _split(sorted(members), children) if len(members) > 1 else [members]:
-            names = [printable(keys[index], _LONGEST_KEY) for _, index in run]
-            step = run[1][0] - run[0][0] if len(run) > 1 else 0
-            label = show_run(names, step)
-            yield printable(label, _LONGEST_KEY) if step else label, [index for _, index in run]
+            if len(run) == 1:
+                yield printable(keys[run[0][1]], _LONGEST_KEY), [run[0][1]]
+                continue
+            names = [printable(keys[index], _LONGEST_KEY) for _, index in (*run[:2], run[-1])]
+            label = show_run(names, run[1][0] - run[0][0])
+            yield printable(label, _LONGEST_KEY), [index for _, index in run]
 
 
 def _split(
@@ -192,7 +190,7 @@ def _notes(group: _Group, is_cut: bool, shows_places: bool) -> list[Phrase]:
         notes.append(Phrase(first.place if " " in first.place else f"on {first.place}", "note"))
     if is_cut:
         notes.append(Phrase(f"… {show_count(len(first.children), 'child', 'children')}", "note"))
-    if stats := merge(member.stats for member in group.members):
+    if first.stats and (stats := merge([member.stats for member in group.members])):
         if stats.finite and (is_cut or not first.is_node):
             notes += [Phrase(text, "stats") for text in _show_finite(stats, len(group.members))]
         if stats.nans:

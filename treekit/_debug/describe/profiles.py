@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import cmath
-import collections
+import copy
 import dataclasses
 import functools
 import inspect
-import itertools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import compress, count
+from typing import Any
+
+import numpy as np
 
 from treekit._core import libraries
+from treekit._core.compat import CONCRETE_ARRAY_TYPES
 from treekit._core.dtypes import Shape
 from treekit._core.leaves import LeafType, is_deleted, leaf_type, show_array
 from treekit._core.nodes.nodedefs import NodeDef
@@ -27,6 +32,7 @@ _FEW_FIELDS = 6  # of more static fields than this, those at their defaults are 
 _MANY_NAMES = 8  # this many dotted keys are a model's names, and fewer may be anything
 _MOST_SEGMENTS = 32
 _SCALARS = (int, float, complex, str, bytes)
+_LIKENESS = operator.attrgetter("likeness")
 _KIND_NOTES = {"numpy": ("numpy",), "numpy scalar": ("numpy",), "tracer": ("traced",)}
 
 
@@ -37,15 +43,15 @@ class Profile:
     title: str
     notes: tuple[str, ...] = ()
     marks: tuple[str, ...] = ()
-    keys: Sequence[str] = ()
-    children: Sequence[Profile] = ()
-    is_node: bool = False
-    scalar: complex | str | bytes | None = None
     place: str | None = None
     shape: Shape = ()
     arrays: int = 0
     size: int = 0
     nbytes: int = 0
+    keys: tuple[str, ...] = ()
+    children: Sequence[Profile] = ()
+    is_node: bool = False
+    scalar: complex | str | bytes | None = None
     stats: Stats | None = None
     noted: object = None
     """The values that `notes` put into words."""
@@ -53,64 +59,71 @@ class Profile:
 
 
 class Profiler:
-    def __init__(self, tree: Tree, with_stats: bool) -> None:
-        self.tree, self.with_stats = tree, with_stats
-        self.places: set[str] = set()
+    def __init__(self, tree: object, registry: str, with_stats: bool) -> None:
+        self.tree = Tree.of(tree, registry, is_leaf=lambda value: rows_of(value) is not None)
+        self.with_stats = with_stats
+        self.places: set[str | None] = set()
         """Every sharding in the tree, in words."""
-        self._repeats = tree.repeated_records()
+        self._repeats = self.tree.repeated_records()
         self._jax = Flatteners("jax")
-        self._titles: dict[LeafType, tuple[str, str | None, int]] = {}
-        self._likenesses: dict[Hashable, collections.deque[tuple[object, int]]] = {}
-        self._new_likeness = itertools.count()
+        self._likenesses: dict[Hashable, list[Profile]] = {}
+        self._new_likeness = count()
 
     def run(self) -> Profile:
-        order: list[tuple[Node, Rows | None]] = []
-        waiting: dict[Node, Callable[[], Stats | None]] = {}
-        pending = [self.tree.root]
-        while pending:
-            node = pending.pop()
-            children = self.tree.children(node)
-            rows = rows_of(node.value) if children else None
-            order.append((node, rows))
-            if rows is None:
-                pending += children
-            # Every device gets its work before any is waited for.
-            if self.with_stats and rows and rows.is_concrete:
-                waiting[node] = measure(rows.values, rows.used_mask())
-            elif self.with_stats and node.is_leaf:
-                waiting[node] = measure(node.value)
-        done: dict[Node, Profile] = {}
-        for node, rows in reversed(order):
-            if rows is not None:
-                profile = self._ragged(rows)
-            elif node._nodedef is None:
-                profile = self._leaf(node.value)
+        """Without stats, all the nodes that would read the same share one profile."""
+        nodes = self.tree.nodes
+        # Every device gets its work before any is waited for.
+        waiting = [_measure(node.value) for node in nodes if self.with_stats and node.is_leaf]
+        known: dict[Hashable, Profile] = {}
+        done: list[Profile] = []  # the latest subtree last, which is its parent's first child
+        key: Hashable
+        for node in reversed(nodes):
+            value, nodedef = node.value, node._nodedef
+            if nodedef is not None:
+                start = len(done) - len(nodedef.keys)
+                children = done[start:][::-1]
+                del done[start:]
+                key = node if node in self._repeats else (nodedef, *children)
+            elif type(value) is np.ndarray:
+                key = value.shape, value.dtype
+            elif type(value) in CONCRETE_ARRAY_TYPES:
+                key = value.sharding, value.aval, value.is_deleted()
             else:
-                profile = self._node(
-                    node, node._nodedef, list(map(done.pop, self.tree.children(node)))
-                )
-            if node in waiting:
-                profile.stats = waiting.pop(node)() or profile.stats
-            done[node] = self._with_likeness(profile, None if node.is_leaf else node.type)
-        return done[self.tree.root]
+                key = id(value)
+            if (profile := known.get(key)) is None:
+                profile = self._node(node, nodedef, children) if nodedef else self._leaf(value)
+                if self.with_stats and not nodedef:
+                    profile.stats = waiting.pop()() or profile.stats
+                self._with_likeness(profile, nodedef and nodedef.type)
+                if not self.with_stats:
+                    known[key] = profile
+            done.append(profile)
+        return done[0]
 
     def _with_likeness(self, profile: Profile, cls: type | None = None) -> Profile:
         stats = profile.stats
         # A layer with a NaN in it must stand out from its neighbours.
         non_finite = stats and (bool(stats.nans), bool(stats.infinities))
-        below = tuple(profile.keys), tuple(child.likeness for child in profile.children)
-        key = cls, profile.title, profile.notes, profile.marks, profile.place, non_finite, below
+        words = profile.title, profile.notes, profile.marks, profile.place, profile.keys
+        key = cls, words, profile.size, non_finite, *map(_LIKENESS, profile.children)
+        known = self._likenesses.setdefault(key, [])
         # Notes are cut short, so two that read alike may still differ.
-        known = self._likenesses.setdefault((key, profile.size), collections.deque(maxlen=8))
-        for noted, likeness in known:
-            if same_static(noted, profile.noted):
-                profile.likeness = likeness
+        for other in known[-8:]:
+            if same_static(other.noted, profile.noted):
+                profile.likeness = other.likeness
                 return profile
         profile.likeness = next(self._new_likeness)
-        known.append((profile.noted, profile.likeness))
+        known.append(profile)
         return profile
 
-    def _leaf(self, value: object) -> Profile:
+    def _leaf(self, value: Any) -> Profile:
+        if type(value) in _SCALARS:
+            profile = Profile(type(value).__name__, scalar=value)
+            if self.with_stats and type(value) in (float, complex) and not cmath.isfinite(value):
+                profile.stats = Stats(nans=1) if cmath.isnan(value) else Stats(infinities=1)
+            return profile
+        if rows := rows_of(value):
+            return self._ragged(rows)
         if array := array_type(value):
             return self._array(value, array)
         if value is UNKNOWN:
@@ -118,15 +131,6 @@ class Profiler:
         if type(value) is Cycle:
             return Profile("cycle", marks=(f"back to {show_path(value.ancestor)}",))
         title = wording.show_type(type(value))
-        if isinstance(value, _SCALARS) and type(value) in _SCALARS:
-            profile = Profile(title, scalar=value)
-            if (
-                self.with_stats
-                and isinstance(value, (float, complex))
-                and not cmath.isfinite(value)
-            ):
-                profile.stats = Stats(nans=1) if cmath.isnan(value) else Stats(infinities=1)
-            return profile
         if libraries.is_torch_module(value):
             return self._torch_module(value)
         if leaf_type(value).kind == "opaque_with_arrays":
@@ -138,18 +142,12 @@ class Profiler:
         return Profile(title, () if says_no_more else (text,), noted=value)
 
     def _array(self, value: Shaped, array: LeafType) -> Profile:
-        if array not in self._titles:
-            place = None if array.sharding is None else wording.show_sharding(array.sharding)
-            place = None if array.kind == "tracer" else place
-            self._titles[array] = show_array(array.shape, array.dtype), place, size_of(array)
-            self.places.update([place] if place else [])
-        title, place, size = self._titles[array]
+        title, notes, place, size, itemsize = _array_words(array)
+        self.places.add(place)
         if array.kind == "torch" and value.is_nested:
             size = value.numel()  # its shape doesn't tell
-        notes = ("weak",) * array.weak + _KIND_NOTES.get(array.kind, ())
-        profile = Profile(title, notes, ("deleted",) * is_deleted(value), place=place, arrays=1)
-        profile.shape, profile.size, profile.nbytes = array.shape, size, size * item_bytes(array)
-        return profile
+        marks = ("deleted",) * (array.kind == "jax" and is_deleted(value))
+        return Profile(title, notes, marks, place, array.shape, 1, size, size * itemsize)
 
     def _ragged(self, rows: Rows) -> Profile:
         *batch, edges = rows.offsets[0].shape
@@ -166,38 +164,32 @@ class Profiler:
         static = _static_to_show(node)
         notes = _static_notes(nodedef.type, static)
         if nodedef.wraps_value and children[0].arrays == 1 and not children[0].is_node:
-            profile = children[0]
+            profile = copy.copy(children[0])
             profile.title = f"{title} {profile.title}"
             profile.notes += notes
         elif nodedef.kind == "mapping" and _has_dotted_names(node):
             profile = self._nested(dict(zip(nodedef.keys, children)), {"": title})
             profile.notes = ("(nested at the dots)", *notes)
         else:
-            shown = [
-                pair
-                for pair in zip(nodedef.keys, children)
-                if not libraries.is_nnx_trace_state(pair[0])
-            ]
-            profile = self._branch(
-                title, [key_text(key) for key, _ in shown], [c for _, c in shown]
-            )
-            is_empty = not (shown or notes) and nodedef.kind in ("mapping", "sequence")
+            keys = nodedef.keys
+            if any(map(libraries.is_nnx_trace_state, keys)):
+                shown = [not libraries.is_nnx_trace_state(key) for key in keys]
+                keys, children = (*compress(keys, shown),), [*compress(children, shown)]
+            profile = self._branch(title, tuple(map(key_text, keys)), children)
+            is_empty = not (keys or notes) and nodedef.kind in ("mapping", "sequence")
             profile.notes = ("empty",) if is_empty else notes
         profile.marks += marks
         profile.noted = static or None
         return profile
 
-    def _branch(self, title: str, keys: list[str], children: list[Profile]) -> Profile:
-        return Profile(
-            title,
-            keys=keys,
-            children=children,
-            is_node=True,
-            arrays=sum(child.arrays for child in children),
-            size=sum(child.size for child in children),
-            nbytes=sum(child.nbytes for child in children),
-            stats=merge(child.stats for child in children) if self.with_stats else None,
-        )
+    def _branch(self, title: str, keys: tuple[str, ...], children: list[Profile]) -> Profile:
+        profile = Profile(title, keys=keys, children=children, is_node=True)
+        for child in children:
+            profile.arrays += child.arrays
+            profile.size += child.size
+            profile.nbytes += child.nbytes
+        profile.stats = merge([child.stats for child in children]) if self.with_stats else None
+        return profile
 
     def _nested(
         self, named: dict[str, Profile], titles: Mapping[str, str], prefix: tuple[str, ...] = ()
@@ -217,7 +209,7 @@ class Profiler:
             else x
             for key, x in levels.items()
         ]
-        return self._branch(titles.get(".".join(prefix), "dict"), list(levels), children)
+        return self._branch(titles.get(".".join(prefix), "dict"), tuple(levels), children)
 
     def _torch_module(self, module: object) -> Profile:
         tensors, classes = libraries.torch_contents(module)
@@ -242,6 +234,22 @@ class Profiler:
             elif has_unsortable_keys(node):
                 marks += ("JAX can't sort these keys",)
         return marks
+
+
+def _measure(leaf: object) -> Callable[[], Stats | None]:
+    rows = rows_of(leaf)
+    if rows is None:
+        return measure(leaf)
+    return measure(rows.values, rows.used_mask()) if rows.is_concrete else lambda: None
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_words(array: LeafType) -> tuple[str, tuple[str, ...], str | None, int, int]:
+    """Its title, notes and place, its number of elements, and the bytes in each."""
+    is_placed = array.sharding is not None and array.kind != "tracer"
+    place = wording.show_sharding(array.sharding) if is_placed else None
+    notes = ("weak",) * array.weak + _KIND_NOTES.get(array.kind, ())
+    return show_array(array.shape, array.dtype), notes, place, size_of(array), item_bytes(array)
 
 
 def _has_dotted_names(node: Node) -> bool:

@@ -14,11 +14,18 @@ import numpy as np
 from treekit._core import libraries
 from treekit._core.dtypes import HostArray, dtype_kind, in_device_memory
 from treekit._core.leaves import is_deleted
-from treekit._debug.arrays import Shaped, array_type, call_outside_trace, is_readable, read
+from treekit._debug.arrays import (
+    Shaped,
+    array_type,
+    blocks,
+    call_outside_trace,
+    is_readable,
+    read,
+    working_dtype,
+)
 
-# Below this size, NumPy has read a CPU array in place before XLA could compile anything for it.
-_COMPILE_FROM = 2**20
-_CHUNK = 2**16
+_ROW = 4096  # BLAS adds up this many with little rounding, and without starting threads
+_ONES = {dtype: np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
 
 
 class Stats(NamedTuple):
@@ -67,7 +74,7 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
         return lambda: None
     if dtype_kind(found.dtype) in ("key", "other"):
         return lambda: None
-    if isinstance(array, jax.Array) and not _is_small_cpu_array(array):
+    if isinstance(array, jax.Array) and not _is_on_one_cpu(array):
         return functools.partial(_collect, array, mask, call_outside_trace(_reduce, array, mask))
     if found.kind == "torch" and libraries.tensor_obstacle(array):
         return lambda: None
@@ -81,35 +88,52 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
     return lambda: stats
 
 
-def _is_small_cpu_array(array: Shaped) -> bool:
+def _is_on_one_cpu(array: Shaped) -> bool:
+    """NumPy reads such an array in place sooner than XLA would, and compiles for no shape."""
     first, *others = array.sharding.device_set
-    return not others and first.platform == "cpu" and array.size < _COMPILE_FROM
+    return not others and first.platform == "cpu"
 
 
 def _on_host(array: HostArray) -> Stats | None:
+    if array.flags.fnc and (stats := _on_host(array.T)) and not stats.nans:
+        return stats  # only a NaN's position needs row-major order
     kind = dtype_kind(array.dtype)
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     with np.errstate(all="ignore"):
-        return merge(_chunk(flat[i : i + _CHUNK], kind) for i in range(0, array.size, _CHUNK))
+        return merge([_of_block(block, kind) for block in blocks(array) if block.size])
 
 
-def _chunk(given: HostArray, kind: str) -> Stats:
-    x = np.abs(given.astype(np.complex128)) if kind == "complex" else given.astype(np.float64)
-    mean, nans, first_nan = float(x.sum()) / x.size, 0, None
-    if not math.isfinite(mean):
+def _of_block(given: HostArray, kind: str) -> Stats:
+    if kind == "complex":
+        given = np.abs(given.astype(np.complex128))
+    x, nans, first_nan = given.astype(working_dtype(given), copy=False), 0, None
+    exact = given if given.dtype.kind in "iu" else x  # a float would round a large integer
+    low, high = exact.item(exact.argmin()), exact.item(exact.argmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
         is_nan, x = np.isnan(x), x[np.isfinite(x)]
-        nans, mean = int(is_nan.sum()), float((x / max(x.size, 1)).sum())
+        nans = int(np.count_nonzero(is_nan))
         first_nan = int(is_nan.argmax()) if nans else None
-    low, high = float(x.min(initial=np.inf)), float(x.max(initial=-np.inf))
-    peak = max(high, -low, 0)
-    unit = peak if peak and not 1e-100 < peak < 1e100 else 1  # so that the squares stay in range
-    scaled = x if unit == 1 else x / unit
-    norm = unit * math.sqrt(scaled.dot(scaled))
-    if given.dtype.kind in "iu":  # which a float would round
-        low, high = int(given.min()), int(given.max())
+        low, high = float(x.min(initial=np.inf)), float(x.max(initial=-np.inf))
     elif kind in ("bool", "integer"):
         low, high = int(low), int(high)
-    return Stats(x.size, low, high, mean, norm, nans, given.size - x.size - nans, first_nan)
+    peak, unit = max(high, -low, 0), 1.0
+    if peak and not 1e-15 < peak < 1e15:  # a power of two brings the squares into range
+        unit = 2.0 ** (math.frexp(peak)[1] - 1)
+        x = x.astype(np.float64) / unit
+    total, squares = _sums(x)
+    mean = min(max(total / x.size * unit, low), high) if x.size else 0
+    norm = math.sqrt(squares) * unit
+    return Stats(x.size, low, high, float(mean), norm, nans, given.size - x.size - nans, first_nan)
+
+
+def _sums(x: HostArray) -> tuple[float, float]:
+    """Of the elements and of their squares. A dot product is several times as quick as `sum`."""
+    ones, rest = _ONES[x.dtype.type], x[: x.size % _ROW]
+    total, squares = float(rest.dot(ones[: rest.size])), float(rest.dot(rest))
+    if x.size >= _ROW:
+        rows = x[rest.size :].reshape(-1, 1, _ROW)
+        total += sum((rows @ ones).ravel().tolist())
+        squares += sum((rows @ rows.swapaxes(1, 2)).ravel().tolist())
+    return total, squares
 
 
 def _widened(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array | bool]:

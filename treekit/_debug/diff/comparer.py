@@ -22,8 +22,7 @@ from treekit._core.paths import Key, Path, key_text, show_value
 from treekit._debug import wording
 from treekit._debug.arrays import Rows, array_type, read, rows_of
 from treekit._debug.diff.differences import Difference
-from treekit._debug.diff.leaves import EXACT, UNSET, LeafComparer
-from treekit._debug.diff.skipping import Place, Skips
+from treekit._debug.diff.leaves import EXACT, UNSET, LeafComparer, Place, Skips, are_plainly_equal
 from treekit._debug.diff.values import Tolerance
 from treekit._debug.snapshots import Snapshot, are_equal
 from treekit._debug.tree import Tree
@@ -67,7 +66,8 @@ class Comparer(LeafComparer):
             if self._met and id(left.value) in self._met and id(right.value) in self._met:
                 continue
             if a is None and b is None:
-                self.compare_leaves(path, left.value, right.value)
+                if not are_plainly_equal(left.value, right.value):
+                    self.compare_leaves(path, left.value, right.value)
             elif a is None or b is None:
                 pending += self._compare_branch_and_leaf(path, left, right)
             elif not self._compare_ragged(path, left.value, right.value):

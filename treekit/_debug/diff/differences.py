@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, get_args, overload
 
 from treekit._core.nodes.statics import same_static
-from treekit._core.numbered import fold_names, reading_order
+from treekit._core.numbered import fold_ordered, reading_order
 from treekit._core.paths import Path, printable, show_path
 from treekit._debug.wording import show_count
 
@@ -111,6 +111,8 @@ def report_lines(differences: Sequence[Difference]) -> list[str]:
     lines: list[str] = []
     for kinds in _STAGES:
         stage = [difference for difference in differences if difference.kind in kinds]
+        if not stage:
+            continue
         names = [show_path(difference.path) for difference in stage]
         order = reading_order(names)
         stage, names = [stage[i] for i in order], [names[i] for i in order]
@@ -138,20 +140,20 @@ def _likeness(difference: Difference, count: int) -> Hashable:
 
 def _fold(group: list[Difference], names: list[str]) -> Iterator[tuple[int, str]]:
     """The lines for like differences, each with the position of its first."""
-    if len(group) > _FEW_NAMES and len({difference._words for difference in group}) == 1:
-        folds = fold_names(names, only_numbers=False)
+    if len(group) > _FEW_NAMES and all(x._words == group[0]._words for x in group):
+        folds = fold_ordered(names, only_numbers=False)
         label = ", ".join(fold.label for fold in folds)
         if len(label) > _LONGEST_LABEL and group[0].kind in _WHOLESALE:
             short = [fold for fold in folds if len(fold.label) <= _LONGEST_LABEL]
-            most = max(short or fold_names(names), key=lambda fold: len(fold.indices))
+            most = max(short or fold_ordered(names), key=lambda fold: len(fold.indices))
             rest = len(group) - len(most.indices)
             label = printable(most.label, _LONGEST_LABEL) + f" and {rest:,} more" * bool(rest)
         if len(label) <= _LONGEST_LABEL or group[0].kind in _WHOLESALE:
             yield 0, f"{label}: {_summary(group)}"
             return
-    for label, indices in fold_names(names):
+    for label, indices in fold_ordered(names):
         if len(indices) < _SHORTEST_RUN:
-            yield from ((index, str(group[index])) for index in indices)
+            yield from ((i, f"{names[i]}: {group[i]._words or group[i].kind}") for i in indices)
         else:
             yield min(indices), f"{printable(label, 300)}: {_summary([group[i] for i in indices])}"
 

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 from treekit._core.errors import Fault, nearest, raise_faults
-from treekit._core.paths import show_value
+from treekit._core.nodes.attributes import spare_attributes
+from treekit._core.nodes.nodedefs import BUILTIN_TYPES, Flattener, NodeDef, is_treedef
+from treekit._core.nodes.registries import Flatteners
+from treekit._core.nodes.walker import MAX_DEPTH
+from treekit._core.paths import Key, show_value
 from treekit._core.selection import Selector
+from treekit._debug.arrays import rows_of
 from treekit._debug.diff.comparer import Comparer
 from treekit._debug.diff.differences import KINDS, Diff
-from treekit._debug.diff.skipping import Skips
+from treekit._debug.diff.leaves import LeafComparer, Place, Skips, are_plainly_equal
 from treekit._debug.diff.values import Tolerance
+from treekit._debug.snapshots import are_equal
 from treekit._debug.tree import Tree
 
 
@@ -46,9 +54,16 @@ def diff(
     ]
     raise_faults(faults)
     kinds = kinds_to_ignore(ignore)
-    trees = Tree.of(a, registry), Tree.of(b, registry)
-    comparer = Comparer(*trees, Tolerance(float(rtol), float(atol)), kinds, Skips.of(skip, trees))
-    return Diff(comparer.run(), comparer.refused)
+    tolerance = Tolerance(float(rtol), float(atol))
+    skips = Skips.of(skip, lambda: (Tree.of(a, registry), Tree.of(b, registry)))
+    finder = _LeafFinder(registry, skips)
+    if not finder.run(a, b):
+        comparer = Comparer(Tree.of(a, registry), Tree.of(b, registry), tolerance, kinds, skips)
+        return Diff(comparer.run(), comparer.refused)
+    leaves = LeafComparer(tolerance, kinds, skips)
+    for pair in finder.pairs:
+        leaves.compare_leaves(*pair)
+    return Diff(leaves.found)
 
 
 def assert_same(
@@ -75,6 +90,59 @@ def assert_same(
         error = AssertionError(str(differences))
         error.diff = differences  # type: ignore[attr-defined]
         raise error
+
+
+class _LeafFinder:
+    """Finds the leaves that may differ, at little cost, if two trees differ in no other way."""
+
+    def __init__(self, registry: str, skips: Skips | None) -> None:
+        self._flatteners, self._skips = Flatteners(registry), skips
+        self._path: list[Key] = []
+        self.pairs: list[tuple[Place, object, object]] = []
+
+    def run(self, left: object, right: object) -> bool:
+        """False if there may be more to say."""
+        if is_treedef(left) or (self._skips and self._skips.covers(())):
+            return False
+        flatten = self._flatteners.flattener(left)
+        with contextlib.suppress(Exception):  # `Comparer` copes with it, or says where it is
+            return flatten is not None and self._descend(left, right, flatten)
+        return False
+
+    def _descend(self, left: Any, right: Any, flatten: Flattener) -> bool:
+        path, skips, known = self._path, self._skips, self._flatteners.known
+        if type(left) is not type(right) or len(path) >= MAX_DEPTH:  # a cycle ends here too
+            return False
+        nodedef, ours = flatten(left)
+        if nodedef.type in BUILTIN_TYPES:
+            theirs = nodedef.split(right)
+            if theirs is None or (type(left) is dict and left.keys() != right.keys()):
+                return False
+        else:
+            other, theirs = flatten(right)
+            if not (nodedef is other or _are_equal_nodedefs(nodedef, other)) or rows_of(left):
+                return False
+            if spare_attributes(nodedef, left, ours) or spare_attributes(other, right, theirs):
+                return False
+        for key, x, y in zip(nodedef.keys, ours, theirs):
+            inner = known[type(x)] if type(x) in known else self._flatteners.learn(x)
+            if skips and skips.covers((*path, key), inner is None and type(x) is type(y)):
+                continue
+            if inner is not None:
+                path.append(key)
+                if not self._descend(x, y, inner):
+                    return False
+                path.pop()
+            elif not (x is y or are_plainly_equal(x, y)):
+                if type(x) is not type(y) and self._flatteners.flattener(y):
+                    return False
+                self.pairs.append(((*path, key), x, y))
+        return True
+
+
+def _are_equal_nodedefs(a: NodeDef, b: NodeDef) -> bool:
+    """Both by `diff`'s measure and by JAX's."""
+    return a.equals(b) and are_equal((a.keys, a.data), (b.keys, b.data))
 
 
 def kinds_to_ignore(ignore: str | Iterable[str]) -> list[str]:

@@ -1,9 +1,9 @@
-"""Comparing two leaves, and noting every difference."""
+"""Comparing two leaves, and noting every difference that isn't to be left out."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from jax.sharding import Sharding
@@ -21,7 +21,9 @@ from treekit._core.leaves import (
     subclass_attributes,
 )
 from treekit._core.nodes.statics import same_static
-from treekit._core.paths import Path, printable, show_path, show_value
+from treekit._core.paths import Key, Path, key_text, printable, show_path, show_value
+from treekit._core.patterns import Patterns
+from treekit._core.selection import Choice, Picked, Selector, ask, choices_in, is_instance
 from treekit._debug import wording
 from treekit._debug.arrays import (
     Shaped,
@@ -33,16 +35,53 @@ from treekit._debug.arrays import (
     read,
 )
 from treekit._debug.diff.differences import Difference, DifferenceKind
-from treekit._debug.diff.skipping import Place, Skips
-from treekit._debug.diff.values import Tolerance, find_gap, is_cast, number_gap
+from treekit._debug.diff.values import AS_BYTES, Tolerance, find_gap, is_cast, number_gap
 from treekit._debug.snapshots import Snapshot, is_any_array
-from treekit._debug.tree import UNKNOWN, Cycle, Word
+from treekit._debug.tree import UNKNOWN, Cycle, Tree, Word
 
 UNSET = Word("unset")
 EXACT = Tolerance()
-_AS_BYTES = 2**16  # up to this many bytes, two copies cost less than a call to NumPy
-_AT_ONCE = 2**22  # bytes; larger arrays are compared a piece at a time
+Place = tuple[Key, ...]
+_SCALARS = frozenset({bool, int, float, str, np.bool_, np.int32, np.int64, np.float32, np.float64})
 _NEVER_WEAK_OR_STRONG = ("torch", "foreign", "spec")
+
+
+class Skips:
+    """It goes by paths and not by leaves, since a static field or a missing node can be skipped."""
+
+    def __init__(self, choices: Sequence[Choice], trees: Callable[[], Sequence[Tree]]) -> None:
+        self._patterns = Patterns(choices)
+        self._paths = {choice for choice in choices if isinstance(choice, Path)}
+        for choice in filter(callable, choices):
+            self._paths.update(
+                node.path
+                for tree in trees()
+                for node in tree.nodes
+                if (
+                    is_instance(node.value, choice)
+                    if isinstance(choice, type)
+                    else ask(choice, node)
+                )
+            )
+
+    @classmethod
+    def of(cls, skip: Selector | None, trees: Callable[[], Sequence[Tree]]) -> Skips | None:
+        def picker(choices: list[Choice]) -> Picked:
+            paths = {node.path for tree in trees() for node in tree.nodes}
+            patterns = Patterns(choices)
+            used = {choices[i] for path in paths for i in patterns.matches(str(path))} | paths
+            return Picked([], [choice for choice in choices if choice not in used])
+
+        choices = [] if skip is None else choices_in(skip, picker)
+        return cls(choices, trees) if choices else None
+
+    def covers(self, path: Place, is_leaf: bool = False) -> bool:
+        if self._paths and any(path[:stop] in self._paths for stop in range(len(path) + 1)):
+            return True
+        state = self._patterns.start
+        for key in path:
+            state = state[key_text(key)]
+        return bool(state.leaf_matches if is_leaf else state.matches)
 
 
 class LeafComparer:
@@ -100,7 +139,9 @@ class LeafComparer:
     def compare_leaves(self, path: Place, left: Shaped, right: Shaped) -> None:
         if left is right or left is UNKNOWN or right is UNKNOWN:
             return
-        if "value" not in self.ignore and _are_plainly_equal(left, right):
+        if _are_plain_and_alike(left, right):
+            if "value" not in self.ignore:
+                self.compare_elements(path, left, right, read(left), read(right), False)
             return
         a, b = array_type(left), array_type(right)
         if a and b:
@@ -227,32 +268,26 @@ class LeafComparer:
             self.note(path, "value", left, right, f"value {words}")
 
 
-def _are_plainly_equal(left: Shaped, right: Shaped) -> bool:
-    """A quick test that passes most pairs of equal arrays. If it fails, look closer."""
-    cls = type(left)
-    if cls is not type(right):
+def _are_plain_and_alike(left: Shaped, right: Shaped) -> bool:
+    """Whether two leaves are NumPy's arrays, or JAX's, that can differ only in their elements."""
+    if type(left) is not type(right):
         return False
-    if cls in compat.CONCRETE_ARRAY_TYPES:
-        if left.aval != right.aval or left.sharding != right.sharding:
-            return False
+    if type(left) in compat.CONCRETE_ARRAY_TYPES:
+        is_alike = left.aval == right.aval and left.sharding == right.sharding
+        return is_alike and not (left.is_deleted() or right.is_deleted())
+    return type(left) is np.ndarray and left.shape == right.shape and left.dtype == right.dtype
+
+
+def are_plainly_equal(left: Shaped, right: Shaped) -> bool:
+    """A quick test that passes most pairs of small equal leaves. If it fails, look closer."""
+    if not _are_plain_and_alike(left, right):
+        return type(left) is type(right) and type(left) in _SCALARS and bool(left == right)
+    if type(left) is not np.ndarray:
         try:
-            left, right = memoryview(left), memoryview(right)  # twice as quick as np.asarray
-        except BufferError:  # deleted, not on one CPU device, or of a dtype such as bfloat16
-            if left.is_deleted() or right.is_deleted():
-                return False
-            if not left.is_fully_addressable:
-                return False  # `read` gathers it, once
-            left, right = np.asarray(left), np.asarray(right)
-    elif (
-        cls is not np.ndarray
-        or left.shape != right.shape
-        or left.dtype != right.dtype
-        or left.dtype.kind not in "fiub"
-    ):
-        return False
-    if left.nbytes <= _AS_BYTES:
-        return bool(left.tobytes() == right.tobytes())
-    return left.nbytes <= _AT_ONCE and not np.count_nonzero(np.not_equal(left, right))
+            left, right = memoryview(left), memoryview(right)
+        except BufferError:  # not on one CPU device, or of a dtype such as bfloat16
+            return False
+    return bool(left.nbytes <= AS_BYTES and left.tobytes() == right.tobytes())
 
 
 def _is_function(leaf: object) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,14 @@ from treekit._core.dtypes import HostArray, dtype_kind
 from treekit._core.leaves import show_shape
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
+from treekit._debug.arrays import blocks, working_dtype
 
-_CHUNK = 2**16  # elements at a time: the temporaries stay in cache, however large the array
+AS_BYTES = 2**16  # up to this many bytes, two copies cost less than a call to NumPy
+_MARGIN = 1e-6  # more than float32's rounding can move an error or its limit
 # Long doubles are "other" to JAX, but NumPy can subtract them.
 _LONG: dict[type, str] = {np.longdouble: "float", np.clongdouble: "complex"}
+_Mismatches = tuple[int | np.intp, int | np.intp, float]
+"""How many elements of two vectors differ, the index of the largest error, and that error."""
 
 
 class Tolerance(NamedTuple):
@@ -51,24 +55,24 @@ def find_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | N
     """None if two arrays of one shape are the same. Their dtypes may differ."""
     if isinstance(left, np.ma.MaskedArray) or isinstance(right, np.ma.MaskedArray):
         return _masked_gap(left, right, tolerance)
-    if left.size <= _CHUNK and left.dtype == right.dtype and left.tobytes() == right.tobytes():
-        return None
-    differing, largest, worst = 0, -1, 0
-    with np.errstate(all="ignore"):
-        for start, a, b in _chunks(left, right):
-            wrong, errors = _mismatches(a, b, tolerance)
-            if wrong.size:
-                differing += wrong.size
-                top = errors.argmax()
-                if errors.item(top) > largest:
-                    largest, worst = errors.item(top), start + int(wrong[top])
+    if left.flags.fnc and right.flags.fnc:  # read them in the order of their memory
+        gap = find_gap(left.T, right.T, tolerance)
+        return gap and gap._replace(position=gap.position[::-1])
+    differing, largest, worst, start = 0, -1.0, 0, 0
+    for a, b in zip(blocks(left), blocks(right)):
+        if a.size and not _have_same_bits(a, b):
+            count, index, error = _screen(a, b, tolerance) or _compare(a, b, tolerance)
+            differing += int(count)
+            if count and error > largest:
+                largest, worst = error, start + int(index)
+        start += a.size
     if not differing:
         return None
-    position = tuple(map(int, np.unravel_index(worst, left.shape)))
-    error = None if "other" in (_kind(left), _kind(right)) else largest
-    if isinstance(error, np.floating):  # a long double
-        error = float(error)
-    return Gap(differing, left.size, position, left[position], right[position], error)
+    position: tuple[int, ...] = ()
+    for length in reversed(left.shape):  # a tenth of the time of `np.unravel_index`
+        worst, position = worst // length, (worst % length, *position)
+    gap = Gap(differing, left.size, position, left[position], right[position], largest)
+    return gap._replace(error=None) if "other" in (_kind(left), _kind(right)) else gap
 
 
 def is_cast(left: HostArray, right: HostArray) -> bool:
@@ -108,29 +112,66 @@ def _masked_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap 
     return find_gap(next(filled), next(filled), tolerance)
 
 
-def _chunks(left: HostArray, right: HostArray) -> Iterator[tuple[int, HostArray, HostArray]]:
-    flat = [x.reshape(-1) if x.flags.c_contiguous else x.flat for x in (left, right)]
-    for start in range(0, left.size, _CHUNK):
-        a, b = flat[0][start : start + _CHUNK], flat[1][start : start + _CHUNK]
-        if a.dtype != b.dtype or a.tobytes() != b.tobytes():
-            yield start, a, b
+def _have_same_bits(a: HostArray, b: HostArray) -> bool:
+    if a.dtype != b.dtype:
+        return False
+    if a.nbytes <= AS_BYTES or a.nbytes % 8 or _kind(a) == "other":
+        return a.tobytes() == b.tobytes()
+    return bool((a.view(np.uint64) == b.view(np.uint64)).all())
 
 
 def _kind(array: HostArray) -> str:
     return _LONG.get(array.dtype.type) or dtype_kind(array.dtype)
 
 
-def _mismatches(a: HostArray, b: HostArray, tolerance: Tolerance) -> tuple[HostArray, HostArray]:
-    """The indices at which two vectors differ, and the size of each error."""
+def _screen(a: HostArray, b: HostArray, tolerance: Tolerance) -> _Mismatches | None:
+    """`_compare` in a few passes, for finite floats that aren't on the edge of the tolerance."""
+    if not (dtype_kind(a.dtype) == dtype_kind(b.dtype) == "float"):
+        return None
+    dtype = working_dtype(a if a.itemsize > b.itemsize else b)
+    with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
+        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        errors = a - b
+        index = np.abs(errors, out=errors).argmax()
+        if not errors.item(index) < math.inf:
+            return None
+        if any(tolerance):
+            rtol, atol = np.array([x * (1 - _MARGIN) for x in tolerance]).astype(dtype)
+            limits = np.abs(b)
+            limits *= rtol
+            limits += atol
+            if count := np.count_nonzero(is_wrong := errors > limits):
+                if np.count_nonzero(errors > limits * (1 + 2 * _MARGIN)) < count:
+                    return None
+                index = (errors * is_wrong).argmax()
+        else:
+            count = np.count_nonzero(a != b)
+        return count, index, abs(a.item(index) - b.item(index))
+    return None
+
+
+def _compare(a: HostArray, b: HostArray, tolerance: Tolerance) -> _Mismatches:
     kinds = {_kind(a), _kind(b)}
     if "other" in kinds:
-        wrong = np.flatnonzero([not _same_element(x, y) for x, y in zip(a, b)])
-        return wrong, np.zeros(wrong.size)
-    a, b = _widen(a), _widen(b)
+        is_wrong = np.array([not _same_element(x, y) for x, y in zip(a, b)])
+        return np.count_nonzero(is_wrong), is_wrong.argmax(), 0
     if kinds <= {"bool", "integer"}:
-        wrong = np.flatnonzero(a != b)
-        x, y = a[wrong].astype(np.uint64), b[wrong].astype(np.uint64)
-        return wrong, np.where(a[wrong] > b[wrong], x - y, y - x)
+        if a.dtype == b.dtype and a.dtype.kind in "iu":
+            errors = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
+        else:
+            a, b = _widen(a), _widen(b)
+            x, y = a.astype(np.uint64), b.astype(np.uint64)
+            errors = np.where(a > b, x - y, y - x)
+        return np.count_nonzero(a != b), (index := errors.argmax()), errors.item(index)
+    with np.errstate(all="ignore"):
+        wrong, errors = _inexact_mismatches(_widen(a), _widen(b), kinds, tolerance)
+    return (wrong.size, wrong[errors.argmax()], float(errors.max())) if wrong.size else (0, 0, 0)
+
+
+def _inexact_mismatches(
+    a: HostArray, b: HostArray, kinds: set[str], tolerance: Tolerance
+) -> tuple[HostArray, HostArray]:
+    """The indices at which two vectors differ, and the size of each error."""
     if "complex" in kinds and "integer" not in kinds:
         a, b = _without_shared_nonfinite_parts(a, b)
     errors = _distances(a, b)

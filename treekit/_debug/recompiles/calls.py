@@ -20,8 +20,7 @@ from treekit._debug import wording
 from treekit._debug.arrays import number_type
 from treekit._debug.diff.comparer import Comparer
 from treekit._debug.diff.differences import Difference, report_lines
-from treekit._debug.diff.leaves import are_equivalent
-from treekit._debug.diff.skipping import Place
+from treekit._debug.diff.leaves import Place, are_equivalent
 from treekit._debug.snapshots import Snapshot
 from treekit._debug.tree import Tree
 from treekit._debug.wording import name_of
