@@ -138,11 +138,13 @@ def test_nothing_is_donated_or_changed():
     assert tk.get(nnx.state(norm), "mean.value").tolist() == [0, 0]
 
 
-def test_a_model_that_the_function_closes_over_survives():
+@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
+@pytest.mark.parametrize("call", [tk.explain_nans, tk.record])
+def test_a_model_that_the_function_closes_over_survives(call, transform):
     model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
-    before, step = str(nnx.state(model)), nnx.jit(lambda model, x: model(x))
+    before, step = str(nnx.state(model)), transform(lambda model, x: model(x))
     with pytest.raises(tk.TreeError, match="NNX objects as arguments"):
-        tk.explain_nans(lambda x: step(model, x), jnp.ones(2))
+        call(lambda x: step(model, x), jnp.ones(2))
     assert str(nnx.state(model)) == before
     assert step(model, jnp.ones(2)).shape == (2,)
 
