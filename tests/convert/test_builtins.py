@@ -1,13 +1,15 @@
 import collections
 import dataclasses
+import gc
 import json
 import pickle
+import weakref
 
 import jax
 import numpy as np
 import pytest
 import tree as dm_tree
-from flax import serialization
+from flax import serialization, struct
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -138,3 +140,67 @@ def test_two_keys_with_one_name_are_an_error():
     for convert in (tk.to_builtins, tk.Codec, lambda tree: tk.from_builtins(tree, {"k": [0]})):
         with pytest.raises(tk.TreeError, match=r"k.*0 and '0' would both be named"):
             convert({"k": {0: 1, "0": 2}})
+
+
+def outcome(call, *arguments, **options):
+    try:
+        return contents(call(*arguments, **options))
+    except tk.TreeError as error:
+        return str(error)
+
+
+@given(trees(st.integers()), trees(st.integers(), max_leaves=3), st.data())
+def test_one_pass_agrees_with_the_way_by_structure(tree, other, data):
+    place = data.draw(st.sampled_from(list(tk.walk(tree)))).path
+    altered = tk.replace(tree, {place: other})
+    for call, *arguments in (
+        (tk.to_flat, tree),
+        (tk.to_builtins, tree),
+        (tk.to_builtins, tree, "namedtuple"),
+        (tk.from_flat, tk.to_flat(altered), tree),
+        (tk.from_builtins, tk.to_builtins(altered), tree),
+        (tk.from_builtins, altered, tree),
+    ):
+        # Only the default registry takes one pass, and this one opens the same classes.
+        assert outcome(call, *arguments) == outcome(call, *arguments, registry="auto:none")
+
+
+def test_a_class_that_was_converted_before_is_checked_again():
+    @jax.tree_util.register_static
+    class Tag: ...
+
+    for scale in (1, 1.0, True, (1,), (True,), ((1,),), ((1.0,),), Tag(), 1):
+        for back in (tk.from_flat({"x": 2}, Scaled(1, scale)), tk.mask(Scaled(1, scale), "x")):
+            assert repr(back.scale) == repr(scale)
+    assert list(tk.to_flat(Scaled(1, np.ones(2)))) == ["x", "scale"]
+    late = Scaled(1)
+    object.__setattr__(late, "seen", 5)
+    for convert in (tk.to_flat, tk.to_builtins):
+        with pytest.raises(tk.TreeError, match=r"^1\.seen: "):
+            convert([Scaled(1), late])
+
+
+def test_no_static_array_is_kept_alive():
+    array = np.ones(2)
+    alive = weakref.ref(array)
+    tk.from_flat(tk.to_flat(Scaled(1, array)), Scaled(1, array))
+    del array
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_static_counter_is_exported_and_like_must_have_the_same():
+    @struct.dataclass
+    class State:
+        w: object
+        step: object = struct.field(pytree_node=False)
+
+    for export, restore in ((tk.to_flat, tk.from_flat), (tk.to_builtins, tk.from_builtins)):
+        assert export(State(1, 500)) == {"w": 1, "step": 500}
+        assert restore(export(State(1, 500)), State(2, 500)) == State(1, 500)
+        for saved, like in ((500, 0), (0, 500)):
+            with pytest.raises(tk.TreeError, match=r"^step: this is static"):
+                restore(export(State(1, saved)), State(2, like))
+        assert restore({"w": 1}, State(2, 7)) == State(1, 7)
+        assert restore(export(State(1, 0.1)), State(2, 0.2)) == State(1, 0.2)
+    assert tk.checkpoint.load(tk.to_flat(State(1, 500)), State(2, 500)).step == 500

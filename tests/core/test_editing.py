@@ -1,5 +1,6 @@
 import contextlib
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -189,3 +190,72 @@ def test_stack_names_an_array_that_is_on_different_devices():
     with pytest.raises(tk.TreeError, match=r"^x: .* different devices"):
         tk.stack(apart)
     assert tk.stack([apart[1], {"x": jnp.ones(2)}])["x"].devices() == {jax.devices()[1]}
+
+
+AWKWARD_KEYS = [
+    0,
+    "0",
+    1,
+    "1",
+    1.5,
+    "1.5",
+    5,
+    5.0,
+    True,
+    "a",
+    "b",
+    "a.b",
+    "",
+    None,
+    "None",
+    -1,
+    "01",
+]
+awkward_trees = st.recursive(
+    st.builds(object),
+    lambda children: (
+        st.lists(children, max_size=2)
+        | st.builds(
+            lambda items, width: items | {f"filler{i}": i for i in range(width)},
+            st.dictionaries(st.sampled_from(AWKWARD_KEYS), children, max_size=4),
+            st.sampled_from([0, 70]),
+        )
+    ),
+    max_leaves=6,
+)
+
+
+@given(awkward_trees)
+def test_a_name_finds_its_one_node_or_is_refused_in_narrow_and_wide_dicts(tree):
+    nodes = [node for node in tk.walk([tree]) if "filler" not in str(node.path)][1:]
+    for node in nodes:
+        assert tk.get([tree], node.path) is node.value
+    for name in {str(node.path) + end for node in nodes for end in ("", ".0", ".5")}:
+        meant = [node for node in nodes if str(node.path) == name]
+        if len(meant) == 1:
+            assert tk.get([tree], name) is meant[0].value
+            assert tk.get(tk.replace([tree], {name: "new"}), meant[0].path) == "new"
+        else:
+            with pytest.raises(tk.TreeError, match="fits" if meant else "no child|is a leaf"):
+                tk.get([tree], name)
+
+
+@pytest.mark.parametrize("key", [str, int, "layer{}.w".format])
+def test_get_and_replace_take_work_for_the_path_and_not_the_tree(key):
+    def calls(width):
+        tree, events = {"a": {key(i): [Scaled(i)] for i in range(width)}}, []
+        name = f"a.{key(7)}.0.x"
+        sys.setprofile(lambda *event: events.append(None))
+        try:
+            assert tk.get(tk.replace(tree, {name: "new"}), name) == "new"
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(100) >= calls(10_000)
+
+
+def test_replace_copies_an_nnx_model_that_is_beside_the_path():
+    tree = {"model": real_trees()["nnx_state"], "step": 0}
+    before, after = tree["model"], tk.replace(tree, {"step": 1})["model"]
+    assert after["layers"][0]["kernel"] is not before["layers"][0]["kernel"]

@@ -8,18 +8,26 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import MOST_HINTS, Fault, nearest
 from treekit._core.leaves import show_leaf
 from treekit._core.libraries import VARIABLE_KEY
+from treekit._core.nodes.nodedefs import BUILTIN_TYPES, Flattened
 from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.structure import Structure
-from treekit._core.nodes.walker import Node, make_node, unsortable_error
+from treekit._core.nodes.walker import unsortable_error
 from treekit._core.paths import Key, Path, show_path, show_value
 
 PathLike = str | int | tuple[Key, ...]
+_Step = tuple[Key, object, int]  # a key, its child, and how many parts of the path are then used
+_POSITION = re.compile(r"0|[1-9][0-9]{0,17}")
+_NUMBER = re.compile(r"-?[0-9]{1,99}(\.[0-9]+)?")
+_CONSTANTS = {"None": None, "True": True, "False": False}
+_WIDE = 64
 
 
 def short_names(names: Iterable[str], sep: str = ".") -> dict[str, str]:
@@ -56,101 +64,190 @@ def pair_names(structure: Structure, given: Collection[str], sep: str = ".") -> 
     return paired
 
 
+class Place:
+    """A node that a lookup has reached."""
+
+    __slots__ = ("below", "key", "parent", "value")
+
+    def __init__(self, value: Any, parent: Place | None, key: Key) -> None:
+        self.value, self.parent, self.key = value, parent, key
+        self.below: dict[Key, Place] = {}
+
+    @property
+    def path(self) -> Path:
+        keys, place = [], self
+        while place.parent is not None:
+            keys.append(place.key)
+            place = place.parent
+        return Path(reversed(keys))
+
+
 class Finder:
     """Looks up paths, opening only the nodes on the way, and each of those once."""
 
     def __init__(self, tree: PyTree, registry: str) -> None:
-        self._flatteners = Flatteners(registry)
-        self._children: dict[tuple[Node, int], Node] = {}
-        self._indices: dict[Node, dict[str, list[int]]] = {}
-        self._root = self._open(tree, None, 0)
+        self.flatteners = Flatteners(registry)
+        self.places = [Place(tree, None, None)]
+        """All that it has reached, parents first."""
         self.faults: list[Fault] = []
+        self._opened: dict[Place, Flattened | None] = {}
+        self._names: dict[Place, tuple[dict[str, list[int]], int]] = {}
 
-    def find(self, path: PathLike) -> Node | None:
+    def find(self, path: PathLike) -> Place | None:
         """The node at `path`; or None, and a fault."""
-        is_name = isinstance(path, str)
         if isinstance(path, str):
-            parts: Sequence[Key] = path.split(".") if path or "" in self._root.keys else []
+            is_root = not path and "" not in self._names_in(self.places[0])[0]
+            parts: Sequence[Key] = [] if is_root else path.split(".")
         else:
             parts = path if isinstance(path, (tuple, list)) else (path,)
-        found = []
-        furthest = (self._root, 0)
-        pending = [furthest]
-        while pending:
-            node, used = pending.pop()
-            if used == len(parts):
-                found.append(node)
-                continue
-            if used > furthest[1]:
-                furthest = (node, used)
-            # In a name, one key may span several segments.
-            for stop in range(used + 1, len(parts) + 1 if is_name else used + 2):
-                key = ".".join(parts[used:stop]) if is_name else parts[used]
-                indices = self._indices_named(node).get(str(key), [])
-                if not is_name:
-                    indices = [i for i in indices if node.keys[i] == key] or indices
-                pending += [(self._child(node, index), stop) for index in indices]
-        node, used = furthest
-        if node.is_leaf and tuple(parts[used:]) == (VARIABLE_KEY,) and not isinstance(path, Path):
-            found = found or [node]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            self.faults.append(_ambiguous(parts, found))
-        else:
-            names = self._indices_named(node)
-            self.faults.append(_absent(parts, node, used, names, len(self.faults) < MOST_HINTS))
+        for may_index in (True, False) if self.flatteners.library == "auto" else (False,):
+            found, place, used = self._search(parts, isinstance(path, str), may_index)
+            is_value = len(parts) == used + 1 and parts[used] == VARIABLE_KEY
+            if not found and is_value and not isinstance(path, Path) and not self.open(place):
+                found = [place]
+            if len(found) == 1:
+                return found[0]
+        self.faults.append(_ambiguous(parts, found) if found else self._absent(parts, place, used))
         return None
 
-    def unwrap(self, node: Node, path: PathLike) -> Node:
+    def unwrap(self, place: Place, path: PathLike) -> Place:
         """The array in an NNX variable. A `Path` is exact, so it means the variable itself."""
-        wraps = node._nodedef is not None and node._nodedef.wraps_value and node._parent is not None
-        if wraps and not isinstance(path, Path) and self._child(node, 0).is_leaf:
-            return self._child(node, 0)
-        return node
+        if isinstance(path, Path) or place.parent is None or type(place.value) in BUILTIN_TYPES:
+            return place
+        opened = self.open(place)
+        if opened and opened[0].wraps_value and not self.flatteners.flattener(opened[1][0]):
+            return self._below(place, VARIABLE_KEY, opened[1][0])
+        return place
 
-    def _open(self, value: object, parent: Node | None, index: int) -> Node:
+    def open(self, place: Place) -> Flattened | None:
+        if place not in self._opened:
+            try:
+                self._opened[place] = self.flatteners.flatten(place.value)
+            except UnsortableKeysError:
+                raise unsortable_error(place.path, place.value, self.flatteners) from None
+        return self._opened[place]
+
+    def _search(
+        self, parts: Sequence[Key], is_name: bool, may_index: bool
+    ) -> tuple[list[Place], Place, int]:
+        """The places that `parts` fit; and the furthest one on the way, with the parts it took."""
+        found, furthest = [], (self.places[0], 0)
+        pending = [furthest]
+        while pending:
+            place, used = pending.pop()
+            if used == len(parts):
+                found.append(place)
+                continue
+            if used > furthest[1]:
+                furthest = place, used
+            steps = _index(place.value, parts, used, is_name) if may_index else None
+            if steps is None:
+                steps = self._scan(place, parts, used, is_name)
+            for key, child, stop in steps:
+                pending.append((self._below(place, key, child), stop))
+        return found, *furthest
+
+    def _scan(self, place: Place, parts: Sequence[Key], used: int, is_name: bool) -> list[_Step]:
+        if (opened := self.open(place)) is None:
+            return []
+        (nodedef, children), (names, longest) = opened, self._names_in(place)
+        if not is_name:
+            indices = names.get(str(parts[used]), [])
+            indices = [index for index in indices if nodedef.keys[index] == parts[used]] or indices
+            return [(nodedef.keys[index], children[index], used + 1) for index in indices]
+        return [
+            (nodedef.keys[index], children[index], stop)
+            for stop in range(used + 1, min(used + longest, len(parts)) + 1)
+            for index in names.get(".".join(parts[used:stop]), ())
+        ]
+
+    def _names_in(self, place: Place) -> tuple[dict[str, list[int]], int]:
+        """Its children's indices by name, and the most segments that one of those names spans."""
+        if place not in self._names:
+            names: dict[str, list[int]] = {}
+            opened, longest = self.open(place), 1
+            for index, name in enumerate(map(str, opened[0].keys if opened else ())):
+                names.setdefault(name, []).append(index)
+                if "." in name:
+                    longest = max(longest, name.count(".") + 1)
+            self._names[place] = names, longest
+        return self._names[place]
+
+    def _below(self, place: Place, key: Key, child: object) -> Place:
+        if key not in place.below:
+            place.below[key] = Place(child, place, key)
+            self.places.append(place.below[key])
+        return place.below[key]
+
+    def _absent(self, parts: Sequence[Key], place: Place, used: int) -> Fault:
+        key, where, opened = str(parts[used]), show_path(place.path), self.open(place)
+        if opened is None:
+            cause = f"{where} is a leaf, {show_leaf(place.value)}, with nothing beneath it."
+        elif key in opened[0].static(place.value):
+            cause = f"{key!r} is a static field of {where}, not a child."
+            remedy = "Read it from node.static, or change it with the class's own constructor."
+            return Fault(parts, cause, remedy)
+        else:
+            names = self._names_in(place)[0]
+            listed = ", ".join(itertools.islice(names, 12)) + (", …" if len(names) > 12 else "")
+            cause = f"{where} has no child {key!r}; it has {listed or 'none'}."
+            cause += nearest(key, names) if len(self.faults) < MOST_HINTS else ""
+        if "*" in key:
+            return Fault(parts, cause, "A name is no pattern. For patterns, use select or update.")
+        return Fault(parts, cause, "List the tree's names with to_flat(tree).")
+
+
+def _index(node: Any, parts: Sequence[Key], used: int, is_name: bool) -> list[_Step] | None:
+    """The steps from a list, a tuple or a dict, without naming each key. None if that takes more.
+
+    In a wide dict it looks up strings, numbers and None, which win over other keys of their name.
+    """
+    cls, part = type(node), parts[used]
+    if type(part) is not str and type(part) is not int:
+        return None
+    if cls is list or cls is tuple:
+        index = int(part) if _POSITION.fullmatch(str(part)) else -1
+        return [(index, node[index], used + 1)] if 0 <= index < len(node) else []
+    if cls is not dict:
+        return None
+    if not is_name:
+        is_sure = part in node if type(part) is str else _Probe(part).name_in(node) == str(part)
+        return [(part, node[part], used + 1)] if is_sure else None
+    if len(node) <= _WIDE:
         try:
-            return make_node(value, parent, index, self._flatteners.flatten(value))
-        except UnsortableKeysError:
-            raise unsortable_error(
-                make_node(value, parent, index, None), self._flatteners
-            ) from None
-
-    def _child(self, node: Node, index: int) -> Node:
-        if (node, index) not in self._children:
-            self._children[node, index] = self._open(node._children[index], node, index)
-        return self._children[node, index]
-
-    def _indices_named(self, node: Node) -> dict[str, list[int]]:
-        if node not in self._indices:
-            names = self._indices[node] = {}
-            for index, key in enumerate(node.keys):
-                names.setdefault(str(key), []).append(index)
-        return self._indices[node]
+            if "." in "".join(node):
+                return None
+        except TypeError:  # not all are strings
+            return None
+        return [(part, node[part], used + 1)] if part in node else []
+    steps = []
+    for stop in range(used + 1, len(parts) + 1):
+        name = ".".join(parts[used:stop])
+        keys: list[Key] = [name] if name in node else []
+        if name in _CONSTANTS or _NUMBER.fullmatch(name):
+            key = _CONSTANTS[name] if name in _CONSTANTS else (float if "." in name else int)(name)
+            keys += [key] if _Probe(key).name_in(node) == name else []
+        steps += [(key, node[key], stop) for key in keys]
+    return steps
 
 
-def _ambiguous(parts: Sequence[Key], found: list[Node]) -> Fault:
-    paths = " and ".join(sorted(show_value(tuple(node.path), 200) for node in found))
+class _Probe:
+    """1, 1.0 and True find one another in a dict, which shows its own key only to `__eq__`."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = self._found = key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        self._found = other
+        return bool(other == self._key)
+
+    def name_in(self, node: dict[Key, object]) -> str | None:
+        return str(self._found) if self in node else None
+
+
+def _ambiguous(parts: Sequence[Key], found: list[Place]) -> Fault:
+    paths = " and ".join(sorted(show_value(tuple(place.path), 200) for place in found))
     return Fault(parts, f"this name fits {paths}.", "Give the path as a tuple.")
-
-
-def _absent(
-    parts: Sequence[Key], node: Node, used: int, names: Collection[str], hint: bool
-) -> Fault:
-    key, where = str(parts[used]), show_path(node.path)
-    if key in node.static:
-        return Fault(
-            parts,
-            f"{key!r} is a static field of {where}, not a child.",
-            "Read it from node.static, or change it with the class's own constructor.",
-        )
-    if node.is_leaf:
-        cause = f"{where} is a leaf, {show_leaf(node.value)}, with nothing beneath it."
-    else:
-        listed = ", ".join(itertools.islice(names, 12)) + (", …" if len(names) > 12 else "")
-        cause = f"{where} has no child {key!r}; it has {listed or 'none'}."
-        cause += nearest(key, names) if hint else ""
-    if "*" in key:
-        return Fault(parts, cause, "A name is no pattern. For patterns, use select or update.")
-    return Fault(parts, cause, "List the tree's names with to_flat(tree).")

@@ -23,7 +23,7 @@ from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
 from treekit._core.nodes.nodedefs import Flattened, NodeDef
 from treekit._core.nodes.registered import plain_fields
-from treekit._core.nodes.statics import ABSENT, is_mutable, same_static, snapshot, static_contents
+from treekit._core.nodes.statics import ABSENT, same_static, snapshot, static_contents
 from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.objects import ATOMS, arrays_in, attributes, holds_arrays, set_attributes
 from treekit._core.paths import Key, Keys, show_value
@@ -367,17 +367,18 @@ class AttributeScreen:
 
     def may_have_any(self, nodedef: NodeDef, node: object, children: Sequence[object]) -> bool:
         cls = nodedef.type
+        if cls in self._counts and self._counts[cls] == len(getattr(node, "__dict__", ())):
+            return False
         if nodedef.own_attributes():
             return True
         if not nodedef.may_drop_attributes or libraries.has_library_state(cls):
             self.cleared.add(nodedef)
             return False
-        own = getattr(node, "__dict__", {})
-        if nodedef.kind != "record" or self._counts.get(cls) != len(own):
-            is_plain = (fields := plain_fields(cls)) is not None and own.keys() == fields.names
-            if not is_plain and spare_attributes(nodedef, node, children):
-                return True
+        own, fields = getattr(node, "__dict__", {}), plain_fields(cls)
+        if not (fields and own.keys() == fields.names) and spare_attributes(
+            nodedef, node, children
+        ):
+            return True
+        if nodedef.kind == "record":
             self._counts[cls] = len(own)
-        if hasattr(cls, "__dataclass_fields__") and not is_mutable(node):
-            self.cleared.add(nodedef)
         return False

@@ -77,6 +77,8 @@ class Structure:
 
     def graft(self, leaves: Sequence[object], subtrees: Mapping[Path, PyTree]) -> PyTree:
         """`unflatten`, with `subtrees` in the place of some inner nodes."""
+        if not subtrees and self.ties is None:
+            return self.unflatten(leaves)
         leaves, paths = self.join_ties(leaves), self.slot_paths
         shared: dict[int, int] = {}
         if self.ties is not None:

@@ -177,7 +177,7 @@ def walk_values(
             try:
                 node._nodedef, children = flattener(value)
             except UnsortableKeysError:
-                raise unsortable_error(node, flatteners) from None
+                raise unsortable_error(node.path, value, flatteners) from None
             if children and len(suspended) >= MAX_DEPTH:
                 raise _depth_error(node)
             node._children = children
@@ -250,10 +250,10 @@ def _depth_error(node: Node) -> TreeError:
     )
 
 
-def unsortable_error(node: Node, flatteners: Flatteners) -> TreeError:
-    types = sorted({type(key).__name__ for key in node.value})
+def unsortable_error(path: Path, node: Any, flatteners: Flatteners) -> TreeError:
+    types = sorted({type(key).__name__ for key in node})
     return tree_error(
-        node.path,
+        path,
         f"{flatteners.library} needs keys that sort together, and these are {', '.join(types)}.",
         'Use registry="auto", or keys of one type.',
     )
