@@ -179,3 +179,29 @@ def test_a_counter_is_not_averaged_with_one_that_was_stored_as_a_float():
         computed(np.int32(100), np.float32(200), "(a + b) / 2")
     assert computed(np.int32(100), np.float32(100), "(a + b) / 2") == 100
     assert computed(np.int8([3]), np.float32([0.5]), "a * b") == 1.5
+
+
+@pytest.mark.parametrize(
+    ("codes", "function", "expected"),
+    [
+        (np.uint8([3, 200]), lambda q: q - 128, [-125, 72]),
+        (np.int8([100, -1]), lambda q: q * 2, [200, -2]),
+        (np.int8([-128, 1]), lambda q: -q, [128, -1]),
+        (np.uint8([0x21]), lambda q: (np.concatenate([q & 15, q >> 4]) - 8) * 0.5, [-3.5, -3]),
+        (np.uint32([3, 9]), lambda q: q - 8, [-5, 1]),
+        (np.int8([0x1F, 0x07]), lambda q: (q << 4) >> 4, [-1, 7]),
+    ],
+)
+def test_a_function_s_arithmetic_on_integers_does_not_wrap(codes, function, expected):
+    rule = Rule({"q": "w"}, compute=function, dtype="float32")
+    assert ck.load({"w": codes}, rules=rule)["w"].tolist() == expected
+
+
+def test_integers_that_outgrow_their_dtype_are_refused():
+    def in_place(q):
+        q *= 2
+        return q
+
+    for function in (lambda q: q * 2, in_place):
+        with pytest.raises(tk.TreeError, match="int8"):
+            ck.load({"w": np.int8([100])}, rules=Rule({"q": "w"}, compute=function))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,6 +28,7 @@ _OPEN_PATH = "If this is a checkpoint's path, put tk.checkpoint.open(path) in it
 _NAME_A_DTYPE = f"{_OWN_RULE} For arithmetic on integers, give this rule a dtype."
 _LARGEST_EXACT_INTEGER = 2**53
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_WRAPPING = (np.add, np.subtract, np.multiply, np.negative, np.abs, np.square, np.power, np.matmul)
 Function = Callable[..., ArrayLike]
 
 
@@ -209,10 +210,35 @@ def working_dtype(dtype: DType) -> DType:
     return max(narrowest, dtype, key=lambda each: each.itemsize)
 
 
+class _Unwrapping(np.ndarray[Any, Any]):
+    """Integers whose arithmetic goes on in int64 where it would wrap. Their bits shift as usual."""
+
+    __array_priority__ = 1  # So that `np.stack` of them is one too.
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+        inputs = tuple(np.asarray(x) if isinstance(x, _Unwrapping | list) else x for x in inputs)
+        if out := options.get("out"):
+            options["out"] = tuple(map(np.asarray, out))
+        if ufunc in _WRAPPING and method == "__call__" and "dtype" not in options:
+            dtype = out[0].dtype if out else np.result_type(*inputs)
+            if dtype.kind in "iu" and dtype.itemsize < 8:
+                wide = np.asarray(ufunc(*(np.asarray(x, np.int64) for x in inputs)))
+                if not np.array_equal(wide, wide.astype(dtype)):
+                    if out:
+                        raise FloatingPointError(f"its function overflowed {dtype} in place")
+                    return wide
+        return _unwrapping(getattr(ufunc, method)(*inputs, **options))
+
+
+def _unwrapping(value: Any) -> Any:
+    is_narrow = type(value) is np.ndarray and value.dtype.kind in "iu" and value.itemsize < 8
+    return value.view(_Unwrapping) if is_narrow else value
+
+
 def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     were_finite = all(np.isfinite(array).all() for array in inputs.values())
     with np.errstate(all="ignore", over="raise"):
-        result = np.asarray(function(**inputs))
+        result = np.asarray(function(**{key: _unwrapping(x) for key, x in inputs.items()}))
     if were_finite and not np.isfinite(result).all():  # JAX and BLAS set no flags.
         raise FloatingPointError("its function overflowed, or made a NaN from finite values")
     return result
@@ -261,7 +287,7 @@ def _trial(
     }
     try:
         with np.errstate(all="ignore"):
-            result = np.asarray(function(**samples))
+            result = np.asarray(function(**{key: _unwrapping(x) for key, x in samples.items()}))
     except Exception as error:
         raise refusal(f"its function raised {type(error).__name__}: {error}") from error
     if dtype_kind(result.dtype) in ("key", "other"):
