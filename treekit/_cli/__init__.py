@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.metadata
+import importlib
 import io
 import logging
 import os
@@ -16,17 +16,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from treekit._cli import convert, diff, export, infer, show
 from treekit._core.errors import TreeError
 from treekit._core.paths import printable
 
-# Each module has SUMMARY, add_arguments(parser), and a function of the command's name.
+# Each is a module, imported only if it is asked for, with `add_arguments` and `run`.
 _COMMANDS = {
-    "show": show,
-    "diff": diff,
-    "convert": convert,
-    "export": export,
-    "infer": infer,
+    "show": "list a checkpoint's tensors",
+    "diff": "compare two checkpoints by name",
+    "convert": "write a checkpoint in another format, or under other names",
+    "export": "write a folder that transformers or peft loads",
+    "infer": "work out the rules that turn one checkpoint into another",
 }
 _ERROR = 2
 
@@ -36,28 +35,34 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_ERROR, f"{self.prog}: {printable(message)}\n  See `{self.prog} --help`.\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="treekit",
         description="Look at, compare and convert checkpoints: safetensors, Orbax, Flax msgpack, "
-        "npz, Equinox and PyTorch.",
+        "npz, Equinox, PyTorch and GGUF.",
     )
-    parser.add_argument("--version", action="version", version=_version())
+    chosen = next((word for word in words if word in _COMMANDS), None)
+    version = "" if words and words[0] == chosen else _version()
+    parser.add_argument("--version", action="version", version=version)
     names = "{" + ",".join(_COMMANDS) + "}"
     commands = parser.add_subparsers(title="commands", metavar=names, required=True)
-    for name, module in _COMMANDS.items():
-        run = getattr(module, name)
-        command = commands.add_parser(name, help=module.SUMMARY, description=run.__doc__)
-        command.set_defaults(run=run)
-        command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
-        module.add_arguments(command)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            command.description = module.run.__doc__
+            command.set_defaults(run=module.run)
+            command.add_argument("--json", action="store_true", help="print JSON")
+            module.add_arguments(command)
     return parser
 
 
 def _version() -> str:
+    from importlib import metadata  # Slow to import.
+
     try:
-        return f"treekit {importlib.metadata.version('treekit')}"
-    except importlib.metadata.PackageNotFoundError:
+        return f"treekit {metadata.version('treekit')}"
+    except metadata.PackageNotFoundError:
         return "treekit (not installed)"
 
 
@@ -84,12 +89,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        options = vars(_parser().parse_args(argv))
+        options = _parser(sys.argv[1:] if argv is None else argv).parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
         with _as_a_command():
-            status: int = options.pop("run")(**options)
+            status: int = options.run(options)
             sys.stdout.flush()
         return status
     except BrokenPipeError:  # As with `| head`. Python would try to flush again at exit.

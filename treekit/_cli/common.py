@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import dataclasses
 import functools
 import json
 import math
@@ -21,7 +20,7 @@ from treekit.checkpoint.model.subtrees import beside
 from treekit.checkpoint.reading.locate import open_source
 from treekit.checkpoint.rules.rules import Rules, as_rules
 
-PATH_HELP = "a checkpoint: a file, a shard index, a model's folder, or an Orbax run, step or item"
+PATH_HELP = "the path or URL of a file, a shard index, a model's folder, or an Orbax run or step"
 
 
 def not_negative(kind: Callable[[str], float], what: str) -> Callable[[str], float]:
@@ -58,49 +57,51 @@ def add_repeated(
     parser.add_argument(flag, metavar=metavar, action="append", default=[], help=help, **more)
 
 
-@dataclasses.dataclass
-class SourceFlags:
-    """What a command does to its first checkpoint, in this order."""
+def add_source(parser: argparse.ArgumentParser, source: str) -> None:
+    """A command's first checkpoint, and what it does to that, in this order."""
+    add, repeated = parser.add_argument, functools.partial(add_repeated, parser)
+    add("source", metavar=source, help=PATH_HELP)
+    add("--dequantize", action="store_true", help=f"apply {source}'s float8 or MXFP4 scales")
+    repeated("--adapter", "PATH", f"merge a LoRA that peft saved into {source}")
+    add("--at", metavar="NAME", help=f"use only the part of {source} under this name")
+    other = f"add another checkpoint to {source}, under the prefix NAME"
+    repeated("--with", "NAME=PATH", other, dest="others", type=pair("NAME=PATH"))
+    repeated("--rules", "FILE", f"a pass of TOML rules to apply to {source}")
+    add("--inverse", action="store_true", help="apply the rules backwards")
+    add("--skip-drops", action="store_true", help="with --inverse, do without dropped tensors")
 
-    dequantize: bool
-    adapter: list[str]
-    at: str | None
-    others: list[tuple[str, str]]
-    rules: list[str]
-    inverse: bool
-    skip_drops: bool
 
-    @staticmethod
-    def add_to(parser: argparse.ArgumentParser, source: str) -> None:
-        add, repeated = parser.add_argument, functools.partial(add_repeated, parser)
-        add("--dequantize", action="store_true", help=f"apply {source}'s float8 or MXFP4 scales")
-        repeated("--adapter", "PATH", f"merge a LoRA that peft saved into {source}")
-        add("--at", metavar="NAME", help=f"use only the part of {source} under this name")
-        other = f"add another checkpoint to {source}, under the prefix NAME"
-        repeated("--with", "NAME=PATH", other, dest="others", type=pair("NAME=PATH"))
-        repeated("--rules", "FILE", f"a pass of TOML rules to apply to {source}")
-        add("--inverse", action="store_true", help="apply the rules backwards")
-        add("--skip-drops", action="store_true", help="with --inverse, do without dropped tensors")
+def read_source(options: argparse.Namespace) -> Checkpoint:
+    others = unique_pairs(options.others, "--with")
+    model = checkpoint.open(options.source)
+    model = model.dequantize() if options.dequantize else model
+    for adapter in options.adapter:
+        model = model.merge_adapter(adapter)
+    return beside(open_source(model, options.at), {n: open_source(p) for n, p in others.items()})
 
-    def open(self, path: str) -> Checkpoint:
-        others = unique_pairs(self.others, "--with")
-        model = checkpoint.open(path)
-        model = model.dequantize() if self.dequantize else model
-        for adapter in self.adapter:
-            model = model.merge_adapter(adapter)
-        return beside(
-            open_source(model, self.at), {n: checkpoint.open(p) for n, p in others.items()}
-        )
 
-    def read_rules(self) -> Rules:
-        for flag, needed, is_alone in [
-            ("--inverse", "--rules FILE", self.inverse and not self.rules),
-            ("--skip-drops", "--inverse", self.skip_drops and not self.inverse),
-        ]:
-            if is_alone:
-                raise tree_error(None, f"{flag} needs {needed}.", f"Add it, or remove {flag}.")
-        rules = as_rules(functools.reduce(Rules.then, self.rules, Rules()))
-        return rules.inverse(self.skip_drops) if self.inverse else rules
+def read_rules(options: argparse.Namespace) -> Rules:
+    for flag, needed, is_alone in [
+        ("--inverse", "--rules FILE", options.inverse and not options.rules),
+        ("--skip-drops", "--inverse", options.skip_drops and not options.inverse),
+    ]:
+        if is_alone:
+            raise tree_error(None, f"{flag} needs {needed}.", f"Add it, or remove {flag}.")
+    rules = as_rules(functools.reduce(Rules.then, options.rules, Rules()))
+    return rules.inverse(options.skip_drops) if options.inverse else rules
+
+
+def add_writing(parser: argparse.ArgumentParser, replaced: str) -> None:
+    add = parser.add_argument
+    add_repeated(parser, "--skip", "PATTERN", "leave out the names that this matches")
+    add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
+    add("--dry-run", action="store_true", help="check and print what would happen; write nothing")
+    add("--verify", action="store_true", help="read the result back before it becomes the target")
+    add("--overwrite", action="store_true", help=f"replace {replaced}")
+
+
+def wrote(options: argparse.Namespace) -> str:
+    return "Would write" if options.dry_run else "Wrote and verified" if options.verify else "Wrote"
 
 
 class Unread:
@@ -132,6 +133,10 @@ def print_json(document: object) -> None:
 
 def total_bytes(entries: Mapping[str, Entry]) -> int:
     return sum(entry.nbytes for entry in entries.values())
+
+
+def totals_json(entries: Mapping[str, Entry]) -> dict[str, object]:
+    return {"count": len(entries), "bytes": total_bytes(entries)}
 
 
 def summary(entries: Mapping[str, Entry]) -> str:

@@ -6,128 +6,98 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from treekit._cli.common import (
-    PATH_HELP,
-    SourceFlags,
-    add_repeated,
-    entry_json,
-    pair,
-    print_json,
-    summary,
-    total_bytes,
-    unique_pairs,
-)
+from treekit._cli import common
 from treekit._core.numbered import fold_names, natural_key
 from treekit._core.paths import printable
 from treekit._core.progress import progress
 from treekit.checkpoint.formats import WRITABLE
 from treekit.checkpoint.formats.orbax.items import merged_items
 from treekit.checkpoint.model.entry import Entry
-from treekit.checkpoint.rules.apply import Applied, Move
+from treekit.checkpoint.rules.apply import Applied
 from treekit.checkpoint.rules.rule import Pass, Rule
 from treekit.checkpoint.rules.rules import passes_of, value_toml
 from treekit.checkpoint.writing.convert import converted, write_converted
 from treekit.checkpoint.writing.write import Target, prepare
 
-SUMMARY = "write a checkpoint in another format, or under other names"
+
+class _PlanRow(NamedTuple):
+    sources: dict[str, Entry]
+    targets: dict[str, Entry]
+    rule: int | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=PATH_HELP)
+    common.add_source(parser, "SOURCE")
     add("target", metavar="TARGET", help=".safetensors, .msgpack, .npz, .pt; no suffix for Orbax")
     formats = ", ".join(name for name in WRITABLE if name != "eqx")
     add("--format", metavar="F", help=f"in place of the target's suffix: {formats}")
-    SourceFlags.add_to(parser, "SOURCE")
-    add_repeated(parser, "--skip", "PATTERN", "leave out the names that this matches")
-    add("--dtype", metavar="T", help="cast every float array, as to bfloat16")
     add("--max-shard-size", metavar="SIZE", help="split a safetensors file into shards, as of 5GB")
-    add_repeated(parser, "--metadata", "K=V", "text to store beside the arrays", type=pair("K=V"))
-    add("--dry-run", action="store_true", help="check and print what would happen; write nothing")
-    add("--verify", action="store_true", help="read the result back before it becomes the target")
-    add("--overwrite", action="store_true", help="replace a checkpoint that is at TARGET")
+    note = "text to store beside the arrays"
+    common.add_repeated(parser, "--metadata", "K=V", note, type=common.pair("K=V"))
+    common.add_writing(parser, "a checkpoint that is at TARGET")
 
 
-def convert(
-    source: str,
-    target: str,
-    format: str | None,
-    skip: list[str],
-    dtype: str | None,
-    max_shard_size: str | None,
-    metadata: list[tuple[str, str]],
-    dry_run: bool,
-    verify: bool,
-    overwrite: bool,
-    as_json: bool,
-    **source_flags: Any,
-) -> int:
+def run(options: argparse.Namespace) -> int:
     """Stream a checkpoint into another format. The target is written whole, or not at all."""
-    flags = SourceFlags(**source_flags)
-    notes = unique_pairs(metadata, "--metadata")
-    destination = Target.of(target, format, overwrite, None, max_shard_size, notes)
-    rules, before = flags.read_rules(), flags.open(source)
-    applied = converted(before, destination.format, rules, dtype, skip)
+    dry_run, verify, limit = options.dry_run, options.verify, options.max_shard_size
+    notes = common.unique_pairs(options.metadata, "--metadata")
+    target = Target.of(options.target, options.format, options.overwrite, None, limit, notes)
+    rules, before = common.read_rules(options), common.read_source(options)
+    applied = converted(before, target.format, rules, options.dtype, options.skip)
     after = applied.result
     if dry_run:
-        prepare(after, destination)
+        prepare(after, target)
     else:
-        with progress("Converting", total_bytes(after) * (1 + verify), delay=0) as advance:
-            write_converted(after, destination, verify, advance)
-    if note := merged_items(before, destination.format):
+        with progress("Converting", common.total_bytes(after) * (1 + verify), delay=0) as advance:
+            write_converted(after, target, verify, advance)
+    if note := merged_items(before, target.format):
         print(printable(note), file=sys.stderr)
-    passes = _passes(before, applied)
-    if as_json:
-        steps = [
+    passes = _passes(before, applied) if options.json or dry_run else []
+    if options.json:
+        plan = [
             {
                 **({"pass": number} if len(passes) > 1 else {}),
-                "rule": move.rule,
-                "sources": {name: entry_json(entry) for name, entry in move.sources.items()},
-                "targets": {name: entry_json(entry) for name, entry in move.targets.items()},
+                "rule": step.rule,
+                "sources": {name: common.entry_json(e) for name, e in step.sources.items()},
+                "targets": {name: common.entry_json(e) for name, e in step.targets.items()},
             }
-            for number, moves in enumerate(passes, 1)
-            for move in moves
+            for number, steps in enumerate(passes, 1)
+            for step in steps
         ]
-        print_json(
-            {
-                "source": before.origin,
-                "target": str(destination.path),
-                "format": destination.format,
-                "written": not dry_run,
-                "verified": verify and not dry_run,
-                "count": len(after),
-                "bytes": total_bytes(after),
-                "plan": steps,
-            }
-        )
+        places = {"source": before.origin, "target": str(target.path), "format": target.format}
+        done = {"written": not dry_run, "verified": verify and not dry_run}
+        common.print_json({**places, **done, **common.totals_json(after), "plan": plan})
         return 0
-    for number, moves in enumerate(passes if dry_run else (), 1):
+    for number, steps in enumerate(passes, 1):
         if len(passes) > 1:
             print(f"Pass {number}:")
-        for text in _described(moves, passes_of(rules)[number - 1 : number]):
+        for text in _described(steps, passes_of(rules)[number - 1 : number]):
             print(text)
-    dropped = sum(len(move.sources) for moves in passes for move in moves if not move.targets)
-    line = (
-        f"{'Would write' if dry_run else 'Wrote and verified' if verify else 'Wrote'} "
-        f"{destination.path} ({destination.format}): {summary(after)}, from {before.origin}."
-    )
-    print(printable(line + (f" {dropped} dropped." if dropped else "")))
+    dropped = sum(len(x.sources) for moves in applied.moves for x in moves if not x.targets)
+    line = f"{common.wrote(options)} {target.path} ({target.format}): {common.summary(after)}, "
+    print(printable(f"{line}from {before.origin}." + f" {dropped} dropped." * bool(dropped)))
     return 0
 
 
-def _passes(source: Mapping[str, Entry], applied: Applied) -> list[list[Move]]:
+def _passes(source: Mapping[str, Entry], applied: Applied) -> list[list[_PlanRow]]:
     """Each pass's moves. The last has the tensors as they are written, after --dtype."""
-    unchanged = [Move({name: e}, {name: e}, None) for name, e in source.items()]
-    *earlier, last = applied.moves or [unchanged]
-    written = applied.result.entries
-    return [*earlier, [m._replace(targets={n: written[n] for n in m.targets}) for m in last]]
+    stages = [*([before for before, _ in applied.passes] or [source]), applied.result]
+    unchanged = [((name,), (name,), None) for name in source]
+    return [
+        [
+            _PlanRow({n: before[n] for n in old}, {n: after[n] for n in new}, k)
+            for old, new, k in moves
+        ]
+        for moves, before, after in zip(applied.moves or [unchanged], stages, stages[1:])
+    ]
 
 
-def _described(moves: list[Move], each: Sequence[Pass]) -> Iterator[str]:
+def _described(moves: list[_PlanRow], each: Sequence[Pass]) -> Iterator[str]:
     """Moves that differ only in their numbers, as each layer's do, are shown as one."""
-    kinds: dict[object, list[Move]] = {}
+    kinds: dict[object, list[_PlanRow]] = {}
     for move in moves:
         sides = (move.sources, move.targets)
         outline = [

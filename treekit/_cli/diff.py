@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treekit._cli import common
 from treekit._core.errors import raise_faults
@@ -20,14 +20,11 @@ from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable_faults
 from treekit.checkpoint.reading import locate
 from treekit.checkpoint.rules.apply import apply_rules
 
-SUMMARY = "compare two checkpoints by name"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("left", metavar="A", help=common.PATH_HELP)
+    common.add_source(parser, "A")
     add("right", metavar="B", help="the checkpoint to compare it with")
-    common.SourceFlags.add_to(parser, "A")
     tolerance = common.not_negative(float, "a number")
     add("--rtol", metavar="X", type=tolerance, default=0.0, help="tolerance, relative to B")
     add("--atol", metavar="X", type=tolerance, default=0.0, help="absolute tolerance")
@@ -42,34 +39,25 @@ class _Compared(NamedTuple):
     right: Entry | None
 
 
-def diff(
-    left: str,
-    right: str,
-    rtol: float,
-    atol: float,
-    skip: Sequence[str],
-    ignore: Sequence[str],
-    as_json: bool,
-    **source_flags: Any,
-) -> int:
+def run(options: argparse.Namespace) -> int:
     """Compare two checkpoints by name. Exit 0 if they are the same, 1 if not, 2 on an error."""
-    ignored = [*kinds_to_ignore(kind for text in ignore for kind in text.split(",")), "weak_type"]
-    flags = common.SourceFlags(**source_flags)
-    passes = flags.read_rules()
-    ours, _, faults, *_ = apply_rules(flags.open(left), passes)
+    left, right, tolerance = options.source, options.right, Tolerance(options.rtol, options.atol)
+    kinds = (kind for text in options.ignore for kind in text.split(","))
+    ignored, rules = [*kinds_to_ignore(kinds), "weak_type"], common.read_rules(options)
+    ours, _, faults, *_ = apply_rules(common.read_source(options), rules)
     raise_faults(faults)
     theirs = locate.open_source(right)
-    skipped = _drop(skip, ours, theirs)
+    skipped = _drop(options.skip, ours, theirs)
     raise_faults(unreadable_faults(ours) + unreadable_faults(theirs))
     count, differences, records = len(ours), [], []
     with progress("Comparing", common.total_bytes(ours), delay=0) as advance:
         for pair in _pairs(ours, theirs):
-            for found in _compare(pair, LeafComparer(Tolerance(rtol, atol), ignored)):
+            for found in _compare(pair, LeafComparer(tolerance, ignored)):
                 differences.append(found)
                 records.append(_record(pair, found))
             if advance and pair.left:
                 advance(pair.left.nbytes)
-    if as_json:
+    if options.json:
         common.print_json({"same": not differences, "differences": records})
     elif differences:
         print(printable(f"{show_count(len(differences), 'difference')}, {left} vs {right}:"))

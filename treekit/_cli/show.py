@@ -7,15 +7,8 @@ import argparse
 import jax
 import numpy as np
 
-from treekit._cli.common import (
-    PATH_HELP,
-    Unread,
-    entry_json,
-    not_negative,
-    print_json,
-    scalar_json,
-    total_bytes,
-)
+from treekit._cli import common
+from treekit._cli.common import entry_json, scalar_json, totals_json
 from treekit._core.dtypes import dtype_kind
 from treekit._core.paths import printable
 from treekit._core.progress import Advance, progress
@@ -26,28 +19,28 @@ from treekit.checkpoint.model import lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry
 from treekit.checkpoint.reading import locate
 
-SUMMARY = "list a checkpoint's tensors"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", metavar="PATH", help=PATH_HELP)
-    add("--depth", metavar="N", type=not_negative(int, "a whole number"), help="levels to show")
+    add("path", metavar="PATH", help=common.PATH_HELP)
+    whole = common.not_negative(int, "a whole number")
+    add("--depth", metavar="N", type=whole, help="levels to show")
     add("--stats", action="store_true", help="read the data: range, mean, norm, NaNs, infinities")
     add("--at", metavar="NAME", help="show only the part under this name")
 
 
-def show(path: str, depth: int | None, stats: bool, at: str | None, as_json: bool) -> int:
+def run(options: argparse.Namespace) -> int:
     """List a checkpoint's tensors. Without --stats, none of them is read."""
-    checkpoint = locate.open_source(path, at=at)
-    with progress("Reading", total_bytes(checkpoint) if stats else 0, delay=0) as bar:
+    checkpoint = locate.open_source(options.path, options.at)
+    depth, stats = options.depth, options.stats
+    with progress("Reading", common.total_bytes(checkpoint) if stats else 0, delay=0) as bar:
         advance = bar or (lambda amount: None)
-        if as_json:
+        if options.json:
             document = _document(checkpoint, depth, advance if stats else None)
         else:
             picture = describe(_tree(checkpoint, advance), depth, stats)
-    if as_json:
-        print_json(document)
+    if options.json:
+        common.print_json(document)
         return 0
     first, *shards = checkpoint.paths
     details = [checkpoint.format]
@@ -66,10 +59,10 @@ class Unreadable:
 
 
 def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
-    def leaf(name: str, _: object) -> object:
+    def leaf(name: str) -> object:
         entry = checkpoint[name]
         if entry.form == "array":
-            return Unread(lazy.Watched(entry.data, advance))
+            return common.Unread(lazy.Watched(entry.data, advance))
         if entry.form == "key":
             return jax.ShapeDtypeStruct(entry.shape, entry.dtype)
         return Unreadable() if entry.form == "unreadable" else entry.read()
@@ -95,7 +88,7 @@ def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None
     tensors = {}
     for name, group in groups.items():
         if list(group) != [name]:
-            fields: dict[str, object] = {"count": len(group), "bytes": total_bytes(group)}
+            fields = totals_json(group)
         elif group[name].form in ("number", "constant"):
             fields = {**entry_json(group[name]), "value": scalar_json(group[name].read())}
         else:
@@ -106,8 +99,7 @@ def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None
     return {
         "path": str(checkpoint.paths[0]),
         "format": checkpoint.format,
-        "count": len(checkpoint),
-        "bytes": total_bytes(checkpoint),
+        **totals_json(checkpoint),
         "metadata": checkpoint.extra,
         "tensors": tensors,
     }

@@ -153,6 +153,13 @@ class Structure:
             values[slot] = build(self.slot_paths[slot], nodedef, values[start:stop])
         return values[0]  # type: ignore[no-any-return]
 
+    def fold_without_paths(self, leaves: Sequence[T], build: Callable[[NodeDef, list[T]], T]) -> T:
+        """Making the paths takes longer than most folds do."""
+        values = self._by_slot(leaves)
+        for nodedef, slot, start, stop in reversed(self.branches):
+            values[slot] = build(nodedef, values[start:stop])
+        return values[0]  # type: ignore[no-any-return]
+
     def nodes(self) -> Iterator[tuple[Path, NodeDef]]:
         """The inner nodes, parents first."""
         return ((self.slot_paths[slot], nodedef) for nodedef, slot, _, _ in self.branches)

@@ -15,6 +15,7 @@ doesn't need to know which.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -46,24 +47,24 @@ class Format:
         return bool(self.marks)
 
     def recognises(self, path: Location, head: bytes) -> bool:
-        return not self.is_folder and bool(self._module().recognises(path, head))
+        return not self.is_folder and bool(self._module.recognises(path, head))
 
     def read(self, path: Location) -> Checkpoint:
-        checkpoint: Checkpoint = self._module().read(path)
+        checkpoint: Checkpoint = self._module.read(path)
         return checkpoint
 
     def prepare(self, checkpoint: Checkpoint) -> Writer:
-        write: Writer = self._module().prepare(checkpoint)
+        write: Writer = self._module.prepare(checkpoint)
         return write
 
     def respell(self, checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
         """Where its names can be spelt in several ways, in the way that the user's `names` are."""
-        hook = getattr(self._module(), "respell", None)
+        hook = getattr(self._module, "respell", None)
         return hook(checkpoint, names) if hook else checkpoint
 
     def align(self, checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Checkpoint:
         """After the rules, under names that `like` can find. It may add to `like.kept`."""
-        hook = getattr(self._module(), "align", None)
+        hook = getattr(self._module, "align", None)
         if hook is None:
             return self.respell(checkpoint, like.names) if like else checkpoint
         aligned: Checkpoint = hook(checkpoint, like, faults)
@@ -71,11 +72,12 @@ class Format:
 
     def order(self, checkpoint: Checkpoint, tree: object) -> Checkpoint:
         """In the order in which its library will read `tree`, which is None if it isn't known."""
-        hook = getattr(self._module(), "order", None)
+        hook = getattr(self._module, "order", None)
         return hook(checkpoint, tree) if hook else checkpoint
 
+    @functools.cached_property
     def _module(self) -> ModuleType:
-        # On first use, since importing Orbax takes seconds.
+        """On first use, since importing Orbax takes seconds."""
         return importlib.import_module(f"{__name__}.{self.module or self.name}")
 
 

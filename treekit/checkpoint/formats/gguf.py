@@ -9,10 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-import math
 import re
 import struct
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
 
@@ -21,7 +19,7 @@ import numpy as np
 from treekit._core.errors import import_extra
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, named_dtype, unreadable
-from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Span, Window
+from treekit.checkpoint.model.lazy import Shape, Span
 from treekit.checkpoint.storage.limits import (
     MAX_AXES,
     MAX_DEPTH,
@@ -171,7 +169,8 @@ def _entry(source: Source, name: str, shape: Shape, code: int, offset: int) -> t
     if not _can_dequantize(kind):
         cause = f"{source.path} stores it as {kind.name}, which the gguf package can't read."
         return unreadable(cause), stored.nbytes
-    return Entry(Dequantized(stored, kind, length)), stored.nbytes
+    data = Dequantized(stored, length, _FLOAT32, lambda x: library.dequantize(x.view("u1"), kind))
+    return Entry(data), stored.nbytes
 
 
 @functools.cache
@@ -184,29 +183,5 @@ def _can_dequantize(kind: int) -> bool:
     return True
 
 
-class Dequantized(Lazy):
-    """Each element of `stored` is one of the quantisation's blocks, and holds `length` values."""
-
-    def __init__(self, stored: Lazy, kind: int, length: int) -> None:
-        super().__init__((*stored.shape[:-1], stored.shape[-1] * length), _FLOAT32, stored)
-        self._kind, self._length = kind, length
-
-    @property
-    def has_cheap_rows(self) -> bool:  # type: ignore[override]
-        return len(self.shape) > 1 and self.inputs[0].has_cheap_rows
-
-    def blocks(self) -> Iterator[Array]:
-        dequantize, step = _library().dequantize, lazy.BLOCK_BYTES // 4 // self._length
-        for block in self.inputs[0].blocks():
-            for start in range(0, len(block), step):
-                yield dequantize(block[start : start + step].view(np.uint8), self._kind)
-
-    def narrow(self, window: Window) -> Lazy:
-        *rows, columns = window
-        first, last = columns.start // self._length, math.ceil(columns.stop / self._length)
-        stored = self.inputs[0].window([*rows, slice(first, last)])
-        wider = Dequantized(stored, self._kind, self._length)
-        if wider.shape == lazy.lengths(window):
-            return wider
-        cut = slice(columns.start - first * self._length, columns.stop - first * self._length)
-        return lazy.Derived(lazy.lengths(window), _FLOAT32, lambda x: x[..., cut], wider)
+class Dequantized(lazy.Expanded):
+    """Each stored element is one of the quantisation's blocks."""

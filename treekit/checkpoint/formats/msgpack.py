@@ -22,6 +22,7 @@ from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import (
     Checkpoint,
     Entry,
+    dtype_name,
     name_path,
     named_dtype,
     python_entry,
@@ -201,7 +202,7 @@ def _store(name: str, entry: Entry) -> Lazy:
     if _CHUNKED in name.split("."):
         raise tree_error(name_path(name), "Flax reserves this name.", "Rename it.")
     # Flax stores a dtype by a name, which must lead back to it.
-    is_named = entry.data.dtype.name in np.sctypeDict and entry.data.dtype.isbuiltin
+    is_named = dtype_name(entry.data.dtype) in np.sctypeDict
     return entry.data if is_named else metadata.as_unsigned(entry.data)
 
 
@@ -235,7 +236,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     packer = library.Packer()
 
     def array(name: str, shape: tuple[int, ...], nbytes: int) -> list[bytes | _Room]:
-        inner = b"\x93" + packer.pack(shape) + packer.pack(stored[name].dtype.name)
+        inner = b"\x93" + packer.pack(shape) + packer.pack(dtype_name(stored[name].dtype))
         inner += b"\xc6" + nbytes.to_bytes(4, "big")
         outer = b"\xc9" + (len(inner) + nbytes).to_bytes(4, "big") + bytes([_ARRAY])
         return [outer + inner, _Room(name, nbytes)]

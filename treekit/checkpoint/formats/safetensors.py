@@ -6,7 +6,7 @@ The library can neither stream a write nor give NumPy a float8, and it overlooks
 from __future__ import annotations
 
 import dataclasses
-import json
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -18,7 +18,7 @@ from treekit._core.names import pair_names
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.model import lazy, metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, name_path, unreadable
-from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span, Window
+from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span
 from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
     MAX_HEADER_BYTES,
@@ -36,6 +36,7 @@ _RESERVED = "__metadata__"
 # transformers 4 takes a file with no metadata for PyTorch's, but refuses metadata without a format.
 _ASSUMED_FORMAT = "pt"
 _ASSUMED = "format_is_assumed"
+_FIELDS = ("dtype", "shape", "data_offsets")  # In the order that the library writes them.
 _PACKED = "F4"  # Two to a byte.
 _BYTE = np.dtype(np.uint8)
 _DTYPES = {
@@ -53,7 +54,7 @@ _DTYPES = {
     _PACKED: "float4_e2m1fn",
 }
 _NUMPY_DTYPES = {code: np.dtype(name) for code, name in _DTYPES.items() if name in np.sctypeDict}
-_CODES = {name: code for code, name in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in _NUMPY_DTYPES.items()}
 
 
 def recognises(path: Location, head: bytes) -> bool:
@@ -114,17 +115,23 @@ class _Tensors:
 
     def __init__(self, source: Source, start: int) -> None:
         self._source, self._start = source, start
-        self._shapes: dict[tuple[object, ...], Shape] = {}  # Those that have been checked.
+        # Each pair of a dtype and a shape is checked once.
+        self._types: dict[tuple[object, ...], tuple[Shape, DType]] = {}
 
     def make_object(self, pairs: list[tuple[str, Any]]) -> object:
         """As the JSON is parsed: keeping every tensor's dict and lists takes three times as long.
 
         Fields that are wrong or unusual stay as they are, until there is a name to blame.
         """
-        fields = dict(pairs)
         try:
-            if len(fields) == len(pairs) and fields["dtype"] != _PACKED:
-                return self._span("", fields, fields["shape"], _NUMPY_DTYPES[fields["dtype"]])
+            (first, code), (second, axes), (third, (begin, end)) = pairs
+            if (first, second, third) == _FIELDS and type(begin) is type(end) is int and begin >= 0:
+                if (known := self._types.get(key := (code, type(axes), *axes))) is None:
+                    dtype = _NUMPY_DTYPES[code]
+                    known = self._types[key] = check_shape(axes, dtype, ""), dtype
+                data = Span(self._source, self._start + begin, *known)
+                if data.stop == self._start + end and code != _PACKED:
+                    return data
         except (LookupError, TypeError, ValueError):
             pass
         return unique(pairs)
@@ -148,22 +155,17 @@ class _Tensors:
             return unreadable(
                 f"{self._source.path} stores it as {code}, which NumPy has no dtype for."
             )
-        if code != _PACKED:
-            return Entry(self._span(name, fields, axes, dtype))
         shape = check_shape(axes, dtype, name)
+        if code != _PACKED:
+            return Entry(self._span(name, fields, shape, dtype))
         if math.prod(shape) % 2:
             raise ValueError(f"{name!r} has an odd number of {code} values")
         rows = () if shape[-1] % 2 else shape[:-1]
-        packed = self._span(name, fields, [*rows, math.prod(shape[len(rows) :]) // 2], _BYTE)
-        return Entry(lazy.reshaped(_Unpacked(packed, dtype), shape))
+        packed = self._span(name, fields, (*rows, math.prod(shape[len(rows) :]) // 2), _BYTE)
+        return Entry(lazy.reshaped(lazy.Expanded(packed, 2, dtype, _unpack), shape))
 
-    def _span(self, name: str, fields: dict[str, Any], axes: Any, dtype: DType) -> Span:
+    def _span(self, name: str, fields: dict[str, Any], shape: Shape, dtype: DType) -> Span:
         begin, end = self._bounds(name, fields)
-        try:
-            shape = self._shapes[type(axes), *axes]
-        except (KeyError, TypeError):
-            shape = check_shape(axes, dtype, name)
-            self._shapes[type(axes), *axes] = shape
         data = Span(self._source, begin, shape, dtype)
         if data.stop != end:
             spanned = f"its offsets span {end - begin:,}"
@@ -194,23 +196,10 @@ class _Tensors:
             raise ValueError(f"{self._source.size - reached:,} trailing bytes belong to no tensor")
 
 
-class _Unpacked(Lazy):
+def _unpack(block: Array) -> Array:
     """Two values from each byte, the low half first."""
-
-    def __init__(self, packed: Lazy, dtype: DType) -> None:
-        super().__init__((*packed.shape[:-1], 2 * packed.shape[-1]), dtype, packed)
-
-    def blocks(self) -> Iterator[Array]:
-        for block in self.inputs[0].blocks():
-            wide = block.astype("<u2")
-            yield ((wide | wide << 4) & 0x0F0F).view(self.dtype)
-
-    def narrow(self, window: Window) -> Lazy:
-        *rows, last = window
-        bytes_ = self.inputs[0].window([*rows, slice(last.start // 2, (last.stop + 1) // 2)])
-        wider, odd = _Unpacked(bytes_, self.dtype), last.start % 2
-        cut = slice(odd, odd + last.stop - last.start)
-        return lazy.Derived(lazy.lengths(window), self.dtype, lambda x: x[..., cut], wider)
+    wide = block.astype("<u2")
+    return ((wide | wide << 4) & 0x0F0F).view(_NUMPY_DTYPES[_PACKED])
 
 
 class _Packed(Lazy):
@@ -228,21 +217,19 @@ class _Packed(Lazy):
 def _store(name: str, entry: Entry) -> Lazy:
     if name == _RESERVED:
         raise tree_error(name_path(name), "safetensors reserves this name.", "Rename it.")
-    data, code = entry.data, _CODES.get(entry.data.dtype.name)
+    data, code = entry.data, _CODES.get(entry.data.dtype)
     is_ragged = code == _PACKED and (not data.shape or data.shape[-1] % 2)  # Rows are whole bytes.
     return data if code and not is_ragged else metadata.as_unsigned(data)
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = metadata.encode(checkpoint, _store)
-    codes = {name: _CODES[data.dtype.name] for name, data in stored.items()}
-    raw = {name: _Packed(x) if codes[name] == _PACKED else x for name, x in stored.items()}
+    raw = {name: _Packed(x) if _CODES[x.dtype] == _PACKED else x for name, x in stored.items()}
+    sizes = {name: data.nbytes for name, data in raw.items()}
     # The file is written from start to end, as an upload must be. Arrays that would leave the next
     # one unaligned go last, widest first.
-    order = sorted(raw, key=lambda n: raw[n].nbytes % 8 and 16 - raw[n].dtype.itemsize)
-    offsets, end = {}, 0
-    for name in order:
-        offsets[name], end = end, end + raw[name].nbytes
+    order = sorted(raw, key=lambda name: sizes[name] % 8 and 16 - raw[name].dtype.itemsize)
+    ends = dict(zip(order, itertools.accumulate(map(sizes.__getitem__, order))))
     record["extra"] = {}
     if "format" not in checkpoint.extra:
         record[_ASSUMED] = True
@@ -251,12 +238,9 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         _RESERVED: {"format": _ASSUMED_FORMAT, **checkpoint.extra, metadata.KEY: own}
     }
     for name, data in stored.items():
-        header[name] = {
-            "dtype": codes[name],
-            "shape": data.shape,
-            "data_offsets": (offsets[name], offsets[name] + raw[name].nbytes),
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
+        offsets = ends[name] - sizes[name], ends[name]
+        header[name] = {"dtype": _CODES[data.dtype], "shape": data.shape, "data_offsets": offsets}
+    text = metadata.dumps(header)
     text += b" " * (-len(text) % 8)
     check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
 

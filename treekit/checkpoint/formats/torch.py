@@ -9,6 +9,7 @@ import bisect
 import collections
 import contextlib
 import dataclasses
+import functools
 import pathlib
 import pickle
 import re
@@ -294,11 +295,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     torch = _library()
 
     def store(name: str, entry: Entry) -> Lazy:
-        dtype = entry.data.dtype
-        has_dtype = isinstance(getattr(torch, dtype.name, None), torch.dtype)
-        return (
-            entry.data if has_dtype and bit_width(dtype) >= 8 else metadata.as_unsigned(entry.data)
-        )
+        return entry.data if _torch_dtype(entry.data.dtype) else metadata.as_unsigned(entry.data)
 
     plain = {name: entry for name, entry in checkpoint.items() if _is_picklable(entry)}
     rest = {name: entry for name, entry in checkpoint.items() if name not in plain}
@@ -319,7 +316,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             containers = dict.fromkeys(checkpoint, nesting.LEAF) if is_flat else checkpoint.nesting
             signed = _Signed(file)
             try:
-                torch.save(nesting.fill(containers, lambda name, _: values.get(name)), signed)
+                torch.save(nesting.fill(containers, values.get), signed)
             except RuntimeError as error:  # It fails again as it closes, which hides the cause.
                 raise (error.__context__ or error) from None
             signed.finish()
@@ -374,8 +371,15 @@ def _in_memory(stored: Mapping[str, Lazy], target: Location) -> Iterator[dict[st
         yield {name: mapped[start:][: stored[name].nbytes] for name, start in starts.items()}
 
 
+@functools.lru_cache(maxsize=64)
+def _torch_dtype(dtype: lazy.DType) -> object:
+    torch = _library()
+    found = getattr(torch, dtype.name, None)
+    return found if isinstance(found, torch.dtype) and bit_width(dtype) >= 8 else None
+
+
 def _tensor(torch: ModuleType, array: Array, data: Lazy) -> Tensor:
-    dtype = getattr(torch, data.dtype.name)
+    dtype = _torch_dtype(data.dtype)
     if not data.size:
         return torch.empty(data.shape, dtype=dtype)
     return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(data.shape)

@@ -133,8 +133,14 @@ def python_entry(value: Any, where: object) -> Entry:
     return unreadable(f"{where} holds a {type(value).__name__} here, which is not array data.")
 
 
+def same_type(left: Entry, right: Entry) -> bool:
+    if left.form == right.form == "array":
+        return left.data.shape == right.data.shape and left.data.dtype == right.data.dtype
+    return str(left) == str(right)
+
+
 def same_value(left: Entry, right: Entry) -> bool:
-    if (str(left), left.form, left.detail) != (str(right), right.form, right.detail):
+    if not same_type(left, right) or (left.form, left.detail) != (right.form, right.detail):
         return False
     pairs = lazy.aligned_blocks([left.data, right.data])
     return left.form == "constant" or all(_same_bits(*pair) for pair in pairs)
@@ -161,8 +167,10 @@ def name_path(name: str) -> Path:
     return Path(name.split(".") if name else ())
 
 
+@functools.lru_cache(maxsize=256)  # NumPy works a name out anew each time.
 def dtype_name(dtype: DType) -> str:
-    return dtype.name if dtype.isbuiltin and dtype.kind not in "SUO" else dtype.str
+    is_named = dtype.name in np.sctypeDict and dtype.kind not in "SUO" and dtype == dtype.name
+    return dtype.name if is_named else dtype.str
 
 
 def named_dtype(name: str) -> DType:
@@ -202,7 +210,7 @@ class Checkpoint(Mapping[str, Entry]):
     def tree(self) -> object:
         """The entries in their containers, or nested as their names spell."""
         nesting = _nesting.nest(self) if self.nesting is FLAT else self.nesting
-        return _nesting.fill(nesting, lambda name, _: self.entries[name])
+        return _nesting.fill(nesting, self.entries.__getitem__)
 
     def __getitem__(self, name: str) -> Entry:
         name = str(Path(name)) if isinstance(name, tuple) else name

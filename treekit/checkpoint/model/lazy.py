@@ -20,7 +20,7 @@ from treekit._core.dtypes import DType as DType
 from treekit._core.dtypes import HostArray, aligned_empty, dtype_kind, native_dtype
 from treekit._core.dtypes import Shape as Shape
 from treekit.checkpoint.storage.prefetch import ReadRequest as ReadRequest
-from treekit.checkpoint.storage.source import SMALL_BYTES, Source, expecting
+from treekit.checkpoint.storage.source import Source, expecting
 
 Array: TypeAlias = HostArray
 Window = tuple[slice, ...]  # One slice an axis, each with its start and stop, and no step.
@@ -45,6 +45,10 @@ class Lazy:
             flat[start : start + block.size] = block
             start += block.size
         return result
+
+    def view(self) -> Array:
+        """The same values, in an array that may be strided, or somebody else's."""
+        return self.read()
 
     def blocks(self) -> Iterator[Array]:
         """The elements in C order, as short contiguous vectors that must not be written to."""
@@ -73,7 +77,7 @@ class Lazy:
     @property
     def needs(self) -> tuple[ReadRequest, ...]:
         """What reading will ask of the storage, as a hint for reading ahead."""
-        return tuple(need for part in self.inputs for need in part.needs)
+        return tuple([need for part in self.inputs for need in part.needs])
 
     @property
     def size(self) -> int:
@@ -81,7 +85,7 @@ class Lazy:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def lengths(window: Sequence[slice]) -> Shape:
@@ -113,9 +117,9 @@ def as_bytes(contiguous: Array) -> memoryview:
 def iter_blocks(array: Array) -> Iterator[Array]:
     """The blocks of an array of any strides, without a copy of the whole."""
     if array.nbytes <= BLOCK_BYTES or array.size == 1:
-        if array.size:
-            is_ready = array.flags.c_contiguous
-            yield (array if is_ready else _fill(np.empty_like(array, order="C"), array)).reshape(-1)
+        if not array.flags.c_contiguous:
+            array = _fill(np.empty_like(array, order="C"), array)
+        yield from (array.ravel(),) if array.size else ()
         return
     if array.flags.c_contiguous:
         array = array.reshape(-1)
@@ -151,11 +155,11 @@ def aligned_blocks(parts: Sequence[Lazy]) -> Iterator[list[Array]]:
 
 def write_to(data: Lazy, file: IO[bytes]) -> None:
     for block in data.blocks():
-        file.write(as_bytes(block))
+        file.write(block.view(np.uint8).data)
 
 
 class Derived(Lazy):
-    """What `function` gives of its inputs, read whole. That may be strided, or somebody else's."""
+    """What `function` gives of its inputs, read whole. That is its `view`."""
 
     __slots__ = ("_function",)
 
@@ -172,14 +176,16 @@ class Derived(Lazy):
         return _fill(allocate(self.shape, self.dtype), self.view())
 
     def blocks(self) -> Iterator[Array]:
-        return (np.asarray(block, self.dtype) for block in iter_blocks(self.view()))
+        blocks = iter_blocks(array := self.view())
+        return blocks if array.dtype == self.dtype else (x.astype(self.dtype) for x in blocks)
 
 
 class InMemory(Derived):
     __slots__ = ("_array",)
+    needs = ()
 
     def __init__(self, array: Array) -> None:
-        Lazy.__init__(self, array.shape, native_dtype(array.dtype))
+        self.shape, self.dtype, self.inputs = array.shape, native_dtype(array.dtype), ()
         self._array = array
 
     def view(self) -> Array:
@@ -205,16 +211,13 @@ class Span(Lazy):
         return self.source.needs([(self.offset, self.stop)]) if self.source.is_remote else ()
 
     def read(self) -> Array:
-        if self.stop - self.offset <= SMALL_BYTES and (page := self.source.page(self.offset)):
-            return np.ndarray(self.shape, self.dtype, *page).copy()
         result = allocate(self.shape, self.dtype)
-        with self.source.ranges([(self.offset, self.stop)]) as fill:
-            fill(self.offset, as_bytes(result))
+        self.source.read_into(self.offset, result)
         return result
 
     def blocks(self) -> Iterator[Array]:
-        if 0 < self.stop - self.offset <= SMALL_BYTES:
-            return iter([self.read().reshape(-1)])
+        if self.stop - self.offset <= BLOCK_BYTES:
+            return iter_blocks(self.read())
         return _read_runs(self.source, [(self.offset, self.stop)], self.dtype, 1)
 
     def narrow(self, window: Window) -> Lazy:
@@ -291,6 +294,32 @@ class Mapped(Lazy):
         return Mapped(self.inputs[0].window(window), self.dtype, self._function)
 
 
+class Expanded(Lazy):
+    """Each element of `stored` holds `length` values of the last axis, which `decode` gives."""
+
+    def __init__(
+        self, stored: Lazy, length: int, dtype: DType, decode: Callable[[Array], Array]
+    ) -> None:
+        super().__init__((*stored.shape[:-1], stored.shape[-1] * length), dtype, stored)
+        self._length, self._decode = length, decode
+        self.has_cheap_rows = len(self.shape) > 1 and stored.has_cheap_rows
+
+    def blocks(self) -> Iterator[Array]:
+        step = BLOCK_BYTES // self.dtype.itemsize // self._length or 1
+        for block in self.inputs[0].blocks():
+            yield from (self._decode(block[k : k + step]) for k in range(0, len(block), step))
+
+    def narrow(self, window: Window) -> Lazy:
+        *rows, columns = window
+        first, last = columns.start // self._length, math.ceil(columns.stop / self._length)
+        stored = self.inputs[0].window([*rows, slice(first, last)])
+        wider = Expanded(stored, self._length, self.dtype, self._decode)
+        if wider.shape == lengths(window):
+            return wider
+        cut = slice(columns.start - first * self._length, columns.stop - first * self._length)
+        return Derived(lengths(window), self.dtype, lambda x: x[..., cut], wider)
+
+
 class Watched(Lazy):
     """Tells `advance` how many bytes go by."""
 
@@ -355,7 +384,7 @@ class Transposed(Derived):
         return (self._data,)
 
     def view(self) -> Array:
-        return self._data.read().transpose(self._order)
+        return self._data.view().transpose(self._order)
 
     def narrow(self, window: Window) -> Lazy:
         inner = [window[self._order.index(axis)] for axis in range(len(window))]

@@ -18,6 +18,7 @@ Version 1 is a JSON object:
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -70,23 +71,27 @@ def encode(
     checkpoint: Checkpoint, store: Callable[[str, Entry], Lazy | None]
 ) -> tuple[dict[str, Lazy], Record]:
     """The arrays to write, and the record. `store` gives what the format holds of an entry."""
-    stored, notes, inline = {}, {}, {}
-    names = [*checkpoint, *(n for n, _, node in _nesting.nodes(checkpoint.nesting) if not node)]
-    cause = "this name has a lone surrogate, which no file can hold."
-    faults = [Fault(name_path(name), cause, "Rename it.") for name in names if not is_text(name)]
+    stored, notes, inline, faults = {}, {}, {}, []
+    keys = _nesting.keys_in(checkpoint.nesting)
+    if not is_text("".join([*checkpoint, *map(str, keys)])):
+        empty = (name for name, _, node in _nesting.nodes(checkpoint.nesting) if not node)
+        cause = "this name has a lone surrogate, which no file can hold."
+        names = itertools.filterfalse(is_text, [*checkpoint, *empty])
+        faults += [Fault(name_path(name), cause, "Rename it.") for name in names]
     for name, entry in checkpoint.entries.items():
+        own = entry.data
         if entry.form == "constant":
             inline[name] = _constant_to_json(entry.detail)
             continue
-        if entry.data.dtype.names is not None:
+        if own.dtype.names is not None:
             remedy = "Store its fields as separate arrays, or leave it out."
             faults.append(Fault(name_path(name), "a structured dtype can't be stored.", remedy))
             continue
-        data, note = store(name, entry), Record()
-        if data is None or (data.dtype, data.shape) != (entry.data.dtype, entry.data.shape):
-            note.update(dtype=dtype_name(entry.data.dtype), shape=list(entry.data.shape))
-        elif data.dtype == _VOID2:  # Would be taken for bfloat16.
-            note.update(dtype=_VOID2.str, shape=list(data.shape))
+        data, note = store(name, entry), {}
+        if data is None or (data is not own and (data.dtype, data.shape) != (own.dtype, own.shape)):
+            note = {"dtype": dtype_name(own.dtype), "shape": list(own.shape)}
+        elif data.dtype.kind == "V" and data.dtype == _VOID2:  # Would be taken for bfloat16.
+            note = {"dtype": _VOID2.str, "shape": list(data.shape)}
         if entry.form != "array":
             note[entry.form] = entry.detail or True
         if entry.note:
@@ -105,17 +110,17 @@ def encode(
         "inline": inline,
         "extra": checkpoint.extra,
     }
-    if whole := _nesting.whole_keys(checkpoint.nesting):
-        record["marks"] = {"WholeKey": whole}
+    if _nesting.WholeKey in map(type, keys):
+        record["marks"] = {"WholeKey": _nesting.whole_keys(checkpoint.nesting)}
     return stored, record
 
 
 def dumps(record: Record) -> bytes:
-    return json.dumps(record, separators=(",", ":")).encode()
+    return json.dumps(record, separators=(",", ":"), check_circular=False).encode()
 
 
 def loads(text: bytes, path: Location) -> Record:
-    record: Record = parse_json(text)
+    record: Record = parse_json(text, dict)
     version = record["version"]
     if type(version) is not int or version < 1:
         raise ValueError("treekit's metadata has no valid version")
@@ -140,19 +145,16 @@ def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -
         else:
             entries[name] = python_entry(_constant_from_json(note), "the metadata")
     extra = {str(key): str(value) for key, value in record["extra"].items()}
-    nesting = _nesting.from_json(record["nesting"])
+    nesting, names = _nesting.from_json(record["nesting"])
     if whole := record.get("marks", {}).get("WholeKey"):
         nesting = _nesting.as_written(nesting, set(whole))
-    checkpoint = Checkpoint(entries, nesting, extra)
-    if checkpoint.nesting is _nesting.FLAT:
-        return checkpoint
-    names = _nesting.separate(checkpoint.nesting)[1]
-    if names.keys() == entries.keys():
-        return dataclasses.replace(checkpoint, entries={name: entries[name] for name in names})
+    if nesting is _nesting.FLAT or list(names) == list(entries):
+        return Checkpoint(entries, nesting, extra)
+    if not (odd := entries.keys() ^ names):
+        return Checkpoint({name: entries[name] for name in names}, nesting, extra)
     if not edited:
-        odd = min(names.keys() ^ entries.keys())
-        raise ValueError(f"its arrays and treekit's metadata disagree about {odd!r}")
-    return dataclasses.replace(checkpoint, nesting=_nesting.nest(entries, checkpoint.nesting))
+        raise ValueError(f"its arrays and treekit's metadata disagree about {min(odd)!r}")
+    return Checkpoint(entries, _nesting.nest(entries, nesting), extra)
 
 
 def _describes(note: Record, data: Lazy) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -32,6 +33,7 @@ class WholeKey(str):
 
 
 _CONTAINERS = (dict, list, tuple)
+PLAIN_KEYS = frozenset({type(None), str, int, bool, float, bytes})
 
 
 def children(node: Nesting) -> Iterable[tuple[object, Nesting]]:
@@ -47,6 +49,17 @@ def nodes(
     yield prefix[:-1], key, node
     for inner, child in children(node):
         yield from nodes(child, f"{prefix}{inner!s}.", inner)
+
+
+def keys_in(nesting: Nesting) -> list[object]:
+    """The keys of all its dicts. Few are unusual, and this is far quicker than naming each node."""
+    found, pending = list[object](), [nesting] if isinstance(nesting, _CONTAINERS) else []
+    for node in pending:
+        if isinstance(node, dict):
+            found += node
+            node = node.values()  # type: ignore[assignment]
+        pending += [child for child in node if child is not LEAF and child]
+    return found
 
 
 def are_positions(keys: Collection[object]) -> bool:
@@ -65,53 +78,65 @@ def node_names(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(itertools.chain.from_iterable(paths)))
 
 
+def check_names(names: Collection[str]) -> None:
+    """Against treekit's limits."""
+    check_limit(len(names), limits.MAX_ENTRIES, "its number of entries")
+    if max(map(len, names), default=0) >= limits.MAX_DEPTH:  # A shorter one is within them all.
+        for name in names:
+            check_name(name)
+
+
 def check_name(name: str) -> None:
     check_limit(len(name), limits.MAX_NAME_LENGTH, "the length of a name")
     check_limit(name.count(".") + 1, limits.MAX_DEPTH, "its nesting")
 
 
-def fill(tree: object, leaf: Callable[[str, object], object], unwrap: _Unwrap = None) -> object:
-    """Plain builtins like `tree`, with `leaf(name, value)` at each leaf. It enforces the limits.
-
-    `unwrap` may replace each node first.
-    """
-    count = 0
-
-    def visit(node: object, prefix: str) -> object:
-        nonlocal count
-        node = unwrap(node) if unwrap else node
-        if node is None:
-            return None
-        if not isinstance(node, _CONTAINERS):
-            return leaf(prefix[:-1], node)
-        count += len(node)
-        check_limit(count, limits.MAX_ENTRIES, "its number of entries")
-        check_name(prefix[:-1])
-        if isinstance(node, dict):
-            return {
-                str(key) if type(key) is WholeKey else key: visit(child, f"{prefix}{key!s}.")
-                for key, child in node.items()
-            }
-        filled = [visit(child, f"{prefix}{index}.") for index, child in enumerate(node)]
-        return filled if isinstance(node, list) else tuple(filled)
-
-    return visit(tree, "")
+def fill(node: Nesting, leaf: Callable[[str], object], prefix: str = "") -> object:
+    """Plain builtins, with `leaf(name)` in each entry's place."""
+    if node is LEAF:
+        return leaf(prefix[:-1])
+    if isinstance(node, dict):
+        return {
+            str(key) if type(key) is WholeKey else key: fill(child, leaf, f"{prefix}{key!s}.")
+            for key, child in node.items()
+        }
+    if isinstance(node, list | tuple):
+        return type(node)([fill(child, leaf, f"{prefix}{k}.") for k, child in enumerate(node)])
+    return None
 
 
 def separate(tree: object, unwrap: _Unwrap = None) -> tuple[Nesting, dict[str, object]]:
-    """The nesting of a tree of builtins, and its leaves by name."""
-    leaves: list[tuple[str, object]] = []
+    """The nesting of a tree of builtins, and its leaves by name. It enforces the limits.
 
-    def take(name: str, value: object) -> Nesting:
-        leaves.append((name, value))
-        return LEAF
+    `unwrap` may replace each node first.
+    """
+    leaves: dict[str, object] = {}
+    count = 0
 
-    return fill(tree, take, unwrap), unique(leaves)
+    def visit(node: object, name: str, dot: str = ".") -> Nesting:
+        nonlocal count
+        if (node := unwrap(node) if unwrap else node) is None:
+            return None
+        if not isinstance(node, _CONTAINERS):
+            if name in leaves:
+                unique([(name, node)] * 2)
+            leaves[name] = node
+            return LEAF
+        count, prefix = count + len(node), name + dot
+        if count > limits.MAX_ENTRIES or len(name) >= limits.MAX_DEPTH:
+            check_limit(count, limits.MAX_ENTRIES, "its number of entries")
+            check_name(name)
+        if isinstance(node, dict):
+            return {key: visit(child, f"{prefix}{key!s}") for key, child in node.items()}
+        items = [visit(child, f"{prefix}{index}") for index, child in enumerate(node)]
+        return items if isinstance(node, list) else tuple(items)
+
+    return visit(tree, "", dot=""), leaves
 
 
 def as_written(node: Nesting, only: Collection[str] | None = None, prefix: str = "") -> Nesting:
     """With each dotted key, or `only` those at these names, as a `WholeKey`."""
-    if not isinstance(node, _CONTAINERS):
+    if not isinstance(node, _CONTAINERS) or (not prefix and not _has_unusual_keys(node)):
         return node
     marked = {}
     for key, child in children(node):
@@ -119,6 +144,10 @@ def as_written(node: Nesting, only: Collection[str] | None = None, prefix: str =
         is_whole = isinstance(key, str) and "." in key and (only is None or name in only)
         marked[WholeKey(key) if is_whole else plain_key(key)] = as_written(child, only, f"{name}.")
     return marked if isinstance(node, dict) else type(node)(marked.values())
+
+
+def _has_unusual_keys(nesting: Nesting) -> bool:
+    return any("." in k if type(k) is str else plain_key(k) is not k for k in keys_in(nesting))
 
 
 def whole_keys(nesting: Nesting) -> list[str]:
@@ -155,7 +184,7 @@ def nest(
 
     root: dict[str, Any] = {}
     for name, end in ends.items():
-        dots = [at for at, char in enumerate(name) if char == "."]
+        dots = [found.start() for found in re.finditer(r"\.", name)]
         for stop in [*dots, len(name)] if whole else ():
             dots = [dot for dot in dots if not whole.get(name[:stop], stop) <= dot < stop]
         branch, start = root, 0
@@ -203,37 +232,43 @@ def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) 
         built = {str(key): visit(child, f"{prefix}{key!s}.") for key, child in children(node)}
         return type(node)(built.values()) if lists and not isinstance(node, dict) else built
 
-    has_dots = any(type(key) is str and "." in key for _, key, _ in nodes(nesting))
+    has_dots = any(type(key) is str and "." in key for key in keys_in(nesting))
     if has_dots or not isinstance(nesting, _CONTAINERS):
         nesting = nest(values, nesting)
     return visit(nesting, "") or {"": None}
 
 
 def to_json(node: Nesting) -> Json:
-    if isinstance(node, _Mark):
-        return node.value
-    if node is None:
-        return None
     if isinstance(node, dict):
-        return {"dict": [[_key_to_json(key), to_json(child)] for key, child in node.items()]}
-    return {type(node).__name__: [to_json(child) for _, child in children(node)]}
+        pairs = [
+            (key if type(key) is str else _key_to_json(key), "leaf" if x is LEAF else to_json(x))
+            for key, x in node.items()
+        ]
+        return {"dict": pairs}
+    if isinstance(node, list | tuple):
+        return {type(node).__name__: ["leaf" if x is LEAF else to_json(x) for x in node]}
+    return node.value if isinstance(node, _Mark) else None
 
 
-def from_json(data: Json, depth: int = 0) -> Nesting:
-    check_limit(depth, limits.MAX_DEPTH, "its nesting")
-    if data is None or data == LEAF.value or (data == FLAT.value and not depth):
-        return None if data is None else _Mark(data)
+def from_json(data: Json) -> tuple[Nesting, Collection[str]]:
+    """The nesting, and the names of its entries."""
+    return (FLAT, ()) if data == "flat" else separate(data, _node_from_json)
+
+
+def _node_from_json(data: Json) -> object:
+    if data == "leaf" or data is None:
+        return data
     [(kind, inner)] = data.items()
     if kind == "dict":
-        return unique([(_key_from_json(key), from_json(child, depth + 1)) for key, child in inner])
-    return {"list": list, "tuple": tuple}[kind](from_json(child, depth + 1) for child in inner)
+        return unique([(k if type(k) is str else _key_from_json(k), child) for k, child in inner])
+    return {"list": list, "tuple": tuple}[kind](inner)
 
 
 def plain_key(key: object) -> object:
     """`key` if a file can hold it, and otherwise its name."""
     if type(key) is tuple and all(plain_key(part) is part for part in key):
         return key
-    return key if key is None or type(key) in (str, int, bool, float, bytes) else str(key)
+    return key if type(key) in PLAIN_KEYS else str(key)
 
 
 def _key_to_json(key: object) -> Json:

@@ -88,11 +88,13 @@ def _attributes_and_statics(structure: Structure, also: Collection[str]) -> Iter
 
 def pick_outside(outside: Mapping[str, Outside], picked: Picked) -> tuple[set[str], Picked]:
     """The names that `skip` or `keep` picks, and `picked` less the choices that pick only those."""
+    if not outside:
+        return set(), picked
     patterns = [choice for choice in picked.choices if isinstance(choice, str | Path)]
     named = pick_names(dict.fromkeys(outside, 0), patterns)
     names = {name for name, mark in zip(outside, named.marks) if mark}
     above: dict[bool, set[tuple[object, ...]]] = {True: set(), False: set()}
-    for leaf, mark in zip(picked.leaves, picked.marks) if outside else ():
+    for leaf, mark in zip(picked.leaves, picked.marks):
         above[mark].update(leaf.path[:stop] for stop in range(len(leaf.path) + 1))
     whole = above[True] - above[False]
     names |= {name for name, item in outside.items() if whole & {item.path, item.path[:-1]}}

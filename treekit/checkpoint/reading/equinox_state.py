@@ -12,27 +12,24 @@ from collections.abc import Collection, Mapping, Sequence
 
 from treekit._core import libraries
 from treekit._core.errors import Fault
-from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.structure import Structure
-from treekit._core.nodes.walker import walk_values
 from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, name_path
 from treekit.checkpoint.rules.apply import Applied
 
 
-def _state_layers(tree: object, structure: Structure) -> dict[str, list[str]]:
-    """For the name of each `State` in `tree`, the name of the layer at each of its positions."""
-    classes = {nodedef.type for _, nodedef, _, _ in structure.custom_nodes()}
-    if not any(map(libraries.is_equinox, classes)):
+def _state_layers(structure: Structure) -> dict[str, list[str]]:
+    """For the name of each `State` in a tree, the name of the layer at each of its positions."""
+    if not any(map(libraries.is_equinox, structure.classes)):
         return {}
     states: dict[str, Sequence[object]] = {}
     models: list[dict[object, str]] = [{}]
-    for node in walk_values(tree, Flatteners(structure.registry)):
-        if (markers := libraries.state_markers(node.value)) is not None:
-            states[str(node.path)] = markers
-        elif (marker := libraries.index_marker(node.value)) is not None:
+    for path, _, node, _ in structure.custom_nodes():
+        if (markers := libraries.state_markers(node)) is not None:
+            states[str(path)] = markers
+        elif (marker := libraries.index_marker(node)) is not None:
             models += [{}] if marker in models[-1] else []
-            models[-1][marker] = str(node.path)
+            models[-1][marker] = str(path)
     found = {name: _layers(markers, models) for name, markers in states.items()}
     return {name: layers for name, layers in found.items() if layers}
 
@@ -59,8 +56,8 @@ def _positions(entries: Collection[str], state: str) -> dict[str, tuple[int, str
     return {name: (int(match[1]), match[2]) for name, match in found.items() if match}
 
 
-def note_layers(entries: dict[str, Entry], tree: object, structure: Structure) -> None:
-    for state, layers in _state_layers(tree, structure).items():
+def note_layers(entries: dict[str, Entry], structure: Structure) -> None:
+    for state, layers in _state_layers(structure).items():
         for name, (position, _) in _positions(entries, state).items():
             entries[name] = dataclasses.replace(entries[name], note=layers[position])
 
@@ -68,7 +65,7 @@ def note_layers(entries: dict[str, Entry], tree: object, structure: Structure) -
 def follow_layers(applied: Applied, like: Like, faults: list[Fault]) -> Checkpoint:
     """The checkpoint with each layer's statistics at the position that `like` has for it."""
     entries, renamed = applied.result.entries, {}
-    for state, layers in _state_layers(like.tree, like.structure).items():
+    for state, layers in _state_layers(like.structure).items():
         positions = _positions(entries, state)
         saved = dict(sorted((place, entries[name].note) for name, (place, _) in positions.items()))
         if not saved or not all(saved.values()):

@@ -43,6 +43,7 @@ from treekit.checkpoint.reading.scales import unscaled_faults
 
 K = TypeVar("K")
 Box = tuple[range, ...]  # The indices of a window, along each axis.
+_BATCH_BYTES = 4 << 20  # JAX takes a list of arrays in little more than half the time.
 _PLAIN = (np.ndarray, bool, int, float, complex)
 
 
@@ -53,13 +54,27 @@ class Pending(NamedTuple):
     data: Lazy = Lazy((), np.dtype(object))
 
 
-def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending | Entry]:
+class Placed(NamedTuple):
+    """A JAX array that is not read yet."""
+
+    data: Lazy
+    sharding: Sharding | PartitionSpec | None
+
+
+Planned = Entry | Pending | Placed
+
+
+def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Planned]:
     """How to read each leaf, by its index. It reads no data."""
     source, like, indices = pairs.applied.result, pairs.like, pairs.indices
     unchanged, dtypes = _unchanged_leaves(source), {}
-    plan: dict[int, Pending | Entry] = {}
+    plan: dict[int, Planned] = {}
     for name, index in indices.items():
         entry, leaf = source.entries[name], like.leaves[index]
+        is_plain = type(leaf) is np.ndarray and entry.form == "array" and name not in unchanged
+        if is_plain and leaf.shape == entry.data.shape and leaf.dtype == entry.data.dtype:
+            plan[index] = entry
+            continue
         wanted = leaf_type(leaf)  # Not `classify`: a long list wakes the cycle collector.
         if None in wanted.shape and has_shape(entry.shape, wanted.shape):
             wanted = wanted._replace(shape=entry.shape)
@@ -86,10 +101,18 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Pending 
     return plan
 
 
-def read(plan: Mapping[K, Pending | Entry]) -> dict[K, object]:
+def read(plan: Mapping[K, Planned]) -> dict[K, object]:
     """In this order. Every value that a cast refuses is named in one error."""
-    leaves: dict[K, object] = {}
+    leaves: dict[K, object] = dict.fromkeys(plan)
     faults: list[Fault] = []
+    shardings: dict[K, Any] = {}  # Of those that are read, and wait to go to their devices.
+    waiting = 0
+
+    def place() -> None:
+        arrays, each = [leaves[key] for key in shardings], list(shardings.values())
+        leaves.update(zip(shardings, jax.device_put(arrays, None if {*each} == {None} else each)))
+        shardings.clear()
+
     with (
         progress("Loading", len(plan), of_bytes=False) as advance,
         casts.gathering_notices(),
@@ -97,7 +120,13 @@ def read(plan: Mapping[K, Pending | Entry]) -> dict[K, object]:
     ):
         for key, leaf in plan.items():
             try:
-                leaves[key] = leaf.read()
+                if isinstance(leaf, Placed):
+                    leaves[key], shardings[key] = leaf.data.read(), leaf.sharding
+                    if (waiting := waiting + leaf.data.nbytes) > _BATCH_BYTES:
+                        place()
+                        waiting = 0
+                else:
+                    leaves[key] = leaf.read()
             except TreeError as error:
                 if not error.path:  # The file is at fault, and so it would be for every leaf.
                     raise
@@ -105,24 +134,25 @@ def read(plan: Mapping[K, Pending | Entry]) -> dict[K, object]:
             if advance:
                 advance(1)
         raise_faults(faults)
+    if shardings:
+        place()
     return leaves
 
 
 def read_builtins(source: Checkpoint) -> object:
     """Each value as it was saved, in dicts, lists and tuples."""
-    unchanged = _unchanged_leaves(source).items()
-    given = {name: Pending(functools.partial(_as_array, leaf)) for name, leaf in unchanged}
-    values = read({**source.entries, **given})
+    unchanged = _unchanged_leaves(source)
+    plan = {n: e for n, e in source.items() if n not in unchanged} if unchanged else source.entries
+    values = read(plan)
+    if unchanged:
+        given = {name: x if is_array(x) else to_numpy(x) for name, x in unchanged.items()}
+        values = source.entries | values | given
     containers = source.nesting
     if containers is nesting.FLAT:
         if source.format not in FORMATS or not FORMATS[source.format].nests_names:
             return values
         containers = nesting.nest(values)
-    return nesting.fill(containers, lambda name, _: values[name])
-
-
-def _as_array(leaf: object) -> object:
-    return leaf if is_array(leaf) else to_numpy(leaf)
+    return nesting.fill(containers, values.__getitem__)
 
 
 def _unchanged_leaves(checkpoint: Checkpoint) -> dict[str, object]:
@@ -163,7 +193,7 @@ def _obstacle(like: object, wanted: LeafType) -> tuple[str, str] | None:
 
 def _pending(
     entry: Entry, like: object, wanted: LeafType, name: str, rounding: bool
-) -> Pending | Entry | None:
+) -> Planned | None:
     """None if the two are too unlike."""
     if isinstance(like, enum.Enum):
         member = functools.partial(_member, type(like), name)
@@ -188,15 +218,13 @@ def _pending(
         if data.dtype == np.dtype(f"V{dtype.itemsize}") and is_extension(dtype):
             data = casts.from_raw(data, dtype, name)  # np.save forgets which float8.
         elif casts.is_castable(data.dtype, dtype):
-            data = casts.Cast(dtype, name, rounding, is_python_float=entry.form == "number").of(
-                data
-            )
+            cast = casts.Cast(dtype, name, rounding, is_python_float=entry.form == "number")
+            data = cast.of(data)
         elif data.dtype.kind != dtype.kind or dtype.kind not in "SU":
             return None
     if wanted.kind == "torch":
         return _pending_entry(Entry(data), functools.partial(libraries.tensor_like, like=like))
-    is_as_stored = wanted.kind == "numpy" and entry.form == "array" and data is entry.data
-    return entry if is_as_stored else _pending_array(data, wanted)
+    return _pending_array(data, wanted)
 
 
 def _member(cls: type[enum.Enum], name: str, value: object) -> enum.Enum:
@@ -212,7 +240,7 @@ def _pending_entry(entry: Entry, then: Callable[[Any], object]) -> Pending:
     return Pending(lambda: then(entry.read()), entry.data)
 
 
-def _pending_array(data: Lazy, wanted: LeafType) -> Pending:
+def _pending_array(data: Lazy, wanted: LeafType) -> Planned:
     """`data`, which has the shape and dtype of `wanted`, as that kind of leaf."""
     if wanted.kind == "number":
         return Pending(lambda: data.read().item(), data)
@@ -223,6 +251,8 @@ def _pending_array(data: Lazy, wanted: LeafType) -> Pending:
         return Pending(data.read, data)
     sharding = _sharding(wanted)
     if not isinstance(sharding, Sharding) or sharding.is_fully_addressable:
+        if not wanted.weak:
+            return Placed(data, sharding)
         return Pending(lambda: _weak_as(wanted, jax.device_put(data.read(), sharding)), data)
     parts = _own_parts(data, sharding)
     return Pending(

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from treekit._core.compat import CONCRETE_ARRAY_TYPES
 from treekit._core.dtypes import DType, dtype_kind, key_format, plain_shape
-from treekit._core.errors import Fault, errors_among, raise_faults, tree_error
-from treekit._core.leaves import LeafType, classify, leaf_type, reading_fault, show_leaf, to_numpy
+from treekit._core.errors import Fault, raise_faults, tree_error
+from treekit._core.leaves import LeafType, leaf_type, reading_fault, show_leaf, to_numpy
 from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path
-from treekit._core.selection import Selector, pick, pick_names
+from treekit._core.selection import Selector, pick_in, pick_names
 from treekit.checkpoint.model import lazy, nesting
 from treekit.checkpoint.model.entry import (
     IN_MEMORY,
@@ -25,6 +26,7 @@ from treekit.checkpoint.model.entry import (
     Checkpoint,
     Entry,
     key_data_type,
+    name_path,
     python_entry,
     under,
 )
@@ -33,7 +35,7 @@ from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
 from treekit.checkpoint.reading.fused import holds_fused, unfused
 from treekit.checkpoint.reading.transform import is_nothing, transform, unmatched_faults
-from treekit.checkpoint.storage.limits import PastLimit
+from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit, check_limit
 
 _ABSENT = object()  # A skipped leaf. A sequence has None there, to keep the others' positions.
 _KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
@@ -51,37 +53,39 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
     leaves, structure = flatten(tree, registry, "rebuild")
     if holds_fused(structure):
         return _from_tree(unfused(tree, registry), registry, skip)
-    picked = None if is_nothing(skip) else pick(tree, skip, registry)
+    picked = None if is_nothing(skip) else pick_in(structure, skip)
     skipped = set(picked.indices if picked else ())
     outside, skipped_outside = constants.outside_leaves(leaves, structure), set[str]()
     if picked:
         skipped_outside, picked = constants.pick_outside(outside, picked)
-    inside = [x for i, x in enumerate(leaves) if isinstance(x, Checkpoint) and i not in skipped]
-    types = classify(None if isinstance(leaf, Checkpoint | Entry) else leaf for leaf in leaves)
+    names = structure.names()
     entries: dict[str, Entry] = {}
     faults: list[Fault] = []
-    ends: list[Nesting] = []
-    for name, path, leaf, found in zip(structure.names(), structure.paths, leaves, types):
-        nesting.check_name(name)
-        if len(ends) in skipped:
-            ends.append(_ABSENT)
+    inside: list[Checkpoint] = []
+    ends: list[Nesting] = [LEAF] * len(leaves)
+    for index, (name, leaf) in enumerate(zip(names, leaves)):
+        if index in skipped:
+            ends[index] = _ABSENT
+        elif entry := _array_entry(leaf, name):
+            entries[name] = entry
         elif isinstance(leaf, Checkpoint):
-            entries.update(under(name, leaf) if path else leaf.entries)
-            ends.append(dict.fromkeys(leaf, LEAF) if leaf.nesting is FLAT else leaf.nesting)
+            inside.append(leaf)
+            entries.update(leaf.entries if leaf is tree else under(name, leaf))
+            ends[index] = dict.fromkeys(leaf, LEAF) if leaf.nesting is FLAT else leaf.nesting
+        elif obstacle := _obstacle(leaf, found := leaf_type(leaf)):
+            faults.append(Fault(structure.paths[index], *obstacle))
+        elif found.kind == "function":
+            ends[index] = None
         else:
-            own = [] if isinstance(leaf, Entry) else _faults(leaf, found, path)
-            faults += own
-            is_stored = found.kind != "function" and not errors_among(own)
-            if is_stored:
-                entries[name] = _leaf_entry(leaf, found, path)
-            ends.append(LEAF if is_stored else None)
+            entries[name] = _other_entry(leaf, found, name)
+    nesting.check_names(names)
     containers = nesting_of(structure, ends)
     try:
-        nesting.separate(containers)
+        nesting.separate(containers if inside else None)
     except ValueError as error:
         cause = f"with the checkpoints inside this tree, {error}."
         raise tree_error(None, cause, "Put each under a key of its own.") from None
-    note_layers(entries, tree, structure)
+    note_layers(entries, structure)
     extra = {key: text for part in reversed(inside) for key, text in part.extra.items()}
     constants.record(outside, skipped_outside, extra, faults)
     paths = tuple(path for part in inside for path in part.paths)
@@ -92,46 +96,52 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
         if found_inside := [choice for choice in patterns if choice not in unmatched]:
             whole = transform(whole, None, found_inside, None, faults).result
         picked = picked._replace(unmatched=[c for c in picked.unmatched if c not in found_inside])
-    raise_faults((unmatched_faults(picked, "skip", structure.names()) if picked else []) + faults)
+    raise_faults((unmatched_faults(picked, "skip", names) if picked else []) + faults)
     return whole
 
 
 def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
     """The tree's containers as builtins, with one of `ends` in place of each leaf."""
-    root = structure.fold(ends, _container)
-    return None if root is _ABSENT else root
+    count = 0
+
+    def container(nodedef: NodeDef, children: list[Nesting]) -> Nesting:
+        nonlocal count
+        if nodedef.kind == "none":
+            return None
+        if (has_gaps := _ABSENT in children) and children.count(_ABSENT) == len(children):
+            return _ABSENT
+        keys, count = nodedef.keys, count + len(children)
+        if not nesting.PLAIN_KEYS.issuperset(map(type, keys)):
+            keys = tuple(map(nesting.plain_key, keys))
+        if nodedef.kind in ("sequence", "custom") and keys == tuple(range(len(keys))):
+            children = [None if x is _ABSENT else x for x in children] if has_gaps else children
+            return children if issubclass(nodedef.type, list) else tuple(children)
+        if len(built := dict(zip(keys, children))) < len(keys):
+            path = next(path for path, other in structure.nodes() if other is nodedef)
+            raise tree_error(path, "two of its keys have one name.", "Rename one of them.")
+        return {key: x for key, x in built.items() if x is not _ABSENT} if has_gaps else built
+
+    root = structure.fold_without_paths(ends, container)
+    check_limit(count, MAX_ENTRIES, "its number of entries")
+    return root if root is not _ABSENT else {} if structure.classes else None
 
 
-def _container(path: Path, nodedef: NodeDef, children: list[Nesting]) -> Nesting:
-    if nodedef.kind == "none":
-        return None
-    if children and all(child is _ABSENT for child in children):
-        return _ABSENT if path else {}
-    keys = [nesting.plain_key(key) for key in nodedef.keys]
-    if nodedef.kind in ("sequence", "custom") and keys == list(range(len(keys))):
-        children = [None if child is _ABSENT else child for child in children]
-        return children if issubclass(nodedef.type, list) else tuple(children)
-    if len(set(keys)) < len(keys):
-        raise tree_error(path, "two of its keys have one name.", "Rename one of them.")
-    return {key: child for key, child in zip(keys, children) if child is not _ABSENT}
-
-
-def _faults(leaf: object, found: LeafType, path: Path) -> list[Fault]:
-    if fault := reading_fault(leaf, path):
-        return [fault]
+def _obstacle(leaf: object, found: LeafType) -> tuple[str, str] | None:
+    """Why a leaf can't be stored, and the remedy."""
+    if fault := reading_fault(leaf, None):
+        return fault.cause, fault.remedy
     if found.kind == "tracer":
-        return [Fault(path, "this is a tracer.", "Call this outside of jit, grad and vmap.")]
+        return "this is a tracer.", "Call this outside of jit, grad and vmap."
     if dtype_kind(found.dtype) == "key" and key_impl(found.dtype) is None:
-        cause = "its PRNG implementation has no name."
-        return [Fault(path, cause, "Use jax.random.key_data of it.")]
+        return "its PRNG implementation has no name.", "Use jax.random.key_data of it."
     value = leaf_type(leaf.value) if isinstance(leaf, enum.Enum) else found
     is_data = value.is_numeric or (value.is_array and not value.dtype.hasobject)
     if is_data or value.kind == "text" or found.kind == "function":
-        return []
+        return None
     remedy = "Make it an array, a number, a string or a static field, or register it as a pytree."
     if isinstance(leaf, os.PathLike):
         remedy = "Make it a str or, to use the checkpoint there, tk.checkpoint.open(path)."
-    return [Fault(path, f"{show_leaf(leaf)} can't be stored.", remedy)]
+    return f"{show_leaf(leaf)} can't be stored.", remedy
 
 
 def key_impl(dtype: DType) -> str | None:
@@ -140,33 +150,51 @@ def key_impl(dtype: DType) -> str | None:
     return next((name for name in names if key_data_type(name)[0] == dtype), None)
 
 
-def _leaf_entry(leaf: Any, found: LeafType, path: Path) -> Entry:
+def _array_entry(leaf: Any, name: str) -> Entry | None:
+    """For most leaves: the plain arrays, which nothing keeps from being stored."""
+    if type(leaf) is np.ndarray and leaf.dtype.isnative and not leaf.dtype.hasobject:
+        return Entry(lazy.InMemory(leaf), "array", None, leaf)
+    if type(leaf) in CONCRETE_ARRAY_TYPES and not leaf.is_deleted():
+        return Entry(_OnDevices(leaf, name), "array", None, leaf)
+    return leaf if type(leaf) is Entry else None
+
+
+def _other_entry(leaf: Any, found: LeafType, name: str) -> Entry:
     shape, dtype = found.shape, found.dtype
     if found.kind == "jax" and dtype_kind(dtype) == "key":
         words = plain_shape(shape, dtype), np.dtype(np.uint32)
-        data = lazy.Derived(*words, lambda: _to_host(jax.random.key_data(leaf), path))
+        data = lazy.Derived(*words, lambda: _to_host(jax.random.key_data(leaf), name))
         # Without a sharding it may wrap a NumPy array, which can't say where it is.
         return Entry(data, "key", key_impl(dtype), found.sharding and leaf)
     if found.kind == "jax":
-        return Entry(lazy.Derived(shape, dtype, lambda: _to_host(leaf, path)), leaf=leaf)
+        return Entry(_OnDevices(leaf, name), leaf=leaf)
     if found.kind in ("torch", "foreign"):
         data = lazy.Derived(shape, dtype, lambda: to_numpy(leaf))
         return Entry(data, leaf=leaf if found.kind == "torch" else None)
-    if type(leaf) is np.ndarray and leaf.dtype.isnative:
-        return Entry(lazy.InMemory(leaf), leaf=leaf)
     if isinstance(leaf, enum.Enum):
-        return _leaf_entry(leaf.value, leaf_type(leaf.value), path)
+        return _other_entry(leaf.value, leaf_type(leaf.value), name)
     if found.kind in ("text", "number"):
         leaf = next(cls for cls in (*NUMBER_DTYPES, str, bytes) if isinstance(leaf, cls))(leaf)
     return python_entry(leaf, "the tree")
 
 
-def _to_host(array: jax.Array, path: Path) -> lazy.Array:
+class _OnDevices(lazy.Derived):
+    __slots__ = ("_array", "_name")
+
+    def __init__(self, array: jax.Array, name: str) -> None:
+        lazy.Lazy.__init__(self, array.shape, array.dtype)
+        self._array, self._name = array, name
+
+    def view(self) -> lazy.Array:
+        return _to_host(self._array, self._name)
+
+
+def _to_host(array: jax.Array, name: str) -> lazy.Array:
     if not isinstance(array, jax.Array) or array.is_fully_replicated:
         return np.asarray(array)
     if not array.is_fully_addressable:
         remedy = "Save it to Orbax as it is, from every process, or gather it first."
-        raise tree_error(path, "parts of this array are on other hosts.", remedy)
+        raise tree_error(name_path(name), "parts of this array are on other hosts.", remedy)
     # np.asarray would leave a gathered copy attached to the array, and so one of the whole model.
     result = np.empty(array.shape, array.dtype)
     for shard in array.addressable_shards:

@@ -17,11 +17,7 @@ from treekit.checkpoint.model.entry import Checkpoint, Like
 
 
 def holds_fused(structure: Structure) -> bool:
-    return len(_fused_in(structure)) > 0
-
-
-def _fused_in(structure: Structure) -> list[Fused[Any]]:
-    return [node for _, _, node, _ in structure.custom_nodes() if isinstance(node, Fused)]
+    return any(issubclass(cls, Fused) for cls in structure.classes)
 
 
 def unfused(tree: PyTree, registry: str | Registry) -> PyTree:
@@ -54,7 +50,8 @@ def _is_in_order_of_names(like: Like, registry: str, source: Callable[[], Checkp
 
     Where no leaves shared a buffer, that is all that sets a file of 0.2.0 apart.
     """
-    if any(as_buffered(fused).has_buffers for fused in _fused_in(like.structure)):
+    nodes = (node for _, _, node, _ in like.structure.custom_nodes())
+    if any(isinstance(node, Fused) and as_buffered(node).has_buffers for node in nodes):
         return False
     plain, by_name = (
         [(x.shape, x.dtype) for x in flatten(tree, registry)[0] if is_shaped(x)]

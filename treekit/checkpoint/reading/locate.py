@@ -21,11 +21,8 @@ from treekit.checkpoint.reading.from_tree import from_tree
 from treekit.checkpoint.reading.scales import scale_names
 from treekit.checkpoint.storage.disk import SET_ASIDE_SUFFIX, surviving
 from treekit.checkpoint.storage.limits import (
-    MAX_DEPTH,
-    MAX_ENTRIES,
     MissingFileError,
     StrPath,
-    check_limit,
     file_error,
     reading,
 )
@@ -83,7 +80,8 @@ def open_source(
     if isinstance(source, str | bytes | os.PathLike | Url):
         path = location(cast(StrPath, source), storage_options)
         with reading(path):
-            path = locate(_or_its_index(surviving(path)))
+            if not (isinstance(path, pathlib.Path) and named_by(path) and path.is_file()):
+                path = locate(_or_its_index(surviving(path)))
         whole = read(path)
     elif isinstance(source, Checkpoint):
         whole = source
@@ -108,25 +106,18 @@ def read(path: Location, format: str | None = None, *, is_shard: bool = False) -
         if format == "index":
             return shards.read(path, lambda shard: read(shard, is_shard=True))
         checkpoint = FORMATS[format].read(path)
-        check_names(checkpoint)
+        nesting.check_names(checkpoint.entries)
         return dataclasses.replace(checkpoint, format=format, paths=checkpoint.paths or (path,))
-
-
-def check_names(checkpoint: Checkpoint) -> None:
-    """Against treekit's limits."""
-    check_limit(len(checkpoint), MAX_ENTRIES, "its number of entries")
-    for name in checkpoint:
-        if len(name) >= MAX_DEPTH:  # A shorter one is within them all.
-            nesting.check_name(name)
 
 
 def _recognise(path: Location) -> str:
     """A format's name, or "index". The first bytes decide, since a hub's cache has no suffixes."""
     if path.suffix == ".distcp":
         raise _distributed_torch_error(path)
-    head, claimed = Source(path).read(0, 512), named_by(path)
+    head = Source(path).read(0, 512)
     if found := next((name for name, row in FORMATS.items() if row.recognises(path, head)), None):
         return found
+    claimed = named_by(path)
     for start, what, remedy in _OTHER_FILES:
         if re.match(start, head, re.DOTALL):
             raise file_error(path, f"this is {what}.", remedy)

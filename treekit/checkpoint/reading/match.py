@@ -18,7 +18,7 @@ from treekit._core.leaves import is_code, leaf_type, reading_fault, show_leaf
 from treekit._core.names import pair_names
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.structure import Purpose, flatten
-from treekit._core.selection import Selector, pick
+from treekit._core.selection import Selector, pick_in
 from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, Like, name_path
 from treekit.checkpoint.reading import constants
@@ -39,10 +39,8 @@ def as_like(tree: object, registry: str, keep: Selector | None, faults: list[Fau
         return as_like(structure.unflatten(list(map(_outline, leaves))), registry, keep, faults)
     names, kept, outside = structure.names(), set[int](), set[str]()
     if keep is not None and not is_nothing(keep):
-        picked = pick(tree, keep, registry)
-        outside, picked = constants.pick_outside(
-            constants.outside_leaves(leaves, structure), picked
-        )
+        others = constants.outside_leaves(leaves, structure)
+        outside, picked = constants.pick_outside(others, pick_in(structure, keep))
         faults += unmatched_faults(picked, "keep", names)
         kept = structure.with_ties(picked.indices)
     for index in sorted(kept):
@@ -56,8 +54,10 @@ def as_like(tree: object, registry: str, keep: Selector | None, faults: list[Fau
 def _outline(leaf: object) -> object:
     """An opened checkpoint stands for a tree of its shapes and dtypes."""
     if isinstance(leaf, Checkpoint):
-        is_flat = leaf.nesting is nesting.FLAT
-        return nesting.fill(leaf.entries if is_flat else leaf.tree(), lambda _, e: _outline(e))
+        outlines = {name: _outline(entry) for name, entry in leaf.items()}
+        return (
+            outlines if leaf.nesting is nesting.FLAT else nesting.fill(leaf.nesting, outlines.get)
+        )
     if not isinstance(leaf, Entry):
         return leaf
     if leaf.form == "number":
@@ -96,11 +96,13 @@ def match(applied: Applied, like: Like, at: str, faults: list[Fault]) -> Pairs:
     paired = pair_names(structure, source.entries)
     found = {name: index for index, name in enumerate(paired) if name is not None}
     tied = structure.with_ties(found.values()) if structure.repeats else ()
-    absent = [i for i, name in enumerate(paired) if name is None and i not in kept]
-    absent = [index for index in absent if index not in tied and not is_code(leaves[index])]
-    holders = {index for index in absent if leaf_type(leaves[index]).kind == "opaque_with_arrays"}
-    faults += filter(None, (reading_fault(leaves[i], structure.paths[i]) for i in holders))
-    absent = [index for index in absent if index not in holders]
+    absent = []
+    for index, name in enumerate(paired):
+        if name is None and not (index in kept or index in tied or is_code(leaves[index])):
+            if leaf_type(leaves[index]).kind != "opaque_with_arrays":
+                absent.append(index)
+            elif fault := reading_fault(leaves[index], structure.paths[index]):
+                faults.append(fault)
     has_spare = len(found) < len(source)
     exported = constants.exported_constants(like, source, faults) if has_spare else set()
     if absent or len(found) + len(exported) < len(source):

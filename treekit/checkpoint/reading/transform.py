@@ -47,7 +47,8 @@ def _apply(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
     late, skipped = _skipped_names(applied.result, early.unmatched)
     applied.faults.extend(unmatched_faults(late, "skip", source))
     last = apply_rules(applied.result, Rules(), skipped)
-    return applied._replace(result=last.result, moves=applied.moves + last.moves)
+    moves, passes = applied.moves + last.moves, [*applied.passes, *last.passes]
+    return applied._replace(result=last.result, moves=moves, passes=passes)
 
 
 def _skipped_names(checkpoint: Checkpoint, choices: list[Choice]) -> tuple[Picked, set[str]]:

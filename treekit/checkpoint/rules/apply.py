@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treekit._core.errors import Fault, Suggester, TreeError, tree_error
 from treekit._core.numbered import fold_names
 from treekit.checkpoint.model import nesting
+from treekit.checkpoint.model.casts import Computed
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint.rules.groups import Applier, Group, Match
 from treekit.checkpoint.rules.rule import Pass, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
-from treekit.checkpoint.rules.templates import Template, TemplateIndex
-from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit
+from treekit.checkpoint.rules.templates import BelowZero, Template, TemplateIndex
+from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, PastLimit
 
 _FAULTS_OF_A_KIND = 20
-# In the checkpoint's order. A name that no rule takes is its own key, and has no group.
-_Groups = dict[object, Group | None]
+# In the checkpoint's order. A name that needs no group is its own key, and has its match, if any.
+_Groups = dict[Any, Group | Match | None]
 
 
 class Move(NamedTuple):
     """Tensors that become other tensors together. A drop has no targets."""
 
-    sources: dict[str, Entry]
-    targets: dict[str, Entry]
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
     rule: int | None  # Counted from 1, within its pass.
 
 
@@ -97,7 +99,7 @@ class _Run:
         if len(entries) > MAX_ENTRIES:
             cause = f"the rules make {len(entries):,} names, past the limit of {MAX_ENTRIES:,}."
             raise tree_error(None, cause, "Unstack fewer axes.")
-        for name in entries:
+        for name in (name for name in entries if len(name) >= MAX_DEPTH):
             try:
                 nesting.check_name(name)
             except PastLimit as error:
@@ -117,31 +119,31 @@ class _Run:
                     return nesting.as_sequence(new, node)
         return new
 
-    def _matches(self, name: str) -> Iterator[tuple[Applier, Match]]:
-        spellings = (name, self._short[name]) if name in self._short else (name,)
+    def _matches(self, name: str, only_first: bool = False) -> list[Match]:
+        spellings, found = (name, self._short[name]) if name in self._short else (name,), []
         for number in self._index.candidates(*spellings):
             if match := self._appliers[number].match(spellings):
-                yield self._appliers[number], match
+                found.append(match)
+                if only_first and not match.applier.rule.compute:
+                    break
+        return found
 
-    def _is_alone(self, applier: Applier, match: Match) -> bool:
+    def _is_alone(self, match: Match) -> bool:
         """Whether this is a `compute`'s first source, and none of the others is there."""
         long_names, entries = self._checkpoint.long_names, self._checkpoint.entries
-        partners = [long_names.get(name, name) for name in applier.partners(match)]
+        partners = [long_names.get(name, name) for name in match.applier.partners(match)]
         return bool(partners) and not any(n in entries and n not in self._skipped for n in partners)
 
-    def _winner(self, name: str) -> tuple[Applier, Match] | None:
-        passed_over = None
-        for applier, match in self._matches(name):
-            if not applier.rule.compute or not self._is_alone(applier, match):
-                return applier, match
-            passed_over = passed_over or (applier, match)
-        return passed_over
+    def _winner(self, name: str) -> Match | None:
+        if len(found := self._matches(name, only_first=True)) < 2:
+            return found[0] if found else None
+        return next(itertools.filterfalse(self._is_alone, found), found[0])
 
     def rename(self, name: str) -> str | None:
         if name in self._skipped:
             return None
         winner = self._winner(name)
-        return name if winner is None else winner[0].rename(winner[1])
+        return name if winner is None else winner.applier.rename(winner)
 
     def _groups(self) -> _Groups:
         unused = dict.fromkeys(self._appliers)
@@ -149,14 +151,16 @@ class _Run:
         groups: _Groups = {}
         for name, entry in self._checkpoint.items():
             if winner := self._winner(name):
-                unused.pop(winner[0], None)
+                unused.pop(applier := winner.applier, None)
             if name in self._skipped:
-                self.moves.append(Move({name: entry}, {}, None))
-            elif winner:
-                winner[0].gather(name, winner[1], groups)
-            else:
+                self.moves.append(Move((name,), (), None))
+            elif not winner:
                 unmatched.append(name)
                 groups[name] = None
+            elif applier.is_one_to_one and (type(entry.data) is not Computed or applier.rule.drop):
+                groups[name] = winner
+            else:
+                applier.gather(name, winner, groups)
         if unused:
             self.faults += self._unused_faults(list(unused), unmatched)
             self.broken.update(unused)
@@ -167,30 +171,35 @@ class _Run:
     def _entries(self, groups: _Groups) -> dict[str, Entry]:
         before = self._checkpoint.entries
         entries: dict[str, Entry] = {}
-        origins: dict[str, str] = {}
+        makers: dict[str, Move] = {}
         failures: dict[tuple[Applier, str], list[Fault]] = {}
         stacked: list[Group] = []
         for key, group in groups.items():
-            names, applier = (group.names, group.applier) if group else ([str(key)], None)
-            first, inputs = names[0], {name: before[name] for name in names}
-            outputs = [] if group else [(first, before[first])]
-            if group and applier and not applier.rule.drop:
-                try:
-                    outputs = applier.apply(group, inputs)
-                    stacked += [group] if applier.stack else []
-                except TreeError as error:
-                    _, cause, remedy = error.faults[0]
-                    fault = Fault(name_path(first), f"{applier.label}: {cause}.", remedy)
-                    failures.setdefault((applier, remedy), []).append(fault)
-                    self.broken[applier] = None
-            number = applier.number if applier else None
-            origin = f"{first} ({f'{self._prefix}rule {number}' if applier else 'unchanged'})"
+            names, outputs = tuple(group.names) if isinstance(group, Group) else (key,), []
+            try:
+                if isinstance(group, Group):
+                    outputs = group.applier.apply(group, {name: before[name] for name in names})
+                    stacked += [group] if group.applier.stack else []
+                elif group:
+                    outputs = group.applier.apply_to_one(group, key, before[key])
+                else:
+                    outputs = [(key, before[key])]
+            except (TreeError, BelowZero) as error:
+                assert group
+                applier = group.applier
+                refused = applier.below_zero(error) if isinstance(error, BelowZero) else error
+                _, cause, remedy = refused.faults[0]
+                fault = Fault(name_path(names[0]), f"{applier.label}: {cause}.", remedy)
+                failures.setdefault((applier, remedy), []).append(fault)
+                self.broken[applier] = None
+            move = Move(names, tuple(dict(outputs)), group.applier.number if group else None)
+            self.moves.append(move)
             for name, entry in outputs:
                 if name in entries:
-                    cause = f"both {origins[name]} and {origin} would get this name."
+                    both = " and ".join(map(self._origin, (makers[name], move)))
+                    cause = f"both {both} would get this name."
                     self.faults.append(Fault(name_path(name), cause, "Rename or drop one of them."))
-                entries[name], origins[name] = entry, origin
-            self.moves.append(Move(inputs, dict(outputs), number))
+                entries[name], makers[name] = entry, move
             if len(entries) > MAX_ENTRIES:
                 break
         for (applier, remedy), faults in failures.items():
@@ -200,24 +209,28 @@ class _Run:
         self.faults += _short_stacks(stacked)
         return entries
 
+    def _origin(self, move: Move) -> str:
+        rule = f"{self._prefix}rule {move.rule}" if move.rule else "unchanged"
+        return f"{move.sources[0]} ({rule})"
+
     def _unused_faults(self, unused: list[Applier], unmatched: list[str]) -> Iterator[Fault]:
         lost: dict[Applier, tuple[str, Match]] = {}
         for name in self._checkpoint:
-            for applier, match in self._matches(name):
-                lost.setdefault(applier, (name, match))
+            for match in self._matches(name):
+                lost.setdefault(match.applier, (name, match))
         suggest = Suggester()
         for applier in unused:
             if applier not in lost:
                 yield _no_match(applier, unmatched, self._checkpoint, suggest)
                 continue
             name, match = lost[applier]
-            if self._is_alone(applier, match):
+            if self._is_alone(match):
                 partner = applier.partners(match)[0]
                 hint = suggest(partner, self._checkpoint)
                 cause = f"no source has a partner for compute. {name} needs {partner}.{hint}"
                 yield Fault(None, f"{applier.label}: {cause}", "Correct its sources, or remove it.")
             elif winner := self._winner(name):
-                cause = f"matches nothing that is left: {winner[0].label} takes {name}."
+                cause = f"matches nothing that is left: {winner.applier.label} takes {name}."
                 remedy = "The first rule that matches wins: put the narrower first."
                 yield Fault(None, f"{applier.label} {cause}", remedy)
 

@@ -40,6 +40,7 @@ _Place = tuple[Any, ...]
 
 
 class Match(NamedTuple):
+    applier: Applier
     source: int
     values: Values
     name: str  # As matched, which may be an NNX variable's short name.
@@ -72,6 +73,7 @@ class Applier:
         self._combines = bool(self.sources[1:] or self._concat or rule.compute or self.unstack)
         has_more = self._combines or rule.take or rule.pad or rule.split
         self._is_plain_stack = bool(self.stack and rule.rearrange and not has_more)
+        self.is_one_to_one = rule.drop or not (self._combines or self.stack or self._split)
         self._order = list(enumerate(self.sources))
         if rule.compute:  # `lora.{**p}.A.weight` fits `{**p}.weight` too, so it is tried first.
             self._order.sort(key=lambda pair: -sum(map(len, pair[1].literals)))
@@ -80,25 +82,27 @@ class Applier:
         for name in spellings:
             for index, source in self._order:
                 if (values := source.match(name)) is not None:
-                    return Match(index, values, name)
+                    return Match(self, index, values, name)
         return None
 
-    def gather(self, name: str, match: Match, groups: dict[object, Group | None]) -> None:
+    def gather(self, name: str, match: Match, groups: dict[object, Any]) -> None:
         """Puts a name in its group. Only its place is kept, which the cycle collector ignores."""
-        source, values, spelling = match
+        values = match.values
         key = (self.number, *map(values.get, self._free))
         if (group := groups.get(key)) is None:
             group = groups[key] = Group(self, {x: values[x] for x in self._free if x in values})
         group.names.append(name)
-        if self.rule.drop or group.error:
-            return
-        place = (*[int(values[x]) for x in self.stack], values.get(self._part, ""), source)
-        if other := self.sources[source].other_match(spelling, values):
-            cause = f"the name is ambiguous: it fits with {_show(values)} and {_show(other)}"
-            group.error = refusal(cause, "Spell out more of the source.")
-        elif (earlier := group.places.setdefault(place, name)) != name:
+        place = (*[int(values[x]) for x in self.stack], values.get(self._part, ""), match.source)
+        group.error = group.error or self._ambiguity(match)
+        if not group.error and (earlier := group.places.setdefault(place, name)) != name:
             shown = ", ".join(map(str, place[:-2] or values.values()))
             group.error = refusal(f"{earlier} and {name} both have the index {shown}")
+
+    def _ambiguity(self, match: Match) -> TreeError | None:
+        if other := self.sources[match.source].other_match(match.name, match.values):
+            cause = f"the name is ambiguous: it fits with {_show(match.values)} and {_show(other)}"
+            return refusal(cause, "Spell out more of the source.")
+        return None
 
     def name_at(self, group: Group, place: _Place) -> str:
         *indices, part, source = place
@@ -127,23 +131,34 @@ class Applier:
         bounds = (self.rule.range or {}).get(placeholder)
         return range(*bounds) if bounds else ANY_INDEX
 
+    def apply_to_one(self, match: Match, name: str, entry: Entry) -> list[tuple[str, Entry]]:
+        """A rule that `is_one_to_one` needs no group, unless an earlier pass computed the entry."""
+        if self.rule.drop:
+            return []
+        if error := self._ambiguity(match):
+            raise error
+        entry = self._steps(entry, name, self._dtype)
+        if self.rule.target is None:
+            return [(name, entry)]
+        return [(target.fill(match.values), entry) for target in self.targets]
+
+    def below_zero(self, error: BelowZero) -> TreeError:
+        if error.template not in self.targets:
+            remedy = "Start its range where that index is 0."
+            return refusal(f"its source {error}, which is below zero", remedy)
+        name, _, scale, offset = error.slot
+        bounds = [0, -(offset // scale)] if scale > 0 else [offset // -scale + 1, 1_000_000]
+        remedy = (
+            f"If those are to go, drop them with a rule before this one: source = "
+            f'"{self.sources[0].text}", range = {{ {name} = {bounds} }}, drop = true'
+        )
+        return refusal(f"its target {error}, which is below zero", remedy)
+
     def apply(self, group: Group, entries: Entries) -> list[tuple[str, Entry]]:
         """What the rule makes of a group, given just its own `entries`."""
         if group.error:
             raise group.error
-        try:
-            outputs = self._apply(group, entries, self._dtype)
-        except BelowZero as error:
-            if error.template not in self.targets:
-                remedy = "Start its range where that index is 0."
-                raise refusal(f"its source {error}, which is below zero", remedy) from None
-            name, _, scale, offset = error.slot
-            bounds = [0, -(offset // scale)] if scale > 0 else [offset // -scale + 1, 1_000_000]
-            remedy = (
-                f"If those are to go, drop them with a rule before this one: source = "
-                f'"{self.sources[0].text}", range = {{ {name} = {bounds} }}, drop = true'
-            )
-            raise refusal(f"its target {error}, which is below zero", remedy) from None
+        outputs = self._apply(group, entries, self._dtype)
         if self._dtype is not None or not (self._computation or _computed(entries)):
             return outputs
         again = functools.cache(functools.partial(self._apply, group, entries))
@@ -240,22 +255,26 @@ class Applier:
         self, layer: _Layer, entries: Entries, dtype: DType | None
     ) -> Iterator[tuple[tuple[str, ...], Entry]]:
         """Each result, under its unstacked indices and its split name."""
-        rule, name = self.rule, layer[0][0]
+        name = layer[0][0]
         rows = self._combined(layer, entries, dtype) if self._combines else [((), entries[name])]
-        for index, entry in rows:
-            if rule.rearrange:
-                entry = self._rearrange(entry)
-            if rule.take:
-                entry = steps.take(entry, rule.take)
-            if rule.pad:
-                entry = steps.pad(entry, rule.pad, rule.fill)
-            if dtype is not None:
-                entry = steps.cast(entry, dtype, name, self.label)
+        for index, row in rows:
+            entry = self._steps(row, name, dtype)
             if self._split:
                 for part, piece in zip(self._split.names, steps.split(entry, self._split)):
                     yield (*index, part), piece
             else:
                 yield index, entry
+
+    def _steps(self, entry: Entry, name: str, dtype: DType | None) -> Entry:
+        """Those that make one tensor of one."""
+        rule = self.rule
+        if rule.rearrange:
+            entry = self._rearrange(entry)
+        if rule.take:
+            entry = steps.take(entry, rule.take)
+        if rule.pad:
+            entry = steps.pad(entry, rule.pad, rule.fill)
+        return entry if dtype is None else steps.cast(entry, dtype, name, self.label)
 
     def _combined(
         self, layer: _Layer, entries: Entries, dtype: DType | None

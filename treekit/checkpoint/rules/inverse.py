@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from treekit._core import recipes
 from treekit._core.errors import Fault, TreeError
@@ -18,6 +18,7 @@ from treekit.checkpoint.rules.rule import (
     REVERSED,
     Pass,
     Rule,
+    Settings,
     known_axes,
     label,
     listed,
@@ -45,18 +46,21 @@ _IRREVERSIBLE = {
 
 def undo_pass(forward: Pass, prefix: str, skip_drops: bool, faults: list[Fault]) -> Pass:
     kept = {n: rule for n, rule in enumerate(forward.rules, 1) if not (rule.drop and skip_drops)}
-    faults += [
-        Fault(None, f"{label(prefix, number, rule.source)} can't be undone: {cause}.", remedy)
-        for number, rule in kept.items()
-        for cause, remedy in _obstacles(rule)
-    ]
-    kept = {number: rule for number, rule in kept.items() if not rule.drop}
-    order = _narrowest_first(kept, prefix, faults)
+    targets = []
+    for number, rule in kept.items():
+        [source, *_], own = templates(keys := settings(rule))
+        targets += [] if rule.drop else [(number, target) for target in own]
+        for cause, remedy in _obstacles(rule, keys, source, own):
+            name = label(prefix, number, rule.source)
+            faults.append(Fault(None, f"{name} can't be undone: {cause}.", remedy))
+    order = _narrowest_first(targets, prefix, faults)
     return Pass(() if faults else tuple(_undo(kept[number]) for number in order), forward.strict)
 
 
-def _obstacles(rule: Rule) -> Iterator[tuple[str, str]]:
-    for key, value in settings(rule).items():
+def _obstacles(
+    rule: Rule, keys: Settings, source: Template, targets: list[Template]
+) -> Iterator[tuple[str, str]]:
+    for key, value in keys.items():
         if key not in _REVERSIBLE and key != "fill":  # That goes with pad.
             cause, remedy = _IRREVERSIBLE.get(key, (f"it has {key}", f"{_BY_HAND}."))
             yield cause.format(value), remedy
@@ -66,10 +70,9 @@ def _obstacles(rule: Rule) -> Iterator[tuple[str, str]]:
         yield "take keeps only a part", f"{_BY_HAND}, with pad."
     if rule.rearrange:
         yield from _rearrange_obstacles(rule, rule.rearrange)
-    sources, targets = templates(settings(rule))
     gathered = {*listed(rule.stack), *(rule.concat or ())}
     for target in targets:
-        lost = sorted(sources[0].variables.keys() - gathered - target.variables.keys())
+        lost = sorted(source.variables.keys() - gathered - target.variables.keys())
         if lost:
             cause = f"its target {target.text!r} is ambiguous, since it forgets {{{lost[0]}}}"
             yield cause, "Keep that placeholder in the target, or spell it out in the source."
@@ -133,10 +136,11 @@ def _fixed_characters(template: Template) -> dict[tuple[int, int], str]:
     return found
 
 
-def _narrowest_first(rules: Mapping[int, Rule], prefix: str, faults: list[Fault]) -> list[int]:
+def _narrowest_first(
+    targets: list[tuple[int, Template]], prefix: str, faults: list[Fault]
+) -> list[int]:
     """The order for the inverses, in which a catch-all target comes after those it covers."""
-    targets = [(n, target) for n, rule in rules.items() for target in templates(settings(rule))[1]]
-    before: dict[int, list[int]] = {number: [] for number in rules}
+    before: dict[int, list[int]] = {number: [] for number, _ in targets}
     for pair in sorted(may_clash([target for _, target in targets])):
         (first, one), (second, other) = targets[pair[0]], targets[pair[1]]
         if first == second or not overlap(one, other):
@@ -151,7 +155,7 @@ def _narrowest_first(rules: Mapping[int, Rule], prefix: str, faults: list[Fault]
             )
             faults.append(Fault(None, cause, _SPELL_OUT))
     if not any(before.values()):
-        return list(rules)
+        return list(before)
     try:
         return list(graphlib.TopologicalSorter(before).static_order())
     except graphlib.CycleError as error:

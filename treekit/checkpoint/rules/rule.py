@@ -16,7 +16,7 @@ from treekit._core.errors import Fault, TreeError, nearest, raise_faults
 from treekit._core.paths import show_value
 from treekit.checkpoint.model.casts import parse_dtype
 from treekit.checkpoint.rules import expressions
-from treekit.checkpoint.rules.templates import ANY_INDEX, Domains, Template
+from treekit.checkpoint.rules.templates import ANY_INDEX, Template
 
 # A rule's keys and their values, as a user wrote them.
 Settings = Mapping[str, Any]
@@ -78,7 +78,9 @@ class Rule:
 
     def __post_init__(self) -> None:
         own = {key: v if key == "dtype" else _own(v) for key, v in settings(self).items()}
-        raise_faults(rule_faults(own, f"rule {show_value(self.source, 200)}"))
+        if problems := rule_problems(own):
+            name = f"rule {show_value(self.source, 200)}"
+            raise_faults([Fault(None, f"{name}: {cause}.", remedy) for cause, remedy in problems])
         if self.dtype is not None:
             own["dtype"] = parse_dtype(self.dtype).name
         if own.get("target") == ("",):  # How a file spells the empty name, which it won't assume.
@@ -103,10 +105,10 @@ KEYS = tuple(field.name for field in dataclasses.fields(Rule))
 
 def settings(rule: Rule) -> Settings:
     """The keys that `rule` has."""
-    values = {key: getattr(rule, key) for key in KEYS}
+    values = {key: value for key in KEYS if (value := getattr(rule, key)) is not None}
     if values["drop"] is False:
         del values["drop"]
-    return {key: value for key, value in values.items() if value is not None}
+    return values
 
 
 def _identity(rule: Rule) -> Settings:
@@ -117,6 +119,8 @@ def _identity(rule: Rule) -> Settings:
 
 def _own(value: object) -> object:
     """A copy in plain Python values, which the caller can't change afterwards."""
+    if type(value) is str:
+        return value
     if isinstance(value, Mapping):
         return {_own(key): _own(item) for key, item in value.items()}
     if isinstance(value, range):
@@ -169,27 +173,26 @@ def parts(spec: PartsSpec | None) -> Parts | None:
 
 
 def listed(names: str | Sequence[str] | Mapping[str, str] | None) -> tuple[str, ...]:
-    if isinstance(names, Mapping):
-        return tuple(names.values())
-    return (names,) if isinstance(names, str) else tuple(names or ())
+    if names is None or isinstance(names, str):
+        return () if names is None else (names,)
+    return tuple(names.values() if isinstance(names, Mapping) else names)
 
 
 def templates(settings: Settings) -> tuple[list[Template], list[Template]]:
     """A rule's sources and targets. Without a `target`, names stay as they are."""
-    sources = listed(settings["source"])
-    targets = listed(settings.get("target", sources[0]))
-    slots = [slot for text in (*sources, *targets) for slot in Template(text, {}).slots]
-    bounds = {name: range(*ends) for name, ends in settings.get("range", {}).items()}
-    indices = {slot.name: ANY_INDEX for slot in slots if slot.has_arithmetic} | bounds
-
-    def domains(index_key: str, parts_key: str) -> Domains:
-        named = {name: tuple(names) for name, names in settings.get(parts_key, {}).items()}
-        return {**dict.fromkeys(listed(settings.get(index_key)), ANY_INDEX), **indices, **named}
-
-    return (
-        [Template(text, domains("stack", "concat")) for text in sources],
-        [Template(text, domains("unstack", "split")) for text in targets],
-    )
+    texts = listed(settings["source"])
+    sources = [Template(text, {}) for text in texts]
+    targets = [Template(text, {}) for text in listed(settings.get("target", texts[0]))]
+    slots = (slot for template in (*sources, *targets) for slot in template.slots)
+    indices: dict[str, Any] = {slot.name: ANY_INDEX for slot in slots if slot.has_arithmetic}
+    indices |= {name: range(*ends) for name, ends in settings.get("range", {}).items()}
+    for side, index_key, parts_key in ((sources, "stack", "concat"), (targets, "unstack", "split")):
+        if indices or index_key in settings or parts_key in settings:
+            domains = dict.fromkeys(listed(settings.get(index_key)), ANY_INDEX) | indices
+            domains |= {name: tuple(names) for name, names in settings.get(parts_key, {}).items()}
+            for template in side:
+                template.domains = {n: domains[n] for n in template.variables if n in domains}
+    return sources, targets
 
 
 def selection(text: str) -> Selection | None:
@@ -309,10 +312,9 @@ _NEEDS = {
 }
 
 
-def rule_faults(settings: Settings, label: str) -> list[Fault]:
+def rule_problems(settings: Settings) -> list[tuple[str, str]]:
     problems = list(_form_problems(settings))
-    problems = problems or list(_company_problems(settings)) or list(_name_problems(settings))
-    return [Fault(None, f"{label}: {cause}.", remedy) for cause, remedy in problems]
+    return problems or list(_company_problems(settings)) or list(_name_problems(settings))
 
 
 def _form_problems(settings: Settings) -> _Problems:

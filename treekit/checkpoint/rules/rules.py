@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, overload
 
 from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
+from treekit.checkpoint.model.metadata import is_text
 from treekit.checkpoint.rules.inverse import undo_pass
 from treekit.checkpoint.rules.rule import (
     KEYS,
@@ -21,7 +22,7 @@ from treekit.checkpoint.rules.rule import (
     Settings,
     label,
     pass_prefix,
-    rule_faults,
+    rule_problems,
     settings,
 )
 from treekit.checkpoint.storage.limits import StrPath, disk_error, file_error
@@ -29,6 +30,8 @@ from treekit.checkpoint.storage.url import local_path
 
 _MAX_FILE_BYTES = 10_000_000
 _DOUBT_KEY = re.compile("doubt_[0-9]+")
+_CONTROLS = re.compile("[\x7f-\x9f]")
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 RulesLike: TypeAlias = "Rules | Rule | Iterable[Rule] | StrPath | None"
 
 
@@ -265,8 +268,8 @@ def _read_pass(table: Settings, where: str, header: str, faults: list[Fault]) ->
     if not isinstance(strict, bool):
         cause = f"{where}strict is {show_value(strict)}."
         faults.append(Fault(None, cause, "Write true or false."))
-    rules = _tables(table, where, header, faults)
-    for number, rule in enumerate(rules, 1):
+    rules = []
+    for number, rule in enumerate(_tables(table, where, header, faults), 1):
         name = label(where, number, rule.get("source"))
         unknown = [key for key in rule if key not in KEYS]
         for key in unknown:
@@ -276,8 +279,11 @@ def _read_pass(table: Settings, where: str, header: str, faults: list[Fault]) ->
             faults.append(Fault(None, f"{name}: unknown key {key!r}.{nearest(key, KEYS)}", remedy))
         if rule.get("target") == "":
             faults.append(Fault(None, f"{name}: its target is empty.", "Fill it in, or drop."))
-        faults += [] if unknown else rule_faults(rule, name)
-    return Pass(() if faults else tuple(Rule(**rule) for rule in rules), strict)
+        try:
+            rules += [] if unknown else [Rule(**rule)]
+        except (TreeError, TypeError):  # Said again, with its place in the file.
+            faults += [Fault(None, f"{name}: {cause}.", x) for cause, x in rule_problems(rule)]
+    return Pass(tuple(rules), strict)
 
 
 def doubt_toml(number: int, doubt: str) -> str:
@@ -291,34 +297,31 @@ def passes_toml(passes: Sequence[Pass]) -> str:
         prefix = pass_prefix(position, len(passes))
         if prefix:
             blocks.append("[[pass]]\n" + "strict = true\n" * (strict and not is_strict))
-        blocks += [
-            _rule_toml(rule, "pass.rule" if prefix else "rule", label(prefix, number, rule.source))
-            for number, rule in enumerate(rules, 1)
-        ] or ["rule = []\n"]
+        blocks += [_rule_toml(prefix, *each) for each in enumerate(rules, 1)] or ["rule = []\n"]
     return "\n".join(blocks)
 
 
-def _rule_toml(rule: Rule, header: str, name: str) -> str:
+def _rule_toml(prefix: str, number: int, rule: Rule) -> str:
     """One rule's table, header included."""
+    values = {**settings(rule), "target": [""]} if rule.target == "" else settings(rule)
+    lines = "".join([f"{key} = {value_toml(value)}\n" for key, value in values.items()])
     if callable(rule.compute):
-        cause = f"{name} computes with a Python function, which a file can't hold."
-        raise tree_error(None, cause, 'Write it as an expression, as in compute="(a + b) / 2".')
-    values = {**settings(rule), **({"target": [""]} if rule.target == "" else {})}
-    text = f"[[{header}]]\n" + "".join(f"{k} = {value_toml(v)}\n" for k, v in values.items())
-    if re.search("[\ud800-\udfff]", text):
-        cause = f"{name} has a name that is not valid Unicode."
-        raise tree_error(None, cause, "Use a placeholder.")
-    return text
+        cause = "computes with a Python function, which a file can't hold."
+        remedy = 'Write it as an expression, as in compute="(a + b) / 2".'
+    elif not is_text(lines):
+        cause, remedy = "has a name that is not valid Unicode.", "Use a placeholder."
+    else:
+        return f"[[{'pass.' * bool(prefix)}rule]]\n{lines}"
+    raise tree_error(None, f"{label(prefix, number, rule.source)} {cause}", remedy)
 
 
 def value_toml(value: object) -> str:
+    if isinstance(value, str):  # JSON's escapes are TOML's too. Terminals obey the rest of these.
+        return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", _to_json(value))
     if isinstance(value, Mapping):
         keys = [key if re.fullmatch("[A-Za-z0-9_-]+", key) else value_toml(key) for key in value]
         pairs = [f"{key} = {value_toml(item)}" for key, item in zip(keys, value.values())]
         return f"{{ {', '.join(pairs)} }}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(value_toml, value))}]"
-    if isinstance(value, str):  # JSON's escapes are TOML's too. Terminals obey the rest of these.
-        text = json.dumps(value, ensure_ascii=False)
-        return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
     return str(value).lower()

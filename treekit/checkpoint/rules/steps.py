@@ -11,7 +11,7 @@ from treekit._core.casts import cast_number
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
 from treekit.checkpoint.model import casts, lazy
-from treekit.checkpoint.model.entry import Entry, name_path, same_value
+from treekit.checkpoint.model.entry import Entry, name_path, same_type, same_value
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape
 from treekit.checkpoint.rules.rule import Parts, selection
 from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES
@@ -264,7 +264,7 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
     if not others:
         return first
     for name, other in others:
-        if str(other) != str(first) or other.detail != first.detail:
+        if not same_type(other, first) or other.detail != first.detail:
             raise refusal(f"{first_name}, {first}, is no copy of {name}, {other}", _UNTIED)
 
     checked = _Copies(list(copies), [copy.data for copy in copies.values()])

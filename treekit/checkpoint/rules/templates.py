@@ -16,7 +16,9 @@ Values = dict[str, str]
 
 ANY_INDEX = range(10**40)
 _BRACES = re.compile(r"\{([^{}.]*)\}")
+_CROWDED = re.compile(r"\{[^.]*\{")  # Two placeholders in one segment.
 _NAME = r"[A-Za-z_]\w*"
+_PLAIN_SLOT = re.compile(rf"(\*\*)?{_NAME}")
 _PRODUCT = rf"(?:[0-9]{{1,18}}|{_NAME})(?:\*(?:[0-9]{{1,18}}|{_NAME}))?"
 
 
@@ -43,7 +45,7 @@ class Slot(NamedTuple):
 
 
 def _parse_slot(text: str, inside: str) -> Slot:
-    if re.fullmatch(rf"(\*\*)?{_NAME}", inside):
+    if _PLAIN_SLOT.fullmatch(inside):
         return Slot(inside.lstrip("*"), spans=inside.startswith("**"))
     terms = re.sub(r" *([-+*]) *", r"\1", inside)
     names = re.findall(_NAME, terms)
@@ -66,21 +68,20 @@ class Template:
     def __init__(self, text: str, domains: Domains) -> None:
         # Every segment ends in a dot, so that a run of no segments is an empty text.
         cuts = _BRACES.split(f"{text}.")
-        self.text, self.literals = text, cuts[::2]
+        self.text, self.literals, self.domains = text, cuts[::2], domains
         self.slots = [_parse_slot(text, inside) for inside in cuts[1::2]]
         self.variables = {slot.name: slot.spans for slot in self.slots}
         """Each placeholder, and whether it spans segments."""
-        self.domains = {name: domains[name] for name in self.variables if name in domains}
-        if {"{", "}"} & set("".join(self.literals)):
+        if not text.count("{") == text.count("}") == len(self.slots):
             raise ValueError(f"{text!r} has braces that are neither {{name}} nor {{**name}}")
-        if any(slot.spans != self.variables[slot.name] for slot in self.slots):
-            raise ValueError(f"{text!r} has one placeholder both with and without **")
-        if any("{**" in part and not _BRACES.fullmatch(part) for part in text.split(".")):
-            raise ValueError(f"in {text!r}, {{**name}} must stand alone between dots")
-        for position, slot in enumerate(self.slots, 1):
-            self.literals[position] = self.literals[position][slot.spans :]
-        is_crowded = any(segment.count("{") > 1 for segment in text.split("."))
-        self._fits_one_way = not is_crowded and sum(slot.spans for slot in self.slots) < 2
+        if "{**" in text:
+            if any(slot.spans != self.variables[slot.name] for slot in self.slots):
+                raise ValueError(f"{text!r} has one placeholder both with and without **")
+            if any("{**" in part and not _BRACES.fullmatch(part) for part in text.split(".")):
+                raise ValueError(f"in {text!r}, {{**name}} must stand alone between dots")
+            for position, slot in enumerate(self.slots, 1):
+                self.literals[position] = self.literals[position][slot.spans :]
+        self._fits_one_way = text.count("{**") < 2 and not _CROWDED.search(text)
         self._groups = list(dict.fromkeys(self.slots))
         self._regexes: dict[object, re.Pattern[str]] = {}
 
@@ -103,7 +104,7 @@ class Template:
         return [(s.name, self.numbers(s), s if s.has_arithmetic else None) for s in self._groups]
 
     def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...] = ()) -> re.Pattern[str]:
-        if (laziness, choices) not in self._regexes:
+        if (key := (laziness, choices) if choices else laziness) not in self._regexes:
             listed = dict(zip(self._indices, choices))
             regex = re.escape(self.literals[0])
             for position, (slot, literal) in enumerate(zip(self.slots, self.literals[1:])):
@@ -118,15 +119,15 @@ class Template:
                 is_new = self.slots.index(slot) == position
                 regex += f"(?P<{label}>{group})" if is_new else f"(?P={label})"
                 regex += re.escape(literal)
-            self._regexes[laziness, choices] = re.compile(regex)
-        return self._regexes[laziness, choices]
+            self._regexes[key] = re.compile(regex)
+        return self._regexes[key]
 
     def match(self, name: str, laziness: str = "") -> Values | None:
         if not self.slots:
             return {} if name == self.text else None
         found = self._regex(laziness).fullmatch(f"{name}.")
-        if found is None:
-            return None
+        if found is None or not self._indices:
+            return found and dict(zip(self.variables, found.groups()))
         values = self._values(found.groups())
         if values is not None or self._fits_one_way:
             return values
@@ -157,16 +158,15 @@ class Template:
         return None if found == values else found
 
     def fill(self, values: Mapping[str, str]) -> str:
-        pieces = [self.literals[0]]
+        filled = self.literals[0]
         for slot, literal in zip(self.slots, self.literals[1:]):
             text = values[slot.name]
-            if slot.has_arithmetic:
-                index = slot.scale * int(text) + slot.offset
-                if index < 0:
+            if slot.offset or slot.scale != 1:
+                if (index := slot.scale * int(text) + slot.offset) < 0:
                     raise BelowZero(self, slot, int(text))
                 text = str(index)
-            pieces += text, literal
-        return "".join(pieces)[:-1]
+            filled += text + literal
+        return filled[:-1]
 
 
 class TemplateIndex:
@@ -195,7 +195,7 @@ class TemplateIndex:
         found = self._always[:]
         for name in names:
             found += self._by_name.get(name, ())
-            for segment in name.split("."):
+            for segment in name.split(".") if self._by_segment else ():
                 if segment in self._by_segment:
                     found += self._by_segment[segment]
         return sorted(set(found)) if len(found) > 1 else found

@@ -13,11 +13,13 @@ import os
 import pathlib
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
+from treekit._core.dtypes import HostArray
 from treekit.checkpoint.storage.limits import (
     DiskError,
     MissingFileError,
@@ -133,6 +135,8 @@ def check_what_was_read() -> None:
     """For a writer that is about to commit, before its run of reads has ended."""
     if shared := _shared.get():
         _check(shared.unchecked)
+    if files := _open_files.get():
+        files.close()
 
 
 def _check(files: set[_RemoteFile]) -> None:
@@ -230,21 +234,38 @@ class _Stream(io.BufferedIOBase):
         bisect.insort(self._kept, (start, data), key=lambda kept: kept[0])
 
 
-SMALL_BYTES = 1 << 10
-_PAGE_BYTES = 8 << 10
-_MOST_PAGES = 1 << 10
-_pages = contextvars.ContextVar[dict[tuple["Source", int], bytes] | None]("pages", default=None)
+_MOST_OPEN = 32
+
+
+class _OpenFiles(dict["_LocalFile", io.BufferedReader]):
+    """Opening a file for each small array would take most of the time. One thread uses these."""
+
+    def __init__(self) -> None:
+        self.thread, self.stack = threading.get_ident(), contextlib.ExitStack()
+
+    def __missing__(self, file: _LocalFile) -> io.BufferedReader:
+        if len(self) >= _MOST_OPEN:
+            self.close()
+        return self.setdefault(file, self.stack.enter_context(file.open(0, ())))  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        """That checks that none has changed."""
+        self.clear()
+        self.stack.close()
+
+
+_open_files = contextvars.ContextVar[_OpenFiles | None]("open_files", default=None)
 
 
 @contextlib.contextmanager
 def expecting(requests: Iterable[ReadRequest], keeps: bool) -> Iterator[None]:
-    """A run of reads that will probably make these requests. It also keeps pages of local files,
-    since opening a file for each small array would take most of the time."""
+    """A run of reads that will probably make these requests. It keeps local files open."""
     by_reader: dict[Reader, list[object]] = {}
     for reader, request in requests:
         by_reader.setdefault(reader, []).append(request)
     with contextlib.ExitStack() as stack:
-        stack.callback(_pages.reset, _pages.set({}))
+        stack.callback(_open_files.reset, _open_files.set(files := _OpenFiles()))
+        stack.callback(files.close)
         for reader, own in by_reader.items():
             stack.enter_context(reader.expecting(own, keeps))
         yield
@@ -284,17 +305,23 @@ class Source:
             fill(offset, memoryview(buffer))
         return bytes(buffer)
 
-    def page(self, offset: int) -> tuple[bytes, int] | None:
-        """Bytes that hold the `SMALL_BYTES` at `offset`, and where; if pages are being kept."""
-        if self.is_remote or (pages := _pages.get()) is None:
-            return None
-        within = offset % _PAGE_BYTES
-        if (page := pages.get((self, offset - within))) is None:
-            if len(pages) >= _MOST_PAGES:
-                pages.clear()
-            page = self.read(offset - within, _PAGE_BYTES + SMALL_BYTES)
-            pages[self, offset - within] = page
-        return page, within
+    def read_into(self, offset: int, array: HostArray) -> None:
+        """Fills a contiguous array with the bytes at `offset`."""
+        files = _open_files.get()
+        if self.is_remote or files is None or files.thread != threading.get_ident():
+            if array.nbytes:
+                with self.ranges([(offset, offset + array.nbytes)]) as fill:
+                    fill(offset, array.reshape(-1).view("u1").data)
+            return
+        try:
+            file = files[self._file]  # type: ignore[index]
+            file.seek(offset)
+            if file.readinto(array) < array.nbytes:  # type: ignore[arg-type]
+                self._file.check()
+                raise EOFError("the data ends inside an array")
+        except Exception:
+            with reading(self.path):
+                raise
 
     def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
         """For `Lazy.needs`, so that these ranges can be fetched ahead."""
@@ -344,8 +371,8 @@ class _LocalFile:
     cheap_gap = 128
 
     def __init__(self, path: pathlib.Path) -> None:
-        self._path, self._absolute = path, path.resolve()
-        status = self._absolute.stat()
+        self._path, self._absolute = path, os.path.realpath(path)
+        status = os.stat(self._absolute)
         self.size, self._stamp = status.st_size, _stamp(status)
 
     def check(self, descriptor: int | None = None) -> None:

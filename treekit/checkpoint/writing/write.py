@@ -12,9 +12,9 @@ from fractions import Fraction
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, shards
-from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model import lazy, nesting
 from treekit.checkpoint.model import metadata as _metadata
-from treekit.checkpoint.model.entry import Checkpoint, name_path, same_value
+from treekit.checkpoint.model.entry import Checkpoint, name_path, same_type, same_value
 from treekit.checkpoint.reading import locate
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit, Existing
@@ -123,7 +123,7 @@ def prepare(
     extra = {key: text for key, text in checkpoint.extra.items() if key != shards.MARK}
     checkpoint = dataclasses.replace(checkpoint, extra={**extra, **target.metadata})
     try:
-        locate.check_names(checkpoint)
+        nesting.check_names(checkpoint.entries)
         parts, split = shards.split(checkpoint, path, limit) if limit else ([checkpoint], None)
         commit = Commit(
             path,
@@ -160,13 +160,14 @@ def _check_spares_source(source: Checkpoint, target: Target) -> None:
 
 def _check_reads_back(part: Checkpoint, place: Location, target: Target, verify: bool) -> None:
     """Whatever the reader would refuse later is refused now."""
-    written = locate.read(place, target.format)
-    pairs = {n: (entry, written[n]) for n, entry in part.items() if n in written.entries}
+    written = locate.read(place, target.format).entries
+    ours = {name: entry for name, entry in part.items() if name in written}
     if verify:
-        with lazy.reading_ahead((e.data for pair in pairs.values() for e in pair), keeps=False):
-            same = {name for name, pair in pairs.items() if same_value(*pair)}
+        parts = (each.data for name, entry in ours.items() for each in (entry, written[name]))
+        with lazy.reading_ahead(parts, keeps=False):
+            same = {name for name, entry in ours.items() if same_value(entry, written[name])}
     else:
-        same = {name for name, (ours, theirs) in pairs.items() if str(ours) == str(theirs)}
+        same = {name for name, entry in ours.items() if same_type(entry, written[name])}
     cause = f"it did not read back from {target.path} as written."
     remedy = "The target is as it was. Check the disk, or choose another format."
     raise_faults([Fault(name_path(name), cause, remedy) for name in part if name not in same])

@@ -111,8 +111,8 @@ def _read_step(path: Location, check: Check, depth: int, record: metadata.Record
     for name, folder in folders.items():
         kinds[name], items[name] = _read_item(folder, check, depth + 1, {})
         if kinds[name] == "json" and name in record.get("json", ()):
-            saved = nesting.from_json(record["json"][name])
-            if nesting.separate(saved)[1].keys() == items[name].entries.keys():
+            saved, names = nesting.from_json(record["json"][name])
+            if set(names) == items[name].entries.keys():
                 items[name] = dataclasses.replace(items[name], nesting=saved)
     if len(items) == 1 and not record.get("named"):
         [(name, item)] = items.items()

@@ -132,7 +132,7 @@ def _json_item(part: Checkpoint, file: str = "metadata") -> Item:
         return [keyed(child) for child in node] if isinstance(node, list | tuple) else node
 
     def item(path: Location) -> tuple[Any, object]:
-        value = _nesting.fill(part.nesting, lambda name, _: part.entries[name].read())
+        value = _nesting.fill(part.nesting, lambda name: part.entries[name].read())
         return ocp.JsonCheckpointHandler(filename=file), ocp.args.JsonSave(keyed(value))
 
     return item
