@@ -15,8 +15,9 @@ from treekit._core.nodes.nodedefs import Flattened, NamedTupleDef, NodeDef
 from treekit._core.nodes.registered import plain_fields
 from treekit._core.nodes.registries import LEAF_TYPES, Flatteners
 from treekit._core.nodes.ties import can_be_tied
+from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.nodes.walker import MAX_DEPTH
-from treekit._core.objects import ATOMS
+from treekit._core.objects import ATOMS, has_plain_attributes
 
 _SHALLOW = 24
 _EMPTY = id(None), id(())
@@ -60,27 +61,31 @@ class _Pass:
 
 
 class _Export(_Pass):
+    fields = _FIELDS
+
     def open_to_export(self, node: object) -> Flattened | None:
         opened = self.open(node)
-        if opened is None or opened[0].kind != "record" or opened[0] in self._met:
+        if opened is None or (nodedef := opened[0]).kind != "record" or nodedef in self._met:
             return opened
-        if exported_statics(opened[0], node):
+        if exported_statics(nodedef, node):
             raise NeedsCareError
-        self._met.add(opened[0])
-        fields = plain_fields(cls := type(node))
-        if fields is not None and counter_names(cls).isdisjoint(fields.static):  # type: ignore[arg-type]
-            _FIELDS[cls] = len(fields.names), fields.keys, fields.static
+        self._met.add(nodedef)
+        cls = nodedef.type
+        if (fields := plain_fields(cls)) and counter_names(cls).isdisjoint(fields.static):
+            self.fields[cls] = _FIELDS[cls] = len(fields.names), fields.keys, fields.static
+        elif type(nodedef) is RecordDef and has_plain_attributes(cls):
+            # For this call only, since the class may yet be registered.
+            self.fields = self.fields | {cls: (len(nodedef.keys), nodedef.keys, ())}
         return opened
 
-
-def _field_names(node: object) -> Sequence[str] | None:
-    """A registered dataclass's keys, if its `__dict__` has just those and some static atoms."""
-    size, keys, statics = _FIELDS[type(node)]
-    own = node.__dict__
-    for name in statics:
-        if type(own[name]) not in ATOMS:
-            return None
-    return keys if len(own) == size else None
+    def field_names(self, node: object) -> Sequence[str] | None:
+        """A dataclass's keys, if its `__dict__` has just those and some static atoms."""
+        size, keys, statics = self.fields[type(node)]
+        own = node.__dict__
+        for name in statics:
+            if type(own[name]) not in ATOMS:
+                return None
+        return keys if len(own) == size else None
 
 
 class ToBuiltins(_Export):
@@ -99,7 +104,7 @@ class ToBuiltins(_Export):
                 if type(child) not in leaves:
                     return tuple(self._convert_each(node, depth + 1))
             return tuple(node)
-        elif cls in _FIELDS and self.records_are_dicts and (keys := _field_names(node)):
+        elif cls in self.fields and self.records_are_dicts and (keys := self.field_names(node)):
             node = node.__dict__
         elif node is None or (opened := self.open_to_export(node)) is None:
             return node
@@ -139,7 +144,7 @@ class ToFlat(_Export):
             keys = range(len(node))
         elif node is None:
             return 0
-        elif cls in _FIELDS and (keys := _field_names(node)):
+        elif cls in self.fields and (keys := self.field_names(node)):
             node = node.__dict__
         elif opened := self.open_to_export(node):
             keys = opened[0].keys

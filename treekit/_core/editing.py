@@ -45,9 +45,8 @@ def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Pat
     picked = pick_in(structure, where)
     if leaves:
         raise_faults(picked.unmatched_faults("where", of_predicates=False))
-    paths, values = structure.key_tuples(), structure.values
-    slots = itertools.compress(structure.leaf_slots, picked.marks)
-    return {Path(paths[slot]): values[slot] for slot in slots}
+    paths = structure.paths_at(itertools.compress(structure.leaf_slots, picked.marks))
+    return dict(zip(paths, itertools.compress(leaves, picked.marks)))
 
 
 def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") -> T:

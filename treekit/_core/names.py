@@ -208,7 +208,7 @@ def _index(node: Any, parts: Sequence[Key], used: int, is_name: bool) -> list[_S
     if cls is list or cls is tuple:
         index = int(part) if _POSITION.fullmatch(str(part)) else -1
         return [(index, node[index], used + 1)] if 0 <= index < len(node) else []
-    if cls is not dict:
+    if cls is not dict and cls is not collections.OrderedDict:
         return None
     if not is_name:
         is_sure = part in node if type(part) is str else _Probe(part).name_in(node) == str(part)

@@ -69,6 +69,15 @@ def lazy_properties(cls: type) -> frozenset[str]:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def has_plain_attributes(cls: Any) -> bool:
+    """Whether it is a dataclass whose fields are read straight from an instance's `__dict__`."""
+    names = getattr(cls, "__dataclass_fields__", ())
+    members = (vars(base).get(name) for base in cls.__mro__ for name in names)
+    is_direct = cls.__getattribute__ is object.__getattribute__
+    return bool(names) and is_direct and not any(hasattr(member, "__set__") for member in members)
+
+
 def _is_private_cache(name: object) -> bool:
     is_private = isinstance(name, str) and name.startswith("_")
     return is_private and ("cache" in name or name == "_hash" or name.endswith("__"))  # type: ignore[operator, attr-defined]

@@ -21,7 +21,7 @@ from treekit._core.nodes.nodedefs import (
     is_namedtuple,
 )
 from treekit._core.nodes.statics import ABSENT, same_static, static_contents, static_fields
-from treekit._core.objects import ATOMS, attributes, set_attributes
+from treekit._core.objects import ATOMS, attributes, has_plain_attributes, set_attributes
 from treekit._core.paths import Key
 
 _KEY_READERS: dict[type, Callable[[Any], Key]] = {
@@ -306,14 +306,9 @@ def plain_fields(cls: type) -> Fields | None:
 
 @functools.cache  # JAX keeps these classes alive anyway
 def _plain_fields(cls: Any) -> Fields | None:
-    names = (
-        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    )
-    is_plain = cls.__getattribute__ is object.__getattribute__ and not any(
-        hasattr(vars(base).get(name), "__set__") for base in cls.__mro__ for name in names
-    )
-    if not (names and is_plain and compat.is_registered_dataclass(cls)):
+    if not (has_plain_attributes(cls) and compat.is_registered_dataclass(cls)):
         return None
+    names = [field.name for field in dataclasses.fields(cls)]
     blank = set_attributes(compat.blank_instance(cls), zip(names, names))
     try:
         keys, static = map(tuple, compat.flatten_one_level(blank))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -218,6 +219,22 @@ class Structure:
             for key in nodedef.keys:
                 paths.append(parent + (key,))  # noqa: RUF005 - twice as quick
         return paths
+
+    def paths_at(self, slots: Iterable[int]) -> Iterator[Path]:
+        """The paths of some slots, at a cost that doesn't count the paths of the others."""
+        branches, starts = self.branches, [branch[2] for branch in self.branches]
+        known: dict[int, tuple[Key, ...]] = {0: ()}
+        line = []
+        for slot in slots:
+            while slot not in known:
+                nodedef, parent, start, _ = branches[bisect.bisect(starts, slot) - 1]
+                line.append((slot, (nodedef.keys[slot - start],)))
+                slot = parent
+            path = known[slot]
+            while line:
+                slot, key = line.pop()
+                known[slot] = path = path + key
+            yield Path(path)
 
     @functools.cached_property
     def slot_paths(self) -> list[Path]:
