@@ -99,28 +99,27 @@ class ToBuiltins(_Export):
         keys: Any
         if cls is dict:
             keys = sorted(node)
+        elif cls in self.fields and self.records_are_dicts and (keys := self.field_names(node)):
+            node = node.__dict__
         elif cls is tuple or cls is list:
             for child in node:
                 if type(child) not in leaves:
                     return tuple(self._convert_each(node, depth + 1))
             return tuple(node)
-        elif cls in self.fields and self.records_are_dicts and (keys := self.field_names(node)):
-            node = node.__dict__
         elif node is None or (opened := self.open_to_export(node)) is None:
             return node
         else:
             return self.build(opened[0], self._convert_each(opened[1], depth + 1))
         named = {}
         for key in keys:
-            child = named[key] = node[key]
-            if type(child) not in leaves:
-                named[key] = self.convert(child, depth + 1)
+            child = node[key]
+            named[key] = child if type(child) in leaves else self.convert(child, depth + 1)
         return named
 
     def _convert_each(self, children: Sequence[object], depth: int) -> list[PyTree]:
-        converted = []
+        converted, convert = [], self.convert
         for child in children:  # here and below, a loop is quicker than a short comprehension
-            converted.append(child if type(child) in self.leaves else self.convert(child, depth))
+            converted.append(child if type(child) in self.leaves else convert(child, depth))
         return converted
 
 

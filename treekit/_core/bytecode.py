@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treekit._core import libraries
+from treekit._core.libraries import cached_by_class
 from treekit._core.objects import ATOMS, bound_values
 
 _PURE_PACKAGES = {
@@ -31,7 +32,7 @@ _CONSTRUCTORS = ("__new__", "__init__", *_HOOKS)
 _ENDS_OF_STATEMENTS = ("STORE_ATTR", "STORE_FAST", "POP_TOP", "RAISE_VARARGS")
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def only_computes(cls: type) -> bool:
     """Whether its constructor is safe to run again: by all the code that it names, it opens no
     file, prints nothing and changes no global."""
@@ -100,7 +101,7 @@ class Setup(NamedTuple):
     """The attributes that they surely set without regard to the fields, as in `self.step = 0`."""
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def setup_of(cls: type) -> Setup:
     is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
     methods, pending = _methods(cls), [*_HOOKS, "__init__"] if is_record else [*_HOOKS]
@@ -141,7 +142,7 @@ def _independent_stores(code: types.CodeType) -> Iterator[str]:
             length = variables = 0
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def updated_attributes(cls: type) -> frozenset[str]:
     """Those that a method sets from their own last value, as in `self.seen += len(batch)`."""
     found = set()

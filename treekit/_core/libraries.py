@@ -1,6 +1,6 @@
 """All that treekit assumes about other libraries' objects. It imports none of those libraries.
 
-tests/core/test_peers.py has a test for each assumption, which fails when the library changes.
+tests/core/test_libraries.py has a test for each assumption, which fails when the library changes.
 """
 
 from __future__ import annotations
@@ -14,18 +14,24 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from treekit._core.dtypes import DType, HostArray, Shape, is_extension
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 VARIABLE_KEY = "value"
 """The key of an NNX variable's only child, which a name may leave off."""
 
 
-@functools.lru_cache(maxsize=4096)
+def cached_by_class(function: _Function) -> _Function:
+    """For what follows from a class's definition, which unlike its registration never changes."""
+    return functools.lru_cache(maxsize=4096)(function)  # type: ignore[return-value]
+
+
+@cached_by_class
 def _is_from(cls: type, *packages: str) -> bool:
     modules = (getattr(base, "__module__", "") for base in cls.__mro__)  # a C++ class may lack it
     return any(f"{module}.".startswith(packages) for module in modules)
@@ -52,7 +58,7 @@ def is_from_optax(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("optax.")
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def has_library_state(cls: type) -> bool:
     """Whether its private attributes are its library's own, which flattening drops on purpose."""
     return _is_from(cls, *_KEEP_THEIR_OWN_BOOKS)
@@ -253,7 +259,7 @@ def has_pytree_order(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and (is_equinox(cls) or "_flax_dataclass" in vars(cls))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def fixed_keys(cls: Any) -> tuple[str, ...] | None:
     """The keys of every NNX variable, and of every `has_pytree_order` class with all fields set."""
     if _is_from(cls, "flax.nnx.variablelib."):
@@ -311,10 +317,10 @@ def marker_name(marker: object) -> str | None:
 
 
 def is_tensor(value: object) -> bool:
-    return is_tensor_class(type(value))  # type: ignore[arg-type]
+    return is_tensor_class(type(value))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def is_tensor_class(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ()))
 

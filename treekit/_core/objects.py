@@ -15,12 +15,13 @@ import jax
 import numpy as np
 
 from treekit._core import libraries
+from treekit._core.libraries import cached_by_class
 
 ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 # A class, a module, a logger or a thread belongs to the process, and leads to most of it.
 _NEVER_HOLD = (type, types.ModuleType, logging.Logger, threading.Thread, np.dtype, np.generic)
 _ARRAYS = (np.ndarray, jax.Array, jax.core.Tracer, getattr(jax, "Ref", ()))
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial, type)
 
 
 def attributes(value: object, *, caches: bool = False) -> dict[str, Any]:
@@ -50,14 +51,14 @@ def attributes(value: object, *, caches: bool = False) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def _slots(cls: type) -> list[tuple[str, types.MemberDescriptorType]]:
     bases = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
     members = [member for base in bases for member in base.items()]
     return [(name, slot) for name, slot in members if type(slot) is types.MemberDescriptorType]
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def lazy_properties(cls: type) -> frozenset[str]:
     """The properties that an attribute of their own name overrides, as with `cached_property`."""
     members = {name: item for base in reversed(cls.__mro__) for name, item in vars(base).items()}
@@ -69,7 +70,7 @@ def lazy_properties(cls: type) -> frozenset[str]:
     )
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def has_plain_attributes(cls: Any) -> bool:
     """Whether it is a dataclass whose fields are read straight from an instance's `__dict__`."""
     names = getattr(cls, "__dataclass_fields__", ())
@@ -97,7 +98,7 @@ def is_python_object(value: object) -> bool:
 
 def is_function(value: object) -> bool:
     """A function, or what wraps one as `partial` and `jit` do; not an instance with `__call__`."""
-    if isinstance(value, (*_FUNCTIONS, type)):
+    if isinstance(value, _FUNCTIONS):
         return True
     return callable(value) and (hasattr(value, "__name__") or not attributes(value, caches=True))
 
@@ -149,7 +150,7 @@ def arrays_in(
     """
     pending, seen = [value], {id(value), *besides}
     for item in pending:
-        role = _role(type(item))  # type: ignore[arg-type]
+        role = _role(type(item))
         if role == "array":
             if not isinstance(item, np.ndarray) or item.dtype.kind not in "USO":
                 yield item
@@ -163,7 +164,7 @@ def arrays_in(
                     pending.append(inner)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _role(cls: type) -> Literal["array", "holder", "callable", "empty"]:
     if cls in ATOMS or issubclass(cls, _NEVER_HOLD):
         return "empty"

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -21,6 +20,7 @@ from treekit._core import libraries
 from treekit._core.bytecode import setup_of, updated_attributes
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
+from treekit._core.libraries import cached_by_class
 from treekit._core.nodes.nodedefs import Flattened, NodeDef
 from treekit._core.nodes.registered import plain_fields
 from treekit._core.nodes.statics import ABSENT, same_static, snapshot, static_contents
@@ -31,7 +31,7 @@ from treekit._core.paths import Key, Keys, show_value
 _COUNTERS = frozenset({"step", "global_step", "epoch", "iteration", "counter", "calls"})
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def counter_names(cls: type) -> frozenset[str]:
     """A number of such a name is taken to change, even where a second node can't show it."""
     return _COUNTERS | updated_attributes(cls)

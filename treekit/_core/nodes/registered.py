@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from jax import tree_util
 
 from treekit._core import compat, libraries
+from treekit._core.libraries import cached_by_class
 from treekit._core.nodes.nodedefs import (
     Flattened,
     Flattener,
@@ -304,7 +304,7 @@ def plain_fields(cls: type) -> Fields | None:
     return _plain_fields(cls) if cls in TEMPLATES else None
 
 
-@functools.cache  # JAX keeps these classes alive anyway
+@cached_by_class
 def _plain_fields(cls: Any) -> Fields | None:
     if not (has_plain_attributes(cls) and compat.is_registered_dataclass(cls)):
         return None

@@ -6,7 +6,6 @@ import collections
 import copy
 import dataclasses
 import enum
-import functools
 import operator
 import types
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from treekit._core import libraries
 from treekit._core.bytecode import instructions
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import to_plain
+from treekit._core.libraries import cached_by_class
 from treekit._core.objects import (
     attributes,
     bound_values,
@@ -170,10 +170,10 @@ def is_constant(leaf: object) -> bool:
 
 def is_mutable(record: object) -> bool:
     """Whether it can be updated in place, so that two of it behave otherwise than one."""
-    return _is_mutable_class(type(record))  # type: ignore[arg-type]
+    return _is_mutable_class(type(record))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _is_mutable_class(cls: type) -> bool:
     return not (
         issubclass(cls, tuple)

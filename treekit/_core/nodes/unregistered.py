@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from treekit._core import libraries
 from treekit._core.bytecode import only_computes
 from treekit._core.errors import tree_error
+from treekit._core.libraries import cached_by_class
 from treekit._core.nodes.nodedefs import Flattened, Flattener, NodeDef
 from treekit._core.objects import lazy_properties, set_attributes
 from treekit._core.paths import Key
@@ -97,7 +97,7 @@ class RecordDef(_PythonDef):
         return flatten_record(record_fields(self.type) or (), self.registry, node)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_by_class
 def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:
     return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])  # type: ignore[misc]
 
