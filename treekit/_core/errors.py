@@ -62,7 +62,7 @@ class TreeError(ValueError):
 
 
 class LossWarning(UserWarning):
-    """A call gave its result, but lost something on the way, such as a timestamp's last digits.
+    """A cast that you asked for lost more than rounding does, such as a timestamp's last digits.
 
     The message has the path, the cause and the remedy, and `path` is where the first loss is.
     To make every loss an error, call `warnings.simplefilter("error", tk.LossWarning)`.
