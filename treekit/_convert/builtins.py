@@ -46,7 +46,7 @@ def to_builtins(
     raise_faults(key_clashes(structure, only_unsortable=True))
 
     def build_whole(path: Path, nodedef: NodeDef, children: list[Any]) -> PyTree:
-        if arrays := structure.static_arrays.get(path):
+        if arrays := structure.exported_statics.get(path):
             nodedef = RecordDef(nodedef.type, (*nodedef.keys, *arrays), (), nodedef.registry)
             children = [*children, *arrays.values()]
         return build(nodedef, children)
@@ -130,13 +130,13 @@ def to_flat(tree: PyTree, sep: str = ".", *, registry: str = "auto") -> dict[str
         except Exception:
             pass
     leaves, structure = flatten(tree, registry, "export")
-    return dict(zip(structure.names(sep), leaves), **_static_arrays(structure, sep))
+    return dict(zip(structure.names(sep), leaves), **_exported_statics(structure, sep))
 
 
-def _static_arrays(structure: Structure, sep: str) -> dict[str, Any]:
+def _exported_statics(structure: Structure, sep: str) -> dict[str, Any]:
     return {
         sep.join(map(str, (*path, name))): value
-        for path, arrays in structure.static_arrays.items()
+        for path, arrays in structure.exported_statics.items()
         for name, value in arrays.items()
     }
 
@@ -168,7 +168,7 @@ def from_flat(flat: Mapping[Key, object], like: T, sep: str = ".", *, registry: 
             faults.append(name_clash((name,), keys[name], key, name))
     names = pair_names(structure, keys, sep)
     found = [ABSENT if name is None else flat[keys.pop(name)] for name in names]
-    known = _static_arrays(structure, sep) if keys else {}
+    known = _exported_statics(structure, sep) if keys else {}
     for name, key in keys.items():
         path = name.split(sep) if sep else [name]
         faults += (

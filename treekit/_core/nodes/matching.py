@@ -157,7 +157,7 @@ class _Matcher:
                 self.values[start + index] = children[by_name.pop(name)]
         for name, index in by_name.items():
             path = self._path(slot)
-            if name in (arrays := self.structure.static_arrays.get(path, {})):
+            if name in (arrays := self.structure.exported_statics.get(path, {})):
                 self.faults += other_constant((*path, name), children[index], arrays[name])
             else:
                 self._unexpected((*path, other.keys[index]), children[index])

@@ -172,7 +172,7 @@ class Structure:
                 yield self.slot_paths[slot], nodedef, self.values[slot], self._attributes.get(slot)
 
     @functools.cached_property
-    def static_arrays(self) -> dict[Path, dict[str, Any]]:
+    def exported_statics(self) -> dict[Path, dict[str, Any]]:
         """The records' static arrays and counters. An export has these beside the leaves."""
         found, by_nodedef = {}, {}
         for nodedef, slot, _, _ in self.branches:

@@ -152,7 +152,7 @@ def check(like: Like, extra: Mapping[str, str], at: str) -> list[Fault]:
 def exported_constants(like: Like, source: Checkpoint, faults: list[Fault]) -> set[str]:
     """The entries that `to_flat` or `to_builtins` made of static fields. `like` must agree."""
     found = set()
-    for node, arrays in like.structure.static_arrays.items():
+    for node, arrays in like.structure.exported_statics.items():
         for path, value in ((Path((*node, name)), value) for name, value in arrays.items()):
             if (name := str(path)) in source.entries:
                 found.add(name)
