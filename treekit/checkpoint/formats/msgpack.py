@@ -8,8 +8,8 @@ comes again with its real value: Flax keeps only the later one.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, BinaryIO
 
@@ -206,12 +206,7 @@ def _store(name: str, entry: Entry) -> Lazy:
     return entry.data if is_named else metadata.as_unsigned(entry.data)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Room:
-    """Space for some of an array's bytes."""
-
-    name: str
-    nbytes: int
+_Piece = bytes | tuple[str, int]  # Framing; or room for so many bytes of the array of this name.
 
 
 class _ByteStream:
@@ -235,11 +230,11 @@ def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = metadata.encode(checkpoint, _store)
     packer = library.Packer()
 
-    def array(name: str, shape: tuple[int, ...], nbytes: int) -> list[bytes | _Room]:
+    def array(name: str, shape: tuple[int, ...], nbytes: int) -> list[_Piece]:
         inner = b"\x93" + packer.pack(shape) + packer.pack(dtype_name(stored[name].dtype))
         inner += b"\xc6" + nbytes.to_bytes(4, "big")
         outer = b"\xc9" + (len(inner) + nbytes).to_bytes(4, "big") + bytes([_ARRAY])
-        return [outer + inner, _Room(name, nbytes)]
+        return [outer + inner, (name, nbytes)]
 
     def leaf(name: str, entry: Entry) -> object:
         if entry.form == "constant":
@@ -252,9 +247,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         if entry.form == "number" and not is_root:
             number = entry.read()
             if isinstance(number, complex):
-                return [
-                    packer.pack(library.ExtType(_COMPLEX, packer.pack([number.real, number.imag])))
-                ]
+                return library.ExtType(_COMPLEX, packer.pack([number.real, number.imag]))
             return number
         data = stored[name]
         if data.nbytes <= CHUNK_BYTES and not is_root:
@@ -268,47 +261,45 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             "chunks": {str(n): array(name, (size,), size * width) for n, size in enumerate(sizes)},
         }
 
-    def pieces(node: object) -> Iterator[bytes | _Room]:
-        if isinstance(node, dict):
-            yield packer.pack_map_header(len(node))
-            yield from items(node)
-        else:
-            yield from node if isinstance(node, list) else [packer.pack(node)]
-
-    def items(node: dict[str, object]) -> Iterator[bytes | _Room]:
+    def add_items(node: dict[str, object], pieces: list[_Piece]) -> None:
         for key, child in node.items():
-            yield packer.pack(key)
-            yield from pieces(child)
+            pieces.append(packer.pack(key))
+            if isinstance(child, dict):
+                pieces.append(packer.pack_map_header(len(child)))
+                add_items(child, pieces)
+            else:
+                pieces += child if isinstance(child, list) else [packer.pack(child)]
 
     def write(path: Location) -> None:
         leaves = {name: leaf(name, entry) for name, entry in checkpoint.entries.items()}
-        is_array = checkpoint.nesting is _nesting.LEAF and "" in stored
-        root: _nesting.Json = (
-            leaves[""]
-            if is_array
-            else _nesting.for_library(checkpoint.nesting, leaves, lists=False)
-        )
-        rooms: dict[str, list[tuple[int, int]]] = {}
-        streams: dict[str, _ByteStream] = {}
+        root: _nesting.Json = leaves.get("")
+        if checkpoint.nesting is not _nesting.LEAF or "" not in stored:
+            root = _nesting.for_library(checkpoint.nesting, leaves, lists=False)
+        pieces = [packer.pack_map_header(len(root) + 1), packer.pack(next(iter(root)))]
+        pieces.append(packer.pack(metadata.MAGIC + metadata.dumps(record)))
+        add_items(root, pieces)
         with create(path) as file:
-            file.write(packer.pack_map_header(len(root) + 1) + packer.pack(next(iter(root))))
-            file.write(packer.pack(metadata.MAGIC + metadata.dumps(record)))
-            # The framing goes first, so that the arrays can come in the order that is cheapest.
-            # An upload can't seek, and takes them in the file's order.
-            for piece in items(root):
-                if not isinstance(piece, _Room):
-                    file.write(piece)
-                elif file.seekable():
-                    rooms.setdefault(piece.name, []).append((file.tell(), piece.nbytes))
-                    file.seek(piece.nbytes, 1)
-                else:
-                    if piece.name not in streams:
-                        streams[piece.name] = _ByteStream(stored[piece.name])
-                    streams[piece.name].write_to(file, piece.nbytes)
-            for name, data in stored.items():
-                stream = _ByteStream(data)
-                for offset, nbytes in rooms.get(name, ()):
-                    file.seek(offset)
-                    stream.write_to(file, nbytes)
+            _write(pieces, stored, file)
 
     return write
+
+
+def _write(pieces: list[_Piece], stored: dict[str, Lazy], file: BinaryIO) -> None:
+    """The arrays are read in their own order, which is the cheapest, unless the file can't seek."""
+    sizes = (len(piece) if isinstance(piece, bytes) else piece[1] for piece in pieces)
+    placed = list(zip(itertools.accumulate(sizes, initial=0), pieces))
+    turns = dict(zip(stored, itertools.count()))
+    rooms = [turns[piece[0]] for piece in pieces if isinstance(piece, tuple)]
+    if must_seek := rooms != sorted(rooms) and file.seekable():
+        placed.sort(key=lambda each: -1 if isinstance(each[1], bytes) else turns[each[1][0]])
+    current = None
+    for offset, piece in placed:
+        if must_seek and offset != file.tell():
+            file.seek(offset)
+        if isinstance(piece, bytes):
+            file.write(piece)
+            continue
+        name, nbytes = piece
+        if name != current:
+            current, stream = name, _ByteStream(stored[name])
+        stream.write_to(file, nbytes)

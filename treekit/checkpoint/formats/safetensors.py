@@ -17,7 +17,7 @@ from treekit._core.errors import Fault, tree_error
 from treekit._core.names import pair_names
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.model import lazy, metadata
-from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, name_path, unreadable
+from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, OwnEntry, name_path, unreadable
 from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span
 from treekit.checkpoint.storage.limits import (
     MAX_ENTRIES,
@@ -81,7 +81,7 @@ def read(path: Location) -> Checkpoint:
     entries = tensors.entries(header)
     if metadata.KEY not in extra:
         ties = {name: kept for name, kept in extra.items() if _is_tie(name, kept, entries)}
-        entries |= {name: dataclasses.replace(entries[kept]) for name, kept in ties.items()}
+        entries |= {name: entries[kept].replace() for name, kept in ties.items()}
         extra = {key: value for key, value in extra.items() if key not in ties}
         state = {entries[name]: entries[kept] for name, kept in ties.items()}
         return Checkpoint(entries, extra=extra, format_state=state or None)
@@ -110,6 +110,10 @@ def align(checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Che
     return dataclasses.replace(checkpoint, entries=entries)
 
 
+class _Stored(Span, OwnEntry):
+    pass
+
+
 class _Tensors:
     """Turns a header's fields into arrays that are not read yet."""
 
@@ -129,7 +133,7 @@ class _Tensors:
                 if (known := self._types.get(key := (code, type(axes), *axes))) is None:
                     dtype = _NUMPY_DTYPES[code]
                     known = self._types[key] = check_shape(axes, dtype, ""), dtype
-                data = Span(self._source, self._start + begin, *known)
+                data = _Stored(self._source, self._start + begin, *known)
                 if data.stop == self._start + end and code != _PACKED:
                     return data
         except (LookupError, TypeError, ValueError):
@@ -137,16 +141,13 @@ class _Tensors:
         return unique(pairs)
 
     def entries(self, header: dict[str, Any]) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        reached, is_in_order = self._start, True
-        for name, found in header.items():
-            if type(found) is Span:
-                entries[name] = Entry(found)
-                reached, is_in_order = found.stop, is_in_order and found.offset == reached
-            else:
-                entries[name], is_in_order = self._unusual(name, found), False
-        if not is_in_order or reached != self._source.size:
-            self._check_coverage(header)
+        reached = self._start
+        for found in header.values():
+            reached = found.stop if type(found) is _Stored and found.offset == reached else -1
+        if reached == self._source.size:
+            return header
+        entries = {n: x if type(x) is _Stored else self._unusual(n, x) for n, x in header.items()}
+        self._check_coverage(header)
         return entries
 
     def _unusual(self, name: str, fields: dict[str, Any]) -> Entry:
@@ -180,8 +181,8 @@ class _Tensors:
 
     def _check_coverage(self, header: dict[str, Any]) -> None:
         bounds = {
-            name: (found.offset, found.stop) if type(found) is Span else self._bounds(name, found)
-            for name, found in header.items()
+            name: (x.offset, x.stop) if type(x) is _Stored else self._bounds(name, x)
+            for name, x in header.items()
         }
         reached, previous = self._start, ""
         for name in sorted(bounds, key=bounds.__getitem__):

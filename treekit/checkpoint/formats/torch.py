@@ -180,7 +180,7 @@ def _load(
         return Checkpoint(entries, containers)
     record = metadata.loads(texts[0].encode(), source.path)
     if record["names"] != _digest(entries):  # A script has edited the file, or moved the tensor.
-        record |= {"nesting": nesting.to_json(containers), "inline": {}, "marks": {}}
+        record |= {"nesting": containers, "inline": {}, "marks": {}}
     return metadata.decode(entries, record, edited=True)
 
 

@@ -33,7 +33,7 @@ NUMBER_DTYPES: dict[type, DType] = {
 }
 
 
-@dataclasses.dataclass(slots=True, repr=False, eq=False)  # Frozen, it is slow to make many.
+@dataclasses.dataclass(repr=False, eq=False)  # Frozen, it is slow to make many.
 class Entry:
     """A stored value: its `shape` and `dtype`, and `read()` to fetch it."""
 
@@ -62,6 +62,10 @@ class Entry:
             return jax.random.wrap_key_data(jnp.asarray(array), impl=self.detail)
         return array if self.form == "array" else array.item()
 
+    def replace(self, **changes: Any) -> Entry:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Entry)}
+        return Entry(**fields | changes)
+
     @property
     def distributed(self) -> jax.Array | None:
         """The array itself, if it has parts on other hosts."""
@@ -86,6 +90,15 @@ class Entry:
 
     def __repr__(self) -> str:
         return f"<{self}>"
+
+
+class OwnEntry(Entry):
+    """Mixed into a lazy array, this makes it its own entry.
+
+    A file or a tree may have very many, and the cycle collector's work grows with each object.
+    """
+
+    data = property(lambda self: self)  # type: ignore[assignment]
 
 
 @functools.lru_cache(maxsize=16)

@@ -26,6 +26,7 @@ Array: TypeAlias = HostArray
 Window = tuple[slice, ...]  # One slice an axis, each with its start and stop, and no step.
 
 BLOCK_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between the read and the write.
+_LEAST_TO_ALIGN = 1 << 16  # JAX copies fewer bytes sooner than they are aligned.
 
 
 class Lazy:
@@ -106,7 +107,7 @@ def reading_ahead(
 
 def allocate(shape: Shape, dtype: DType) -> Array:
     """JAX can adopt a large one without a copy."""
-    is_small = math.prod(shape) * dtype.itemsize < 4096
+    is_small = math.prod(shape) * dtype.itemsize < _LEAST_TO_ALIGN
     return np.empty(shape, dtype) if is_small else aligned_empty(shape, dtype)
 
 
@@ -211,7 +212,8 @@ class Span(Lazy):
         return self.source.needs([(self.offset, self.stop)]) if self.source.is_remote else ()
 
     def read(self) -> Array:
-        result = allocate(self.shape, self.dtype)
+        is_small = self.stop - self.offset < _LEAST_TO_ALIGN
+        result = (np.empty if is_small else aligned_empty)(self.shape, self.dtype)
         self.source.read_into(self.offset, result)
         return result
 

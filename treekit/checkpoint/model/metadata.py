@@ -17,7 +17,6 @@ Version 1 is a JSON object:
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 import re
@@ -120,7 +119,7 @@ def dumps(record: Record) -> bytes:
 
 
 def loads(text: bytes, path: Location) -> Record:
-    record: Record = parse_json(text, dict)
+    record: Record = parse_json(text, _nesting.json_object)
     version = record["version"]
     if type(version) is not int or version < 1:
         raise ValueError("treekit's metadata has no valid version")
@@ -136,7 +135,7 @@ def decode(entries: dict[str, Entry], record: Record, *, edited: bool = False) -
     if edited:  # What another tool has stored under a name replaces what the record says of it.
         notes = {n: x for n, x in notes.items() if n in entries and _describes(x, entries[n].data)}
         inline = {name: note for name, note in inline.items() if name not in entries}
-    entries = dict(entries)
+    entries = dict(entries) if notes or inline else entries
     for name, note in notes.items():
         entries[name] = _annotate(name, entries[name].data, note)
     for name, note in inline.items():
@@ -171,7 +170,7 @@ def _annotate(name: str, data: Lazy, note: Record) -> Entry:
         data = lazy.reinterpreted(data, check_shape(note["shape"], dtype, name), dtype)
     layer = str(note.get("layer", ""))
     if "key" in note:
-        return dataclasses.replace(key_entry(data, str(note["key"])), note=layer)
+        return key_entry(data, str(note["key"])).replace(note=layer)
     is_number = "number" in note and not data.shape and data.dtype in NUMBER_DTYPES.values()
     return Entry(data, "number" if is_number else "array", note=layer)
 

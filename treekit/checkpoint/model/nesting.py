@@ -21,11 +21,11 @@ _Unwrap: TypeAlias = Callable[[object], object] | None
 
 
 class _Mark(enum.Enum):
-    LEAF = "leaf"
-    FLAT = "flat"  # In place of a nesting: only the names are known.
+    FLAT = "flat"
 
 
-LEAF, FLAT = _Mark.LEAF, _Mark.FLAT
+LEAF = ...  # The cycle collector leaves a dict of these alone, as it would not one of enums.
+FLAT = _Mark.FLAT  # In place of a nesting: only the names are known.
 
 
 class WholeKey(str):
@@ -247,21 +247,29 @@ def to_json(node: Nesting) -> Json:
         return {"dict": pairs}
     if isinstance(node, list | tuple):
         return {type(node).__name__: ["leaf" if x is LEAF else to_json(x) for x in node]}
-    return node.value if isinstance(node, _Mark) else None
+    return "leaf" if node is LEAF else node and "flat"
+
+
+class _Items(list[object]):
+    """A list of the nesting, as opposed to one of the JSON that spells it."""
+
+
+def json_object(pairs: list[tuple[str, Json]]) -> object:
+    """For the JSON parser. It makes a container at once, so that lists of pairs don't pile up."""
+    if len(pairs) == 1 and type(inner := pairs[0][1]) is list:
+        if (kind := pairs[0][0]) == "dict":
+            return unique([(k if type(k) is str else _key_from_json(k), x) for k, x in inner])
+        if kind in ("list", "tuple"):
+            return _Items(inner) if kind == "list" else tuple(inner)
+    return dict(pairs)
 
 
 def from_json(data: Json) -> tuple[Nesting, Collection[str]]:
-    """The nesting, and the names of its entries."""
-    return (FLAT, ()) if data == "flat" else separate(data, _node_from_json)
-
-
-def _node_from_json(data: Json) -> object:
-    if data == "leaf" or data is None:
-        return data
-    [(kind, inner)] = data.items()
-    if kind == "dict":
-        return unique([(k if type(k) is str else _key_from_json(k), child) for k, child in inner])
-    return {"list": list, "tuple": tuple}[kind](inner)
+    """The nesting that `json_object` has parsed, and the names of its entries."""
+    nesting, leaves = (FLAT, {}) if data == "flat" else separate(data)
+    if set(leaves.values()) - {"leaf", LEAF}:
+        raise ValueError("treekit's metadata has containers that don't parse")
+    return nesting, leaves
 
 
 def plain_key(key: object) -> object:

@@ -59,7 +59,7 @@ def _positions(entries: Collection[str], state: str) -> dict[str, tuple[int, str
 def note_layers(entries: dict[str, Entry], structure: Structure) -> None:
     for state, layers in _state_layers(structure).items():
         for name, (position, _) in _positions(entries, state).items():
-            entries[name] = dataclasses.replace(entries[name], note=layers[position])
+            entries[name] = entries[name].replace(note=layers[position])
 
 
 def follow_layers(applied: Applied, like: Like, faults: list[Fault]) -> Checkpoint:

@@ -25,6 +25,7 @@ from treekit.checkpoint.model.entry import (
     NUMBER_DTYPES,
     Checkpoint,
     Entry,
+    OwnEntry,
     key_data_type,
     name_path,
     python_entry,
@@ -153,10 +154,10 @@ def key_impl(dtype: DType) -> str | None:
 def _array_entry(leaf: Any, name: str) -> Entry | None:
     """For most leaves: the plain arrays, which nothing keeps from being stored."""
     if type(leaf) is np.ndarray and leaf.dtype.isnative and not leaf.dtype.hasobject:
-        return Entry(lazy.InMemory(leaf), "array", None, leaf)
+        return _OnHost(leaf)
     if type(leaf) in CONCRETE_ARRAY_TYPES and not leaf.is_deleted():
-        return Entry(_OnDevices(leaf, name), "array", None, leaf)
-    return leaf if type(leaf) is Entry else None
+        return _OnDevices(leaf, name)
+    return leaf if isinstance(leaf, Entry) else None
 
 
 def _other_entry(leaf: Any, found: LeafType, name: str) -> Entry:
@@ -167,7 +168,7 @@ def _other_entry(leaf: Any, found: LeafType, name: str) -> Entry:
         # Without a sharding it may wrap a NumPy array, which can't say where it is.
         return Entry(data, "key", key_impl(dtype), found.sharding and leaf)
     if found.kind == "jax":
-        return Entry(_OnDevices(leaf, name), leaf=leaf)
+        return _OnDevices(leaf, name)
     if found.kind in ("torch", "foreign"):
         data = lazy.Derived(shape, dtype, lambda: to_numpy(leaf))
         return Entry(data, leaf=leaf if found.kind == "torch" else None)
@@ -178,15 +179,19 @@ def _other_entry(leaf: Any, found: LeafType, name: str) -> Entry:
     return python_entry(leaf, "the tree")
 
 
-class _OnDevices(lazy.Derived):
-    __slots__ = ("_array", "_name")
+class _OnHost(lazy.InMemory, OwnEntry):
+    leaf = property(lazy.InMemory.view)
+
+
+class _OnDevices(lazy.Derived, OwnEntry):
+    leaf: jax.Array
 
     def __init__(self, array: jax.Array, name: str) -> None:
         lazy.Lazy.__init__(self, array.shape, array.dtype)
-        self._array, self._name = array, name
+        self.leaf, self._name = array, name
 
     def view(self) -> lazy.Array:
-        return _to_host(self._array, self._name)
+        return _to_host(self.leaf, self._name)
 
 
 def _to_host(array: jax.Array, name: str) -> lazy.Array:

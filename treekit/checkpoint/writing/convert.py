@@ -63,7 +63,7 @@ def write_converted(
     with progress("Writing", total) as bar, casts.gathering_notices():
         if advance := advance or bar:
             entries = {
-                name: dataclasses.replace(entry, data=lazy.Watched(entry.data, advance))
+                name: entry.replace(data=lazy.Watched(entry.data, advance))
                 for name, entry in result.items()
             }
             result = dataclasses.replace(result, entries=entries)
