@@ -1,6 +1,7 @@
 """`stack` and `unstack` work on whole columns, and reuse structures. One odd tree must show."""
 
 import collections
+import dataclasses
 import enum
 import gc
 import pickle
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, struct
+from flax import struct
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,6 +25,14 @@ OFTEN = 40  # calls, after which a structure is kept and its loops are unrolled
 class Step:
     value: object
     scale: object = struct.field(pytree_node=False, default=1)
+
+
+@dataclasses.dataclass
+class Cell:
+    content: object
+
+
+jax.tree_util.register_dataclass(Cell, ["content"], [])
 
 
 class Phase(enum.IntEnum):
@@ -154,7 +163,7 @@ def with_extra(node):
         (*(Step(1, lambda: 0) for _ in range(2)), lambda tree: tree.scale),
         (Step(1), with_extra(Step(1)), lambda tree: tree.extra),
         ([1], [Pair(1, 2)], lambda tree: type(tree[0])),
-        ([nnx.Param(1.0), nnx.Param(1.0)], [nnx.Param(1.0)] * 2, lambda tree: tree[0] is tree[1]),
+        ([Cell(1.0), Cell(1.0)], [Cell(1.0)] * 2, lambda tree: tree[0] is tree[1]),
     ],
 )
 def test_a_structure_that_was_used_often_is_not_taken_for_another(usual, other, detail):
@@ -191,3 +200,38 @@ def test_no_array_is_kept_alive():
     del array
     gc.collect()
     assert alive() is None
+
+
+def test_a_constructor_with_code_of_its_own_still_runs():
+    calls = []
+
+    @dataclasses.dataclass
+    class Counted:
+        content: object
+
+        def __init__(self, content):
+            self.content = content
+            calls.append(content)
+
+    jax.tree_util.register_dataclass(Counted, ["content"], [])
+    batch = Counted(np.arange(3 * OFTEN))
+    calls.clear()
+    assert [tree.content for tree in tk.unstack(batch)] == calls == list(range(3 * OFTEN))
+    assert vars(tk.unstack(Step(batch.content, "s"))[-1]) == vars(Step(3 * OFTEN - 1, "s"))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, object, "U3", jnp.bfloat16])
+def test_the_rows_of_a_long_vector_are_views(dtype):
+    vector = np.arange(40).astype(dtype)[::-2]
+    rows = tk.unstack(vector)
+    assert [(row.shape, row.item()) for row in rows] == [((), x) for x in vector.tolist()]
+    rows[0][...] = rows[1]
+    assert vector[0] == vector[1]
+    assert len(tk.unstack(np.broadcast_to(vector[:1], 20))) == 20
+
+
+def test_rows_are_jax_arrays_whatever_the_settings():
+    batch = jnp.ones((3, 7))
+    for setting in jax.disable_jit(), jax.transfer_guard("disallow"):
+        with setting:
+            assert isinstance(tk.unstack(batch)[0], jax.Array)

@@ -151,7 +151,7 @@ def test_a_failure_of_the_compiled_program_is_raised(monkeypatch):
         raise RuntimeError("out of memory")
 
     monkeypatch.setattr(traced, "join", fail)
-    with warmup.forced("compiled"), pytest.raises(RuntimeError, match="out of memory"):
+    with warmup.forced("accelerator"), pytest.raises(RuntimeError, match="out of memory"):
         tk.ravel([jnp.ones((19, 1))])
 
 

@@ -14,6 +14,7 @@ from typing_extensions import TypeVar
 from treekit import _pickles
 from treekit._convert.builtins import key_clashes
 from treekit._core import libraries
+from treekit._core.casts import cast_number
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, is_tracer
 from treekit._core.dtypes import (
     Array,
@@ -31,6 +32,7 @@ from treekit._core.dtypes import (
 )
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.leaves import (
+    NUMPY_SCALARS,
     LeafType,
     classify,
     fit,
@@ -51,15 +53,17 @@ from treekit._core.nodes.matching import (
     shared_leading_axes,
 )
 from treekit._core.nodes.nodedefs import NodeDef
+from treekit._core.nodes.recent import recall
 from treekit._core.nodes.statics import is_constant, same_static, snapshot
-from treekit._core.nodes.structure import Structure, capture, flatten, picker
+from treekit._core.nodes.structure import Structure, flatten, picker
 from treekit._core.paths import Path, show_path
 from treekit._core.selection import Selector, pick
 
 T = TypeVar("T", default=Any)
 _LIKE = "the codec's `like`"
 _ndarray, _asarray = np.ndarray, np.asarray
-_ARRAY_TYPES = frozenset({*CONCRETE_ARRAY_TYPES, *(np.dtype(c).type for c in "?bhilqBHILQefdFD")})
+_ARRAY_TYPES = CONCRETE_ARRAY_TYPES | NUMPY_SCALARS
+_NUMBERS, _CONTAINERS = frozenset({bool, int, float}), frozenset({dict, tuple, list})
 
 
 class Codec(Generic[T]):
@@ -79,15 +83,18 @@ class Codec(Generic[T]):
     __module__ = "treekit"
 
     def __init__(self, like: T, static: Selector = (), *, registry: str = "auto") -> None:
-        leaves, structure = capture(like, registry)
-        stays = pick(like, static, structure.registry)
-        faults = key_clashes(structure) + stays.unmatched_faults("static", of_predicates=False)
+        leaves, structure = recall(like, registry)
+        faults, stays = key_clashes(structure), set[int]()
+        if type(static) is not tuple or static:
+            picked = pick(like, static, structure.registry)
+            faults += picked.unmatched_faults("static", of_predicates=False)
+            stays = set(picked.indices)
         constants: dict[int, object] = {}
         columns: dict[int, Column] = {}
         for index, (path, leaf, found) in enumerate(zip(structure.paths, leaves, classify(leaves))):
-            if stays.marks[index] or not (found.kind == "number" or found.is_shaped):
+            if index in stays or not (found.kind == "number" or found.is_shaped):
                 constants[index] = snapshot(leaf)
-                if not stays.marks[index] and not is_constant(leaf):
+                if index not in stays and not is_constant(leaf):
                     faults.append(_opaque(path, leaf))
             elif column := _column(path, found, faults):
                 columns[index] = column
@@ -201,6 +208,10 @@ class Wire:
             (column.shape, column.dtype if column.dtype == column.wire_dtype else None)
             for column in self.columns
         ]
+        self._sent = [(column.wire_shape, column.wire_dtype) for column in self.columns]
+        self._sent_as_bits = [
+            (index, c.dtype) for index, c in enumerate(self.columns) if c.dtype != c.wire_dtype
+        ]
         self._types = [LeafType("numpy", c.shape, c.dtype, c.weak) for c in self.columns]
 
     def encode(self, tree: PyTree) -> tuple[list[Any], Shape]:
@@ -218,13 +229,15 @@ class Wire:
         arrays: list[Any] = []
         unbatched = True
         for leaf, (shape, dtype) in zip(self._pick_columns(leaves), self._ready):
-            array = leaf
-            if type(leaf) is not _ndarray:
+            array, loss = leaf, None
+            if (cls := type(leaf)) in _NUMBERS and dtype is not None:
+                array, loss = cast_number(leaf, dtype)
+            elif cls is not _ndarray:
                 try:
-                    array = _asarray(leaf) if type(leaf) in _ARRAY_TYPES else None
+                    array = _asarray(leaf) if cls in _ARRAY_TYPES else None
                 except RuntimeError:  # deleted, as `fit` will say, or partly in other processes
                     array = None
-            if array is None or array.dtype is not dtype or array.shape != shape:
+            if array is None or loss or array.dtype is not dtype or array.shape != shape:
                 column = self.columns[len(arrays)]
                 array = _encode_leaf(column.path, self._types[len(arrays)], leaf, faults)
                 unbatched = unbatched and array is not None and array.shape == column.wire_shape
@@ -247,7 +260,7 @@ class Wire:
     def unnest(self, nested: PyTree) -> Sequence[Any]:
         """Undo `nest`, by name."""
         arrays = self._containers.split(nested)
-        if arrays is None or any(type(array) in (dict, tuple, list) for array in arrays):
+        if arrays is None or not _CONTAINERS.isdisjoint(map(type, arrays)):
             arrays, faults = match(self._containers, nested, reference="the codec")
             if faults and (former := self.by_position) is not None:
                 found, others = match(former._containers, nested, reference="the codec")
@@ -261,18 +274,30 @@ class Wire:
         self, arrays: Sequence[object], wrap: Callable[[Column, Any], object] | None = None
     ) -> PyTree:
         """The tree of an array for each column. `wrap` may change each leaf before it goes in."""
-        faults: list[Fault] = []
-        received = [_received(column, array, faults) for column, array in zip(self.columns, arrays)]
-        _shared_axes(self.columns, received, faults)
-        raise_faults(faults)
-        leaves: list[object] = [
-            array if dtype is not None else from_plain(array, column.dtype)
-            for array, column, (_, dtype) in zip(received, self.columns, self._ready)
-        ]
+        leaves = list(arrays)
+        if not self._are_as_sent(leaves):
+            faults: list[Fault] = []
+            leaves = [_received(*pair, faults) for pair in zip(self.columns, leaves)]
+            _shared_axes(self.columns, leaves, faults)
+            raise_faults(faults)
+        for index, dtype in self._sent_as_bits:
+            leaves[index] = from_plain(leaves[index], dtype)
         if wrap is not None:
             leaves = list(map(wrap, self.columns, leaves))
         leaves += map(snapshot, self.constants.values())
         return self.structure.unflatten(self._pick_leaves(leaves))
+
+    def _are_as_sent(self, arrays: Sequence[Any]) -> bool:
+        """Whether they are NumPy's, of the wire's types, and share their leading axes."""
+        leading = None
+        for array, (shape, dtype) in zip(arrays, self._sent):
+            if type(array) is not _ndarray or array.dtype != dtype:
+                return False
+            if leading is None:
+                leading = array.shape[: array.ndim - len(shape)]
+            if array.shape != leading + shape:
+                return False
+        return True
 
     def match(self, tree: PyTree, reference: str) -> tuple[dict[Path, Any], list[Fault]]:
         """What `tree` has at each leaf's path, or `ABSENT`, whatever its classes."""

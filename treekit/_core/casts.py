@@ -40,6 +40,7 @@ from treekit._core.paths import Keys, show_value
 A = TypeVar("A", HostArray, jax.Array)
 LossKind = Literal["overflow", "imaginary", "changed", "underflow", "units", "rounding"]
 _BLOCK = 1 << 16  # elements checked at a time, so that the masks stay in cache
+_FEW = 32  # elements, which Python looks through in less time than NumPy takes to start
 _XLA_ZERO = 2.0**-126  # XLA computes with anything smaller as with zero
 _EFFECTS: dict[LossKind, str] = {
     "overflow": "would overflow",
@@ -260,17 +261,21 @@ def find_losses(arrays: Sequence[Array], checks: Sequence[CastCheck]) -> list[Lo
 
     That compiles a program for each shape, so pass NumPy views of what is on the host anyway.
     """
-    with jax.ensure_compile_time_eval():
-        suspects = [
-            array.size > 0
-            and not is_exact_cast(array.dtype, check.dtype)
-            and (not isinstance(array, jax.Array) or _is_suspect(array, check, True))
-            for array, check in zip(arrays, checks)
-        ]
+    suspects = [
+        array.size > 0
+        and not is_exact_cast(array.dtype, check.dtype)
+        and (isinstance(array, np.ndarray) or _is_suspect_now(array, check))
+        for array, check in zip(arrays, checks)
+    ]
     return [
         _verdict(fetch(array), check) if is_suspect else None
         for array, check, is_suspect in zip(arrays, checks, suspects)
     ]
+
+
+def _is_suspect_now(array: Array, check: CastCheck) -> object:
+    with jax.ensure_compile_time_eval():
+        return not isinstance(array, jax.Array) or _is_suspect(array, check, True)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -308,7 +313,8 @@ def _changes(
     """Masks of the values that change, the worst kind first."""
     dtype, exact = check.dtype, check.exact
     if not (is_inexact(source) and is_inexact(dtype)):
-        yield "changed", ruined(block, dtype, check.astype)
+        if not _are_small_integers(block, dtype):
+            yield "changed", ruined(block, dtype, check.astype)
         return
     if block.dtype.kind == "f" and not exact and value_range(dtype)[0] < 0:
         floor, ceiling = _safe_magnitudes(dtype)
@@ -324,6 +330,20 @@ def _changes(
         else:
             yield "underflow", changed & ((result == 0) | (size < _XLA_ZERO))
             yield "units", changed & _counts_units(size, source, dtype)
+
+
+def _are_small_integers(block: HostArray, dtype: DType) -> bool:
+    """A quick look, which passes most counters and flags."""
+    low, high = value_range(dtype)
+    if block.dtype.kind == "c":
+        return False
+    if is_inexact(dtype):
+        most = 2 ** float_format(dtype).significant_bits
+        low, high = max(low, -most), min(high, most)
+    if block.size > _FEW:
+        is_whole = block.dtype.kind != "f" or (block == np.floor(block)).all()
+        return bool(is_whole and low <= block.min().item() and block.max().item() <= high)
+    return all(low <= value <= high and not value % 1 for value in block.tolist())
 
 
 def _counts_units(size: HostArray, source: DType, dtype: DType) -> HostArray:

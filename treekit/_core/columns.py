@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,66 +13,85 @@ import numpy as np
 from jax.sharding import Sharding
 
 from treekit._core import compat
-from treekit._core.dtypes import Array, DType, HostArray, dtype_kind, from_plain
-from treekit._core.leaves import LeafType, leaf_type, type_keys
+from treekit._core.dtypes import Array, DType, HostArray, from_plain
+from treekit._core.leaves import PLAIN_TYPES, LeafType, key_type, type_keys
 
-_MOST_ARGUMENTS = 128
+SMALL = 1 << 14
+"""Elements, which take less time to copy than to hand to JAX."""
+_MOST_ARGUMENTS = 256
 
 
 def column_types(column: Sequence[Any]) -> list[LeafType]:
     """The types in a column, in the order in which they first occur. One may be there twice."""
-    return list(map(leaf_type, dict(zip(type_keys(column), column)).values()))
+    is_usual = type(column[0]) in PLAIN_TYPES
+    distinct = column if is_usual else dict(zip(map(id, column), column)).values()
+    return list(map(key_type, dict.fromkeys(type_keys(distinct))))
 
 
 def end_to_end(arrays: Sequence[Array], dtype: DType) -> HostArray:
-    """Small arrays on the host, NumPy's or JAX's and all of `dtype`, flattened and joined."""
+    """The bytes of small arrays on the host, NumPy's or JAX's, as one vector of `dtype`."""
     try:
         # The buffer protocol is twice as quick as np.asarray on JAX's arrays.
-        return np.frombuffer(bytearray().join(arrays), dtype)  # type: ignore[arg-type]
+        joined = bytearray().join(arrays)  # type: ignore[arg-type]
     except (TypeError, BufferError):  # an array with strides, or a dtype that buffers lack
-        return np.concatenate(list(map(np.asarray, arrays)), axis=None)
+        joined = bytearray().join([np.asarray(array).tobytes() for array in arrays])
+    return np.frombuffer(joined, dtype)
 
 
 @functools.lru_cache(maxsize=64)
-def is_host_memory(sharding: Sharding) -> bool:
+def is_host_memory(sharding: Sharding | None) -> bool:
     """Whether an array with this sharding is whole in a CPU's memory, where NumPy can view it."""
     if type(sharding) is not jax.sharding.SingleDeviceSharding:
-        return False
+        return sharding is None
     device: Any = next(iter(sharding.device_set))
     return device.platform == "cpu" and sharding.memory_kind in (None, device.default_memory().kind)
 
 
-def put_columns(
-    columns: Sequence[Sequence[HostArray]], types: Sequence[LeafType]
-) -> list[Sequence[jax.Array]]:
-    """Columns of one length as JAX arrays, each of its column's type. A PRNG key comes as data.
+class Uploader:
+    """Makes JAX arrays of `types` from NumPy's, which no one will write to. A key comes as data.
 
-    Each row goes through a compiled identity, which takes a fifth of `device_put`'s time. It has no
-    kernel to compile, and serves any number of rows.
+    A compiled identity takes a fifth of `device_put`'s time for a small array, and has no kernel to
+    compile. So it takes over after some `calls`.
     """
-    put: list[Sequence[jax.Array]] = [()] * len(columns)
-    for sharding in {leaf.sharding for leaf in types}:
-        indices = [index for index, leaf in enumerate(types) if leaf.sharding == sharding]
-        for start in range(0, len(indices), _MOST_ARGUMENTS):
-            chunk = indices[start : start + _MOST_ARGUMENTS]
-            identity = _identity(tuple([(types[i].dtype, types[i].weak) for i in chunk]), sharding)
-            for index, column in zip(chunk, zip(*map(identity, *[columns[i] for i in chunk]))):
-                put[index] = column
-    return put
+
+    def __init__(self, types: tuple[LeafType, ...], calls: int = 16) -> None:
+        self._types, self._shardings = types, [leaf.sharding for leaf in types]
+        is_small = sum(math.prod(leaf.shape) for leaf in types) < len(types) * SMALL
+        self._can_compile = is_small and len(set(self._shardings)) == 1
+        self.calls_left = calls
+
+    def __call__(self, rows: Iterable[Sequence[HostArray]]) -> list[list[jax.Array]]:
+        """Each row has an array for each of the types."""
+        self.calls_left -= 1  # a race between threads only shifts the moment
+        if self.calls_left >= 0 or not self._can_compile:
+            shardings = self._shardings if any(self._shardings) else None
+            return [_restored(self._types, *jax.device_put([*row], shardings)) for row in rows]
+        with jax.transfer_guard_host_to_device("allow"):
+            if len(self._programs) == 1:
+                return list(itertools.starmap(self._programs[0][0], rows))
+            return [[x for put, cut in self._programs for x in put(*row[cut])] for row in rows]
+
+    @functools.cached_property
+    def _programs(self) -> list[tuple[Callable[..., list[jax.Array]], slice]]:
+        sharding, size = self._shardings[0], _MOST_ARGUMENTS
+        options: dict[str, Any] = {} if sharding is None else {"out_shardings": sharding}
+        cuts = [slice(start, start + size) for start in range(0, len(self._types), size)]
+        shared = functools.cache(
+            lambda types: jax.jit(functools.partial(_restored, types), **options)
+        )
+        return [(shared(self._types[cut]), cut) for cut in cuts]
 
 
-@functools.lru_cache(maxsize=256)
-def _identity(
-    types: tuple[tuple[DType, bool], ...], sharding: Sharding | None
-) -> Callable[..., list[jax.Array]]:
-    def put_row(*arrays: jax.Array) -> list[jax.Array]:
-        return [restore(array, *leaf) for array, leaf in zip(arrays, types)]
-
-    return jax.jit(put_row) if sharding is None else jax.jit(put_row, out_shardings=sharding)
+uploader = functools.lru_cache(maxsize=128)(Uploader)
 
 
-def restore(array: jax.Array, dtype: DType, weak: bool) -> jax.Array:
-    """Give an array back what NumPy can't hold: a PRNG key's dtype, or a weak type."""
-    if dtype_kind(dtype) == "key":
-        return from_plain(array, dtype)  # type: ignore[no-any-return]
-    return compat.as_weak(array) if weak else array
+def _restored(types: Sequence[LeafType], *arrays: Any) -> list[jax.Array]:
+    """The arrays with what NumPy can't hold: a PRNG key's dtype, or a weak type."""
+    restored = []
+    for array, leaf in zip(arrays, types):
+        if type(array) is np.ndarray:  # under `disable_jit`
+            array = jax.device_put(array, leaf.sharding)
+        if not isinstance(leaf.dtype, np.dtype):
+            array = from_plain(array, leaf.dtype)
+        restored.append(compat.as_weak(array) if leaf.weak else array)
+    return restored

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from treekit._core import compat, libraries
 from treekit._core.casts import cast, cast_number, find_loss
+from treekit._core.compat import COMMITTED, CONCRETE_ARRAY_TYPES
 from treekit._core.dtypes import (
     Array,
     DType,
@@ -47,9 +48,10 @@ _SHAPED = _ARRAYS | {"torch", "foreign", "struct", "spec"}
 _OBJECT: DType = np.dtype(object)
 
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
-_TYPED_BY_CLASS = NUMPY_SCALARS | {bool, int, float, complex, str, bytes, types.FunctionType}
-PLAIN_TYPES = _TYPED_BY_CLASS | {np.ndarray, *compat.CONCRETE_ARRAY_TYPES}
-"""The usual classes of leaves. No registry opens them, and they hold nothing but their values."""
+_ndarray = np.ndarray
+
+TypeKey = Hashable
+"""Stands for a leaf's type, and is quicker to get and to compare. An unusual leaf's is its type."""
 
 
 class LeafType(NamedTuple):
@@ -81,95 +83,82 @@ class LeafType(NamedTuple):
         return self.kind != "enum" and dtype_kind(self.dtype) != "other"
 
 
-_new = functools.partial(tuple.__new__, LeafType)  # twice as quick as the constructor
-_NUMBERS = {
-    cls: LeafType("number", (), np.dtype(cls), cls is not bool)
-    for cls in (bool, int, float, complex)
+_BY_CLASS = {
+    **{cls: LeafType("numpy scalar", (), np.dtype(cls)) for cls in NUMPY_SCALARS},
+    **{cls: LeafType("number", (), np.dtype(cls), True) for cls in (int, float, complex)},
+    bool: LeafType("number", (), np.dtype(bool)),
+    **dict.fromkeys((str, bytes), LeafType("text")),
+    types.FunctionType: LeafType("function"),
 }
+PLAIN_TYPES = frozenset({*_BY_CLASS, np.ndarray, *CONCRETE_ARRAY_TYPES})
+"""The usual classes of leaves. No registry opens them, and they hold nothing but their values."""
 
 
 def classify(leaves: Iterable[object]) -> list[LeafType]:
     """The type of each leaf. A call classifies its leaves once, and carries the result."""
-    readers: dict[type, Callable[[Any], LeafType]] = {}
-    return [
-        (readers.get(type(leaf)) or readers.setdefault(type(leaf), _reader(leaf)))(leaf)
-        for leaf in leaves
-    ]
+    return [key if type(key) is LeafType else _plain_type(key) for key in type_keys(leaves)]
 
 
-def type_keys(leaves: Iterable[Any]) -> list[Hashable]:
-    """Equal keys mean equal types, and are quicker to get. An unusual leaf's key is its id."""
-    jax_types, ndarray, is_committed = compat.CONCRETE_ARRAY_TYPES, np.ndarray, compat.COMMITTED
+def type_keys(leaves: Iterable[Any]) -> list[TypeKey]:
     return [
         (leaf.shape, leaf.dtype)
-        if (cls := type(leaf)) is ndarray
-        else (leaf.aval, getattr(leaf, is_committed) and leaf.sharding)
-        if cls in jax_types
+        if (cls := type(leaf)) is _ndarray
+        else (leaf.aval, leaf.sharding if getattr(leaf, COMMITTED) else None)
+        if cls in CONCRETE_ARRAY_TYPES
         else cls
-        if cls in _TYPED_BY_CLASS
-        else id(leaf)
+        if cls in _BY_CLASS
+        else leaf_type(leaf)
         for leaf in leaves
     ]
 
 
-def leaf_type(leaf: object) -> LeafType:
-    return _reader(leaf)(leaf)
+def key_type(key: TypeKey) -> LeafType:
+    return key if type(key) is LeafType else _plain_type(key)
 
 
-def _reader(leaf: object) -> Callable[[Any], LeafType]:
-    """What reads every leaf of this one's class."""
-    if type(leaf) in compat.CONCRETE_ARRAY_TYPES:
-        return _read_jax
-    if type(leaf) in _NUMBERS:
-        return _read_number
+def is_plain_array(key: Any) -> bool:
+    """Whether it is the key of an array with nothing but values, in this machine's byte order."""
+    if type(key) is LeafType:
+        return key.kind in ("jax", "tracer")
+    return getattr(key[1], "isnative", True) if type(key) is tuple else key in NUMPY_SCALARS
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain_type(key: Any) -> LeafType:
+    if type(key) is not tuple:
+        return _BY_CLASS[key]
+    if type(key[0]) is tuple:
+        return LeafType("numpy", key[0], native_dtype(key[1]))
+    aval, sharding = key
+    return LeafType("jax", aval.shape, aval.dtype, aval.weak_type, sharding)
+
+
+def leaf_type(leaf: Any) -> LeafType:
+    if type(leaf) in PLAIN_TYPES:
+        return _plain_type(*type_keys((leaf,)))
+    if compat.is_tracer(leaf) and isinstance(leaf, jax.Array):
+        weak = getattr(leaf.aval, "weak_type", False)
+        return LeafType("tracer", leaf.shape, leaf.dtype, weak, compat.explicit_sharding(leaf))
     if is_numpy(leaf):
-        return _read_numpy
+        kind: LeafKind = "numpy" if isinstance(leaf, np.ndarray) else "numpy scalar"
+        return LeafType(kind, leaf.shape, native_dtype(leaf.dtype))
     if isinstance(leaf, jax.Array):
-        return _read_tracer if compat.is_tracer(leaf) else _read_keys
-    if is_python_number(leaf):
-        return _read_number
-    return _read_struct if isinstance(leaf, jax.ShapeDtypeStruct) else _read_other
-
-
-def _read_jax(leaf: Any) -> LeafType:
-    aval, sharding = leaf.aval, leaf.sharding if compat.is_committed(leaf) else None
-    return _new(("jax", aval.shape, aval.dtype, aval.weak_type, sharding))
-
-
-def _read_keys(leaf: Any) -> LeafType:
-    sharding = leaf.sharding if compat.is_committed(leaf) else None
-    return LeafType("jax", leaf.shape, leaf.dtype, False, sharding)
-
-
-def _read_tracer(leaf: Any) -> LeafType:
-    weak = getattr(leaf.aval, "weak_type", False)
-    return LeafType("tracer", leaf.shape, leaf.dtype, weak, compat.explicit_sharding(leaf))
-
-
-def _read_numpy(leaf: HostArray) -> LeafType:
-    kind, dtype = "numpy" if isinstance(leaf, np.ndarray) else "numpy scalar", leaf.dtype
-    return _new((kind, leaf.shape, dtype if dtype.isnative else native_dtype(dtype), False, None))
-
-
-def _read_number(leaf: complex) -> LeafType:
-    known = _NUMBERS.get(type(leaf))
-    return known or LeafType("number", (), number_dtype(leaf, wide=True), True)
-
-
-def _read_struct(leaf: jax.ShapeDtypeStruct) -> LeafType:
-    return LeafType("struct", leaf.shape, native_dtype(leaf.dtype), leaf.weak_type, leaf.sharding)
-
-
-def _read_other(leaf: Any) -> LeafType:
+        sharding = leaf.sharding if compat.is_committed(leaf) else None
+        return LeafType("jax", leaf.shape, leaf.dtype, False, sharding)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        dtype = native_dtype(leaf.dtype)
+        return LeafType("struct", leaf.shape, dtype, leaf.weak_type, leaf.sharding)
     if isinstance(leaf, enum.Enum):
         is_number = isinstance(leaf, (int, float))
-        return _read_number(leaf.value)._replace(kind="enum") if is_number else LeafType("enum")
+        return leaf_type(leaf.value)._replace(kind="enum") if is_number else LeafType("enum")
+    if is_python_number(leaf):
+        return LeafType("number", (), number_dtype(leaf, wide=True), True)
     if isinstance(leaf, (str, bytes)):
         return LeafType("text")
     if libraries.is_tensor(leaf):
         return LeafType("torch", libraries.tensor_shape(leaf), libraries.tensor_dtype(leaf.dtype))
     if is_shaped(leaf):
-        kind: LeafKind = "foreign" if hasattr(type(leaf), "__array__") else "spec"
+        kind = "foreign" if hasattr(type(leaf), "__array__") else "spec"
         dtype = getattr(leaf.dtype, "as_numpy_dtype", leaf.dtype)  # TensorFlow's
         return LeafType(kind, tuple(leaf.shape), native_dtype(dtype))
     if not is_function(leaf) and holds_arrays(leaf):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import math
@@ -15,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.casts import cast_numbers
-from treekit._core.columns import column_types, end_to_end, is_host_memory, put_columns, restore
-from treekit._core.compat import COMMITTED, CONCRETE_ARRAY_TYPES, is_tracer
+from treekit._core.columns import SMALL, column_types, end_to_end, is_host_memory, uploader
+from treekit._core.compat import CONCRETE_ARRAY_TYPES, is_tracer
 from treekit._core.dtypes import (
     Array,
     DType,
+    HostArray,
     PyTree,
     aligned_empty,
     bit_width,
@@ -36,6 +38,7 @@ from treekit._core.leaves import (
     LeafType,
     classify,
     fit,
+    is_deleted,
     leaf_type,
     reading_fault,
     show_array,
@@ -51,7 +54,7 @@ from treekit._core.paths import Path, show_path, show_value
 
 T = TypeVar("T")
 _FIRST = "the first tree"
-_SMALL = 1 << 14  # elements, which JAX copies in less time than it takes to align them
+_NUMPY, _NUMBERS = ("numpy", "numpy scalar"), (bool, int, float)
 _MOST_ROWS = 32
 _PASSED_ON = PLAIN_TYPES - NUMPY_SCALARS - CONCRETE_ARRAY_TYPES - {np.ndarray}
 _ndarray = np.ndarray
@@ -71,11 +74,13 @@ def stack(trees: Iterable[T], axis: int = 0, *, registry: str = "auto") -> T:
     Python numbers and `IntEnum`s are stacked as `jit` would take them. Classes, static fields,
     shapes, dtypes, functions and strings must agree.
     """
-    axis = _index(axis)
-    structure, columns = leaf_columns(trees, registry)
+    axis, trees = _index(axis), _as_list(trees)
+    structure, columns = leaf_columns(trees, registry, trusting=True)
     stacked = [_stack_numpy(column, axis) for column in columns]
-    if others := [index for index, array in enumerate(stacked) if array is None]:
-        _stack_others(stacked, others, columns, structure, axis)
+    others = {index: columns[index] for index, array in enumerate(stacked) if array is None}
+    if others and (faults := _stack_others(stacked, others, structure, axis)):
+        leaf_columns(trees, registry)  # it says more of a node in a leaf's place
+        raise_faults(faults)
     return structure.unflatten(stacked)  # type: ignore[no-any-return]
 
 
@@ -85,19 +90,24 @@ def _index(axis: int) -> int:
     return operator.index(axis)
 
 
+def _as_list(trees: Iterable[T]) -> list[T]:
+    if type(trees) is not list and (isinstance(trees, Mapping) or not np.iterable(trees)):
+        raise tree_error(None, f"trees is {show_leaf(trees)}.", "Pass a list of trees.")
+    return list(trees)
+
+
 def leaf_columns(
-    trees: Iterable[PyTree], registry: str | Registry
+    trees: Iterable[PyTree], registry: str | Registry, *, trusting: bool = False
 ) -> tuple[Structure, list[Sequence[Any]]]:
-    """The structure that all `trees` share, and for each leaf what every tree has there."""
-    if type(trees) is not list:
-        if isinstance(trees, Mapping) or not np.iterable(trees):
-            raise tree_error(None, f"trees is {show_leaf(trees)}.", "Pass a list of trees.")
-        trees = list(trees)
-    if not trees:
+    """The structure that all `trees` share, and for each leaf what every tree has there.
+
+    A caller that is `trusting` must itself refuse a node where the first tree has a leaf.
+    """
+    if not (trees := _as_list(trees)):
         raise tree_error(None, "there are no trees, so no structure.", "Pass at least one tree.")
     first, structure = recall(trees[0], registry)
     rows: list[Any] = [first, *structure.split_all(trees[1:])]
-    if None in rows or not are_leaves(list(itertools.chain(*rows[1:])), registry):
+    if None in rows or not (trusting or are_leaves(list(itertools.chain(*rows)), registry)):
         for number, (tree, row) in enumerate(zip(trees, rows)):
             if row is None or not are_leaves(row, registry):
                 rows[number], faults = match(structure, tree, "classes", _FIRST)
@@ -132,33 +142,26 @@ def _stack_numpy(column: Sequence[Any], axis: int) -> Any:
 
 
 def _stack_others(
-    stacked: list[Any],
-    indices: Sequence[int],
-    columns: Sequence[Sequence[Any]],
-    structure: Structure,
-    axis: int,
-) -> None:
-    """Fill in `stacked` at `indices`."""
-    types = [column_types(columns[index]) for index in indices]
+    stacked: list[Any], columns: dict[int, Sequence[Any]], structure: Structure, axis: int
+) -> list[Fault]:
+    """Fill in `stacked` at the indices of `columns`."""
+    types = list(map(column_types, columns.values()))
     kinds = {leaf.kind for found in types for leaf in found}
-    has_numpy = len(indices) < len(columns) or not kinds.isdisjoint(("numpy", "numpy scalar"))
+    has_numpy = len(columns) < len(stacked) or not kinds.isdisjoint(_NUMPY)
     is_numpy_tree = has_numpy and kinds.isdisjoint(("jax", "tracer"))
     faults: list[Fault] = []
     for_jax: dict[int, LeafType] = {}
-    for index, found in zip(indices, types):
-        column, path = columns[index], structure.paths[index]
-        stacked[index] = column[0]
+    for (index, column), found in zip(columns.items(), types):
+        stacked[index], path = column[0], structure.paths[index]
         if wanted := _row_type(path, column, found, axis, is_numpy_tree, faults):
-            rows = _rows(path, column, found, wanted, faults)
-            stacked[index] = None if rows is None else _join(rows, wanted, axis)
-            if wanted.kind == "jax" and isinstance(stacked[index], _ndarray):
-                for_jax[index] = wanted
-    raise_faults(faults)
-    if for_jax:
-        shardings = [wanted.sharding for wanted in for_jax.values()]
-        put = jax.device_put([stacked[i] for i in for_jax], shardings if any(shardings) else None)
-        for array, (index, wanted) in zip(put, for_jax.items()):
-            stacked[index] = restore(array, wanted.dtype, wanted.weak)
+            stacked[index] = array = _stack_column(path, column, found, wanted, axis, faults)
+            if wanted.kind == "jax" and type(array) is _ndarray:
+                for_jax[index] = LeafType("jax", array.shape, *wanted[2:])
+    if for_jax and not faults:
+        (arrays,) = uploader(tuple(for_jax.values()))([[stacked[index] for index in for_jax]])
+        for index, array in zip(for_jax, arrays):
+            stacked[index] = array
+    return faults
 
 
 def _row_type(
@@ -176,30 +179,23 @@ def _row_type(
             cause = f"stack takes NumPy and JAX arrays, and this is a {name}."
             faults.append(Fault(path, cause, _REMEDIES[found.kind]))
             return None
-    wanted = types[0]
-    if not wanted.is_array and not _is_number(wanted):
+    if not types[0].is_array and not _is_number(types[0]):
         faults += _unequal(path, column)
         return None
-    if len(types) > 1:
-        wanted = _common_type(types)
-        if len({frozenset(leaf.sharding.device_set) for leaf in types if _is_placed(leaf)}) > 1:
-            cause = "the trees have this array on different devices."
-            faults.append(Fault(path, cause, "Put them on the same ones with jax.device_put."))
-            return None
-    if not -len(wanted.shape) - 1 <= axis <= len(wanted.shape):
+    wanted = types[0] if len(types) == 1 else _common_type(types)
+    placed = [leaf.sharding for leaf in types if leaf.sharding and leaf.kind == "jax"]
+    if placed[1:] and len({frozenset(sharding.device_set) for sharding in placed}) > 1:
+        cause = "the trees have this array on different devices."
+        faults.append(Fault(path, cause, "Put them on the same ones with jax.device_put."))
+    elif not -len(wanted.shape) - 1 <= axis <= len(wanted.shape):
         faults.append(_no_axis(path, column[0], axis))
-        return None
-    if wanted.is_array:
+    elif wanted.is_array:
         return wanted
-    return LeafType("numpy", (), wanted.dtype) if is_numpy_tree else _jax_number(wanted)
-
-
-def _jax_number(number: LeafType) -> LeafType:
-    return LeafType("jax", (), canonical(number.dtype))
-
-
-def _is_placed(leaf: Any) -> Any:
-    return leaf.kind == "jax" and leaf.sharding is not None
+    elif is_numpy_tree:
+        return LeafType("numpy", (), wanted.dtype)
+    else:
+        return LeafType("jax", (), canonical(wanted.dtype))
+    return None
 
 
 def _common_type(types: Sequence[LeafType]) -> LeafType:
@@ -207,11 +203,10 @@ def _common_type(types: Sequence[LeafType]) -> LeafType:
     arrays = [leaf for leaf in types if leaf.is_array]
     if not arrays:
         return max(filter(_is_number, types), key=lambda leaf: "bifc".index(leaf.dtype.kind))
-    if not any(leaf.kind in ("jax", "tracer") for leaf in arrays):
-        return arrays[0]
-    sharding = next((leaf.sharding for leaf in filter(_is_placed, arrays)), None)
+    kind = next((kind for kind in ("tracer", "jax") if kind in {x.kind for x in arrays}), "numpy")
     is_weak = all(leaf.weak and leaf.is_array for leaf in types)
-    return arrays[0]._replace(kind="jax", weak=is_weak, sharding=sharding)
+    sharding = next((leaf.sharding for leaf in arrays if leaf.sharding), None)
+    return LeafType(kind, *arrays[0][1:3], is_weak, sharding)  # type: ignore[arg-type]
 
 
 def _unequal(path: Path, column: Sequence[Any]) -> list[Fault]:
@@ -223,64 +218,54 @@ def _unequal(path: Path, column: Sequence[Any]) -> list[Fault]:
     return []
 
 
-def _rows(
+def _stack_column(
     path: Path,
     column: Sequence[Any],
     types: Sequence[LeafType],
     wanted: LeafType,
+    axis: int,
     faults: list[Fault],
-) -> Any:
-    """The column as arrays of the wanted shape and dtype, or a vector; or None, and a fault."""
-    are_numbers = not wanted.shape and all(map(_is_number, types))
-    if are_numbers and (vector := cast_numbers(column, wanted.dtype)) is not None:
+) -> Array | None:
+    if len(types) == 1 and type(column[0]) in CONCRETE_ARRAY_TYPES:
+        try:
+            return _join(column, wanted, axis)
+        except (RuntimeError, ValueError):
+            if not any(map(is_deleted, column)):
+                raise
+    numbers = [leaf for leaf in column if type(leaf) in _NUMBERS or isinstance(leaf, enum.IntEnum)]
+    vector = cast_numbers(numbers, wanted.dtype) if numbers and not wanted.shape else None
+    if vector is not None and len(vector) == len(column):
         return vector
-    if (
-        CONCRETE_ARRAY_TYPES.issuperset(map(type, column))
-        and all(leaf[1:3] == wanted[1:3] for leaf in types)
-        and True not in [leaf.is_deleted() for leaf in column]
-    ):
-        return column
-    numbers = [leaf for leaf in column if type(leaf) in (bool, int, float)]
-    cast = None if wanted.shape or not numbers else cast_numbers(numbers, wanted.dtype)
-    cast_rows, rows, told = iter(() if cast is None else cast), [], list[Fault]()
+    cast = {} if vector is None else dict(zip(map(id, numbers), vector))
+    rows, told = [], list[Fault]()
     for number, leaf in enumerate(column):
-        if cast is not None and type(leaf) in (bool, int, float):
-            rows.append(next(cast_rows))
-        elif (row := _row_to_stack(path, leaf, wanted, told)) is not None:
-            rows.append(row)
-        else:
+        rows.append(cast[id(leaf)] if id(leaf) in cast else _row_to_stack(path, leaf, wanted, told))
+        if rows[-1] is None:
             faults.append(_in_tree(number, told[-1]))
             return None
-    return rows
+    return _join(rows, wanted, axis)
 
 
-def _join(rows: Any, wanted: LeafType, axis: int) -> Array:
+def _join(rows: Sequence[Any], wanted: LeafType, axis: int) -> Array:
     """NumPy joins what is in the host's memory, since XLA would compile anew for each length."""
-    if type(rows) is _ndarray:
-        return rows
-    dtype, classes = wanted.dtype, set(map(type, rows))
-    if wanted.kind in ("numpy", "numpy scalar"):
-        is_masked = any(issubclass(cls, np.ma.MaskedArray) for cls in classes)
+    if wanted.kind in _NUMPY:
+        is_masked = any(issubclass(cls, np.ma.MaskedArray) for cls in set(map(type, rows)))
         return np.ma.stack(rows, axis) if is_masked else np.stack(rows, axis)
-    if not _are_on_host(rows, classes):
-        return _join_on_device(rows, dtype, axis)
+    shardings = (wanted.sharding or _sharding(row) for row in rows if isinstance(row, jax.Array))
+    if wanted.kind == "tracer" or not all(map(is_host_memory, itertools.islice(shardings, 1))):
+        return _join_on_device(rows, wanted.dtype, axis)
     axis %= len(wanted.shape) + 1
-    if dtype_kind(dtype) == "key":
+    if not isinstance(wanted.dtype, np.dtype):
         rows = list(map(to_plain, rows))
     shape, dtype = rows[0].shape, rows[0].dtype
-    if not axis and len(rows) * math.prod(shape) < _SMALL:
+    if not axis and math.prod(shape) * len(rows) < SMALL * 8:
         return end_to_end(rows, dtype).reshape(len(rows), *shape)
     joined = aligned_empty((*shape[:axis], len(rows), *shape[axis:]), dtype)
     return np.stack(list(map(np.asarray, rows)), axis, out=joined)
 
 
-def _are_on_host(arrays: Sequence[Any], classes: set[type]) -> bool:
-    if not classes <= CONCRETE_ARRAY_TYPES:
-        arrays = [array for array in arrays if isinstance(array, jax.Array)]
-        if any(map(is_tracer, arrays)):
-            return False
-    placed = [array for array in arrays if getattr(array, COMMITTED, False)]
-    return all(is_host_memory(array.sharding) for array in (*arrays[:1], *placed))
+def _sharding(array: jax.Array) -> Any:
+    return getattr(array, "sharding", None)  # in older JAX, keys may wrap a NumPy array
 
 
 def _join_on_device(rows: Sequence[Array], dtype: DType, axis: int) -> jax.Array:
@@ -304,7 +289,7 @@ def _row_to_stack(path: Path, leaf: Any, wanted: LeafType, faults: list[Fault]) 
         return leaf
     found = leaf_type(leaf)
     if found.is_array and (found.shape, found.dtype) == (wanted.shape, wanted.dtype):
-        is_ready = wanted.kind.startswith("numpy") and _stacks_itself(leaf) and leaf.dtype.isnative
+        is_ready = wanted.kind in _NUMPY and _stacks_itself(leaf) and leaf.dtype.isnative
         return leaf if is_ready else fit(leaf, wanted, path, faults, _FIRST)
     if _is_number(found) and not wanted.shape:
         array = fit(leaf, wanted, path, faults, _FIRST)
@@ -334,25 +319,30 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     """
     axis = _index(axis)
     leaves, structure = recall(tree, registry)
-    length = _shared_length(leaves, axis)
-    if length is None or _holds_ragged(structure):
+    classes = set(map(type, leaves))
+    length = _shared_length(leaves, classes, axis)
+    if length is None or _ragged_class() in structure.classes:
         length = _checked_length(leaves, structure, axis)
-    # With the ellipsis, a vector's rows are arrays too.
-    indices = [(row, ...) for row in range(length)]
-    columns: list[Any] = [
-        map((np.moveaxis(leaf, axis, 0) if axis else leaf).__getitem__, indices)
-        if isinstance(leaf, _ndarray)
-        else None
-        for leaf in leaves
-    ]
-    if None in columns:
-        _slice_others(columns, leaves, axis, indices)
+    if classes == {_ndarray}:
+        columns = [leaf if leaf.ndim > 1 and not axis else _views(leaf, axis) for leaf in leaves]
+    else:
+        columns = _columns(leaves, axis, length)
     return structure.unflatten_all(zip(*columns), length)
 
 
-def _shared_length(leaves: Sequence[Any], axis: int) -> int | None:
+def _views(array: HostArray, axis: int) -> Iterable[Any]:
+    """Arrays, even for a vector, whose items would be NumPy's scalars."""
+    moved = np.moveaxis(array, axis, 0) if axis else array
+    if type(moved) is _ndarray and moved.ndim > 1:
+        return moved
+    if type(moved) is not _ndarray or len(moved) < 16:
+        return [moved[index, ...] for index in range(len(moved))]
+    access: Any = [["readwrite" if moved.flags.writeable else "readonly"]]
+    return np.nditer(moved, ["refs_ok"], access, order="C")  # twice as quick, once it is made
+
+
+def _shared_length(leaves: Sequence[Any], classes: set[type], axis: int) -> int | None:
     """The length of `axis`, if all the leaves are plain and all the arrays have it."""
-    classes = set(map(type, leaves))
     if classes != {_ndarray}:
         leaves = [leaf for leaf in leaves if type(leaf) not in _PASSED_ON]
         if not classes - _PASSED_ON <= {_ndarray, *CONCRETE_ARRAY_TYPES}:
@@ -394,16 +384,13 @@ def _checked_length(leaves: Sequence[Any], structure: Structure, axis: int) -> i
     return length
 
 
-def _holds_ragged(structure: Structure) -> bool:
-    ragged = sys.modules.get("treekit.ragged")
-    return ragged is not None and getattr(ragged, "Ragged", None) in structure.classes
+def _ragged_class() -> object:
+    return getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
 
 
 def _ragged_faults(structure: Structure, arrays: list[tuple[Path, Array]]) -> list[Fault]:
     """A `Ragged`'s rows aren't slices of its values and offsets, unless it was stacked."""
-    if not _holds_ragged(structure):
-        return []
-    ragged = sys.modules["treekit.ragged"].Ragged
+    ragged = _ragged_class()
     paths = {path for path, nodedef in structure.nodes() if nodedef.type is ragged}
     return [
         Fault(path[:-1], "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
@@ -422,21 +409,26 @@ def _slicing_fault(path: Path, array: Array, axis: int) -> Fault | None:
     return None if is_kept else reading_fault(array, path)
 
 
-def _slice_others(
-    columns: list[Any], leaves: Sequence[Any], axis: int, indices: Sequence[object]
-) -> None:
-    """Fill in the columns of JAX's arrays, and of the leaves that are the same in each tree."""
+def _columns(leaves: Sequence[Any], axis: int, length: int) -> list[Any]:
+    """For each leaf, what every tree has there."""
+    columns: list[Any] = []
     on_host: dict[int, LeafType] = {}
     for index, (leaf, found) in enumerate(zip(leaves, classify(leaves))):
-        if found.kind == "jax" and is_host_memory(leaf.sharding):
-            on_host[index] = found
-            host = np.asarray(to_plain(leaf) if dtype_kind(found.dtype) == "key" else leaf)
-            moved = np.moveaxis(host, axis % len(found.shape), 0) if axis else host
-            columns[index] = map(moved.__getitem__, indices)
-        elif columns[index] is None:
-            columns[index] = _slices(leaf, axis) if found.is_array else [leaf] * len(indices)
-    for index, put in zip(on_host, put_columns([columns[i] for i in on_host], [*on_host.values()])):
-        columns[index] = put
+        if found.kind == "jax" and is_host_memory(_sharding(leaf)):
+            at = axis % len(found.shape)
+            on_host[index] = LeafType("jax", found.shape[:at] + found.shape[at + 1 :], *found[2:])
+            is_key = not isinstance(found.dtype, np.dtype)
+            columns.append(_views(np.asarray(to_plain(leaf) if is_key else leaf), at))
+        elif found.is_array:
+            columns.append((_views if found.kind == "numpy" else _slices)(leaf, axis))
+        else:
+            columns.append([leaf] * length)
+    if on_host:
+        upload = uploader(tuple(on_host.values()))
+        upload.calls_left = 0  # any other way to slice them would compile more
+        for index, column in zip(on_host, zip(*upload(zip(*[columns[i] for i in on_host])))):
+            columns[index] = column
+    return columns
 
 
 def _slices(array: jax.Array, axis: int) -> list[Any]:

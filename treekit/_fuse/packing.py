@@ -14,11 +14,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from treekit._core import compat
+from treekit._core.columns import end_to_end
 from treekit._core.dtypes import DType, Shape, is_extension
 from treekit._core.leaves import LeafKind, LeafType, is_deleted, leaf_type
 from treekit._core.paths import Path
 from treekit._fuse.form import Form
-from treekit._ravel import host, placement
+from treekit._ravel import placement
 from treekit._ravel.segments import SegmentTable
 from treekit._ravel.transfer import to_leaves, to_vector
 
@@ -134,7 +135,7 @@ def _buffer_key(leaf: LeafType) -> Hashable | None:
 def _join(leaves: Sequence[Any], shapes: tuple[Shape, ...]) -> Any:
     first = leaf_type(leaves[0])
     if first.kind == "numpy":
-        return host.end_to_end(leaves)
+        return end_to_end(leaves, leaves[0].dtype)
     if first.kind == "struct":
         return _struct((sum(map(math.prod, shapes)),), first)
     with jax.ensure_compile_time_eval():

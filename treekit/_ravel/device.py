@@ -10,7 +10,6 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,6 @@ from jax import lax
 from jax.sharding import Sharding
 
 from treekit._core import compat
-from treekit._core.casts import is_exact_cast
 from treekit._core.dtypes import Array, DType, Shape, fetch, from_plain, to_plain
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.structure import picker
@@ -28,7 +26,6 @@ from treekit._ravel.segments import SegmentTable, cached_on_segments
 _CHUNK = 128
 LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
 _LARGE_ELEMENTS = 1 << 18
-_MOST_TO_COMPILE = 1024
 _Cut = Callable[[jax.Array, jax.Array | None], list[jax.Array]]
 
 
@@ -206,73 +203,6 @@ def _parts_program(
         return [lax.slice_in_dim(whole, cut.start, cut.stop, axis=-1) for cut in cuts]
 
     return jax.jit(cut_parts)
-
-
-class _RetracedError(Exception):
-    """A program was traced for other leaves than its own."""
-
-
-class HotJoin(warmup.CompileWhenHot):
-    """Takes over a layout's ravels once they have paid for compiling.
-
-    It serves many small JAX leaves that need no check of their values and no placing. JAX's
-    dispatch checks their shapes and dtypes, since any others make it trace the program again.
-    """
-
-    def __init__(self, segments: SegmentTable) -> None:
-        super().__init__()
-        self._segments = segments
-        types, size = list(zip(segments.shapes, segments.leaf_dtypes)), LONG_LOOP_CHUNK
-        self._chunks = [tuple(types[i : i + size]) for i in range(0, len(types), size)]
-        self._serves = (
-            bool(types)
-            and not (segments.numpy_indices or segments.shardings)
-            and all(
-                is_exact_cast(d, segments.dtype) for d in {leaf.dtype for leaf in segments.held}
-            )
-            and segments.size * segments.dtype.itemsize < 8 * host.SMALL_BYTES
-            and sum(map(len, set(self._chunks))) <= _MOST_TO_COMPILE
-        )
-
-    def join(self, leaves: Sequence[Any]) -> jax.Array | None:
-        """The vector, or None if it isn't time yet or these leaves need a closer look."""
-        if not (self._serves and self.is_due()) or warmup.current() == "accelerator":
-            return None
-        if not compat.CONCRETE_ARRAY_TYPES.issuperset(map(type, leaves)):
-            return None
-        if leaves[0].shape != self._segments.shapes[0]:  # a batch: spare it a failing trace
-            return None
-        try:
-            if len(self._programs) == 1:
-                return self._programs[0](*leaves)
-            size = LONG_LOOP_CHUNK
-            parts = [f(*leaves[i * size : (i + 1) * size]) for i, f in enumerate(self._programs)]
-            return join_program(self._segments, (), self._segments.padding, None)(*parts)
-        except _RetracedError:
-            return None
-        except ValueError:
-            if len({leaf.sharding for leaf in filter(compat.is_committed, leaves)}) > 1:
-                return None  # one program can't read them all
-            raise
-
-    @functools.cached_property
-    def _programs(self) -> list[Callable[..., jax.Array]]:
-        segments = self._segments
-        padding = segments.padding if len(self._chunks) == 1 else 0
-
-        def program(types: tuple[tuple[Shape, DType], ...]) -> Callable[..., jax.Array]:
-            def ravel_chunk(*leaves: jax.Array) -> jax.Array:
-                if tuple((leaf.shape, leaf.dtype) for leaf in leaves) != types:
-                    raise _RetracedError
-                return traced.join(segments, leaves, (), padding)
-
-            return jax.jit(ravel_chunk)
-
-        shared = {types: program(types) for types in set(self._chunks)}
-        return [shared[types] for types in self._chunks]
-
-
-hot_join = cached_on_segments(HotJoin)
 
 
 class HotCut(warmup.CompileWhenHot):

@@ -29,18 +29,18 @@ _KINDS = ["bool", "integer", "float", "complex"]  # each holds the ones before i
 
 
 def choose(
-    like: PyTree,
-    structure: Structure,
+    opened: Structure,
     indices: Sequence[int],
     values: Mapping[Selector, ArrayLike],
     default: ArrayLike | None,
+    repeats: Mapping[int, int] | None = None,
 ) -> list[Value]:
-    """The value for each of `like`'s leaves at `indices`."""
+    """The value for each leaf at `indices`, of a tree that `flatten` has `opened`."""
     if not isinstance(values, Mapping):
         cause = f"{show_value(values)} is not a dict from patterns to values."
         raise tree_error(None, cause, 'Pass one such as {"**.bias": 0.0}, or {} with default=.')
-    wheres, opened = {key: key for key in values}, flatten(like, structure.registry)[1]
-    keys = first_to_pick(opened, wheres, indices, "key", default is not None, structure.repeats)
+    wheres = {key: key for key in values}
+    keys = first_to_pick(opened, wheres, indices, "key", default is not None, repeats)
     read = {key: _read(given) for key, given in values.items()}
     fallback = 0 if default is None else _read(default)
     return [read[keys[index]] if index in keys else fallback for index in indices]
@@ -87,7 +87,8 @@ def vector(
     for index, value in imaginary.items():
         (second,) = broadcast([value], [segments.shapes[index]], dtype, [paths[index]], asked)
         xp = jnp if compat.is_tracer(second) else np
-        parts[index] = xp.stack([parts[index][::2], second.reshape(-1)], axis=-1)
+        pair = xp.broadcast_arrays(parts[index][::2], second.reshape(-1))
+        parts[index] = xp.stack(pair, axis=-1)
     joined = join([*parts, np.zeros(segments.padding, dtype)])
     return joined if segments.is_numpy else place(joined, segments.vector_sharding(()))
 
@@ -102,7 +103,7 @@ def tree(
     leaves, structure = flatten(like)
     types = classify(leaves)
     indices = [index for index, leaf in enumerate(types) if leaf.is_numeric]
-    chosen = choose(like, structure, indices, values, default)
+    chosen = choose(structure, indices, values, default)
     kind = widest_kind(chosen)
     for index, value in zip(indices, chosen):
         leaf = types[index]
@@ -123,7 +124,7 @@ def broadcast(
     paths: Sequence[Path],
     asked: bool = False,
 ) -> list[Array]:
-    """Each value in its leaf's shape: a NumPy view, unless the value is traced."""
+    """Each value as a scalar, or in its leaf's shape. It is NumPy's, unless it is traced."""
     faults, arrays = [], []
     converted: dict[int, Any] = {}
     remedy = "Pass a dtype= that can hold it."
@@ -141,7 +142,9 @@ def broadcast(
                 converted[id(value)], loss = cast_number(value, dtype)
             faults += [loss.fault(path, remedy, asked=asked)] if loss else []
         array = converted[id(value)]
-        if array.ndim > len(shape) or any(
+        if not array.ndim:
+            arrays.append(array)
+        elif array.ndim > len(shape) or any(
             have not in (1, want) for have, want in zip(array.shape[::-1], shape[::-1])
         ):
             cause = f"the value's shape {array.shape} doesn't broadcast to this leaf's, {shape}."

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -14,15 +15,19 @@ from jax.sharding import Sharding
 
 from treekit._core import compat
 from treekit._core.casts import cast
+from treekit._core.columns import SMALL, end_to_end
 from treekit._core.dtypes import (
     ALIGNMENT,
     Array,
+    DType,
     HostArray,
     Shape,
     aligned_empty,
+    bit_width,
     dtype_kind,
     float_format,
     from_plain,
+    is_extension,
     plain_dtype,
     plain_shape,
     to_plain,
@@ -35,32 +40,48 @@ SMALL_BYTES = 1 << 20
 _THREADED_BYTES = 1 << 25
 
 
+def joiner(
+    segments: SegmentTable, dtypes: set[DType], leading: Shape
+) -> Callable[[Sequence[Array]], HostArray]:
+    """The quickest way to make a new vector of checked leaves that have these dtypes."""
+    dtype, encoding = segments.dtype, segments.encoding
+    is_small = segments.size * dtype.itemsize < max(SMALL_BYTES, len(segments.types) * SMALL)
+    if is_small and dtypes and not leading:
+        is_raw = all(dtype_kind(source) != "key" and bit_width(source) >= 8 for source in dtypes)
+        if dtypes == {dtype} or (encoding == "bytes" and is_raw):
+            padding = [np.zeros(segments.padding, dtype)]
+            return lambda leaves: end_to_end([*leaves, *padding], dtype)
+        if encoding == "numbers" and len(dtypes) == 1:
+            padding = [np.zeros(segments.padding, source := next(iter(dtypes)))]
+            return lambda leaves: cast(end_to_end([*leaves, *padding], source), dtype)
+        if encoding == "numbers" and all(_is_plain_cast(source, dtype) for source in dtypes):
+            padding = [np.zeros(segments.padding, dtype)] if segments.padding else []
+            return lambda leaves: _promoted([*leaves, *padding], dtype)
+    return functools.partial(join, segments, leading, dtypes == {dtype})
+
+
+def _promoted(arrays: Sequence[Array], dtype: DType) -> HostArray:
+    with np.errstate(all="ignore"):
+        return np.concatenate(arrays, axis=None, dtype=dtype)
+
+
+def _is_plain_cast(source: DType, dtype: DType) -> bool:
+    return not (is_extension(source) or is_extension(dtype)) and np.can_cast(
+        source, dtype, "same_kind"
+    )
+
+
 def join(
-    segments: SegmentTable, leaves: Sequence[Array], leading: Shape, as_made: bool
+    segments: SegmentTable, leading: Shape, is_uniform: bool, leaves: Sequence[Array]
 ) -> HostArray:
-    """A new vector. `as_made` says that the leaves have exactly the segments' shapes and dtypes."""
-    dtype, dtypes = segments.dtype, set(segments.leaf_dtypes) if as_made else set()
-    is_plain = segments.is_uniform or segments.encoding == "numbers"
-    if len(dtypes) == 1 and is_plain and segments.size * dtype.itemsize < SMALL_BYTES:
-        vector = cast(end_to_end(leaves), dtype)
-        return np.append(vector, np.zeros(segments.padding, dtype)) if segments.padding else vector
-    vector = aligned_empty((*leading, segments.size), dtype)
-    if as_made and segments.is_uniform:
+    vector = aligned_empty((*leading, segments.size), segments.dtype)
+    if is_uniform:
         _copy_each(views(segments, vector, range(len(leaves))), leaves, vector.nbytes)
     else:
         for leaf, cut in zip(leaves, segments.cuts):
             vector[..., cut] = encode(segments, leaf, leading)
     vector[..., segments.offsets[-1] :] = 0
     return vector
-
-
-def end_to_end(arrays: Sequence[Array]) -> HostArray:
-    """Small arrays of one dtype, flattened and joined."""
-    try:
-        # The buffer protocol is three times as quick as np.asarray on small JAX arrays.
-        return np.frombuffer(bytearray().join(arrays), arrays[0].dtype)  # type: ignore[arg-type]
-    except (TypeError, BufferError):  # an array with strides, or a dtype that buffers lack
-        return np.concatenate(list(map(np.asarray, arrays)), axis=None)
 
 
 def encode(segments: SegmentTable, leaf: Array, leading: Shape) -> HostArray:

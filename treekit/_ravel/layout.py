@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -19,17 +19,26 @@ from treekit import _pickles
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import DType, PyTree, Shape
 from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_error
-from treekit._core.leaves import LeafType, classify, is_array, show_leaf
+from treekit._core.leaves import LeafType, TypeKey, is_array, key_type, show_leaf, type_keys
 from treekit._core.libraries import arrays_remedy
 from treekit._core.nodes import stored
 from treekit._core.nodes.matching import ABSENT, match, missing_leaves
-from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.structure import Structure, capture, picker
+from treekit._core.nodes.recent import recall
+from treekit._core.nodes.statics import same_static, snapshot
+from treekit._core.nodes.structure import Structure, flatten, picker
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.selection import Selector, pick
 from treekit._ravel import device, filling, matrices, placement
-from treekit._ravel.segments import JAX_KINDS, Options, Rest, SegmentTable, segments_for
-from treekit._ravel.transfer import REFERENCE, to_leaves, to_vector
+from treekit._ravel.segments import (
+    JAX_KINDS,
+    Cache,
+    Options,
+    Rest,
+    SegmentTable,
+    read_options,
+    segments_for,
+)
+from treekit._ravel.transfer import REFERENCE, to_leaves, to_vector, vector_uploader
 
 T = TypeVar("T", default=Any)
 Vector = Any
@@ -64,41 +73,30 @@ class Layout(Generic[T]):
         registry: str = "auto",
         real: bool = False,
     ) -> None:
-        options = Options(dtype, batch_dims, pad_to, "real" if real else "numbers")
+        options = read_options(dtype, batch_dims, pad_to, "real" if real else "numbers")
         self._lay_out(like, where, options, registry)
 
     def _lay_out(
         self, like: PyTree, where: Selector | None, options: Options, registry: str
     ) -> Sequence[object]:
         """Returns the leaves that go into the vector."""
-        leaves, self._structure = capture(like, registry)
-        types = classify(leaves)
-        numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
-        wanted: Sequence[int] = range(len(leaves))
-        if where is not None:
-            found = pick(like, where, self._structure.registry)
-            wanted = found.indices
-        if repeats := self._structure.repeats:  # a tied variable is in the vector once
-            wanted = sorted({repeats.get(index, index) for index in wanted})
-        self._picked = list(wanted)
-        if not numeric.issuperset(types):
-            self._picked = [index for index in wanted if types[index] in numeric]
-            paths, others = self._structure.paths, [i for i in wanted if types[i] not in numeric]
-            faults = [_unreadable(paths[i], leaves[i], types[i]) for i in others]
-            raise_faults(list(filter(None, faults)))
-        if where is not None and not self._picked:
+        leaves, structure = recall(like, registry)
+        wanted, repeats = None, structure.repeats
+        found = None if where is None else pick(like, where, registry)
+        if found is not None or repeats:  # a tied variable is in the vector once
+            indices = range(len(leaves)) if found is None else found.indices
+            wanted = tuple(sorted({repeats.get(index, index) for index in indices}))
+        key = (tuple(type_keys(leaves)), wanted, tuple(repeats), options)
+        plan = _plans.get(key) or _plans.add(key, _plan(leaves, structure, *key[:2], options))
+        self._structure = structure
+        self._picked, self._segments, self._leading, rest_shapes, constants = plan
+        if found is not None and not self._picked:
             raise_faults(found.unmatched_faults("where"))
             cause = f"where={show_value(where)} picks no number."
             raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
-        kinds = {leaf.kind for leaf in numeric} - {"number"}
-        picked = self._pick(types)
-        is_numpy = bool(kinds) and not kinds & JAX_KINDS
-        self._segments: SegmentTable = segments_for(picked, options, is_numpy, self._path_of)
-        left_out = sorted(set(range(len(leaves))).difference(self._picked, repeats))
-        self._rest = Rest.of(leaves, types, left_out, options.batch_dims)
+        self._rest = Rest(rest_shapes, {index: snapshot(leaves[index]) for index in constants})
         self._is_whole = where is None
         self._is_promoted = options.dtype is None and options.encoding != "bytes"
-        self._leading: Shape = picked[0].shape[: options.batch_dims] if picked else ()
         return self._pick(leaves)
 
     @property
@@ -199,11 +197,9 @@ class Layout(Generic[T]):
         With `real=True`, a complex leaf's two places get a complex value's two parts. A real
         value, such as a bound, goes in both.
         """
-        held = dict(zip(self._picked, self._segments.types))
-        held |= {i: LeafType("jax", shape, self.dtype) for i, shape in self._rest.shapes.items()}
-        others = [_struct(held[i]) for i in self._rest.shapes] + [*self._rest.constants.values()]
-        like = self._outline(list(map(_struct, self._segments.types)), others)
-        chosen = filling.choose(like, self._structure, self._picked, values, default)
+        chosen = filling.choose(
+            self._opened, self._picked, values, default, self._structure.repeats
+        )
         return filling.vector(self._segments, chosen, dtype, self._path_of)
 
     def blocks(self, matrix: Vector) -> PyTree:
@@ -237,7 +233,7 @@ class Layout(Generic[T]):
             zeros = device.put(np.zeros((*leading, self.size), self.dtype), vector_sharding)
             if not is_tracer(zeros):  # inside a trace, the caller's jit does the compiling
                 device.hot_cut(segments, leading, self.dtype, True, vector_sharding).calls_left = 0
-                device.hot_join(segments).calls_left = 0
+                vector_uploader(segments, leading, vector_sharding).calls_left = 0
                 self._join(to_leaves(segments, zeros, None, self._path_of))
                 segments.pin()
         return self
@@ -255,13 +251,20 @@ class Layout(Generic[T]):
         leaves = self._structure.join_ties(self._leaves(picked, others))
         return self._structure.fold(leaves, lambda _, nodedef, children: nodedef.outline(children))
 
+    @functools.cached_property
+    def _opened(self) -> Structure:
+        """The tree with a `ShapeDtypeStruct` for each array, for selectors to pick from."""
+        struct = functools.cache(jax.ShapeDtypeStruct)
+        picked = [struct(leaf.shape, leaf.dtype) for leaf in self._segments.types]
+        others = [struct(shape, self.dtype) for shape in self._rest.shapes.values()]
+        like = self._outline(picked, [*others, *self._rest.constants.values()])
+        return flatten(like, self._structure.registry)[1]
+
     def _path_of(self, position: int) -> Path:
         return self._structure.paths[self._picked[position]]
 
-    @functools.cached_property
-    def _pick(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        takes_all = len(self._picked) == self._structure.leaf_count
-        return (lambda leaves: leaves) if takes_all else picker(self._picked)
+    def _pick(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        return leaves if len(leaves) == len(self._picked) else [leaves[i] for i in self._picked]
 
     @functools.cached_property
     def _in_tree_order(self) -> Callable[[Sequence[object]], Sequence[object]]:
@@ -319,6 +322,46 @@ class Layout(Generic[T]):
     __copy__ = __deepcopy__
 
 
+class _Plan(NamedTuple):
+    """All of a layout that follows from its leaves' types. The lists are of leaves' indices."""
+
+    picked: list[int]
+    segments: SegmentTable
+    leading: Shape
+    rest_shapes: dict[int, Shape]
+    constants: list[int]
+
+
+_plans = Cache()  # for a loop that drops each layout that it makes
+
+
+def _plan(
+    leaves: Sequence[object],
+    structure: Structure,
+    keys: Sequence[TypeKey],
+    wanted: Sequence[int] | None,
+    options: Options,
+) -> _Plan:
+    types = list(map(key_type, keys))
+    numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
+    picked = list(range(len(types)) if wanted is None else wanted)
+    if not numeric.issuperset(types):
+        others = (i for i in picked if types[i] not in numeric)
+        faults = [_unreadable(structure.paths[i], leaves[i], types[i]) for i in others]
+        raise_faults(list(filter(None, faults)))
+        picked = [index for index in picked if types[index] in numeric]
+    kinds = {leaf.kind for leaf in numeric} - {"number"}
+    is_numpy, axes = bool(kinds) and not kinds & JAX_KINDS, options.batch_dims
+    held = [types[index] for index in picked]
+    segments = segments_for(held, options, is_numpy, lambda at: structure.paths[picked[at]])
+    left_out = sorted(set(range(len(types))).difference(picked, structure.repeats))
+    shapes = {
+        i: types[i].shape[axes:] for i in left_out if types[i] in numeric and types[i].is_shaped
+    }
+    constants = [index for index in left_out if index not in shapes]
+    return _Plan(picked, segments, held[0].shape[:axes] if held else (), shapes, constants)
+
+
 class NoSuchSliceError(TreeError, KeyError):
     __str__ = TreeError.__str__
 
@@ -353,10 +396,6 @@ class _SlicesByName(dict[Any, slice]):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return dict, (dict(self),)
-
-
-def _struct(leaf: LeafType) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
 
 def _unreadable(path: Path, leaf: object, found: LeafType) -> Fault | None:
@@ -394,7 +433,7 @@ def ravel(
     vector with zeros to a multiple. With `real`, the vector is real: a complex number takes two
     places, its real part and then its imaginary part.
     """
-    options = Options(dtype, batch_dims, pad_to, "real" if real else "numbers")
+    options = read_options(dtype, batch_dims, pad_to, "real" if real else "numbers")
     return _ravel(tree, where, options, registry)
 
 
@@ -412,7 +451,7 @@ def ravel_bytes(
     >>> buffer.shape, layout.unravel(buffer)[0]
     ((12,), Array(16777217, dtype=int32))
     """
-    return _ravel(tree, where, Options(None, batch_dims, pad_to, "bytes"), registry)
+    return _ravel(tree, where, read_options(None, batch_dims, pad_to, "bytes"), registry)
 
 
 def _ravel(
@@ -420,6 +459,6 @@ def _ravel(
 ) -> tuple[Vector, Layout[T]]:
     layout: Layout[T] = object.__new__(Layout)
     leaves = layout._lay_out(tree, where, options, registry)
-    if leaves and all(type(leaf) is jax.ShapeDtypeStruct for leaf in leaves):
+    if leaves and type(leaves[0]) is jax.ShapeDtypeStruct and len(set(map(type, leaves))) == 1:
         return jax.ShapeDtypeStruct((*layout._leading, layout.size), layout.dtype), layout
     return layout._join(leaves), layout

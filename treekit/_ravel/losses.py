@@ -15,12 +15,13 @@ from jax import lax
 
 from treekit._core import compat
 from treekit._core.casts import CastCheck, Loss, find_losses, is_exact_cast
+from treekit._core.columns import end_to_end
 from treekit._core.dtypes import Array, DType, canonical, is_inexact
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.guards import guard
 from treekit._core.leaves import LeafType
 from treekit._core.paths import Path
-from treekit._ravel import device, host, traced, warmup
+from treekit._ravel import device, traced, warmup
 from treekit._ravel.segments import (
     Encoding,
     PathOf,
@@ -43,7 +44,7 @@ def checked_leaves(
     Unless the caller `asked` for that dtype, promotion chose it, and no value may change at all.
     """
     encoding = segments.encoding
-    risky = _risky_sources(frozenset([leaf.dtype for leaf in leaves]), encoding, dtype, asked)
+    risky = risky_sources(frozenset([leaf.dtype for leaf in leaves]), encoding, dtype, asked)
     checks = {
         index: risky[leaf.dtype]
         for index, leaf in enumerate(leaves if risky else ())
@@ -80,7 +81,7 @@ def checked_leaves(
 
 
 @functools.lru_cache(maxsize=256)
-def _risky_sources(
+def risky_sources(
     sources: frozenset[DType], encoding: Encoding, dtype: DType, asked: bool
 ) -> dict[DType, CastCheck]:
     # Rounding an integer is what the error of a promotion offers `dtype=` for.
@@ -192,8 +193,8 @@ def _find(arrays: dict[int, Array], checks: Checks) -> dict[int, Loss]:
         for index, array in arrays.items():
             if math.prod(array.shape) < _FEW:
                 small[array.dtype, checks[index]].append(index)
-        for (_, check), indices in small.items():
-            if not find_losses([host.end_to_end([arrays[i] for i in indices])], [check])[0]:
+        for (dtype, check), indices in small.items():
+            if not find_losses([end_to_end([arrays[i] for i in indices], dtype)], [check])[0]:
                 cleared.update(indices)
         arrays = {i: np.asarray(array) for i, array in arrays.items() if i not in cleared}
     if not arrays:

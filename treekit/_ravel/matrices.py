@@ -20,16 +20,18 @@ from treekit._core.paths import Path
 from treekit._ravel import device, host, traced, warmup
 from treekit._ravel.segments import (
     JAX_KINDS,
-    Options,
+    Cache,
     PathOf,
     SegmentTable,
     cached_on_segments,
+    read_options,
     segments_for,
 )
 from treekit._ravel.traced import split
 from treekit._ravel.transfer import REFERENCE, read_numbers, to_vector
 
 A = TypeVar("A", HostArray, jax.Array)
+_ends = Cache()
 _TREE_OF_TREES = "Pass a tree of trees of arrays, as jax.hessian gives."
 
 
@@ -112,8 +114,8 @@ def from_blocks(segments: SegmentTable, blocks: Sequence[Any], path_of: PathOf) 
     )
     # Ravel the blocks end to end, which promotes and checks them, and then put each in its place.
     is_numpy = not any(block.kind in JAX_KINDS for block in types)
-    options = Options(None, len(leading), 1, "numbers")
-    ends = segments_for(types, options, is_numpy, block_path)
+    key = tuple(types), read_options(None, len(leading), 1, "numbers")
+    ends = _ends.get(key) or _ends.add(key, segments_for(*key, is_numpy, block_path))
     flat = to_vector(ends, blocks, block_path)
     if isinstance(flat, np.ndarray):
         return _arrange(segments, flat)

@@ -52,6 +52,19 @@ _lock = threading.Lock()
 _in_use: weakref.WeakValueDictionary[Hashable, SegmentTable] = weakref.WeakValueDictionary()
 
 
+class Cache(dict[Hashable, Any]):
+    """Bounded and thread-safe. Unlike with `lru_cache`, a miss may use more than its key."""
+
+    pinned: frozenset[Hashable] = frozenset()
+
+    def add(self, key: Hashable, value: R) -> R:
+        with _lock:
+            spare = [old for old in self if old not in self.pinned] if self.pinned else self
+            if len(spare) >= _MOST_CACHED:
+                del self[next(iter(spare))]
+            return self.setdefault(key, value)  # type: ignore[no-any-return]
+
+
 class SegmentTable:
     """The leaves' types and offsets, and the programs that have been compiled for them.
 
@@ -90,8 +103,7 @@ class SegmentTable:
         """Whether every leaf has the vector's dtype, so that nothing is cast."""
         wide = [types.index(t) for t in held if t.kind == "jax" and _is_wide(t.dtype)]
         self._needs_x64 = wide or ([0] if types and not is_numpy and _is_wide(dtype) else [])
-        self._cache: dict[Hashable, Any] = {}
-        self._pinned: set[Hashable] = set()
+        self._cache = Cache()
 
     @classmethod
     def of(
@@ -114,7 +126,7 @@ class SegmentTable:
     def pin(self) -> None:
         """Never drop what has been compiled so far."""
         with _lock:
-            self._pinned.update(self._cache)
+            self._cache.pinned = frozenset(self._cache)
 
     def require_x64_if_wide(self, path_of: PathOf) -> None:
         """A layout may be made with x64 on and used with it off, as in another process."""
@@ -142,14 +154,7 @@ def cached_on_segments(
     def get(segments: SegmentTable, /, *arguments: P.args, **_: P.kwargs) -> R:
         key = (make, arguments)
         found: R | None = segments._cache.get(key)
-        if found is None:
-            found = make(segments, *arguments, **_)
-            with _lock:
-                spare = [old for old in segments._cache if old not in segments._pinned]
-                if len(spare) >= _MOST_CACHED:
-                    del segments._cache[spare[0]]
-                found = segments._cache.setdefault(key, found)
-        return found
+        return segments._cache.add(key, make(segments, *arguments, **_)) if found is None else found
 
     return get
 
@@ -177,29 +182,19 @@ def _is_wide(dtype: DType) -> bool:
 
 
 class Options(NamedTuple):
-    """`ravel`'s, as the caller gave them."""
-
     dtype: DTypeLike | None
     batch_dims: int
     pad_to: int
     encoding: Encoding
+    has_x64: bool
 
 
-def segments_for(
-    types: Sequence[LeafType], options: Options, is_numpy: bool, path_of: PathOf
-) -> SegmentTable:
-    dtype = None if options.dtype is None else requested_dtype(options.dtype, is_numpy)
-    if dtype is not None and is_paired(dtype, options.encoding):
-        cause = f"real=True asks for a real vector, but dtype is {dtype}."
-        raise tree_error(None, cause, "Pass a float dtype, or leave one of the two out.")
-    batch_dims = _count("batch_dims", options.batch_dims, least=0)
-    pad_to = _count("pad_to", options.pad_to, least=1)
-    widest = canonical(np.dtype(np.float64))
-    found = _recent(tuple(types), dtype, batch_dims, pad_to, options.encoding, is_numpy, widest)
-    if isinstance(found, dict):
-        raise_faults([fault._replace(path=path_of(index)) for index, fault in found.items()])
-    assert isinstance(found, SegmentTable)
-    return found
+def read_options(dtype: Any, batch_dims: int, pad_to: int, encoding: Encoding) -> Options:
+    """`ravel`'s options, checked as far as they can be without a tree, and fit for a key."""
+    if dtype is not None and not isinstance(dtype, type):
+        dtype = requested_dtype(dtype, is_numpy=True)
+    counts = _count("batch_dims", batch_dims, least=0), _count("pad_to", pad_to, least=1)
+    return Options(dtype, *counts, encoding, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
 
 def _count(name: str, value: SupportsIndex, least: int) -> int:
@@ -230,35 +225,31 @@ def requested_dtype(requested: DTypeLike, is_numpy: bool) -> DType:
     )
 
 
-@functools.lru_cache(maxsize=128)
-def _recent(
-    found: tuple[LeafType, ...],
-    dtype: DType | None,
-    batch_dims: int,
-    pad_to: int,
-    encoding: Encoding,
-    is_numpy: bool,
-    widest: DType,  # only a part of the key: x64 changes what `canonical` gives
-) -> SegmentTable | dict[int, Fault]:
-    """The segments, or faults by index. The cache serves a loop that drops each layout it makes."""
+def segments_for(
+    found: Sequence[LeafType], options: Options, is_numpy: bool, path_of: PathOf
+) -> SegmentTable:
+    requested, batch_dims, pad_to, encoding, _ = options
+    dtype = None if requested is None else requested_dtype(requested, is_numpy)
+    if dtype is not None and is_paired(dtype, encoding):
+        cause = f"real=True asks for a real vector, but dtype is {dtype}."
+        raise tree_error(None, cause, "Pass a float dtype, or leave one of the two out.")
     returned = {leaf: _as_returned(leaf, is_numpy) for leaf in set(found)}
     types = [returned[leaf] for leaf in found]
     dtypes = {leaf.dtype for leaf in returned.values()}
-    faults = _batch_faults(types, batch_dims) if batch_dims else {}
+    faults = _batch_faults(types, batch_dims, path_of) if batch_dims else []
     if encoding == "bytes":
         dtype = np.dtype(np.uint8)
     elif keys := {dtype for dtype in dtypes if dtype_kind(dtype) == "key"}:
+        cause = "a typed PRNG key is not a number."
         remedy = "Leave it out with where=tk.is_inexact_array, or keep it with ravel_bytes(tree)."
-        fault = Fault(None, "a typed PRNG key is not a number.", remedy)
-        faults |= {index: fault for index, leaf in enumerate(types) if leaf.dtype in keys}
+        faults += [Fault(path_of(i), cause, remedy) for i, t in enumerate(types) if t.dtype in keys]
     elif not any(is_paired(dtype, encoding) for dtype in dtypes):
         encoding = "numbers"
-    if faults:
-        return faults
+    raise_faults(faults)
     if dtype is None:
         dtype = _promote({as_held(leaf, encoding).dtype for leaf in returned.values()}, is_numpy)
     if dtype is None:
-        return _promotion_fault([as_held(leaf, encoding).dtype for leaf in types], is_numpy)
+        raise _promotion_error([as_held(leaf, encoding).dtype for leaf in types], is_numpy, path_of)
     if batch_dims:
         types = [leaf._replace(shape=leaf.shape[batch_dims:]) for leaf in types]
     return SegmentTable.of(tuple(types), dtype, pad_to, encoding, is_numpy, batch_dims)
@@ -291,25 +282,25 @@ def _promote(dtypes: Iterable[DType], in_numpy_tree: bool) -> DType | None:
         return None
 
 
-def _batch_faults(types: Sequence[LeafType], batch_dims: int) -> dict[int, Fault]:
+def _batch_faults(types: Sequence[LeafType], batch_dims: int, path_of: PathOf) -> list[Fault]:
     leading = next((t.shape[:batch_dims] for t in types if len(t.shape) >= batch_dims), None)
     wanted = f"{batch_dims} leading axes" if leading is None else f"the leading axes {leading}"
     remedy = "Give every leaf the batch's axes, or leave this one out with where=."
-    return {
-        index: Fault(None, f"{show_array(leaf.shape, leaf.dtype)} lacks {wanted}.", remedy)
+    return [
+        Fault(path_of(index), f"{show_array(leaf.shape, leaf.dtype)} lacks {wanted}.", remedy)
         for index, leaf in enumerate(types)
         if leaf.shape[:batch_dims] != leading
-    }
+    ]
 
 
-def _promotion_fault(dtypes: list[DType], is_numpy: bool) -> dict[int, Fault]:
+def _promotion_error(dtypes: list[DType], is_numpy: bool, path_of: PathOf) -> Exception:
     """Names the first leaf that has no common dtype with those before it."""
     distinct = list(dict.fromkeys(dtypes))
     last = next(i for i in range(len(distinct)) if _promote(distinct[: i + 1], is_numpy) is None)
     earlier = ", ".join(map(str, distinct[:last])) or "its own arrays"
     cause = f"JAX has no common dtype for {distinct[last]} and {earlier}."
     remedy = "Choose one with dtype=, leave it out with where=, or use ravel_bytes(tree)."
-    return {dtypes.index(distinct[last]): Fault(None, cause, remedy)}
+    return tree_error(path_of(dtypes.index(distinct[last])), cause, remedy)
 
 
 class Rest:
@@ -319,18 +310,6 @@ class Rest:
         """Both are keyed by the leaf's index in the tree."""
         self.shapes, self.constants = shapes, constants
         self.indices = [*shapes, *constants]
-
-    @classmethod
-    def of(
-        cls,
-        leaves: Sequence[object],
-        types: Sequence[LeafType],
-        indices: Sequence[int],
-        batch_dims: int,
-    ) -> Rest:
-        arrays = [i for i in indices if types[i].is_shaped and types[i].is_numeric]
-        shapes = {i: types[i].shape[batch_dims:] for i in arrays if types[i].kind != "torch"}
-        return cls(shapes, {i: snapshot(leaves[i]) for i in indices if i not in shapes})
 
     def leaves(self, structure: Structure, rest: PyTree) -> list[object]:
         """A leaf for each of `indices`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,28 +11,33 @@ from jax.sharding import Sharding
 
 from treekit._core import compat
 from treekit._core.casts import cast
+from treekit._core.columns import Uploader
 from treekit._core.dtypes import Array, HostArray, Shape, canonical, dtype_kind, fetch, native_dtype
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import (
     LeafType,
+    TypeKey,
     fit,
     is_array,
     is_deleted,
     is_numpy,
+    is_plain_array,
     is_shaped,
+    key_type,
     reading_fault,
     show_array,
+    show_dtype,
     show_leaf,
     subclass_attributes,
     to_numpy,
+    type_keys,
 )
 from treekit._core.nodes.matching import shape_fault, shared_leading_axes
 from treekit._core.paths import Path
 from treekit._ravel import device, host, losses, placement, traced, warmup
-from treekit._ravel.segments import PathOf, SegmentTable
+from treekit._ravel.segments import PathOf, SegmentTable, cached_on_segments
 
 REFERENCE = "the layout"
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 def to_vector(
@@ -42,8 +46,7 @@ def to_vector(
     """`asked` says that the caller named the vector's dtype."""
     segments.require_x64_if_wide(path_of)
     try:
-        vector = device.hot_join(segments).join(leaves)
-        return _check_and_join(segments, leaves, path_of, asked) if vector is None else vector
+        return _check_and_join(segments, leaves, path_of, asked)
     except (RuntimeError, ValueError):
         # Asking each leaf beforehand whether it was deleted would slow every call.
         deleted = [reading_fault(x, path_of(i)) for i, x in enumerate(leaves) if is_deleted(x)]
@@ -54,77 +57,84 @@ def to_vector(
 def _check_and_join(
     segments: SegmentTable, leaves: Sequence[Any], path_of: PathOf, asked: bool
 ) -> Array:
-    examples = dict(zip(map(type, leaves), leaves)).values()
-    as_made = (
-        all(map(_is_plain_array, examples))
-        and list(map(_shape, leaves)) == segments.shapes
-        and list(map(_dtype, leaves)) == segments.leaf_dtypes
-    )
-    leading: Shape = ()
-    if not as_made:
-        leaves, leading = _fit_all(segments, leaves, path_of, asked)
-        examples = dict(zip(map(type, leaves), leaves)).values()
-    is_traced = any(map(compat.is_tracer, examples))
-    all_jax = all(isinstance(leaf, jax.Array) for leaf in examples)
-    sharding = None
-    if not (is_traced or segments.is_numpy):
-        jax_leaves = leaves if all_jax else [x for x in leaves if isinstance(x, jax.Array)]
-        sharding = _vector_sharding(segments, jax_leaves, leading)
-    on_host = not is_traced and (segments.is_numpy or warmup.host_serves(sharding))
-    dtype = canonical(segments.dtype) if is_traced else segments.dtype
-    if segments.encoding != "bytes" and not (segments.is_uniform and dtype == segments.dtype):
+    route = _route(segments, tuple(type_keys(leaves)), warmup.current())
+    if route.to_fit or route.misfits:
+        leaves, faults = list(leaves), list[Fault]()
+        for index in route.to_fit:
+            leaf, wanted = leaves[index], route.wanted[index]
+            leaves[index] = _fit(leaf, wanted, path_of(index), segments, asked, faults)
+        route = _route(segments, tuple(type_keys(leaves)), warmup.current())
+        for index in route.misfits:
+            shapes = leaves[index].shape, route.wanted[index].shape
+            faults.append(shape_fault(path_of(index), *shapes, route.leading, REFERENCE))
+        raise_faults(faults)
+    leading = route.leading
+    if route.may_lose:
+        dtype = canonical(segments.dtype) if route.is_traced else segments.dtype
         leaves = losses.checked_leaves(segments, leaves, path_of, dtype, asked)
-    if on_host:
-        vector = host.join(segments, leaves, leading, as_made)
-        return vector if segments.is_numpy else device.put(vector, sharding)
-    if not all_jax:  # NumPy leaves are cast on the host, where they still have all 64 bits
-        leaves = [
-            leaf if isinstance(leaf, jax.Array) else host.encode(segments, leaf, leading).copy()
-            for leaf in leaves
-        ]
-    if is_traced:
+    if route.on_host is not None:
+        vector = route.on_host(leaves)
+        return vector if route.upload is None else route.upload([[vector]])[0][0]
+    # NumPy leaves are cast on the host, where they still have all 64 bits.
+    leaves = [
+        leaf if isinstance(leaf, jax.Array) else host.encode(segments, leaf, leading).copy()
+        for leaf in leaves
+    ]
+    if route.is_traced:
         return traced.joiner(segments, leading)(*leaves)
-    return device.join(segments, leaves, leading, sharding)
+    return device.join(segments, leaves, leading, route.sharding)
 
 
-def _is_plain_array(leaf: object) -> bool:
-    return type(leaf) is np.ndarray or (is_array(leaf) and not isinstance(leaf, np.ndarray))
+class _Route:
+    """How leaves of these types get into the vector, so that each call needn't work it out."""
+
+    def __init__(self, segments: SegmentTable, keys: Sequence[TypeKey], _: warmup.Strategy) -> None:
+        found, self.wanted = list(map(key_type, keys)), list(segments.types)
+        dtypes, is_bytes = {leaf.dtype for leaf in found}, segments.encoding == "bytes"
+        # A tree from `unravel(cast=False)` has the vector's dtype throughout.
+        is_uncast = dtypes == {segments.dtype} and all(leaf.is_array for leaf in found)
+        if is_uncast and not (is_bytes or segments.is_uniform):
+            self.wanted = [leaf._replace(dtype=segments.dtype) for leaf in segments.held]
+        self.to_fit = [
+            index
+            for index, (key, leaf, wanted) in enumerate(zip(keys, found, self.wanted))
+            if leaf.dtype != wanted.dtype or not is_plain_array(key)
+        ]
+        shaped: list[Any] = [
+            leaf if leaf.is_array or leaf.kind == "number" else None for leaf in found
+        ]
+        self.leading, self.misfits = shared_leading_axes(shaped, [t.shape for t in self.wanted])
+        self.is_traced = any(leaf.kind == "tracer" for leaf in found)
+        self.sharding, self.on_host, self.upload, self.may_lose = None, None, None, False
+        if self.misfits or not all(leaf.is_array and leaf.is_numeric for leaf in set(found)):
+            return  # there is a fault to raise, or another route once the leaves are fitted
+        if not (self.is_traced or segments.is_numpy):
+            self.sharding = _vector_sharding(segments, found, self.leading)
+        if not self.is_traced and (segments.is_numpy or warmup.host_serves(self.sharding)):
+            self.on_host = host.joiner(segments, dtypes, self.leading)
+        if self.on_host and not segments.is_numpy:
+            self.upload = vector_uploader(segments, self.leading, self.sharding)
+        risky = losses.risky_sources(frozenset(dtypes), segments.encoding, segments.dtype, False)
+        self.may_lose = not is_bytes and (self.is_traced or bool(risky))
+
+
+_route = cached_on_segments(_Route)
+
+
+@cached_on_segments
+def vector_uploader(segments: SegmentTable, leading: Shape, sharding: Sharding | None) -> Uploader:
+    vector = LeafType("jax", (*leading, segments.size), segments.dtype, False, sharding)
+    return Uploader((vector,), warmup.MOST_UNCOMPILED_CALLS)
 
 
 def _vector_sharding(
-    segments: SegmentTable, leaves: Sequence[jax.Array], leading: Shape
+    segments: SegmentTable, leaves: Sequence[LeafType], leading: Shape
 ) -> Sharding | None:
-    known = placement.concrete(segments.vector_sharding(leading)) if segments.shardings else None
-    if placement.is_spread(known):
+    known = placement.concrete(segments.vector_sharding(leading))
+    found = dict.fromkeys(leaf.sharding for leaf in leaves if leaf.sharding is not None)
+    if placement.is_spread(known) or not found:
         return known
-    found = dict.fromkeys(leaf.sharding for leaf in filter(compat.is_committed, leaves))
-    return placement.vector_sharding(found, leading, segments.size) if found else known
-
-
-def _fit_all(
-    segments: SegmentTable, leaves: Sequence[Any], path_of: PathOf, asked: bool
-) -> tuple[list[Any], Shape]:
-    """The leaves as arrays that fit their types, and the leading axes that they share."""
-    types: Sequence[LeafType] = segments.types
-    is_bytes = segments.encoding == "bytes"
-    # A tree from `unravel(cast=False)` has the vector's dtype throughout.
-    if not (is_bytes or segments.is_uniform) and all(
-        is_array(leaf) and leaf.dtype == segments.dtype for leaf in leaves
-    ):
-        types = [leaf._replace(dtype=segments.dtype) for leaf in segments.held]
-    faults: list[Fault] = []
-    arrays = [
-        leaf
-        if _is_plain_array(leaf) and leaf.dtype == wanted.dtype
-        else _fit(leaf, wanted, path_of(index), segments, asked, faults)
-        for index, (leaf, wanted) in enumerate(zip(leaves, types))
-    ]
-    shapes = [leaf.shape for leaf in types]
-    leading, misfits = shared_leading_axes(arrays, shapes)
-    for i in misfits:
-        faults.append(shape_fault(path_of(i), _shape(arrays[i]), shapes[i], leading, REFERENCE))
-    raise_faults(faults)
-    return arrays, leading
+    return placement.vector_sharding(found, leading, segments.size)
 
 
 def _fit(
@@ -140,7 +150,7 @@ def _fit(
         leaf = np.asarray(leaf)
     is_cast = wanted.weak and is_numpy(leaf)
     if is_cast or not is_array(leaf) or native_dtype(leaf.dtype) == wanted.dtype:
-        way_to_ask = "" if is_bytes else f"dtype=jnp.{segments.dtype}"
+        way_to_ask = "" if is_bytes else f"dtype=jnp.{show_dtype(segments.dtype)}"
         return fit(leaf, wanted, path, faults, REFERENCE, asked=asked, way_to_ask=way_to_ask)
     if not is_bytes and leaf.dtype == jax.dtypes.float0:  # the gradient of an integer
         return np.zeros(leaf.shape, wanted.dtype)

@@ -7,7 +7,6 @@ against it node by node, and gets it only if `capture` would have made the same 
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from treekit._core.dtypes import PyTree
 from treekit._core.leaves import PLAIN_TYPES
 from treekit._core.nodes import nodedefs
 from treekit._core.nodes.nodedefs import NodeDef
-from treekit._core.nodes.registered import JaxDef
+from treekit._core.nodes.registered import JaxDef, plain_fields
 from treekit._core.nodes.registries import Flatteners, Registry
 from treekit._core.nodes.structure import Structure, capture
 from treekit._core.nodes.ties import can_be_tied
@@ -87,8 +86,5 @@ def _is_transparent(nodedef: NodeDef, node: object) -> bool:
         return type(nodedef) in (nodedefs.NoneDef, nodedefs.SequenceDef, nodedefs.DictDef)
     if libraries.has_library_state(nodedef.type):
         return nodedef.type.__module__.partition(".")[0] != "treekit"  # its data may be traced
-    if not dataclasses.is_dataclass(node) or type(nodedef.data) is not tuple:
-        return False
-    fields = [field.name for field in dataclasses.fields(node)]
-    is_covered = len(fields) == len(nodedef.keys) + len(nodedef.data)
-    return is_covered and getattr(node, "__dict__", {}).keys() == set(fields)
+    fields = plain_fields(nodedef.type)
+    return fields is not None and getattr(node, "__dict__", {}).keys() == fields.names

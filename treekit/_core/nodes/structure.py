@@ -69,7 +69,9 @@ class Structure:
             return self.graft(leaves, {})
         self._unflattens += 1
         if self._should_unroll(self._unflattens):
-            self._unflatten = unrolled_unflatten(self.branches, self.leaf_slots, self._unflattener)
+            self._unflatten = unrolled_unflatten(
+                self.branches, self.leaf_slots, self.mutable_slots, self._unflattener
+            )
         values, mutable = self._by_slot(leaves), self.mutable_slots
         for nodedef, slot, start, stop in reversed(self.branches):
             close = self._unflattener(nodedef, slot) if slot in mutable else nodedef.unflatten

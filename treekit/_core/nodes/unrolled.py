@@ -6,6 +6,7 @@ holds only numbered names: keys and classes reach it as values, never as text.
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from treekit._core.compat import flatten_one_level
 from treekit._core.dtypes import PyTree
 from treekit._core.nodes.nodedefs import DictDef, NamedTupleDef, NodeDef, NoneDef, SequenceDef
-from treekit._core.nodes.registered import JaxDef
+from treekit._core.nodes.registered import JaxDef, plain_fields
 from treekit._core.nodes.statics import same_static
 
 Branch = tuple[NodeDef, int, int, int]
@@ -107,6 +108,7 @@ def _splitter(lines: list[str], leaf_slots: Sequence[int], scope: dict[str, Any]
 def unrolled_unflatten(
     branches: Sequence[Branch],
     leaf_slots: Sequence[int],
+    mutable_slots: set[int],
     unflattener: Callable[[NodeDef, int], Callable[[Sequence[object]], PyTree]],
 ) -> Callable[[Sequence[object]], PyTree]:
     """`Structure.unflatten`. `unflattener` gives the function that closes a nodedef in its slot."""
@@ -125,11 +127,45 @@ def unrolled_unflatten(
         elif type(nodedef) is NamedTupleDef and not nodedef.data:
             scope |= {f"cls{slot}": nodedef.type, "new": tuple.__new__}
             node = f"new(cls{slot}, ({children}))"
+        elif slot not in mutable_slots and (fields := _stored_fields(nodedef, start, scope)):
+            scope |= {f"cls{slot}": nodedef.type, "blank": object.__new__}
+            lines.append(f"(v{slot} := blank(cls{slot})).__dict__.update({{{fields}}})")
+            continue
         else:
             scope[f"close{slot}"] = unflattener(nodedef, slot)
             node = f"close{slot}([{children}])"
         lines.append(f"v{slot} = {node}")
     return _function("leaves", [*lines, "return v0"], scope)
+
+
+def _stored_fields(nodedef: NodeDef, start: int, scope: dict[str, object]) -> str:
+    """A dataclass's attributes as a dict's items, if its constructor would only store them."""
+    cls: Any = nodedef.type
+    fields = plain_fields(cls) if type(nodedef) is JaxDef else None
+    if fields is None or not _only_stores(cls):
+        return ""
+    values = {key: f"v{child}" for child, key in enumerate(nodedef.keys, start)}
+    for name, value in zip(fields.static, nodedef.data):
+        scope[values.setdefault(name, f"static{len(scope)}")] = value
+    items = []
+    for field in dataclasses.fields(cls):
+        scope[key := f"field{len(scope)}"] = field.name
+        items.append(f"{key}: {values[field.name]}")
+    return ", ".join(items)
+
+
+def _only_stores(cls: Any) -> bool:
+    """Whether `dataclass` wrote this class's constructor, and it calls none of the class's code."""
+    code = getattr(vars(cls).get("__init__"), "__code__", None)
+    is_frozen = cls.__dataclass_params__.frozen
+    return (
+        getattr(code, "co_filename", None) == "<string>"
+        and getattr(code, "co_qualname", "").startswith("__create_fn__")
+        and not hasattr(cls, "__post_init__")
+        and (is_frozen or cls.__setattr__ is object.__setattr__)
+        and cls.__new__ is object.__new__
+        and type(cls).__call__ is type.__call__
+    )
 
 
 def _has_string_keys(nodedef: NodeDef) -> bool:
