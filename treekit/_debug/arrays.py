@@ -21,7 +21,7 @@ from treekit._core.objects import attributes, is_python_object
 T = TypeVar("T")
 Shaped: TypeAlias = Any
 """An array of any library, or what stands for one."""
-_BLOCK = 2**17  # elements: they and their temporaries stay in cache, however large the array
+BLOCK = 2**17  # elements: they and their temporaries stay in cache, however large the array
 _TYPE_FIELDS = frozenset({"shape", "dtype", "ndim", "size", "weak_type", "sharding", "name"})
 
 
@@ -108,9 +108,9 @@ def read(array: Shaped) -> HostArray:
 
 def blocks(array: HostArray) -> Iterator[HostArray]:
     """The elements in row-major order, as vectors whose lengths follow from the shape alone."""
-    if array.size <= _BLOCK:
+    if array.size <= BLOCK:
         yield array.ravel()
-    elif rows := _BLOCK * len(array) // array.size:
+    elif rows := BLOCK * len(array) // array.size:
         yield from (array[start : start + rows].ravel() for start in range(0, len(array), rows))
     else:
         for row in array:

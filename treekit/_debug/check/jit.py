@@ -41,15 +41,16 @@ class JitChecker(Checker):
         super().__init__(tree, registry)
         self._jax = Flatteners("jax")
         self._repeats = self.tree.repeated_records()
+        self._sound: set[NodeDef | None] = set()
+        """The nodedefs whose static data has no problem. Like nodes share one."""
         self._first_placed: tuple[Path, jax.sharding.Sharding] | None = None
 
     def branch(self, node: Node) -> Iterator[Problem]:
-        path, name = node.path, show_type(node.type)
         if node in self._repeats:
             yield Problem(
-                path,
-                f"this is the same {name} as {show_path(self._repeats[node])}, and jit makes two "
-                "of it, so a change to one no longer reaches the other.",
+                node.path,
+                f"this is the same {show_type(node.type)} as {show_path(self._repeats[node])}, "
+                "and jit makes two of it, so a change to one no longer reaches the other.",
                 "Keep it in one place, and read it from there. With NNX, use nnx.jit.",
             )
         if node.value is None:  # None itself, or a treedef's node
@@ -58,27 +59,31 @@ class JitChecker(Checker):
             remedy = "Register the class with JAX, or convert the tree with to_builtins."
             if dataclasses.is_dataclass(node.type):
                 remedy = "Register the class with jax.tree_util.register_dataclass."
-            yield Problem(path, f"JAX won't open this {name}, so jit refuses it.", remedy)
+            message = f"JAX won't open this {show_type(node.type)}, so jit refuses it."
+            yield Problem(node.path, message, remedy)
         elif node.type in builtin_flatteners():
             if has_unsortable_keys(node):
-                yield Problem(path, *unsortable("JAX", node))
+                yield Problem(node.path, *unsortable("JAX", node))
             elif node._nodedef is not None:  # an OrderedDict can have attributes
                 yield from _lost_attributes(node, node._nodedef, node.children)
         else:
-            yield from _static_problems(node)
-            yield from _round_trip_problems(node, self._jax)
+            is_new = node._nodedef not in self._sound
+            problems = [*_static_problems(node)] if is_new else []
+            problems += _round_trip_problems(node, self._jax, is_new)
+            self._sound.update([] if problems else [node._nodedef])
+            yield from problems
 
     def leaf(self, node: Node) -> Verdict | None:
-        value, name = node.value, show_type(node.type)
+        value = node.value
         if isinstance(value, jax.Array):
-            return self._jax_array(node.path, value)
+            return self._jax_array(node, value)
         if is_numpy(value):
             return _numpy_array(value) or lost_extras("jit", value)
         if isinstance(value, (int, float, complex)):
             return _number(value) or lost_extras("jit", value)
         if compat.jit_converts(value):
             return None
-        kind = leaf_type(value).kind
+        kind, name = leaf_type(value).kind, show_type(node.type)
         if kind in ("struct", "spec") and not hasattr(node.type, "__getitem__"):
             message = f"this {name} has a shape and no data, so jit can't be called with it."
             return message, "Put an array in its place. To compile without data, use .lower()."
@@ -94,12 +99,12 @@ class JitChecker(Checker):
         what = f"the function {show_brief(value)}" if callable(value) else show_brief(value)
         return f"jit takes only arrays and numbers, and this is {what}.", _MAKE_STATIC
 
-    def _jax_array(self, path: Path, array: jax.Array) -> Verdict | None:
+    def _jax_array(self, node: Node, array: jax.Array) -> Verdict | None:
         if is_deleted(array):
             return deleted()
         if compat.is_tracer(array) or not compat.is_committed(array):
             return None
-        self._first_placed = self._first_placed or (path, array.sharding)
+        self._first_placed = self._first_placed or (node.path, array.sharding)
         first_path, first = self._first_placed
         if array.sharding == first or devices_of(array.sharding) == devices_of(first):
             return None
@@ -211,29 +216,30 @@ def _can_change(value: object) -> bool:
     return cls.__eq__ is object.__eq__ and not callable(value)
 
 
-def _round_trip_problems(node: Node, flatteners: Flatteners) -> Iterator[Problem]:
+def _round_trip_problems(node: Node, flatteners: Flatteners, is_new: bool) -> Iterator[Problem]:
     """Flatten a registered node and unflatten it around its own children, as jit will."""
-    path, name = node.path, show_type(node.type)
+    name = show_type(node.type)
     try:
         nodedef, children = flatteners.flatten(node.value)  # type: ignore[misc]
         twin = nodedef.construct(children)
         reopened = flatteners.flatten(twin)
     except Exception as error:
         message = f"jit can't rebuild this {name}: unflattening raises {show_error(error)}."
-        yield Problem(path, message, "Unflatten without __init__, or make it take the children.")
+        remedy = "Unflatten without __init__, or make it take the children."
+        yield Problem(node.path, message, remedy)
         return
-    if not (nodedef.kind == "namedtuple" or node.static or libraries.has_pytree_order(node.type)):
-        yield from _unnamed_problems(path, name, nodedef, nodedef.reflatten(node.value)[0].data)
+    if is_new and not (nodedef.kind == "namedtuple" or libraries.has_pytree_order(node.type)):
+        yield from () if node.static else _unnamed_problems(node, nodedef)
     if reopened is None or type(twin) is not node.type:
         return  # a class may rebuild as another on purpose
     remedy = "Move that work from __init__ or __post_init__ to a function that builds the node."
     for key, before, after in zip(nodedef.keys, children, reopened[1]):
         if before is not after and _differ(before, after):
             message = f"rebuilding the {name} changes this, and jit rebuilds it on every call."
-            yield Problem(Path((*path, key)), message, remedy)
-    for key in _made_concrete(nodedef, children, flatteners):
+            yield Problem(Path((*node.path, key)), message, remedy)
+    for key in _made_concrete(nodedef, children, reopened[1], flatteners):
         message = f"rebuilding the {name} takes this out of JAX, which fails on jit's tracers."
-        yield Problem(Path((*path, key)), message, remedy)
+        yield Problem(Path((*node.path, key)), message, remedy)
     yield from _lost_attributes(node, nodedef, children)
 
 
@@ -246,17 +252,18 @@ def _lost_attributes(node: Node, nodedef: NodeDef, children: Sequence[object]) -
 
 
 def _made_concrete(
-    nodedef: NodeDef, children: Sequence[object], flatteners: Flatteners
+    nodedef: NodeDef, given: Sequence[object], kept: Sequence[object], flatteners: Flatteners
 ) -> list[Key]:
     """The keys of children that go in as JAX arrays, and come out as NumPy's or as numbers."""
     if dataclasses.is_dataclass(nodedef.type) and not hasattr(nodedef.type, "__post_init__"):
         return []  # spare the copies
-    try:
-        with jax.ensure_compile_time_eval():  # real values, even inside a trace
-            given = [jax.device_put(x) if _is_on_host(x) else x for x in children]
-            _, kept = flatteners.flatten(nodedef.construct(given))  # type: ignore[misc]
-    except Exception:
-        return []  # a child that JAX refuses is reported as a leaf
+    if any(map(_is_on_host, given)):
+        try:
+            with jax.ensure_compile_time_eval():  # real values, even inside a trace
+                given = [jax.device_put(x) if _is_on_host(x) else x for x in given]
+                _, kept = flatteners.flatten(nodedef.construct(given))  # type: ignore[misc]
+        except Exception:
+            return []  # a child that JAX refuses is reported as a leaf
     return [
         key
         for key, before, after in zip(nodedef.keys, given, kept)
@@ -276,9 +283,11 @@ def _differ(before: object, after: object) -> bool:
     return bool(Comparer(old, new, ignore=("type", "dtype", "weak_type", "sharding")).run())
 
 
-def _unnamed_problems(path: Path, name: str, nodedef: NodeDef, again: object) -> Iterator[Problem]:
-    """`again` is the data from a second flattening. What is new each time, no one can mutate."""
-    data, held = nodedef.data, {id(item) for item in _contents(again)}
+def _unnamed_problems(node: Node, nodedef: NodeDef) -> Iterator[Problem]:
+    """Of static data without field names. What each flattening makes anew, no one can mutate."""
+    path, name = node.path, show_type(node.type)
+    data, again = nodedef.data, nodedef.reflatten(node.value)[0].data
+    held = {id(item) for item in _contents(again)}
     lasting = [item for item in _contents(data) if id(item) in held or is_array(item)]
     if verdict := _static_verdict(tuple(lasting), nodedef.type):
         yield Problem(path, f"the static data of this {name} {verdict[0]}", verdict[1])

@@ -105,10 +105,13 @@ def _fold(parents: list[Profile]) -> list[_Group]:
 
 def _find_runs(keys: Sequence[str], children: Sequence[Profile]) -> Iterator[tuple[str, list[int]]]:
     """Each row's label, and the indices of the children in it."""
+    if not _DIGIT.search("".join(keys)):
+        yield from ((printable(key, _LONGEST_KEY), [index]) for index, key in enumerate(keys))
+        return
     families: dict[Hashable, list[tuple[int, int]]] = {}
-    numbered = families_of(keys) if _DIGIT.search("".join(keys)) else {}
-    for index in reading_order(keys) if numbered else range(len(keys)):
-        family, number = numbered.get(keys[index], ((), 0))
+    numbered = families_of(keys)
+    for index in reading_order(keys):
+        family, number = numbered[keys[index]]
         families.setdefault(family if len(family) > 1 else index, []).append((number, index))
     for members in families.values():
         for run in _split(sorted(members), children) if len(members) > 1 else [members]:

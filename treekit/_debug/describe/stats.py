@@ -13,7 +13,6 @@ import numpy as np
 
 from treekit._core import libraries
 from treekit._core.dtypes import HostArray, dtype_kind, in_device_memory
-from treekit._core.leaves import is_deleted
 from treekit._debug.arrays import (
     Shaped,
     array_type,
@@ -70,14 +69,18 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
     `mask` picks elements along the leading axes. A complex number counts as its magnitude.
     """
     found = array_type(array)
-    if not found or not is_readable(found) or is_deleted(array) or 0 in found.shape:
+    if not found or not is_readable(found) or dtype_kind(found.dtype) in ("key", "other"):
         return lambda: None
-    if dtype_kind(found.dtype) in ("key", "other"):
+    if 0 in found.shape or (found.kind == "torch" and libraries.tensor_obstacle(array)):
         return lambda: None
-    if isinstance(array, jax.Array) and not _is_on_one_cpu(array):
-        return functools.partial(_collect, array, mask, call_outside_trace(_reduce, array, mask))
-    if found.kind == "torch" and libraries.tensor_obstacle(array):
-        return lambda: None
+    if found.kind == "jax":
+        if array.is_deleted():
+            return lambda: None
+        # NumPy reads a CPU's array in place sooner than XLA would, and compiles for no shape.
+        first, *others = array.sharding.device_set
+        if others or first.platform != "cpu":
+            results = call_outside_trace(_reduce, array, mask)
+            return functools.partial(_collect, array, mask, results)
     elements = read(array)
     if isinstance(elements, np.ma.MaskedArray):
         elements, mask = elements.data, ~np.ma.getmaskarray(elements)
@@ -88,26 +91,22 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
     return lambda: stats
 
 
-def _is_on_one_cpu(array: Shaped) -> bool:
-    """NumPy reads such an array in place sooner than XLA would, and compiles for no shape."""
-    first, *others = array.sharding.device_set
-    return not others and first.platform == "cpu"
-
-
 def _on_host(array: HostArray) -> Stats | None:
     if array.flags.fnc and (stats := _on_host(array.T)) and not stats.nans:
         return stats  # only a NaN's position needs row-major order
-    kind = dtype_kind(array.dtype)
     with np.errstate(all="ignore"):
-        return merge([_of_block(block, kind) for block in blocks(array) if block.size])
+        return merge(map(_of_block, blocks(array))) if array.size else None
 
 
-def _of_block(given: HostArray, kind: str) -> Stats:
-    if kind == "complex":
+def _of_block(given: HostArray) -> Stats:
+    if (kind := dtype_kind(given.dtype)) == "complex":
         given = np.abs(given.astype(np.complex128))
     x, nans, first_nan = given.astype(working_dtype(given), copy=False), 0, None
     exact = given if given.dtype.kind in "iu" else x  # a float would round a large integer
-    low, high = exact.item(exact.argmin()), exact.item(exact.argmax())
+    if x.size > _ROW:
+        low, high = exact.min().item(), exact.max().item()
+    else:  # these cost a quarter as much to call
+        low, high = exact.item(exact.argmin()), exact.item(exact.argmax())
     if not (math.isfinite(low) and math.isfinite(high)):
         is_nan, x = np.isnan(x), x[np.isfinite(x)]
         nans = int(np.count_nonzero(is_nan))

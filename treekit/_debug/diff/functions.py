@@ -61,8 +61,7 @@ def diff(
         comparer = Comparer(Tree.of(a, registry), Tree.of(b, registry), tolerance, kinds, skips)
         return Diff(comparer.run(), comparer.refused)
     leaves = LeafComparer(tolerance, kinds, skips)
-    for pair in finder.pairs:
-        leaves.compare_leaves(*pair)
+    leaves.compare_all(finder.pairs)
     return Diff(leaves.found)
 
 

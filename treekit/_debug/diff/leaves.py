@@ -35,7 +35,7 @@ from treekit._debug.arrays import (
     read,
 )
 from treekit._debug.diff.differences import Difference, DifferenceKind
-from treekit._debug.diff.values import AS_BYTES, Tolerance, find_gap, is_cast, number_gap
+from treekit._debug.diff.values import AS_BYTES, Tolerance, find_gap, find_gaps, is_cast, number_gap
 from treekit._debug.snapshots import Snapshot, is_any_array
 from treekit._debug.tree import UNKNOWN, Cycle, Tree, Word
 
@@ -136,12 +136,22 @@ class LeafComparer:
             texts = wording.contrast_types(left, right)
         self.note(path, "type", left, right, f"type {self.joint.join(texts)}")
 
+    def compare_all(self, pairs: Sequence[tuple[Place, Shaped, Shaped]]) -> None:
+        """`compare_leaves` for each pair, and for the small arrays together."""
+        small = {
+            number: (read(left), read(right))
+            for number, (_, left, right) in enumerate(() if "value" in self.ignore else pairs)
+            if _are_plain_and_alike(left, right) and left.size <= AS_BYTES // 4
+        }
+        gaps = find_gaps(small, self.tolerance)
+        for number, (path, left, right) in enumerate(pairs):
+            if number not in gaps:
+                self.compare_leaves(path, left, right)
+            elif gap := gaps[number]:
+                self.note(path, "value", left, right, gap.words(self.joint), gap.error)
+
     def compare_leaves(self, path: Place, left: Shaped, right: Shaped) -> None:
         if left is right or left is UNKNOWN or right is UNKNOWN:
-            return
-        if _are_plain_and_alike(left, right):
-            if "value" not in self.ignore:
-                self.compare_elements(path, left, right, read(left), read(right), False)
             return
         a, b = array_type(left), array_type(right)
         if a and b:

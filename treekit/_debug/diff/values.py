@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treekit._core.dtypes import HostArray, dtype_kind
-from treekit._core.leaves import show_shape
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
-from treekit._debug.arrays import blocks, working_dtype
+from treekit._debug.arrays import BLOCK, blocks, working_dtype
 
 AS_BYTES = 2**16  # up to this many bytes, two copies cost less than a call to NumPy
 _MARGIN = 1e-6  # more than float32's rounding can move an error or its limit
 # Long doubles are "other" to JAX, but NumPy can subtract them.
 _LONG: dict[type, str] = {np.longdouble: "float", np.clongdouble: "complex"}
-_Mismatches = tuple[int | np.intp, int | np.intp, float]
+_Mismatches = tuple[Any, Any, float]
 """How many elements of two vectors differ, the index of the largest error, and that error."""
 
 
@@ -48,7 +48,7 @@ class Gap(NamedTuple):
             return f"value {pair}, off by {error}" if error else f"value {pair}"
         where = f"largest error {error} at" if error else "such as at"
         count = f"{self.differing:,} of {self.size:,} differ"
-        return f"values: {count}, {where} {show_shape(self.position)}: {pair}"
+        return f"values: {count}, {where} [{','.join(map(str, self.position))}]: {pair}"
 
 
 def find_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | None:
@@ -61,18 +61,42 @@ def find_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | N
     differing, largest, worst, start = 0, -1.0, 0, 0
     for a, b in zip(blocks(left), blocks(right)):
         if a.size and not _have_same_bits(a, b):
-            count, index, error = _screen(a, b, tolerance) or _compare(a, b, tolerance)
+            rows = _screen(a[None], b[None], tolerance)
+            count, index, error = rows[0] if rows else _compare(a, b, tolerance)
             differing += int(count)
             if count and error > largest:
                 largest, worst = error, start + int(index)
         start += a.size
-    if not differing:
-        return None
+    gap = _gap(left, right, differing, worst, largest) if differing else None
+    return gap._replace(error=None) if gap and "other" in (_kind(left), _kind(right)) else gap
+
+
+def find_gaps(
+    pairs: Mapping[int, tuple[HostArray, HostArray]], tolerance: Tolerance
+) -> dict[int, Gap | None]:
+    """`find_gap` for many small pairs, each of one dtype. Like ones are compared as one matrix."""
+    gaps, groups = {}, collections.defaultdict(list)
+    for number, (left, _) in pairs.items():
+        groups[left.size, left.shape, left.dtype].append(number)
+    for (size, _, dtype), group in groups.items():
+        most = max(BLOCK // max(size, 1), 1)
+        for batch in (group[start : start + most] for start in range(0, len(group), most)):
+            rows = None
+            if size and dtype_kind(dtype) == "float":
+                sides = zip(*map(pairs.__getitem__, batch))
+                a, b = (np.array(side).reshape(-1, size) for side in sides)
+                rows = _screen(a, b, tolerance)
+            for number, row in zip(batch, rows or ()):
+                gaps[number] = _gap(*pairs[number], *row) if row[0] else None
+            gaps.update({n: find_gap(*pairs[n], tolerance) for n in batch if not rows})
+    return gaps
+
+
+def _gap(left: HostArray, right: HostArray, count: int, index: int, error: float) -> Gap:
     position: tuple[int, ...] = ()
     for length in reversed(left.shape):  # a tenth of the time of `np.unravel_index`
-        worst, position = worst // length, (worst % length, *position)
-    gap = Gap(differing, left.size, position, left[position], right[position], largest)
-    return gap._replace(error=None) if "other" in (_kind(left), _kind(right)) else gap
+        index, position = index // length, (index % length, *position)
+    return Gap(int(count), left.size, position, left[position], right[position], error)
 
 
 def is_cast(left: HostArray, right: HostArray) -> bool:
@@ -117,37 +141,43 @@ def _have_same_bits(a: HostArray, b: HostArray) -> bool:
         return False
     if a.nbytes <= AS_BYTES or a.nbytes % 8 or _kind(a) == "other":
         return a.tobytes() == b.tobytes()
-    return bool((a.view(np.uint64) == b.view(np.uint64)).all())
+    a, b = a.view(np.uint64), b.view(np.uint64)
+    return a[:64].tobytes() == b[:64].tobytes() and bool((a == b).all())
 
 
 def _kind(array: HostArray) -> str:
     return _LONG.get(array.dtype.type) or dtype_kind(array.dtype)
 
 
-def _screen(a: HostArray, b: HostArray, tolerance: Tolerance) -> _Mismatches | None:
-    """`_compare` in a few passes, for finite floats that aren't on the edge of the tolerance."""
+def _screen(a: HostArray, b: HostArray, tolerance: Tolerance) -> list[_Mismatches] | None:
+    """`_compare` for each row, in a few passes, if all are finite and no verdict is close."""
     if not (dtype_kind(a.dtype) == dtype_kind(b.dtype) == "float"):
         return None
-    dtype = working_dtype(a if a.itemsize > b.itemsize else b)
-    with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
-        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-        errors = a - b
-        index = np.abs(errors, out=errors).argmax()
-        if not errors.item(index) < math.inf:
-            return None
-        if any(tolerance):
-            rtol, atol = np.array([x * (1 - _MARGIN) for x in tolerance]).astype(dtype)
-            limits = np.abs(b)
-            limits *= rtol
-            limits += atol
-            if count := np.count_nonzero(is_wrong := errors > limits):
-                if np.count_nonzero(errors > limits * (1 + 2 * _MARGIN)) < count:
+    dtype = working_dtype(a[0] if a.itemsize > b.itemsize else b[0])
+    try:
+        with np.errstate(all="raise"):
+            a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+            errors = a - b
+            np.abs(errors, out=errors)
+            if any(tolerance):
+                rtol, atol = (np.array(tolerance) * (1 - _MARGIN)).astype(dtype)
+                limits = np.abs(b)
+                limits *= rtol
+                limits += atol
+                if (errors < limits).all():  # which no NaN or infinity is
+                    return [(0, 0, 0)] * len(a)
+                is_wrong = errors > limits
+                if (is_wrong & (errors <= limits * (1 + 2 * _MARGIN))).any():
                     return None
-                index = (errors * is_wrong).argmax()
-        else:
-            count = np.count_nonzero(a != b)
-        return count, index, abs(a.item(index) - b.item(index))
-    return None
+                errors *= is_wrong
+            else:
+                is_wrong = a != b
+            worst = np.arange(len(a)), errors.argmax(axis=1)
+            largest = np.abs(a[worst].astype(np.float64) - b[worst]).tolist()
+    except FloatingPointError:
+        return None
+    rows = zip(map(np.count_nonzero, is_wrong), worst[1].tolist(), largest)
+    return list(rows) if math.isfinite(sum(largest)) else None
 
 
 def _compare(a: HostArray, b: HostArray, tolerance: Tolerance) -> _Mismatches:
