@@ -160,6 +160,24 @@ def test_stats(place, values, dtype, expected):
     assert f" {expected} 1 array" in words(place(np.array(values, dtype)), stats=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.int32, np.uint8, bool])
+@pytest.mark.parametrize("shape", [(4097,), (301, 501), (2, 140_001)])
+def test_stats_of_large_arrays_agree_with_float64(dtype, shape):
+    values = np.random.default_rng(0).uniform(0, 200, shape).round()
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    for scale in (1, 1e30, -1e-30) if is_float else (1,):
+        array = (values * scale).astype(dtype)
+        x = array.astype(float)
+        expected = x.size, x.min(), x.max(), x.mean(), np.sqrt((x * x).sum())
+        for given in (array, array.T, np.flip(array)):
+            assert stats.measure(given)()[:5] == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+def test_arrays_on_one_cpu_are_not_compiled_for(monkeypatch):
+    monkeypatch.delattr(stats, "_reduce")
+    assert "all 1 norm 1.02e+03" in words(jax.device_put(np.ones(2**20, "f4")), stats=True)
+
+
 def test_stats_keep_64_bits():
     with enable_x64(True):
         tree = [sharded(np.array(pair), "data") for pair in ([2**62, 2**62 + 1], [1e308, 1.5e308])]

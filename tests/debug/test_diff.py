@@ -32,6 +32,8 @@ from tests.debug.trees import (
     sharded,
 )
 from tests.support import require
+from treekit._debug.diff.comparer import Comparer
+from treekit._debug.tree import Tree
 from treekit.ragged import Ragged
 
 
@@ -469,6 +471,7 @@ def test_any_single_change_gives_exactly_that_difference(recipe, data):
         node = tk.get(before, where)
         where = (*where, "z" if isinstance(node, dict) else len(node))
     assert [(d.path, d.kind) for d in tk.diff(before, after)] == [(where, change)]
+    assert tk.diff(before, after) == Comparer(Tree.of(before), Tree.of(after)).run()
     mirrored = change.replace("right", "left")
     assert [(d.path, d.kind) for d in tk.diff(after, before)] == [(where, mirrored)]
 
@@ -492,3 +495,50 @@ def test_a_tolerance_holds_at_the_ends_of_a_range(left, right, tolerance, differ
     for make in (list, np.array):
         found = tk.diff(make([left]), make([right]), ignore=["type", "dtype"], **tolerance)
         assert bool(found) == differs
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("shape", [(3,), (5000,), (301, 501), (2, 140_001)])
+@pytest.mark.parametrize("odd", [1.5, np.nan, np.inf, 1e-40, 6e4])
+def test_counts_and_errors_agree_with_float64(dtype, shape, odd):
+    rng = np.random.default_rng(0)
+    b = rng.standard_normal(shape).astype(dtype)
+    a = (b * rng.choice([1, 1.01, 1.25], shape)).astype(dtype)  # the last is a tolerance's edge
+    a.flat[-1], b.flat[-1] = odd, 0
+    x, y = a.astype(float), b.astype(float)
+    for rtol, atol in [(0, 0), (0.25, 0), (0.005, 1e-3)]:
+        is_wrong = ~np.isclose(x, y, rtol, atol)
+        errors = np.nan_to_num(abs(x - y)[is_wrong], nan=np.inf, posinf=np.inf)
+        differences = tk.diff([a, a.T, a.T.copy(), b.copy()], [b, b.T, b.T, b], rtol, atol)
+        assert len(differences) == 3 * is_wrong.any()
+        for difference in differences:
+            assert f" {is_wrong.sum():,} of " in str(difference)
+            assert difference.error == errors.max()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])
+def test_the_widest_gap_between_integers_is_found_past_a_block(dtype):
+    a, limits = np.zeros(300_001, dtype), np.iinfo(dtype)
+    b = a.copy()
+    a[-2], b[-2], b[7] = limits.min, limits.max, 1
+    assert f"2 of 300,001 differ, largest error {2**limits.bits - 1} at [299999]" in str(
+        tk.diff(a, b)
+    )
+
+
+@pytest.mark.parametrize(
+    ("odd", "kind"),
+    [
+        (np.float32([1, np.nan]), "value"),
+        (np.float32([1, 2]), "value"),
+        (np.ones(2, np.float32).view(np.int32), "dtype"),
+        (np.ones((1, 2), np.float32), "shape"),
+        (np.ma.array(np.ones(2, np.float32), mask=[0, 1]), "value"),
+        ([1.0, 1.0], "type"),
+    ],
+)
+def test_one_odd_leaf_in_a_thousand(odd, kind):
+    a, b = ([np.full(2, x, np.float32) for _ in range(1000)] for x in (1, 1.001))
+    b[777] = odd
+    assert found(a, b, rtol=0.01)[0] == ("777", kind)
+    assert {path for path, _ in found(a, b, rtol=0.01)} == {"777"}

@@ -11,8 +11,8 @@ from treekit._core.errors import raise_faults
 from treekit._core.paths import Path, printable
 from treekit._core.patterns import Patterns
 from treekit._core.progress import progress
+from treekit._debug.diff import kinds_to_ignore
 from treekit._debug.diff.differences import Difference, report_lines
-from treekit._debug.diff.functions import kinds_to_ignore
 from treekit._debug.diff.leaves import LeafComparer
 from treekit._debug.diff.values import Tolerance
 from treekit._debug.wording import show_count

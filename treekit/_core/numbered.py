@@ -44,7 +44,7 @@ def families_of(segments: Iterable[str]) -> dict[str, tuple[tuple[str, ...], int
 
 def reading_order(names: Sequence[str]) -> list[int]:
     """The indices of dotted names, with numbered siblings sorted and all others left in order."""
-    paths = [name.split(".") for name in names]
+    paths = [tuple(name.split(".")) for name in names]  # the garbage collector skips tuples
     order: list[int] = []
     sort = functools.cache(_sort_in_place)  # a model's layers have the same children
     pending = [(0, list(range(len(names))))]

@@ -30,11 +30,9 @@ def array_type(value: Shaped) -> LeafType | None:
     if type(value) in CONCRETE_ARRAY_TYPES:
         aval = value.aval
         return LeafType("jax", aval.shape, aval.dtype, aval.weak_type, value.sharding)
-    if type(value) is np.ndarray:
-        return leaf_type(value)
     if isinstance(value, jax.core.ShapedArray):
         return LeafType("struct", value.shape, value.dtype, value.weak_type)
-    if not is_shaped(value):
+    if not (type(value) is np.ndarray or is_shaped(value)):
         return None
     found = leaf_type(value)
     if found.kind == "jax":  # PRNG keys
@@ -117,9 +115,11 @@ def blocks(array: HostArray) -> Iterator[HostArray]:
             yield from blocks(row)
 
 
-def working_dtype(block: HostArray) -> type[np.floating[Any]]:
-    """A large block of narrow numbers is worked on in float32, which takes half of the time."""
-    return np.float32 if block.size > 4096 and block.itemsize <= 4 else np.float64
+def as_floats(block: HostArray, is_wide: bool) -> HostArray:
+    """In float64, or else in float32, which takes half of the time to work on."""
+    if block.dtype == jax.dtypes.bfloat16:  # half of a float32, and three times as quick as a cast
+        block = np.left_shift(block.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return block.astype(np.float64 if is_wide else np.float32, copy=False)
 
 
 class Rows(NamedTuple):

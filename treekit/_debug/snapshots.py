@@ -78,14 +78,12 @@ class Snapshot:
             self.get = lambda: _GONE if (alive := reference()) is None else alive
         except TypeError:
             if not self.is_container and not (is_enclosed and gc.is_tracked(value)):
-                self.get = functools.partial(_identity, value)
+                self.get = lambda: value
         if (self.parts or is_cut) and not (callable(value) and wording.name_of(value)):
             self.text = wording.show_type(self.cls)
             self.text += f" of {len(value):,}" if isinstance(value, _CONTAINERS) else ""
         else:
-            self.text = (
-                wording.show_brief(value) if is_any_array(value) else wording.full_text(value)
-            )
+            self.text = (wording.show_brief if is_any_array(value) else wording.full_text)(value)
 
     @property
     def compares_by_identity(self) -> bool:
@@ -207,10 +205,6 @@ def are_equal(left: object, right: object) -> bool:
 
 def is_any_array(value: object) -> bool:
     return is_array(value) or libraries.is_tensor(value)
-
-
-def _identity(value: object) -> object:
-    return value
 
 
 def _plain(text: str) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import os
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -13,10 +15,9 @@ import jax
 from jax.sharding import Sharding
 
 from treekit._core.leaves import LeafType, show_array
-from treekit._core.nodes.walker import Node
 from treekit._core.paths import key_text, printable, show_path, show_value
 from treekit._debug.arrays import array_type
-from treekit._debug.tree import UNKNOWN, Cycle, Tree
+from treekit._debug.tree import UNKNOWN, Cycle
 
 LONGEST_REPR = 10_000
 
@@ -54,15 +55,11 @@ def show_brief(value: object, limit: int = 40) -> str:
             name = name_of(value)
             if name is not None:
                 return printable(name, limit)
-        if has_default_repr(value):  # an address tells a reader nothing
+        if type(value).__repr__ is object.__repr__:  # an address tells a reader nothing
             return f"<{show_type(type(value))}>"
         if " at 0x" in show_value(value, LONGEST_REPR):
             return f"{show_type(type(value))}(…)"
     return show_value(value, limit)
-
-
-def has_default_repr(value: object) -> bool:
-    return type(value).__repr__ is object.__repr__
 
 
 def name_of(function: object) -> str | None:
@@ -75,6 +72,18 @@ def name_of(function: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def argument_names(function: Callable[..., object], count: int) -> list[str]:
+    """For a call with `count` positional arguments."""
+    names, rest = [], "args"
+    with contextlib.suppress(TypeError, ValueError):  # not everything has a signature
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                rest = parameter.name
+            elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+                names.append(parameter.name)
+    return [*names, *(f"{rest}.{i}" for i in range(count - len(names)))][:count]
+
+
 def show_stand_in(value: object) -> str:
     """`show_brief`, which also knows what stands in a `Tree` where there is no leaf to show."""
     if type(value) is Cycle:
@@ -82,13 +91,6 @@ def show_stand_in(value: object) -> str:
     if type(value) is LeafType:
         return show_array(value.shape, value.dtype)
     return "a leaf" if value is UNKNOWN else show_brief(value)
-
-
-def show_branch(tree: Tree, node: Node) -> str:
-    if node.kind == "none":
-        return "None"
-    count = sum(1 for _ in tree.leaves(node))
-    return f"{show_type(node.type)} of {show_count(count, 'leaf', 'leaves')}"
 
 
 def show_sharding(sharding: Sharding) -> str:

@@ -21,10 +21,10 @@ from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes, held_by
 from treekit._core.paths import Key, Path, printable, show_path, show_value
 from treekit._debug.check.problems import (
+    DELETED,
     Checker,
     Problem,
     Verdict,
-    deleted,
     lost_extras,
     unsortable,
 )
@@ -101,7 +101,7 @@ class JitChecker(Checker):
 
     def _jax_array(self, node: Node, array: jax.Array) -> Verdict | None:
         if is_deleted(array):
-            return deleted()
+            return DELETED
         if compat.is_tracer(array) or not compat.is_committed(array):
             return None
         self._first_placed = self._first_placed or (node.path, array.sharding)

@@ -16,10 +16,10 @@ from treekit._core.nodes.walker import Node
 from treekit._core.paths import Path, printable, show_value
 from treekit._debug.arrays import array_type
 from treekit._debug.check.problems import (
+    DELETED,
     Checker,
     Problem,
     Verdict,
-    deleted,
     lost_extras,
     unsortable,
 )
@@ -192,7 +192,7 @@ def _text(value: str | bytes) -> Verdict | None:
 def _array(array: object, found: LeafType) -> Verdict | None:
     dtype = found.dtype
     if is_deleted(array):
-        return deleted()
+        return DELETED
     if found.kind == "tracer":
         return "a traced value has no data to write.", "Write to reverb outside jit."
     if isinstance(array, np.ma.MaskedArray):

@@ -15,6 +15,10 @@ from treekit._debug.wording import show_error, show_type
 
 Verdict = tuple[str, str]
 """A message and its remedy."""
+DELETED = (
+    "this array was deleted, as by donation to an earlier call.",
+    "Use what that call returned, or don't donate it.",
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -97,13 +101,6 @@ class Checker:
             self._unopenable[id(value)] = message
             return True
         return False
-
-
-def deleted() -> Verdict:
-    return (
-        "this array was deleted, as by donation to an earlier call.",
-        "Use what that call returned, or don't donate it.",
-    )
 
 
 def lost_extras(tool: str, leaf: object) -> Verdict | None:

@@ -90,7 +90,7 @@ class Profiler:
                 key = value.sharding, value.aval, value.is_deleted()
             else:
                 key = id(value)
-            if (profile := known.get(key)) is None:
+            if self.with_stats or (profile := known.get(key)) is None:
                 profile = self._node(node, nodedef, children) if nodedef else self._leaf(value)
                 if self.with_stats and not nodedef:
                     profile.stats = waiting.pop()() or profile.stats

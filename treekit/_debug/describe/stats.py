@@ -13,15 +13,9 @@ import numpy as np
 
 from treekit._core import libraries
 from treekit._core.dtypes import HostArray, dtype_kind, in_device_memory
-from treekit._debug.arrays import (
-    Shaped,
-    array_type,
-    blocks,
-    call_outside_trace,
-    is_readable,
-    read,
-    working_dtype,
-)
+from treekit._core.leaves import is_deleted
+from treekit._debug import arrays
+from treekit._debug.arrays import Shaped, array_type, call_outside_trace, is_readable, read
 
 _ROW = 4096  # BLAS adds up this many with little rounding, and without starting threads
 _ONES = {dtype: np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
@@ -74,7 +68,7 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
     if 0 in found.shape or (found.kind == "torch" and libraries.tensor_obstacle(array)):
         return lambda: None
     if found.kind == "jax":
-        if array.is_deleted():
+        if is_deleted(array):
             return lambda: None
         # NumPy reads a CPU's array in place sooner than XLA would, and compiles for no shape.
         first, *others = array.sharding.device_set
@@ -95,13 +89,13 @@ def _on_host(array: HostArray) -> Stats | None:
     if array.flags.fnc and (stats := _on_host(array.T)) and not stats.nans:
         return stats  # only a NaN's position needs row-major order
     with np.errstate(all="ignore"):
-        return merge(map(_of_block, blocks(array))) if array.size else None
+        return merge(map(_of_block, arrays.blocks(array))) if array.size else None
 
 
 def _of_block(given: HostArray) -> Stats:
     if (kind := dtype_kind(given.dtype)) == "complex":
         given = np.abs(given.astype(np.complex128))
-    x, nans, first_nan = given.astype(working_dtype(given), copy=False), 0, None
+    x, nans, first_nan = arrays.as_floats(given, given.size <= _ROW or given.itemsize > 4), 0, None
     exact = given if given.dtype.kind in "iu" else x  # a float would round a large integer
     if x.size > _ROW:
         low, high = exact.min().item(), exact.max().item()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import difflib
+import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +16,27 @@ from treekit._core.dtypes import HostArray
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.attributes import sort_attributes, spare_attributes
-from treekit._core.nodes.nodedefs import NodeDef, TreedefNodeDef
+from treekit._core.nodes.nodedefs import (
+    BUILTIN_TYPES,
+    Flattener,
+    NodeDef,
+    TreedefNodeDef,
+    is_treedef,
+)
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import same_static
-from treekit._core.nodes.walker import Node
+from treekit._core.nodes.walker import MAX_DEPTH, Node
 from treekit._core.objects import attributes, holds_arrays
 from treekit._core.paths import Key, Path, key_text, show_value
 from treekit._debug import wording
 from treekit._debug.arrays import Rows, array_type, read, rows_of
 from treekit._debug.diff.differences import Difference
-from treekit._debug.diff.leaves import EXACT, UNSET, LeafComparer, Place, Skips, are_plainly_equal
-from treekit._debug.diff.values import Tolerance
+from treekit._debug.diff.leaves import UNSET, LeafComparer, Place, Skips, are_plainly_equal
 from treekit._debug.snapshots import Snapshot, are_equal
 from treekit._debug.tree import Tree
 
-Orphans = dict[int, tuple[Key, Node]]
-"""The children that only one side has: for each one's index, its key and its node."""
+Orphans = dict[Node, Key]
+"""The children that only one side has."""
 _MOST_PAIRS = 400  # past this, trying every pair of names would take quadratic time
 Pair = tuple[Place, Node, Node]
 _PLAIN = (int, float, str, np.generic)
@@ -36,20 +44,66 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _NO_DATA = (dict, list, tuple, type(None), collections.OrderedDict)
 
 
+class LeafFinder:
+    """Finds the leaves that may differ, at little cost, if two trees differ in no other way."""
+
+    def __init__(self, registry: str, skips: Skips | None) -> None:
+        self._flatteners, self._skips = Flatteners(registry), skips
+        self._path: list[Key] = []
+        self.pairs: list[tuple[Place, object, object]] = []
+
+    def run(self, left: object, right: object) -> bool:
+        """False if there may be more to say."""
+        if is_treedef(left) or (self._skips and self._skips.covers(())):
+            return False
+        flatten = self._flatteners.flattener(left)
+        with contextlib.suppress(Exception):  # `Comparer` copes with it, or says where it is
+            return flatten is not None and self._descend(left, right, flatten)
+        return False
+
+    def _descend(self, left: Any, right: Any, flatten: Flattener) -> bool:
+        path, skips, known = self._path, self._skips, self._flatteners.known
+        if type(left) is not type(right) or len(path) >= MAX_DEPTH:  # a cycle ends here too
+            return False
+        nodedef, ours = flatten(left)
+        if nodedef.type in BUILTIN_TYPES:
+            theirs = nodedef.split(right)
+            if theirs is None or (type(left) is dict and left.keys() != right.keys()):
+                return False
+        else:
+            other, theirs = flatten(right)
+            if not (nodedef is other or _are_equal_nodedefs(nodedef, other)) or rows_of(left):
+                return False
+            if spare_attributes(nodedef, left, ours) or spare_attributes(other, right, theirs):
+                return False
+        for key, x, y in zip(nodedef.keys, ours, theirs):
+            inner = known[type(x)] if type(x) in known else self._flatteners.learn(x)
+            if skips and skips.covers((*path, key), inner is None and type(x) is type(y)):
+                continue
+            if inner is not None:
+                path.append(key)
+                if not self._descend(x, y, inner):
+                    return False
+                path.pop()
+            elif not (x is y or are_plainly_equal(x, y)):
+                if type(x) is not type(y) and self._flatteners.flattener(y):
+                    return False
+                self.pairs.append(((*path, key), x, y))
+        return True
+
+
+def _are_equal_nodedefs(a: NodeDef, b: NodeDef) -> bool:
+    """Both by `diff`'s measure and by JAX's."""
+    return a.equals(b) and are_equal((a.keys, a.data), (b.keys, b.data))
+
+
 class Comparer(LeafComparer):
     """`diff`'s rules. `explain_recompiles` overrides those in which `jit` differs."""
 
     sides = "only on the left", "only on the right"
 
-    def __init__(
-        self,
-        left: Tree,
-        right: Tree,
-        tolerance: Tolerance = EXACT,
-        ignore: Collection[str] = (),
-        skips: Skips | None = None,
-    ) -> None:
-        super().__init__(tolerance, ignore, skips)
+    def __init__(self, left: Tree, right: Tree, *options: Any, **named: Any) -> None:
+        super().__init__(*options, **named)
         self.trees = left, right
         self.refused: list[Difference] = []
         """Static data that is alike on both sides, but which JAX tells apart."""
@@ -83,16 +137,14 @@ class Comparer(LeafComparer):
         return are_equal(left, right)
 
     def _show(self, side: int, node: Node, with_type: bool = False) -> str:
-        if not node.is_leaf:
-            return wording.show_branch(self.trees[side], node)
-        return self.show_with_type(node.value) if with_type else self.show_leaf(node.value)
+        if node.is_leaf:
+            return self.show_with_type(node.value) if with_type else self.show_leaf(node.value)
+        leaves = wording.show_count(len([*self.trees[side].leaves(node)]), "leaf", "leaves")
+        return "None" if node.kind == "none" else f"{wording.show_type(node.type)} of {leaves}"
 
     def _note_node_types(self, path: Place, left: Node, right: Node) -> None:
-        texts = (
-            ()
-            if left.keys and right.keys
-            else (self._show(0, left, True), self._show(1, right, True))
-        )
+        are_full = left.keys and right.keys
+        texts = () if are_full else (self._show(0, left, True), self._show(1, right, True))
         self.note_types(path, left.type, right.type, *texts)
 
     def _compare_branch_and_leaf(self, path: Place, left: Node, right: Node) -> list[Pair]:
@@ -151,8 +203,8 @@ class Comparer(LeafComparer):
         ours, theirs = self.trees[0].children(left), self.trees[1].children(right)
         if len(shared) < max(len(keys), len(right_keys)):
             taken = set(shared)
-            olds = {i: (keys[i], ours[i]) for i, twin in enumerate(twins) if twin is None}
-            news = {i: pair for i, pair in enumerate(zip(right_keys, theirs)) if i not in taken}
+            olds = {ours[i]: keys[i] for i, twin in enumerate(twins) if twin is None}
+            news = {theirs[i]: key for i, key in enumerate(right_keys) if i not in taken}
             self._note_orphans(path, olds, news)
         return [
             ((*path, key), child, theirs[twin])
@@ -211,27 +263,37 @@ class Comparer(LeafComparer):
         for name in _unflattened(left, a) | _unflattened(right, b):
             x, y = (attributes(node.value).get(name, UNSET) for node in (left, right))
             ours, theirs = Tree.of(x), Tree.of(y)
-            inner = self._beside(ours, theirs)
+            inner = Comparer(ours, theirs, self.tolerance, self.ignore, self.skips)
             # An attribute may lead back to its owner, or hold the owner's children again.
             met = left.value, right.value, *left.children, *right.children
             inner._met = self._met | {id(x) for x in met if not isinstance(x, _PLAIN)}
             self.found += inner.run(((*path, name), ours.root, theirs.root))
 
-    def _beside(self, left: Tree, right: Tree) -> Comparer:
-        """A comparer of other trees, with the same options."""
-        return Comparer(left, right, self.tolerance, self.ignore, self.skips)
-
     def _note_orphans(self, path: Place, olds: Orphans, news: Orphans) -> None:
-        wants_hints = self._gives_hints and olds and news
-        renames = _find_renames(self.trees, olds, news, self._same_content) if wants_hints else {}
-        for index, (key, node) in olds.items():
+        renames = self._find_renames(olds, news) if self._gives_hints and olds and news else {}
+        for node, key in olds.items():
             hint = ""
-            if index in renames:
-                names = (show_value(name, 100) for name in (key, news[renames[index]][0]))
+            if node in renames:
+                names = (show_value(name, 100) for name in (key, news[renames[node]]))
                 hint = " (was {} renamed to {}?)".format(*names)
             self._note_one_sided(0, (*path, key), node, hint)
-        for key, node in news.values():
+        for node, key in news.items():
             self._note_one_sided(1, (*path, key), node)
+
+    def _find_renames(self, left: Orphans, right: Orphans) -> dict[Node, Node]:
+        """Which children that only the left has look like which that only the right has."""
+        groups: dict[Hashable, tuple[Orphans, Orphans]] = collections.defaultdict(lambda: ({}, {}))
+        for side, orphans in enumerate((left, right)):
+            for node, key in orphans.items():
+                groups[_leaf_shapes(self.trees[side], node)][side][node] = key
+        renames: dict[Node, Node] = {}
+        for olds, news in groups.values():
+            renames |= _take_like_names(olds, news, cutoff=0.6)
+            if len(olds) == len(news) == 1 and self._same_content(*olds, *news):
+                renames.update(zip(olds, news))
+        taken = {*renames, *renames.values()}
+        olds, news = ({n: key for n, key in x.items() if n not in taken} for x in (left, right))
+        return renames | _take_like_names(olds, news, cutoff=0.8)
 
     def _same_content(self, left: Node, right: Node) -> bool:
         inner = type(self)(*self.trees, self.tolerance, self.ignore)
@@ -259,7 +321,7 @@ class Comparer(LeafComparer):
         if aligned and same_shape and "value" not in self.ignore:
             is_converted = a.values.dtype != b.values.dtype and "dtype" not in self.ignore
             used = _used_values(a), _used_values(b)
-            self.compare_elements(path, a.values, b.values, *used, is_converted)
+            self.compare_elements(path, (a.values, b.values), *used, is_converted)
         return True
 
 
@@ -326,67 +388,30 @@ def _same_key(left: Key, right: Key) -> bool:
     return same_static(left, right)
 
 
-class _Orphan(NamedTuple):
-    position: int
-    name: str
-    node: Node
-
-
-def _find_renames(
-    trees: tuple[Tree, Tree],
-    left: Orphans,
-    right: Orphans,
-    same_content: Callable[[Node, Node], bool],
-) -> dict[int, int]:
-    """Which children that only the left has look like which that only the right has."""
-    sides = [
-        [_Orphan(index, key_text(key)[-80:].lower(), node) for index, (key, node) in side.items()]
-        for side in (left, right)
-    ]
-    groups: dict[Hashable, tuple[list[_Orphan], list[_Orphan]]] = {}
-    for side, orphans in enumerate(sides):
-        for orphan in orphans:
-            groups.setdefault(_leaf_shapes(trees[side], orphan.node), ([], []))[side].append(orphan)
-    renames: dict[int, int] = {}
-    for olds, news in groups.values():
-        renames |= _pair_names(olds, news, cutoff=0.6)
-        olds, news = _unpaired(olds, news, renames)
-        if len(olds) == len(news) == 1 and same_content(olds[0].node, news[0].node):
-            renames[olds[0].position] = news[0].position
-    return renames | _pair_names(*_unpaired(sides[0], sides[1], renames), cutoff=0.8)
-
-
 def _leaf_shapes(tree: Tree, node: Node) -> tuple[object, ...]:
     """What a subtree keeps when it is renamed, even if it is trained too."""
     leaves = (leaf.value for leaf in tree.leaves(node))
     return tuple(array.shape if (array := array_type(leaf)) else type(leaf) for leaf in leaves)
 
 
-def _unpaired(
-    olds: list[_Orphan], news: list[_Orphan], renames: dict[int, int]
-) -> tuple[list[_Orphan], list[_Orphan]]:
-    taken = {renames[old.position] for old in olds if old.position in renames}
-    return (
-        [old for old in olds if old.position not in renames],
-        [new for new in news if new.position not in taken],
-    )
-
-
-def _pair_names(olds: list[_Orphan], news: list[_Orphan], cutoff: float) -> dict[int, int]:
+def _take_like_names(olds: Orphans, news: Orphans, cutoff: float) -> dict[Node, Node]:
+    """Pair those whose names are alike, the likest first, and take them out of both."""
     if len(olds) * len(news) <= _MOST_PAIRS:
         pairs = list(itertools.product(olds, news))
     else:  # many keys renamed at once, as by a new prefix, keep their order
         pairs = list(zip(olds, news)) if len(olds) == len(news) else []
-    scored = [(_likeness(old.name, new.name), old.position, new.position) for old, new in pairs]
-    renames: dict[int, int] = {}
-    taken = set()
-    for likeness, old, new in sorted(scored, key=lambda item: -item[0]):
-        if likeness >= cutoff and old not in renames and new not in taken:
+    names = {node: key_text(key)[-80:].lower() for node, key in (olds | news).items()}
+    scores = [_likeness(names[old], names[new]) for old, new in pairs]
+    renames = {}
+    for index in sorted(range(len(pairs)), key=scores.__getitem__, reverse=True):
+        old, new = pairs[index]
+        if scores[index] >= cutoff and old in olds and new in news:
             renames[old] = new
-            taken.add(new)
+            del olds[old], news[new]
     return renames
 
 
+@functools.lru_cache(maxsize=1024)  # a model's layers are renamed alike
 def _likeness(old: str, new: str) -> float:
     short, long = sorted((old, new), key=len)
     if len(short) > 2 and short in long:

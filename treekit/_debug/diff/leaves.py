@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -24,16 +25,8 @@ from treekit._core.nodes.statics import same_static
 from treekit._core.paths import Key, Path, key_text, printable, show_path, show_value
 from treekit._core.patterns import Patterns
 from treekit._core.selection import Choice, Picked, Selector, ask, choices_in, is_instance
-from treekit._debug import wording
-from treekit._debug.arrays import (
-    Shaped,
-    array_type,
-    is_readable,
-    is_valueless,
-    number_type,
-    other_state,
-    read,
-)
+from treekit._debug import arrays, wording
+from treekit._debug.arrays import Shaped, array_type, is_readable, is_valueless, read
 from treekit._debug.diff.differences import Difference, DifferenceKind
 from treekit._debug.diff.values import AS_BYTES, Tolerance, find_gap, find_gaps, is_cast, number_gap
 from treekit._debug.snapshots import Snapshot, is_any_array
@@ -84,17 +77,14 @@ class Skips:
         return bool(state.leaf_matches if is_leaf else state.matches)
 
 
+@dataclasses.dataclass(eq=False)
 class LeafComparer:
+    tolerance: Tolerance = EXACT
+    ignore: Collection[str] = ()
+    skips: Skips | None = None
+    found: list[Difference] = dataclasses.field(default_factory=list)
     joint = " vs "
-
-    def __init__(
-        self,
-        tolerance: Tolerance = EXACT,
-        ignore: Collection[str] = (),
-        skips: Skips | None = None,
-    ) -> None:
-        self.tolerance, self.ignore, self.skips = tolerance, ignore, skips
-        self.found: list[Difference] = []
+    show_leaf = staticmethod(wording.show_stand_in)
 
     def is_skipped(self, path: Place, is_leaf: bool = False) -> bool:
         return self.skips is not None and self.skips.covers(path, is_leaf)
@@ -123,9 +113,6 @@ class LeafComparer:
             if words := "; ".join(difference._words for difference in inner.found):
                 return f"{printable(where, 100)}: {words}" if where else words
         return before.show_change(after, self.joint) or before.contrast(after, self.joint)
-
-    def show_leaf(self, value: object) -> str:
-        return wording.show_stand_in(value)
 
     def show_with_type(self, value: object) -> str:
         is_bare = type(value) in (bool, int, float, complex, str, bytes)
@@ -159,15 +146,14 @@ class LeafComparer:
                 is_converted = a.dtype != b.dtype and "dtype" not in self.ignore
                 self._compare_arrays(path, left, right, a, b, is_converted)
         elif a and is_python_number(right) and is_valueless(left, a):
-            self.compare_types(path, a, number_type(right))
+            self.compare_types(path, a, arrays.number_type(right))
         elif b and is_python_number(left) and is_valueless(right, b):
-            self.compare_types(path, number_type(left), b)
+            self.compare_types(path, arrays.number_type(left), b)
         else:
             self._compare_objects(path, left, right, a, b)
         ours, theirs = subclass_attributes(left), subclass_attributes(right)
         for name in ours | theirs:
-            x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
-            if not same_static(x, y):
+            if not same_static(x := ours.get(name, UNSET), y := theirs.get(name, UNSET)):
                 self.note((*path, name), "static", x, y, f"attribute {self.contrast(x, y)}")
 
     def compare_types(self, path: Place, a: LeafType, b: LeafType) -> bool:
@@ -212,36 +198,29 @@ class LeafComparer:
             if x.shape != y.shape and x.size == y.size:  # the shapes are ignored
                 y = y.reshape(x.shape)
             if not any(keys) and x.shape == y.shape:
-                self.compare_elements(path, left, right, x, y, is_converted)
+                self.compare_elements(path, (left, right), x, y, is_converted)
             elif not is_converted and (x.shape == y.shape or (all(keys) and a.dtype != b.dtype)):
                 words = self._key_words(x, y)
         if words is not None:
             self.note(path, "value", left, right, words)
 
     def compare_elements(
-        self,
-        path: Place,
-        left: object,
-        right: object,
-        x: HostArray,
-        y: HostArray,
-        is_converted: bool,
+        self, path: Place, leaves: Sequence[object], x: HostArray, y: HostArray, is_converted: bool
     ) -> None:
         gap = find_gap(x, y, self.tolerance)
         if gap and not (is_converted and is_cast(x, y)):
-            self.note(path, "value", left, right, gap.words(self.joint), gap.error)
+            self.note(path, "value", leaves[0], leaves[1], gap.words(self.joint), gap.error)
 
     def _state_words(self, left: object, right: object) -> str | None:
         """For leaves with a shape and a dtype, of which NumPy can't read at least one."""
         if type(left) is not type(right):
             classes = self.joint.join(wording.contrast_types(type(left), type(right)))
             return f"value: {classes}, whose contents can't be compared"
-        ours, theirs = other_state(left), other_state(right)
+        ours, theirs = arrays.other_state(left), arrays.other_state(right)
         if ours is None or theirs is None:
             return None if same_static(left, right) else f"value {self.contrast(left, right)}"
         for name in ours | theirs:
-            x, y = ours.get(name, UNSET), theirs.get(name, UNSET)
-            if not same_static(x, y):
+            if not same_static(x := ours.get(name, UNSET), y := theirs.get(name, UNSET)):
                 return f"value of {show_path([name])}: {self.contrast(x, y)}"
         return None
 
@@ -268,7 +247,7 @@ class LeafComparer:
             if gap := number_gap(left, right, self.tolerance):
                 self.note(path, "value", left, right, gap.words(self.joint), gap.error)
         elif any(numbers) and array and not array.shape:
-            a, b = a or number_type(left), b or number_type(right)
+            a, b = a or arrays.number_type(left), b or arrays.number_type(right)
             self._compare_arrays(path, left, right, a, b, "type" not in self.ignore)
         elif not same_static(left, right) and (same_class or "type" in self.ignore):
             if type(left) is type(right) is Cycle:

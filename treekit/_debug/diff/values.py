@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import warnings
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ import numpy as np
 from treekit._core.dtypes import HostArray, dtype_kind
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
-from treekit._debug.arrays import BLOCK, blocks, working_dtype
+from treekit._debug.arrays import BLOCK, as_floats, blocks
 
 AS_BYTES = 2**16  # up to this many bytes, two copies cost less than a call to NumPy
 _MARGIN = 1e-6  # more than float32's rounding can move an error or its limit
@@ -62,12 +63,13 @@ def find_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | N
     for a, b in zip(blocks(left), blocks(right)):
         if a.size and not _have_same_bits(a, b):
             rows = _screen(a[None], b[None], tolerance)
-            count, index, error = rows[0] if rows else _compare(a, b, tolerance)
+            with np.errstate(all="ignore"):
+                count, index, error = rows[0] if rows else _compare(a, b, tolerance)
             differing += int(count)
             if count and error > largest:
                 largest, worst = error, start + int(index)
         start += a.size
-    gap = _gap(left, right, differing, worst, largest) if differing else None
+    gap = _gap(left, right, differing, worst, largest)
     return gap._replace(error=None) if gap and "other" in (_kind(left), _kind(right)) else gap
 
 
@@ -83,16 +85,16 @@ def find_gaps(
         for batch in (group[start : start + most] for start in range(0, len(group), most)):
             rows = None
             if size and dtype_kind(dtype) == "float":
-                sides = zip(*map(pairs.__getitem__, batch))
-                a, b = (np.array(side).reshape(-1, size) for side in sides)
-                rows = _screen(a, b, tolerance)
-            for number, row in zip(batch, rows or ()):
-                gaps[number] = _gap(*pairs[number], *row) if row[0] else None
-            gaps.update({n: find_gap(*pairs[n], tolerance) for n in batch if not rows})
+                a, b = (np.array(side) for side in zip(*map(pairs.__getitem__, batch)))
+                rows = _screen(a.reshape(-1, size), b.reshape(-1, size), tolerance)
+            for n, row in itertools.zip_longest(batch, rows or ()):
+                gaps[n] = _gap(*pairs[n], *row) if row else find_gap(*pairs[n], tolerance)
     return gaps
 
 
-def _gap(left: HostArray, right: HostArray, count: int, index: int, error: float) -> Gap:
+def _gap(left: HostArray, right: HostArray, count: int, index: int, error: float) -> Gap | None:
+    if not count:
+        return None
     position: tuple[int, ...] = ()
     for length in reversed(left.shape):  # a tenth of the time of `np.unravel_index`
         index, position = index // length, (index % length, *position)
@@ -153,14 +155,14 @@ def _screen(a: HostArray, b: HostArray, tolerance: Tolerance) -> list[_Mismatche
     """`_compare` for each row, in a few passes, if all are finite and no verdict is close."""
     if not (dtype_kind(a.dtype) == dtype_kind(b.dtype) == "float"):
         return None
-    dtype = working_dtype(a[0] if a.itemsize > b.itemsize else b[0])
+    is_wide = a.shape[1] <= 4096 or max(a.itemsize, b.itemsize) > 4
     try:
         with np.errstate(all="raise"):
-            a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+            a, b = as_floats(a, is_wide), as_floats(b, is_wide)
             errors = a - b
             np.abs(errors, out=errors)
             if any(tolerance):
-                rtol, atol = (np.array(tolerance) * (1 - _MARGIN)).astype(dtype)
+                rtol, atol = (np.array(tolerance) * (1 - _MARGIN)).astype(a.dtype)
                 limits = np.abs(b)
                 limits *= rtol
                 limits += atol
@@ -193,15 +195,7 @@ def _compare(a: HostArray, b: HostArray, tolerance: Tolerance) -> _Mismatches:
             x, y = a.astype(np.uint64), b.astype(np.uint64)
             errors = np.where(a > b, x - y, y - x)
         return np.count_nonzero(a != b), (index := errors.argmax()), errors.item(index)
-    with np.errstate(all="ignore"):
-        wrong, errors = _inexact_mismatches(_widen(a), _widen(b), kinds, tolerance)
-    return (wrong.size, wrong[errors.argmax()], float(errors.max())) if wrong.size else (0, 0, 0)
-
-
-def _inexact_mismatches(
-    a: HostArray, b: HostArray, kinds: set[str], tolerance: Tolerance
-) -> tuple[HostArray, HostArray]:
-    """The indices at which two vectors differ, and the size of each error."""
+    a, b = _widen(a), _widen(b)
     if "complex" in kinds and "integer" not in kinds:
         a, b = _without_shared_nonfinite_parts(a, b)
     errors = _distances(a, b)
@@ -216,8 +210,8 @@ def _inexact_mismatches(
             is_finite = np.isfinite(x) & np.isfinite(y)
             is_close[is_huge] = is_finite & (np.abs(x - y) <= atol / 4 + rtol * np.abs(y))
         same |= is_close
-    wrong = np.flatnonzero(~same)
-    return wrong, np.where(np.isnan(errors[wrong]), np.inf, errors[wrong])
+    errors = np.where(same, -1, np.where(np.isnan(errors), np.inf, errors))
+    return same.size - np.count_nonzero(same), errors.argmax(), float(errors.max())
 
 
 def _distances(a: HostArray, b: HostArray) -> HostArray:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +13,7 @@ from treekit._core.dtypes import canonical
 from treekit._core.leaves import LeafType, leaf_type, show_shape
 from treekit._core.nodes.nodedefs import NamedTupleDef, NodeDef
 from treekit._core.nodes.walker import Node
-from treekit._core.paths import Path, printable
+from treekit._core.paths import Path, printable, show_path
 from treekit._debug import wording
 from treekit._debug.arrays import number_type
 from treekit._debug.diff.comparer import Comparer
@@ -23,11 +21,6 @@ from treekit._debug.diff.differences import Difference, report_lines
 from treekit._debug.diff.leaves import Place, are_equivalent
 from treekit._debug.snapshots import Snapshot
 from treekit._debug.tree import Tree
-from treekit._debug.wording import name_of
-
-REMEMBERED = 16
-NO_CHANGE = "no argument or setting changed. JAX's caches were cleared, or a layout changed."
-_MOST_LINES = 20
 
 
 class RecompileWarning(UserWarning):
@@ -50,16 +43,6 @@ class Signature(NamedTuple):
     is_filtered: bool = False
     """Whether every leaf that is not an array is static, as in `eqx.filter_jit`."""
 
-    def name_arguments(self, count: int) -> list[str]:
-        names, rest = [], "args"
-        with contextlib.suppress(TypeError, ValueError):  # not everything has a signature
-            for parameter in inspect.signature(self.function).parameters.values():
-                if parameter.kind is parameter.VAR_POSITIONAL:
-                    rest = parameter.name
-                elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
-                    names.append(parameter.name)
-        return [*names, *(f"{rest}.{i}" for i in range(count - len(names)))][:count]
-
 
 class Call(NamedTuple):
     arguments: Tree
@@ -70,6 +53,10 @@ class Call(NamedTuple):
     is_traced: bool
     batch: tuple[int, ...]
     """The size of each `vmap` around the call, the outermost first."""
+
+    def show_leaves(self) -> list[str]:
+        leaves = [node for node in self.arguments.nodes if node.is_leaf]
+        return [f"{show_path(x.path)}: {_CallComparer.show_leaf(x.value)}" for x in leaves]
 
     def changes_since(self, earlier: Call) -> list[Difference]:
         """What would make `jit` compile this call, after it compiled the earlier one."""
@@ -92,7 +79,7 @@ class Call(NamedTuple):
 
 def record(signature: Signature, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
     """Donated arrays may be deleted by now, but still know their types and shardings."""
-    names = signature.name_arguments(len(args))
+    names = wording.argument_names(signature.function, len(args))
     static = {names[i] for i in signature.static_numbers if -len(args) <= i < len(args)}
     static.update(signature.static_names)
     arguments = {**dict(zip(names, args)), **kwargs}
@@ -109,10 +96,6 @@ def record(signature: Signature, args: Sequence[object], kwargs: Mapping[str, ob
     # Equinox binds the arguments first, so it doesn't matter how they were passed.
     keywords = frozenset(() if signature.is_filtered else kwargs)
     return Call(tree, signature.is_filtered, keywords, compat.trace_settings(), is_traced, batch)
-
-
-def show_argument(leaf: object) -> str:
-    return leaf.brief if isinstance(leaf, Snapshot) else wording.show_stand_in(leaf)
 
 
 class _RememberedDef(NodeDef):
@@ -167,12 +150,12 @@ class _CallComparer(Comparer):
         return True
 
     def note_refusal(self, path: Place, left: object, right: object) -> None:
-        self.note(
-            path, "static", left, right, f"a key {self.contrast(Snapshot(left), Snapshot(right))}"
-        )
+        words = self.contrast(Snapshot(left), Snapshot(right))
+        self.note(path, "static", left, right, f"a key {words}")
 
-    def show_leaf(self, value: object) -> str:
-        return show_argument(value)
+    @staticmethod
+    def show_leaf(value: object) -> str:
+        return value.brief if isinstance(value, Snapshot) else wording.show_stand_in(value)
 
     def contrast(self, left: object, right: object) -> str:
         if not (isinstance(left, Snapshot) and isinstance(right, Snapshot)):  # one is not set
@@ -226,11 +209,3 @@ def _distance(changes: Sequence[Difference]) -> tuple[int, int]:
     """A change of structure hides all that differs beneath it, so it counts for most."""
     structural = sum(change.kind in ("only_left", "only_right", "type") for change in changes)
     return structural, len({change.path for change in changes})
-
-
-def message(function: Callable[..., object], count: int, causes: list[str]) -> str:
-    if len(causes) > _MOST_LINES:
-        causes = [*causes[:_MOST_LINES], f"and {len(causes) - _MOST_LINES:,} more"]
-    name = printable(name_of(function) or type(function).__name__, 80)
-    # Python shows a warning's text only once, so the count keeps each one visible.
-    return "\n  ".join([f"{name} was compiled again (recompile {count}), because:", *causes])

@@ -1,40 +1,41 @@
-"""`explain_recompiles`, and the wrapper that watches one function."""
+"""`explain_recompiles`, which watches one function or every one that a `with` block calls."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import contextvars
+import dataclasses
 import functools
+import itertools
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeVar, cast, overload
+from typing import NamedTuple, TypeVar, cast, overload
 
 import jax
 
 from treekit._core import compat, libraries
 from treekit._core.errors import TreeError, tree_error
-from treekit._debug.recompiles import block
-from treekit._debug.recompiles.calls import (
-    NO_CHANGE,
-    REMEMBERED,
-    Call,
-    RecompileWarning,
-    Signature,
-    causes_of,
-    message,
-    record,
-)
-from treekit._debug.recompiles.frames import frames_above, module_of
-from treekit._debug.wording import show_brief
+from treekit._core.paths import printable
+from treekit._debug.recompiles import frames
+from treekit._debug.recompiles.calls import Call, RecompileWarning, Signature, causes_of, record
+from treekit._debug.snapshots import Snapshot, are_equal
+from treekit._debug.wording import name_of, show_brief
 
 F = TypeVar("F", bound=Callable[..., object])
 
 # JAX sends this as it compiles, and never on a cached call. Its event for tracing won't do: a
 # change of placement compiles without it, and it can fire on a cache hit.
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+_REMEMBERED = 16
+_NO_CHANGE = "no argument or setting changed. JAX's caches were cleared, or a layout changed."
+_MOST_LINES = 20
+_BEFORE_THE_BLOCK = "it first ran before this block, with arguments that treekit didn't see."
 
 
 @overload
@@ -62,7 +63,7 @@ def explain_recompiles(function: F | types.EllipsisType = ...) -> F | AbstractCo
     """
     _listen()
     if function is ...:
-        return block.watch()
+        return _watch()
     if isinstance(function, _Explained):
         return cast(F, function)
     if not callable(function) or not callable(getattr(function, "lower", None)):
@@ -84,16 +85,16 @@ def _hear(event: str, duration_secs: float, **details: object) -> None:
     """Tell the wrapper whose call this is, or else the block. The stack shows which."""
     if event != _COMPILE_EVENT:
         return
-    for frame in frames_above(sys._getframe()):
+    for frame in frames.frames_above(sys._getframe()):
         if frame.f_code is _Explained.__call__.__code__:
             names = frame.f_locals
             names["self"]._note_compile(names["args"], names["kwargs"])
             if not names["self"]._is_new:
                 return
             break  # only the block can tell that the wrapper itself was made again
-        if module_of(frame).startswith("jax.") and "callback" in frame.f_code.co_name:
+        if frames.module_of(frame).startswith("jax.") and "callback" in frame.f_code.co_name:
             break  # the function is running, and its callback compiles something else
-    if watching := block.current.get():
+    if watching := _block.get():
         watching.note_compile(sys._getframe(1))
 
 
@@ -105,7 +106,7 @@ class _Explained:
         functools.update_wrapper(self, function, updated=())
         static = compat.static_arguments(libraries.inner_jit(function))
         self._signature = Signature(function, *static, libraries.is_equinox(type(function)))
-        self._calls: collections.deque[Call] = collections.deque(maxlen=REMEMBERED)
+        self._calls: collections.deque[Call] = collections.deque(maxlen=_REMEMBERED)
         self._compiling: dict[int, Call | str] = {}  # by thread
         self._is_new = True
         self._recompiles = 0
@@ -157,10 +158,10 @@ class _Explained:
         if is_first or not compiled:
             return None
         self._recompiles += 1
-        unseen = NO_CHANGE
+        unseen = _NO_CHANGE
         if not (self._signature.is_filtered or type(self._function).__module__.startswith("jax")):
             unseen = "treekit sees no change. It may be inside an object that JAX doesn't flatten."
-        return message(self._function, self._recompiles, causes or [unseen])
+        return _message(self._function, self._recompiles, causes or [unseen])
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._function, name)
@@ -173,3 +174,121 @@ class _Explained:
 
     def __repr__(self) -> str:
         return f"explain_recompiles({self._function!r})"
+
+
+class _Compile(NamedTuple):
+    call: Call
+    function: Snapshot
+    cache_key: Callable[[], object]
+    """A weak reference, where Python allows one."""
+    line: tuple[types.CodeType, int]
+
+
+@dataclasses.dataclass
+class _Source:
+    """The compiles of all functions that one `def` or `lambda` made, the latest first."""
+
+    compiles: collections.deque[_Compile]
+    recompiles: int = 0
+
+
+class _Block:
+    def __init__(self) -> None:
+        self._sources: dict[tuple[frames.Definition, bool], _Source] = {}
+        self._is_reading = False
+
+    def note_compile(self, frame: types.FrameType | None) -> None:
+        # With jit off, what compiles is each operation. Flattening the arguments may compile too.
+        if jax.config.values["jax_disable_jit"] or self._is_reading:
+            return
+        if (found := frames.find_call(frame)) is None:
+            return
+        self._is_reading = True
+        try:
+            text = self._review(found)
+        finally:
+            self._is_reading = False
+        if text:
+            inside = itertools.takewhile(
+                lambda f: f is not found.caller, frames.frames_above(sys._getframe())
+            )
+            warnings.warn(text, RecompileWarning, stacklevel=len(list(inside)) + 1)
+
+    def _review(self, found: frames.JitCall) -> str | None:
+        function = found.signature.function
+        origin = frames.origin(function)
+        key = origin, found.signature.is_filtered
+        source = self._sources.setdefault(key, _Source(collections.deque(maxlen=_REMEMBERED)))
+        unreadable = []
+        try:
+            call = record(found.signature, found.args, found.kwargs)
+        except TreeError as error:
+            call = record(found.signature, (), {})
+            unreadable = [f"treekit can't read the arguments: {error}"]
+        call = call._replace(settings=call.settings | found.options)
+        cache_key, line = found.cache_key, (found.caller.f_code, found.caller.f_lineno)
+        this = _Compile(call, Snapshot(function), _refer_to(cache_key), line)
+        earlier = list(source.compiles)
+        source.compiles.appendleft(this)
+        is_operation = origin.package == "jax"
+        if same := [other.call for other in earlier if are_equal(other.cache_key(), cache_key)]:
+            if is_operation:
+                return None  # `jnp.sin` compiles for each shape, which is no fault of the caller's
+            causes = unreadable or causes_of(call, same)
+            if not causes and call.is_traced:
+                return None  # grad or vmap compiled a function of its own
+        elif twins := _predecessors(this, earlier):
+            causes = [_new_function(twins[0], this), *causes_of(call, [x.call for x in twins])]
+        elif found.jitted and not is_operation and frames.ran_before(found.jitted):
+            leaves = call.show_leaves()
+            now = f" Now they are {', '.join(leaves)}." if 0 < len(leaves) <= 4 else ""
+            causes = [_BEFORE_THE_BLOCK + now]
+        else:
+            return None
+        source.recompiles += 1
+        return _message(function, source.recompiles, causes or [_NO_CHANGE])
+
+
+_block: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
+
+
+@contextlib.contextmanager
+def _watch() -> Iterator[None]:
+    frames.check_frames()
+    token = _block.set(_block.get() or _Block())
+    try:
+        yield
+    finally:
+        _block.reset(token)
+
+
+def _refer_to(function: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(function)
+    except TypeError:
+        return lambda: function
+
+
+def _predecessors(this: _Compile, earlier: list[_Compile]) -> list[_Compile]:
+    """The compiles of earlier functions that this one replaces.
+
+    One factory may well make a training step and an evaluation step. Those differ in what they
+    close over, and are called from different lines.
+    """
+    alike = [other for other in earlier if other.function.change(this.function) is None]
+    return alike or [other for other in earlier if other.line == this.line]
+
+
+def _new_function(before: _Compile, after: _Compile) -> str:
+    cause = "it is a new function, as when jit is called inside a loop"
+    if change := before.function.show_change(after.function, " → "):
+        return f"{cause}, and {change}. Make it once, and pass what changes as an argument."
+    return f"{cause}, though the same as before. Make it once, outside the loop."
+
+
+def _message(function: Callable[..., object], count: int, causes: list[str]) -> str:
+    if len(causes) > _MOST_LINES:
+        causes = [*causes[:_MOST_LINES], f"and {len(causes) - _MOST_LINES:,} more"]
+    name = printable(name_of(function) or type(function).__name__, 80)
+    # Python shows a warning's text only once, so the count keeps each one visible.
+    return "\n  ".join([f"{name} was compiled again (recompile {count}), because:", *causes])

@@ -67,9 +67,8 @@ def _is_jax(frame: types.FrameType) -> bool:
 
 
 def _is_miss(frame: types.FrameType) -> bool:
-    return frame.f_code.co_name == "cache_miss" and {"fun", "jit_info", "args", "kwargs"} <= set(
-        frame.f_locals
-    )
+    names = {"fun", "jit_info", "args", "kwargs"}
+    return frame.f_code.co_name == "cache_miss" and names <= set(frame.f_locals)
 
 
 def find_call(start: types.FrameType | None) -> JitCall | None:

@@ -76,9 +76,8 @@ def diff_runs(reference: Recording, port: Recording, rtol: float | None = None) 
     if not isinstance(ours, TracedCall):
         raise tree_error(None, "both runs are PyTorch's.", "Compare one with a JAX function.")
     with np.errstate(all="ignore"):
-        return _compare(
-            theirs if isinstance(theirs, Run) else ValueReplay().record(theirs), ours, rtol
-        )
+        run = theirs if isinstance(theirs, Run) else ValueReplay().record(theirs)
+        return _compare(run, ours, rtol)
 
 
 def _compare(reference: Run, program: TracedCall, asked_rtol: float | None) -> Departure:
@@ -89,9 +88,8 @@ def _compare(reference: Run, program: TracedCall, asked_rtol: float | None) -> D
         cause = f"a run computes in {narrow}, whose rounding is far above {show_number(rtol)}."
         raise tree_error(None, cause, "Run both in float32, or pass rtol, such as rtol=2e-2.")
     if not (reference.outputs and port.outputs):
-        raise tree_error(
-            None, "a run returns no array.", "Return one. Give PyTorch its tensors as arguments."
-        )
+        remedy = "Return one. Give PyTorch its tensors as arguments."
+        raise tree_error(None, "a run returns no array.", remedy)
     # A replay is not the compiled program, and this one borrowed the reference's values.
     arrays = run_plainly(program.body, program.inputs)
     plain = [np.asarray(array) for array in arrays if dtype_kind(array.dtype) != "key"]
@@ -117,11 +115,8 @@ def _compare(reference: Run, program: TracedCall, asked_rtol: float | None) -> D
     at = f"{module} ({named.operation})" if named and module else named.operation if named else ""
     text = f"The runs part{show_iterations(place.iterations)} at {printable(at or 'the output')}: "
     text += f"off by {show_number(error)}" if error < math.inf else "the port has no such value"
-    text += (
-        f", since {reason}."
-        if reason
-        else f", after agreeing to {show_number(pairing.worst_step)}."
-    )
+    agreed = f"after agreeing to {show_number(pairing.worst_step)}"
+    text += f", since {reason}." if reason else f", {agreed}."
     uses = ", ".join(map(show_path, found.parameters[:4]))
     return dataclasses.replace(
         clean,
@@ -139,9 +134,8 @@ def _without_a_line(clean: Departure, rtol: float, outputs_error: float) -> Depa
     errors = f"the worst step is off by {show_number(clean.worst_step)}, and the outputs by "
     errors += f"{show_number(outputs_error)}."
     if outputs_error <= _DRIFT * rtol:
-        return dataclasses.replace(
-            clean, _text=f"No difference above {show_number(rtol)}: {errors}"
-        )
+        text = f"No difference above {show_number(rtol)}: {errors}"
+        return dataclasses.replace(clean, _text=text)
     text = f"The runs part, though at no one line: {errors}\n  Rounding grows through this model,"
     text += " or the compiled program differs from its replay."
     return dataclasses.replace(clean, _text=text, error=outputs_error)
@@ -154,10 +148,10 @@ def _match_outputs(
 
     One run may return more than the other, such as a cache or a new state.
     """
-    pairs = [(a, b, elementwise_error(b.array, a.array)) for a in theirs for b in ours]
-    if {output.path for output in theirs} == {output.path for output in ours}:
-        chosen = [pair for pair in pairs if pair[0].path == pair[1].path]
-    else:
+    by_path = {output.path for output in theirs} == {output.path for output in ours}
+    both = ((a, b) for a in theirs for b in ours if not by_path or a.path == b.path)
+    chosen = pairs = [(a, b, elementwise_error(b.array, a.array)) for a, b in both]
+    if not by_path:
         chosen = []
         for pair in sorted(pairs, key=lambda pair: pair[2]):
             if not any(pair[0] is a or pair[1] is b for a, b, _ in chosen):

@@ -12,24 +12,22 @@ from treekit._core import jaxprs, libraries
 from treekit._core.paths import printable
 
 
-def own_lines(equations: Iterable[jaxprs.Equation]) -> list[str]:
+def own_lines(
+    equations: Iterable[jaxprs.Equation], packages: Iterable[str] = libraries.FRAMEWORKS
+) -> list[str]:
     """The lines of these equations outside JAX and its frameworks, as "file:number"."""
-    return _lines_outside(equations, libraries.FRAMEWORKS)
+    return _outside((frame for each in equations for frame in jaxprs.frames(each)), packages)
 
 
 def call_stack(equations: Sequence[jaxprs.Equation]) -> list[str]:
     """The lines of an equation and those around it. A stock layer, called alone, has its own."""
-    return own_lines(equations) or _lines_outside(equations, ("jax", "jaxlib", "treekit"))
+    return own_lines(equations) or own_lines(equations, ("jax", "jaxlib", "treekit"))
 
 
 def raising_line(error: BaseException) -> list[str]:
     """The user's innermost line in an error's traceback, if there is one."""
     frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
     return _outside(frames, (*libraries.FRAMEWORKS, "torch"))[-1:]
-
-
-def _lines_outside(equations: Iterable[jaxprs.Equation], packages: Iterable[str]) -> list[str]:
-    return _outside((frame for each in equations for frame in jaxprs.frames(each)), packages)
 
 
 def _outside(frames: Iterable[tuple[str, int]], packages: Iterable[str]) -> list[str]:

@@ -20,7 +20,7 @@ from treekit._core.errors import tree_error
 from treekit._core.paths import Path, show_path
 from treekit._debug.runs.lines import show_iterations, show_line
 from treekit._debug.runs.program import trace
-from treekit._debug.runs.replay import Place, Replay, Step, run_plainly, size_of
+from treekit._debug.runs.replay import Place, Replay, Step, bytes_in, has_floats, run_plainly
 
 _MASK, _INF, _NAN = 1, 2, 3  # A mask's infinity was written as one, and is meant.
 _LONG_LOOP = 8  # From this iteration on, compiling the body pays.
@@ -95,10 +95,7 @@ def explain_nans(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def _flaws(array: Any) -> HostArray | None:
     """For each element `_NAN`, `_INF` or 0. None if all are finite."""
-    if (
-        not is_inexact(getattr(array, "dtype", None))
-        or np.isfinite(array := np.asarray(array)).all()
-    ):
+    if not has_floats(array) or np.isfinite(array := np.asarray(array)).all():
         return None
     if (is_nan := np.isnan(array)).all():
         return np.broadcast_to(np.int8(_NAN), array.shape)
@@ -140,13 +137,11 @@ class _FlawReplay(Replay[_Flawed | None]):
         return _Flawed(flaws if path is not None else flaws - (flaws == _INF), path, True)
 
     def iterate(self, body: jaxprs.Body, operands: list[Any], place: Place) -> list[Any]:
-        if place.iterations[-1] >= _LONG_LOOP and all(
-            f.flaws.max() == _MASK for _, f in operands if f
-        ):
-            compiled = jax.jit(functools.partial(run_plainly, body))
-            results = self._compiled.setdefault(id(body.equations), compiled)(
-                [array for array, _ in operands]
-            )
+        only_masks = (flawed.flaws.max() == _MASK for _, flawed in operands if flawed)
+        if place.iterations[-1] >= _LONG_LOOP and all(only_masks):
+            if id(body.equations) not in self._compiled:
+                self._compiled[id(body.equations)] = jax.jit(functools.partial(run_plainly, body))
+            results = self._compiled[id(body.equations)]([array for array, _ in operands])
             if all(_flaws(array) is None for array in results):
                 return [(array, None) for array in results]
         return super().iterate(body, operands, place)
@@ -169,13 +164,11 @@ class _FlawReplay(Replay[_Flawed | None]):
                 is_mask = worst == _MASK if step.name in _ELEMENTWISE else not has_overflowed
                 for flawed in made:
                     flawed.flaws = flawed.flaws - ((flawed.flaws == _INF) & is_mask)
-            keeps = any((flawed.flaws > worst).any() for flawed in made) or _has_word(
-                step, _ORDERING
-            )
+            keeps = any((each.flaws > worst).any() for each in made) or _has_word(step, _ORDERING)
             kept = [x if keeps or not is_inexact(x.dtype) else _shape(x) for x, _ in operands]
             arrays = [x for x in kept if not isinstance(x, jax.ShapeDtypeStruct)]
             arrays += [flawed.flaws for flawed in made if any(flawed.flaws.strides)]
-            self.memory.keep(sum(map(size_of, arrays)))
+            self.memory.keep(sum(map(bytes_in, arrays)))
             self.steps.append(_FlawedStep(step, kept, inputs, outputs))
         return list(zip(results, outputs))
 
@@ -188,6 +181,8 @@ def _has_word(step: Step, words: Iterable[str]) -> bool:
     return step.name not in _ELEMENTWISE and any(word in step.name for word in words)
 
 
+_Sources = tuple[list[Any], HostArray]
+"""Which elements of each operand spoil some of a result's, and which of those are born here."""
 _Reached = tuple[HostArray, frozenset[int]]
 """Some elements of an array, and the numbers of the outputs that they spoil."""
 
@@ -223,9 +218,8 @@ class _Search:
         at.step.place.check_is_transparent()
         result = at.outputs[position]
         assert result
-        feeds, born = (_elementwise if at.step.name in _ELEMENTWISE else _general)(
-            at, position, mask
-        )
+        trace_back = _elementwise if at.step.name in _ELEMENTWISE else _general
+        feeds, born = trace_back(at, position, result, mask)
         for flawed, feed in zip(at.inputs, feeds):
             if flawed and feed.any():
                 self._follow(flawed, feed, outputs, at.step.place)
@@ -288,14 +282,12 @@ def _merge(parts: list[_Reached]) -> list[_Reached]:
     return list(merged.values())
 
 
-def _elementwise(at: _FlawedStep, _: int, mask: HostArray) -> tuple[list[Any], HostArray]:
-    """Which elements of each operand spoil those in `mask`, and which are born here."""
+def _elementwise(at: _FlawedStep, _: int, result: _Flawed, mask: HostArray) -> _Sources:
     flaws = [flawed.flaws if flawed else np.int8(0) for flawed in at.inputs]
     if at.step.name == "select_n":
         flaws = _selected(at.operands[0], at.inputs)
-    assert at.outputs[0]
     # A NaN that a mask's infinities make, as in a row with nothing allowed, is born here.
-    turned = at.outputs[0].flaws == _NAN
+    turned = result.flaws == _NAN
     worst = functools.reduce(np.maximum, flaws)
     inherited = mask & (worst > _MASK * turned)
     feeds = [inherited & (each == worst) if f else False for each, f in zip(flaws, at.inputs)]
@@ -315,10 +307,8 @@ def _unbroadcast(mask: Any, operand: Any) -> Any:
     return mask.any(axes, keepdims=True)
 
 
-def _general(at: _FlawedStep, position: int, mask: HostArray) -> tuple[list[Any], HostArray]:
-    result = at.outputs[position]
-    assert result
-    reads = _reads(at, position, mask) if any(at.inputs) else [False] * len(at.inputs)
+def _general(at: _FlawedStep, position: int, result: _Flawed, mask: HostArray) -> _Sources:
+    reads = _reads(at, position, result, mask) if any(at.inputs) else [False] * len(at.inputs)
     flaws = [f.flaws * read if f else np.int8(0) for f, read in zip(at.inputs, reads)]
     worst = max((each.max() for each in flaws), default=0)
     # NaNs come from NaNs, or else from infinities; and the mildest flaw from any as bad.
@@ -326,10 +316,9 @@ def _general(at: _FlawedStep, position: int, mask: HostArray) -> tuple[list[Any]
     return [each >= least for each in flaws], mask & (worst < least)
 
 
-def _reads(at: _FlawedStep, position: int, mask: HostArray) -> Sequence[Any]:
+def _reads(at: _FlawedStep, position: int, result: _Flawed, mask: HostArray) -> Sequence[Any]:
     """Which elements of each operand go into those in `mask`. True stands for all."""
-    step, result = at.step, at.outputs[position]
-    assert result
+    step = at.step
     if step.name == "stack" and step.place.equations[0].primitive.name == "scan":
         return list(mask)
     if step.name == "unstack" and step.place.equations[0].primitive.name == "scan":

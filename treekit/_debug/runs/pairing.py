@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from treekit._debug.runs.values import (
 
 _ROUNDING = 5e-7  # What a sum can be off by in float32, when its terms are right.
 _FORMULA_MARGIN = 1000  # A formula is known exactly, so its effect needs no room for rounding.
+_MAGNITUDE = operator.attrgetter("magnitude")
 _CURVES = {"erf": "erf", "erfc": "erf", "tanh": "tanh", "logistic": "tanh", "sigmoid": "tanh"}
 
 
@@ -48,7 +50,7 @@ class Pairing(ValueReplay):
         self.parting: Parting | None = None
         self._norms = list(reference.norms)
         self._by_size: dict[int, list[Value]] = collections.defaultdict(list)
-        for value in sorted(reference.values, key=_magnitude):
+        for value in sorted(reference.values, key=_MAGNITUDE):
             value.twin = None  # a recording may be compared again
             if value.array is not None:
                 self._by_size[value.size].append(value)
@@ -79,8 +81,8 @@ class Pairing(ValueReplay):
 
     def _matches(self, value: Value) -> list[tuple[float, Value]]:
         alike = self._by_size.get(value.size, [])
-        first = bisect.bisect_left(alike, value.magnitude / (1 + self.rtol), key=_magnitude)
-        last = bisect.bisect_right(alike, value.magnitude * (1 + 2 * self.rtol), key=_magnitude)
+        first = bisect.bisect_left(alike, value.magnitude / (1 + self.rtol), key=_MAGNITUDE)
+        last = bisect.bisect_right(alike, value.magnitude * (1 + 2 * self.rtol), key=_MAGNITUDE)
         errors = [(distance(value, other), other) for other in alike[first:last]]
         return [(error, other) for error, other in errors if error <= self.rtol]
 
@@ -150,7 +152,3 @@ class Pairing(ValueReplay):
 def _unsettled_terms(total: Value) -> list[Value]:
     roots = [term.root for term in total.inputs if not term.is_settled]
     return [root for root in roots if root.size == total.size and root.array is not None]
-
-
-def _magnitude(value: Value) -> float:
-    return value.magnitude

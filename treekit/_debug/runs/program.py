@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from treekit._core import jaxprs, libraries
+from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import check_argument, tree_error
-from treekit._core.leaves import is_deleted
+from treekit._core.leaves import is_array, is_deleted
 from treekit._core.nodes.walker import walk
 from treekit._core.paths import Keys, Path, printable
 from treekit._debug.runs.lines import raising_line
+from treekit._debug.wording import argument_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +45,14 @@ def trace(
         return trace(function.func, (*function.args, *args), function.keywords | kwargs)
     if inspect.ismethod(function):
         return trace(function.__func__, (function.__self__, *args), kwargs)
-    names = _argument_names(function, len(args))
+    names = argument_names(function, len(args))
     treedef: Any
     flat_treedef: Any
     leaves, treedef = jax.tree.flatten((function, args, kwargs), libraries.is_nnx_object)
     merge, state = libraries.split_nnx([leaf for leaf in leaves if libraries.is_nnx_object(leaf)])
-    flat, flat_treedef = jax.tree.flatten((_without_nnx(leaves), state))
-    traced = [n for n, leaf in enumerate(flat) if is_array(leaf)]
+    plain = [None if libraries.is_nnx_object(leaf) else leaf for leaf in leaves]
+    flat, flat_treedef = jax.tree.flatten((plain, state))
+    traced = [n for n, leaf in enumerate(flat) if is_traceable(leaf)]
     input_paths: list[Path] = []
     output_paths: list[Path] = []
 
@@ -71,7 +74,7 @@ def trace(
     # A caller may write to a NumPy array afterwards, but not to a JAX array.
     inputs = [flat[n] if isinstance(flat[n], jax.Array) else flat[n].copy() for n in traced]
     try:
-        with libraries.guarding_nnx_objects(), _guarding_attributes(_without_nnx(leaves)):
+        with libraries.guarding_nnx_objects(), _guarding_attributes([*plain]):
             body, _ = jaxprs.trace(call, *inputs)
     except Exception as error:
         summary = printable(f"{type(error).__name__}: {error}".splitlines()[0], 200)
@@ -118,19 +121,14 @@ def _has_new_tracer(held: Any, before: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in new)
 
 
-def _without_nnx(leaves: list[Any]) -> list[Any]:
-    return [None if libraries.is_nnx_object(leaf) else leaf for leaf in leaves]
-
-
 def _narrow(array: Any, variable: jaxprs.Atom) -> Any:
     """As `jit` takes it without x64."""
     with np.errstate(over="ignore"):
         return array if array.dtype == variable.aval.dtype else array.astype(variable.aval.dtype)
 
 
-def is_array(leaf: object) -> bool:
-    is_numpy = isinstance(leaf, np.ndarray | np.generic)
-    return isinstance(leaf, jax.Array) or (is_numpy and leaf.dtype.kind not in "OSUMm")  # type: ignore[attr-defined]
+def is_traceable(leaf: Any) -> bool:
+    return is_array(leaf) and dtype_kind(leaf.dtype) != "other"
 
 
 def _arrays(tree: object, prefix: Keys = ()) -> list[tuple[Path, Any]]:
@@ -139,15 +137,6 @@ def _arrays(tree: object, prefix: Keys = ()) -> list[tuple[Path, Any]]:
         path = Path((*prefix, *node.path))
         if node.is_leaf and libraries.is_nnx_object(node.value):  # no pytree before Flax 0.11
             found += _arrays(libraries.split_nnx([node.value])[1].get(0), path)
-        elif is_array(node.value) or type(node.value) is float:
+        elif is_traceable(node.value) or type(node.value) is float:
             found.append((path, node.value))
     return found
-
-
-def _argument_names(function: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [named[n] if n < len(named) else f"args{n}" for n in range(count)]

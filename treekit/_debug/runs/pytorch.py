@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from treekit._core import libraries
 from treekit._core.errors import tree_error
 from treekit._core.paths import Keys, Path
-from treekit._debug.runs.replay import Memory, size_of
+from treekit._debug.runs.replay import Memory, bytes_in
 from treekit._debug.runs.values import Norm, Output, Run, Value, as_float, derive
 
 _KEEP_ELEMENTS = frozenset(
@@ -164,7 +164,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if name in _KEEP_ELEMENTS:
             value.copy(inputs[0])
         elif not name.startswith(("empty", "new_empty")) and (array := _floats(tensor)) is not None:
-            self._memory.keep(0 if value.is_given else 2 * size_of(array))
+            self._memory.keep(0 if value.is_given else 2 * bytes_in(array))
             value.hold(array if value.is_given else array.copy())  # it may be written to in place
             self.run.note_dtype(value, array.dtype)
         self.run.add(value)

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from treekit._core import jaxprs, libraries
-from treekit._core.dtypes import dtype_kind, is_inexact
+from treekit._core.dtypes import dtype_kind
 from treekit._core.paths import Path
-from treekit._debug.runs.program import TracedCall, is_array, trace
-from treekit._debug.runs.replay import Memory, Replay, Step, size_of
+from treekit._debug.runs.program import TracedCall, is_traceable, trace
+from treekit._debug.runs.replay import Memory, Replay, Step, bytes_in, has_floats
 from treekit._debug.runs.values import Output, Run, Value, derive
 
 _KEEP_ELEMENTS = frozenset(
@@ -43,7 +43,7 @@ def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Record
     its arguments are changed.
     """
     leaves = jax.tree.leaves((getattr(function, "__self__", function), args, kwargs))
-    is_jax = any(is_array(leaf) or libraries.is_nnx_object(leaf) for leaf in leaves)
+    is_jax = any(is_traceable(leaf) or libraries.is_nnx_object(leaf) for leaf in leaves)
     has_tensors = any(map(libraries.is_tensor, leaves))
     if any(map(libraries.is_torch_module, leaves)) or (has_tensors and not is_jax):
         from treekit._debug.runs.pytorch import run_torch
@@ -70,7 +70,7 @@ def _bytes_made(body: jaxprs.Body) -> int:
         elif inner := jaxprs.called(equation):
             total += _bytes_made(inner)
         elif equation.primitive.name not in _MOVES:
-            total += sum(size_of(variable.aval) + Memory.OVERHEAD for variable in equation.outvars)
+            total += sum(bytes_in(variable.aval) + Memory.OVERHEAD for variable in equation.outvars)
     return total
 
 
@@ -89,7 +89,7 @@ class ValueReplay(Replay[Value]):
 
     def given(self, array: Any, path: Path | None) -> Value:
         value = Value("argument", is_given=True, is_active=path is not None, path=path)
-        if is_inexact(getattr(array, "dtype", None)):
+        if has_floats(array):
             value.hold(np.asarray(array))
         return value
 
@@ -99,7 +99,7 @@ class ValueReplay(Replay[Value]):
 
     def value_of(self, step: Step, inputs: list[Value], array: Any) -> tuple[Any, Value]:
         value = derive(step.name, inputs, step.name in _MOVES, place=step.place)
-        if is_inexact(getattr(array, "dtype", None)):
+        if has_floats(array):
             # Rounding to a narrower float makes new elements.
             is_narrowed = step.name == "convert_element_type" and array.dtype.itemsize < 4
             if step.name in _KEEP_ELEMENTS and inputs[0].size and not is_narrowed:
@@ -107,6 +107,6 @@ class ValueReplay(Replay[Value]):
             else:
                 value.hold(np.asarray(array))
                 self.made.note_dtype(value, array.dtype)
-        self.memory.keep(2 * size_of(value.array))  # and its sorted copy
+        self.memory.keep(2 * bytes_in(value.array))  # and its sorted copy
         self.made.add(value)
         return array, value

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from treekit._core import jaxprs
-from treekit._core.dtypes import dtype_kind
+from treekit._core.dtypes import dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import Path
 from treekit._debug.runs import lines
@@ -21,6 +21,8 @@ from treekit._debug.runs.program import TracedCall
 from treekit._debug.wording import show_bytes, show_error
 
 Note = TypeVar("Note")
+Noted = list[tuple[Any, Note]]
+"""Arrays, each with what an analysis keeps beside it."""
 Apply = Callable[..., Sequence[Any]]
 _PRINTS = ("debug_callback", "debug_print")
 
@@ -65,26 +67,20 @@ class Replay(Generic[Note]):
         """The note of an argument, or of a constant, which has no path."""
         raise NotImplementedError
 
-    def computed(
-        self, step: Step, operands: list[tuple[Any, Note]], results: Sequence[Any]
-    ) -> list[tuple[Any, Note]]:
+    def computed(self, step: Step, operands: Noted[Note], results: Sequence[Any]) -> Noted[Note]:
         """A step's results, or others to go on with, and their notes."""
         raise NotImplementedError
 
-    def iterate(
-        self, body: jaxprs.Body, operands: list[tuple[Any, Note]], place: Place
-    ) -> list[tuple[Any, Note]]:
+    def iterate(self, body: jaxprs.Body, operands: Noted[Note], place: Place) -> Noted[Note]:
         return self._run(body, operands, place)
 
-    def run(self, program: TracedCall) -> list[tuple[Any, Note]]:
+    def run(self, program: TracedCall) -> Noted[Note]:
         program.check_inputs()
         inputs = [(x, self.given(x, path)) for x, path in zip(program.inputs, program.input_paths)]
         with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
             return self._run(program.body, inputs, Place())
 
-    def _run(
-        self, body: jaxprs.Body, operands: list[tuple[Any, Note]], around: Place
-    ) -> list[tuple[Any, Note]]:
+    def _run(self, body: jaxprs.Body, operands: Noted[Note], around: Place) -> Noted[Note]:
         def step(equation: jaxprs.Equation, operands: list[Any]) -> list[Any]:
             place = Place((equation, *around.equations), around.iterations)
             return self._run_equation(equation, operands, place)
@@ -92,8 +88,8 @@ class Replay(Generic[Note]):
         return evaluate(body, operands, step, lambda array: (array, self.given(array, None)))
 
     def _run_equation(
-        self, equation: jaxprs.Equation, operands: list[tuple[Any, Note]], place: Place
-    ) -> list[tuple[Any, Note]]:
+        self, equation: jaxprs.Equation, operands: Noted[Note], place: Place
+    ) -> Noted[Note]:
         name = equation.primitive.name
         if name in _PRINTS:
             return []
@@ -106,10 +102,10 @@ class Replay(Generic[Note]):
                 return self._while(loop, operands, place)
             case jaxprs.Cond(branches):
                 return self._run(branches[int(operands[0][0])], operands[1:], place)
-        self.memory.check(sum(size_of(variable.aval) for variable in equation.outvars))
+        self.memory.check(sum(bytes_in(variable.aval) for variable in equation.outvars))
         return self._step(Step(name, functools.partial(_bind, equation), place), operands)
 
-    def _step(self, step: Step, operands: list[tuple[Any, Note]]) -> list[tuple[Any, Note]]:
+    def _step(self, step: Step, operands: Noted[Note]) -> Noted[Note]:
         try:
             results = step.apply(*(array for array, _ in operands))
         except Exception as error:
@@ -117,9 +113,7 @@ class Replay(Generic[Note]):
             raise _unreplayable(step.place, show_error(error), remedy) from error
         return self.computed(step, operands, results)
 
-    def _scan(
-        self, scan: jaxprs.Scan, operands: list[tuple[Any, Note]], place: Place
-    ) -> list[tuple[Any, Note]]:
+    def _scan(self, scan: jaxprs.Scan, operands: Noted[Note], place: Place) -> Noted[Note]:
         first_x = scan.constants + scan.carried
         constants, carry = operands[: scan.constants], operands[scan.constants : first_x]
         xs = [self._step(Step("unstack", _unstack, place), [x]) for x in operands[first_x:]]
@@ -131,14 +125,10 @@ class Replay(Generic[Note]):
         columns = zip(*(ys[n] for n in range(scan.length)))
         return carry + [self._step(Step("stack", _stack, place), list(y))[0] for y in columns]
 
-    def _while(
-        self, loop: jaxprs.While, operands: list[tuple[Any, Note]], place: Place
-    ) -> list[tuple[Any, Note]]:
+    def _while(self, loop: jaxprs.While, operands: Noted[Note], place: Place) -> Noted[Note]:
         first_carried = loop.test_constants + loop.body_constants
-        tested, constants = (
-            operands[: loop.test_constants],
-            operands[loop.test_constants : first_carried],
-        )
+        tested = operands[: loop.test_constants]
+        constants = operands[loop.test_constants : first_carried]
         carry, n = operands[first_carried:], 0
         while np.any(goes_on := run_plainly(loop.test, [x for x, _ in tested + carry])[0]):
             inside = place._replace(iterations=(*place.iterations, n))
@@ -227,7 +217,11 @@ def _unreplayable(place: Place, why: str, remedy: str) -> TreeError:
     return tree_error(None, f"{what} can't be replayed: {why}", remedy)
 
 
-def size_of(array: Any) -> int:
+def has_floats(array: Any) -> bool:
+    return is_inexact(getattr(array, "dtype", None))
+
+
+def bytes_in(array: Any) -> int:
     itemsize = getattr(getattr(array, "dtype", None), "itemsize", 0)
     return math.prod(getattr(array, "shape", ())) * itemsize
 
