@@ -192,7 +192,7 @@ class _Source:
     recompiles: int = 0
 
 
-class _Block:
+class _WatchedBlock:
     def __init__(self) -> None:
         self._sources: dict[tuple[frames.Definition, bool], _Source] = {}
         self._is_reading = False
@@ -249,13 +249,13 @@ class _Block:
         return _message(function, source.recompiles, causes or [_NO_CHANGE])
 
 
-_block: contextvars.ContextVar[_Block | None] = contextvars.ContextVar("block", default=None)
+_block: contextvars.ContextVar[_WatchedBlock | None] = contextvars.ContextVar("block", default=None)
 
 
 @contextlib.contextmanager
 def _watch() -> Iterator[None]:
     frames.check_frames()
-    token = _block.set(_block.get() or _Block())
+    token = _block.set(_block.get() or _WatchedBlock())
     try:
         yield
     finally:

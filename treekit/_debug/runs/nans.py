@@ -20,7 +20,7 @@ from treekit._core.errors import tree_error
 from treekit._core.paths import Path, show_path
 from treekit._debug.runs.lines import show_iterations, show_line
 from treekit._debug.runs.program import trace
-from treekit._debug.runs.replay import Place, Replay, Step, bytes_in, has_floats, run_plainly
+from treekit._debug.runs.replay import Replay, Site, Step, bytes_in, has_floats, run_plainly
 
 _MASK, _INF, _NAN = 1, 2, 3  # A mask's infinity was written as one, and is meant.
 _LONG_LOOP = 8  # From this iteration on, compiling the body pays.
@@ -136,7 +136,7 @@ class _FlawReplay(Replay[_Flawed | None]):
             return None
         return _Flawed(flaws if path is not None else flaws - (flaws == _INF), path, True)
 
-    def iterate(self, body: jaxprs.Body, operands: list[Any], place: Place) -> list[Any]:
+    def iterate(self, body: jaxprs.Body, operands: list[Any], place: Site) -> list[Any]:
         only_masks = (flawed.flaws.max() == _MASK for _, flawed in operands if flawed)
         if place.iterations[-1] >= _LONG_LOOP and all(only_masks):
             if id(body.equations) not in self._compiled:
@@ -231,7 +231,7 @@ class _Search:
             self._add(at.step.place, at.step.name, result, index, operands, origin, outputs, back)
 
     def _follow(
-        self, flawed: _Flawed, mask: HostArray, outputs: frozenset[int], user: Place | None
+        self, flawed: _Flawed, mask: HostArray, outputs: frozenset[int], user: Site | None
     ) -> None:
         if not flawed.is_given:
             self._pending[flawed].append((mask, outputs))
@@ -244,7 +244,7 @@ class _Search:
 
     def _add(
         self,
-        place: Place | None,
+        place: Site | None,
         operation: str,
         flawed: _Flawed,
         index: tuple[int, ...],

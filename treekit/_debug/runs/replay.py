@@ -27,7 +27,7 @@ Apply = Callable[..., Sequence[Any]]
 _PRINTS = ("debug_callback", "debug_print")
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
     """An equation, then those that it is inside; and each loop's iteration, outermost first."""
 
     equations: tuple[jaxprs.Equation, ...] = ()
@@ -54,7 +54,7 @@ class Step:
 
     name: str
     apply: Apply
-    place: Place
+    place: Site
 
 
 class Replay(Generic[Note]):
@@ -71,24 +71,24 @@ class Replay(Generic[Note]):
         """A step's results, or others to go on with, and their notes."""
         raise NotImplementedError
 
-    def iterate(self, body: jaxprs.Body, operands: Noted[Note], place: Place) -> Noted[Note]:
+    def iterate(self, body: jaxprs.Body, operands: Noted[Note], place: Site) -> Noted[Note]:
         return self._run(body, operands, place)
 
     def run(self, program: TracedCall) -> Noted[Note]:
         program.check_inputs()
         inputs = [(x, self.given(x, path)) for x, path in zip(program.inputs, program.input_paths)]
         with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
-            return self._run(program.body, inputs, Place())
+            return self._run(program.body, inputs, Site())
 
-    def _run(self, body: jaxprs.Body, operands: Noted[Note], around: Place) -> Noted[Note]:
+    def _run(self, body: jaxprs.Body, operands: Noted[Note], around: Site) -> Noted[Note]:
         def step(equation: jaxprs.Equation, operands: list[Any]) -> list[Any]:
-            place = Place((equation, *around.equations), around.iterations)
+            place = Site((equation, *around.equations), around.iterations)
             return self._run_equation(equation, operands, place)
 
         return evaluate(body, operands, step, lambda array: (array, self.given(array, None)))
 
     def _run_equation(
-        self, equation: jaxprs.Equation, operands: Noted[Note], place: Place
+        self, equation: jaxprs.Equation, operands: Noted[Note], place: Site
     ) -> Noted[Note]:
         name = equation.primitive.name
         if name in _PRINTS:
@@ -113,7 +113,7 @@ class Replay(Generic[Note]):
             raise _unreplayable(step.place, show_error(error), remedy) from error
         return self.computed(step, operands, results)
 
-    def _scan(self, scan: jaxprs.Scan, operands: Noted[Note], place: Place) -> Noted[Note]:
+    def _scan(self, scan: jaxprs.Scan, operands: Noted[Note], place: Site) -> Noted[Note]:
         first_x = scan.constants + scan.carried
         constants, carry = operands[: scan.constants], operands[scan.constants : first_x]
         xs = [self._step(Step("unstack", _unstack, place), [x]) for x in operands[first_x:]]
@@ -125,7 +125,7 @@ class Replay(Generic[Note]):
         columns = zip(*(ys[n] for n in range(scan.length)))
         return carry + [self._step(Step("stack", _stack, place), list(y))[0] for y in columns]
 
-    def _while(self, loop: jaxprs.While, operands: Noted[Note], place: Place) -> Noted[Note]:
+    def _while(self, loop: jaxprs.While, operands: Noted[Note], place: Site) -> Noted[Note]:
         first_carried = loop.test_constants + loop.body_constants
         tested = operands[: loop.test_constants]
         constants = operands[loop.test_constants : first_carried]
@@ -212,7 +212,7 @@ def _select_lanes(goes_on: Any, new: Any, old: Any) -> Sequence[Any]:
     return [jax.lax.select(lanes, new, old)]
 
 
-def _unreplayable(place: Place, why: str, remedy: str) -> TreeError:
+def _unreplayable(place: Site, why: str, remedy: str) -> TreeError:
     what = " at ".join([place.equations[0].primitive.name, *place.lines()[:1]])
     return tree_error(None, f"{what} can't be replayed: {why}", remedy)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from treekit._core.dtypes import DType, HostArray, is_extension
 from treekit._core.paths import Path
-from treekit._debug.runs.replay import Place
+from treekit._debug.runs.replay import Site
 
 _MASKED = -1e8  # -inf, finfo.min and -1e9 all stand for "not attended to".
 _BLOCK = 2**18
@@ -44,7 +44,7 @@ class Value:
     """A scalar's one element."""
     path: Path | None = None
     module: str = ""
-    place: Place = dataclasses.field(default_factory=Place)
+    place: Site = dataclasses.field(default_factory=Site)
 
     @property
     def root(self) -> Value:
