@@ -1,7 +1,9 @@
 """Classes that are registered without keys: children that are attributes go by their names."""
 
 import collections
+import inspect
 import pickle
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -72,11 +74,9 @@ def test_names_by_position_still_load():
 
 @pytest.mark.slow
 def test_an_order_that_changes_with_the_process_swaps_nothing(tmp_path):
-    start = """
-        import pickle, treekit as tk
-        from tests.core.test_keyless import Unordered
-        print(Unordered(1).tree_flatten())
-    """
+    # Importing this module would bring Flax and Equinox too.
+    start = "import pickle, jax, numpy as np, treekit as tk\n" + inspect.getsource(Unordered)
+    start += "print(Unordered(1).tree_flatten())"
     write = """
         tree = Unordered(1)
         tk.checkpoint.save("m.npz", tree)
@@ -95,7 +95,7 @@ def test_an_order_that_changes_with_the_process_swaps_nothing(tmp_path):
         assert (layout.ravel(Unordered(1)) == vector).all()
     """
     first, second = (
-        run_code(start + code, cwd=tmp_path, PYTHONHASHSEED=seed)
+        run_code(start + textwrap.dedent(code), cwd=tmp_path, PYTHONHASHSEED=seed)
         for code, seed in ((write, "3"), (read, "6"))
     )
     assert first != second

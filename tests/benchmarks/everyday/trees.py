@@ -6,12 +6,12 @@ import equinox as eqx
 import jax
 import numpy as np
 import tree as dm_tree
-from flax import nnx, serialization, traverse_util
+from flax import serialization, traverse_util
 from jax.tree_util import keystr, tree_flatten_with_path, tree_map_with_path
 
 import treekit as tk
 from tests.benchmarks.everyday import row
-from tests.benchmarks.everyday.inputs import TREES, leaves_100k, linen_state, make_leaves, step
+from tests.benchmarks.everyday.inputs import MODELS, leaves_100k, linen_state, make_leaves, step
 
 
 @functools.cache
@@ -31,9 +31,14 @@ def deep_300(depth=300):
     return tree
 
 
-ALL = (*TREES, dicts, deep_300)
-FOR_FLAX = (step, linen_state, dicts, leaves_100k, deep_300)
-FOR_JAX = tuple(make for make in TREES if make not in FOR_FLAX)
+FOR_FLAX = (step, linen_state, dicts, leaves_10k, deep_300)
+FOR_JAX = MODELS[1:]
+ALL = (*FOR_FLAX, *FOR_JAX)
+
+
+def unwaited(*calls):
+    """The runner waits for a result's arrays, which would flatten it once more."""
+    return tuple(lambda call=call: call() is None for call in calls)
 
 
 def name_of(path):
@@ -48,9 +53,7 @@ def wanted(tree):
 
 
 def last_leaf(tree):
-    """Its name, and a function that follows its keys."""
-    path = tree_flatten_with_path(tree)[0][-1][0]
-    return name_of(path), eval(f"lambda tree: tree{keystr(path)}")
+    return tree_flatten_with_path(tree)[0][-1][0]
 
 
 @row("walk", "dm-tree's flatten_with_path", dicts, leaves_10k, leaves_100k, deep_300, at_least=1)
@@ -58,7 +61,12 @@ def _(tree):
     return lambda: len(list(tk.walk(tree))), lambda: len(dm_tree.flatten_with_path(tree))
 
 
-@row("walk, with paths", "tree.flatten_with_path", *ALL)
+@row("walk, keeping no node", "dm-tree's flatten_with_path", leaves_100k, at_least=1)
+def _(tree):
+    return lambda: sum(1 for _ in tk.walk(tree)), lambda: len(dm_tree.flatten_with_path(tree))
+
+
+@row("walk, with paths", "tree.flatten_with_path", step, *MODELS)
 def _(tree):
     return (
         lambda: len([node.path for node in tk.walk(tree) if node.is_leaf]),
@@ -74,7 +82,7 @@ def _(tree):
 
 @row("get", "a loop over the name's keys", step, linen_state, leaves_100k, deep_300)
 def _(tree):
-    name = last_leaf(tree)[0]
+    name = name_of(last_leaf(tree))
 
     def follow():
         node = tree
@@ -85,23 +93,17 @@ def _(tree):
                 node = node[int(key)] if key.isdigit() else getattr(node, key)
         return node
 
-    return lambda: tk.get(tree, name), follow
+    return unwaited(lambda: tk.get(tree, name), follow)
 
 
-@row("replace", "eqx.tree_at", *ALL[:-1])
+@row("replace", "map_with_path", *ALL)
 def _(tree):
-    name, where = last_leaf(tree)
-    if any(isinstance(node.value, nnx.Variable) for node in tk.walk(tree)):
-        return unwaited(
-            lambda: tk.replace(tree, {name: 0}),
-            lambda: tree_map_with_path(lambda path, x: 0 if name_of(path) == name else x, tree),
-        )
-    return unwaited(lambda: tk.replace(tree, {name: 0}), lambda: eqx.tree_at(where, tree, 0))
-
-
-def unwaited(*calls):
-    """The runner waits for a result's arrays, which would flatten it once more."""
-    return tuple(lambda call=call: call() is None for call in calls)
+    place = last_leaf(tree)
+    name = name_of(place)
+    return unwaited(
+        lambda: tk.replace(tree, {name: 0}),
+        lambda: tree_map_with_path(lambda path, x: 0 if path == place else x, tree),
+    )
 
 
 @row("select", "flatten_with_path", *ALL)
@@ -121,11 +123,19 @@ def _(tree):
     )
 
 
-@row("mask, by is_inexact_array", "map_with_path", *TREES)
+@row("mask, by is_inexact_array", "map_with_path", step, *MODELS)
 def _(tree):
     return unwaited(
         lambda: tk.mask(tree, tk.is_inexact_array),
         lambda: tree_map_with_path(lambda _, x: eqx.is_inexact_array(x), tree),
+    )
+
+
+@row("mask, by a function", "map_with_path", step, *MODELS)
+def _(tree):
+    return unwaited(
+        lambda: tk.mask(tree, lambda node: node.is_leaf and np.ndim(node.value) == 1),
+        lambda: tree_map_with_path(lambda _, x: np.ndim(x) == 1, tree),
     )
 
 
@@ -147,7 +157,7 @@ def _(tree):
     )
 
 
-@row("to_builtins", "Flax's to_state_dict", *FOR_FLAX, at_least=1)
+@row("to_builtins", "Flax's to_state_dict", *FOR_FLAX, leaves_100k, at_least=1)
 def _(tree):
     return unwaited(lambda: tk.to_builtins(tree), lambda: serialization.to_state_dict(tree))
 
@@ -170,7 +180,7 @@ def _(tree):
     return unwaited(lambda: tk.to_flat(tree), lambda: flax_flat(tree))
 
 
-@row("from_flat", "Flax's unflatten_dict", *FOR_FLAX, at_least=1)
+@row("from_flat", "Flax's unflatten_dict", *FOR_FLAX, leaves_100k, at_least=1)
 def _(tree):
     def restore():
         state = traverse_util.unflatten_dict(theirs, sep=".")
