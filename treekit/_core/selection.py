@@ -20,7 +20,7 @@ from treekit._core.errors import MOST_HINTS, Fault, nearest, raise_faults, tree_
 from treekit._core.leaves import is_shaped, leaf_type, show_leaf
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.structure import Structure, flatten
-from treekit._core.nodes.walker import Node, nodes_by_slot
+from treekit._core.nodes.walker import Node, walk_slots
 from treekit._core.paths import Path, show_path, show_value
 from treekit._core.patterns import Matches, Patterns
 
@@ -63,7 +63,10 @@ class Picked(NamedTuple):
 
     @property
     def leaves(self) -> Sequence[Node]:
-        return self.structure.pick_leaves(_nodes(self.structure)) if self.structure else ()
+        if (structure := self.structure) is None:
+            return ()
+        nodes = walk_slots(structure.branches, structure.values, [False] * structure.slot_count)
+        return [node for _, node in nodes if node.is_leaf]
 
     def unmatched_faults(self, argument: str, *, of_predicates: bool = True) -> list[Fault]:
         """A fault for each choice that picks nothing. `argument` is the name that it came under.
@@ -277,16 +280,19 @@ def _matches(structure: Structure, choices: Sequence[Choice]) -> list[Matches]:
         first = frozenset({0})
         return [first if is_inexact_array(values[slot]) else _NO_MATCHES for slot in leaf_slots]
     texts = tuple([choice if isinstance(choice, str) else None for choice in choices])
-    states = [(_kept_patterns if len(texts) <= 32 else Patterns)(texts).start]
-    for nodedef, slot, _, _ in structure.branches:
-        state = states[slot]
-        for key in nodedef.keys:
-            states.append(state[str(key)])
-    if None not in texts:
-        return [states[slot].leaf_matches for slot in leaf_slots]
-    found = [state.matches for state in states]
-    for slot in leaf_slots:
-        found[slot] = states[slot].leaf_matches
+    if texts.count(None) == len(texts):
+        found = [_NO_MATCHES] * len(values)
+    else:
+        states = [(_kept_patterns if len(texts) <= 32 else Patterns)(texts).start]
+        for nodedef, slot, _, _ in structure.branches:
+            state = states[slot]
+            for key in nodedef.keys:  # twice as quick as `extend`
+                states.append(state[str(key)])
+        if None not in texts:
+            return [states[slot].leaf_matches for slot in leaf_slots]
+        found = [state.matches for state in states]
+        for slot in leaf_slots:
+            found[slot] = states[slot].leaf_matches
     _match_nodes(structure, choices, found)
     for _, slot, start, stop in structure.branches:
         if above := found[slot]:
@@ -310,25 +316,12 @@ def _match_nodes(structure: Structure, choices: Sequence[Choice], found: list[Ma
     for slot, path in enumerate(structure.key_tuples() if paths else ()):
         if path in paths:
             found[slot] |= paths[path]
-    if not predicates:
-        return
-    # In a walk's order, and only of what nothing else has picked.
-    below = {slot: range(stop - 1, start - 1, -1) for _, slot, start, stop in structure.branches}
-    nodes, pending = _nodes(structure), [0]
-    while pending:
-        if found[slot := pending.pop()]:
-            continue
-        for matches, predicate in predicates:
-            if ask(predicate, nodes[slot]):
-                found[slot] = matches
-                break
-        else:
-            if slot in below:
-                pending += below[slot]
-
-
-def _nodes(structure: Structure) -> list[Node]:
-    return nodes_by_slot(structure.branches, structure.values)
+    if predicates:  # they are asked only of what nothing else has picked
+        for slot, node in walk_slots(structure.branches, structure.values, found):
+            for matches, predicate in predicates:
+                if ask(predicate, node):
+                    found[slot] = matches
+                    break
 
 
 def is_instance(value: object, cls: type) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit._core.nodes.nodedefs import Flattened, Kind, NodeDef, flatten_treedef, is_treedef
+from treekit._core.nodes.nodedefs import Kind, NodeDef, flatten_treedef, is_treedef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.unrolled import Branch
 from treekit._core.paths import Key, Path, printable, show_path
@@ -196,31 +196,40 @@ def walk_values(
             parent = parent._parent
 
 
-def make_node(value: object, parent: Node | None, index: int, opened: Flattened | None) -> Node:
-    node = Node()
-    node.value, node._parent, node._index, node._path = value, parent, index, None
-    node._nodedef, node._children = opened or (None, ())
-    return node
-
-
-def nodes_by_slot(branches: Sequence[Branch], values: Sequence[object]) -> list[Node]:
-    """The nodes of a tree that `flatten` has taken apart."""
-    nodes = [make_node(values[0], None, 0, None)]
-    for nodedef, slot, start, stop in branches:
-        parent = nodes[slot]
-        parent._nodedef, parent._children, parent._path = nodedef, values[start:stop], None
-        for index, value in enumerate(parent._children):
-            nodes.append(node := Node())
-            node.value, node._parent, node._index = value, parent, index
-            node._nodedef = None
-    return nodes
+def walk_slots(
+    branches: Sequence[Branch], values: Sequence[object], is_done: Sequence[object]
+) -> Iterator[tuple[int, Node]]:
+    """Walk a tree that `flatten` has taken apart, but not into the slots that are done by then."""
+    inner = {branch[1]: branch for branch in branches}
+    pending: list[tuple[Node | None, int, Iterator[int]]] = [(None, 0, iter((0,)))]
+    while pending:
+        parent, first, slots = pending[-1]
+        for slot in slots:
+            if is_done[slot]:
+                continue
+            node = Node()
+            node.value, node._parent, node._index = values[slot], parent, slot - first
+            if slot not in inner:
+                node._nodedef = None
+                yield slot, node
+                continue
+            node._nodedef, _, start, stop = inner[slot]
+            node._children, node._path = values[start:stop], None
+            yield slot, node
+            if not is_done[slot]:
+                pending.append((node, start, iter(range(start, stop))))
+                break
+        else:
+            pending.pop()
 
 
 def _walk_treedef(treedef: Any) -> Iterator[Node]:
     pending: list[tuple[Any, Node | None, int, int]] = [(treedef, None, 0, 0)]
     while pending:
-        treedef, parent, index, depth = pending.pop()
-        node = make_node(None, parent, index, flatten_treedef(treedef))
+        node = Node()
+        treedef, node._parent, node._index, depth = pending.pop()
+        node.value = node._path = None
+        node._nodedef, node._children = flatten_treedef(treedef) or (None, ())
         if node._children and depth >= MAX_DEPTH:
             raise _depth_error(node)
         yield node
