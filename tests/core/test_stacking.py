@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import treekit as tk
 
 Pair = collections.namedtuple("Pair", "first second")
+Ordered = collections.OrderedDict
 OFTEN = 40  # calls, after which a structure is kept and its loops are unrolled
 
 
@@ -33,6 +34,11 @@ class Cell:
 
 
 jax.tree_util.register_dataclass(Cell, ["content"], [])
+
+
+@dataclasses.dataclass
+class Plain:
+    content: object
 
 
 class Phase(enum.IntEnum):
@@ -76,6 +82,11 @@ def test_columns_stack_as_numpy_stacks_them(dtype, shape, count, axis, holders):
     assert b"".join(np.asarray(x).tobytes() for x in rows) == values.tobytes()
 
 
+def with_extra(node):
+    object.__setattr__(node, "extra", 3)
+    return node
+
+
 def deleted():
     array = jnp.ones(2)
     array.delete()
@@ -102,6 +113,8 @@ ONES = np.ones(2, np.float32)
         (Step(ONES, 1), Step(ONES, True), "static field is True"),
         (Pair(1, 2), (1, 2), "this is a tuple"),
         ({"a": 1}, {"b": 1}, "unexpected"),
+        ({1: 1}, {1.0: 1}, "unexpected"),
+        (Plain(1), with_extra(Plain(1)), "attribute"),
         ((1, 2), (1, 2, 3), "unexpected"),
     ],
 )
@@ -147,11 +160,6 @@ def test_many_traced_rows():
     assert jax.jit(tk.stack, static_argnums=1)(rows, 1).tolist() == [list(range(40))] * 2
 
 
-def with_extra(node):
-    object.__setattr__(node, "extra", 3)
-    return node
-
-
 @pytest.mark.parametrize(
     ("usual", "other", "detail"),
     [
@@ -162,6 +170,9 @@ def with_extra(node):
         (Step(1, [1]), Step(1, [2]), lambda tree: tree.scale),
         (*(Step(1, lambda: 0) for _ in range(2)), lambda tree: tree.scale),
         (Step(1), with_extra(Step(1)), lambda tree: tree.extra),
+        (Plain(1), with_extra(Plain(1)), lambda tree: tree.extra),
+        (Ordered(a=1, b=1), Ordered(b=1, a=1), list),
+        (Ordered(a=1), with_extra(Ordered(a=1)), lambda tree: tree.extra),
         ([1], [Pair(1, 2)], lambda tree: type(tree[0])),
         ([Cell(1.0), Cell(1.0)], [Cell(1.0)] * 2, lambda tree: tree[0] is tree[1]),
     ],
@@ -185,6 +196,9 @@ def test_mutation_and_registration_between_calls_are_seen():
     late, pair = [ONES, Late(1)], collections.namedtuple("Late", "a b")(ONES, 1)
     warmed(late)
     warmed(pair)
+    warmed(record := dataclasses.make_dataclass("Late", ["a", "b"])(ONES, 1))
+    jax.tree_util.register_dataclass(type(record), ["a"], ["b"])
+    assert tk.stack([record] * 2).b == 1
     register = jax.tree_util.register_pytree_node
     register(Late, lambda x: ([x.value], None), lambda _, xs: Late(*xs))
     register(type(pair), lambda x: ([x.a], x.b), lambda b, xs: type(pair)(*xs, b))
@@ -235,3 +249,14 @@ def test_rows_are_jax_arrays_whatever_the_settings():
     for setting in jax.disable_jit(), jax.transfer_guard("disallow"):
         with setting:
             assert isinstance(tk.unstack(batch)[0], jax.Array)
+
+
+@pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no current mesh")
+def test_a_current_mesh_changes_nothing_as_a_loop_warms_up():
+    tree = [jax.device_put(np.ones(11, np.float32), jax.devices()[1])]
+    free = [jnp.ones(11)]
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        for each in tree, free:
+            assert len({tk.stack([each] * 2)[0].sharding for _ in range(OFTEN)}) == 1
+            assert len({tk.ravel(each)[0].sharding for _ in range(300)}) == 1
+            assert tk.unstack(tk.stack([each]))[0][0].tolist() == [1] * 11

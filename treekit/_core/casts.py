@@ -221,7 +221,8 @@ def cast_numbers(numbers: Sequence[Any], dtype: DType) -> HostArray | None:
             values = np.fromiter(alike, cls if cls in (bool, float) else np.int64, len(alike))
         except OverflowError:
             return None
-        if not is_exact_cast(values.dtype, dtype) and _verdict(values, CastCheck(dtype)):
+        is_safe = is_exact_cast(values.dtype, dtype) or _are_small_integers(values, dtype)
+        if not is_safe and _verdict(values, CastCheck(dtype)):
             return None
     return cast(values, dtype) if len(classes) == 1 else np.array(numbers, dtype)
 

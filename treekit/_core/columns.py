@@ -50,22 +50,25 @@ def is_host_memory(sharding: Sharding | None) -> bool:
 class Uploader:
     """Makes JAX arrays of `types` from NumPy's, which no one will write to. A key comes as data.
 
-    A compiled identity takes a fifth of `device_put`'s time for a small array, and has no kernel to
-    compile. So it takes over after some `calls`.
+    `device_put` adopts a large array. For a small one a compiled identity takes a fifth of the
+    time, and has no kernel to compile, so it takes over after some `calls`.
     """
 
     def __init__(self, types: tuple[LeafType, ...], calls: int = 16) -> None:
         self._types, self._shardings = types, [leaf.sharding for leaf in types]
-        is_small = sum(math.prod(leaf.shape) for leaf in types) < len(types) * SMALL
-        self._can_compile = is_small and len(set(self._shardings)) == 1
+        self._are_together = len(set(self._shardings)) == 1
+        self._are_small = sum(math.prod(leaf.shape) for leaf in types) < len(types) * SMALL
         self.calls_left = calls
 
-    def __call__(self, rows: Iterable[Sequence[HostArray]]) -> list[list[jax.Array]]:
-        """Each row has an array for each of the types."""
+    def __call__(self, arrays: Sequence[HostArray]) -> list[jax.Array]:
         self.calls_left -= 1  # a race between threads only shifts the moment
-        if self.calls_left >= 0 or not self._can_compile:
-            shardings = self._shardings if any(self._shardings) else None
-            return [_restored(self._types, *jax.device_put([*row], shardings)) for row in rows]
+        is_due = self.calls_left < 0 and self._are_small
+        return self.copy([arrays])[0] if is_due else upload(self._types, arrays)
+
+    def copy(self, rows: Iterable[Sequence[HostArray]]) -> list[list[jax.Array]]:
+        """Copies of any number of rows, each with an array for each of the types."""
+        if not self._are_together or compat.is_under_mesh():  # where a program would put them
+            return [upload(self._types, list(map(np.array, row))) for row in rows]
         with jax.transfer_guard_host_to_device("allow"):
             if len(self._programs) == 1:
                 return list(itertools.starmap(self._programs[0][0], rows))
@@ -85,12 +88,17 @@ class Uploader:
 uploader = functools.lru_cache(maxsize=128)(Uploader)
 
 
+def upload(types: Sequence[LeafType], arrays: Sequence[HostArray]) -> list[jax.Array]:
+    shardings = [leaf.sharding for leaf in types]
+    return _restored(types, *jax.device_put(list(arrays), shardings if any(shardings) else None))
+
+
 def _restored(types: Sequence[LeafType], *arrays: Any) -> list[jax.Array]:
     """The arrays with what NumPy can't hold: a PRNG key's dtype, or a weak type."""
     restored = []
     for array, leaf in zip(arrays, types):
         if type(array) is np.ndarray:  # under `disable_jit`
-            array = jax.device_put(array, leaf.sharding)
+            array = jax.device_put(array.copy(), leaf.sharding)
         if not isinstance(leaf.dtype, np.dtype):
             array = from_plain(array, leaf.dtype)
         restored.append(compat.as_weak(array) if leaf.weak else array)

@@ -145,10 +145,16 @@ def has_axes(mesh: object, axis_type: str) -> bool:
     return any(kind.name == axis_type for kind in getattr(mesh, "axis_types", None) or ())
 
 
+_abstract_mesh: Callable[[], Any] = getattr(jax.sharding, "get_abstract_mesh", lambda: None)
+
+
+def is_under_mesh() -> bool:
+    return not getattr(_abstract_mesh(), "empty", True)
+
+
 def constrain(array: Any, sharding: Any) -> Any:
     """Give a traced array a `NamedSharding`, whatever the types of its mesh's axes."""
-    current = getattr(jax.sharding, "get_abstract_mesh", None)
-    if current is not None and has_axes(current(), "Manual"):
+    if has_axes(_abstract_mesh(), "Manual"):
         return array  # inside shard_map, each device has its own block
     mesh = sharding.mesh
     if not has_axes(mesh, "Explicit"):
@@ -207,9 +213,7 @@ def trace_settings() -> dict[str, str]:
     """The settings in force that are part of `jit`'s cache key, as text."""
     values = jax.config.values
     settings = {name: str(values[name]) for name in _TRACE_SETTINGS if name in values}
-    if hasattr(jax.sharding, "get_abstract_mesh"):
-        settings["mesh"] = str(jax.sharding.get_abstract_mesh())
-    return settings
+    return settings | {"mesh": str(_abstract_mesh())}
 
 
 def static_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:

@@ -136,6 +136,9 @@ def _plain_type(key: Any) -> LeafType:
 def leaf_type(leaf: Any) -> LeafType:
     if type(leaf) in PLAIN_TYPES:
         return _plain_type(*type_keys((leaf,)))
+    if isinstance(leaf, enum.Enum):
+        is_number = isinstance(leaf, (int, float))
+        return LeafType("enum", *leaf_type(leaf.value)[1:]) if is_number else LeafType("enum")
     if compat.is_tracer(leaf) and isinstance(leaf, jax.Array):
         weak = getattr(leaf.aval, "weak_type", False)
         return LeafType("tracer", leaf.shape, leaf.dtype, weak, compat.explicit_sharding(leaf))
@@ -148,9 +151,6 @@ def leaf_type(leaf: Any) -> LeafType:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         dtype = native_dtype(leaf.dtype)
         return LeafType("struct", leaf.shape, dtype, leaf.weak_type, leaf.sharding)
-    if isinstance(leaf, enum.Enum):
-        is_number = isinstance(leaf, (int, float))
-        return leaf_type(leaf.value)._replace(kind="enum") if is_number else LeafType("enum")
     if is_python_number(leaf):
         return LeafType("number", (), number_dtype(leaf, wide=True), True)
     if isinstance(leaf, (str, bytes)):

@@ -56,6 +56,7 @@ T = TypeVar("T")
 _FIRST = "the first tree"
 _NUMPY, _NUMBERS = ("numpy", "numpy scalar"), (bool, int, float)
 _MOST_ROWS = 32
+_LARGE_ROW = 1 << 18  # elements, which XLA slices sooner than it would take them from NumPy
 _PASSED_ON = PLAIN_TYPES - NUMPY_SCALARS - CONCRETE_ARRAY_TYPES - {np.ndarray}
 _ndarray = np.ndarray
 _REMEDIES = {
@@ -158,7 +159,7 @@ def _stack_others(
             if wanted.kind == "jax" and type(array) is _ndarray:
                 for_jax[index] = LeafType("jax", array.shape, *wanted[2:])
     if for_jax and not faults:
-        (arrays,) = uploader(tuple(for_jax.values()))([[stacked[index] for index in for_jax]])
+        arrays = uploader(tuple(for_jax.values()))([stacked[index] for index in for_jax])
         for index, array in zip(for_jax, arrays):
             stacked[index] = array
     return faults
@@ -249,7 +250,10 @@ def _stack_column(
 def _join(rows: Sequence[Any], wanted: LeafType, axis: int) -> Array:
     """NumPy joins what is in the host's memory, since XLA would compile anew for each length."""
     if wanted.kind in _NUMPY:
-        is_masked = any(issubclass(cls, np.ma.MaskedArray) for cls in set(map(type, rows)))
+        classes = set(map(type, rows))
+        if classes <= PLAIN_TYPES and not wanted.shape and not wanted.dtype.hasobject:
+            return np.array(rows, wanted.dtype)
+        is_masked = any(issubclass(cls, np.ma.MaskedArray) for cls in classes)
         return np.ma.stack(rows, axis) if is_masked else np.stack(rows, axis)
     shardings = (wanted.sharding or _sharding(row) for row in rows if isinstance(row, jax.Array))
     if wanted.kind == "tracer" or not all(map(is_host_memory, itertools.islice(shardings, 1))):
@@ -414,7 +418,8 @@ def _columns(leaves: Sequence[Any], axis: int, length: int) -> list[Any]:
     columns: list[Any] = []
     on_host: dict[int, LeafType] = {}
     for index, (leaf, found) in enumerate(zip(leaves, classify(leaves))):
-        if found.kind == "jax" and is_host_memory(_sharding(leaf)):
+        is_small = found.kind == "jax" and math.prod(found.shape) <= length * _LARGE_ROW
+        if is_small and is_host_memory(_sharding(leaf)):
             at = axis % len(found.shape)
             on_host[index] = LeafType("jax", found.shape[:at] + found.shape[at + 1 :], *found[2:])
             is_key = not isinstance(found.dtype, np.dtype)
@@ -424,9 +429,8 @@ def _columns(leaves: Sequence[Any], axis: int, length: int) -> list[Any]:
         else:
             columns.append([leaf] * length)
     if on_host:
-        upload = uploader(tuple(on_host.values()))
-        upload.calls_left = 0  # any other way to slice them would compile more
-        for index, column in zip(on_host, zip(*upload(zip(*[columns[i] for i in on_host])))):
+        rows = uploader(tuple(on_host.values())).copy(zip(*[columns[i] for i in on_host]))
+        for index, column in zip(on_host, zip(*rows)):
             columns[index] = column
     return columns
 

@@ -74,7 +74,7 @@ def _check_and_join(
         leaves = losses.checked_leaves(segments, leaves, path_of, dtype, asked)
     if route.on_host is not None:
         vector = route.on_host(leaves)
-        return vector if route.upload is None else route.upload([[vector]])[0][0]
+        return vector if route.upload is None else route.upload([vector])[0]
     # NumPy leaves are cast on the host, where they still have all 64 bits.
     leaves = [
         leaf if isinstance(leaf, jax.Array) else host.encode(segments, leaf, leading).copy()

@@ -7,18 +7,21 @@ against it node by node, and gets it only if `capture` would have made the same 
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from treekit._core import libraries
+from treekit._core.compat import flatten_one_level
 from treekit._core.dtypes import PyTree
 from treekit._core.leaves import PLAIN_TYPES
 from treekit._core.nodes import nodedefs
 from treekit._core.nodes.nodedefs import NodeDef
 from treekit._core.nodes.registered import JaxDef, plain_fields
-from treekit._core.nodes.registries import Flatteners, Registry
+from treekit._core.nodes.registries import Flatteners, Registry, as_registry
 from treekit._core.nodes.structure import Structure, capture
 from treekit._core.nodes.ties import can_be_tied
+from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.nodes.unrolled import MOST_SLOTS, unrolled_recognizer
 from treekit._core.objects import holds_arrays
 
@@ -31,10 +34,8 @@ _captures: collections.Counter[Hashable] = collections.Counter()
 
 def recall(tree: PyTree, registry: str | Registry = "auto") -> tuple[Sequence[Any], Structure]:
     """`capture`. The structure may be shared, so don't change it."""
-    kind = (registry, type(tree))
-    for recognize, structure in (
-        _kept.get(kind, ()) if isinstance(registry, (str, Registry)) else ()
-    ):
+    kind = (registry if isinstance(registry, (str, Registry)) else None, type(tree))
+    for recognize, structure in _kept.get(kind, ()):
         leaves = recognize(tree)
         if leaves is not None and are_leaves(leaves, registry):
             return leaves, structure
@@ -53,38 +54,43 @@ def recall(tree: PyTree, registry: str | Registry = "auto") -> tuple[Sequence[An
 def are_leaves(values: Sequence[object], registry: str | Registry) -> bool:
     if PLAIN_TYPES.issuperset(map(type, values)):
         return True
-    return not any(
-        map(Flatteners(registry).flattener, dict(zip(map(type, values), values)).values())
-    )
+    examples = dict(zip(map(type, values), values)).values()
+    return not any(map(Flatteners(registry).flattener, examples))
 
 
 def _recognizer(structure: Structure, tree: PyTree) -> Recognizer | None:
     """None if the structure has arrays in it, or nodes whose every detail can't be checked."""
     if structure.ties is not None or structure.slot_count > MOST_SLOTS:
         return None
-    values, attribute_counts, mutables = [tree], {}, []
+    values, tests, mutables = [tree], {}, []
     for nodedef, slot, _, _ in structure.branches:
-        node = values[slot]
-        children = nodedef.split(node) if _is_transparent(nodedef, node) else None
-        if children is None:
+        test = _test(nodedef, node := values[slot], structure.registry)
+        if test is False or (children := nodedef.split(node)) is None:
             return None
         values += children
-        if hasattr(node, "__dict__") and not libraries.has_library_state(nodedef.type):
-            attribute_counts[slot] = len(vars(node))
-        if can_be_tied(nodedef, node):
-            mutables.append(slot)
+        tests |= {} if test is True else {slot: test}
+        mutables += [slot] if can_be_tied(nodedef, node) else []
     if holds_arrays([nodedef.data for nodedef, _, _, _ in structure.branches]):
         return None
-    return unrolled_recognizer(structure.branches, structure.leaf_slots, attribute_counts, mutables)
+    return unrolled_recognizer(structure.branches, structure.leaf_slots, tests, mutables)
 
 
-def _is_transparent(nodedef: NodeDef, node: object) -> bool:
-    """Whether JAX opens the node, and what it gives is all that there is to it."""
-    if type(nodedef) is not JaxDef:
-        if type(nodedef) is nodedefs.NamedTupleDef:
-            return nodedef.registry == "jax" and nodedef.data is None
-        return type(nodedef) in (nodedefs.NoneDef, nodedefs.SequenceDef, nodedefs.DictDef)
-    if libraries.has_library_state(nodedef.type):
-        return nodedef.type.__module__.partition(".")[0] != "treekit"  # its data may be traced
-    fields = plain_fields(nodedef.type)
-    return fields is not None and getattr(node, "__dict__", {}).keys() == fields.names
+def _test(nodedef: NodeDef, node: object, registry: str | Registry) -> Callable[[Any], bool] | bool:
+    """What else shows that a node which `nodedef` splits has no more to it than this one.
+
+    It is True if nothing need, and False if nothing can. A class may be registered at any time.
+    """
+    cls, kind = nodedef.type, type(nodedef)
+    if kind in (nodedefs.NoneDef, nodedefs.SequenceDef, nodedefs.DictDef, nodedefs.OrderedDictDef):
+        return True
+    if kind is nodedefs.NamedTupleDef and nodedef.registry == "jax" and nodedef.data is None:
+        return lambda node: flatten_one_level(node)[1] is cls
+    if kind is RecordDef and nodedef.data is None and as_registry(registry).name == "auto":
+        is_leaf = sys.modules["optree"].tree_is_leaf
+        return lambda node: flatten_one_level(node) is None and is_leaf(node)
+    if kind is JaxDef and libraries.has_library_state(cls):
+        return cls.__module__.partition(".")[0] != "treekit"  # its data may be traced
+    fields = plain_fields(cls) if kind is JaxDef else None
+    if fields is None or getattr(node, "__dict__", {}).keys() != fields.names:
+        return False
+    return lambda node: len(node.__dict__) == len(fields.names)

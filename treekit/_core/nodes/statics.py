@@ -76,8 +76,13 @@ def _same(left: Any, right: Any, seen: dict[tuple[int, int], object]) -> bool:
     if isinstance(left, collections.OrderedDict) and list(left) != list(right):
         return False
     if isinstance(left, Mapping):
+        if len(left) != len(right):
+            return False
+        values = map(left.__getitem__, left), map(right.__getitem__, right)
+        if all(map(operator.is_, left, right)) and all(map(operator.is_, *values)):
+            return True  # as for the names and flags of two NNX modules
         twins = {key: key for key in right}
-        return len(left) == len(right) and all(
+        return all(
             key in twins and _same(key, twins[key], seen) and _same(left[key], right[key], seen)
             for key in left
         )

@@ -13,7 +13,14 @@ from typing import Any
 
 from treekit._core.compat import flatten_one_level
 from treekit._core.dtypes import PyTree
-from treekit._core.nodes.nodedefs import DictDef, NamedTupleDef, NodeDef, NoneDef, SequenceDef
+from treekit._core.nodes.nodedefs import (
+    DictDef,
+    NamedTupleDef,
+    NodeDef,
+    NoneDef,
+    OrderedDictDef,
+    SequenceDef,
+)
 from treekit._core.nodes.registered import JaxDef, plain_fields
 from treekit._core.nodes.statics import same_static
 
@@ -33,32 +40,19 @@ def unrolled_split(branches: Sequence[Branch], leaf_slots: Sequence[int]) -> Spl
 def unrolled_recognizer(
     branches: Sequence[Branch],
     leaf_slots: Sequence[int],
-    attribute_counts: Mapping[int, int],
+    tests: Mapping[int, Callable[[Any], bool]],
     distinct: Sequence[int],
 ) -> Split:
     """A `split` that passes only a tree which `unflatten` would give back as it is.
 
-    So dicts must be in order, static data equal to JAX too, and no namedtuple registered since.
-    The nodes in the slots `distinct` must be as many objects.
+    So dicts must be in order, and static data equal to JAX too. Some slots' nodes must pass
+    `tests`, and those in the slots `distinct` must be as many objects.
     """
     scope: dict[str, object] = {"flatten": flatten_one_level, "same": _interchangeable}
-    lines = []
-    for branch in branches:
-        nodedef, slot, start, _ = branch
-        if isinstance(nodedef, DictDef):
-            scope[f"order{slot}"] = nodedef.order
-            slots = {key: child for child, key in enumerate(nodedef.keys, start)}
-            lines += [
-                f"if type(v{slot}) is not dict: return None",
-                f"if not same(tuple(v{slot}), order{slot}): return None",
-                f"[{_names([slots[key] for key in nodedef.order])}] = v{slot}.values()",
-            ]
-        else:
-            lines += _opening(branch, scope)
-        if type(nodedef) is NamedTupleDef:
-            lines.append(f"if flatten(v{slot})[1] is not cls{slot}: return None")
-        if slot in attribute_counts:
-            lines.append(f"if len(v{slot}.__dict__) != {attribute_counts[slot]}: return None")
+    lines = [line for branch in branches for line in _opening(branch, scope, is_ordered=True)]
+    for slot, test in tests.items():
+        scope[f"test{slot}"] = test
+        lines.append(f"if not test{slot}(v{slot}): return None")
     if len(distinct) > 1:
         lines.append(f"if len(set(map(id, [{_names(distinct)}]))) < {len(distinct)}: return None")
     return _splitter(lines, leaf_slots, scope)
@@ -71,7 +65,7 @@ def _interchangeable(data: Any, known: Any) -> bool:
     return same_static(data, known) and (data == known) is True
 
 
-def _opening(branch: Branch, scope: dict[str, object]) -> list[str]:
+def _opening(branch: Branch, scope: dict[str, object], is_ordered: bool = False) -> list[str]:
     """Lines that name a node's children. For other keys or children, they may raise instead."""
     nodedef, slot, start, stop = branch
     node, children = f"v{slot}", _names(range(start, stop))
@@ -83,7 +77,17 @@ def _opening(branch: Branch, scope: dict[str, object]) -> list[str]:
         type(nodedef) is NamedTupleDef and not nodedef.type.__dictoffset__
     ):
         return [f"{check}: return None", f"[{children}] = {node}"]
-    if _has_string_keys(nodedef):
+    if type(nodedef) is OrderedDictDef or (is_ordered and isinstance(nodedef, DictDef)):
+        scope[f"order{slot}"] = order = getattr(nodedef, "order", nodedef.keys)
+        slots = {key: child for child, key in enumerate(nodedef.keys, start)}
+        check += "" if nodedef.type is dict else f" or {node}.__dict__"
+        return [
+            f"{check} or not same(tuple({node}), order{slot}): return None",
+            f"[{_names([slots[key] for key in order])}] = {node}.values()",
+        ]
+    if isinstance(nodedef, DictDef) and (classes := set(map(type, nodedef.keys))) <= {str, int}:
+        if int in classes:  # 1, 1.0 and True find one another in a dict, but have other names
+            check += f" or not {{str, int}}.issuperset(map(type, {node}))"
         scope |= {f"k{child}": key for child, key in enumerate(nodedef.keys, start)}
         items = [f"v{child} = {node}[k{child}]" for child in range(start, stop)]
         return [f"{check} or len({node}) != {stop - start}: return None", *items]
@@ -166,11 +170,6 @@ def _only_stores(cls: Any) -> bool:
         and cls.__new__ is object.__new__
         and type(cls).__call__ is type.__call__
     )
-
-
-def _has_string_keys(nodedef: NodeDef) -> bool:
-    """1, 1.0 and True find one another in a dict, but have other names."""
-    return type(nodedef) is DictDef and all(type(key) is str for key in nodedef.keys)
 
 
 def _names(slots: Sequence[int]) -> str:
