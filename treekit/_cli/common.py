@@ -13,6 +13,7 @@ from typing import Any
 
 from treekit import checkpoint
 from treekit._core.errors import tree_error
+from treekit._core.progress import Advance
 from treekit._debug.wording import show_bytes, show_count
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry
@@ -107,11 +108,12 @@ def wrote(options: argparse.Namespace) -> str:
 class Unread:
     """An array that `describe` and `diff` read only if they need its values, and then let go."""
 
-    def __init__(self, data: lazy.Lazy) -> None:
-        self.shape, self.dtype, self._read = data.shape, data.dtype, data.read
+    def __init__(self, data: lazy.Lazy, advance: Advance = lambda amount: None) -> None:
+        self.shape, self.dtype, self._data, self._advance = data.shape, data.dtype, data, advance
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> lazy.Array:
-        return self._read()
+        self._advance(self._data.nbytes)
+        return self._data.read()
 
 
 def entry_json(entry: Entry) -> dict[str, object]:

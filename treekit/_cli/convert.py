@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from treekit._cli import common
@@ -16,8 +16,9 @@ from treekit.checkpoint.formats import WRITABLE
 from treekit.checkpoint.formats.orbax.items import merged_items
 from treekit.checkpoint.model.entry import Entry
 from treekit.checkpoint.rules.apply import Applied
-from treekit.checkpoint.rules.rule import Pass, Rule
-from treekit.checkpoint.rules.rules import passes_of, value_toml
+from treekit.checkpoint.rules.groups import Applier
+from treekit.checkpoint.rules.rule import Rule
+from treekit.checkpoint.rules.rules import value_toml
 from treekit.checkpoint.writing.convert import converted, write_converted
 from treekit.checkpoint.writing.write import Target, prepare
 
@@ -25,7 +26,7 @@ from treekit.checkpoint.writing.write import Target, prepare
 class _PlanRow(NamedTuple):
     sources: dict[str, Entry]
     targets: dict[str, Entry]
-    rule: int | None
+    applier: Applier | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
         plan = [
             {
                 **({"pass": number} if len(passes) > 1 else {}),
-                "rule": step.rule,
+                "rule": step.applier and step.applier.number,
                 "sources": {name: common.entry_json(e) for name, e in step.sources.items()},
                 "targets": {name: common.entry_json(e) for name, e in step.targets.items()},
             }
@@ -74,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
     for number, steps in enumerate(passes, 1):
         if len(passes) > 1:
             print(f"Pass {number}:")
-        for text in _described(steps, passes_of(rules)[number - 1 : number]):
+        for text in _described(steps):
             print(text)
     dropped = sum(len(x.sources) for moves in applied.moves for x in moves if not x.targets)
     line = f"{common.wrote(options)} {target.path} ({target.format}): {common.summary(after)}, "
@@ -95,7 +96,7 @@ def _passes(source: Mapping[str, Entry], applied: Applied) -> list[list[_PlanRow
     ]
 
 
-def _described(moves: list[_PlanRow], each: Sequence[Pass]) -> Iterator[str]:
+def _described(moves: list[_PlanRow]) -> Iterator[str]:
     """Moves that differ only in their numbers, as each layer's do, are shown as one."""
     kinds: dict[object, list[_PlanRow]] = {}
     for move in moves:
@@ -103,13 +104,13 @@ def _described(moves: list[_PlanRow], each: Sequence[Pass]) -> Iterator[str]:
         outline = [
             frozenset((re.sub("[0-9]+", "0", n), str(e)) for n, e in s.items()) for s in sides
         ]
-        kinds.setdefault((move.rule, *outline), []).append(move)
+        kinds.setdefault((move.applier, *outline), []).append(move)
     for alike in kinds.values():
-        number = alike[0].rule
+        applier = alike[0].applier
         sources = _listed({name: e for move in alike for name, e in move.sources.items()})
         targets = _listed({name: e for move in alike for name, e in move.targets.items()})
-        targets = targets or ["dropped" if number else "skipped"]
-        cause = f"  (rule {number}{_arithmetic(each[0].rules[number - 1])})" if number else ""
+        targets = targets or ["dropped" if applier else "skipped"]
+        cause = f"  (rule {applier.number}{_arithmetic(applier.rule)})" if applier else ""
         if len(sources) == len(targets) == 1:
             yield f"{sources[0]} -> {targets[0]}{cause}"
         else:

@@ -62,7 +62,7 @@ def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
     def leaf(name: str) -> object:
         entry = checkpoint[name]
         if entry.form == "array":
-            return common.Unread(lazy.Watched(entry.data, advance))
+            return common.Unread(entry.data, advance)
         if entry.form == "key":
             return jax.ShapeDtypeStruct(entry.shape, entry.dtype)
         return Unreadable() if entry.form == "unreadable" else entry.read()
@@ -70,14 +70,8 @@ def _tree(checkpoint: Checkpoint, advance: Advance) -> object:
     # Dotted names nest, so that like layers fold into one row.
     is_one_leaf = checkpoint.nesting is nesting.LEAF
     containers = nesting.LEAF if is_one_leaf else nesting.nest(checkpoint, checkpoint.nesting)
-    return _with_text_keys(nesting.fill(containers, leaf))
-
-
-def _with_text_keys(node: object) -> object:
-    """A file may mix kinds of key, which the picture would flag as a problem for JAX."""
-    if isinstance(node, dict):
-        return {str(key): _with_text_keys(child) for key, child in node.items()}
-    return type(node)(map(_with_text_keys, node)) if isinstance(node, list | tuple) else node
+    # A file may mix kinds of key, which the picture would flag as a problem for JAX.
+    return nesting.fill(nesting.with_text_keys(containers, lists=True), leaf)
 
 
 def _document(checkpoint: Checkpoint, depth: int | None, advance: Advance | None) -> object:
@@ -118,4 +112,4 @@ def _stats_json(stats: Stats, entry: Entry | None) -> dict[str, object]:
 def _stats(entry: Entry, advance: Advance) -> Stats | None:
     if dtype_kind(entry.dtype) in ("key", "other"):
         return None
-    return merge(measure(block)() for block in lazy.Watched(entry.data, advance).blocks())
+    return merge(measure(block)() for block in lazy.watched(entry.data, advance).blocks())

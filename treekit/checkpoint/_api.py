@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Mapping
-from typing import Any, TypeVar, overload
+from typing import Any
 
-import numpy as np
 from jax.typing import DTypeLike
+from typing_extensions import TypeVar
 
 from treekit._core.errors import Fault, raise_faults, tree_error
-from treekit._core.leaves import leaf_type
 from treekit._core.selection import Selector
 from treekit.checkpoint.formats import FORMATS
-from treekit.checkpoint.model.entry import Checkpoint, Like, unreadable_faults
+from treekit.checkpoint.model.entry import Checkpoint, unreadable_faults
 from treekit.checkpoint.model.subtrees import At, at_name
 from treekit.checkpoint.pretrained.export import SHARD_SIZE, plan_export
 from treekit.checkpoint.pretrained.opened import OpenedCheckpoint
-from treekit.checkpoint.reading.fit import fit, read, read_builtins, spans_processes
+from treekit.checkpoint.reading.fit import fit, read, read_builtins, rebuilt, together_if_shared
 from treekit.checkpoint.reading.from_tree import from_tree
 from treekit.checkpoint.reading.fused import holds_fused, load_fused
 from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.reading.match import as_like, match
-from treekit.checkpoint.reading.ragged import with_sealed_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
-from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.limits import StrPath
 from treekit.checkpoint.storage.stores import check_options
 from treekit.checkpoint.storage.url import StorageOptions, location
 from treekit.checkpoint.writing.convert import converted, write_converted
 from treekit.checkpoint.writing.write import Target
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 
 
 def open(
@@ -52,21 +49,9 @@ def open(
     return OpenedCheckpoint.of(open_source(location(path, storage_options), at))
 
 
-@overload
 def load(
     path: object,
-    like: None = None,
-    rules: RulesLike = None,
-    *,
-    skip: Selector = (),
-    registry: str = "auto",
-    at: At = None,
-    storage_options: StorageOptions = None,
-) -> Any: ...
-@overload
-def load(
-    path: object,
-    like: T,
+    like: T | None = None,
     rules: RulesLike = None,
     keep: Selector = (),
     skip: Selector = (),
@@ -75,19 +60,7 @@ def load(
     registry: str = "auto",
     at: At = None,
     storage_options: StorageOptions = None,
-) -> T: ...
-def load(
-    path: object,
-    like: object = None,
-    rules: RulesLike = None,
-    keep: Selector = (),
-    skip: Selector = (),
-    cast: bool = False,
-    *,
-    registry: str = "auto",
-    at: At = None,
-    storage_options: StorageOptions = None,
-) -> object:
+) -> T:
     """Read a checkpoint into a tree like `like`, matching by name; or, without it, as builtins.
 
     >>> tk.checkpoint.save("loaded.npz", {"body": np.ones(2, np.float32), "old_head": np.ones(9)})
@@ -118,38 +91,21 @@ def load(
         raise tree_error(None, cause, "The path comes first, as in load(path, like).")
     faults: list[Fault] = []
     wanted = None if like is None else as_like(like, registry, keep, faults)
+    opened = functools.partial(open_source, path, at, storage_options, registry)
     if wanted is not None and holds_fused(wanted.structure):
-        options: dict[str, Any] = {
-            "registry": registry,
-            "at": at,
-            "storage_options": storage_options,
-        }
-
-        def opened() -> Checkpoint:
-            with _together_if_shared(wanted):
-                return open_source(path, at, storage_options, registry)
-
-        return load_fused(
-            wanted, registry, lambda x: load(path, x, rules, keep, skip, cast, **options), opened
-        )
-    with _together_if_shared(wanted):
-        source = open_source(path, at, storage_options, registry)
-        applied = transform(source, rules, skip, wanted, faults)
+        again = functools.partial(load, registry=registry, at=at, storage_options=storage_options)
+        source = together_if_shared(wanted)(opened)
+        return load_fused(wanted, lambda x: again(path, x, rules, keep, skip, cast), source)
+    with together_if_shared(wanted):
+        applied = transform(opened(), rules, skip, wanted, faults)
         if wanted is None:
             raise_faults(faults + unreadable_faults(applied.result))
             return read_builtins(applied.result)
         pairs = match(applied, wanted, at_name(at), faults)
         plan = fit(pairs, cast, faults)
         raise_faults(faults)  # All of them at once, and no data has been read.
-        leaves = with_sealed_offsets(wanted.structure, read(plan))
-    return wanted.structure.unflatten(wanted.structure.updated(wanted.leaves, leaves))
-
-
-def _together_if_shared(like: Like | None) -> contextlib.AbstractContextManager[None]:
-    """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
-    leaves = (leaf for leaf in like.leaves if type(leaf) is not np.ndarray) if like else ()
-    is_shared = any(spans_processes(leaf_type(leaf)) for leaf in leaves)
-    return processes.fail_on_all_hosts() if is_shared else contextlib.nullcontext()
+        leaves = read(plan)
+    return rebuilt(wanted, leaves)
 
 
 def save(

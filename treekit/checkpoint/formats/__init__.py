@@ -65,10 +65,8 @@ class Format:
     def align(self, checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Checkpoint:
         """After the rules, under names that `like` can find. It may add to `like.kept`."""
         hook = getattr(self._module, "align", None)
-        if hook is None:
-            return self.respell(checkpoint, like.names) if like else checkpoint
-        aligned: Checkpoint = hook(checkpoint, like, faults)
-        return aligned
+        respelt = self.respell(checkpoint, like.names) if like else checkpoint
+        return hook(respelt, like, faults) if hook else respelt
 
     def order(self, checkpoint: Checkpoint, tree: object) -> Checkpoint:
         """In the order in which its library will read `tree`, which is None if it isn't known."""

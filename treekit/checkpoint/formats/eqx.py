@@ -75,9 +75,8 @@ def read(path: Location) -> Checkpoint:
         return metadata.decode(unique(list(zip(names, records, strict=True))), record)
     if extra and not records:
         cause = "this file holds JSON, and no arrays after it."
-        raise file_error(
-            path, cause, "Save the model again, or name the file that has its weights."
-        )
+        remedy = "Save the model again, or name the file that has its weights."
+        raise file_error(path, cause, remedy)
     if promised:
         raise EOFError("treekit wrote it, and the names at its end are missing")
     entries = {str(position): entry for position, entry in enumerate(records)}
@@ -156,9 +155,7 @@ def order(checkpoint: Checkpoint, tree: object) -> Checkpoint:
         raise tree_error(None, cause, "In Python, convert it with like=model.")
     recorded = _recorded_names(tree)
     names = sorted(nesting.separate(checkpoint.nesting)[1], key=lambda name: name not in recorded)
-    return dataclasses.replace(
-        checkpoint, entries={name: checkpoint.entries[name] for name in names}
-    )
+    return dataclasses.replace(checkpoint, entries={name: checkpoint[name] for name in names})
 
 
 def prepare(checkpoint: Checkpoint) -> Writer:

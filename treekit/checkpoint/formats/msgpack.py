@@ -192,9 +192,8 @@ def read(path: Location) -> Checkpoint:
         return metadata.decode(entries, metadata.loads(scanner.metadata, path))
     for name, leaf in leaves.items():
         if isinstance(leaf, str) and leaf.startswith(_PLACEHOLDERS):
-            entries[name] = unreadable(
-                f"{path} has only a placeholder: the array is in other files."
-            )
+            cause = f"{path} has only a placeholder: the array is in other files."
+            entries[name] = unreadable(cause)
     return Checkpoint(entries, _nesting.as_written(nesting))
 
 

@@ -40,13 +40,11 @@ def recognises(path: Location, head: bytes) -> bool:
     return head.startswith((b"PK\3\4", b"PK\5\6"))
 
 
-def check_directory(source: Source) -> int:
-    """How many members a zip has. zipfile would list them all before anyone could refuse."""
-    with source.open() as file:
-        return _count_members(source, file)
+def directory(source: Source, file: BinaryIO) -> tuple[list[zipfile.ZipInfo], bytes]:
+    """A zip's members in the order of their data, and its comment.
 
-
-def _count_members(source: Source, file: BinaryIO) -> int:
+    The limits come first, since zipfile would list them all before anyone could refuse.
+    """
     for comment_bytes in (0, _MAX_COMMENT_BYTES):
         file.seek(max(0, source.size - comment_bytes - 98))
         tail = file.read()
@@ -62,18 +60,17 @@ def _count_members(source: Source, file: BinaryIO) -> int:
     check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
     file.seek(max(0, source.size - len(tail) + end - 76 - size))
     check_limit(file.read(size + 76).count(b"PK\1\2"), MAX_ENTRIES, "its number of entries")
-    return int(count)
+    with zipfile.ZipFile(file) as archive:
+        if len(members := archive.infolist()) != count:
+            raise ValueError(f"its directory lists {len(members)} of {count} members")
+        return sorted(members, key=lambda member: member.header_offset), archive.comment
 
 
 def read(path: Location) -> Checkpoint:
     source = Source(path)
     with source.open() as file:
-        count = _count_members(source, file)
-        with zipfile.ZipFile(file) as archive:
-            members, trailer = archive.infolist(), archive.comment
-    if len(members) != count:
-        raise ValueError(f"its directory lists {len(members)} of {count} members")
-    members = sorted((m for m in members if not m.is_dir()), key=lambda m: m.header_offset)
+        members, trailer = directory(source, file)
+    members = [member for member in members if not member.is_dir()]
     names = unique([(member.filename.removesuffix(".npy"), member) for member in members])
     entries, reached = {}, 0
     with source.open(ranges=[_head_of(member, source) for member in members]) as file:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -146,47 +145,14 @@ class _Tensors:
             reached = found.stop if type(found) is _Stored and found.offset == reached else -1
         if reached == self._source.size:
             return header
-        entries = {n: x if type(x) is _Stored else self._unusual(n, x) for n, x in header.items()}
-        self._check_coverage(header)
-        return entries
-
-    def _unusual(self, name: str, fields: dict[str, Any]) -> Entry:
-        code, axes = fields["dtype"], fields["shape"]
-        if (dtype := _NUMPY_DTYPES.get(code)) is None:
-            return unreadable(
-                f"{self._source.path} stores it as {code}, which NumPy has no dtype for."
-            )
-        shape = check_shape(axes, dtype, name)
-        if code != _PACKED:
-            return Entry(self._span(name, fields, shape, dtype))
-        if math.prod(shape) % 2:
-            raise ValueError(f"{name!r} has an odd number of {code} values")
-        rows = () if shape[-1] % 2 else shape[:-1]
-        packed = self._span(name, fields, (*rows, math.prod(shape[len(rows) :]) // 2), _BYTE)
-        return Entry(lazy.reshaped(lazy.Expanded(packed, 2, dtype, _unpack), shape))
-
-    def _span(self, name: str, fields: dict[str, Any], shape: Shape, dtype: DType) -> Span:
-        begin, end = self._bounds(name, fields)
-        data = Span(self._source, begin, shape, dtype)
-        if data.stop != end:
-            spanned = f"its offsets span {end - begin:,}"
-            raise ValueError(f"the shape of {name!r} needs {data.nbytes:,} bytes, but {spanned}")
-        return data
-
-    def _bounds(self, name: str, fields: dict[str, Any]) -> tuple[int, int]:
-        begin, end = fields["data_offsets"]
-        if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
-            raise ValueError(f"{name!r} has impossible offsets")
-        return self._start + begin, self._start + end
-
-    def _check_coverage(self, header: dict[str, Any]) -> None:
-        bounds = {
-            name: (x.offset, x.stop) if type(x) is _Stored else self._bounds(name, x)
-            for name, x in header.items()
-        }
+        entries, extents = {}, []
+        for name, found in header.items():
+            is_usual = type(found) is _Stored
+            begin, end = (found.offset, found.stop) if is_usual else self._bounds(name, found)
+            entries[name] = found if is_usual else self._unusual(name, found, begin, end)
+            extents.append((begin, end, name))
         reached, previous = self._start, ""
-        for name in sorted(bounds, key=bounds.__getitem__):
-            begin, end = bounds[name]
+        for begin, end, name in sorted(extents):
             if begin < reached:
                 raise ValueError(f"the offsets of {previous!r} and {name!r} overlap")
             if begin > reached:
@@ -195,6 +161,29 @@ class _Tensors:
             reached, previous = end, name
         if reached < self._source.size:
             raise ValueError(f"{self._source.size - reached:,} trailing bytes belong to no tensor")
+        return entries
+
+    def _bounds(self, name: str, fields: dict[str, Any]) -> tuple[int, int]:
+        begin, end = fields["data_offsets"]
+        if type(begin) is not int or type(end) is not int or not 0 <= begin <= end:
+            raise ValueError(f"{name!r} has impossible offsets")
+        return self._start + begin, self._start + end
+
+    def _unusual(self, name: str, fields: dict[str, Any], begin: int, end: int) -> Entry:
+        source, code = self._source, fields["dtype"]
+        if (dtype := _NUMPY_DTYPES.get(code)) is None:
+            return unreadable(f"{source.path} stores it as {code}, which NumPy has no dtype for.")
+        shape = check_shape(fields["shape"], dtype, name)
+        data: Lazy = Span(source, begin, shape, dtype)
+        if code == _PACKED and data.size % 2:
+            raise ValueError(f"{name!r} has an odd number of {code} values")
+        if (needed := data.size // 2 if code == _PACKED else data.nbytes) != end - begin:
+            spanned = f"its offsets span {end - begin:,}"
+            raise ValueError(f"the shape of {name!r} needs {needed:,} bytes, but {spanned}")
+        if code == _PACKED:
+            rows = (needed,) if shape[-1] % 2 else (*shape[:-1], shape[-1] // 2)
+            data = lazy.Expanded(Span(source, begin, rows, _BYTE), 2, dtype, _unpack)
+        return Entry(lazy.reshaped(data, shape))
 
 
 def _unpack(block: Array) -> Array:

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import operator
 import pathlib
 import pickle
 import re
@@ -68,15 +69,15 @@ def _library() -> ModuleType:
 
 
 def read(path: Location) -> Checkpoint:
-    torch, source = _library(), Source(path)
+    source = Source(path)
     with source.open() as file:
         members = _check_file(source, file)
         # The tensors' bytes can be used where they lie, unless they need inflating or swapping.
         # PyTorch's own mmap=True would not notice a record that is shorter than its tensor.
         if members and not any(map(_needs_decoding, members)):
             with contextlib.suppress(_NoOffsets, NotImplementedError):
-                return _load(torch, source, file, _Offsets(members))
-        checkpoint = _load(torch, source, file)
+                return _load(source, file, members)
+        checkpoint = _load(source, file, [])
         if not members and file.tell() < source.size and file.read(1) == b"\x80":
             raise file_error(path, *_SEVERAL)
         return checkpoint
@@ -91,17 +92,15 @@ def _check_file(source: Source, file: BinaryIO) -> list[zipfile.ZipInfo]:
     """Refuse what torch.load would misread. Gives the zip's members; none before PyTorch 1.6."""
     head, members = file.read(2), []
     if head == b"PK":
-        npz.check_directory(source)
-        with zipfile.ZipFile(file) as archive:
-            members = archive.infolist()
-            inside = {member.filename.partition("/")[2]: member for member in members}
-            if "constants.pkl" in inside:
-                cause = "this is a TorchScript program, and loading that could run code."
-                raise file_error(source.path, cause, _SAVE_TENSORS)
-            if min((member.header_offset for member in members), default=0):
-                raise file_error(source.path, *_SEVERAL)
-            if "data.pkl" in inside:  # Not through zipfile, which wants checksums that may be off.
-                head = npz.first_bytes(source, file, inside["data.pkl"], 2)
+        members, _ = npz.directory(source, file)
+        inside = {member.filename.partition("/")[2]: member for member in members}
+        if "constants.pkl" in inside:
+            cause = "this is a TorchScript program, and loading that could run code."
+            raise file_error(source.path, cause, _SAVE_TENSORS)
+        if members and members[0].header_offset:
+            raise file_error(source.path, *_SEVERAL)
+        if "data.pkl" in inside:  # Not through zipfile, which wants checksums that may be off.
+            head = npz.first_bytes(source, file, inside["data.pkl"], 2)
     if head in (b"\x80\4", b"\x80\5"):
         cause = f"it was saved with pickle_protocol={head[1]}, which PyTorch can't read safely."
         remedy = "If you trust it, load it with PyTorch and save it without pickle_protocol."
@@ -113,46 +112,34 @@ class _NoOffsets(Exception):
     """PyTorch didn't say where a tensor's bytes are, so the file must be read whole."""
 
 
-class _Offsets:
-    """Where tensors lie in the file. PyTorch notes that on those it loads to the meta device."""
-
-    def __init__(self, members: list[zipfile.ZipInfo]) -> None:
-        self._members = sorted(members, key=lambda member: member.header_offset)
-        self._starts = [member.header_offset for member in self._members]
-
-    def entry(self, tensor: Tensor, source: Source) -> Entry:
-        dtype = libraries.tensor_dtype(tensor.dtype)
-        is_dense = str(tensor.layout) == "torch.strided" and not tensor.is_nested
-        if not is_dense or not isinstance(dtype, np.dtype) or tensor.is_conj() or tensor.is_neg():
-            raise _NoOffsets
-        storage = tensor.untyped_storage()
-        start = getattr(storage, "_checkpoint_offset", None) or 0
-        after = bisect.bisect(self._starts, start - 1)
-        # PyTorch works the offset out, so compare it with the zip's own directory.
-        if not (
-            0 < after < len(self._starts)
-            and self._members[after - 1].file_size == storage.nbytes()
-            and self._starts[after] - start - storage.nbytes() in (0, 16, 24)
-        ):
-            raise _NoOffsets
-        shape = check_shape(list(tensor.shape), dtype, "a tensor")
-        strides = [step * dtype.itemsize for step in tensor.stride()]
-        first = tensor.storage_offset() * dtype.itemsize
-        extent = sum((size - 1) * step for size, step in zip(shape, strides)) + dtype.itemsize
-        if tensor.numel() and first + extent > self._members[after - 1].file_size:
-            raise ValueError("a tensor reaches past the end of its storage")
-        if tensor.is_contiguous():
-            return Entry(Span(source, start + first, shape, dtype))
-        raw = Span(source, start + first, (extent,), np.dtype(np.uint8))
-        return Entry(
-            lazy.Derived(shape, dtype, lambda x: np.ndarray(shape, dtype, x, 0, strides), raw)
-        )
+def _where_it_lies(tensor: Tensor, source: Source, members: list[zipfile.ZipInfo]) -> Entry:
+    """PyTorch notes the offset of each tensor that it loads to the meta device."""
+    dtype = libraries.tensor_dtype(tensor.dtype)
+    is_dense = str(tensor.layout) == "torch.strided" and not tensor.is_nested
+    if not is_dense or not isinstance(dtype, np.dtype) or tensor.is_conj() or tensor.is_neg():
+        raise _NoOffsets
+    storage = tensor.untyped_storage()
+    start, nbytes = getattr(storage, "_checkpoint_offset", None) or 0, storage.nbytes()
+    after = bisect.bisect(members, start - 1, key=operator.attrgetter("header_offset"))
+    # PyTorch works the offset out, so compare it with the zip's own directory.
+    is_inside = 0 < after < len(members) and members[after - 1].file_size == nbytes
+    if not is_inside or members[after].header_offset - start - nbytes not in (0, 16, 24):
+        raise _NoOffsets
+    shape = check_shape(list(tensor.shape), dtype, "a tensor")
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    first = tensor.storage_offset() * dtype.itemsize
+    extent = sum((size - 1) * step for size, step in zip(shape, strides)) + dtype.itemsize
+    if tensor.numel() and first + extent > nbytes:
+        raise ValueError("a tensor reaches past the end of its storage")
+    if tensor.is_contiguous():
+        return Entry(Span(source, start + first, shape, dtype))
+    raw = Span(source, start + first, (extent,), np.dtype(np.uint8))
+    return Entry(lazy.Derived(shape, dtype, lambda x: np.ndarray(shape, dtype, x, 0, strides), raw))
 
 
-def _load(
-    torch: ModuleType, source: Source, file: BinaryIO, offsets: _Offsets | None = None
-) -> Checkpoint:
-    root = _unpickle(torch, source.path, file, "meta" if offsets else "cpu")
+def _load(source: Source, file: BinaryIO, members: list[zipfile.ZipInfo]) -> Checkpoint:
+    """Given the zip's `members`, it reads no tensor."""
+    root = _unpickle(source.path, file, "meta" if members else "cpu")
     containers, leaves = nesting.separate(root, _plain_value)
     tensors = [leaf for leaf in leaves.values() if libraries.is_tensor(leaf)]
     unknown = next((leaf for leaf in leaves.values() if isinstance(leaf, _Unbuilt)), None)
@@ -161,13 +148,12 @@ def _load(
 
     def entry(leaf: Any) -> Entry:
         if isinstance(leaf, _Unbuilt):
-            return unreadable(
-                f"{source.path} has a {leaf.name} here, and loading that could run code."
-            )
+            cause = f"{source.path} has a {leaf.name} here, and loading that could run code."
+            return unreadable(cause)
         if not libraries.is_tensor(leaf):
             return python_entry(leaf, source.path)
-        if offsets:
-            return offsets.entry(leaf, source)
+        if members:
+            return _where_it_lies(leaf, source, members)
         if obstacle := libraries.tensor_obstacle(leaf):
             return unreadable(f"in {source.path}, {obstacle[0]}")
         dtype = libraries.tensor_dtype(leaf.dtype)
@@ -211,12 +197,12 @@ def _stand_in(name: str, container: type | None = None) -> type:
     return type(name, (_Unbuilt,), fields)
 
 
-def _unpickle(torch: ModuleType, path: Location, file: BinaryIO, device: str) -> object:
+def _unpickle(path: Location, file: BinaryIO, device: str) -> object:
     """PyTorch refuses a whole file if its pickle names a class that it doesn't trust.
 
     So each such name is bound to a stand-in. Nothing that the file names is imported or called.
     """
-    stand_ins: dict[str, type] = {}
+    torch, stand_ins = _library(), dict[str, type]()
     for _ in range(2 * _MAX_STAND_INS):
         # PyTorch's messages leave out the name of the builtins module.
         bound = [(c, n if "." in n else f"builtins.{n}") for n, c in stand_ins.items()]
@@ -236,9 +222,8 @@ def _unpickle(torch: ModuleType, path: Location, file: BinaryIO, device: str) ->
             names = [needed[1], *(() if stand_ins else _untrusted_names(torch, file))]
             stand_ins |= {name: _stand_in(name) for name in names[:_MAX_STAND_INS]}
         elif filled:
-            stand_ins[filled[2]] = _stand_in(
-                filled[2], collections.OrderedDict if filled[1] else list
-            )
+            container = collections.OrderedDict if filled[1] else list
+            stand_ins[filled[2]] = _stand_in(filled[2], container)
         elif needed or stand_ins:
             raise _needs_code(path, needed[1] if needed else list(stand_ins)[-1])
         else:  # PyTorch's own message advises turning the protection off.
@@ -257,9 +242,8 @@ def _untrusted_names(torch: ModuleType, file: BinaryIO) -> list[str]:
 
 
 def _needs_code(path: Location, name: str) -> TreeError:
-    return file_error(
-        path, f"its pickle needs {name}, and loading that could run code.", _SAVE_TENSORS
-    )
+    cause = f"its pickle needs {name}, and loading that could run code."
+    return file_error(path, cause, _SAVE_TENSORS)
 
 
 def _plain_value(value: object) -> object:

@@ -25,7 +25,7 @@ from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.rules.apply import apply_rules
 from treekit.checkpoint.rules.rule import Rule
-from treekit.checkpoint.rules.rules import Rules, passes_of
+from treekit.checkpoint.rules.rules import Rules
 from treekit.checkpoint.storage.url import StorageOptions
 
 
@@ -129,15 +129,7 @@ def with_hints(
     entries = {n: source.entries.get(n) or _stand_in(x) for n, x in source.tensors.items()}
     applied = apply_rules(Checkpoint(entries), rules)
     raise_faults(applied.faults)
-    result, origins = applied.result, applied.origins()
-    made_by: dict[str, list[Rule]] = {name: [] for name in entries}
-    for each, moves in zip(passes_of(rules), applied.moves):
-        earlier, made_by = made_by, {}
-        for move in moves:
-            used = [rule for name in move.sources for rule in earlier[name]]
-            used += [each.rules[move.rule - 1]] if move.rule else []
-            made_by.update(dict.fromkeys(move.targets, used))
-
+    result, origins, made_by = applied.result, applied.origins(), applied.made_by()
     places = _places(result, made_by, target)
     rest = {name: entry for name, entry in result.items() if name not in places}
     uses = collections.Counter(name for origin in origins.values() for name in origin)

@@ -110,21 +110,12 @@ class Cast(NamedTuple):
             yield casts.cast(block, self.dtype)
 
 
-class Computed(Lazy):
+class Computed(lazy.Reshaped):
     """A result of arithmetic. A cast has it made again in the new dtype, so it is rounded once."""
 
     def __init__(self, data: Lazy, remake: Callable[[DType], Lazy]) -> None:
         super().__init__(data.shape, data.dtype, data)
         self.remake = remake
-
-    def read(self) -> HostArray:
-        return self.inputs[0].read()
-
-    def blocks(self) -> Iterator[HostArray]:
-        return self.inputs[0].blocks()
-
-    def narrow(self, window: lazy.Window) -> Lazy:
-        return self.inputs[0].window(window)
 
 
 def unrounded(data: Lazy, work: DType) -> Lazy:

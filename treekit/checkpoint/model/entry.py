@@ -220,11 +220,6 @@ class Checkpoint(Mapping[str, Entry]):
     def long_names(self) -> dict[str, str]:
         return {short: name for name, short in short_names(self.entries).items()}
 
-    def tree(self) -> object:
-        """The entries in their containers, or nested as their names spell."""
-        nesting = _nesting.nest(self) if self.nesting is FLAT else self.nesting
-        return _nesting.fill(nesting, self.entries.__getitem__)
-
     def __getitem__(self, name: str) -> Entry:
         name = str(Path(name)) if isinstance(name, tuple) else name
         return self.entries[name if name in self.entries else self.long_names.get(name, name)]

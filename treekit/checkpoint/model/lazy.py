@@ -322,25 +322,15 @@ class Expanded(Lazy):
         return Derived(lengths(window), self.dtype, lambda x: x[..., cut], wider)
 
 
-class Watched(Lazy):
-    """Tells `advance` how many bytes go by."""
+def watched(data: Lazy, advance: Callable[[int], None]) -> Lazy:
+    """`advance` hears how many bytes go by."""
 
-    def __init__(self, data: Lazy, advance: Callable[[int], None]) -> None:
-        super().__init__(data.shape, data.dtype, data)
-        self._advance = advance
-
-    def read(self) -> Array:
-        result = self.inputs[0].read()
-        self._advance(result.nbytes)
-        return result
-
-    def blocks(self) -> Iterator[Array]:
-        for block in self.inputs[0].blocks():
+    def counted(blocks: Iterator[Array]) -> Iterator[Array]:
+        for block in blocks:
             yield block
-            self._advance(block.nbytes)
+            advance(block.nbytes)
 
-    def narrow(self, window: Window) -> Lazy:
-        return Watched(self.inputs[0].window(window), self._advance)
+    return data if data.dtype.hasobject else Mapped(data, data.dtype, counted)
 
 
 def reinterpreted(data: Lazy, shape: Shape, dtype: DType) -> Lazy:
@@ -394,10 +384,10 @@ class Transposed(Derived):
 
 
 def reshaped(data: Lazy, shape: Shape) -> Lazy:
-    return data if shape == data.shape else _Reshaped(shape, data.dtype, data)
+    return data if shape == data.shape else Reshaped(shape, data.dtype, data)
 
 
-class _Reshaped(Lazy):
+class Reshaped(Lazy):
     __slots__ = ()
 
     def read(self) -> Array:

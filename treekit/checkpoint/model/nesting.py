@@ -221,21 +221,20 @@ def renest(old: Nesting, names: Collection[str], rename: Callable[[str], str | N
     return nest(names, old, rename)
 
 
+def with_text_keys(node: Nesting, *, lists: bool) -> Nesting:
+    """Without `lists`, a sequence becomes a dict of its positions."""
+    if not isinstance(node, _CONTAINERS):
+        return node
+    built = {str(key): with_text_keys(child, lists=lists) for key, child in children(node)}
+    return type(node)(built.values()) if lists and not isinstance(node, dict) else built
+
+
 def for_library(nesting: Nesting, values: Mapping[str, object], *, lists: bool) -> Json:
     """The tree that Flax or Orbax sees: string keys, dotted names nested, and never empty."""
-
-    def visit(node: Nesting, prefix: str) -> object:
-        if node is None:
-            return None
-        if not isinstance(node, _CONTAINERS):
-            return values.get(prefix[:-1])
-        built = {str(key): visit(child, f"{prefix}{key!s}.") for key, child in children(node)}
-        return type(node)(built.values()) if lists and not isinstance(node, dict) else built
-
     has_dots = any(type(key) is str and "." in key for key in keys_in(nesting))
     if has_dots or not isinstance(nesting, _CONTAINERS):
         nesting = nest(values, nesting)
-    return visit(nesting, "") or {"": None}
+    return fill(with_text_keys(nesting, lists=lists), values.get) or {"": None}
 
 
 def to_json(node: Nesting) -> Json:

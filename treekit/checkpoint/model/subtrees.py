@@ -20,11 +20,8 @@ def at_name(at: At) -> str:
     return at if isinstance(at, str) else str(Path(at or ()))
 
 
-def subtree(checkpoint: Checkpoint, at: At) -> Checkpoint:
-    """What lies under the name `at`, without that prefix."""
-    name = at_name(at)
-    if not name:
-        return checkpoint
+def subtree(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """What lies under a name, without that prefix."""
     entries = {
         inner[len(name) + 1 :]: entry
         for inner, entry in checkpoint.entries.items()

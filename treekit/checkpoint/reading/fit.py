@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -34,12 +36,14 @@ from treekit.checkpoint.model.entry import (
     IN_MEMORY,
     Checkpoint,
     Entry,
+    Like,
     name_path,
     unreadable_faults,
 )
 from treekit.checkpoint.model.lazy import Lazy, reading_ahead
 from treekit.checkpoint.reading.match import Pairs, has_shape
 from treekit.checkpoint.reading.scales import unscaled_faults
+from treekit.checkpoint.storage import processes
 
 K = TypeVar("K")
 Box = tuple[range, ...]  # The indices of a window, along each axis.
@@ -55,10 +59,13 @@ class Pending(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A JAX array that is not read yet."""
+    """A JAX array that is not read yet. Several go to their devices in one call."""
 
     data: Lazy
-    sharding: Sharding | PartitionSpec | None
+    wanted: LeafType
+
+    def read(self) -> HostArray:
+        return self.data.read()
 
 
 Planned = Entry | Pending | Placed
@@ -103,16 +110,10 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Planned]
 
 def read(plan: Mapping[K, Planned]) -> dict[K, object]:
     """In this order. Every value that a cast refuses is named in one error."""
-    leaves: dict[K, object] = dict.fromkeys(plan)
+    leaves: dict[K, object] = {}
     faults: list[Fault] = []
-    shardings: dict[K, Any] = {}  # Of those that are read, and wait to go to their devices.
-    waiting = 0
-
-    def place() -> None:
-        arrays, each = [leaves[key] for key in shardings], list(shardings.values())
-        leaves.update(zip(shardings, jax.device_put(arrays, None if {*each} == {None} else each)))
-        shardings.clear()
-
+    waiting: dict[K, LeafType] = {}
+    waiting_bytes = 0
     with (
         progress("Loading", len(plan), of_bytes=False) as advance,
         casts.gathering_notices(),
@@ -120,26 +121,45 @@ def read(plan: Mapping[K, Planned]) -> dict[K, object]:
     ):
         for key, leaf in plan.items():
             try:
-                if isinstance(leaf, Placed):
-                    leaves[key], shardings[key] = leaf.data.read(), leaf.sharding
-                    if (waiting := waiting + leaf.data.nbytes) > _BATCH_BYTES:
-                        place()
-                        waiting = 0
-                else:
-                    leaves[key] = leaf.read()
+                leaves[key] = leaf.read()
             except TreeError as error:
                 if not error.path:  # The file is at fault, and so it would be for every leaf.
                     raise
                 faults += error.faults
+            if isinstance(leaf, Placed) and not faults:
+                waiting[key], waiting_bytes = leaf.wanted, waiting_bytes + leaf.data.nbytes
+                if waiting_bytes > _BATCH_BYTES:
+                    _place(leaves, waiting)
+                    waiting, waiting_bytes = {}, 0
             if advance:
                 advance(1)
         raise_faults(faults)
-    if shardings:
-        place()
+    if waiting:
+        _place(leaves, waiting)
     return leaves
 
 
-def read_builtins(source: Checkpoint) -> object:
+def _place(leaves: dict[K, object], types: Mapping[K, LeafType]) -> None:
+    shardings = list(map(_sharding, types.values()))
+    is_free = shardings.count(None) == len(shardings)
+    arrays = jax.device_put([leaves[key] for key in types], None if is_free else shardings)
+    leaves.update(zip(types, map(_weak_as, types.values(), arrays)))
+
+
+def rebuilt(like: Like, leaves: dict[int, object]) -> Any:
+    """`like`'s tree, with these leaves in place of its own."""
+    structure, ragged = like.structure, sys.modules.get("treekit.ragged")
+    # Version 0.2 stored a `Ragged`'s offsets plain. Its unflatten can't seal them: there, empty
+    # rows look like the result of `zeros_like`.
+    if ragged and ragged.Ragged in structure.classes:
+        from treekit.ragged._seal import seal_stored
+
+        paths = {(*path, "offsets") for path, x in structure.nodes() if x.type is ragged.Ragged}
+        leaves |= {k: seal_stored(x) for k, x in leaves.items() if structure.paths[k] in paths}
+    return structure.unflatten(structure.updated(like.leaves, leaves))
+
+
+def read_builtins(source: Checkpoint) -> Any:
     """Each value as it was saved, in dicts, lists and tuples."""
     unchanged = _unchanged_leaves(source)
     plan = {n: e for n, e in source.items() if n not in unchanged} if unchanged else source.entries
@@ -196,14 +216,14 @@ def _pending(
 ) -> Planned | None:
     """None if the two are too unlike."""
     if isinstance(like, enum.Enum):
-        member = functools.partial(_member, type(like), name)
-        return None if entry.shape else _pending_entry(entry, member)
+        member = functools.partial(_member, type(like), entry, name)
+        return None if entry.shape else Pending(member, entry.data)
     if entry.form == "constant":
         is_alike = isinstance(like, type(entry.detail)) and not isinstance(like, bool)
         return entry if is_alike else None
     data, dtype = entry.data, wanted.dtype
     if isinstance(like, str) and data.dtype.kind == "U":
-        return None if entry.shape else _pending_entry(entry, np.ndarray.item)
+        return None if entry.shape else _pending_array(data, like, LeafType("number"))
     if not (wanted.is_array or wanted.is_numeric):
         return None
     if dtype_kind(dtype) == "key":
@@ -222,12 +242,11 @@ def _pending(
             data = cast.of(data)
         elif data.dtype.kind != dtype.kind or dtype.kind not in "SU":
             return None
-    if wanted.kind == "torch":
-        return _pending_entry(Entry(data), functools.partial(libraries.tensor_like, like=like))
-    return _pending_array(data, wanted)
+    return _pending_array(data, like, wanted)
 
 
-def _member(cls: type[enum.Enum], name: str, value: object) -> enum.Enum:
+def _member(cls: type[enum.Enum], entry: Entry, name: str) -> enum.Enum:
+    value = entry.read()
     try:
         return cls(value)
     except ValueError:
@@ -235,13 +254,10 @@ def _member(cls: type[enum.Enum], name: str, value: object) -> enum.Enum:
         raise tree_error(name_path(name), cause, "Take it from `like` with keep=.") from None
 
 
-def _pending_entry(entry: Entry, then: Callable[[Any], object]) -> Pending:
-    """The value as it was saved, passed through `then`."""
-    return Pending(lambda: then(entry.read()), entry.data)
-
-
-def _pending_array(data: Lazy, wanted: LeafType) -> Planned:
+def _pending_array(data: Lazy, like: object, wanted: LeafType) -> Planned:
     """`data`, which has the shape and dtype of `wanted`, as that kind of leaf."""
+    if wanted.kind == "torch":
+        return Pending(lambda: libraries.tensor_like(data.read(), like), data)
     if wanted.kind == "number":
         return Pending(lambda: data.read().item(), data)
     if wanted.kind == "numpy scalar":
@@ -251,9 +267,7 @@ def _pending_array(data: Lazy, wanted: LeafType) -> Planned:
         return Pending(data.read, data)
     sharding = _sharding(wanted)
     if not isinstance(sharding, Sharding) or sharding.is_fully_addressable:
-        if not wanted.weak:
-            return Placed(data, sharding)
-        return Pending(lambda: _weak_as(wanted, jax.device_put(data.read(), sharding)), data)
+        return Placed(data, wanted)
     parts = _own_parts(data, sharding)
     return Pending(
         lambda: _weak_as(wanted, _from_own_parts(parts, data.shape, sharding)),
@@ -275,9 +289,14 @@ def _pending_key(data: Lazy, wanted: LeafType) -> Pending:
     return Pending(make, data)
 
 
-def spans_processes(wanted: LeafType) -> bool:
-    sharding = _sharding(wanted)
-    return isinstance(sharding, Sharding) and not sharding.is_fully_addressable
+@contextlib.contextmanager
+def together_if_shared(like: Like | None) -> Iterator[None]:
+    """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
+    leaves = (leaf for leaf in like.leaves if type(leaf) is not np.ndarray) if like else ()
+    shardings = {_sharding(leaf_type(leaf)) for leaf in leaves}
+    is_shared = any(isinstance(x, Sharding) and not x.is_fully_addressable for x in shardings)
+    with processes.fail_on_all_hosts() if is_shared else contextlib.nullcontext():
+        yield
 
 
 def _sharding(wanted: LeafType) -> Sharding | PartitionSpec | None:

@@ -25,10 +25,10 @@ def unfused(tree: PyTree, registry: str | Registry) -> PyTree:
 
 
 def load_fused(
-    like: Like, registry: str, load: Callable[[PyTree], PyTree], source: Callable[[], Checkpoint]
-) -> PyTree:
+    like: Like, load: Callable[[PyTree], PyTree], source: Callable[[], Checkpoint]
+) -> Any:
     """`load(like.tree)`, given a `load` that knows only plain trees."""
-    tree = like.tree
+    tree, registry = like.tree, as_registry(like.structure.registry).name
 
     def load_buffers() -> PyTree:
         """Orbax and Equinox stored the buffers, as long as 0.2.0 showed JAX those."""

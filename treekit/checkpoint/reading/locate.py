@@ -90,12 +90,12 @@ def open_source(
         raise tree_error(None, cause, "Pass a str, a Path, or a tree of arrays.")
     else:
         whole = from_tree(source, registry)
-    if at is None:
+    if not (name := at_name(at)):
         return whole
     if whole.format_state is not None:
-        whole = FORMATS[whole.format].respell(whole, [at_name(at)] if at_name(at) else [])
-    scales = tuple(name for name in scale_names(at_name(at)) if name in whole.entries)
-    return dataclasses.replace(subtree(whole, at), lost_scales=scales or whole.lost_scales)
+        whole = FORMATS[whole.format].respell(whole, [name])
+    scales = tuple(scale for scale in scale_names(name) if scale in whole.entries)
+    return dataclasses.replace(subtree(whole, name), lost_scales=scales or whole.lost_scales)
 
 
 def read(path: Location, format: str | None = None, *, is_shard: bool = False) -> Checkpoint:

@@ -83,7 +83,7 @@ class Pairs(NamedTuple):
         is_plain = "{" not in name and all(isinstance(size, int) for size in wanted.shape)
         if is_plain and entry.form == "array" and casts.is_castable(entry.dtype, wanted.dtype):
             keys = _reshaping(entry.shape, wanted.shape)
-            rule = _rule(name, *keys, has_rules=_has_rules(self.applied))
+            rule = _rule(self.applied, name, *keys)
             remedy = f"Change it with a rule, {rule}" if keys else remedy
         return Fault(self.like.structure.paths[index], cause, remedy + _or_keep(self.like))
 
@@ -124,10 +124,10 @@ def _or_keep(like: Like) -> str:
     return ", or take it from `like` with keep=." if like.can_keep else "."
 
 
-def _rule(source: str, *arguments: str, has_rules: bool) -> str:
+def _rule(applied: Applied, source: str, *arguments: str) -> str:
     """Python for one more rule. It sees the names that the user's rules have made."""
     rule = f"Rule({', '.join([_quoted(source), *arguments])})"
-    return f"rules.then({rule})" if has_rules else rule
+    return f"rules.then({rule})" if _has_rules(applied) else rule
 
 
 def _quoted(name: str) -> str:
@@ -135,7 +135,7 @@ def _quoted(name: str) -> str:
 
 
 def _has_rules(applied: Applied) -> bool:
-    return any(move.rule for each in applied.moves for move in each)
+    return any(move.applier for each in applied.moves for move in each)
 
 
 def _leftovers(
@@ -151,8 +151,7 @@ def _leftovers(
             missing.append((index, f"missing from {checkpoint.origin}.{nearest(short, near)}"))
             is_alike = near and checkpoint[near[0]].shape == getattr(leaves[index], "shape", ())
             if is_alike and not example and "{" not in near[0] + short:
-                rule = _rule(near[0], _quoted(short), has_rules=_has_rules(applied))
-                example = f", as in {rule}"
+                example = f", as in {_rule(applied, near[0], _quoted(short))}"
     remedy = f"Rename a tensor to it with a rule{example}{_or_keep(like)}"
     remedy += _INFER if min(len(missing), len(spare)) >= _MANY else ""
     faults = [Fault(structure.paths[index], cause, remedy) for index, cause in missing]
@@ -184,7 +183,7 @@ def _prefix_fault(applied: Applied, like: Like, absent: list[int], at: str) -> F
     cause += f"It has {f'{theirs}.{ends[0]}'.lstrip('.')} for {'.'.join(wanted[0])}."
     if ours or _has_rules(applied):
         source, target = (f"{start}.{{**p}}".lstrip(".") for start in (theirs, ours))
-        remedy = f"Use {_rule(source, _quoted(target), has_rules=_has_rules(applied))}"
+        remedy = f"Use {_rule(applied, source, _quoted(target))}"
         remedy += ", and skip= for the rest." if len(ends) < count else "."
     else:
         choices = [f"at={_quoted(f'{at}.{start}'.lstrip('.'))}" for start in (theirs, *others[:4])]

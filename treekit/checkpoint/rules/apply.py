@@ -14,7 +14,7 @@ from treekit.checkpoint.model import nesting
 from treekit.checkpoint.model.casts import Computed
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint.rules.groups import Applier, Group, Match
-from treekit.checkpoint.rules.rule import Pass, pass_prefix
+from treekit.checkpoint.rules.rule import Pass, Rule, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
 from treekit.checkpoint.rules.templates import BelowZero, Template, TemplateIndex
 from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, PastLimit
@@ -29,7 +29,7 @@ class Move(NamedTuple):
 
     sources: tuple[str, ...]
     targets: tuple[str, ...]
-    rule: int | None  # Counted from 1, within its pass.
+    applier: Applier | None
 
 
 class Applied(NamedTuple):
@@ -53,6 +53,16 @@ class Applied(NamedTuple):
             for move in moves:
                 origin = {name for each in move.sources for name in before[each]}
                 found.update(dict.fromkeys(move.targets, origin))
+        return found
+
+    def made_by(self) -> dict[str, list[Rule]]:
+        """For each name that the moves leave, the rules that had a part in it, in order."""
+        found: dict[str, list[Rule]] = {name: [] for name in self.source}
+        for moves in self.moves:
+            before, found = found, {}
+            for sources, targets, applier in moves:
+                used = [rule for name in sources for rule in before[name]]
+                found.update(dict.fromkeys(targets, [*used, applier.rule] if applier else used))
         return found
 
 
@@ -146,8 +156,7 @@ class _Run:
         return name if winner is None else winner.applier.rename(winner)
 
     def _groups(self) -> _Groups:
-        unused = dict.fromkeys(self._appliers)
-        unmatched = []
+        unused, unmatched = dict.fromkeys(self._appliers), []
         groups: _Groups = {}
         for name, entry in self._checkpoint.items():
             if winner := self._winner(name):
@@ -192,7 +201,7 @@ class _Run:
                 fault = Fault(name_path(names[0]), f"{applier.label}: {cause}.", remedy)
                 failures.setdefault((applier, remedy), []).append(fault)
                 self.broken[applier] = None
-            move = Move(names, tuple(dict(outputs)), group.applier.number if group else None)
+            move = Move(names, tuple(dict(outputs)), group.applier if group else None)
             self.moves.append(move)
             for name, entry in outputs:
                 if name in entries:
@@ -210,7 +219,7 @@ class _Run:
         return entries
 
     def _origin(self, move: Move) -> str:
-        rule = f"{self._prefix}rule {move.rule}" if move.rule else "unchanged"
+        rule = f"{self._prefix}rule {move.applier.number}" if move.applier else "unchanged"
         return f"{move.sources[0]} ({rule})"
 
     def _unused_faults(self, unused: list[Applier], unmatched: list[str]) -> Iterator[Fault]:

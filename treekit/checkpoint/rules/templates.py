@@ -98,11 +98,6 @@ class Template:
     def _indices(self) -> dict[Slot, range]:
         return {s: numbers for s in self._groups if (numbers := self.numbers(s)) is not None}
 
-    @functools.cached_property
-    def _readings(self) -> list[tuple[str, range | None, Slot | None]]:
-        """Each regex group's name, its numbers, and its slot if that has arithmetic."""
-        return [(s.name, self.numbers(s), s if s.has_arithmetic else None) for s in self._groups]
-
     def _regex(self, laziness: str, choices: tuple[tuple[str, ...], ...] = ()) -> re.Pattern[str]:
         if (key := (laziness, choices) if choices else laziness) not in self._regexes:
             listed = dict(zip(self._indices, choices))
@@ -142,13 +137,13 @@ class Template:
 
     def _values(self, texts: Iterable[str]) -> Values | None:
         values: Values = {}
-        for (name, numbers, slot), text in zip(self._readings, texts):
-            if numbers is not None:
+        for slot, text in zip(self._groups, texts):
+            if (numbers := self._indices.get(slot)) is not None:
                 if int(text) not in numbers:
                     return None
-                if slot:
+                if slot.offset or slot.scale != 1:
                     text = str((int(text) - slot.offset) // slot.scale)
-            if values.setdefault(name, text) != text:
+            if values.setdefault(slot.name, text) != text:
                 return None
         return values
 

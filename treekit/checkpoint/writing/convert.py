@@ -20,7 +20,7 @@ from treekit.checkpoint.reading.from_tree import key_impl, nesting_of
 from treekit.checkpoint.reading.match import Pairs, as_like, has_shape, match
 from treekit.checkpoint.reading.scales import unscaled_faults
 from treekit.checkpoint.reading.transform import transform
-from treekit.checkpoint.rules.apply import Applied, Move
+from treekit.checkpoint.rules.apply import Applied
 from treekit.checkpoint.rules.rules import Rules, passes_of
 from treekit.checkpoint.writing.write import Target, write
 
@@ -40,7 +40,7 @@ def converted(
     applied = transform(source, rules, skip, wanted, faults)
     raise_faults(faults + unreadable_faults(applied.result))
     if dtype is not None:
-        applied = applied._replace(result=_with_floats_as(dtype, applied, rules))
+        applied = applied._replace(result=_with_floats_as(dtype, applied))
     result = applied.result
     if wanted is not None:
         result = _nested_like(match(applied, wanted, at, faults), faults)
@@ -62,37 +62,21 @@ def write_converted(
     total = sum(entry.nbytes for entry in result.values()) * (1 + verify)
     with progress("Writing", total) as bar, casts.gathering_notices():
         if advance := advance or bar:
-            entries = {
-                name: entry.replace(data=lazy.Watched(entry.data, advance))
-                for name, entry in result.items()
-            }
+            entries = {n: e.replace(data=lazy.watched(e.data, advance)) for n, e in result.items()}
             result = dataclasses.replace(result, entries=entries)
         write(result, target, verify, beside)
 
 
-def _with_floats_as(named: DTypeLike, applied: Applied, rules: Rules) -> Checkpoint:
+def _with_floats_as(named: DTypeLike, applied: Applied) -> Checkpoint:
     dtype = casts.parse_dtype(named)
     if dtype_kind(dtype) != "float":
         cause = f"dtype casts floats only, and {dtype} is no float."
         raise tree_error(None, cause, "To cast particular tensors, give a rule a dtype.")
-    typed = _typed_names(rules, applied.moves)
+    typed = {name for name, rules in applied.made_by().items() if any(x.dtype for x in rules)}
     entries = {n: e if n in typed else _cast(n, e, dtype) for n, e in applied.result.items()}
     changed = [name for name, entry in applied.result.items() if entries[name] is not entry]
     raise_faults(unscaled_faults(applied, dict.fromkeys(changed, dtype)))
     return dataclasses.replace(applied.result, entries=entries)
-
-
-def _typed_names(rules: Rules, moves: list[list[Move]]) -> set[str]:
-    """The names whose dtype a rule has chosen, in any pass."""
-    typed: set[str] = set()
-    for each, made in zip(passes_of(rules), moves):
-        typed = {
-            name
-            for move in made
-            if (move.rule and each.rules[move.rule - 1].dtype) or not typed.isdisjoint(move.sources)
-            for name in move.targets
-        }
-    return typed
 
 
 def _cast(name: str, entry: Entry, dtype: DType) -> Entry:
