@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
+import threading
 import time
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -148,6 +150,24 @@ def test_a_writer_that_is_never_closed_flushes_or_warns(serve):
     assert size(client) == 300
     with pytest.warns(RuntimeWarning, match="never closed"):
         abandon(5, 0.1)
+
+
+def test_a_writer_that_is_never_closed_waits_for_as_long_as_a_learner_takes_items(serve):
+    client, got = serve(queue(SIGNATURE, size=1)), []
+
+    def learn_slowly():
+        for _ in range(8):
+            time.sleep(0.25)
+            got.extend(read(client, 1).number.tolist())
+
+    learner, writer = threading.Thread(target=learn_slowly), writer_of(client, timeout=1.2)
+    for number in range(8):
+        writer.append(step(number))
+    learner.start()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        del writer
+    learner.join()
+    assert (got, caught) == (list(range(8)), [])
 
 
 def test_a_full_queue_times_out_and_the_step_can_be_tried_again(serve):

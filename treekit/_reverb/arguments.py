@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from treekit._convert.codec import Codec, Wire, wire_of
 from treekit._core.dtypes import HostArray
-from treekit._core.errors import Fault, check_argument, raise_faults, tree_error
+from treekit._core.errors import Fault, TreeError, check_argument, raise_faults, tree_error
 from treekit._core.leaves import show_leaf
 from treekit._core.paths import show_value
 
@@ -28,12 +28,15 @@ Axes = tuple[int | Varying | None, ...]
 """The axes that an item adds to a step's shape. None is a size that another tool left open."""
 
 
+def bad_argument(name: str, value: object, wanted: str) -> TreeError:
+    return tree_error(None, f"{name} is {show_value(value)}.", f"Pass {wanted}.")
+
+
 def item_axes(length: Length, partial: bool) -> Axes:
     """What the arguments `length` and `partial` mean."""
     check_argument("partial", partial, bool, "True or False")
     if isinstance(length, str) and length != "episode":
-        remedy = 'Pass a number of steps, or "episode" for whole episodes.'
-        raise tree_error(None, f"length is {show_value(length)}.", remedy)
+        raise bad_argument("length", length, 'a number of steps, or "episode" for whole episodes')
     if length is None or isinstance(length, str):
         if partial:
             cause = f"partial=True is given with length={length!r}, so no item can be short."
@@ -59,10 +62,9 @@ def checked_wire(codec: object) -> Wire:
 
 def check_count(name: str, count: object, most: float = math.inf, least: int = 1) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < least:
-        remedy = f"Pass an integer of {least} or more."
-        raise tree_error(None, f"{name} is {show_value(count)}.", remedy)
+        raise bad_argument(name, count, f"an integer of {least} or more")
     if int(count) > most:
-        raise tree_error(None, f"{name} is {show_value(count)}.", f"Pass at most {most:,}.")
+        raise bad_argument(name, count, f"at most {most:,}")
     return int(count)
 
 
@@ -71,8 +73,9 @@ def check_timeout(timeout: object) -> float:
     if timeout is None:
         return math.inf
     if not isinstance(timeout, numbers.Real) or not float(timeout) > 0:
-        remedy = "Pass a positive number of seconds, or None to wait for ever."
-        raise tree_error(None, f"timeout is {show_value(timeout)}.", remedy)
+        raise bad_argument(
+            "timeout", timeout, "a positive number of seconds, or None to wait for ever"
+        )
     return float(timeout) if float(timeout) < _LONGEST_WAIT else math.inf
 
 
@@ -82,7 +85,7 @@ def check_priority(priority: Any, is_weighted: Callable[[], bool]) -> float:
     number = float(priority) if is_scalar else math.nan
     if not 0 <= number < math.inf and (math.isnan(number) or is_weighted()):
         wanted = "one number, not NaN" if math.isnan(number) else "a finite number of 0 or more"
-        raise tree_error(None, f"priority is {show_value(priority)}.", f"Pass {wanted}.")
+        raise bad_argument("priority", priority, wanted)
     return number
 
 

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import numbers
 import os
 import queue
 import re
@@ -21,8 +20,8 @@ from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, check_argument, nearest, tree_error
 from treekit._core.leaves import show_leaf
 from treekit._core.paths import show_value
-from treekit._reverb.arguments import check_priority, check_timeout
-from treekit._reverb.messages import proto
+from treekit._reverb.arguments import bad_argument, check_priority, check_timeout
+from treekit._reverb.messages import priority_updates, proto
 from treekit._reverb.signatures import parse_signature
 
 _SERVICE = "/deepmind.reverb.ReverbService/"
@@ -35,6 +34,7 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 ]
+_ADDRESS = re.compile(r"(?!https?://)\S+:\d+|unix:.+")
 _THIS_MACHINE = re.compile(r"(localhost|127\.[\d.]+|\[::1\]):")
 _REFUSALS = {
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -45,6 +45,7 @@ _REFUSALS = {
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.UNIMPLEMENTED,
 }
+_REPEATABLE = ("ServerInfo", "MutatePriorities")
 RETRY_SECONDS = 0.05
 
 
@@ -85,11 +86,8 @@ class Client:
     __module__ = "treekit.reverb"
 
     def __init__(self, address: str) -> None:
-        if not isinstance(address, str) or not re.fullmatch(
-            r"(?!https?://)\S+:\d+|unix:.+", address
-        ):
-            remedy = 'Pass "host:port", such as server.address.'
-            raise tree_error(None, f"address is {show_value(address)}.", remedy)
+        if not isinstance(address, str) or not _ADDRESS.fullmatch(address):
+            raise bad_argument("address", address, '"host:port", such as server.address')
         self.server_address = address
         self._channels: dict[int, grpc.Channel] = {}
 
@@ -120,31 +118,31 @@ class Client:
         """
         seconds = check_timeout(timeout)
         updates, deletes = {} if updates is None else updates, () if deletes is None else deletes
-        check_argument("table", table, str, "a table's name")
         check_argument("updates", updates, Mapping, "dict(zip(keys.tolist(), priorities.tolist()))")
         check_argument("deletes", deletes, Iterable, "a list of keys")
-        request = proto.MutateRequest(table=table, deletes=list(map(_checked_key, deletes)))
         weighted = functools.cache(lambda: find_table(self, table, seconds)[0].is_weighted)
-        for key, priority in updates.items():
-            request.updates.add(key=_checked_key(key), priority=check_priority(priority, weighted))
-        self._change(table, "MutatePriorities", request, seconds, repeatable=True)
+        keys, deletes = list(map(_checked_key, updates)), list(map(_checked_key, deletes))
+        priorities = [check_priority(priority, weighted) for priority in updates.values()]
+        self._change(
+            "MutatePriorities", table, seconds, deletes, priority_updates(keys, priorities)
+        )
 
     def reset(self, table: str, timeout: float | None = None) -> None:
         """Delete all of a table's items."""
-        check_argument("table", table, str, "a table's name")
-        request = proto.ResetRequest(table=table)
-        self._change(table, "Reset", request, check_timeout(timeout), repeatable=False)
+        self._change("Reset", table, check_timeout(timeout))
 
     def checkpoint(self, timeout: float | None = None) -> str:
         """Have the server save all its tables. Returns the folder, on the server's machine."""
-        answer = _call(self, "Checkpoint", b"", check_timeout(timeout), repeatable=False)
+        answer = _call(self, "Checkpoint", b"", check_timeout(timeout))
         return str(proto.CheckpointResponse.FromString(answer).path)
 
     def _change(
-        self, table: str, method: str, request: Any, timeout: float, *, repeatable: bool
+        self, method: str, table: str, timeout: float, deletes: Any = (), updates: bytes = b""
     ) -> None:
+        check_argument("table", table, str, "a table's name")
+        request = proto.TableRequest(table=table, deletes=deletes).SerializeToString()
         try:
-            _call(self, method, request.SerializeToString(), timeout, repeatable=repeatable)
+            _call(self, method, request + updates, timeout)
         except TreeError:
             find_table(self, table, timeout)  # Its error lists the tables.
             raise
@@ -167,7 +165,7 @@ def as_client(client: object) -> Client:
 
 
 def ask_server(client: Client, timeout: float) -> Any:
-    return proto.ServerInfo.FromString(_call(client, "ServerInfo", b"", timeout, repeatable=True))
+    return proto.ServerInfo.FromString(_call(client, "ServerInfo", b"", timeout))
 
 
 def find_table(client: Client, name: str, timeout: float) -> tuple[TableInfo, bytes]:
@@ -183,9 +181,7 @@ def find_table(client: Client, name: str, timeout: float) -> tuple[TableInfo, by
     return TableInfo.of(tables[name]), server.server_id
 
 
-def _call(
-    client: Client, method: str, request: bytes, timeout: float, *, repeatable: bool
-) -> bytes:
+def _call(client: Client, method: str, request: bytes, timeout: float) -> bytes:
     call = client._channel.unary_unary(_SERVICE + method)
     deadline = time.monotonic() + timeout
     while (left := deadline - time.monotonic()) > 0:
@@ -195,7 +191,7 @@ def _call(
             code, details = error.code(), error.details()
         if code is grpc.StatusCode.DEADLINE_EXCEEDED:
             break
-        if code in _REFUSALS or not repeatable:
+        if code in _REFUSALS or method not in _REPEATABLE:
             raise _failure(client, method, details)
         time.sleep(RETRY_SECONDS)
     raise no_answer(client)
@@ -241,14 +237,14 @@ def _checked_key(key: Any) -> int:
     if type(key) is not int and getattr(key, "shape", None) == ():
         key = key.item()
     # Keys are random, so a smaller one has all but surely been cut, and would be ignored.
-    if not isinstance(key, numbers.Integral) or not 2**32 <= int(key) < 2**64:
+    if not isinstance(key, int) or not 2**32 <= key < 2**64:
         raise tree_error(
             None,
             f"{show_value(key)} isn't an item's key, which is an integer of 64 bits.",
             "jit and jax.numpy cut keys to 32 bits. Keep sample.info.key out of them, and pass "
             "sample.info.key.tolist().",
         )
-    return int(key)
+    return key
 
 
 def _failure(client: Client, method: str, details: str) -> TreeError:

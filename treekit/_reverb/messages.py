@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # Each field is "number name type", and a star repeats it. Only numbers and types reach the wire.
@@ -32,9 +33,7 @@ _FIELDS = {
     "11 num_unique_samples int64",
     "ServerInfo": "1 server_id bytes, 2 tables TableInfo*",
     # The other calls with one answer.
-    "Update": "1 key uint64, 2 priority double",
-    "MutateRequest": "1 table string, 2 updates Update*, 3 deletes uint64*",
-    "ResetRequest": "1 table string",
+    "TableRequest": "1 table string, 3 deletes uint64*",
     "CheckpointResponse": "1 path string",
     "InsertResponse": "1 packed_keys bytes*",
     "Timeout": "1 milliseconds int64",
@@ -89,6 +88,15 @@ def varint(number: int) -> bytes:
 def field(number: int, content: bytes) -> bytes:
     """The encoding of a field that holds a message, a string or packed numbers."""
     return b"%c%b%b" % (number << 3 | 2, varint(len(content)), content)
+
+
+def priority_updates(keys: list[int], priorities: list[float]) -> bytes:
+    """The `updates` of a request: 1 key, 2 priority. Each key is padded to a varint of 10 bytes."""
+    rows = np.empty(len(keys), "S3, (10,)u1, S1, <f8")
+    rows["f0"], rows["f2"], rows["f3"] = b"\x12\x14\x08", b"\x11", priorities
+    rows["f1"] = np.array(keys, np.uint64)[:, None] >> np.arange(0, 70, 7, np.uint64)
+    rows["f1"][:, :9] |= 128
+    return rows.tobytes()
 
 
 def _declare() -> Any:

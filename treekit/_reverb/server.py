@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import math
@@ -19,7 +20,7 @@ from typing import IO, Any, Literal, Self
 from treekit._convert.codec import Codec
 from treekit._core.errors import Fault, TreeError, check_argument, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
-from treekit._reverb.arguments import Length, check_count, checked_wire, item_axes
+from treekit._reverb.arguments import Length, bad_argument, check_count, checked_wire, item_axes
 from treekit._reverb.client import Client, TableInfo
 from treekit._reverb.signatures import column_specs, match_table
 
@@ -68,7 +69,7 @@ class Table:
         partial: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
-            raise tree_error(None, f"name is {show_value(name)}.", 'Pass one such as "replay".')
+            raise bad_argument("name", name, 'one such as "replay"')
         if not isinstance(sampler, str) or sampler not in _SAMPLERS:
             remedy = f"Pass one of {_SAMPLERS}.{nearest(str(sampler), _SAMPLERS)}"
             raise tree_error(None, f"sampler is {show_value(sampler)}.", remedy)
@@ -214,10 +215,9 @@ class Server:
 
 def _check_tables(tables: Sequence[Table]) -> None:
     if not (isinstance(tables, Sequence) and tables and all(isinstance(t, Table) for t in tables)):
-        remedy = "Pass a list of one treekit.reverb.Table or more."
-        raise tree_error(None, f"tables is {show_value(tables)}.", remedy)
-    names = [table.name for table in tables]
-    for name in (name for name in names if names.count(name) > 1):
+        raise bad_argument("tables", tables, "a list of one treekit.reverb.Table or more")
+    [(name, count)] = collections.Counter(table.name for table in tables).most_common(1)
+    if count > 1:
         raise tree_error(None, f"Two tables are named {name!r}.", "Rename one of them.")
 
 
@@ -225,8 +225,7 @@ def _number(name: str, value: object, *, zero: bool) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     number = float(value) if is_number else math.nan  # type: ignore[arg-type]
     if not 0 <= number < math.inf or not (number or zero):
-        wanted = "a number of 0 or more" if zero else "a number above 0"
-        raise tree_error(None, f"{name} is {show_value(value)}.", f"Pass {wanted}.")
+        raise bad_argument(name, value, "a number of 0 or more" if zero else "a number above 0")
     return number
 
 
@@ -250,15 +249,11 @@ def _make_folder(path: str | os.PathLike[str]) -> str:
 
 
 def _start(command: list[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
     try:
+        # Ctrl-C is for the parent's group, which may still want to flush or to save a checkpoint.
         return subprocess.Popen(
-            [*command, _SCRIPT],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            # Ctrl-C is for the parent, which may still want to flush or to save a checkpoint.
-            process_group=0,
+            [*command, _SCRIPT], bufsize=0, stdin=pipe, stdout=pipe, stderr=log, process_group=0
         )
     except OSError as error:
         raise _wrong_python(command[0], f"can't be run: {error.strerror}.") from None

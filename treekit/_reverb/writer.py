@@ -386,7 +386,10 @@ def _abandon(cutter: _Cutter, sender: Sender, table: RemoteTable) -> None:
         cutter.close()
     except TreeError as error:
         losses.append(str(error))
-    sender.wait(0, min(table.timeout, _ABANDONED_WAIT), heed_doubts=False)
+    patience = min(table.timeout, _ABANDONED_WAIT)  # for the next item, as a learner may be slow
+    while (left := sender.pending) and not sender.failure:
+        if not sender.wait(left - 1, patience, heed_doubts=False):
+            break
     sender.close()
     if count := sender.pending + sender.in_doubt:
         losses.append(f"On the way to {table.name!r}, {_unconfirmed(count)}")
