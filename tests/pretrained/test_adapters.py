@@ -158,6 +158,20 @@ def test_a_merge_goes_through_urls_rules_and_like_and_is_rounded_once(tmp_path):
     np.testing.assert_allclose(got["kernel"], want, 1e-5, 1e-6)
 
 
+def test_every_square_weight_of_a_block_lies_as_its_others_do(tmp_path):
+    """peft goes by each layer's class, whatever `fan_in_fan_out` says."""
+    a, b = np.float32([[1, 2]]), np.float32([[1], [0]])
+    base = {f"h.0.{name}.weight": np.zeros((2, 2), "f4") for name in "qk"}
+    base |= {"h.0.up.weight": np.zeros((3, 2), "f4"), "h.0.up.bias": np.zeros(3, "f4")}
+    adapter = {f"h.0.{name}.lora_{k}.weight": x for name in "qk" for k, x in zip("AB", (a, b))}
+    ck.save(tmp_path / "base/model.safetensors", base)
+    ck.save(tmp_path / "tuned/adapter_model.safetensors", adapter)
+    config = {"r": 1, "lora_alpha": 1, "fan_in_fan_out": True}
+    (tmp_path / "tuned/adapter_config.json").write_text(json.dumps(config))
+    for name in "qk":
+        assert merge(tmp_path)[f"h.0.{name}.weight"].read().tolist() == (b @ a).tolist()
+
+
 def test_two_adapters_and_windows(tmp_path):
     want = write(tmp_path)["h.0.fc.weight"]
     once = merge(tmp_path)

@@ -1,6 +1,7 @@
 """`export`, judged by what transformers and peft compute from the folder."""
 
 import json
+import sys
 import warnings
 
 import fsspec
@@ -13,6 +14,7 @@ from tests.support import require
 from treekit import checkpoint as ck
 from treekit._cli import main
 from treekit.checkpoint import Rule, Rules
+from treekit.checkpoint.pretrained.base import NEVER_RENAMED
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.standard_promotion]
 
@@ -390,6 +392,26 @@ def test_adapters_have_the_names_that_transformers_gives_layers_as_it_loads(kind
     summed, merged = (type(model).from_pretrained(x) for x in ("summed", "merged"))
     for ours in (with_adapter(model, "adapter"), merged):
         torch.testing.assert_close(ours(inputs).logits, summed(inputs).logits)
+
+
+def test_without_transformers_only_a_model_that_it_never_renames_gets_an_adapter(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    lora = {"fc.lora_a": ones(4, 2), "fc.lora_b": ones(2, 4)}
+    for kind in ("llama", "vit"):
+        plain_base({"fc.weight": ones(4, 4)}, kind, model_type=kind, architectures=["Model"])
+    ck.export(lora, "adapter", "llama")
+    assert "pip install transformers" in refusal(ck.export, lora, "other", "vit")
+    assert ck.open("vit").merge_adapter("adapter")["fc.weight"].read()[0, 0] == 3
+
+
+def test_transformers_renames_none_of_the_models_that_are_listed_so():
+    mapping = require("transformers.conversion_mapping").get_checkpoint_conversion_mapping
+    auto = require("transformers.models.auto.modeling_auto")
+    tables = [table for name, table in vars(auto).items() if name.endswith("_MAPPING_NAMES")]
+    for kind in NEVER_RENAMED:
+        classes = [table[kind] for table in tables if isinstance(table.get(kind), str)]
+        assert classes
+        assert not any(map(mapping, [kind, *classes])), kind
 
 
 def test_a_lora_on_weights_that_transformers_joins_is_not_exported():

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,23 +43,27 @@ _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
 # Elements at a time. BLAS's threads meet after each product, which is slow on a busy machine.
 _PRODUCT = 1 << 23
 _USE_PEFT = "treekit merges LoRA, rsLoRA and DoRA. Merge this one with peft's merge_and_unload."
-_ONE_MODEL = "Check that the adapter was trained on this model, and has its own config."
 
 
 def merged(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     config = config_beside(adapter, "adapter_config.json")
     if config is None:
         cause = f"there is no adapter_config.json beside {adapter.origin}."
-        raise tree_error(
-            None, cause, "It has the adapter's scale. Name the folder that peft saved."
-        )
+        raise tree_error(None, cause, "It has the scale. Name the folder that peft saved.")
     _check_kind(config)
+    layers, whole = _sorted_out(adapter)
+    model = None
+    with contextlib.suppress(TreeError):  # A merge needs no config beside the base.
+        model = Base(base)
+    merge = functools.partial(_Merge, base, config, bool(model and model.is_tied))
     try:
-        entries = _Merge(base, config, {}).entries(adapter)
-    except TreeError:  # Asking transformers takes seconds, and few models need it.
-        if not (in_files := _names_in_files(base)):
+        entries = merge({}).entries(layers, whole)
+    except TreeError:
+        # peft saves the names of a loaded model, and transformers renames some as it loads.
+        # Asking it takes seconds, and few models need that.
+        if not (renames := model.renames if model else {}):
             raise
-        entries = _Merge(base, config, in_files).entries(adapter)
+        entries = merge({new: old for old, new in renames.items() if new}).entries(layers, whole)
     return dataclasses.replace(
         base,
         entries=entries,
@@ -65,12 +72,26 @@ def merged(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     )
 
 
-def _names_in_files(base: Checkpoint) -> dict[str, str]:
-    """peft saves the names of a loaded model, and transformers renames some as it loads."""
-    try:
-        return {new: old for old, new in Base(base).renames.items() if new}
-    except TreeError:  # A merge needs no config beside the base.
-        return {}
+def _sorted_out(adapter: Checkpoint) -> tuple[dict[str, dict[str, Entry]], dict[str, Entry]]:
+    """Each adapted layer's parts, and the tensors that were trained whole."""
+    if not adapter:
+        raise tree_error(None, f"{adapter.origin} has no tensors.", "Save the adapter again.")
+    layers: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
+    whole, faults = dict[str, Entry](), list[Fault]()
+    for stored, entry in adapter.items():
+        home, key = whole, WRAPPERS.sub("", stored)
+        if found := _PART.fullmatch(key):
+            home, key = layers[found["module"]], found["part"] + (found["bias"] or "")
+        if entry.form != "array" or key in home:
+            faults += _misfit(stored, f"the adapter's {entry} here would go unused.").faults
+        home[key] = entry
+    raise_faults(faults)
+    return layers, whole
+
+
+def _misfit(name: str, cause: str) -> TreeError:
+    remedy = "Check that the adapter was trained on this model, and has its own config."
+    return tree_error(name_path(name), cause, remedy)
 
 
 def _check_kind(config: Config) -> None:
@@ -88,63 +109,43 @@ def _check_kind(config: Config) -> None:
 class _Merge:
     """Works out, from names and shapes, what each of an adapter's tensors does to the base."""
 
-    def __init__(self, base: Checkpoint, config: Config, in_files: Mapping[str, str]) -> None:
+    def __init__(
+        self, base: Checkpoint, config: Config, is_tied: bool, in_files: Mapping[str, str]
+    ) -> None:
         self._base, self._config, self._in_files = base, config, in_files
         self._entries = dict(base.entries)
         self._names, self._loaded = Names(base.entries), Names(in_files)
-        self._faults: list[Fault] = []
-        self._replaced: set[str] = set()
+        self._faults, self._replaced = dict[Fault, None](), set[str]()
+        tables, heads = ([name for name in base if x.fullmatch(name)] for x in (TABLE, HEAD))
+        # Safetensors holds a tied head once, as its table, and only a language model has a head.
+        is_one = len(tables) == 1 and (not heads or (is_tied and len(heads) == 1))
+        self._ties = tables + heads if is_one else []
+        """The names of the table of tokens and of the head, if they are one array in the model."""
 
-    def entries(self, adapter: Checkpoint) -> dict[str, Entry]:
-        layers: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
-        whole: dict[str, Entry] = {}
-        for stored, entry in adapter.items():
-            name = WRAPPERS.sub("", stored)
-            found = _PART.fullmatch(name)
-            home, key = (
-                (layers[found["module"]], found["part"] + (found["bias"] or ""))
-                if found
-                else (whole, name)
-            )
-            if entry.form != "array" or key in home:
-                self._fault(stored, f"the adapter's {entry} here would go unused.")
-            home[key] = entry
-        if not adapter:
-            raise tree_error(None, f"{adapter.origin} has no tensors.", "Save the adapter again.")
-        raise_faults(self._faults)
-        ties = self._ties()
+    def entries(
+        self, layers: Mapping[str, Mapping[str, Entry]], whole: Mapping[str, Entry]
+    ) -> dict[str, Entry]:
         for name, entry in whole.items():
-            self._replace(name, entry, ties)
-        ties = self._untie(ties)
-        self._orientations = self._find_orientations(layers)
+            with self._collecting():
+                self._replace(name, entry)
+        self._untie()
+        orientations = self._find_orientations(layers)
         for module, parts in layers.items():
-            try:
-                self._add(module, parts, ties)
-            except TreeError as error:
-                self._faults += error.faults
-        raise_faults(list(dict.fromkeys(self._faults)))
+            with self._collecting():
+                self._add(module, parts, orientations)
+        raise_faults(list(self._faults))
         return self._entries
 
-    def _find(self, name: str) -> str | None:
-        if loaded := self._loaded.find(name):
-            return self._in_files[loaded]
-        return self._names.find(name)
-
-    def _fault(self, name: str, cause: str) -> None:
-        self._faults.append(Fault(name_path(name), cause, _ONE_MODEL))
-
-    def _ties(self) -> list[str]:
-        """The names of the table of tokens and of the head, if they are one array in the model."""
-        tables = [name for name in self._base if TABLE.fullmatch(name)]
-        heads = [name for name in self._base if HEAD.fullmatch(name)]
-        if not heads:  # Safetensors holds it once, and then only a language model has a head.
-            return tables[:1] if len(tables) == 1 else []
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
         try:
-            model = config_beside(self._base, "config.json")
-        except TreeError:  # A merge needs none.
-            model = None
-        is_tied = model and model.values.get("tie_word_embeddings") is True
-        return tables + heads if is_tied and len(tables) == len(heads) == 1 else []
+            yield
+        except TreeError as error:
+            self._faults |= dict.fromkeys(error.faults)
+
+    def _find(self, name: str) -> str | None:
+        loaded = self._loaded.find(name)
+        return self._in_files[loaded] if loaded else self._names.find(name)
 
     def _is_saved_whole(self, name: str) -> bool:
         modules = self._config.get("modules_to_save", list, [])
@@ -156,39 +157,36 @@ class _Merge:
         is_known = any(self._find(f"{layer}.{leaf}") for leaf in ("weight", "bias"))
         return not is_known and self._is_saved_whole(_block_of(name))
 
-    def _replace(self, name: str, entry: Entry, ties: list[str]) -> None:
+    def _replace(self, name: str, entry: Entry) -> None:
         """With a tensor that was trained whole, such as a new head, a bias or a grown table."""
-        place = self._find(name)
-        old = self._base.entries[place] if place else None
-        if old is None and HEAD.fullmatch(name) and ties:
-            old = self._base.entries[ties[0]]
-            if not self._is_saved_whole(name):
+        place, is_saved_whole = self._find(name) or name, self._is_saved_whole(name)
+        old = self._base.entries.get(place)
+        if old is None and HEAD.fullmatch(name) and self._ties:
+            old = self._base.entries[self._ties[0]]
+            if not is_saved_whole:
                 return  # peft saves a tied head beside its table.
         if old is None and not self._is_new_head(name):
-            return self._fault(
-                name, f"the adapter's {entry} would go unused: the base has no such tensor."
-            )
-        may_resize = self._is_saved_whole(name) or TABLE.fullmatch(name) or HEAD.fullmatch(name)
-        if old and old.shape[bool(may_resize) :] != entry.shape[bool(may_resize) :]:
-            return self._fault(name, f"the adapter has {entry}, and the base {old}.")
+            cause = f"the adapter's {entry} would go unused: the base has no such tensor."
+            raise _misfit(name, cause)
+        may_resize = bool(is_saved_whole or TABLE.fullmatch(name) or HEAD.fullmatch(name))
+        if old and old.shape[may_resize:] != entry.shape[may_resize:]:
+            raise _misfit(name, f"the adapter has {entry}, and the base {old}.")
         data = entry.data
         if old and _is_float(old) and _is_float(entry) and old.dtype != entry.dtype:
-            data = _Trained(place or name, data, old.dtype).computed()
-        self._entries[place or name] = Entry(data)
-        self._replaced.update([place or name] if self._is_saved_whole(name) else [])
-        return None
+            data = _Trained(place, data, old.dtype).computed()
+        self._entries[place] = Entry(data)
+        if is_saved_whole:
+            self._replaced.add(place)
 
-    def _untie(self, ties: list[str]) -> list[str]:
+    def _untie(self) -> None:
         """`modules_to_save` gives the table or the head a copy of its own."""
-        heads = [name for name in self._replaced if HEAD.fullmatch(name)]
-        if not ties or not (heads or ties[0] in self._replaced):
-            return ties
-        is_language_model = str(self._config.values.get("task_type")).upper().endswith("_LM")
-        if not heads and not ties[1:] and is_language_model:
-            stays_tied = self._config.get("ensure_weight_tying", bool, False)
-            if not stays_tied:
+        ties, has_head = self._ties, any(map(HEAD.fullmatch, self._replaced))
+        if ties and (has_head or ties[0] in self._replaced):
+            self._ties = []
+            is_language_model = str(self._config.values.get("task_type")).upper().endswith("_LM")
+            needs_head = is_language_model and not has_head and not ties[1:]
+            if needs_head and not self._config.get("ensure_weight_tying", bool):
                 self._entries["lm_head.weight"] = self._base.entries[ties[0]]
-        return []
 
     def _find_orientations(self, layers: Mapping[str, Mapping[str, Entry]]) -> dict[str, set[bool]]:
         """For each block, whether its matrices have their inputs first, as GPT-2's do.
@@ -210,19 +208,19 @@ class _Merge:
                 found[_block_of(name)].add(shape[1] == count)
         return found
 
-    def _add(self, module: str, parts: Mapping[str, Entry], ties: list[str]) -> None:
-        name = self._find(f"{module}.weight")
+    def _add(
+        self, module: str, parts: Mapping[str, Entry], orientations: Mapping[str, set[bool]]
+    ) -> None:
+        name, ties = self._find(f"{module}.weight"), self._ties
         if name is None and ties and HEAD.fullmatch(f"{module}.weight"):
             name = ties[0]
         if name is None:
             cause = f"the adapter's LoRA would go unused: the base has no {module}.weight."
-            return self._fault(module, cause)
+            raise _misfit(module, cause)
         weight = self._entries[name]
         if not _is_float(weight):
             cause = f"the base has {weight}, which can't take an adapter."
-            raise tree_error(
-                name_path(name), cause, "Call dequantize() first, or add --dequantize."
-            )
+            raise tree_error(name_path(name), cause, "Call dequantize() first (--dequantize).")
         is_table = "embedding_A" in parts or "embedding_B" in parts
         a, b = ("embedding_A", "embedding_B") if is_table else ("A", "B")
         wanted = {a, b, *["magnitude_vector"] * self._config.get("use_dora", bool, False)}
@@ -230,9 +228,7 @@ class _Merge:
         if parts.keys() != wanted:
             extra = [f"lora_{part} would go unused" for part in parts if part not in wanted]
             absent = [f"lora_{part} is missing" for part in sorted(wanted - parts.keys())]
-            return self._fault(
-                module, f"by its config, the adapter's {', and '.join(extra + absent)}."
-            )
+            raise _misfit(module, f"by its config, the adapter's {', and '.join(extra + absent)}.")
         rank, scale = self._rank_and_scale(module)
         shape, first, second = weight.shape, parts[a].shape, parts[b].shape
         fits = {
@@ -245,38 +241,26 @@ class _Merge:
         fits &= {True} if is_table else {False} if name in ties else fits
         if not fits or len(outputs) != 1 or not all(map(_is_float, parts.values())):
             shown = ", ".join(f"lora_{part} {entry}" for part, entry in parts.items())
-            return self._fault(
-                name, f"the base's {weight} doesn't fit a rank of {rank} with {shown}."
-            )
-        for hint in (
-            self._orientations.get(_block_of(name)),
-            {self._config.get("fan_in_fan_out", bool, False)},
-        ):
-            fits = hint if len(fits) == 2 and hint and len(hint) == 1 else fits
+            raise _misfit(name, f"the base's {weight} doesn't fit a rank of {rank} with {shown}.")
+        if len(fits) == 2:  # It is square.
+            alike = orientations.get(_block_of(name), fits)
+            fits = alike if len(alike) == 1 else {self._config.get("fan_in_fan_out", bool, False)}
         magnitude = parts["magnitude_vector"].data if "magnitude_vector" in parts else None
-        update = _Update(
-            lazy.reshaped(parts[a].data, (rank, math.prod(first[1:]))),
-            lazy.reshaped(parts[b].data, second[:2]),
-            scale,
-            fits.pop(),
-            magnitude,
-        )
+        down = lazy.reshaped(parts[a].data, (rank, math.prod(first[1:])))
+        up = lazy.reshaped(parts[b].data, second[:2])
+        update = _Update(down, up, scale, True in fits, magnitude)
         for each in ties if name in ties else [name]:
             self._entries[each] = Entry(_Merged(each, weight.data, update).computed())
         if "B.bias" in parts:
             self._add_bias(module, parts["B.bias"].data, scale)
-        return None
 
     def _add_bias(self, module: str, bias: Lazy, scale: float) -> None:
         name = self._find(f"{module}.bias")
         if name is None or self._entries[name].shape != bias.shape:
-            return self._fault(
-                module, "the adapter's lora_B.bias has no bias of the base's to go to."
-            )
+            raise _misfit(module, "the adapter's lora_B.bias has no bias of the base's to go to.")
         one = lazy.InMemory(np.ones((1, 1), np.float32))
         update = _Update(one, lazy.reshaped(bias, (bias.size, 1)), scale, False, None)
         self._entries[name] = Entry(_Merged(name, self._entries[name].data, update).computed())
-        return None
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
         """The defaults are peft's."""
@@ -284,9 +268,8 @@ class _Merge:
         alpha = self._setting(module, "alpha_pattern", "lora_alpha", float)
         if rank < 1:
             raise self._config.error(f"the rank is {rank}.", "It must be 1 or more.")
-        return int(rank), alpha / (
-            math.sqrt(rank) if self._config.get("use_rslora", bool) else rank
-        )
+        is_stabilised = self._config.get("use_rslora", bool)
+        return int(rank), alpha / (math.sqrt(rank) if is_stabilised else rank)
 
     def _setting(self, module: str, patterns: str, key: str, kind: type) -> float:
         config, exceptions = self._config, self._config.section(patterns)
@@ -313,8 +296,7 @@ def _block_of(name: str) -> str:
     return found[0] if found else name
 
 
-@dataclasses.dataclass(frozen=True)
-class _Update:
+class _Update(NamedTuple):
     """`scale * (b @ a)`. DoRA then gives each output's weights the norm in `magnitude`."""
 
     a: Lazy
@@ -348,9 +330,7 @@ class _Merged(WorkedOut):
         outputs, inputs = window[::-1] if update.inputs_first else window
         a, b = update.a.window([slice(None), inputs]), update.b.window([outputs])
         weight = casts.unrounded(self.weight, self.work).window(window)
-        part = _Merged(self.name, weight, dataclasses.replace(update, a=a, b=b))
-        part.dtype, part.is_named = self.dtype, self.is_named
-        return part
+        return _Merged(self.name, weight, update._replace(a=a, b=b)).like(self)
 
     def rows(self) -> Iterator[Array]:
         update, work = self._update, self.work

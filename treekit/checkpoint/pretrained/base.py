@@ -17,11 +17,10 @@ from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.pretrained.configs import config_beside, read_small_file
 from treekit.checkpoint.pretrained.names import HEAD, TABLE
-from treekit.checkpoint.pretrained.quantization import dequantized
+from treekit.checkpoint.pretrained.quantization import dequantized, quantization_config
 from treekit.checkpoint.storage.limits import reading
 from treekit.checkpoint.storage.url import Location, Url, children
 
-QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # By name, since a working folder may hold anything else, and an export may be made public.
 SIDE_FILE = re.compile(
     r"(generation|(video_|audio_)?(pre)?processor|audio_tokenizer)_config\.json"
@@ -30,8 +29,14 @@ SIDE_FILE = re.compile(
     r"|.*(piece|spm).*\.model|.*\.(spm|tiktoken)|tiktoken\.model"
     r"|(tekken|normalizer)\.json|bpe\.codes|dict\.txt"
 )
-_LICENCE = re.compile(r"(LICEN[CS]E|NOTICE)[\w.-]*")
+_COPIED = re.compile(rf"{SIDE_FILE.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
 _MORE_TEMPLATES = "additional_chat_templates"
+# transformers loads these under the names in their files. A test asks it.
+NEVER_RENAMED = frozenset(
+    """bart bloom cohere falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neo gptj granite llama
+    mistral mt5 olmo olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3 stablelm starcoder2 t5
+    whisper""".split()
+)
 _HAS_HEAD = re.compile(r".*(For[A-Z]|Heads?Model).*")
 
 
@@ -43,11 +48,8 @@ class Base:
             remedy = "Name the model's folder, or its URL: hf://owner/model."
             raise tree_error(None, cause, remedy)
         self.stored, self.config, self.folder = stored, config, config.path.parent
-        self.is_tied: bool | None = config.get(
-            "tie_word_embeddings",
-            bool,
-            config.section("text_config").get("tie_word_embeddings", bool),
-        )
+        inner = config.section("text_config").get("tie_word_embeddings", bool)
+        self.is_tied: bool | None = config.get("tie_word_embeddings", bool, inner)
         self.model_type: str = config.get("model_type", str, "")
         self.architecture = str(next(iter(config.get("architectures", list, [])), ""))
 
@@ -58,8 +60,7 @@ class Base:
     @functools.cached_property
     def codes(self) -> dict[str, Entry]:
         """Its quantised tensors."""
-        places = (self.config, self.config.section("text_config"))
-        if not any(place.values.get(key) for place in places for key in QUANTIZATION_KEYS):
+        if quantization_config(self.config) is None:
             return {}
         return {
             name: entry
@@ -74,9 +75,7 @@ class Base:
     @functools.cached_property
     def _model(self) -> Any:
         """transformers' model, with no weights; or None."""
-        if not self.architecture or not all(
-            map(importlib.util.find_spec, ("torch", "transformers"))
-        ):
+        if not self.architecture or not _has_transformers():
             return None
         torch, transformers = map(importlib.import_module, ("torch", "transformers"))
         try:
@@ -106,6 +105,13 @@ class Base:
                 result[name] = None if converter else new
         return result
 
+    def check_renames_are_known(self) -> None:
+        is_known = self.model_type in ("", *NEVER_RENAMED) or "auto_map" in self.config.values
+        if not is_known and not _has_transformers():
+            cause = f"transformers may rename a {self.model_type} model's layers as it loads them."
+            remedy = "peft looks for the new names, so pip install transformers torch to get them."
+            raise self.config.error(cause, remedy)
+
     def as_loaded(self) -> Base | None:
         """With the names of its `state_dict`, for transformers renames some models as it loads."""
         if (model := self._model) is None:
@@ -132,9 +138,8 @@ class Base:
             return "transformer."
         if "layers" in roots or roots == {"decoder"}:
             return "model."
-        return (
-            f"{self.model_type.rpartition('-')[2]}." if {"embeddings", "encoder"} <= roots else ""
-        )
+        is_encoder = {"embeddings", "encoder"} <= roots
+        return f"{self.model_type.rpartition('-')[2]}." if is_encoder else ""
 
     def tied_to(self, name: str, shape: tuple[int, ...]) -> list[str]:
         """The tensors that transformers may make one array with this, the stored one first."""
@@ -159,9 +164,7 @@ class Base:
                 f"{_MORE_TEMPLATES}/{file.name}": file for file in more if file.suffix == ".jinja"
             }
             inside = {name: child for name, child in inside.items() if not child.is_dir()}
-        paths |= {
-            n: x for n, x in inside.items() if SIDE_FILE.fullmatch(n) or _LICENCE.fullmatch(n)
-        }
+        paths |= {name: child for name, child in inside.items() if _COPIED.fullmatch(name)}
         files = {name: read_small_file(path) for name, path in paths.items()}
         configs = [text for name, text in files.items() if name.endswith("_config.json")]
         if "auto_map" in self.config.values or any(b'"auto_map"' in text for text in configs):
@@ -175,6 +178,10 @@ class Base:
             return os.path.abspath(self.folder)
         repository = self.folder.store.repository
         return repository.arguments["repo_id"] if repository and self.folder.is_root else None
+
+
+def _has_transformers() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 def is_float(entry: Entry) -> bool:

@@ -17,9 +17,10 @@ from treekit._core.selection import Selector, pick_names
 from treekit.checkpoint.formats import named_by
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, same_value
 from treekit.checkpoint.pretrained import adapters, lora
-from treekit.checkpoint.pretrained.base import QUANTIZATION_KEYS, SIDE_FILE, Base, is_float
+from treekit.checkpoint.pretrained.base import SIDE_FILE, Base, is_float
 from treekit.checkpoint.pretrained.configs import json_bytes, read_config
 from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
+from treekit.checkpoint.pretrained.quantization import QUANTIZATION_KEYS
 from treekit.checkpoint.reading.transform import is_nothing, unmatched_faults
 from treekit.checkpoint.rules.rules import Rules
 from treekit.checkpoint.storage.limits import file_error, reading
@@ -64,9 +65,7 @@ def plan_export(
 ) -> Export:
     """It reads no tensor but tied ones, to compare them once all names and shapes are right."""
     if named_by(folder):
-        remedy = (
-            f"Name one such as {folder.with_name(folder.stem)}, or write one file with convert."
-        )
+        remedy = f"Name one such as {folder.with_name(folder.stem)}, or use convert for one file."
         raise file_error(folder, "export writes a folder, and this is a file's name.", remedy)
     base = Base(stored)
     if lora_alpha is not None or (lora.has_matrices(source) and not lora.has_matrices(stored)):
@@ -75,6 +74,7 @@ def plan_export(
         target = Target.of(folder / adapters.WEIGHTS_FILES[0], None, overwrite)
         pairs = lora.read_lora(source, rules, skip, lora_alpha)
         entries, config = _fitted(base, lambda each: lora.as_adapter(pairs, each))
+        base.check_renames_are_known()
         entries = converted(Checkpoint(entries), "safetensors", Rules(), dtype).result.entries
         files = {"adapter_config.json": json_bytes(config)}
     else:
@@ -90,13 +90,11 @@ def plan_export(
 
 def _fitted(base: Base, fit: Callable[[Base], T]) -> T:
     """To the names in the base's files, or else to those that it has once it is loaded."""
-    try:
-        return fit(base)
-    except TreeError as error:
-        errors = [error]
-    if loaded := base.as_loaded():
+    errors = []
+    for named in (lambda: base, base.as_loaded):
         try:
-            return fit(loaded)
+            if each := named():
+                return fit(each)
         except TreeError as error:
             errors.append(error)
     raise min(errors, key=lambda error: len(error.faults))
@@ -230,10 +228,8 @@ class _Model:
     def _untie(self, name: str, partner: str) -> None:
         """Only a decoder's head can be: in T5, for one, the setting also scales the logits."""
         config = self._base.config
-        is_decoder = (
-            not config.get("is_encoder_decoder", bool) and "text_config" not in config.values
-        )
-        if not (is_decoder and name in ("lm_head.weight", "embed_out.weight")):
+        has_encoder = config.get("is_encoder_decoder", bool) or "text_config" in config.values
+        if has_encoder or name not in ("lm_head.weight", "embed_out.weight"):
             cause = f"it differs from {partner}, and in this model they are one array."
             remedy = "Tie them in your model, or leave this one out with skip= (--skip)."
             raise tree_error(name_path(name), cause, remedy)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
+import itertools
 import math
 import numbers
 import re
@@ -114,14 +115,11 @@ def read_lora(source: Checkpoint, rules: Rules, skip: Selector, alpha: float | N
 
 def as_adapter(lora: Lora, base: Base) -> tuple[dict[str, Entry], dict[str, Any]]:
     """The tensors of adapter_model.safetensors, and adapter_config.json."""
-    alpha, tracer = lora.alpha, _Tracer(base, lora.rules)
-    adapted = tracer.follow(lora.pairs)
+    alpha, tracer = lora.alpha, _Tracer(base, lora.rules, lora.pairs)
+    adapted = tracer.follow()
     whole = tracer.whole_layers(lora.whole, adapted)
     whole = {tracer.as_loaded(name): entry for name, entry in whole.items()}
-    adapted = {
-        tracer.as_loaded(f"{module}.weight").removesuffix(".weight"): each
-        for module, each in adapted.items()
-    }
+    adapted = {tracer.as_loaded(name).removesuffix(".weight"): x for name, x in adapted.items()}
     entries, ranks, alphas = {}, {}, {}
     for module, (blocks, is_table, _) in adapted.items():
         own = [block.pair.a.shape[-1] for block in blocks]
@@ -173,20 +171,17 @@ def _pairs(given: Checkpoint, has_alpha: bool) -> list[_Pair]:
         elif found:
             cause = f"{entry} here is no float, or its layer has another like it."
             faults.append(Fault(name_path(name), cause, _ONLY_TRAINED))
-    for module, found_parts in layers.items():
-        if len(found_parts) == 2 and (
-            pair := _pair(module, *found_parts["a"], found_parts["b"][1])
-        ):
+    for module, own in layers.items():
+        if len(own) == 2 and (pair := _pair(module, *own["a"], own["b"][1])):
             pairs.append(pair)
-        elif found_parts:
-            shown = " and ".join(f"lora_{x['part']} {entry}" for x, entry in found_parts.values())
+        elif own:
+            shown = " and ".join(f"lora_{x['part']} {entry}" for x, entry in own.values())
             remedy = "A LoRA has lora_a [inputs, rank] and lora_b [rank, outputs]."
             faults.append(Fault(name_path(module), f"it has {shown}.", remedy))
     raise_faults(faults)
     if not pairs:
-        raise tree_error(
-            None, f"{given.origin} has no lora_a or lora_b.", "Pass the LoRA's matrices."
-        )
+        cause = f"{given.origin} has no lora_a or lora_b."
+        raise tree_error(None, cause, "Pass the LoRA's matrices.")
     spelt = (x for each in layers.values() for x, _ in each.values())
     if not has_alpha and any(x["part"].isupper() or x["leaf"] for x in spelt):
         remedy = "Give the lora_alpha (--lora-alpha) that it was trained with."
@@ -199,22 +194,21 @@ def _pair(module: str, spelling: re.Match[str], first: Entry, second: Entry) -> 
     if min(len(a.shape), len(b.shape)) < 2 or not a.size or not b.size:
         return None
     if spelling["leaf"] == ".weight" or (spelling["part"].isupper() and not spelling["leaf"]):
-        a, b = (lazy.transposed(x, _last_two_swapped(len(x.shape))) for x in (a, b))
+        a, b = map(_last_two_swapped, (a, b))
     rank = a.shape[-1]
     for depth in reversed(range(min(len(a.shape), len(b.shape)) - 1)):
         if b.shape[: depth + 1] == (*a.shape[:depth], rank):
             axes = a.shape[:depth], a.shape[depth:-1], b.shape[depth + 1 :]
             layers, inputs, outputs = map(math.prod, axes)
-            a, b = (
-                lazy.reshaped(a, (layers, inputs, rank)),
-                lazy.reshaped(b, (layers, rank, outputs)),
-            )
+            a = lazy.reshaped(a, (layers, inputs, rank))
+            b = lazy.reshaped(b, (layers, rank, outputs))
             return _Pair(module, a, b, axes, bool(spelling["table"]), spelling["value"] or "")
     return None
 
 
-def _last_two_swapped(count: int) -> list[int]:
-    return [*range(count - 2), count - 1, count - 2]
+def _last_two_swapped(data: Lazy) -> Lazy:
+    *others, rows, columns = range(len(data.shape))
+    return lazy.transposed(data, (*others, columns, rows))
 
 
 def _matrices(blocks: Sequence[_Block], scales: Sequence[float]) -> tuple[Lazy, Lazy]:
@@ -267,13 +261,13 @@ class _Positions(Lazy):
 class _Tracer:
     """Finds which of the base's weights each pair adapts, and how."""
 
-    def __init__(self, base: Base, rules: Rules) -> None:
-        self._base, self._passes = base, passes_of(rules)
+    def __init__(self, base: Base, rules: Rules, pairs: list[_Pair]) -> None:
+        self._base, self._passes, self._pairs = base, passes_of(rules), pairs
         self._weights = dict(base.plain().entries)
         self._names = Names(self._weights)
         self._prefix = base.prefix(self._names.roots)
-        self._pairs: list[_Pair] = []
-        self._starts = [1]
+        sizes = (math.prod(map(math.prod, pair.axes)) for pair in pairs)
+        self._starts = list(itertools.accumulate(sizes, initial=1))
 
     def modules(self) -> set[str]:
         renames = self._base.renames
@@ -290,13 +284,10 @@ class _Tracer:
         """peft goes by the names of a model that is loaded, not by its file's."""
         return name if HEAD.fullmatch(name) else self._prefix + name
 
-    def follow(self, pairs: list[_Pair]) -> dict[str, _Adapted]:
-        self._pairs = pairs
-        for pair in pairs:
-            self._starts.append(self._starts[-1] + math.prod(map(math.prod, pair.axes)))
-        left, result = dict(enumerate(pairs)), dict[str, _Adapted]()
+    def follow(self) -> dict[str, _Adapted]:
+        left, result = dict(enumerate(self._pairs)), dict[str, _Adapted]()
         tried: dict[int, str] = {}
-        for weight, is_spelt_alike in [(x, alike) for alike in (True, False) for x in _WEIGHTS]:
+        for is_spelt_alike, weight in itertools.product((True, False), _WEIGHTS):
             names = {
                 pair.module + weight + ".value" * (bool(pair.variable) == is_spelt_alike): number
                 for number, pair in left.items()
@@ -321,7 +312,7 @@ class _Tracer:
         raise_faults(
             [Fault(name_path(x.module), tried.get(n, unknown), remedy) for n, x in left.items()]
         )
-        return {place.removesuffix(".weight"): each for place, each in result.items()}
+        return result
 
     def whole_layers(self, given: Checkpoint, adapted: Collection[str]) -> dict[str, Entry]:
         """peft's `modules_to_save`, each of which replaces a layer that has no LoRA."""
@@ -337,11 +328,11 @@ class _Tracer:
                 has = self._weights[stored] if stored else "no such tensor"
                 causes[name] = f"this is {entry}, and the base has {has}."
         layers = {name.rpartition(".")[0] for name in result}
-        for name in [*map(self._in_memory, self._weights), *(f"{x}.weight" for x in adapted)]:
+        for name in [*map(self._in_memory, self._weights), *adapted]:
             steps = name.split(".")
             if layers.isdisjoint(".".join(steps[:n]) for n in range(len(steps))):
                 continue
-            if name.rpartition(".")[0] in adapted:
+            if f"{name.rpartition('.')[0]}.weight" in adapted:
                 causes[name] = "its layer has a LoRA, and is given whole too."
             elif name not in result:
                 causes[name] = "this is missing, and the rest of its layer is there."
@@ -374,18 +365,16 @@ class _Tracer:
             return None
         if name in (f"model.{stored}", f"transformer.{stored}"):
             self._prefix = name.removesuffix(stored)
-        return (
-            name if HEAD.fullmatch(name) and not HEAD.fullmatch(stored) else self._in_memory(stored)
-        )
+        is_tied_head = HEAD.fullmatch(name) and not HEAD.fullmatch(stored)
+        return name if is_tied_head else self._in_memory(stored)
 
     def _stand_in(self, number: int, weight: str) -> Entry:
-        layers, inputs, outputs = axes = self._pairs[number].axes
+        _, inputs, outputs = axes = self._pairs[number].axes
         shape = sum(axes, ())
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        data: Lazy = _Positions(shape, self._starts[number], strides)
-        if weight.endswith(".weight") and len(inputs) == len(outputs) == 1:
-            data = lazy.transposed(data, _last_two_swapped(len(layers) + 2))
-        return Entry(data)
+        data = _Positions(shape, self._starts[number], strides)
+        is_outputs_first = weight.endswith(".weight") and len(inputs) == len(outputs) == 1
+        return Entry(_last_two_swapped(data) if is_outputs_first else data)
 
     def _through_rules(
         self, names: Mapping[str, int], weight: str
@@ -444,9 +433,8 @@ class _Tracer:
                 lines.append(np.where(row > 0, inputs, -1))
             if not np.array_equal(lines[0], lines[1]):
                 return None
-            blocks.append(
-                _Block(pair, layer, lines[0], np.where(is_own, (column - start) % width, -1))
-            )
+            outputs = np.where(is_own, (column - start) % width, -1)
+            blocks.append(_Block(pair, layer, lines[0], outputs))
             is_left &= ~is_own
         return blocks
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ from treekit.checkpoint.pretrained.configs import Config, config_beside
 from treekit.checkpoint.pretrained.rows import WorkedOut, runs_of_rows
 from treekit.checkpoint.reading.scales import scale_names
 
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT4 = np.array([sign * x for sign in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], _FLOAT32)
 _MX_BLOCK = 32
 # These say how to quantise a layer's inputs, which a model in floats doesn't do.
 _ACTIVATION_SCALES = re.compile(r"[._](input_scale(_ub)?|activation_scale|qscale_act)$")
+_SCALES = re.compile(r"(_scale_inv|weight_(scale(_2)?|zero_point)|qscale_weight|_proj_scales)$")
 _KNOWN = (
     "treekit dequantises float8 (quant_method fp8, mxfp8, fbgemm_fp8 or compressed-tensors) and "
     "mxfp4. Load other kinds with their own library, and save them in floats."
@@ -81,7 +83,12 @@ def dequantized(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
             )
             remedy = _ONE_MODEL if config else "Put the model's config.json beside its weights."
             faults.append(Fault(name_path(name), cause, remedy))
-    raise_faults(faults + _stray_scales(entries, new_names))
+    for name in filter(_SCALES.search, entries):
+        if name not in new_names:
+            faults.append(
+                Fault(name_path(name), "no quantised weight takes this scale.", _ONE_MODEL)
+            )
+    raise_faults(faults)
     if not made:
         cause = f"{checkpoint.origin} has no quantised tensor that treekit knows."
         raise tree_error(None, cause, f"If it is in floats, use it as it is. {_KNOWN}")
@@ -103,24 +110,13 @@ def _is_quantised(entry: Entry) -> bool:
     return is_narrow and "e8m0" not in entry.dtype.name  # That is a scale.
 
 
-def _stray_scales(entries: Mapping[str, Entry], used: Mapping[str, object]) -> list[Fault]:
-    ends = (
-        "_scale_inv",
-        "weight_scale",
-        "weight_scale_2",
-        "weight_zero_point",
-        "qscale_weight",
-        "_proj_scales",
-    )
-    cause = "no quantised weight takes this scale."
-    strays = [name for name in entries if name.endswith(ends) and name not in used]
-    return [Fault(name_path(name), cause, _ONE_MODEL) for name in strays]
+def quantization_config(model: Config) -> Config | None:
+    places = (model, model.section("text_config"))
+    return next((x for p in places for k in QUANTIZATION_KEYS if (x := p.section(k)).values), None)
 
 
 def _scheme(model: Config) -> _Scheme:
-    places = [model, model.section("text_config")]
-    keys = ("quantization_config", "compression_config")
-    config = next((x for p in places for key in keys if (x := p.section(key)).values), None)
+    config = quantization_config(model)
     if config is None:
         remedy = "If the model is in floats, use it as it is. If not, restore its own config.json."
         raise model.error("it has no quantization_config.", remedy)
@@ -132,9 +128,8 @@ def _scheme(model: Config) -> _Scheme:
     if method == "compressed-tensors":
         return _compressed_tensors(config)
     if method not in ("fp8", "mxfp8"):
-        raise config.error(
-            f"the quantisation {method or 'with no quant_method'!r} is unknown.", _KNOWN
-        )
+        name = method or "with no quant_method"
+        raise config.error(f"the quantisation {name!r} is unknown.", _KNOWN)
     has_float4 = config.get("expert_dtype", str) == "fp4"
     if config.get("weight_block_size", list) is not None:
         has_tables = bool(config.values.get("modules_to_convert"))  # Each has one scale.
@@ -154,11 +149,10 @@ def _compressed_tensors(config: Config) -> _Scheme:
         if kind != "float8" or not weights.get("symmetric", bool, True):
             kind = f"{'asymmetric ' * (kind == 'float8')}{kind}"
             raise config.error(f"compressed-tensors' {kind} weights are unknown.", _KNOWN)
-        if strategy in ("tensor", "channel"):
-            by_tensor, by_channel = strategy == "tensor", strategy == "channel"
-            scheme = _Scheme(
-                scheme.blocks, scheme.by_tensor or by_tensor, scheme.by_channel or by_channel
-            )
+        if strategy == "tensor":
+            scheme = scheme._replace(by_tensor=True)
+        elif strategy == "channel":
+            scheme = scheme._replace(by_channel=True)
         elif strategy == "block":
             scheme = scheme._replace(blocks=(*scheme.blocks, _block(weights, "block_structure")))
         elif strategy == "group" and weights.get("actorder", str) not in ("group", "dynamic"):
@@ -194,10 +188,8 @@ def _scaled(name: str, weight: Lazy, scale: Lazy, scheme: _Scheme, /) -> Lazy | 
     if len(grid) != len(shape) or any(n not in (1, length) for n, length in zip(grid, shape)):
         return None
     varying = sum(n > 1 for n in grid[-2:])  # Stacked experts are each a tensor.
-    is_one_channel = 1 in shape[-2:] and not varying
-    if (scheme.by_tensor and not varying) or (
-        scheme.by_channel and (varying == 1 or is_one_channel)
-    ):
+    is_by_channel = varying == 1 or (1 in shape[-2:] and not varying)
+    if (scheme.by_tensor and not varying) or (scheme.by_channel and is_by_channel):
         block = tuple(1 if n > 1 else max(length, 1) for n, length in zip(grid, shape))
         return _Scaled(name, weight, lazy.reshaped(scale, grid), block).computed()
     return None
@@ -251,20 +243,13 @@ class _Scaled(WorkedOut):
         ends = [(at + part.start, at + part.stop) for at, part in zip(self._origin, window)]
         grid = [slice(a // size, -(-b // size)) for (a, b), size in zip(ends, self._block)]
         origin = tuple(a % size for (a, _), size in zip(ends, self._block))
-        part = _Scaled(
-            self.name, self.weight.window(window), self._scale.window(grid), self._block, origin
-        )
-        part.dtype, part.is_named = self.dtype, self.is_named
-        return part
+        weight, scale = self.weight.window(window), self._scale.window(grid)
+        return _Scaled(self.name, weight, scale, self._block, origin).like(self)
 
     def rows(self) -> Iterator[Array]:
         scales, table = self._scale.read(), _values(self.weight.dtype)
-        places = [
-            (np.arange(length) + at) // min(size, 2**62)
-            for length, size, at in zip(
-                self.shape or (1,), self._block or (1,), self._origin or (0,)
-            )
-        ]
+        axes = zip(self.shape, self._block, self._origin) if self.shape else [(1, 1, 0)]
+        places = [(np.arange(length) + at) // min(size, 2**62) for length, size, at in axes]
         row_of = np.arange(math.prod(scales.shape[:-1])).reshape(scales.shape[:-1])
         row_of = row_of[np.ix_(*places[:-1])].reshape(-1)
         widths = np.bincount(places[-1])

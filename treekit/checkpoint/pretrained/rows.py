@@ -38,6 +38,11 @@ class WorkedOut(Lazy):
         other.dtype, other.is_named = dtype, True
         return other
 
+    def like(self, whole: WorkedOut) -> Self:
+        """This window of `whole`, rounded as that is."""
+        self.dtype, self.is_named = whole.dtype, whole.is_named
+        return self
+
     def computed(self) -> Lazy:
         return casts.Computed(self, self.to)
 
