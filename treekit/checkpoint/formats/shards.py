@@ -16,7 +16,7 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 
-from treekit._core.errors import Fault, TreeError, raise_faults
+from treekit._core.errors import Fault, raise_faults
 from treekit._core.paths import show_value
 from treekit.checkpoint.model import metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable
@@ -144,15 +144,13 @@ def model_of(name: str) -> str | None:
     return found["model"] if found and int(found["of"]) > 1 else None
 
 
-def existing(path: Location, is_sharding: bool) -> Existing:
+def existing(path: Location, is_sharding: bool) -> Existing[Location]:
     """The files that writing `path` replaces, whichever tool wrote them."""
     index = index_of(path)
     heads = [head for head in (path, index) if is_there(head)]
     listed: set[str] = set()
-    with contextlib.suppress(
-        TreeError, OSError, ValueError, LookupError, TypeError, AttributeError
-    ):
-        if index in heads:
+    if index in heads:  # One that can't be read, or is no index, lists nothing.
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             listed = set(map(str, read_json(index)["weight_map"].values()))
     names = listed
     if is_sharding or index in heads or not isinstance(path, Url):  # A listing may be long.

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import hashlib
 import io
+import math
 import os
 import pathlib
 import secrets
@@ -19,7 +20,9 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import BinaryIO, cast
+
+from typing_extensions import Buffer
 
 from treekit._core.errors import TreeError
 from treekit.checkpoint.storage import processes
@@ -37,9 +40,6 @@ from treekit.checkpoint.storage.source import Source, check_what_was_read
 from treekit.checkpoint.storage.stores import Info, stamp
 from treekit.checkpoint.storage.url import Location, Url, files_in, is_there
 
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
-
 _LEAST_PART_BYTES = 8 << 20
 _MOST_PARTS = 5_000  # Half of S3's limit.
 _STRAY_SECONDS = 24 * 3600  # A shard that no index lists after this long is a killed writer's.
@@ -47,8 +47,8 @@ _CLAIM_SECONDS = 15 * 60  # So is an unfinished folder that has not changed for 
 _live_claims: set[str] = set()
 
 
-def check(commit: Commit) -> None:
-    url = cast(Url, commit.path)
+def check(commit: Commit[Url]) -> None:
+    url = commit.path
     if url.protocol == "http":
         raise file_error(url, "a web address can only be read.", "Write to a bucket or a disk.")
     if not commit.is_folder and is_there(url) and url.is_dir():
@@ -56,13 +56,13 @@ def check(commit: Commit) -> None:
     if commit.is_folder:
         _remains(commit)
         return
-    heads = cast(list[Url], commit.existing().heads)
+    heads = commit.existing().heads
     _changes_beside(commit, bool(heads))
     if any(head.info.get("storageClass") == "RAPID" for head in heads):
         raise _not_in_one_step(url, "a file in a zonal bucket", "Save it under a new name.")
 
 
-def staged(commit: Commit) -> contextlib.AbstractContextManager[Iterable[Location]]:
+def staged(commit: Commit[Url]) -> contextlib.AbstractContextManager[Iterable[Location]]:
     return _staged_folder(commit) if commit.is_folder else _staged_files(commit)
 
 
@@ -71,8 +71,8 @@ def _not_in_one_step(url: Location, what: str, remedy: str) -> TreeError:
     return file_error(url, cause, remedy, ExistingFileError)
 
 
-def _changes_beside(commit: Commit, has_old: bool) -> dict[Url, bytes]:
-    folder = cast(Url, commit.path).parent
+def _changes_beside(commit: Commit[Url], has_old: bool) -> dict[Url, bytes]:
+    folder = commit.path.parent
     changes = {folder / name: data for name, data in commit.changes_beside().items()}
     for file in changes:
         if has_old or is_there(file):
@@ -81,8 +81,8 @@ def _changes_beside(commit: Commit, has_old: bool) -> dict[Url, bytes]:
 
 
 @contextlib.contextmanager
-def _staged_files(commit: Commit) -> Iterator[Iterable[Location]]:
-    url = cast(Url, commit.path)
+def _staged_files(commit: Commit[Url]) -> Iterator[Iterable[Location]]:
+    url = commit.path
     head, shards, index = url.with_name(commit.head_name), [], b""
     if commit.shards:
         # A name that was ever listed is not used again: a slow writer may be about to remove it.
@@ -92,16 +92,16 @@ def _staged_files(commit: Commit) -> Iterator[Iterable[Location]]:
         shards, index = [url.with_name(name) for name in names], commit.shards.index_of(names)
     old_heads: dict[Url, Info] = {}
     old_shards: list[Url] = []
-    strays: dict[Url, float | None] = {}
     is_sent = False
 
     def get_ready() -> None:
         nonlocal is_sent
         url.forget()
         old = commit.existing(has_begun=True)
-        old_heads.update((h, h.info) for h in cast(list[Url], old.heads))
-        old_shards.extend(cast(list[Url], old.shards))
-        strays.update((s, s.modified) for s in cast(list[Url], old.strays) if s not in shards)
+        old_heads.update((h, h.info) for h in old.heads)
+        long_ago = time.time() - _STRAY_SECONDS
+        stale = [x for x in old.strays if x not in shards and (x.modified or math.inf) < long_ago]
+        old_shards.extend([*old.shards, *stale])
         if missing := [shard for shard in shards if not shard.exists()]:
             raise file_error(missing[0], "another writer has removed this.", "Save it again.")
         for file, data in _changes_beside(commit, bool(old.heads)).items():
@@ -130,8 +130,6 @@ def _staged_files(commit: Commit) -> Iterator[Iterable[Location]]:
     if replaced and old_heads and head.current_stamp() in (None, stamp(replaced)):
         return
     if all(_remove_if_same(*pair) for pair in old_heads.items()):
-        long_ago = time.time() - _STRAY_SECONDS
-        old_shards += [stray for stray, changed in strays.items() if changed and changed < long_ago]
         _tidy(shard for shard in old_shards if shard not in shards)
 
 
@@ -163,9 +161,9 @@ def _replacing(
 
 
 @contextlib.contextmanager
-def _staged_folder(commit: Commit) -> Iterator[Iterable[Location]]:
+def _staged_folder(commit: Commit[Url]) -> Iterator[Iterable[Location]]:
     """Each process writes its part to its own disk, and uploads it once the first has a claim."""
-    url = cast(Url, commit.path)
+    url = commit.path
     suffix = "" if processes.is_single_process() else processes.OWN_FOLDER_SUFFIX
     with tempfile.TemporaryDirectory(suffix) as temporary:
         yield [folder := pathlib.Path(temporary, "new")]
@@ -184,10 +182,10 @@ def _staged_folder(commit: Commit) -> Iterator[Iterable[Location]]:
 
 
 @contextlib.contextmanager
-def _claim(commit: Commit, seal: bytes) -> Iterator[None]:
+def _claim(commit: Commit[Url], seal: bytes) -> Iterator[None]:
     """Of several writers, the one who makes the claim file gets the folder. Readers refuse a
     folder that has this file, until it is sealed."""
-    folder, token = cast(Url, commit.path), secrets.token_hex(8)
+    folder, token = commit.path, secrets.token_hex(8)
     claim, text = folder / UNFINISHED_UPLOAD, f"{socket.gethostname()} {os.getpid()} {token}"
     folder.forget()
     for file, info in _remains(commit).items():
@@ -215,9 +213,9 @@ def _claim(commit: Commit, seal: bytes) -> Iterator[None]:
     _tidy([claim])
 
 
-def _remains(commit: Commit) -> dict[Url, Info]:
+def _remains(commit: Commit[Url]) -> dict[Url, Info]:
     """What a killed writer left in the folder, in the order to remove it. All else is refused."""
-    folder = cast(Url, commit.path)
+    folder = commit.path
     claim = folder / UNFINISHED_UPLOAD
     # Before the look for a seal, since a writer seals its folder and then ends.
     is_claimed = folder.is_dir() and claim.exists()
@@ -256,7 +254,7 @@ def _may_be_alive(claim: bytes) -> bool:
     return True
 
 
-def _marks_first(commit: Commit, files: Iterable[Url]) -> list[Url]:
+def _marks_first(commit: Commit[Url], files: Iterable[Url]) -> list[Url]:
     """So that a folder stops looking whole at once, and stays claimed to the end."""
     order = {name: -place for place, name in enumerate(commit.marks, 1)} | {UNFINISHED_UPLOAD: 1}
     return sorted(files, key=lambda file: (order.get(file.name, 0), len(file.parts)))
@@ -303,7 +301,7 @@ class _Upload(io.BufferedIOBase):
     def tell(self) -> int:
         return self._size
 
-    def write(self, data: ReadableBuffer) -> int:
+    def write(self, data: Buffer) -> int:
         self._url.ask(lambda: self._file.write(data))
         self._size += (count := memoryview(data).nbytes)
         if self._size <= _LEAST_PART_BYTES:
@@ -315,9 +313,8 @@ class _Upload(io.BufferedIOBase):
             self._url.ask(self._file.close)
         except ExistingFileError:
             # A client that gets no answer sends the request again, and then loses to itself.
-            there = (
-                _contents(self._url, self._size + 1) if self._size <= _LEAST_PART_BYTES else None
-            )
+            is_hashed = self._size <= _LEAST_PART_BYTES
+            there = _contents(self._url, self._size + 1) if is_hashed else None
             if there is None or hashlib.sha256(there).digest() != self._hash.digest():
                 raise
         self._url.store.uploaded.add(self._url.path)

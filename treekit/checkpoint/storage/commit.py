@@ -8,22 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from treekit.checkpoint.storage.limits import exists_error
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.url import Location, is_there
+from treekit.checkpoint.storage.url import L, is_there
 
 
-class Existing(NamedTuple):
+class Existing(NamedTuple, Generic[L]):
     """The files that a commit replaces."""
 
-    heads: Sequence[Location] = ()  # Readers prefer the first.
-    shards: Sequence[Location] = ()  # Those that the index lists.
-    strays: Sequence[Location] = ()  # The others: a killed writer's, or a live one's.
+    heads: Sequence[L] = ()  # Readers prefer the first.
+    shards: Sequence[L] = ()  # Those that the index lists.
+    strays: Sequence[L] = ()  # The others: a killed writer's, or a live one's.
 
     @property
-    def files(self) -> list[Location]:
+    def files(self) -> list[L]:
         return [*self.heads, *self.shards, *self.strays]
 
 
@@ -35,11 +35,11 @@ class Shards(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Commit:
-    path: Location
+class Commit(Generic[L]):
+    path: L
     overwrite: bool
     # What is at a path now. It raises if that must never be replaced.
-    find: Callable[[Location], Existing]
+    find: Callable[[L], Existing[L]]
     nbytes: int
     shards: Shards | None = None
     # Small files that belong to the checkpoint, by their paths from its folder.
@@ -56,7 +56,7 @@ class Commit:
     def head_name(self) -> str:
         return self.shards.index_name if self.shards else self.path.name
 
-    def existing(self, has_begun: bool = False) -> Existing:
+    def existing(self, has_begun: bool = False) -> Existing[L]:
         """Once this writer has begun, the strays may be its own."""
         old = self.find(self.path)
         if not self.overwrite and (taken := old.heads if has_begun else old.files):

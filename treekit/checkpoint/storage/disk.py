@@ -14,7 +14,9 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import BinaryIO
+
+from typing_extensions import Buffer
 
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit, Shards
@@ -26,16 +28,13 @@ from treekit.checkpoint.storage.limits import (
 )
 from treekit.checkpoint.storage.url import Location
 
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
-
 _LOCK = "locked"
 _WRITEBACK_BYTES = 8 << 20
 SET_ASIDE_SUFFIX = ".treekit-old"
 _ELSEWHERE = "Choose another path."
 
 
-def check(commit: Commit) -> None:
+def check(commit: Commit[Path]) -> None:
     path, target = commit.path, _real(commit.path)
     if Path.cwd().is_relative_to(target):
         raise file_error(path, "this is the working folder, or holds it.", _ELSEWHERE)
@@ -53,7 +52,7 @@ def check(commit: Commit) -> None:
 
 
 @contextlib.contextmanager
-def staged(commit: Commit) -> Iterator[Iterable[Location]]:
+def staged(commit: Commit[Path]) -> Iterator[Iterable[Location]]:
     """Many processes write a folder into the one place that the first makes, and then moves."""
     if not commit.is_folder or processes.is_single_process():
         with _staged(commit) as places:
@@ -85,12 +84,12 @@ def _set_aside(path: Path) -> Path:
     return Path(f"{_real(path)}{SET_ASIDE_SUFFIX}")
 
 
-def _real(path: Location) -> Path:
-    return Path(os.path.realpath(cast(Path, path)))
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
 @contextlib.contextmanager
-def _staged(commit: Commit) -> Iterator[list[Path]]:
+def _staged(commit: Commit[Path]) -> Iterator[list[Path]]:
     path = _real(commit.path.parent) / commit.path.name
     # A link is followed, unless the checkpoint has other files beside the link.
     if not (commit.shards or commit.beside or set(commit.find(path).files) - {path}):
@@ -101,7 +100,8 @@ def _staged(commit: Commit) -> Iterator[list[Path]]:
         places = [stage / name for name in (commit.shards.names if commit.shards else ["new"])]
         yield places
         for place in places:
-            _sync_tree(place)
+            for written in (*place.rglob("*"), place):
+                _sync(written)
         with _locked(path.parent / f"{_prefix(path)}turn{STAGING_SUFFIX}") as is_alone:
             _restore(path)
             commit = dataclasses.replace(commit, path=path)
@@ -111,10 +111,10 @@ def _staged(commit: Commit) -> Iterator[list[Path]]:
                 _commit(commit, places, stage, is_alone)
 
 
-def _commit(commit: Commit, places: list[Path], stage: Path, is_alone: bool) -> None:
+def _commit(commit: Commit[Path], places: list[Path], stage: Path, is_alone: bool) -> None:
     """Unless this writer `is_alone`, a stray shard may be another's, about to be listed."""
-    old, folder = commit.existing(has_begun=True), cast(Path, commit.path).parent
-    head, files, moves = folder / commit.head_name, cast(list[Path], old.files), {}
+    old, folder = commit.existing(has_begun=True), commit.path.parent
+    head, files, moves = folder / commit.head_name, old.files, {}
     names: Sequence[str] = ()
     for place in places:
         _keep_mode(files[0] if files else head, place)
@@ -135,13 +135,13 @@ def _commit(commit: Commit, places: list[Path], stage: Path, is_alone: bool) -> 
             _sync(folder)
         _move(places[0], head, commit.overwrite)
     _sync(folder)
-    for other in set(cast(list[Path], old.heads)) - {head}:
+    for other in set(old.heads) - {head}:
         try:
             other.unlink(missing_ok=True)
         except OSError as error:
             raise disk_error(other, error, "The new checkpoint is beside it. Delete it.") from error
     with contextlib.suppress(OSError):  # What follows is only tidying.
-        for shard in cast(list[Path], [*old.shards, *(old.strays if is_alone else ())]):
+        for shard in [*old.shards, *(old.strays if is_alone else ())]:
             shard.unlink(missing_ok=True)
         if shards and is_taken and is_alone:
             _take_plain_names(shards, head, stage)
@@ -160,9 +160,9 @@ def _take_plain_names(shards: Shards, index: Path, stage: Path) -> None:
         index.with_name(unique).unlink()
 
 
-def _commit_to_a_copy(commit: Commit, places: list[Path], stage: Path) -> None:
+def _commit_to_a_copy(commit: Commit[Path], places: list[Path], stage: Path) -> None:
     """Weights and the files beside them change together only if their whole folder does."""
-    folder = cast(Path, commit.path).parent
+    folder = commit.path.parent
     with _staging(folder) as outer:
         copy, ignore = outer / "new", shutil.ignore_patterns(f"*{STAGING_SUFFIX}")
         shutil.copytree(folder, copy, symlinks=True, ignore=ignore, copy_function=os.link)
@@ -208,12 +208,10 @@ def _staging(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     for name in os.listdir(target.parent):
         if name.startswith(_prefix(target)) and name.endswith(STAGING_SUFFIX):
-            with (
-                contextlib.suppress(OSError),
-                _locked(target.parent / name / _LOCK, False) as is_dead,
-            ):
+            stage = target.parent / name
+            with contextlib.suppress(OSError), _locked(stage / _LOCK, wait=False) as is_dead:
                 if is_dead:
-                    shutil.rmtree(target.parent / name)
+                    shutil.rmtree(stage)
     with contextlib.ExitStack() as stack:
         while True:  # Until it is locked, another writer may take it for a killed one's.
             folder = Path(tempfile.mkdtemp(STAGING_SUFFIX, _prefix(target), target.parent))
@@ -307,12 +305,6 @@ def _exchange(first: Path, second: Path) -> bool:
     return False
 
 
-def _sync_tree(path: Path) -> None:
-    for child in path.iterdir() if path.is_dir() else ():
-        _sync_tree(child)
-    _sync(path)
-
-
 def _sync(path: Path) -> None:
     is_folder = path.is_dir()
     # Not every system can sync a folder.
@@ -329,7 +321,7 @@ class _EagerFile(io.FileIO):
 
     _unsent = 0
 
-    def write(self, data: ReadableBuffer) -> int:
+    def write(self, data: Buffer) -> int:
         count = super().write(data)
         self._unsent += count
         if self._unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):

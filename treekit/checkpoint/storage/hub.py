@@ -17,11 +17,11 @@ from treekit.checkpoint.storage.stores import Repository
 from treekit.checkpoint.storage.url import Location, Url, files_in
 
 
-def check(commit: Commit) -> None:
+def check(commit: Commit[Url]) -> None:
     if commit.is_folder and not processes.is_single_process():
         cause = "one commit to the hub can't hold the files of several processes."
         raise file_error(commit.path, cause, "Save to a disk or a bucket, and convert that.")
-    if cast(Url, commit.path).is_root or (commit.path.is_dir() and not commit.is_folder):
+    if commit.path.is_root or (commit.path.is_dir() and not commit.is_folder):
         remedy = f"Name a path inside it, such as {commit.path / 'model.safetensors'}."
         raise file_error(commit.path, "this is a folder or a whole repository.", remedy)
     commit.existing()
@@ -29,16 +29,16 @@ def check(commit: Commit) -> None:
 
 
 @contextlib.contextmanager
-def staged(commit: Commit) -> Iterator[Iterable[Location]]:
+def staged(commit: Commit[Url]) -> Iterator[Iterable[Location]]:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-    url = cast(Url, commit.path)
+    url = commit.path
     repository = cast(Repository, url.store.repository)
     api, where = repository.api, repository.arguments
     additions: dict[str, Any] = {}
 
-    def inside(file: Location) -> str:
-        return cast(Url, file).path.split("@", 1)[1].partition("/")[2]
+    def inside(file: Url) -> str:
+        return file.path.split("@", 1)[1].partition("/")[2]
 
     def add(file: Url, data: pathlib.Path | bytes) -> Any:
         additions[inside(file)] = url.ask(lambda: CommitOperationAdd(inside(file), data))

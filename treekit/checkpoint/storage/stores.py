@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
+import pathlib
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from treekit._core.errors import TreeError, import_extra, tree_error
 from treekit.checkpoint.storage.limits import (
@@ -17,11 +18,6 @@ from treekit.checkpoint.storage.limits import (
     first_line,
     lost_race_error,
 )
-
-if TYPE_CHECKING:
-    import pathlib
-
-    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 Info = Mapping[str, Any]
@@ -47,9 +43,7 @@ _HIDDEN = "***"
 # In `hf://model@revision`, the `@` means something else.
 _LOGIN = re.compile(r"(?:(?<!\bhf)|(?=://[^/@]*:))://([^/?#\s]*|[^/?#:\s]*:(?!\d+[/?#])\S*?)@")
 _QUERY = re.compile(r"(://[^?\s]*)\?(\S*)")
-_PUBLIC_OPTIONS = frozenset(
-    {"endpoint_url", "endpoint", "region_name", "host", "project", "revision"}
-)
+_PUBLIC_OPTIONS = ("endpoint_url", "endpoint", "region_name", "host", "project", "revision")
 _SHORTEST = 4  # Hiding every "1" would only garble a message.
 
 
@@ -66,7 +60,7 @@ class Repository(NamedTuple):
 class Store:
     """It remembers what it has been told about files, so make one for each call of a user's."""
 
-    fs: AbstractFileSystem
+    fs: Any
     repository: Repository | None = None
 
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
@@ -101,9 +95,8 @@ class Store:
         """The path in the commit that its revision is at. Nothing there can change."""
         from huggingface_hub import HfApi
 
-        found = self.fs.resolve_path(
-            self.root.removeprefix("models/"), self.options.get("revision")
-        )
+        path = self.root.removeprefix("models/")
+        found = self.fs.resolve_path(path, self.options.get("revision"))
         names = {"repo_id": found.repo_id, "repo_type": found.repo_type, "revision": found.revision}
         self.repository = Repository(HfApi(self.fs.endpoint, self.fs.token), names)
         prefix = "" if found.repo_type == "model" else f"{found.repo_type}s/"
@@ -212,11 +205,8 @@ def _status(error: BaseException | None) -> object:
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return (
-        getattr(error, "status", None)
-        or getattr(response, "status_code", None)
-        or getattr(error, "code", None)
-    )
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    return status or getattr(error, "code", None)
 
 
 def check_options(options: Mapping[str, object] | None, *paths: object) -> None:
@@ -226,9 +216,7 @@ def check_options(options: Mapping[str, object] | None, *paths: object) -> None:
     if protocols[1:] and isinstance(options, Mapping) and (shared := _own_options(options, "")):
         kinds = " and ".join(f"{protocol}://" for protocol in protocols)
         cause = f"storage_options would give {', '.join(map(str, shared))} to both {kinds}."
-        raise tree_error(
-            None, cause, f"Put each store's options under its protocol, {_BY_PROTOCOL}."
-        )
+        raise tree_error(None, cause, f"Put each store's under its protocol, {_BY_PROTOCOL}.")
 
 
 def _own_options(options: Mapping[str, object], protocol: str) -> dict[str, object]:

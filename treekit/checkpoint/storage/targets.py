@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from treekit.checkpoint.storage import bucket, disk, hub
 from treekit.checkpoint.storage.commit import Commit
@@ -12,10 +12,10 @@ from treekit.checkpoint.storage.url import Location, Url
 
 
 class Procedure(Protocol):
-    def check(self, commit: Commit) -> None:
+    def check(self, commit: Commit[Any]) -> None:
         """Refuse, without touching anything, what can't be committed safely."""
 
-    def staged(self, commit: Commit) -> contextlib.AbstractContextManager[Iterable[Location]]:
+    def staged(self, commit: Commit[Any]) -> contextlib.AbstractContextManager[Iterable[Location]]:
         """A place for each shard, or for the one file or folder. Write each before taking the
         next. If the block ends well, they replace the old checkpoint all at once."""
 

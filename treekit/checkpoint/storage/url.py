@@ -12,17 +12,14 @@ import posixpath
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from treekit._core.errors import tree_error
-from treekit.checkpoint.storage.limits import MissingFileError, RefusedError, file_error
+from treekit.checkpoint.storage.limits import MissingFileError, RefusedError, StrPath, file_error
 from treekit.checkpoint.storage.stores import Info, Store, links, stamp, without_credentials
 
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
-
 T = TypeVar("T")
+Upload = Callable[[], contextlib.AbstractContextManager[BinaryIO]]
 StorageOptions = Mapping[str, object] | None
 
 _COLLAPSED_URL = re.compile(r"(s3a?|gc?s|hf|https?|az|abfss?):/")
@@ -41,9 +38,7 @@ class Url:
     query: str = dataclasses.field(default="", compare=False)
     chained: str = ""
     # Set on a place that a commit has given out to be written.
-    upload: Callable[[], AbstractContextManager[BinaryIO]] | None = dataclasses.field(
-        default=None, compare=False
-    )
+    upload: Upload | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def parse(cls, text: str, options: Mapping[str, object]) -> Url:
@@ -65,9 +60,6 @@ class Url:
     def __repr__(self) -> str:
         return f"Url({str(self)!r})"
 
-    def __lt__(self, other: object) -> bool:
-        return str(self) < str(other)
-
     def __truediv__(self, name: str | pathlib.PurePath) -> Url:
         name = name if isinstance(name, str) else name.as_posix()
         # Escaped, so that a name such as `%2e%2e` stays a name.
@@ -80,7 +72,7 @@ class Url:
         return self.path + self.query
 
     @property
-    def fs(self) -> AbstractFileSystem:
+    def fs(self) -> Any:
         return self.store.fs
 
     @property
@@ -203,23 +195,18 @@ Location = pathlib.Path | Url
 L = TypeVar("L", bound=Location)
 
 
-def location(
-    path: str | os.PathLike[str] | Url, storage_options: StorageOptions = None
-) -> Location:
+def location(path: StrPath | Url, storage_options: StorageOptions = None) -> Location:
     """What a user's path means. A local path ignores `storage_options`."""
     if isinstance(path, Url):
         return path
     try:
         text = os.fsdecode(path)
     except TypeError:
-        remedy = (
-            "Pass a str or a Path. It comes first, as in save(path, tree) and load(path, like)."
-        )
+        remedy = "Pass a str or a Path first, as in save(path, tree) and load(path, like)."
         raise tree_error(None, f"expected a path, got {type(path).__name__}.", remedy) from None
     if not text or "\0" in text:
-        raise tree_error(
-            None, f"{without_credentials(text)!r} is not a path.", "Name a file or a folder."
-        )
+        cause = f"{without_credentials(text)!r} is not a path."
+        raise tree_error(None, cause, "Name a file or a folder.")
     if not isinstance(storage_options, Mapping | None):
         cause = f"storage_options is {type(storage_options).__name__}, not a dict."
         raise tree_error(None, cause, 'Give a dict, as in storage_options={"anon": True}.')
@@ -233,7 +220,7 @@ def location(
     return pathlib.Path(os.path.expanduser(text))
 
 
-def local_path(path: str | os.PathLike[str]) -> pathlib.Path:
+def local_path(path: StrPath) -> pathlib.Path:
     found = location(path)
     if isinstance(found, Url):
         raise file_error(found, "this must be a local path.", "Copy it to a local disk.")

@@ -13,7 +13,7 @@ import math
 import mmap
 import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -27,14 +27,12 @@ from treekit.checkpoint.storage.prefetch import ReadAhead
 from treekit.checkpoint.storage.url import Location
 
 Store = Any  # An open TensorStore.
+Running = Any  # A future, of TensorStore's or of Python's.
 Spec = dict[str, Any]  # TensorStore's description of one.
+Check = Callable[[], None]  # It raises if the folder has been saved again.
 
 _AHEAD_BYTES = 32 << 20
 _MOST_AHEAD_BYTES = 2 << 30
-
-
-class Running(Protocol):
-    def result(self) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +45,7 @@ class ArrayWindow:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(axis.stop - axis.start for axis in self.window)
+        return lazy.lengths(self.window)
 
     @property
     def dtype(self) -> DType:
@@ -85,8 +83,7 @@ def open_on_disk(folder: pathlib.Path, specs: Mapping[str, Spec]) -> dict[str, S
 def copy(store: Store, window: Window, out: Array) -> Running:
     """Start to decode a window straight into `out`."""
     into = ts.array(out.view(store.dtype.numpy_dtype), copy=False, write=True)
-    running: Running = into.write(store[window].translate_to[0] if window else store)
-    return running
+    return into.write(store[window].translate_to[0] if window else store)
 
 
 def _allocate(part: ArrayWindow) -> Array:
@@ -114,13 +111,10 @@ class _Stored(Lazy):
 
 
 class Arrays:
-    """`start` begins to read a part. `check` raises if the folder has been saved again."""
+    """`start` begins to read a part into an array."""
 
     def __init__(
-        self,
-        path: Location,
-        start: Callable[[ArrayWindow, Array], Running],
-        check: Callable[[], None],
+        self, path: Location, start: Callable[[ArrayWindow, Array], Running], check: Check
     ) -> None:
         def begin(part: ArrayWindow) -> tuple[Array, Running]:
             out = _allocate(part)

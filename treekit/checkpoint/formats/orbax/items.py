@@ -44,15 +44,10 @@ def split(checkpoint: Checkpoint, nesting: Mapping[str, Nesting]) -> dict[str, C
     items = {}
     for key, inner in nesting.items():
         prefix = f"{key}."
-        names = {
-            key if inner is _nesting.LEAF else prefix + n: n for n in _nesting.separate(inner)[1]
-        }
-        entries = {
-            names[name]: checkpoint.entries[name] for name in sorted(names, key=order.__getitem__)
-        }
-        extra = {
-            k.removeprefix(prefix): v for k, v in checkpoint.extra.items() if k.startswith(prefix)
-        }
+        _, leaves = _nesting.separate(inner)
+        names = {key if inner is _nesting.LEAF else prefix + name: name for name in leaves}
+        entries = {names[x]: checkpoint.entries[x] for x in sorted(names, key=order.__getitem__)}
+        extra = {k[len(prefix) :]: v for k, v in checkpoint.extra.items() if k.startswith(prefix)}
         items[str(key)] = Checkpoint(entries, inner, extra)
     return items
 
@@ -68,14 +63,10 @@ def respell(step: Checkpoint, names: Iterable[str]) -> Checkpoint:
         return {f"{name}.".startswith(f"{item}.") for name in some}
 
     wanted = are_in_item(names)
+    is_only_item = isinstance(step.nesting, dict) and [*step.nesting] == [item]
     if lone and wanted == {True} and True not in are_in_item(step):
         other, lone = join({item: step}), ""
-    elif (
-        not lone
-        and wanted == {False}
-        and isinstance(step.nesting, dict)
-        and [*step.nesting] == [item]
-    ):
+    elif not lone and wanted == {False} and is_only_item:
         other, lone = split(step, step.nesting)[item], item
     else:
         return step

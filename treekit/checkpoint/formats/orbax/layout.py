@@ -35,9 +35,8 @@ _OWN_NAMES = re.compile(
 
 def is_step_name(name: str) -> bool:
     """As a CheckpointManager names a step: `10` or `checkpoint_10`."""
-    return (
-        bool(_STEP_NAME.fullmatch(name.removesuffix(SET_ASIDE_SUFFIX))) and UNFINISHED not in name
-    )
+    is_numbered = _STEP_NAME.fullmatch(name.removesuffix(SET_ASIDE_SUFFIX)) is not None
+    return is_numbered and UNFINISHED not in name
 
 
 def is_array(folder: Location) -> bool:
@@ -106,7 +105,7 @@ def json_file(item: Location) -> Location | None:
 
 
 def items(step: Location) -> list[Location]:
-    return sorted(c for c in step.iterdir() if c.is_dir() and not c.name.startswith("."))
+    return [child for child in children(step) if child.is_dir() and not child.name.startswith(".")]
 
 
 def is_checkpoint(folder: Location) -> bool:
@@ -143,19 +142,13 @@ def is_bookkeeping(item: Location) -> bool:
     return own_file is not None and (item / own_file).is_file()
 
 
-def _step_items(folder: Location) -> list[Location]:
-    """The user's items, pytrees first, if `folder` is a step that is made of items."""
-    if not is_checkpoint(folder) or is_tree(folder) or (folder / KEY_FOLDER).is_dir():
-        return []
-    found = [item for item in items(folder) if not is_bookkeeping(item)]
-    return sorted(found, key=lambda item: not (item / TREE_FILE).is_file())
-
-
 def may_replace(folder: Location) -> None:
     """Raise unless one file or one pytree may take this folder's place."""
-    if found := _step_items(folder):
+    is_step = is_checkpoint(folder) and not is_tree(folder) and not (folder / KEY_FOLDER).is_dir()
+    if is_step and (own := [item for item in items(folder) if not is_bookkeeping(item)]):
+        tree = max(own, key=lambda item: (item / TREE_FILE).is_file())
         cause = "this step is made of items, and Orbax could not restore it without them."
-        remedy = f'Overwrite one item, such as {found[0]}, or use format="orbax-step".'
+        remedy = f'Overwrite one item, such as {tree}, or use format="orbax-step".'
         raise file_error(folder, cause, remedy, ExistingFileError)
     step_may_replace(folder)
 

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,14 @@ import numpy as np
 
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.formats.orbax import layout, remote, write
-from treekit.checkpoint.formats.orbax.arrays import Arrays, Spec, copy, open_on_disk, zarr_spec
+from treekit.checkpoint.formats.orbax.arrays import (
+    Arrays,
+    Check,
+    Spec,
+    copy,
+    open_on_disk,
+    zarr_spec,
+)
 from treekit.checkpoint.formats.orbax.items import Items, join
 from treekit.checkpoint.formats.orbax.items import respell as respell
 from treekit.checkpoint.formats.orbax.library import epath, handlers, ocp, outside_loop
@@ -31,8 +38,6 @@ from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, changed_er
 from treekit.checkpoint.storage.source import Source, read_json
 from treekit.checkpoint.storage.url import Location, children
 
-Check = Callable[[], None]
-
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     item = write.tree_item(checkpoint)
@@ -48,7 +53,6 @@ def read(path: Location) -> Checkpoint:
 
 
 def _watch(path: Location) -> Check:
-    """A function that raises if the step has been saved again."""
     if step_file := layout.step_file(path):
         return Source(step_file).check  # It has the time of the save.
     if not isinstance(path, pathlib.Path):

@@ -12,11 +12,11 @@ import functools
 import itertools
 import pathlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from treekit.checkpoint.formats.orbax import layout
-from treekit.checkpoint.formats.orbax.arrays import ArrayWindow, Running, Spec, Store, copy
+from treekit.checkpoint.formats.orbax.arrays import ArrayWindow, Check, Running, Spec, Store, copy
 from treekit.checkpoint.formats.orbax.library import ts
 from treekit.checkpoint.model.lazy import Array
 from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_HEADER_BYTES, check_limit
@@ -47,11 +47,9 @@ def _in_memory(files: Mapping[str, bytes]) -> Any:
 
 
 class Chunks:
-    """The stored chunks of one pytree's arrays. A check raises if it has been saved again."""
+    """The stored chunks of one pytree's arrays."""
 
-    def __init__(
-        self, path: Location, checks: Sequence[Callable[[], None]], specs: Mapping[str, Spec]
-    ) -> None:
+    def __init__(self, path: Location, checks: Sequence[Check], specs: Mapping[str, Spec]) -> None:
         self._path, self._checks, self._specs = path, checks, specs
         self._headers: dict[str, dict[str, bytes]] = {}
         self._source = functools.cache(self._file)

@@ -13,7 +13,6 @@ import dataclasses
 import inspect
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,11 +20,10 @@ import jax
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.formats.orbax import layout
-from treekit.checkpoint.formats.orbax import write as orbax_writing
 from treekit.checkpoint.formats.orbax.items import items_of, split
 from treekit.checkpoint.formats.orbax.library import ocp
 from treekit.checkpoint.formats.orbax.read import read as read
-from treekit.checkpoint.formats.orbax.write import Item
+from treekit.checkpoint.formats.orbax.write import Item, device_array, holds, save, tree_item
 from treekit.checkpoint.model import metadata
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry
@@ -67,7 +65,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
             registry.add(name, type(arguments), handler)
         step = ocp.CompositeCheckpointHandler(handler_registry=registry, **_folder_options())
         composite = ocp.args.Composite(**{name: pair[1] for name, pair in made.items()})
-        orbax_writing.save(path, step, composite, custom_metadata=custom)
+        save(path, step, composite, custom_metadata=custom)
 
     return write
 
@@ -109,7 +107,7 @@ def _parts(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
 def _kind(name: str, part: Checkpoint, before: str | None) -> str:
     """The kind that the item was in the source, if it still can be, or else the plainest."""
     entry = part.entries.get("") if part.nesting is _nesting.LEAF else None
-    if entry and entry.data.nbytes and orbax_writing.holds(entry.data.dtype):
+    if entry and entry.data.nbytes and holds(entry.data.dtype):
         is_default = entry.detail == jax.config.values["jax_default_prng_impl"]
         if (entry.form == "key" and is_default) or (entry.form == "array" and before == "key"):
             return "key"
@@ -143,23 +141,16 @@ def _metrics_item(metrics: object) -> Item:
 
 
 def _array_item(part: Checkpoint) -> Item:
-    entry = part.entries[""]
-    return lambda _: (
-        ocp.ArrayCheckpointHandler(),
-        ocp.args.ArraySave(entry.read() if entry.distributed is None else entry.distributed),
-    )
+    def item(path: Location) -> tuple[Any, object]:
+        array = part[""].read() if part[""].distributed is None else part[""].distributed
+        return ocp.ArrayCheckpointHandler(), ocp.args.ArraySave(array)
+
+    return item
 
 
 def _key_item(part: Checkpoint) -> Item:
-    return lambda _: (
-        ocp.JaxRandomKeyCheckpointHandler(),
-        ocp.args.JaxRandomKeySave(orbax_writing.device_array(part.entries[""])),
-    )
+    handler, arguments = ocp.JaxRandomKeyCheckpointHandler, ocp.args.JaxRandomKeySave
+    return lambda _: (handler(), arguments(device_array(part[""])))
 
 
-_ITEMS: dict[str, Callable[[Checkpoint], Item]] = {
-    "tree": orbax_writing.tree_item,
-    "json": _json_item,
-    "array": _array_item,
-    "key": _key_item,
-}
+_ITEMS = {"tree": tree_item, "json": _json_item, "array": _array_item, "key": _key_item}

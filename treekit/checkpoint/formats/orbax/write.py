@@ -17,14 +17,8 @@ import numpy as np
 
 from treekit._core.dtypes import DType
 from treekit._core.errors import TreeError, tree_error
-from treekit.checkpoint.formats.orbax import layout
-from treekit.checkpoint.formats.orbax.library import (
-    handlers,
-    ocp,
-    outside_loop,
-    release_buffers,
-    ts,
-)
+from treekit.checkpoint.formats.orbax import layout, library
+from treekit.checkpoint.formats.orbax.library import handlers, ocp, ts
 from treekit.checkpoint.model import metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Lazy
@@ -109,7 +103,7 @@ class _LazyWriter(_BlockingHandler, handlers.NumpyHandler):  # type: ignore[misc
             free -= value.data.nbytes
         for batch in batches:
             await self._write(batch)
-            release_buffers(sum(value.data.nbytes for value, _ in batch))
+            library.release_buffers(sum(value.data.nbytes for value, _ in batch))
         return []
 
     async def _write(self, batch: list[tuple[_Unwritten, object]]) -> None:
@@ -217,7 +211,9 @@ def save(path: Location, handler: Any, arguments: object, **options: object) -> 
 
     handler.save = write_together  # Orbax would not know a subclass, and would store its name.
     with _disk_errors():
-        outside_loop(lambda: ocp.Checkpointer(handler).save(path, args=arguments, **options))
+        library.outside_loop(
+            lambda: ocp.Checkpointer(handler).save(path, args=arguments, **options)
+        )
     if processes.has_own_folder(path):  # Orbax renames the folders of the first process only.
         for folder in sorted(path.parent.rglob(f"*{layout.UNFINISHED}*"), reverse=True):
             folder.rename(folder.with_name(folder.name.partition(layout.UNFINISHED)[0]))
