@@ -1,5 +1,6 @@
 """Every optimiser and transformation of optax gives the plain tree's numbers."""
 
+import functools
 import inspect
 
 import jax
@@ -29,6 +30,7 @@ def by_layer(params):
     return jax.tree_util.tree_map_with_path(lambda path, _: path[0].key, params)
 
 
+@functools.cache
 def makers():
     """Whatever optax has that gives a transformation, so that a new one is tested too."""
     found = {name: getattr(m, name) for m in (optax, optax.contrib) for name in dir(m)}

@@ -11,9 +11,12 @@ import numpy as np
 import pytest
 
 import treekit as tk
+from tests.support import JAX_VERSION
 
 TIMEOUT = 30
 """For waits that should succeed: a fault then fails the test instead of hanging it."""
+on_new_jax = pytest.mark.skipif(JAX_VERSION < (0, 5), reason="the newest JAX runs this")
+"""For slow tests that need a server, but no TensorFlow in their own process."""
 
 
 @dataclasses.dataclass

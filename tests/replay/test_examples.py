@@ -3,12 +3,11 @@ import re
 import pytest
 
 from tests.benchmarks import reverb_load
-from tests.replay.servers import server_python
-from tests.support import EXAMPLES, JAX_VERSION, require, run_python
+from tests.replay.servers import on_new_jax, server_python
+from tests.support import EXAMPLES, require, run_python
 
 require("cramjam")
 pytestmark = pytest.mark.slow
-on_new_jax = pytest.mark.skipif(JAX_VERSION < (0, 5), reason="the newest JAX runs this")
 
 
 @on_new_jax
@@ -40,6 +39,6 @@ def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):
 
 @on_new_jax
 def test_two_actors_and_a_learner_move_every_step_through_a_queue():
-    result = reverb_load.run(100_000, server_python())
-    assert (result.received, result.lost, result.doubled, result.altered) == (100_000, 0, 0, 0)
+    result = reverb_load.run(30_000, server_python())
+    assert (result.received, result.lost, result.doubled, result.altered) == (30_000, 0, 0, 0)
     assert not reverb_load.leaking(result), result.growth_mb

@@ -19,6 +19,7 @@ import treekit as tk
 from tests.replay.servers import (
     CODEC,
     TIMEOUT,
+    on_new_jax,
     read,
     rows,
     server_python,
@@ -31,6 +32,7 @@ from tests.support import python_environment, require
 
 require("cramjam")
 psutil = require("psutil")
+pytestmark = on_new_jax
 
 TABLE = tk.reverb.Table("table", CODEC, 10)
 STORED = pathlib.Path(__file__).parent / "checkpoints_0.2.0"
