@@ -65,10 +65,11 @@ def test_every_bit_comes_back_inside_and_outside_jit(data, dtype):
 @pytest.mark.parametrize(
     "odd", [np.ones(2, ">f4"), np.ma.array([1.0], dtype="f4"), np.ones((2, 3), "f4").T, 1.0, None]
 )
-def test_one_odd_leaf_in_a_tree_like_the_last_that_was_fused(odd):
+def test_one_odd_leaf_in_a_tree_like_those_that_were_fused(odd):
     plain = [{"w": np.full(np.shape(odd), n, "f4")} for n in range(50)]
     tree = [*plain[:40], {"w": odd}, *plain[41:]]
-    assert contents(tk.fuse(plain).unfuse()) == contents(plain)
+    for _ in range(9):
+        assert contents(tk.fuse(plain).unfuse()) == contents(plain)
     fused = tk.fuse(tree)
     tree[0]["added"] = tree[1].pop("w")
     back = fused.unfuse()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import copyreg
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -22,21 +23,23 @@ from treekit._core.compat import is_tracer
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import (
-    classify,
     is_code,
     is_deleted,
     is_shaped,
+    key_type,
     reading_fault,
     show_array,
     show_leaf,
+    type_keys,
 )
 from treekit._core.nodes import stored
+from treekit._core.nodes.recent import recall
 from treekit._core.nodes.structure import Structure, capture, flatten
 from treekit._core.nodes.walker import walk
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, pick
 from treekit._fuse.form import Form
-from treekit._fuse.packing import Buffers, Packing, is_small, joinable
+from treekit._fuse.packing import Buffers, Packing, is_small
 from treekit._fuse.stored import Buffered, Pickled, buffers_of
 from treekit._ravel import filling
 
@@ -207,11 +210,12 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     """
     if isinstance(tree, Fused):
         tree = tree.unfuse()
-    leaves, structure = capture(tree, registry)
+    leaves, structure = recall(tree, registry)
     classes = {branch[0].type for branch in structure.branches}.union(map(type, leaves))
     if any(map(libraries.is_nnx_object_class, classes)):
         _refuse_nnx_object(tree, registry)
-    types, unpicked = classify(leaves), set()
+    keys, unpicked = type_keys(leaves), set()
+    types = list(map(key_type, set(keys)))
     present = {leaf.kind for leaf in types}
     if "jax" in present and any(map(is_deleted, leaves)):
         pairs = zip(leaves, structure.paths)
@@ -226,8 +230,9 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     code = {"text", "function"} if any(leaf.is_numeric for leaf in types) else {"function"}
     constants = {}
     if present & code:
-        constants = {structure.paths[i]: x for i, x in enumerate(leaves) if types[i].kind in code}
-        leaves = [leaf for leaf, found in zip(leaves, types) if found.kind not in code]
+        marks = [key_type(key).kind in code for key in keys]
+        constants = dict(itertools.compress(zip(structure.paths, leaves), marks))
+        leaves = [leaf for leaf, is_constant in zip(leaves, marks) if not is_constant]
     if "tracer" in present:
         is_marked = [is_tracer(leaf) and is_small(leaf.shape, leaf.dtype) for leaf in leaves]
         leaves = [checkpoint_name(x, MARK) if mark else x for x, mark in zip(leaves, is_marked)]
@@ -236,7 +241,7 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     if form.treedef is None or unpicked:
         packed = pack(assemble(form, form.children(leaves)))
     else:
-        packing = Packing(form.treedef, joinable(leaves, types))
+        packing = Packing(form.treedef, keys)
         packed = Buffers(form, packing, packing.join(leaves))
     # It keeps only the buffers, so that donating it leaves the caller's small arrays alone.
     if packed.packing.has_buffers:
@@ -291,11 +296,11 @@ def unpacked(fused: Fused[Any]) -> Buffers:
 
 
 def _packing(fused: Fused[Any], leaves: Sequence[object], treedef: Any) -> Packing:
-    types = joinable(leaves, classify(leaves))
+    are_apart = list(map(is_deleted, leaves))
     if unpicked := fused._form.unpicked:
         paths = flatten(fused, "jax")[1].paths
-        types = [None if path in unpicked else found for path, found in zip(paths, types)]
-    return Packing(treedef, types)
+        are_apart = [is_apart or path in unpicked for is_apart, path in zip(are_apart, paths)]
+    return Packing(treedef, [None if x else key for x, key in zip(are_apart, type_keys(leaves))])
 
 
 def _same(left: Sequence[object], right: Sequence[object] | None) -> bool:

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from treekit._core import compat
 from treekit._core.columns import end_to_end
 from treekit._core.dtypes import DType, Shape, is_extension
-from treekit._core.leaves import LeafKind, LeafType, is_deleted, leaf_type
+from treekit._core.leaves import LeafType, TypeKey, is_deleted, is_plain_array, key_type, leaf_type
 from treekit._core.paths import Path
 from treekit._fuse.form import Form
 from treekit._ravel import placement
@@ -50,7 +50,7 @@ class Buffer(NamedTuple):
 class Packing:
     """It leaves dtypes and shardings to the buffers, so that like trees give equal packings."""
 
-    def __init__(self, treedef: Any, types: Sequence[LeafType | None]) -> None:
+    def __init__(self, treedef: Any, types: Sequence[TypeKey | None]) -> None:
         """`types` has None for each leaf that must stay as it is."""
         self.treedef, self.buffers = treedef, _buffers(tuple(types))
         self.has_buffers = len(self.buffers) < len(types)
@@ -96,30 +96,23 @@ class Buffers:
         return any(b.shapes and is_deleted(x) for b, x in zip(self.packing.buffers, self.arrays))
 
 
-def joinable(leaves: Sequence[Any], types: Sequence[LeafType]) -> list[LeafType | None]:
-    """`types`, with None where a buffer would lose a subclass, a byte order or a donation."""
-    return [
-        (found if type(leaf) is np.ndarray and leaf.dtype.isnative else None)
-        if found.kind == "numpy"
-        else (None if is_deleted(leaf) else found)
-        for leaf, found in zip(leaves, types)
-    ]
-
-
 @functools.lru_cache(maxsize=32)
-def _buffers(types: tuple[LeafType | None, ...]) -> tuple[Buffer, ...]:
-    keys = {leaf: leaf and _buffer_key(leaf) for leaf in set(types)}
-    shapes = [leaf.shape if leaf else () for leaf in types]
+def _buffers(types: tuple[TypeKey | None, ...]) -> tuple[Buffer, ...]:
+    keys = {each: each and _buffer_key(each) for each in set(types)}
+    shapes = [key_type(each).shape if each else () for each in types]
     groups: dict[Hashable, list[int]] = {}
-    for index, leaf in enumerate(types):
-        groups.setdefault(keys[leaf] or index, []).append(index)
+    for index, each in enumerate(types):
+        groups.setdefault(keys[each] or index, []).append(index)
     ordered = [sorted(group, key=lambda i: buffer_order(shapes[i])) for group in groups.values()]
     return tuple(Buffer(tuple(g), tuple(shapes[i] for i in g) if g[1:] else ()) for g in ordered)
 
 
-def _buffer_key(leaf: LeafType) -> Hashable | None:
+def _buffer_key(key: TypeKey) -> Hashable | None:
     """What the leaves in one buffer have in common. None for a leaf that stays as it is."""
-    if leaf.kind not in ("jax", "numpy", "struct") or not is_small(leaf.shape, leaf.dtype):
+    leaf = key_type(key)
+    # A buffer would lose a subclass, or a byte order.
+    is_plain = leaf.kind in ("jax", "struct") or (leaf.kind == "numpy" and is_plain_array(key))
+    if not is_plain or not is_small(leaf.shape, leaf.dtype):
         return None
     kind, sharding = (leaf.kind, leaf.dtype, leaf.weak), leaf.sharding
     if sharding is None:
@@ -139,7 +132,7 @@ def _join(leaves: Sequence[Any], shapes: tuple[Shape, ...]) -> Any:
     if first.kind == "struct":
         return _struct((sum(map(math.prod, shapes)),), first)
     with jax.ensure_compile_time_eval():
-        vector = to_vector(_segments(shapes, "jax", first.dtype, first.weak), leaves, _no_path)
+        vector = to_vector(_segments(shapes, False, first.dtype, first.weak), leaves, _no_path)
         return compat.as_weak(vector) if first.weak else vector
 
 
@@ -147,7 +140,7 @@ def _cut(array: Any, shapes: tuple[Shape, ...]) -> Sequence[Any]:
     found = leaf_type(array)
     if found.kind == "struct":
         return [_struct(shape, found) for shape in shapes]
-    segments = _segments(shapes, "numpy" if found.kind == "numpy" else "jax", *found[2:4])
+    segments = _segments(shapes, found.kind == "numpy", found.dtype, found.weak)
     if found.kind == "tracer":
         return to_leaves(segments, array, True, _no_path)
     with jax.ensure_compile_time_eval():  # the leaves outlive any trace that asks for them
@@ -160,9 +153,10 @@ def _cut(array: Any, shapes: tuple[Shape, ...]) -> Sequence[Any]:
 
 
 @functools.lru_cache(maxsize=128)
-def _segments(shapes: tuple[Shape, ...], kind: LeafKind, dtype: DType, weak: bool) -> SegmentTable:
-    types = {shape: LeafType(kind, shape, dtype, weak) for shape in set(shapes)}
-    return SegmentTable.of(tuple(map(types.__getitem__, shapes)), dtype, is_numpy=kind == "numpy")
+def _segments(shapes: tuple[Shape, ...], is_numpy: bool, dtype: DType, weak: bool) -> SegmentTable:
+    leaf = LeafType("numpy" if is_numpy else "jax", (), dtype, weak)
+    types = {shape: leaf._replace(shape=shape) for shape in set(shapes)}
+    return SegmentTable.of(tuple(map(types.__getitem__, shapes)), dtype, is_numpy=is_numpy)
 
 
 def _struct(shape: Shape, like: LeafType) -> jax.ShapeDtypeStruct:
