@@ -81,6 +81,8 @@ def check_timeout(timeout: object) -> float:
 
 def check_priority(priority: Any, is_weighted: Callable[[], bool]) -> float:
     """A bad weight would stop the table for every client. Other tables take any number."""
+    if type(priority) is float and 0 <= priority < math.inf:
+        return priority
     is_scalar = hasattr(priority, "__float__") and not getattr(priority, "shape", ())
     number = float(priority) if is_scalar else math.nan
     if not 0 <= number < math.inf and (math.isnan(number) or is_weighted()):
