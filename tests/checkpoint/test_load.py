@@ -1,6 +1,7 @@
 """`load` with `like`: names, casts, kinds of leaf and devices."""
 
 import math
+import pickle
 import sys
 import warnings
 
@@ -12,12 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+import safetensors.numpy
+from flax import nnx, serialization
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import treekit as tk
-from tests.checkpoint.support import FORMATS, assert_identical, awkward_tree, ramp, refusal
+from tests.checkpoint.support import (
+    FORMATS,
+    assert_identical,
+    awkward_tree,
+    field,
+    ramp,
+    refusal,
+    write_safetensors,
+)
 from tests.support import JAX_VERSION, run_code
 from treekit import checkpoint as ck
 
@@ -302,3 +312,54 @@ def test_a_plain_load_visits_few_files(tmp_path):
     )
     assert not [file for file in own if "rules/" in file or "orbax" in file]
     assert 5 < len([file for file in own if file.startswith("checkpoint")]) <= 15, own
+
+
+def test_arrays_that_go_to_jax_together_keep_their_own_kinds(through):
+    committed = jax.device_put(ramp(3), jax.devices()[-1])
+    like = [jnp.zeros(2), committed, jnp.asarray(1.5), ramp(2), jnp.zeros(1 << 20), jnp.ones(1)] * 2
+    saved = [np.asarray(leaf) + np.float32(number) for number, leaf in enumerate(like)]
+    for got, own, want in zip(through(saved, like), like, saved, strict=True):
+        assert type(got) is type(own)
+        assert np.array_equal(got, want)
+        if isinstance(own, jax.Array):
+            assert (got.sharding, got.weak_type) == (own.sharding, own.weak_type)
+
+
+def test_more_files_than_stay_open(tmp_path):
+    trees = {f"f{n}": {"a": ramp(2) + n, "b": ramp(3) - n} for n in range(40)}
+    for name, tree in trees.items():
+        safetensors.numpy.save_file(tree, tmp_path / name)
+    by_key = {key: {name: ck.open(tmp_path / name)[key] for name in trees} for key in "ab"}
+    assert_identical(ck.load(by_key), {k: {n: trees[n][k] for n in trees} for k in "ab"})
+
+
+def test_a_file_that_changes_between_two_reads_of_one_load(tmp_path):
+    ck.save(path := tmp_path / "m.safetensors", {"a": ramp(2), "b": ramp(2), "c": ramp(2)})
+
+    def overwrite(b):
+        if np.array_equal(b, ramp(2)):  # And not on a stand-in.
+            with path.open("ab") as file:
+                file.write(b"more")
+        return b
+
+    rule = ck.Rule({"b": "b"}, compute=lambda b: overwrite(np.asarray(b)))
+    assert "changed after it was opened" in refusal(ck.load, path, rules=rule)
+
+
+def test_a_header_s_fields_in_any_order(tmp_path):
+    usual, odd = field(0, 2), dict(reversed(field(2, 5).items()))
+    path = write_safetensors(tmp_path / "m.safetensors", {"b": odd, "a": usual}, bytes(range(5)))
+    assert_identical(ck.load(path), {"a": np.uint8([0, 1]), "b": np.uint8([2, 3, 4])})
+
+
+@pytest.mark.parametrize("format", ["safetensors", "orbax-step"])
+def test_names_that_the_metadata_uses_for_containers(tmp_path, format):
+    for tree in ({"list": [1, 2]}, {"dict": [["a", "leaf"]]}, {"tuple": {"list": (1, [2])}}):
+        ck.save(tmp_path / "1", tree, format, overwrite=True)
+        assert_identical(ck.load(tmp_path / "1"), tree)
+
+
+def test_flax_reads_an_array_that_came_from_a_pickle(tmp_path):
+    ck.save(tmp_path / "m.msgpack", pickle.loads(pickle.dumps({"w": ramp(2)})))
+    restored = serialization.msgpack_restore((tmp_path / "m.msgpack").read_bytes())
+    assert_identical(restored, {"w": ramp(2)})

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from treekit.checkpoint.storage import limits
-from treekit.checkpoint.storage.limits import check_limit, unique
+from treekit.checkpoint.storage.limits import check_limit, check_name, unique
 
 Nesting: TypeAlias = object
 Json: TypeAlias = Any
@@ -76,19 +76,6 @@ def node_names(names: Iterable[str]) -> list[str]:
     """The names of some leaves, and of every node above them."""
     paths = (itertools.accumulate(name.split("."), "{}.{}".format) for name in names)
     return list(dict.fromkeys(itertools.chain.from_iterable(paths)))
-
-
-def check_names(names: Collection[str]) -> None:
-    """Against treekit's limits."""
-    check_limit(len(names), limits.MAX_ENTRIES, "its number of entries")
-    if max(map(len, names), default=0) >= limits.MAX_DEPTH:  # A shorter one is within them all.
-        for name in names:
-            check_name(name)
-
-
-def check_name(name: str) -> None:
-    check_limit(len(name), limits.MAX_NAME_LENGTH, "the length of a name")
-    check_limit(name.count(".") + 1, limits.MAX_DEPTH, "its nesting")
 
 
 def fill(node: Nesting, leaf: Callable[[str], object], prefix: str = "") -> object:

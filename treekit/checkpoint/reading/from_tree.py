@@ -36,7 +36,7 @@ from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
 from treekit.checkpoint.reading.fused import holds_fused, unfused
 from treekit.checkpoint.reading.transform import is_nothing, transform, unmatched_faults
-from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit, check_limit
+from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit, check_limit, check_names
 
 _ABSENT = object()  # A skipped leaf. A sequence has None there, to keep the others' positions.
 _KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
@@ -79,7 +79,7 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
             ends[index] = None
         else:
             entries[name] = _other_entry(leaf, found, name)
-    nesting.check_names(names)
+    check_names(names)
     containers = nesting_of(structure, ends)
     try:
         nesting.separate(containers if inside else None)

@@ -14,7 +14,7 @@ from treekit._core.errors import TreeError, nearest, tree_error
 from treekit._core.paths import show_value
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, msgpack, named_by, shards
 from treekit.checkpoint.formats.orbax import layout
-from treekit.checkpoint.model import metadata, nesting
+from treekit.checkpoint.model import metadata
 from treekit.checkpoint.model.entry import Checkpoint
 from treekit.checkpoint.model.subtrees import At, at_name, subtree
 from treekit.checkpoint.reading.from_tree import from_tree
@@ -23,6 +23,7 @@ from treekit.checkpoint.storage.disk import SET_ASIDE_SUFFIX, surviving
 from treekit.checkpoint.storage.limits import (
     MissingFileError,
     StrPath,
+    check_names,
     file_error,
     reading,
 )
@@ -90,7 +91,7 @@ def open_source(
         raise tree_error(None, cause, "Pass a str, a Path, or a tree of arrays.")
     else:
         whole = from_tree(source, registry)
-    if not (name := at_name(at)):
+    if at is None or not (name := at_name(at)):
         return whole
     if whole.format_state is not None:
         whole = FORMATS[whole.format].respell(whole, [name])
@@ -106,7 +107,7 @@ def read(path: Location, format: str | None = None, *, is_shard: bool = False) -
         if format == "index":
             return shards.read(path, lambda shard: read(shard, is_shard=True))
         checkpoint = FORMATS[format].read(path)
-        nesting.check_names(checkpoint.entries)
+        check_names(checkpoint.entries)
         return dataclasses.replace(checkpoint, format=format, paths=checkpoint.paths or (path,))
 
 

@@ -17,7 +17,7 @@ from treekit.checkpoint.rules.groups import Applier, Group, Match
 from treekit.checkpoint.rules.rule import Pass, Rule, pass_prefix
 from treekit.checkpoint.rules.rules import Rules, passes_of
 from treekit.checkpoint.rules.templates import BelowZero, Template, TemplateIndex
-from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, PastLimit
+from treekit.checkpoint.storage.limits import MAX_DEPTH, MAX_ENTRIES, PastLimit, check_name
 
 _FAULTS_OF_A_KIND = 20
 # In the checkpoint's order. A name that needs no group is its own key, and has its match, if any.
@@ -111,7 +111,7 @@ class _Run:
             raise tree_error(None, cause, "Unstack fewer axes.")
         for name in (name for name in entries if len(name) >= MAX_DEPTH):
             try:
-                nesting.check_name(name)
+                check_name(name)
             except PastLimit as error:
                 raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
         old = self._checkpoint

@@ -66,7 +66,7 @@ class Applier:
         self._concat, self._split = parts(rule.concat), parts(rule.split)
         self._part = self._concat.variable if self._concat else ""
         self._gathered = (*self.stack, *(rule.concat or ()))
-        self._free = [name for name in self.sources[0].variables if name not in self._gathered]
+        self._free = tuple(x for x in self.sources[0].variables if x not in self._gathered)
         self._scattered = (*self.unstack, *(rule.split or ()))
         self._dtype = None if rule.dtype is None else np.dtype(rule.dtype)
         self._computation = rule.compute and Computation(rule.compute, bool(rule.dtype), self.label)
@@ -74,14 +74,14 @@ class Applier:
         has_more = self._combines or rule.take or rule.pad or rule.split
         self._is_plain_stack = bool(self.stack and rule.rearrange and not has_more)
         self.is_one_to_one = rule.drop or not (self._combines or self.stack or self._split)
-        self._order = list(enumerate(self.sources))
+        self._order: Sequence[int] = range(len(self.sources))
         if rule.compute:  # `lora.{**p}.A.weight` fits `{**p}.weight` too, so it is tried first.
-            self._order.sort(key=lambda pair: -sum(map(len, pair[1].literals)))
+            self._order = sorted(self._order, key=lambda k: -len("".join(self.sources[k].literals)))
 
     def match(self, spellings: Sequence[str]) -> Match | None:
         for name in spellings:
-            for index, source in self._order:
-                if (values := source.match(name)) is not None:
+            for index in self._order:
+                if (values := self.sources[index].match(name)) is not None:
                     return Match(self, index, values, name)
         return None
 

@@ -68,8 +68,8 @@ class Template:
     def __init__(self, text: str, domains: Domains) -> None:
         # Every segment ends in a dot, so that a run of no segments is an empty text.
         cuts = _BRACES.split(f"{text}.")
-        self.text, self.literals, self.domains = text, cuts[::2], domains
-        self.slots = [_parse_slot(text, inside) for inside in cuts[1::2]]
+        self.text, self.domains, literals = text, domains, cuts[::2]
+        self.slots = tuple([_parse_slot(text, inside) for inside in cuts[1::2]])
         self.variables = {slot.name: slot.spans for slot in self.slots}
         """Each placeholder, and whether it spans segments."""
         if not text.count("{") == text.count("}") == len(self.slots):
@@ -80,9 +80,9 @@ class Template:
             if any("{**" in part and not _BRACES.fullmatch(part) for part in text.split(".")):
                 raise ValueError(f"in {text!r}, {{**name}} must stand alone between dots")
             for position, slot in enumerate(self.slots, 1):
-                self.literals[position] = self.literals[position][slot.spans :]
+                literals[position] = literals[position][slot.spans :]
         self._fits_one_way = text.count("{**") < 2 and not _CROWDED.search(text)
-        self._groups = list(dict.fromkeys(self.slots))
+        self.literals, self._groups = tuple(literals), tuple(dict.fromkeys(self.slots))
         self._regexes: dict[object, re.Pattern[str]] = {}
 
     def numbers(self, slot: Slot) -> range | None:

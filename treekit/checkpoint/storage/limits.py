@@ -7,7 +7,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -123,6 +123,19 @@ def writing(path: object) -> Iterator[None]:
 def check_limit(amount: int, limit: int, what: str) -> None:
     if amount > limit:
         raise PastLimit(what, limit)
+
+
+def check_names(names: Collection[str]) -> None:
+    """Against treekit's"""
+    check_limit(len(names), MAX_ENTRIES, "its number of entries")
+    if max(map(len, names), default=0) >= MAX_DEPTH:  # A shorter one is within them all.
+        for name in names:
+            check_name(name)
+
+
+def check_name(name: str) -> None:
+    check_limit(len(name), MAX_NAME_LENGTH, "the length of a name")
+    check_limit(name.count(".") + 1, MAX_DEPTH, "its nesting")
 
 
 def check_shape(shape: object, dtype: np.dtype[Any], name: str) -> tuple[int, ...]:

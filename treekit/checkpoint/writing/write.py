@@ -12,13 +12,20 @@ from fractions import Fraction
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, shards
-from treekit.checkpoint.model import lazy, nesting
+from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import metadata as _metadata
 from treekit.checkpoint.model.entry import Checkpoint, name_path, same_type, same_value
 from treekit.checkpoint.reading import locate
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit, Existing
-from treekit.checkpoint.storage.limits import PastLimit, StrPath, file_error, reading, writing
+from treekit.checkpoint.storage.limits import (
+    PastLimit,
+    StrPath,
+    check_names,
+    file_error,
+    reading,
+    writing,
+)
 from treekit.checkpoint.storage.targets import Procedure, procedure_for
 from treekit.checkpoint.storage.url import (
     Location,
@@ -123,7 +130,7 @@ def prepare(
     extra = {key: text for key, text in checkpoint.extra.items() if key != shards.MARK}
     checkpoint = dataclasses.replace(checkpoint, extra={**extra, **target.metadata})
     try:
-        nesting.check_names(checkpoint.entries)
+        check_names(checkpoint.entries)
         parts, split = shards.split(checkpoint, path, limit) if limit else ([checkpoint], None)
         commit = Commit(
             path,
