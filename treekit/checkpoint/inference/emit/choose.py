@@ -248,7 +248,7 @@ def _greedily(candidates: Sequence[_Candidate], cases: Sequence[_Case]) -> list[
     chosen: list[int] = []
     right = staying
     while ranked:
-        best = max(ranked, key=lambda number: outcome([number], right).bit_count())
+        best = max(ranked, key=lambda k: (right & ~matched[k] | correct[k]).bit_count())
         if outcome([best], right).bit_count() <= right.bit_count():
             break
         chosen, right = [best, *chosen], outcome([best], right)

@@ -7,18 +7,21 @@ import difflib
 import functools
 import itertools
 import math
+import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.inference.emit.moves import Steps, TensorMove, joined, slot, split_numbers
-from treekit.checkpoint.inference.layers import columns
+from treekit.checkpoint.inference.layers import columns, grouped
 from treekit.checkpoint.rules.rule import Settings
 
 Ranges = tuple[tuple[str, tuple[int, int]], ...]
+Row = tuple[int, ...]  # The numbers in a move's source, then those in its targets.
+Arounds = tuple[tuple[str, ...], ...]  # For each of those names, the texts around its numbers.
 _PLACEHOLDER = re.compile(r"\{(?:\d+\*)?(\w+?)(?:[-+]\d+)?\}")
 _VARIABLES = "nkmjlabcdiotuvwxyz"
 
@@ -46,11 +49,6 @@ class Proposal(NamedTuple):
     moves: list[TensorMove]
 
 
-class _Row(NamedTuple):
-    numbers: tuple[int, ...]  # The source's, then the targets'.
-    move: TensorMove
-
-
 def exact(move: TensorMove) -> Pattern:
     return Pattern(*move[:3], _stacked_ranges(move.steps))
 
@@ -61,45 +59,47 @@ def _stacked_ranges(steps: Steps) -> Ranges:
 
 
 def propose(moves: Sequence[TensorMove]) -> Iterator[Proposal]:
-    groups = collections.defaultdict(list)
+    groups: dict[tuple[Arounds, Steps], dict[Row, TensorMove]] = collections.defaultdict(dict)
     for move in moves:
         arounds, numbers = zip(*map(split_numbers, (move.source, *move.targets)))
-        groups[arounds, move.steps].append(_Row(tuple(map(int, sum(numbers, ()))), move))
+        groups[arounds, move.steps][tuple(map(int, sum(numbers, ())))] = move
     # The numbers of all the sources that are spelled alike, whatever becomes of them.
-    alike: dict[tuple[str, ...], list[tuple[int, ...]]] = collections.defaultdict(list)
+    alike: dict[tuple[str, ...], list[Row]] = collections.defaultdict(list)
     for ((source, *_), _), rows in groups.items():
-        alike[source] += [row.numbers[: len(source) - 1] for row in rows]
+        alike[source] += [row[: len(source) - 1] for row in rows]
     tables = {source: np.array(numbers, np.int64) for source, numbers in alike.items()}
     for (arounds, steps), rows in groups.items():
-        widest = _cover(rows, arounds, steps, None)
-        yield from widest
-        if len(widest) < len(rows):
-            narrowest = _cover(rows, arounds, steps, tables[arounds[0]])
-            yield from (each for each in narrowest if each not in widest)
+        yield from _covers(rows, arounds, steps, tables[arounds[0]])
 
 
-def _cover(
-    rows: list[_Row], arounds: Sequence[Sequence[str]], steps: Steps, avoided: HostArray | None
+def _covers(
+    moves: Mapping[Row, TensorMove], arounds: Arounds, steps: Steps, others: HostArray
 ) -> list[Proposal]:
-    """One proposal if arithmetic covers all the rows. If not, some number stays in the text.
+    """The widest proposals, and those that match none of the `others` that isn't their own."""
+    fitted = functools.cache(lambda rows: _fit(columns(rows), arounds, steps))
 
-    Given `avoided`, the numbers of like names, no proposal matches one that isn't its own.
-    """
-    numbers = columns([row.numbers for row in rows])
-    is_apart = avoided is None or len(rows) == 1 or _count_among(avoided, numbers) == len(rows)
-    if is_apart and (patterns := _fit(numbers, arounds, steps)):
-        return [Proposal(patterns, [row.move for row in rows])]
-    counts = sorted((len(set(column)), place) for place, column in enumerate(numbers))
-    best: list[Proposal] = []
-    for count, place in [each for each in counts if each[0] > 1][: 3 if len(rows) < 500 else 1]:
-        if best and count >= len(best):
-            break
-        cells = collections.defaultdict(list)
-        for row in rows:
-            cells[row.numbers[place]].append(row)
-        found = [each for cell in cells.values() for each in _cover(cell, arounds, steps, avoided)]
-        best = min(best or found, found, key=len)
-    return best
+    @functools.cache  # Fixing numbers in any order leads to the same rows.
+    def cover(rows: tuple[Row, ...], is_narrow: bool) -> list[Proposal]:
+        """One proposal if arithmetic covers all the rows. If not, some number stays in the text."""
+        if len(rows) == 1:
+            own = exact(move := moves[rows[0]])
+            return [Proposal(list({own._replace(ranges=()): 0, own: 0}), [move])]
+        numbers = columns(rows)
+        if (not is_narrow or _count_among(others, numbers) == len(rows)) and fitted(rows):
+            return [Proposal(fitted(rows), [moves[row] for row in rows])]
+        counts = sorted((len(set(column)), place) for place, column in enumerate(numbers))
+        best: list[Proposal] = []
+        for count, place in [each for each in counts if each[0] > 1][: 3 if len(rows) < 500 else 1]:
+            if best and count >= len(best):
+                break
+            cells = grouped(rows, operator.itemgetter(place)).values()
+            found = [each for cell in cells for each in cover(tuple(cell), is_narrow)]
+            best = min(best or found, found, key=len)
+        return best
+
+    widest = cover(tuple(moves), False)
+    narrowest = cover(tuple(moves), True) if len(widest) < len(moves) else []
+    return widest + [each for each in narrowest if each not in widest]
 
 
 def _count_among(table: HostArray, columns: Sequence[Sequence[int]]) -> int:
@@ -112,9 +112,7 @@ def _count_among(table: HostArray, columns: Sequence[Sequence[int]]) -> int:
     return int(is_within.sum())
 
 
-def _fit(
-    columns: Sequence[Sequence[int]], arounds: Sequence[Sequence[str]], steps: Steps
-) -> list[Pattern]:
+def _fit(columns: Sequence[Sequence[int]], arounds: Arounds, steps: Steps) -> list[Pattern]:
     in_source = len(arounds[0]) - 1
     # Columns that rise together are arithmetic on one index.
     together: dict[tuple[int, ...], list[tuple[int, int, int]]] = collections.defaultdict(list)
