@@ -1,15 +1,17 @@
 import os
 
-# Set before JAX starts a backend: the sharding tests need several devices.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-)
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import hypothesis
 import jax
 import pytest
+
+from tests.support import xla_flags
+
+os.environ.setdefault("TREEKIT_XLA", "unoptimised")
+# Set before JAX starts a backend: the sharding tests need several devices.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " " + xla_flags(devices=4)
 
 hypothesis.settings.register_profile(
     "treekit",

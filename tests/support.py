@@ -22,11 +22,24 @@ def require(module):
     return pytest.importorskip(module)
 
 
+def xla_flags(devices):
+    """Compiling takes most of the tests' time, so XLA is told to be quick where it can be.
+
+    Benchmarks and `latest` keep XLA's own choices. An unknown flag would abort the process.
+    """
+    flags = [f"--xla_force_host_platform_device_count={devices}"]
+    if os.environ.get("TREEKIT_XLA") == "unoptimised":
+        flags.append("--xla_cpu_parallel_codegen_split_count=1")
+        if JAX_VERSION[:2] == (0, 10):
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+    return " ".join(flags)
+
+
 def python_environment(devices=1, **variables):
     """The environment of a child process that has `devices` CPU devices."""
     return {
         **os.environ,
-        "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}",
+        "XLA_FLAGS": xla_flags(devices),
         "PYTHONPATH": str(ROOT),
         **variables,
     }

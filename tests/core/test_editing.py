@@ -241,13 +241,13 @@ def test_a_name_finds_its_one_node_or_is_refused_in_narrow_and_wide_dicts(tree):
 
 
 @pytest.mark.parametrize("key", [str, int, "layer{}.w".format])
-def test_get_and_replace_take_work_for_the_path_and_not_the_tree(key):
+def test_get_takes_work_for_the_path_and_not_the_tree(key):
     def calls(width):
         tree, events = {"a": {key(i): [Scaled(i)] for i in range(width)}}, []
         name = f"a.{key(7)}.0.x"
         sys.setprofile(lambda *event: events.append(None))
         try:
-            assert tk.get(tk.replace(tree, {name: "new"}), name) == "new"
+            assert tk.get(tree, name) == 7
         finally:
             sys.setprofile(None)
         return len(events)
@@ -255,7 +255,10 @@ def test_get_and_replace_take_work_for_the_path_and_not_the_tree(key):
     assert calls(100) >= calls(10_000)
 
 
-def test_replace_copies_an_nnx_model_that_is_beside_the_path():
-    tree = {"model": real_trees()["nnx_state"], "step": 0}
-    before, after = tree["model"], tk.replace(tree, {"step": 1})["model"]
-    assert after["layers"][0]["kernel"] is not before["layers"][0]["kernel"]
+def test_changing_the_result_of_replace_leaves_the_original_alone():
+    tree = {"models": [real_trees()["nnx_state"]], "log": {"losses": []}, "step": 0}
+    new = tk.replace(tree, {"step": 1})
+    new["log"]["losses"].append(0.5)
+    assert tree["log"] == {"losses": []}
+    kernel = tree["models"][0]["layers"][0]["kernel"]
+    assert new["models"][0]["layers"][0]["kernel"] is not kernel

@@ -9,7 +9,7 @@ _MODES = {
     "unoptimised": ["unoptimised"],
     "optimised": ["optimised"],
     "both": ["unoptimised", "optimised"],
-}[os.environ.get("TREEKIT_XLA", "unoptimised")]
+}[os.environ["TREEKIT_XLA"]]
 
 
 @pytest.fixture(autouse=True, scope="package", params=_MODES)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, error_of, raise_faults
 from treekit._core.names import Finder, PathLike, Place
-from treekit._core.nodes.attributes import AttributeScreen, with_attributes
 from treekit._core.nodes.statics import ABSENT
 from treekit._core.nodes.structure import Structure, flatten, survey
-from treekit._core.nodes.ties import can_be_tied
-from treekit._core.paths import Key, Path
+from treekit._core.paths import Path
 from treekit._core.selection import Picked, Selector, first_to_pick, pick_in
 
 T = TypeVar("T")
@@ -54,8 +51,6 @@ def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") ->
 
     >>> tk.replace({"layers": [1, 2]}, {"layers.1": 5})
     {'layers': [1, 5]}
-
-    What lies off those paths may be shared with `tree`, as with `dataclasses.replace`.
     """
     check_argument("values", values, Mapping, "a dict from each path to its new value")
     finder = Finder(tree, registry)
@@ -75,49 +70,14 @@ def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") ->
             inside.add(place)
     cause, remedy = "lies inside a subtree that is replaced too.", "Replace one or the other."
     raise_faults(finder.faults + [Fault(x.path, cause, remedy) for x in new if x in inside])
-    if new and (rebuilt := _rebuild_paths(finder, new)) is not ABSENT:
-        return rebuilt  # type: ignore[no-any-return]
     leaves, structure = flatten(tree, registry, "rebuild")
-    subtrees, paths = {place.path: value for place, value in new.items()}, structure.key_tuples()
-    slots = enumerate(structure.leaf_slots)
-    given = {i: subtrees.pop(paths[slot]) for i, slot in slots if paths[slot] in subtrees}  # type: ignore[call-overload]
-    return structure.graft(structure.updated(leaves, given), subtrees)  # type: ignore[no-any-return]
-
-
-def _rebuild_paths(finder: Finder, new: dict[Place, object]) -> PyTree:
-    """The tree with only the nodes above `new` built again; or ABSENT, if that isn't enough.
-
-    A variable may be tied to one anywhere else, and an NNX object is updated in place.
-    """
-    changes: dict[Place | None, dict[Key, object]] = {}
-    screen, records = AttributeScreen(), set()
-    for place in reversed(finder.places):
-        node, own = place.value, changes.get(place)
-        if place in new:
-            node = new[place]
-        elif own is None:
-            continue
-        elif type(node) is dict:
-            if _has_nnx(node.values()):
-                return ABSENT
-            node = node | own
+    given, subtrees = {}, {}
+    for place, index in zip(new, structure.leaf_indices(place.path for place in new)):
+        if index is None:
+            subtrees[place.path] = new[place]
         else:
-            nodedef, children = finder.open(place)  # type: ignore[misc]
-            if can_be_tied(nodedef, node):
-                if nodedef.wraps_value or id(node) in records:
-                    return ABSENT
-                records.add(id(node))
-            if _has_nnx((node, *children)):
-                return ABSENT
-            if screen.may_have_any(nodedef, node, children):
-                nodedef = with_attributes(nodedef, node, children, place.path)[0]
-            node = nodedef.unflatten(list(map(own.get, nodedef.keys, children)))
-        changes.setdefault(place.parent, {})[place.key] = node
-    return changes[None][None]
-
-
-def _has_nnx(values: Iterable[object]) -> bool:
-    return any(map(libraries.is_from_nnx, set(map(type, values))))
+            given[index] = new[place]
+    return structure.graft(structure.updated(leaves, given), subtrees)  # type: ignore[no-any-return]
 
 
 def update(tree: T, where: Selector, fn: Callable[[Any], object], *, registry: str = "auto") -> T:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
@@ -237,6 +238,20 @@ class Structure:
                 slot, key = line.pop()
                 known[slot] = path = path + key
             yield Path(path)
+
+    def leaf_indices(self, paths: Iterable[Path]) -> Iterator[int | None]:
+        """The index of the leaf at each of these paths, or None where an inner node is."""
+        branches = {branch[1]: branch for branch in self.branches}
+        indices = dict(zip(self.leaf_slots, itertools.count()))
+        below: dict[int, dict[Key, int]] = {}
+        for path in paths:
+            slot = 0
+            for key in path:
+                if slot not in below:
+                    nodedef, _, start, stop = branches[slot]
+                    below[slot] = dict(zip(nodedef.keys, range(start, stop)))
+                slot = below[slot][key]
+            yield indices.get(slot)
 
     @functools.cached_property
     def slot_paths(self) -> list[Path]:
