@@ -94,7 +94,7 @@ class Profiler:
                 profile = self._node(node, nodedef, children) if nodedef else self._leaf(value)
                 if self.with_stats and not nodedef:
                     profile.stats = waiting.pop()() or profile.stats
-                self._with_likeness(profile, nodedef and nodedef.type)
+                self._with_likeness(profile, nodedef.type if nodedef else None)
                 if not self.with_stats:
                     known[key] = profile
             done.append(profile)
@@ -246,8 +246,8 @@ def _measure(leaf: object) -> Callable[[], Stats | None]:
 @functools.lru_cache(maxsize=1024)
 def _array_words(array: LeafType) -> tuple[str, tuple[str, ...], str | None, int, int]:
     """Its title, notes and place, its number of elements, and the bytes in each."""
-    is_placed = array.sharding is not None and array.kind != "tracer"
-    place = wording.show_sharding(array.sharding) if is_placed else None
+    sharding = None if array.kind == "tracer" else array.sharding
+    place = None if sharding is None else wording.show_sharding(sharding)
     notes = ("weak",) * array.weak + _KIND_NOTES.get(array.kind, ())
     return show_array(array.shape, array.dtype), notes, place, size_of(array), item_bytes(array)
 
