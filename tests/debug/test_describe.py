@@ -173,6 +173,12 @@ def test_stats_of_large_arrays_agree_with_float64(dtype, shape):
             assert stats.measure(given)()[:5] == pytest.approx(expected, rel=1e-6, abs=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, jnp.bfloat16])
+def test_a_mean_survives_terms_that_cancel(dtype):
+    array = np.tile([2**30, 1, -(2**30), 1], 2000).astype(dtype)
+    assert " mean 0.5 " in words(array, stats=True)
+
+
 def test_arrays_on_one_cpu_are_not_compiled_for(monkeypatch):
     monkeypatch.delattr(stats, "_reduce")
     assert "all 1 norm 1.02e+03" in words(jax.device_put(np.ones(2**20, "f4")), stats=True)
@@ -351,6 +357,7 @@ def test_the_picture_keeps_no_array():
 
 
 @pytest.mark.slow
+@pytest.mark.any_jax
 def test_colour_on_a_terminal_only():
     code = """
 import os, sys, treekit as tk

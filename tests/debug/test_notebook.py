@@ -11,6 +11,8 @@ import pytest
 import treekit as tk
 from tests.debug.trees import Layer, Plain, nested
 
+pytestmark = pytest.mark.any_jax
+
 ATTACK = "</span><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>"
 
 # The page's own script measures what the browser made of the picture.

@@ -89,7 +89,10 @@ def _on_host(array: HostArray) -> Stats | None:
     if array.flags.fnc and (stats := _on_host(array.T)) and not stats.nans:
         return stats  # only a NaN's position needs row-major order
     with np.errstate(all="ignore"):
-        return merge(map(_of_block, arrays.blocks(array))) if array.size else None
+        stats = merge(map(_of_block, arrays.blocks(array))) if array.size else None
+    if stats and abs(stats.mean) < 1e-5 * stats.scale < 1e34 and stats.finite == array.size:
+        return stats._replace(mean=float(array.mean(dtype=np.float64)))  # float32 lost its digits
+    return stats
 
 
 def _of_block(given: HostArray) -> Stats:
