@@ -14,20 +14,6 @@ from tests.ragged.cases import assert_close, fails_under_jit, nested, normal, ra
 from treekit.ragged import Ragged
 
 
-@pytest.fixture
-def compilations():
-    """A list that gains an item whenever XLA compiles."""
-    events, active = [], [True]
-
-    def listen(event, duration, **_):
-        if active and event == "/jax/core/compile/backend_compile_duration":
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    active.clear()
-
-
 def test_attributes():
     x = Ragged(np.arange(12.0).reshape(6, 2), [0, 3, 3, 4])
     assert (len(x), x.shape, x.ndim, x.dtype) == (3, (3, None, 2), 3, np.float32)

@@ -108,7 +108,7 @@ def test_python_numbers_are_weakly_typed():
 def test_the_gradient_of_a_broadcast_is_accumulated_in_float32(shape):
     x = Ragged.from_rows([np.ones(1000, jnp.bfloat16)] * 2)
     scale = jnp.ones((2, 1) if shape else (), jnp.bfloat16)
-    gradient = jax.grad(lambda scale: (x * scale).sum(axis=None))(scale)
+    gradient = jax.jit(jax.grad(lambda scale: (x * scale).sum(axis=None)))(scale)
     assert_close(gradient.sum(), 2000, 1e-2)
 
 

@@ -102,6 +102,7 @@ def differentiated(operation, loop):
 def check_every_way(operation, loop, x, other):
     with_derivatives, batched = differentiated(operation, loop)
     with_derivatives.check(x)
+    assert_close(operation(x), loop(nested(x)))
     for result, member in zip(tk.unstack(batched(tk.stack([x, other]))), (x, other)):
         assert_close(result, loop(nested(member)))
 

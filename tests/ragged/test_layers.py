@@ -1,6 +1,7 @@
 """Noise and stock layers through `map` and `apply`, against the same on the real elements alone."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -155,6 +156,14 @@ def test_a_layer_that_keeps_elements_apart_is_not_refused(layer):
     "layer",
     [
         lambda x: x / len(x),
+        lambda x: x * len(x) ** -0.5,
+        lambda x: x * math.log(x.size),
+        lambda x: x / min(len(x), 512),
+        lambda x: x + np.arange(len(x), dtype=np.float32)[:, None],
+        lambda x: x * np.full(3, 1 / len(x), np.float32),
+        lambda x: jax.jit(lambda y: y / (len(y) - 1))(x),
+        lambda x: x.argmax(1) + len(x) // 2,
+        lambda x: jnp.arange(len(x)),
         lambda x: x + jnp.sin(jnp.arange(len(x)))[:, None],
         lambda x: x + jnp.arange(len(x), dtype=jnp.bfloat16)[:, None],
         lambda x: x + jnp.eye(3)[jnp.arange(len(x))],
@@ -165,6 +174,11 @@ def test_a_layer_that_keeps_elements_apart_is_not_refused(layer):
 def test_a_layer_that_reads_the_capacity_or_places_in_it_is_refused(layer):
     with pytest.raises(tk.TreeError, match=r"r\.positions"):
         X.apply(layer)
+
+
+def test_a_layer_may_draw_a_number_in_python():
+    ratios = X.apply(lambda x: x * np.random.default_rng().uniform(1, 2)) / X
+    assert 1 <= ratios.min(axis=None) <= ratios.max(axis=None) < 1.001 * ratios.min(axis=None)
 
 
 def test_a_layer_may_make_keys_from_places():

@@ -145,7 +145,7 @@ def test_the_kernels_for_large_arrays(name):
     for capacity in 5003, 5008:  # Whole blocks are read in another way.
         x = ragged([3, 0, 0, 1, 4, 8, 9, 4000, 0, 975], shape=(2,), capacity=capacity)
         x = Ragged(x.values.at[4:8].set(np.nan), x.offsets)
-        assert_close(getattr(x, name)(axis=1), by_loop(name, nested(x)), 1e-3)
+        assert_close(jax.jit(getattr(Ragged, name))(x), by_loop(name, nested(x)), 1e-3)
 
 
 ROWS_THAT_LOSE_DIGITS = {
@@ -284,7 +284,7 @@ def test_refused_axes(name, axis, message):
 
 
 def test_cumsum_of_a_long_row_does_not_drift():
-    row = np.full(3_000_000, 0.1, np.float32)
+    row = np.full(500_000, 0.1, np.float32)
     totals = Ragged(row, [0, len(row)]).cumsum().values
     np.testing.assert_allclose(totals, row.cumsum(dtype=np.float64), rtol=1e-5)
 

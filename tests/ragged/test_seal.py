@@ -145,6 +145,22 @@ def test_a_checkpoint_loads_into_a_blank_template(tmp_path):
     assert_close(Ragged(**tk.checkpoint.load(path)), nested(X), 0)
 
 
+@pytest.mark.parametrize("name", ["rows.safetensors", "rows.npz"])
+def test_a_blank_one_is_still_blank_after_a_checkpoint(tmp_path, name):
+    blank = jax.tree.map(np.zeros_like, X)
+    tree = {"blank": blank, "buffer": tk.stack([blank, jax.device_get(X)])}
+    tk.checkpoint.save(path := tmp_path / name, tree)
+    loaded = tk.checkpoint.load(path, like=tree)
+    np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(each)) for each in (loaded, tree)))
+    unfilled, filled = tk.unstack(loaded["buffer"])
+    assert_close(filled, nested(X), 0)
+    for rows in loaded["blank"], unfilled:
+        with pytest.raises(tk.TreeError, match=CHANGED):
+            rows.to_rows()
+    with pytest.raises(tk.TreeError, match="start at -1"):
+        Ragged(**tk.checkpoint.load(path)["blank"])
+
+
 def test_plain_offsets_in_a_checkpoint_are_sealed_on_the_way_in(tmp_path):
     np.savez(path := tmp_path / "rows.npz", values=X.values, offsets=X.offsets)
     loaded = tk.checkpoint.load(path, like=Y)

@@ -101,7 +101,7 @@ def part_loss(parameters, x):
     x = x[:, 1:].map(lambda element: element @ w) @ jnp.stack([w] * len(x))
     slopes += 0 * x.sum(axis=None)  # Now each device has its own.
     x = x + attention(x, x, x, causal=True, bias=lambda h, q, k: slopes[h] * (k - q).astype(float))
-    x = x.scan(lambda c, a: (c / 2 + a,) * 2, 0.0)[1].cumsum() / 40
+    x = x.scan(lambda c, a: (c / 2 + a,) * 2, np.zeros((2, 3), np.float32))[1].cumsum() / 40
     return cases.total(x - x.mean(keepdims=True))
 
 

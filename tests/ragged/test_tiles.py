@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 import treekit as tk
 from tests.ragged import cases
 from tests.ragged.cases import ROWS, WIDTH, Differentiated, assert_close, nested, normal, ragged
-from treekit.ragged import Ragged, _attention, _matmul, _segments, attention
+from treekit.ragged import Ragged, _attention, _segments, _tiles, attention
 
 LONG = 100  # A capacity at which a row can span several tiles.
 # On a CPU too, the loop takes one tile at a time or several, by their size.
@@ -26,7 +26,7 @@ def with_lanes(lanes, function):
     def run(*arguments):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_segments, "on_cpu", lambda: False)
-            for module in _attention, _matmul:
+            for module in _attention, _tiles:
                 patch.setattr(module, "ACCELERATOR_LANES", lanes)
             return function(*arguments)
 
@@ -229,7 +229,7 @@ def test_bfloat16():
     result = attention(x, x, x)
     assert result.dtype == (x @ w).dtype == jnp.bfloat16
     assert_close(result, [attend(row, row, row) for row in cases.widened(rows)], 2e-2)
-    gradient = jax.grad(lambda w: ((x * 0 + 1) @ w).sum(axis=None))(w)
+    gradient = jax.jit(jax.grad(lambda w: ((x * 0 + 1) @ w).sum(axis=None)))(w)
     assert_close(gradient[:, 0, 0], np.array([600, 3]), 1e-2)
 
 

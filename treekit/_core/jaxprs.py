@@ -65,16 +65,22 @@ def is_tracing() -> bool:
     return not _untraced_test()()
 
 
+def current_trace() -> object:
+    """Equal only within one trace. In JAX 0.4.34, it takes both conventions to tell all apart."""
+    return _trace_state("haiku"), _trace_state("nnx")
+
+
+_trace_state: Any = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
+
+
 @functools.cache
 def _untraced_test() -> Callable[[], bool]:
     """`tk.jit` asks at every call, so what differs between versions is looked up once."""
     if jax.__version_info__ < (0, 4, 36):
         return jax.core.trace_state_clean  # type: ignore[attr-defined, no-any-return]
-    home: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core
-    state = home.get_opaque_trace_state
     with jax.core.eval_context():
-        untraced = state("haiku")  # an argument that some versions need, and ignore
-    return lambda: state("haiku") == untraced
+        untraced = _trace_state("haiku")  # an argument that some versions need, and ignore
+    return lambda: _trace_state("haiku") == untraced
 
 
 def is_literal(atom: Atom) -> bool:

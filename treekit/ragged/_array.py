@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from treekit._core.compat import CONCRETE_ARRAY_TYPES
 from treekit._core.dtypes import Array, DType, PyTree
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
@@ -20,22 +21,22 @@ from treekit.ragged import (
     _index,
     _known,
     _layers,
-    _matmul,
     _offsets,
     _reduce,
     _rows,
     _scan,
     _seal,
     _split,
+    _tiles,
 )
 from treekit.ragged._elementwise import Operator
+from treekit.ragged._host import MAX_ELEMENTS, adopt
 from treekit.ragged._known import is_traced
 from treekit.ragged._mesh import on_its_mesh
-from treekit.ragged._offsets import Sizes
-from treekit.ragged._packed import Packed
+from treekit.ragged._offsets import Packed, Sizes
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import adopt, as_dtype, is_too_wide, to_jax
+from treekit.ragged._values import as_dtype, is_too_wide, to_jax, to_operand
 
 Carry = TypeVar("Carry")
 Data: TypeAlias = ArrayLike | Sequence[object]
@@ -141,7 +142,8 @@ class Ragged:
         [0, 1, 3]
         """
         values = _storable(values)
-        return _with_offsets(values, _offsets.from_lengths(lengths, len(values)))
+        offsets = _offsets.from_lengths(lengths, len(values))
+        return _assemble(values, _seal.seal(offsets, len(values)))
 
     @classmethod
     def from_padded(cls, x: Data, lengths: Data) -> Ragged:
@@ -152,7 +154,7 @@ class Ragged:
 
         For two levels, `lengths` is a tuple of arrays, of shapes `x.shape[:1]` and `x.shape[:2]`.
         """
-        return close_ragged(_rows.from_padded(x, lengths))
+        return close_ragged(_index.from_padded(x, lengths))
 
     @classmethod
     def from_arrow(cls, a: _arrow.Arrow, dtype: DTypeLike | None = None) -> Ragged:
@@ -167,10 +169,13 @@ class Ragged:
         return close_ragged(_arrow.from_arrow(a, dtype))
 
     def to_rows(self) -> list[RaggedOrArray]:
-        """Each row as an array, or as a `Ragged` if there are more levels."""
-        return [
-            close_array(row) for row in _rows.to_rows(open_array(self, exact=True), 0, len(self))
-        ]
+        """Each row as a JAX array, or as a `Ragged` if there are more levels.
+
+        Iterating gives NumPy views instead, which cost next to nothing.
+        """
+        rows = list(self)
+        is_numpy = rows and isinstance(rows[0], np.ndarray)
+        return list(adopt(rows)) if is_numpy and not is_too_wide(rows[0]) else rows
 
     def to_padded(self, length: Sizes = None, fill: ArrayLike = 0) -> jax.Array:
         """A dense array, with every row filled up to `length` or to the longest row.
@@ -216,8 +221,7 @@ class Ragged:
         A value that would overflow is an error. Outside `jit`, a `LossWarning` tells of one that
         underflows or loses whole units.
         """
-        packed = open_array(self, exact=True)
-        return close_ragged(packed._replace(values=adopt(as_dtype(packed.zeroed(), dtype))))
+        return close_ragged(open_array(self, exact=True).converted(lambda x: as_dtype(x, dtype)))
 
     @property
     def values(self) -> RaggedOrArray:
@@ -229,10 +233,7 @@ class Ragged:
         """Where each row starts in `values`, and where the last one ends."""
         if not _seal.holds_offsets(self._offsets):
             return self._offsets
-        capacity = _capacity(self._values, self._offsets)
-        offsets = _seal.unseal(self._offsets, capacity)
-        _known.note_capacity(offsets, capacity)
-        return adopt(offsets)
+        return _seal.shown(self._offsets, _capacity(self._values, self._offsets))
 
     @property
     def positions(self) -> Ragged:
@@ -251,7 +252,7 @@ class Ragged:
     @property
     def segment_ids(self) -> jax.Array:
         """The row that each of `values` is in: `len(self)` in the spare capacity."""
-        return segment_ids(open_array(self, exact=True).levels[0], len(self._values))
+        return adopt(segment_ids(open_array(self, exact=True).levels[0], len(self._values)))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -273,7 +274,8 @@ class Ragged:
         return int(self._offsets.shape[-1]) - 1
 
     def __iter__(self) -> Iterator[RaggedOrArray]:
-        return iter(self.to_rows())
+        rows = _rows.to_rows(open_array(self, exact=True))
+        return map(close_ragged, rows) if isinstance(self._values, Ragged) else iter(rows)
 
     def __getitem__(self, index: object) -> RaggedOrArray:
         """Index as in NumPy. Along a ragged axis, an index or a slice applies to each row.
@@ -369,10 +371,7 @@ class Ragged:
         of the element's own. If `fn` returns a pytree, each of its leaves becomes a `Ragged`.
         """
         packed, columns = _columns((self, *others))
-        if key is not None:
-            fn = _elementwise.taking_key_last(fn)
-            columns = (*columns, _elementwise.keys_of(key, len(packed.values)))
-        return _over(packed.levels, _elementwise.map_elements(fn, packed, columns))
+        return _over(packed.levels, _elementwise.map_elements(fn, packed, columns, key))
 
     @on_its_mesh
     def apply(self, layer: Callable[..., PyTree], /, *others: PyTree, **options: object) -> PyTree:
@@ -403,7 +402,7 @@ class Ragged:
         """
         packed = open_array(self)
         deal = _split.deal([packed], n)
-        parts = close_stacked(_split.parts(packed, deal, capacity))
+        parts = close_ragged(_split.parts(packed, deal, capacity))
         return (parts, _split.index(deal, packed.rows)) if return_index else parts
 
     def sum(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
@@ -434,19 +433,17 @@ class Ragged:
         """The smallest of `initial` and the values. By default `initial` is the dtype's highest."""
         return self._reduced("min", axis, keepdims, initial)
 
-    @on_its_mesh
     def argmax(self, axis: int | None = 1, keepdims: bool = False) -> RaggedOrArray:
         """Where in each row its first largest value is. An empty row gives -1.
 
         >>> tk.ragged.Ragged.from_rows([[1, 5, 5], [], [2]]).argmax().tolist()
         [1, -1, 0]
         """
-        return close_array(_reduce.arg_extreme("max", open_array(self), axis, keepdims))
+        return self._reduced("argmax", axis, keepdims)
 
-    @on_its_mesh
     def argmin(self, axis: int | None = 1, keepdims: bool = False) -> RaggedOrArray:
         """Where in each row its first smallest value is. An empty row gives -1."""
-        return close_array(_reduce.arg_extreme("min", open_array(self), axis, keepdims))
+        return self._reduced("argmin", axis, keepdims)
 
     def var(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """The population variance, with axes as in `sum`. An empty row gives 0."""
@@ -460,19 +457,17 @@ class Ragged:
         """`log(sum(exp(r)))` without overflow, with axes as in `sum`. An empty row gives -inf."""
         return self._reduced("logsumexp", axis, keepdims)
 
-    @on_its_mesh
     def softmax(self, axis: Axis = 1) -> Ragged:
         """Weights that add up to 1 within each row, or along other axes as in `sum`."""
-        return close_ragged(_reduce.softmax(open_array(self), axis))
+        return self._reduced("softmax", axis, True)  # type: ignore[no-any-return]
 
-    @on_its_mesh
     def cumsum(self, axis: int = 1) -> Ragged:
         """Running totals along the last ragged axis, or along a dense one."""
-        return close_ragged(_reduce.cumsum(open_array(self), axis))
+        return self._reduced("cumsum", axis, True)  # type: ignore[no-any-return]
 
     @on_its_mesh
     def _reduced(
-        self, name: _reduce.Reduction, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
+        self, name: str, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
     ) -> RaggedOrArray:
         return close_array(_reduce.reduce(name, open_array(self), axis, keepdims, initial))
 
@@ -482,7 +477,7 @@ class Ragged:
 
         Those are `[rows, d, e]`, or a `Ragged` whose rows are all `[d, e]`.
         """
-        return close_ragged(_matmul.matmul(open_array(self), open_array(w)))
+        return close_ragged(_tiles.matmul(open_array(self), open_array(w)))
 
     def __rmatmul__(self, w: object) -> NoReturn:
         raise tree_error(
@@ -526,7 +521,7 @@ class Ragged:
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, tuple):  # The slots of version 0.2.
-            offsets = _seal.seal_stored(state[1]["_offsets"])
+            offsets = _seal.from_stored(state[1]["_offsets"])
             state = {"values": state[1]["_values"], "offsets": offsets}
         self._values, self._offsets = state["values"], state["offsets"]
 
@@ -538,7 +533,7 @@ class Ragged:
         offsets, capacities = packed.levels[0], tuple(packed.capacities[1:])
         lengths = "traced"
         if not is_traced(offsets):
-            lengths = np.array2string(np.diff(np.asarray(offsets)), separator=", ", threshold=12)
+            lengths = np.array2string(np.diff(offsets), separator=", ", threshold=12)
         capacity = capacities if packed.depth > 1 else capacities[0]
         return f"Ragged({self.dtype}{list(self.shape)}, lengths={lengths}, capacity={capacity})"
 
@@ -551,12 +546,12 @@ def _over(levels: tuple[Array, ...], tree: PyTree) -> PyTree:
 def _columns(arguments: tuple[PyTree, ...]) -> tuple[Packed, tuple[PyTree, ...]]:
     """The first `Ragged`, checked against the others, and `arguments` with the values of each."""
     leaves, structure = jax.tree.flatten(arguments, lambda node: isinstance(node, Ragged))
-    packed, columns = _elementwise.lined_up([*map(open_array, leaves)])
+    packed, columns = _offsets.lined_up([*map(open_array, leaves)])
     return packed, jax.tree.unflatten(structure, columns)
 
 
 def open_row(row: object) -> object:
-    return open_array(row) if isinstance(row, Ragged) else row
+    return open_array(row).as_one_row() if isinstance(row, Ragged) else row
 
 
 def _storable(values: object) -> Ragged | jax.Array:
@@ -576,16 +571,12 @@ def _assemble(values: PyTree, leaf: PyTree) -> Ragged:
     return ragged
 
 
-def _with_offsets(values: Ragged | jax.Array, offsets: Array) -> Ragged:
-    return _assemble(values, _seal.seal(offsets, len(values)))
-
-
 def _capacity(values: object, leaf: object) -> int:
     """The room that `values` have. Tree tools rebuild a `Ragged` around any leaves."""
     is_nested = isinstance(values, Ragged)
     shape = getattr(values._offsets if isinstance(values, Ragged) else values, "shape", ())
     axis = getattr(leaf, "ndim", 0) - 1
-    return int(shape[axis]) - is_nested if 0 <= axis < len(shape) else _offsets.MAX_ELEMENTS
+    return int(shape[axis]) - is_nested if 0 <= axis < len(shape) else MAX_ELEMENTS
 
 
 def open_array(array: object, exact: bool = False) -> Packed:
@@ -594,13 +585,11 @@ def open_array(array: object, exact: bool = False) -> Packed:
     With `exact`, NumPy values that JAX would narrow, as in reverb's episodes, stay as they are.
     """
     if not isinstance(array, Ragged):
-        return Packed((), to_jax(array))
-    if _seal.holds_offsets(leaf := array._offsets) and leaf.ndim > 1:
-        raise tree_error(
-            None,
-            f"this is a stack of {len(leaf)} Ragged arrays, as from split or stack.",
-            "Use a batch of Ragged arrays inside jax.vmap, or take it apart with tk.unstack.",
-        )
+        return Packed((), to_operand(array))
+    leaf, values = array._offsets, array._values
+    is_plain = type(values) in CONCRETE_ARRAY_TYPES and values.ndim and not values.is_deleted()
+    if is_plain and (offsets := _seal.remembered(leaf, len(values))) is not None:
+        return Packed((offsets,), values)
     if not _seal.holds_offsets(leaf):
         raise tree_error(
             None,
@@ -608,7 +597,12 @@ def open_array(array: object, exact: bool = False) -> Packed:
             "Differentiate with respect to r.values, and change values with r.map or r.astype, "
             "not jax.tree.map.",
         )
-    values = array._values
+    if leaf.ndim > 1:
+        raise tree_error(
+            None,
+            f"this is a stack of {len(leaf)} Ragged arrays, as from split or stack.",
+            "Use a batch of Ragged arrays inside jax.vmap, or take it apart with tk.unstack.",
+        )
     if exact and is_too_wide(values):
         inner = Packed((), values)
     else:
@@ -616,23 +610,17 @@ def open_array(array: object, exact: bool = False) -> Packed:
     return Packed((_seal.unseal(leaf, inner.rows), *inner.levels), inner.values)
 
 
-def close_ragged(packed: Packed) -> Ragged:
-    outer, *inner = packed.levels
-    return _with_offsets(close_array(Packed(tuple(inner), packed.values)), outer)
-
-
-def close_stacked(packed: Packed) -> Ragged:
-    """`close_ragged` where every array has a leading axis of parts."""
+def close_array(packed: Packed) -> RaggedOrArray:
+    """A `Ragged`, or an array if `packed` has no levels. Its arrays may be stacks of parts."""
     inner: RaggedOrArray = packed.values
+    if not isinstance(inner, jax.Array) and not is_too_wide(inner):
+        inner = adopt(inner)
     for offsets in reversed(packed.levels):
         inner = _assemble(inner, _seal.seal(offsets, _capacity(inner, offsets)))
-    parts: Ragged = inner
-    return parts
+    return inner
 
 
-def close_array(packed: Packed) -> RaggedOrArray:
-    """A `Ragged`, or an array if `packed` has no levels."""
-    return close_ragged(packed) if packed.levels else packed.values
+close_ragged: Callable[[Packed], Ragged] = close_array
 
 
 def _unflatten(origin: _seal.Origin | None, children: Iterable[PyTree]) -> Ragged:

@@ -14,8 +14,8 @@ from treekit._core.dtypes import Array, aligned_empty
 from treekit._core.errors import import_extra, tree_error
 from treekit.ragged import _offsets
 from treekit.ragged._known import is_traced
-from treekit.ragged._packed import Packed
-from treekit.ragged._values import adopt, cast
+from treekit.ragged._offsets import Packed
+from treekit.ragged._values import cast
 
 Arrow: TypeAlias = Any
 """A pyarrow array. pyarrow is optional, and has no type stubs."""
@@ -57,7 +57,7 @@ def from_arrow(array: Arrow, dtype: DTypeLike | None) -> Packed:
     offsets = [
         _offsets.uniform(rows, level) if isinstance(level, int) else level for level, rows in levels
     ]
-    return Packed(tuple(offsets), adopt(_read_values(pa, chunks, dtype).reshape(shape)))
+    return Packed(tuple(offsets), _read_values(pa, chunks, dtype).reshape(shape))
 
 
 def _refuse_nulls(chunks: list[Arrow], axis: int) -> None:
@@ -118,7 +118,7 @@ def to_arrow(packed: Packed) -> Arrow:
         )
     levels, count = [], packed.rows
     for offsets in packed.levels:
-        levels.append(np.asarray(offsets)[: count + 1])
+        levels.append(offsets[: count + 1])
         count = int(levels[-1][-1])
     values = np.asarray(packed.values)[:count]
     array = pa.array(values.reshape(-1))

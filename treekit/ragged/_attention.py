@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core import jaxprs
 from treekit._core.dtypes import Array, PyTree, dtype_kind
 from treekit._core.errors import tree_error
 from treekit._core.leaves import show_array
 from treekit._core.paths import show_value
-from treekit.ragged import _offsets, _segments
+from treekit.ragged import _dataflow, _known, _offsets, _segments
 from treekit.ragged._array import Ragged, close_ragged, open_array
-from treekit.ragged._known import jit
+from treekit.ragged._elementwise import keys_of
+from treekit.ragged._host import MAX_ELEMENTS, Padding
+from treekit.ragged._known import is_traced, jit, unless
 from treekit.ragged._merged import Merged, through
 from treekit.ragged._mesh import on_its_mesh
-from treekit.ragged._packed import Packed, matched, with_lengths_of
+from treekit.ragged._offsets import Packed, matched, with_lengths_of
+from treekit.ragged._staged import Staged
 from treekit.ragged._tiles import (
     ACCELERATOR_LANES,
     LEFT,
@@ -34,7 +35,7 @@ from treekit.ragged._tiles import (
     tile_size,
     varying_alike,
 )
-from treekit.ragged._values import one_key, to_jax, where
+from treekit.ragged._values import one_key, to_operand, where
 
 
 @on_its_mesh
@@ -80,8 +81,12 @@ def attention(
     left = queries.tight()[-1]
     right = _offsets.with_rows(keys.tight()[-1], len(left) - 1)
     if reach != (None, None):
-        left = _offsets.no_longer(left, right, queries.depth)
-    height, width = (tile_size(len(x.values), len(left) - 1, 16, 64) for x in (queries, keys))
+        left = _no_longer(left, right, queries.depth)
+    arrays = [queries.values, keys.values, v_values]
+    ours, theirs, rows = (Padding.of(n, arrays) for n in (*map(len, arrays[:2]), len(left) - 1))
+    height, width = (tile_size(side.size, rows.count, 16, 64) for side in (ours, theirs))
+    left, right = (_offsets.with_rows(offsets, rows.size) for offsets in (left, right))
+    arrays = [ours.extend(arrays[0]), *map(theirs.extend, arrays[1:])]
     lanes = ACCELERATOR_LANES
     if _segments.on_cpu():
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
@@ -91,23 +96,29 @@ def attention(
     rate = _checked_rate(dropout, key)
     plan = _Plan(reach, (height, width), lanes, traced, rate, matmul_precision())
     key = one_key(key) if plan.dropout else None
-    result = _attend(plan, left, right, queries.values, keys.values, v_values, scale, key, tables)
-    return close_ragged(queries._replace(values=result))
+    result = _attend(plan, left, right, *arrays, scale, key, tables)
+    return close_ragged(queries._replace(values=ours.cut(result)))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Bias:
-    """A traced bias. Traces of one computation are equal, so that eager calls compile once."""
-
-    jaxpr: Any = dataclasses.field(compare=False)
-    computation: Hashable
+def _no_longer(left: Array, right: Array, axis: int) -> Array:
+    """The queries' offsets, checked to have no row that is longer than the keys' is."""
+    if is_traced(left, right) and _known.never_longer(left, right):
+        return left
+    queries, keys = _offsets.lengths_of(left), _offsets.lengths_of(right)
+    cause = f"the lengths along axis {axis} differ: "
+    cause += "row {row} has {queries} queries, and only {keys} keys."
+    remedy = (
+        "With causal=True or a window, the queries are the last positions of the keys' row. "
+        "Add the new keys and values to the cache first."
+    )
+    return unless(left, queries > keys, cause, remedy, queries=queries, keys=keys)
 
 
 class _Plan(NamedTuple):
     reach: tuple[int | None, int | None]
     tile: tuple[int, int]
     lanes: int
-    bias: _Bias | None
+    bias: Staged | None
     dropout: float
     precision: Any
 
@@ -124,37 +135,17 @@ class _Inputs(NamedTuple):
     tables: Any  # what the bias closes over
 
 
-def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[_Bias, list[jax.Array]]:
-    """The jaxpr of `bias`, and the arrays that it closes over."""
+def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[Staged, list[jax.Array]]:
+    """The program of `bias`, and the arrays that it closes over."""
     remedy = "Pass a function that gives one number: lambda head, q, k: -slopes[head] * abs(q - k)."
     if not callable(bias):
         raise tree_error(None, f"bias is {show_value(bias)}.", remedy)
-    index = jax.ShapeDtypeStruct((), np.int32)
-    # Behind a lambda, since JAX would reuse the trace of a function whose closure has changed.
-    traced = jax.make_jaxpr(lambda *indices: bias(*indices))(index, index, index)
+    traced = _dataflow.trace(bias, [jax.ShapeDtypeStruct((), np.int32)] * 3)[0]
     results = traced.out_avals
     if [(x.shape, dtype_kind(x.dtype) in ("float", "integer")) for x in results] != [((), True)]:
         shown = ", ".join(show_array(x.shape, x.dtype) for x in results)
         raise tree_error(None, f"bias returns {shown or None}.", remedy)
-    return _Bias(traced.jaxpr, _computation(traced.jaxpr)), list(traced.consts)
-
-
-def _computation(jaxpr: Any) -> Hashable:
-    """Equal only for jaxprs that compute the same. An inner jaxpr or rule equals only itself."""
-    variables = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
-    places = {id(var): place for place, var in enumerate(variables)}
-
-    def read(atoms: Sequence[jaxprs.Atom]) -> Hashable:
-        return tuple(
-            (x.aval, np.asarray(x.val).tobytes() if jaxprs.is_literal(x) else places[id(x)])
-            for x in atoms
-        )
-
-    try:
-        steps = [(e.primitive, frozenset(e.params.items()), read(e.invars)) for e in jaxpr.eqns]
-    except TypeError:  # Older versions of JAX allow a parameter that has no hash.
-        return object()
-    return read(variables), *steps, read(jaxpr.outvars)
+    return Staged.of(traced)
 
 
 def _checked_rate(dropout: float, key: object) -> float:
@@ -175,12 +166,12 @@ def _reach(causal: bool, window: int | None) -> tuple[int | None, int | None]:
             f"window={show_value(window)} is not a number of keys.",
             "Give an int of 1 or more that is not traced, or None for no limit.",
         )
-    distance = min(int(window) - 1, _offsets.MAX_ELEMENTS)
+    distance = min(int(window) - 1, MAX_ELEMENTS)
     return distance, 0 if causal else distance
 
 
-def _checked_scale(scale: ArrayLike) -> jax.Array:
-    array = to_jax(scale)
+def _checked_scale(scale: ArrayLike) -> Any:
+    array = to_operand(scale)
     if array.ndim or dtype_kind(array.dtype) not in ("float", "integer"):
         raise tree_error(None, f"scale is {show_value(scale)}.", "Give one real number.")
     return array
@@ -226,8 +217,10 @@ def _attend(
         earlier = (jnp.diff(right) - jnp.diff(left)) * int(plan.reach != (None, None))
         positions = queries.positions + queries.spread(earlier), keys.positions
     if key is not None:
-        bits = jax.random.bits(key, (len(q) + len(k), q.shape[1]), np.uint32)
-        seeds = bits[: len(q)], bits[len(q) :]
+        # By each element's index, so that neither capacity changes what is dropped.
+        draw = jax.vmap(lambda own: jax.random.bits(own, (2, q.shape[1]), np.uint32))
+        bits = draw(keys_of(key, max(len(q), len(k))))
+        seeds = bits[: len(q), 0], bits[: len(k), 1]
     # Scaling tile by tile saves a copy of `q`, and keeps the spare capacity out of gradients.
     inputs = _Inputs(jnp.asarray(scale, q.dtype), q, k, v, positions, seeds, tables)
     arrays, structure = jax.tree.flatten(inputs)
@@ -291,7 +284,7 @@ def _sums(plan: _Plan, mask: jax.Array, tiles: _Inputs, *given_peak: jax.Array) 
     # einsum picks orders of axes that cost a transposition for each tile.
     scores = jax.lax.dot_general(grouped, k, (((3,), (2,)), ((1,), (1,))))
     if plan.bias is not None:
-        scores += by_group(_bias(plan.bias.jaxpr, mask, tiles)).astype(scores.dtype)
+        scores += by_group(_bias(plan.bias, mask, tiles)).astype(scores.dtype)
     scores = jnp.where(mask[None, :, None, :], scores, -jnp.inf)
     if given_peak:
         peak = by_group(*given_peak)
@@ -305,36 +298,18 @@ def _sums(plan: _Plan, mask: jax.Array, tiles: _Inputs, *given_peak: jax.Array) 
     return [*map(by_query, [weighted, weights.sum(-1), peak][: 3 - len(given_peak)])]
 
 
-def _bias(jaxpr: Any, mask: jax.Array, tiles: _Inputs) -> jax.Array:
+def _bias(program: Staged, mask: jax.Array, tiles: _Inputs) -> jax.Array:
     """For each query, head and key. A pair that is masked stands in as the first that is not."""
     pairs = jnp.broadcast_arrays(tiles.positions[0][:, None], tiles.positions[1][None])
     pairs = [jnp.where(mask, each, each.ravel()[mask.argmax()]) for each in pairs]
     tables = [  # With no pair at all, even a derivative that is NaN must count for nothing.
         jnp.where(mask.any(), table, jax.lax.stop_gradient(table)) for table in tiles.tables
     ]
-    body = jaxprs.Body(jaxpr.invars, [*zip(jaxpr.constvars, tables)], jaxpr.eqns, jaxpr.outvars)
-    one: Callable[..., PyTree] = functools.partial(_on_one_device, body)
+    one: Callable[..., PyTree] = functools.partial(program, tables)
     for axes in (None, 0, 0), (0, None, None), (None, 0, 0):
         one = jax.vmap(one, axes)
     biases: jax.Array = one(_segments.indices(tiles.q.shape[1]), *pairs)[0]
     return biases
-
-
-def _on_one_device(body: jaxprs.Body, *inputs: jax.Array) -> list[jax.Array]:
-    """Evaluate `body` without the marks of `shard_map`, which mean nothing inside the loop."""
-    values = {id(var): value for var, value in [*body.constants, *zip(body.inputs, inputs)]}
-
-    def read(atoms: Sequence[jaxprs.Atom]) -> list[jax.Array]:
-        return [atom.val if jaxprs.is_literal(atom) else values[id(atom)] for atom in atoms]
-
-    for equation in body.equations:
-        results = read(equation.invars)
-        if inner := jaxprs.inlinable(equation):
-            results = _on_one_device(inner, *results)
-        elif equation.primitive.name != "pvary":
-            results = jaxprs.bind(equation, results)
-        values.update(zip(map(id, equation.outvars), results))
-    return read(body.outputs)
 
 
 def _dropout(rate: float, query_seeds: jax.Array, key_seeds: jax.Array) -> jax.Array:

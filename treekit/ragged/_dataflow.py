@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -24,13 +24,18 @@ _MASKABLE = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "
 }
 
 
+def trace(function: Callable[..., PyTree], arguments: Sequence[PyTree]) -> tuple[_Jaxpr, PyTree]:
+    """The closed jaxpr of `function`, and the shapes of its result."""
+    # Behind a lambda, since JAX would reuse the trace of a function whose closure has changed.
+    return jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
+
+
 def trace_elementwise(
     function: Callable[..., PyTree], arguments: Sequence[PyTree]
 ) -> tuple[_Jaxpr, PyTree]:
-    """The closed jaxpr and result shapes of a function whose random draws its arguments decide."""
+    """`trace`, of a function whose random draws its arguments must decide."""
     try:
-        # Behind a lambda, since JAX would reuse the trace of a function whose closure has changed.
-        traced, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
+        traced, shapes = trace(function, arguments)
     except Exception as error:
         if not libraries.is_flax_trace_error(error):
             raise
@@ -71,26 +76,41 @@ def first_mixing(traced: _Jaxpr, has_mask: bool) -> str | None:
     return None
 
 
-def reads_layout(traced: _Jaxpr) -> bool:
-    """Whether a float comes from the capacity, or from an element's place in it.
+def numbers(traced: _Jaxpr) -> dict[int, Hashable]:
+    """The value of each literal and NumPy constant at any depth, by the id of its atom."""
+    body = jaxprs.Body.of(traced) if hasattr(traced, "consts") else None
+    given = [(var, x) for var, x in body.constants if not isinstance(x, jax.Array)] if body else []
+    found: dict[int, Hashable] = {}
+    for equation in traced.eqns:
+        given += [(x, x.val) for x in equation.invars if jaxprs.is_literal(x)]
+        for inner in _inner(equation):
+            found |= numbers(inner)
+    return found | {id(atom): np.asarray(x).tobytes() for atom, x in given}
+
+
+def reads_layout(traced: _Jaxpr, from_capacity: set[int]) -> bool:
+    """Whether a float or a result comes from an element's place, or from atoms `from_capacity`.
 
     Keys and random bits may come from them: their values mean nothing.
     """
+    results = {*map(id, traced.jaxpr.outvars)}
 
     def is_source(item: _Jaxpr) -> bool:
-        if jaxprs.is_literal(item):
-            return not item.aval.shape and np.asarray(item.val).item() == PROBE_SIZE
-        is_iota = getattr(item, "primitive", None) is jax.lax.iota_p
-        return is_iota and item.params["dimension"] in _element_axes(item.outvars[0])
+        if getattr(item, "primitive", None) is jax.lax.iota_p:
+            return item.params["dimension"] in _element_axes(item.outvars[0])
+        return id(item) in from_capacity
+
+    def shows(var: _Jaxpr, equation: _Jaxpr) -> bool:
+        if id(var) in results and _element_axes(var) and kind(var) in "ib":
+            return True
+        return kind(var) == "f" and not any(_inner(equation))
 
     def kind(var: _Jaxpr) -> str:
         dtype = getattr(var.aval, "dtype", np.dtype(object))
         return "f" if is_inexact(dtype) else getattr(dtype, "kind", "key")
 
     return any(
-        (any(marks) or is_source(equation))
-        and not any(_inner(equation))
-        and "f" in map(kind, equation.outvars)
+        (any(marks) or is_source(equation)) and any(shows(x, equation) for x in equation.outvars)
         for equation, marks in _marked(traced, [], lambda var: kind(var) in "ib", is_source)
     )
 

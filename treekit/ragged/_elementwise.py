@@ -6,23 +6,36 @@ NaN is still a NaN.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core import compat
-from treekit._core.dtypes import Array, DType, PyTree, canonical, dtype_kind, is_inexact
+from treekit._core import casts, compat
+from treekit._core.dtypes import (
+    Array,
+    DType,
+    PyTree,
+    canonical,
+    dtype_kind,
+    is_inexact,
+    number_dtype,
+)
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _dataflow, _offsets
+from treekit.ragged._host import Padding, is_eager, is_weak, reshaped
 from treekit.ragged._known import is_traced, jit
-from treekit.ragged._packed import Packed, matched
+from treekit.ragged._offsets import Packed, below, with_lengths_of
 from treekit.ragged._segments import Segments, accumulator, indices
-from treekit.ragged._values import one_key, read, rounded, where
+from treekit.ragged._staged import Staged
+from treekit.ragged._values import one_key, read, resized, rounded, where
 
 Number = bool | int | float | complex
 Operator = Callable[..., jax.Array]
@@ -37,10 +50,18 @@ def check_number(function: Operator, dtype: DType, number: complex) -> None:
     """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
     if dtype_kind(dtype) == "key":
         return
+    dtype = _promoted(canonical(dtype), function is jnp.true_divide, number_dtype(number))
+    if isinstance(number, int) and dtype_kind(dtype) != "integer":
+        number = float(number)  # It may round.
+    if casts.cast_number(number, dtype)[1]:
+        rounded(read(number), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _promoted(dtype: DType, divides: bool, default: DType) -> DType:
+    """The dtype beside a Python number, whose own `default` also says whether x64 is on."""
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(canonical(dtype), 1.0 if function is jnp.true_divide else 0, number)
-    may_round = isinstance(number, int) and dtype_kind(dtype) != "integer"
-    rounded(read(float(number.real) if may_round else number), dtype)
+        return jnp.result_type(dtype, 1.0 if divides else 0, default.type(0).item())
 
 
 def apply(operator: Operator, operands: Sequence[Packed | Number]) -> Packed:
@@ -48,22 +69,17 @@ def apply(operator: Operator, operands: Sequence[Packed | Number]) -> Packed:
     arrays = [operand for operand in operands if isinstance(operand, Packed)]
     result = max(arrays, key=lambda array: array.depth)
     for array in arrays:
-        _check_broadcast(result, array)
-    axes: list[int | None] = []
-    values: list[jax.Array | Number] = []
-    entries: jax.Array | Number
-    for operand in operands:
-        if isinstance(operand, Packed):
-            result, axis, entries = _aligned(result, operand)
-        else:
-            axis, entries = None, operand
-        axes.append(axis)
-        values.append(entries)
-    spans = [None if axis is None else result.spans(axis) for axis in axes]
-    if operator is jnp.power and type(values[1]) is int:
-        # A static exponent keeps the gradient of a negative base finite.
-        return result._replace(values=_integer_power(values[0], result.in_use(), values[1]))
-    return result._replace(values=_apply(operator, values, spans, result.in_use()))
+        if array is not result:
+            _check_broadcast(result, array)
+    for array in arrays:
+        if array.depth and array.levels is not result.levels:
+            result = with_lengths_of(result, array, array.depth)
+    elements = Padding.of(len(result.values), [array.values for array in arrays])
+    values, spans = zip(*(_aligned(result, operand, elements) for operand in operands))
+    # A static exponent keeps the gradient of a negative base finite.
+    exponent = values[1] if operator is jnp.power and type(values[1]) is int else None
+    computed = _apply(operator, exponent, elements.size, values, spans, result.used())
+    return Packed(result.levels, elements.cut(computed))
 
 
 def _check_broadcast(result: Packed, operand: Packed) -> None:
@@ -88,55 +104,45 @@ def _check_broadcast(result: Packed, operand: Packed) -> None:
     )
 
 
-def _aligned(result: Packed, operand: Packed) -> tuple[Packed, int | None, jax.Array]:
-    """The checked `result`, the axis to spread `operand` from if any, and its values."""
-    values = operand.values
-    if operand.depth:
-        result, values = matched(result, operand)
-    else:
-        values = values.reshape((1,) * (result.ndim - values.ndim) + values.shape)
-    missing = result.depth - operand.depth
-    values = values.reshape(len(values), *values.shape[1 + missing :])
-    shared = not operand.depth and len(values) == 1
-    return result, operand.depth if missing and not shared else None, values
+def _aligned(
+    result: Packed, operand: Packed | Number, elements: Padding
+) -> tuple[Any, Array | None]:
+    """The values of `operand`, and the offsets over which to spread them if any."""
+    if not isinstance(operand, Packed):
+        return operand, None
+    depth, values = operand.depth, operand.values
+    if depth == result.depth:
+        return elements.extend(resized(values, elements.count)), None
+    values = resized(values, result.capacities[depth]) if depth else values
+    shape = (1,) * (result.ndim - operand.ndim) + values.shape
+    values = reshaped(values, (shape[0], *shape[1 + result.depth - depth :]))
+    if not depth and len(values) == 1:
+        return values, None
+    rows = Padding.of(len(values), [values])
+    return rows.extend(values), _offsets.with_rows(result.spans(depth), rows.size)
 
 
-@jit(0)
+@jit(0, 1, 2)
 def _apply(
-    operator: Operator, operands: PyTree, spans: list[Array | None], in_use: jax.Array
+    operator: Operator,
+    exponent: int | None,
+    capacity: int,
+    operands: PyTree,
+    spans: Sequence[Array | None],
+    used: Array,
 ) -> jax.Array:
-    safe = []
+    in_use, safe = indices(capacity) < used, []
     for operand, offsets in zip(operands, spans):
         if offsets is not None:
             # Spreading's gradient is a sum over each row, which needs the wider dtype.
             wide = operand.astype(accumulator(operand.dtype))
-            operand = Segments.of(offsets, len(in_use)).spread(wide).astype(operand.dtype)
+            operand = Segments.of(offsets, capacity).spread(wide).astype(operand.dtype)
         if operand.ndim:
-            operand = jnp.broadcast_to(operand, (len(in_use), *operand.shape[1:]))
+            operand = jnp.broadcast_to(operand, (capacity, *operand.shape[1:]))
             if operator not in (jnp.add, jnp.subtract):  # Their derivatives read no operand.
                 operand = where(in_use, operand, 1)
         safe.append(operand)
-    return where(in_use, operator(*safe))
-
-
-@jit(2)
-def _integer_power(base: jax.Array | Number, in_use: jax.Array, exponent: int) -> jax.Array:
-    return where(in_use, where(in_use, jnp.asarray(base), 1) ** exponent)
-
-
-def lined_up(arrays: Sequence[Packed]) -> tuple[Packed, list[jax.Array]]:
-    """The first array, checked against the others, and all their values at its capacity."""
-    result, columns = arrays[0], []
-    for array in arrays:
-        if array.depth != result.depth:
-            raise tree_error(
-                None,
-                f"the shapes {result.shape} and {array.shape} have different ragged axes.",
-                "Pass Ragged arrays of the same lengths, and close over anything else.",
-            )
-        result, values = matched(result, array)
-        columns.append(values)
-    return result, columns
+    return where(in_use, operator(*safe) if exponent is None else safe[0] ** exponent)
 
 
 def parameter(function: Callable[..., PyTree], name: str) -> inspect.Parameter | None:
@@ -148,36 +154,62 @@ def parameter(function: Callable[..., PyTree], name: str) -> inspect.Parameter |
         return None
 
 
-def taking_key_last(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def _taking_key_last(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Equinox's layers take their key only by name."""
     if (key := parameter(function, "key")) and key.kind is key.KEYWORD_ONLY:
         return lambda *arguments: function(*arguments[:-1], key=arguments[-1])
     return function
 
 
-def keys_of(key: object, capacity: int) -> jax.Array:
-    """A key for each element. It does not depend on the capacity."""
-    return _fold_in_indices(one_key(key), capacity)
-
-
 @jit(1)
-def _fold_in_indices(key: jax.Array, count: int) -> jax.Array:
+def keys_of(key: jax.Array, count: int) -> jax.Array:
+    """A key for each element. It does not depend on the capacity."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices(count))
 
 
 def map_elements(
-    function: Callable[..., PyTree], packed: Packed, columns: Sequence[PyTree]
+    function: Callable[..., PyTree], packed: Packed, columns: Sequence[PyTree], key: object = None
 ) -> PyTree:
     """The tree of values that `function` gives for the elements in `columns`."""
-    in_use = packed.in_use()
+    elements = Padding.of(len(packed.values), jax.tree.leaves(columns), dear=True)
+    columns = jax.tree.map(elements.extend, columns)
+    if key is not None:
+        function = _taking_key_last(function)
+        columns = (*columns, keys_of(one_key(key), elements.size))
+    leaves, used = jax.tree.leaves(columns), packed.used()
+    if is_eager(*leaves):
+        with contextlib.suppress(*_NEEDS_VALUES):
+            traced, shapes = _dataflow.trace_elementwise(function, one_element(columns))
+            outputs = _map_program(*Staged.of(traced), leaves, used)
+            return jax.tree.unflatten(jax.tree.structure(shapes), map(elements.cut, outputs))
+    gated = _map(lambda *element: call_gated(function, element, used), columns, used)
+    return jax.tree.map(elements.cut, gated)
+
+
+def _map(function: Callable[..., PyTree], columns: Sequence[PyTree], used: Array) -> PyTree:
+    in_use = below(used, len(jax.tree.leaves(columns)[0]))
     columns = jax.tree.map(lambda values: with_harmless_spare(values, in_use, 0), columns)
-    count = _offsets.end_of(packed.tight()[-1])
-    outputs = jax.vmap(lambda *element: call_gated(function, element, count))(*columns)
-    return jax.tree.map(lambda values: where(in_use, values), outputs)
+    return jax.tree.map(lambda values: where(in_use, values), jax.vmap(function)(*columns))
 
 
-def call_gated(function: Callable[..., PyTree], columns: Sequence[PyTree], count: Array) -> PyTree:
-    """`function(*columns)`, which is refused if it gives every element the same random numbers.
+@jit(0)
+def _map_program(program: Staged, constants: PyTree, columns: PyTree, used: Array) -> PyTree:
+    return _map(functools.partial(program, constants), columns, used)
+
+
+def one_element(columns: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype, weak_type=is_weak(x)), columns
+    )
+
+
+def call_gated(
+    function: Callable[..., PyTree],
+    columns: Sequence[PyTree],
+    count: Array,
+    trace: Callable[..., PyTree] = _dataflow.trace_elementwise,
+) -> PyTree:
+    """`function(*columns)`, by way of its `trace`.
 
     If the `count` of real elements is 0, it sees made-up ones, and may give NaN for them. What it
     closes over then gets no gradient.
@@ -195,7 +227,7 @@ def call_gated(function: Callable[..., PyTree], columns: Sequence[PyTree], count
         return gate if compat.vary_alike(gate, x) else x
 
     try:
-        traced, shapes = _dataflow.trace_elementwise(function, columns)
+        traced, shapes = trace(function, columns)
     except _NEEDS_VALUES:
         if is_traced(wanted):
             raise

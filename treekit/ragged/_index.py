@@ -6,22 +6,22 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.dtypes import Array, HostArray, bit_width, dtype_kind
-from treekit._core.errors import TreeError, tree_error
+from treekit._core.dtypes import Array, bit_width, dtype_kind
+from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
-from treekit.ragged import _known, _offsets, _rows
-from treekit.ragged._known import checked, is_traced, jit, namespace
+from treekit.ragged import _host, _known, _offsets, _rows
+from treekit.ragged._host import MAX_ELEMENTS, like, moved, on_host, placed, reshaped
+from treekit.ragged._known import is_traced, jit, namespace, unless
 from treekit.ragged._mesh import sharded_alike
-from treekit.ragged._offsets import MAX_ELEMENTS, Sizes
-from treekit.ragged._packed import Packed, matched
-from treekit.ragged._segments import Segments, indices, lookup, segment_ids
-from treekit.ragged._values import fill_value, joined, where
+from treekit.ragged._offsets import Packed, Sizes, lined_up, matched, with_lengths_of
+from treekit.ragged._segments import indices, lookup, segment_ids
+from treekit.ragged._values import cast, common_dtype, fill_value, joined, to_operand, where
 
 # Each element is looked up in every source, so more than these are joined first.
 _MOST_SOURCES = 3
@@ -41,13 +41,12 @@ class Choice(NamedTuple):
 
         Ask for a `concrete` choice where more offsets will be worked out from it.
         """
-        count = _offsets.end_of(offsets)
-        if not concrete or is_traced(starts, offsets):
-            return cls(_expand(starts, offsets, capacity, step), count)
-        offsets = np.asarray(offsets, np.int64)
-        first = np.repeat(np.asarray(starts) - step * offsets[:-1], np.diff(offsets))
-        source = (first + step * np.arange(len(first))).astype(np.int32)
-        return cls(np.pad(source, (0, capacity - len(source))), count)
+        if is_traced(starts, offsets) or not (concrete or on_host()):
+            return cls(_expand(starts, offsets, capacity, step), offsets[-1])
+        source, stride = np.zeros(capacity, np.int32), np.int32(step)
+        first = (starts - stride * offsets[:-1]).repeat(_offsets.lengths_of(offsets))
+        np.add(first, stride * np.arange(len(first), dtype=np.int32), out=source[: len(first)])
+        return cls(source, len(first))
 
 
 def gather(
@@ -68,7 +67,7 @@ def gather(
         parts = [array.levels[level] for array in arrays]
         xp, pieces = namespace(*choice, *parts), sharded_alike(parts, parts)
         bases = itertools.accumulate(room, initial=0)
-        starts = xp.concatenate([xp.asarray(part)[:-1] + base for part, base in zip(pieces, bases)])
+        starts = xp.concatenate([part[:-1] + base for part, base in zip(pieces, bases)])
         lengths = xp.concatenate([_offsets.lengths_of(part) for part in pieces])
         starts, lengths = (_offsets.take(each, choice.source) for each in (starts, lengths))
         lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.used, lengths, 0)
@@ -80,7 +79,12 @@ def gather(
         levels.append(_known.derived(offsets, *recipe))
         choice = Choice.of_runs(starts, offsets, capacity, concrete=level + 1 < depth)
     values = sharded_alike([array.values for array in arrays], [choice.source])
-    return Packed(tuple(levels), _copy(values, *choice))
+    if not on_host(*values, *choice):
+        return Packed(tuple(levels), _copy(values, *choice))
+    whole = np.concatenate(values) if len(values) > 1 else np.asarray(values[0])
+    result, used = _host.blank(len(choice.source), int(choice.used), whole), slice(choice.used)
+    whole.take(choice.source[used], 0, result[used], "clip")
+    return Packed(tuple(levels), placed(result, *values))
 
 
 @jit(2, 3)
@@ -113,6 +117,8 @@ class _BadKeyError(Exception):
 
 def index(packed: Packed, key: object) -> Packed:
     """`packed[key]`, for the keys that `Ragged.__getitem__` takes."""
+    if type(key) is int:
+        return _rows.row(packed, key)
     try:
         return _index(packed, key if isinstance(key, tuple) else (key,))
     except _BadKeyError:
@@ -210,19 +216,19 @@ def _integers(index: object, shapes: Sequence[tuple[int, ...]] | None = None) ->
     return narrow
 
 
-def _index_elements(values: jax.Array, key: tuple[object, ...]) -> jax.Array:
+def _index_elements(values: Array, key: tuple[object, ...]) -> Any:
     basic = tuple(
         part if part is None else _static_slice(part) if isinstance(part, slice) else _static(part)
         for part in key
     )
     np.broadcast_to(0, values.shape)[basic]  # JAX would clamp an index out of range.
-    return values[basic]
+    return moved(lambda x: x[basic], values)
 
 
 def _slice_rows(packed: Packed, part: slice) -> Packed:
     rows = range(packed.rows)[_static_slice(part)]
     if rows.step == 1 and not is_traced(*packed.levels):
-        return _rows.row_range(packed, rows.start, max(rows.start, rows.stop))
+        return _rows.from_rows([_rows.cut(packed, rows.start, max(rows.start, rows.stop))], None)
     return take(packed, rows, None)
 
 
@@ -241,8 +247,8 @@ def take(packed: Packed, rows: object, capacity: Sizes) -> Packed:
 
 
 def _entries(packed: Packed, source: Array, capacities: Sequence[int | None]) -> Packed:
-    once_each = not is_traced(source) and len(np.unique(source)) == len(source)
-    is_safe = once_each and is_traced(*packed.levels[:1]) and set(capacities) == {None}
+    keeps_room = is_traced(*packed.levels[:1]) and set(capacities) == {None}
+    is_safe = keeps_room and not is_traced(source) and len(np.unique(source)) == len(source)
     choice = Choice(source, len(source))
     return gather([packed], choice, ["take", source], None if is_safe else capacities)
 
@@ -256,25 +262,18 @@ def _row_numbers(rows: object, packed: Packed) -> Array:
             raise _BadKeyError
         rows = np.flatnonzero(np.asarray(rows))
     given = _integers(rows)
-    outside = (given < -count) | (given >= count)
     numbers = namespace(given).where(given < 0, given + count, given)
-    numbers = checked(numbers, outside.any(), _explain_row, outside, given, count)
-    return _known.derived(numbers, "rows", given, count)
-
-
-def _explain_row(outside: HostArray, rows: HostArray, count: HostArray) -> TreeError:
-    return tree_error(
-        None,
-        f"row {rows[outside][0]} is out of range for {count} rows.",
-        "Give row numbers that are less than len(r).",
-    )
+    _known.derived(numbers, "rows", given, count)
+    cause = f"row {{given}} is out of range for {count} rows."
+    remedy = "Give row numbers that are less than len(r)."
+    return unless(numbers, (given < -count) | (given >= count), cause, remedy, given=given)
 
 
 def _pick(packed: Packed, axis: int, position: Array) -> Packed:
     """The entry at `position` in every row along `axis`, which goes."""
     outer, offsets, inner = packed.split(axis)
     rows = np.arange(len(offsets) - 1, dtype=np.int32)
-    count = _offsets.end_of(outer.tight()[-1]) if outer.depth else len(rows)
+    count = outer.used() if outer.depth else len(rows)
     source = _located(offsets, rows, position, count, axis)
     result = gather([inner], Choice(source, count), ["pick", position, offsets, *outer.levels])
     return Packed(outer.levels + result.levels, result.values)
@@ -302,23 +301,14 @@ def _located(offsets: Array, rows: Array, position: Array, count: Array | int, a
         reach = np.where(position < 0, -1 - position, position).max(initial=-1)
         if reach < _known.lengths(offsets).low:
             return source
-    short = ((ends - starts < needed) | (needed < 0)) & (
-        xp.arange(len(rows), dtype=np.int32) < count
-    )
-    evidence = short, rows, ends - starts, xp.broadcast_to(position, rows.shape), axis
-    return checked(source, short.any(), _explain_short, *evidence)
-
-
-def _explain_short(
-    short: HostArray, rows: HostArray, lengths: HostArray, index: HostArray, axis: HostArray
-) -> TreeError:
-    at = short.argmax()
-    return tree_error(
-        None,
-        f"row {rows[at]} has {lengths[at]} element(s) along axis {axis}, so it is too short and "
-        f"can't be indexed by {index[at]}.",
-        "r.first(fill) and r.last(fill) give a value for an empty row, and a slice suits any row.",
-    )
+    lengths = ends - starts
+    short = ((lengths < needed) | (needed < 0)) & (xp.arange(len(rows), dtype=np.int32) < count)
+    cause = f"row {{number}} has {{length}} element(s) along axis {axis}, "
+    cause += "so it is too short and can't be indexed by {index}."
+    remedy = "r.first(fill) and r.last(fill) give a value for an empty row, "
+    remedy += "and a slice suits any row."
+    index = xp.broadcast_to(position, rows.shape)
+    return unless(source, short, cause, remedy, number=rows, length=lengths, index=index)
 
 
 def slice_along(packed: Packed, axis: int, part: slice) -> Packed:
@@ -332,7 +322,7 @@ def slice_along(packed: Packed, axis: int, part: slice) -> Packed:
     lengths = _offsets.lengths_of(offsets)
     low, high = (0, lengths) if step > 0 else (-1, lengths - 1)
     start, stop = (
-        default if n is None else xp.clip(xp.where(n < 0, n + lengths, n), low, high)
+        default if n is None else xp.minimum(xp.maximum(xp.where(n < 0, n + lengths, n), low), high)
         for n, default in zip(given, (low, high) if step > 0 else (high, low))
     )
     span = stop - start if step > 0 else start - stop
@@ -345,9 +335,8 @@ def slice_along(packed: Packed, axis: int, part: slice) -> Packed:
             new,
             _sliced(_known.lengths(offsets), given[0], given[1], step) or _known.result_of(*recipe),
         )
-    starts = _offsets.take(offsets, np.arange(len(lengths), dtype=np.int32)) + start
     runs = offsets if new is packed.levels[axis - 1] else new
-    choice = Choice.of_runs(starts, runs, inner.rows, step, concrete=inner.depth > 0)
+    choice = Choice.of_runs(offsets[:-1] + start, runs, inner.rows, step, concrete=inner.depth > 0)
     result = gather([inner], choice, recipe)
     return Packed((*outer.levels, new, *result.levels), result.values)
 
@@ -379,17 +368,17 @@ def filter_by(packed: Packed, mask: Packed) -> Packed:
         )
     packed, keep = matched(packed, mask)
     outer, offsets, inner = packed.split(mask.depth)
-    xp = namespace(offsets, keep)
-    wanted = xp.asarray(keep) & (xp.arange(len(keep), dtype=np.int32) < _offsets.end_of(offsets))
-    before = _offsets.running(wanted.astype(np.int32))
     recipe = ["filter", offsets, mask.values]
-    new = _known.derived(before[xp.asarray(offsets)], *recipe)
-    if xp is np:
-        source: Array = np.argsort(~wanted, kind="stable").astype(np.int32)
-    else:
+    if is_traced(offsets, keep):
+        wanted = jnp.asarray(keep) & (indices(len(keep)) < offsets[-1])
+        before = jnp.asarray(_offsets.running(wanted.astype(np.int32)))
+        new: Array = _known.derived(before[offsets], *recipe)
         target = jnp.where(wanted, before[:-1], len(keep))
-        source = jnp.zeros_like(target).at[target].set(indices(len(keep)), mode="drop")
-    result = gather([inner], Choice(source, _offsets.end_of(new)), recipe)
+        source: Array = jnp.zeros_like(target).at[target].set(indices(len(keep)), mode="drop")
+    else:
+        kept = np.flatnonzero(np.asarray(keep)[: offsets[-1]]).astype(np.int32)
+        new, source = kept.searchsorted(offsets).astype(np.int32), _host.extended(kept, len(keep))
+    result = gather([inner], Choice(source, new[-1]), recipe)
     return Packed((*outer.levels, new, *result.levels), result.values)
 
 
@@ -398,7 +387,12 @@ def edge(packed: Packed, fill: object, last: bool) -> Packed:
     outer, offsets, inner = packed.split(packed.depth)
     shape = (len(offsets) - 1, *inner.values.shape[1:])
     filling = fill_value(fill, packed.values.dtype, shape[1:] if outer.depth else shape, "fill")
-    return Packed(outer.levels, _edge(inner.values, offsets, filling, last))
+    if not on_host(inner.values, filling):
+        return Packed(outer.levels, _edge(inner.values, offsets, filling, last))
+    result, real = np.full(shape, filling), offsets[:-1] < offsets[1:]
+    source = offsets[1:] - 1 if last else offsets[:-1]
+    result[real] = np.asarray(inner.values).take(source[real], 0)
+    return Packed(outer.levels, like(result, inner.values))
 
 
 @jit(3)
@@ -408,10 +402,110 @@ def _edge(values: jax.Array, offsets: Array, fill: jax.Array, last: bool) -> jax
 
 
 def positions(packed: Packed) -> Packed:
-    return packed._replace(values=_positions(packed.tight()[-1], len(packed.values)))
+    offsets, capacity = packed.tight()[-1], len(packed.values)
+    places = Choice.of_runs(0 * offsets[1:], offsets, capacity).source
+    return packed._replace(values=packed._replace(values=places).zeroed(capacity))
 
 
-@jit(1)
-def _positions(offsets: Array, capacity: int) -> jax.Array:
-    segments = Segments.of(offsets, capacity)
-    return where(segments.in_use, segments.positions)
+def from_padded(padded: object, lengths: object) -> Packed:
+    given = lengths if isinstance(lengths, tuple) and lengths and np.ndim(lengths[0]) else [lengths]
+    values = to_operand(padded)
+    outer = _offsets.integer_vector(given[0], "lengths")
+    inner = [to_operand(level) for level in given[1:]]
+    shapes = [level.shape for level in (outer, *inner)]
+    if values.ndim <= len(shapes) or any(
+        shape != values.shape[:axes] for axes, shape in enumerate(shapes, 1)
+    ):
+        raise tree_error(
+            None,
+            f"lengths of shape {', '.join(map(str, shapes))} do not suit a padded array of shape "
+            f"{values.shape}.",
+            "Pass [rows, longest, ...] with lengths [rows]. For two levels, pass "
+            "[rows, outer, inner, ...] with a tuple of lengths, [rows] and [rows, outer].",
+        )
+    levels = []
+    while True:
+        rows, length = values.shape[:2]
+        offsets = _offsets.from_lengths(outer, MAX_ELEMENTS)
+        levels.append(_offsets.no_longer_than(offsets, length))
+        starts = _offsets.uniform(rows, length)[:-1]
+        choice = Choice.of_runs(starts, levels[-1], rows * length)
+        merged = [reshaped(x, (rows * length, *x.shape[2:])) for x in (values, *inner)]
+        values, *inner = (gather([Packed((), x)], choice, []).values for x in merged)
+        if not inner:
+            return Packed(tuple(levels), values)
+        outer, *inner = inner
+
+
+def concatenate(parts: Sequence[Packed], axis: int) -> Packed:
+    if not any(part.depth for part in parts):
+        raise tree_error(
+            None, "concatenate was given no Ragged.", "For dense arrays, use jnp.concatenate."
+        )
+    ndim, depth = parts[0].ndim, max(part.depth for part in parts)
+    if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
+        raise tree_error(
+            None,
+            f"axis={show_value(axis)} does not suit the shape {parts[0].shape}.",
+            f"Give one axis from {-ndim} to {ndim - 1}.",
+        )
+    axis = int(axis) % ndim
+    for part in parts:
+        if part.ndim != ndim or _fixed(part, axis, depth) != _fixed(parts[0], axis, depth):
+            raise tree_error(
+                None,
+                f"the shapes {parts[0].shape} and {part.shape} can't be joined along axis {axis}.",
+                "Make all other axes agree. To add one element to each row, pass [rows, 1, ...], "
+                "as from x[:, None] or jnp.broadcast_to.",
+            )
+    dtype = common_dtype([part.values for part in parts])
+    parts = [_with_depth(part, depth) for part in parts]
+    parts = [x if x.values.dtype == dtype else x.converted(lambda v: cast(v, dtype)) for x in parts]
+    if axis > depth:
+        first, columns = lined_up(parts)
+        xp = np if on_host(*columns) else jnp
+        return first._replace(values=moved(lambda *xs: xp.concatenate(xs, axis - depth), *columns))
+    if axis:
+        return _join_rows(parts, axis)
+    if on_host(*(values := [part.values for part in parts])):
+        _, *room = map(sum, zip(*(part.capacities for part in parts)))
+        whole = _rows.from_rows(parts, tuple(room))
+        return whole._replace(values=placed(whole.values, *values))
+    return _join_rows([part.as_one_row() for part in parts], 1).split(1)[2]
+
+
+def _fixed(part: Packed, axis: int, depth: int) -> list[int | None]:
+    return [size for at, size in enumerate(part.shape) if at != axis and not 0 < at <= depth]
+
+
+def _with_depth(packed: Packed, depth: int) -> Packed:
+    """`packed` with its first dense axes as ragged ones, up to `depth` levels."""
+    while packed.depth < depth:
+        rows, length, *element = packed.values.shape
+        levels = (*packed.levels, _offsets.uniform(rows, length))
+        packed = Packed(levels, reshaped(packed.values, (rows * length, *element)))
+    return packed
+
+
+def _join_rows(parts: Sequence[Packed], axis: int) -> Packed:
+    first = parts[0]
+    for part in parts[1:]:
+        first = with_lengths_of(first, part, axis - 1)
+    outer = first.split(axis)[0]
+    rows = first.capacities[axis - 1]
+    inner = [part.split(axis)[2] for part in parts]
+    levels = [_offsets.with_rows(part.split(axis)[1], rows) for part in (first, *parts[1:])]
+    capacity = _offsets.check_count(sum(part.rows for part in inner))
+
+    # Row i of the result is one run from each part, in turn.
+    xp, pieces = namespace(*levels), sharded_alike(levels, levels)
+    bases = itertools.accumulate((part.rows for part in inner), initial=0)
+    starts = xp.stack([level[:-1] + base for level, base in zip(pieces, bases)], 1)
+    lengths = xp.stack([_offsets.lengths_of(level) for level in pieces], 1)
+    runs = _offsets.running(lengths.reshape(-1))
+    offsets = runs[:: len(parts)]
+    if is_traced(offsets):
+        _known.note_total(offsets, levels)
+    choice = Choice.of_runs(starts.reshape(-1), runs, capacity, concrete=inner[0].depth > 0)
+    result = gather(inner, choice, ["join", *levels])
+    return Packed((*outer.levels, offsets, *result.levels), result.values)

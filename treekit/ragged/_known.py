@@ -8,13 +8,14 @@ follow from their inputs, and a check that these notes settle is left out: `r[:,
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from jax.typing import ArrayLike
 
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import Array, HostArray
-from treekit._core.errors import TreeError
+from treekit._core.errors import TreeError, tree_error
 from treekit._core.guards import guard
 
 P = ParamSpec("P")
@@ -60,6 +61,27 @@ def checked(
     return offsets
 
 
+def unless(offsets: Array, bad: Any, cause: str, remedy: str, **evidence: ArrayLike) -> Array:
+    """`checked`, where `bad` has an entry for each row, and so may each piece of `evidence`.
+
+    `cause` and `remedy` are formatted with the evidence for the first bad `row`.
+    """
+    explain = _Message(cause, remedy, tuple(evidence))
+    return like(checked(offsets, bad.any(), explain, bad, *evidence.values()), offsets)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Message:
+    cause: str
+    remedy: str
+    names: tuple[str, ...]
+
+    def __call__(self, bad: HostArray, *evidence: HostArray) -> TreeError:
+        row = bad.argmax()
+        fields = {name: x.flat[row if x.ndim else 0] for name, x in zip(self.names, evidence)}
+        return tree_error(None, self.cause.format(row=row, **fields), self.remedy.format(**fields))
+
+
 @jit(0)
 def _zero_or_raise(explain: Explain, bad: ArrayLike, evidence: Sequence[ArrayLike]) -> jax.Array:
     def verify(bad: HostArray, *evidence: HostArray) -> None:
@@ -90,17 +112,20 @@ class Lengths(NamedTuple):
 
 
 class Notes(Generic[T]):
-    """A weak dictionary by identity, since a tracer can't be hashed."""
+    """A weak dictionary by identity, as an array can't be hashed. It keeps the newest `limit`."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int | None = None) -> None:
         self._notes: dict[int, tuple[weakref.ref[object], T]] = {}
+        self._limit = limit
 
-    def get(self, tracer: object) -> T | None:
-        return self._notes.get(id(tracer), (None, None))[1]
+    def get(self, array: object) -> T | None:
+        return self._notes.get(id(array), (None, None))[1]
 
-    def setdefault(self, tracer: object, note: T) -> T:
-        key, notes = id(tracer), self._notes
-        return notes.setdefault(key, (weakref.ref(tracer, lambda _: notes.pop(key, None)), note))[1]
+    def setdefault(self, array: object, note: T) -> T:
+        key, notes = id(array), self._notes
+        for old in list(notes)[: 1 - self._limit] if self._limit else ():
+            notes.pop(old, None)
+        return notes.setdefault(key, (weakref.ref(array, lambda _: notes.pop(key, None)), note))[1]
 
 
 _lengths = Notes[Lengths]()

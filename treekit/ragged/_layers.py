@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,10 @@ import jax.numpy as jnp
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, reads_layout
+from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, numbers, reads_layout
 from treekit.ragged._elementwise import parameter, with_harmless_spare
-from treekit.ragged._packed import Packed
+from treekit.ragged._host import Padding, bucket, on_host
+from treekit.ragged._offsets import Packed, below
 from treekit.ragged._values import where
 
 _Layer = Callable[..., PyTree]
@@ -33,6 +34,9 @@ def apply(
     as_ragged: Callable[[jax.Array], object],
 ) -> PyTree:
     """What `layer` gives for `columns`, with each array of elements passed to `as_ragged`."""
+    count = len(packed.values)
+    elements = Padding(count, bucket(count) if on_host(*jax.tree.leaves(columns)) else count)
+    columns = jax.tree.map(elements.extend, columns)
     mask = None if "mask" in options else parameter(layer, "mask")
     is_masked = mask is not None and mask.default is mask.empty
     mixing, shapes = _probe(layer, columns, options, is_masked)
@@ -46,13 +50,13 @@ def apply(
             "Pass the mask on to what needs it: r.apply(lambda x, mask: norm(x, mask=mask)). Use "
             "attention or scan along a row, and map for a function of one element.",
         )
-    in_use = packed.in_use()
+    in_use = below(packed.used(), elements.size)
     columns = jax.tree.map(lambda values: with_harmless_spare(values, in_use, 0), columns)
     if is_masked:
         options = {**options, "mask": jnp.expand_dims(in_use, range(1, packed.values.ndim))}
     leaves, structure = jax.tree.flatten(layer(*columns, **options))
     results = [
-        as_ragged(where(in_use, leaf)) if _has_elements(shape) else leaf
+        as_ragged(elements.cut(where(in_use, leaf))) if _has_elements(shape) else leaf
         for leaf, shape in zip(leaves, shapes, strict=True)
     ]
     return jax.tree.unflatten(structure, results)
@@ -72,21 +76,24 @@ def _probe(
     layer: _Layer, columns: Sequence[PyTree], options: Mapping[str, object], is_masked: bool
 ) -> tuple[str | None, list[tuple[int, ...]]]:
     """How a copy of `layer` mixes elements, if it does, and the shapes of what it returns."""
-    shapes: list[tuple[int, ...]] = []
+    shapes: dict[int, list[tuple[int, ...]]] = {}
 
-    def call(columns: Sequence[PyTree], *mask: jax.Array) -> None:
+    def call(columns: Sequence[PyTree], *mask: jax.Array) -> list[jax.Array]:
         copy, given = _Copier().copy((layer, dict(options)))
-        result = copy(*columns, **given, **dict(zip(["mask"], mask)))
-        shapes.extend(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(result))
+        leaves = jax.tree.leaves(copy(*columns, **given, **dict(zip(["mask"], mask))))
+        shapes[len(columns[0])] = [getattr(leaf, "shape", ()) for leaf in leaves]
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-    probes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((PROBE_SIZE, *x.shape[1:]), x.dtype), columns
-    )
-    mask = jax.ShapeDtypeStruct((PROBE_SIZE, *[1] * (columns[0].ndim - 1)), bool)
-    try:
-        traced = jax.make_jaxpr(functools.partial(libraries.call_outside_linen, call))(
-            probes, *[mask] * is_masked
+    def trace(size: int) -> Any:
+        probes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), columns
         )
+        mask = jax.ShapeDtypeStruct((size, *[1] * (columns[0].ndim - 1)), bool)
+        outside = functools.partial(libraries.call_outside_linen, call)
+        return jax.make_jaxpr(outside)(probes, *[mask] * is_masked)
+
+    try:
+        traced = trace(PROBE_SIZE)
     except TreeError:
         raise
     except Exception as error:
@@ -97,8 +104,13 @@ def _probe(
             "Pass the layer itself, and any array that has an entry for each element as a further "
             "Ragged: r.apply(layer, other). For a layer of one element, as Equinox's are, use map.",
         ) from error
-    mixing = first_mixing(traced, is_masked)
-    if not mixing and reads_layout(traced):
+    if mixing := first_mixing(traced, is_masked):
+        return mixing, []
+    # Python may have done anything with len(x), but then a number differs at the real capacity.
+    if changing := numbers(traced):
+        real = {*numbers(trace(max(len(columns[0]) % PROBE_SIZE, 2))).values()}
+        changing = {atom: number for atom, number in changing.items() if number not in real}
+    if reads_layout(traced, {*changing}) and reads_layout(traced, _steady(changing, trace)):
         raise tree_error(
             None,
             "the layer computes with len(x) or arange(len(x)), which count through all the rows "
@@ -106,7 +118,13 @@ def _probe(
             "Pass each element's place in its row: r.apply(layer, r.positions). For the number of "
             "elements, take a mask argument and use mask.sum().",
         )
-    return mixing, shapes
+    return None, shapes[PROBE_SIZE]
+
+
+def _steady(suspects: dict[int, Hashable], trace: Callable[[int], Any]) -> set[int]:
+    """Those that a second trace has too. Others are drawn anew by each call, as from NumPy."""
+    again = {*numbers(trace(PROBE_SIZE)).values()}
+    return {atom for atom, number in suspects.items() if number in again}
 
 
 class _Copier:

@@ -15,7 +15,7 @@ from treekit._core.errors import tree_error
 from treekit.ragged import _offsets, _rows
 from treekit.ragged._array import Ragged, RaggedOrArray, open_array
 from treekit.ragged._known import is_traced
-from treekit.ragged._packed import Packed
+from treekit.ragged._offsets import Packed
 from treekit.ragged._values import fill_value, where
 
 _NO_AXIS = object()
@@ -78,7 +78,7 @@ class Merged:
         packed = open_array(self.whole)
         if not self.has_rows:
             filling = fill_value(fill, self.dtype, (), "fill")
-            return where(packed.in_use(), packed.values, filling)
+            return where(_offsets.below(packed.used(), len(packed.values)), packed.values, filling)
         return _rows.to_padded(Packed(tuple(packed.tight()[1:]), packed.values), length, fill)
 
     def __getitem__(self, index: object) -> RaggedOrArray:
@@ -103,7 +103,8 @@ class Merged:
         yield from self._exact()
 
     def to_rows(self) -> list[RaggedOrArray]:
-        return list(self)
+        exact = self._exact()
+        return exact.to_rows() if self.has_rows else list(exact)
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Any:
         return np.array(self._exact(), dtype)
@@ -171,23 +172,11 @@ def _delegate_along(name: str) -> Callable[..., PyTree]:
     return method
 
 
-_ARITHMETIC = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "matmul",
-]
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
 _OPERATORS = ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "bool"]
 for _name in [
     *["map", "apply", "scan", "astype", "filter", "first", "last", "reverse"],
-    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    *(f"__{side}{name}__" for name in [*_ARITHMETIC, "matmul"] for side in ("", "r")),
     *(f"__{name}__" for name in _OPERATORS),
 ]:
     setattr(Merged, _name, _delegate(_name))

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from treekit._core import jaxprs
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import Array
 
@@ -28,7 +29,7 @@ def on_its_mesh(operation: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(operation)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
-        first = arguments[0] if arguments else None
+        first = arguments[0] if arguments and jaxprs.is_tracing() else ()
         for array in first if isinstance(first, list | tuple) else [first]:
             mesh = _explicit_mesh(getattr(array, "_offsets", None))
             if mesh is not None and jax.sharding.get_abstract_mesh().empty:

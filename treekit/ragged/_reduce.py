@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,15 @@ from treekit._core.dtypes import Array, DType, PyTree, float_format, value_range
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
+from treekit.ragged._host import MAX_ELEMENTS, Padding
 from treekit.ragged._known import jit
-from treekit.ragged._offsets import MAX_ELEMENTS
-from treekit.ragged._packed import Packed
+from treekit.ragged._offsets import Packed
 from treekit.ragged._segments import Segments, accumulator
 from treekit.ragged._values import fill_value, where
 
 Axis = int | tuple[int, ...] | None
 Extreme = Literal["max", "min"]
-Reduction = Literal["sum", "mean", "var", "std", "logsumexp", Extreme]
+_ALONG_ONE_AXIS = "cumsum", "argmax", "argmin"
 
 
 class _Axes(NamedTuple):
@@ -88,49 +88,35 @@ class _Groups(NamedTuple):
 
 
 def reduce(
-    name: Reduction, packed: Packed, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
+    name: str, packed: Packed, axis: Axis, keepdims: bool, initial: ArrayLike | None = None
 ) -> Packed:
-    axes = _parse(packed, axis, name)
+    """The method `name` of a `Ragged`."""
+    axes, values = _parse(packed, axis, name), packed.values
     if initial is not None:
-        initial = fill_value(initial, packed.values.dtype, (), "initial")
-    values = _reduce(name, axes.dense, packed.values, *_rows(packed, axes), initial)
-    return _without_axes(packed, axes, values, keepdims)
-
-
-def softmax(packed: Packed, axis: Axis) -> Packed:
-    axes = _parse(packed, axis, "softmax")
-    return packed._replace(values=_softmax(axes.dense, packed.values, *_rows(packed, axes)))
-
-
-def cumsum(packed: Packed, axis: int) -> Packed:
-    if axis is None or isinstance(axis, tuple | list):
-        raise tree_error(None, f"cumsum can't run along axis={axis}.", "Give one axis.")
-    axes = _parse(packed, axis, "cumsum")
-    offsets, end = _rows(packed, axes)
-    values = _cumsum(axes.dense, _segments.on_cpu(), packed.values, offsets, end)
-    return packed._replace(values=values)
-
-
-def arg_extreme(name: Extreme, packed: Packed, axis: int | None, keepdims: bool) -> Packed:
-    if isinstance(axis, tuple | list):
-        raise tree_error(None, f"arg{name} can't run along axis={axis}.", "Give one axis, or None.")
-    axes = _parse(packed, axis, f"arg{name}")
-    offsets, end = _rows(packed, axes)
-    values = _arg_extreme(name, axes.dense, packed.values, offsets, end)
-    return _without_axes(packed, axes, values, keepdims)
-
-
-def _without_axes(packed: Packed, axes: _Axes, values: jax.Array, keepdims: bool) -> Packed:
-    kept = packed.depth if axes.first is None else max(axes.first - 1, 0)
-    if keepdims:
-        values = jnp.expand_dims(values, range(1, 1 + packed.depth - kept))
-    else:
-        values = values.squeeze((0, *axes.dense) if axes.first == 0 else axes.dense)
-    return Packed(packed.levels[:kept], values)
+        initial = fill_value(initial, values.dtype, (), "initial")
+    elements = results = Padding.of(len(values), [values])
+    end, offsets, kept = packed.used(), None, packed.depth
+    if axes.first == 0:
+        offsets, results, kept = end * np.arange(2, dtype=np.int32), Padding(1, 1), 0
+    elif axes.first:
+        offsets, kept = packed.spans(axes.first - 1), axes.first - 1
+        results = Padding.of(len(offsets) - 1, [values])
+        offsets = _offsets.with_rows(offsets, results.size)
+    if name in ("softmax", "cumsum"):
+        results, kept, keepdims = elements, packed.depth, True
+    added = packed.depth - kept if keepdims else None
+    values = _run(
+        name, axes, added, _segments.on_cpu(), elements.extend(values), offsets, end, initial
+    )
+    return Packed(packed.levels[:kept], results.cut(values))
 
 
 def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
     ndim, depth = packed.ndim, packed.depth
+    is_several = isinstance(axis, tuple | list) or (axis is None and name == "cumsum")
+    if is_several and name in _ALONG_ONE_AXIS:
+        remedy = "Give one axis." if name == "cumsum" else "Give one axis, or None."
+        raise tree_error(None, f"{name} can't run along axis={axis}.", remedy)
     listed = range(ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
     given = [operator.index(each) for each in listed]
     axes = sorted({each % ndim for each in given if -ndim <= each < ndim})
@@ -143,7 +129,7 @@ def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
     outer = [each for each in axes if each <= depth]
     if outer and outer != list(range(outer[0], depth + 1)):
         several = f" or axis={tuple(range(outer[0], depth + 1))}"
-        together = "" if name in ("cumsum", "argmax", "argmin") else several
+        together = "" if name in _ALONG_ONE_AXIS else several
         raise tree_error(
             None,
             f"{name} along axis={axis} of the shape {packed.shape} would line up rows of different "
@@ -153,21 +139,31 @@ def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
     return _Axes(outer[0] if outer else None, tuple(each - depth for each in axes[len(outer) :]))
 
 
-def _rows(packed: Packed, axes: _Axes) -> tuple[Array | None, Array]:
-    """The offsets of the rows to reduce, if any, and the number of elements in use."""
-    end = _offsets.end_of(packed.tight()[-1])
-    if axes.first is None:
-        return None, end
-    if axes.first == 0:
-        return end * np.arange(2, dtype=np.int32), end
-    return packed.spans(axes.first - 1), end
-
-
-def _prepare(
-    dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
-) -> tuple[_Groups, jax.Array]:
-    groups = _Groups(None if offsets is None else Segments.of(offsets, len(values)), dense)
-    return groups, jnp.arange(len(values), dtype=jnp.int32) < end
+@jit(0, 1, 2, 3)
+def _run(
+    name: str,
+    axes: _Axes,
+    added: int | None,
+    stepwise: bool,
+    values: jax.Array,
+    offsets: Array | None,
+    end: Array,
+    initial: ArrayLike | None,
+) -> jax.Array:
+    """With `keepdims`, a number of axes are `added` in place of ragged ones."""
+    groups = _Groups(None if offsets is None else Segments.of(offsets, len(values)), axes.dense)
+    in_use = _segments.indices(len(values)) < end
+    if name == "softmax":
+        return _softmax(groups, values, in_use)
+    if name == "cumsum":
+        return _cumsum(groups, values, in_use, stepwise)
+    if name.startswith("arg"):
+        result = _arg_extreme(name.removeprefix("arg"), groups, values, in_use)
+    else:
+        result = _reduce(name, groups, values, in_use, initial)
+    if added is None:
+        return result.squeeze((0, *axes.dense) if axes.first == 0 else axes.dense)
+    return jnp.expand_dims(result, range(1, 1 + added))
 
 
 def _result_dtype(function: Callable[[jax.Array], jax.Array], dtype: DType) -> DType:
@@ -175,18 +171,11 @@ def _result_dtype(function: Callable[[jax.Array], jax.Array], dtype: DType) -> D
     return result
 
 
-@jit(0, 1)
 def _reduce(
-    name: Reduction,
-    dense: tuple[int, ...],
-    values: jax.Array,
-    offsets: Array | None,
-    end: Array,
-    initial: ArrayLike | None,
+    name: str, groups: _Groups, values: jax.Array, in_use: jax.Array, initial: ArrayLike | None
 ) -> jax.Array:
-    groups, in_use = _prepare(dense, values, offsets, end)
     # Masking costs a pass over the values, and these along rows are safe without it.
-    if offsets is None or name not in ("sum", "mean", "max", "min"):
+    if groups.segments is None or name not in ("sum", "mean", "max", "min"):
         values = where(in_use, values)
     if name == "max" or name == "min":
         return _extreme(name, groups, values, initial)
@@ -197,9 +186,7 @@ def _reduce(
     return result.astype(float_format(dtype).dtype if name in ("var", "std") else dtype)
 
 
-def _extreme(
-    name: Extreme, groups: _Groups, values: jax.Array, initial: ArrayLike | None
-) -> jax.Array:
+def _extreme(name: Any, groups: _Groups, values: jax.Array, initial: ArrayLike | None) -> jax.Array:
     dtype = values.dtype
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise tree_error(None, f"complex numbers have no {name}.", "Take abs(r) first.")
@@ -231,17 +218,13 @@ def _extreme(
     return jnp.maximum(result, initial) if name == "max" else jnp.minimum(result, initial)
 
 
-@jit(0, 1)
-def _arg_extreme(
-    name: Extreme, dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
-) -> jax.Array:
-    groups, in_use = _prepare(dense, jax.lax.stop_gradient(values), offsets, end)
+def _arg_extreme(name: str, groups: _Groups, values: jax.Array, in_use: jax.Array) -> jax.Array:
     best = groups.spread(_extreme(name, groups, jax.lax.stop_gradient(values), None))
     # Each value's index within its group. As in jnp.argmax, the first NaN wins.
     position = jnp.zeros(values.shape, np.int32)
     if groups.segments is not None:
         position += groups.segments.positions.reshape(-1, *[1] * (values.ndim - 1))
-    for axis in dense:
+    for axis in groups.dense:
         along = jax.lax.broadcasted_iota(np.int32, values.shape, axis)
         position = position * values.shape[axis] + along
     wins = where(in_use, (values == best) | (values != values))
@@ -249,14 +232,10 @@ def _arg_extreme(
     return jnp.where(first == MAX_ELEMENTS, -1, first).astype(jax.dtypes.canonicalize_dtype(int))
 
 
-@jit(0)
-def _softmax(
-    dense: tuple[int, ...], values: jax.Array, offsets: Array | None, end: Array
-) -> jax.Array:
-    groups, in_use = _prepare(dense, values, offsets, end)
+def _softmax(groups: _Groups, values: jax.Array, in_use: jax.Array) -> jax.Array:
     dtype = _result_dtype(jnp.mean, values.dtype)
     values = values.astype(accumulator(dtype))
-    return _normalised_exp(dense, values, groups.segments, in_use).astype(dtype)
+    return _normalised_exp(groups.dense, values, groups.segments, in_use).astype(dtype)
 
 
 # With a rule of its own it needs no masked copy of the values, and stores only its result.
@@ -280,13 +259,9 @@ def _normalised_exp_jvp(
     return result, where(in_use, result * (change - groups.spread(groups.sum(result * change))))
 
 
-@jit(0, 1)
-def _cumsum(
-    dense: tuple[int, ...], stepwise: bool, values: jax.Array, offsets: Array | None, end: Array
-) -> jax.Array:
-    groups, in_use = _prepare(dense, values, offsets, end)
+def _cumsum(groups: _Groups, values: jax.Array, in_use: jax.Array, stepwise: bool) -> jax.Array:
     dtype = _result_dtype(jnp.cumsum, values.dtype)
     values = where(in_use, values).astype(accumulator(dtype))
     if groups.segments is None:
-        return jnp.cumsum(values, dense[0]).astype(dtype)
+        return jnp.cumsum(values, groups.dense[0]).astype(dtype)
     return where(in_use, groups.segments.cumsum(values, stepwise)).astype(dtype)

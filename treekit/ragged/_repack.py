@@ -14,16 +14,16 @@ import jax
 import numpy as np
 
 from treekit._core import recipes
-from treekit._core.dtypes import Array, HostArray
-from treekit._core.errors import TreeError, tree_error
+from treekit._core.dtypes import Array
+from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known, _offsets
 from treekit.ragged._array import Data, Ragged, RaggedOrArray, close_array, close_ragged, open_array
-from treekit.ragged._known import checked, is_traced, namespace
+from treekit.ragged._host import adopt, reshaped
+from treekit.ragged._known import is_traced, unless
 from treekit.ragged._merged import Merged
-from treekit.ragged._packed import Packed
-from treekit.ragged._rows import readable
-from treekit.ragged._values import adopt, resized
+from treekit.ragged._offsets import Packed
+from treekit.ragged._values import readable, resized
 
 _DENSE = np.zeros(0, np.int32)
 
@@ -120,7 +120,7 @@ def _merge(axes: Sequence[_Axis], parents: int) -> _Axis:
             whole = _Axis(whole.size * axis.size)
         else:
             capacity = _offsets.check_count(whole.size * axis.size)
-            whole = _Axis(capacity, namespace(whole.offsets).asarray(whole.offsets) * axis.size)
+            whole = _Axis(capacity, whole.offsets * axis.size)
     return whole
 
 
@@ -170,25 +170,15 @@ def _split_evenly(axis: _Axis, sizes: list[int | None]) -> list[_Axis]:
     at = sizes.index(None)
     before, after = (math.prod(filter(None, part)) for part in (sizes[:at], sizes[at:]))
     lengths = np.array([axis.size]) if axis.dense else _offsets.lengths_of(axis.offsets)
-    rest = lengths % (before * after)
-    lengths = checked(lengths, rest.any(), _explain_uneven, lengths, before * after)
-    lengths = lengths // (before * after)
+    size = before * after
+    cause = f"a length of {{length}} does not split into parts of {size}."
+    remedy = "Give sizes whose product divides the axis, in every row."
+    lengths = unless(lengths, lengths % size != 0, cause, remedy, length=lengths) // size
     if axis.dense:
         found = _Axis(int(lengths[0]))
     else:
-        xp = namespace(lengths)
-        ends = xp.cumsum(xp.repeat(lengths, before), dtype=xp.int32)
-        found = _Axis(axis.size // after, xp.pad(ends, (1, 0)))
+        found = _Axis(axis.size // after, _offsets.running(lengths.repeat(before)))
     return [found if size is None else _Axis(size) for size in sizes]
-
-
-def _explain_uneven(lengths: HostArray, size: int) -> TreeError:
-    length = lengths[np.flatnonzero(lengths % size)[0]]
-    return tree_error(
-        None,
-        f"a length of {length} does not split into parts of {size}.",
-        "Give sizes whose product divides the axis, in every row.",
-    )
 
 
 def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> list[_Axis]:
@@ -200,8 +190,7 @@ def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> li
             if len(part.offsets) != count + 1:
                 # Only spare rows, which are empty, may be cut off or added.
                 offsets = _offsets.with_rows(part.offsets, count)
-                before, after = _offsets.end_of(part.offsets), _offsets.end_of(offsets)
-                offsets = checked(offsets, before != after, _explain_count, before, after)
+                offsets = _with_count(offsets, part.offsets[-1], offsets[-1])
                 parts[number] = part._replace(offsets=offsets)
         count = part.entries(count)
     whole = _merge(parts, parents)
@@ -209,20 +198,19 @@ def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> li
     if index:
         offsets = _offsets.if_equal(offsets, axis.spelled_out(parents), whole.offsets, index)
     elif axis.dense or not _known.equal(axis.offsets, whole.offsets):
-        ends = [_offsets.end_of(each.spelled_out(1)) for each in (whole, axis)]
-        offsets = _known.like(checked(offsets, ends[0] != ends[1], _explain_count, *ends), offsets)
+        offsets = _with_count(offsets, whole.spelled_out(1)[-1], axis.spelled_out(1)[-1])
     trailing = math.prod(part.size for part in parts[last + 1 :])
     parts[last] = _Axis(axis.entries(parents) // max(trailing, 1), offsets)
     return parts
 
 
-def _explain_count(expected: int, found: int) -> TreeError:
-    return tree_error(
-        None,
-        f"like= has {expected} entries in the axes to split, but the array has {found}.",
+def _with_count(offsets: Array, expected: Array, found: Array) -> Array:
+    cause = "like= has {expected} entries in the axes to split, but the array has {found}."
+    remedy = (
         "Pass as like= the array that these axes were merged from. For an array that has spare "
-        "capacity, as r.values has, use r.with_values(array).",
+        "capacity, as r.values has, use r.with_values(array)."
     )
+    return unless(offsets, expected != found, cause, remedy, expected=expected, found=found)
 
 
 def _assemble(axes: list[_Axis], values: jax.Array) -> RaggedOrArray:
@@ -233,14 +221,13 @@ def _assemble(axes: list[_Axis], values: jax.Array) -> RaggedOrArray:
         count = axis.entries(count)
     shape = (count, *(axis.size for axis in axes[depth + 1 :])) if axes else ()
     if values.size != math.prod(shape):  # A split has left over some of the spare capacity.
-        values = resized(values.reshape(-1), math.prod(shape))
-    if values.shape != shape:
-        values = values.reshape(shape)
+        values = resized(reshaped(values, (values.size,)), math.prod(shape))
+    values = reshaped(values, shape)
     if not axes or axes[0].dense:
         return close_array(Packed(tuple(levels), values))
     if is_traced(axes[0].offsets):
         return Merged(close_ragged(Packed((axes[0].offsets, *levels), values)))
-    count = int(_offsets.end_of(axes[0].offsets))
+    count = int(axes[0].offsets[-1])
     if not levels:
         return adopt(readable(values)[:count])
     return close_array(Packed((_offsets.with_rows(levels[0], count), *levels[1:]), values))

@@ -5,8 +5,13 @@ Concrete rows are copied on the host, since XLA would compile anew for every set
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import operator
+import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,92 +19,117 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from treekit._core import libraries
-from treekit._core.dtypes import Array, HostArray, aligned_empty, canonical, fetch
+from treekit._core.columns import end_to_end
+from treekit._core.compat import CONCRETE_ARRAY_TYPES
+from treekit._core.dtypes import Array, HostArray, aligned_empty, canonical, fetch, jax_can_hold
 from treekit._core.errors import tree_error
 from treekit._core.paths import Keys, show_value
 from treekit.ragged import _offsets
+from treekit.ragged._host import adopt, blank, bucket, extended, like, on_host
 from treekit.ragged._known import is_traced, jit
-from treekit.ragged._packed import Packed
-from treekit.ragged._segments import Segments
+from treekit.ragged._offsets import Packed
 from treekit.ragged._values import (
-    adopt,
     cast,
     common_dtype,
     fill_value,
     is_key,
-    is_too_wide,
     joined,
     read,
+    readable,
     resized,
     to_jax,
     where,
 )
 
 _MAX_DEPTH = 32
+_SMALL_ROW = 4096  # bytes, of which a second copy costs less than a NumPy view of a JAX array
+_ARRAYS = CONCRETE_ARRAY_TYPES | {np.ndarray}
 
 
 def from_rows(
-    rows: Sequence[object],
+    rows: Sequence[Any],
     capacity: _offsets.Sizes,
-    open_row: Callable[[object], object],
+    open_row: Callable[[object], object] = lambda row: row,
     path: Keys | None = None,
 ) -> Packed:
-    """Pack arrays, lists of numbers or of rows, and what `open_row` turns into a `Packed`.
+    """Pack arrays, and lists of numbers or of rows. A `Packed` stands for each of its rows.
 
-    `path` is where they are in the user's trees, for errors.
+    `open_row` may turn a row into a `Packed`. `path` is where they are in the user's trees.
     """
-    lengths: list[list[int]] = [[] for _ in range(_MAX_DEPTH)]
-    pieces: list[Array] = []
-    depths: set[int] = set()
-
-    def visit(row: object, level: int) -> None:
-        if level >= _MAX_DEPTH:
+    lengths: list[Any] = []
+    pieces: Sequence[Any] = []
+    outer: set[int] = set()
+    while rows or not lengths:
+        sizes, inner, pieces = _alike_level(rows, path) or _any_level(rows, open_row, path)
+        lengths.append(sizes)
+        if inner and pieces:
             raise tree_error(
-                None, f"the rows nest over {_MAX_DEPTH} levels deep.", "Does a list hold itself?"
+                None,
+                f"some rows nest {len(lengths)} level(s) deep, and others deeper.",
+                "Nest them alike: each list is a ragged level, and so is an array's first axis.",
             )
-        if isinstance(row := open_row(row), Packed):
-            count = row.rows
-            lengths[level].append(count)
-            for inner_level, offsets in enumerate(_concrete_levels(row), level + 1):
-                lengths[inner_level] += np.diff(offsets[: count + 1]).tolist()
-                count = int(offsets[count])
-            pieces.append(readable(row.values)[:count])
-            depths.add(level + row.depth + 1)
-            return
-        if not _is_row(row):
+        outer.update(id(row) for row in (rows if inner else ()) if isinstance(row, list) and row)
+        if not outer.isdisjoint(map(id, rows := inner)) or len(lengths) > _MAX_DEPTH:
+            cause = f"a list is at two levels, or the rows nest over {_MAX_DEPTH} levels deep."
+            raise tree_error(None, cause, "Does a list hold itself?")
+
+    levels, size = [], len(lengths[0])
+    for sizes, wanted in zip(lengths, _offsets.per_level(capacity, len(lengths), "capacity")):
+        offsets = _offsets.with_rows(_offsets.running(np.asarray(sizes, np.int64)), size)
+        count = _offsets.check_count(int(offsets[-1]))
+        size = bucket(count) if wanted is None else _offsets.check_count(wanted)
+        levels.append((_offsets.fitting(offsets, size) if size < count else offsets).astype("i4"))
+    return Packed(tuple(levels), concatenate(pieces, count, size, path))
+
+
+_Level = tuple[Any, Sequence[Any], Sequence[Any]]
+"""The lengths of a level's rows; then the next level's rows, or the pieces of the values."""
+
+
+def _alike_level(rows: Sequence[Any], path: Keys | None) -> _Level | None:
+    """`_any_level` with no Python for each row, if all are plain arrays or all plain lists."""
+    classes = set(map(type, rows))
+    if not (classes <= _ARRAYS or classes <= {list, tuple}):
+        return None
+    try:
+        sizes = np.fromiter(map(len, rows), np.int64, len(rows))
+    except TypeError:  # a scalar
+        return None
+    if classes <= _ARRAYS:
+        return sizes, [], rows
+    items: list[Any] = functools.reduce(operator.iadd, rows, [])
+    if items and (values := numbers(items, path)) is not None:
+        return sizes, [], [values]
+    classes = set(map(type, items))
+    are_rows = classes <= {list, tuple} or (classes <= _ARRAYS and all(x.ndim for x in items))
+    return (sizes, items, []) if are_rows else None
+
+
+def _any_level(rows: Sequence[Any], open_row: Callable[[object], Any], path: Keys | None) -> _Level:
+    sizes: list[int] = []
+    inner, pieces = list[Any](), list[Any]()
+    for row in map(open_row, rows):
+        if isinstance(row, Packed):
+            used = cut(row, 0, row.rows)
+            sizes += np.diff(used.levels[0]).tolist()
+            if used.depth > 1:
+                inner.append(Packed(used.levels[1:], used.values))
+            else:
+                pieces.append(used.values)
+        elif not _is_row(row):
             raise tree_error(
                 None,
                 f"{show_value(row)} stands where a row should, and has no length.",
                 "Make every row an array of one or more axes, or a list, all nested equally deep.",
             )
-        if isinstance(row, list | tuple) and (not row or any(map(_is_row, row))):
-            lengths[level].append(len(row))
-            for inner in row:
-                visit(inner, level + 1)
+        elif isinstance(row, list | tuple) and (not row or any(map(_is_row, row))):
+            sizes.append(len(row))
+            inner += row
         else:
-            pieces.append(_piece(row, path))
-            lengths[level].append(len(pieces[-1]))
-            depths.add(level + 1)
-
-    for row in rows:
-        visit(row, 0)
-    depth = max(1, sum(map(bool, lengths)), *depths)
-    if depths - {depth}:
-        raise tree_error(
-            None,
-            f"some rows nest {min(depths)} level(s) deep, and others {depth}.",
-            "Nest them alike: each list is a ragged level, and so is an array's first axis.",
-        )
-
-    levels, size = [], len(rows)
-    for level, wanted in zip(lengths, _offsets.per_level(capacity, depth, "capacity")):
-        count = _offsets.check_count(sum(level))
-        if wanted is not None and wanted < count:
-            raise _offsets.explain_capacity(count, wanted)
-        offsets = _offsets.with_rows(_offsets.from_lengths(np.array(level), count), size)
-        levels.append(offsets)
-        size = _offsets.bucket(count) if wanted is None else _offsets.check_count(wanted)
-    return Packed(tuple(levels), concatenate(pieces, size, path))
+            needs_jax = isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0]))
+            pieces.append(to_jax(row, path) if needs_jax else read(row, path))
+            sizes.append(len(pieces[-1]))
+    return sizes, inner, pieces
 
 
 def _is_row(item: object) -> bool:
@@ -110,14 +140,24 @@ def _is_row(item: object) -> bool:
     )
 
 
-def _piece(row: object, path: Keys | None) -> Array:
-    if isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0])):
-        return to_jax(row, path)
-    return read(row, path)
+def numbers(items: Sequence[Any], path: Keys | None) -> Array | None:
+    """`items` as a vector, if they are Python's numbers or NumPy's of one dtype."""
+    if type(items[0]) is int:  # Tokens, mostly. `struct` takes only integers, and only if they fit.
+        dtype = canonical(np.dtype(int))
+        with contextlib.suppress(struct.error, TypeError):
+            return np.frombuffer(struct.pack(f"{len(items)}{dtype.char}", *items), dtype)
+    classes = set(map(type, items))
+    if classes == {float}:
+        return np.fromiter(items, float, len(items))
+    is_numpy = len(classes) == 1 and isinstance(items[0], np.number | np.bool_)
+    return read(items, path) if is_numpy or classes <= {bool, int, float, complex} else None
 
 
-def concatenate(pieces: Sequence[Array], size: int, path: Keys | None = None) -> jax.Array:
-    """JAX or NumPy `pieces` end to end, then zeros up to `size` elements."""
+def concatenate(pieces: Sequence[Any], count: int, size: int, path: Keys | None = None) -> Any:
+    """`pieces`, which are `count` elements in all, end to end. Zeros follow, up to `size`."""
+    if pieces and (values := _concatenate_alike(pieces, count, size, path)) is not None:
+        return values
+    pieces = [read(piece, path) for piece in pieces]
     # An empty row has no say in the dtype, nor in the shape if it is a bare `np.array([])`.
     typical = [piece for piece in pieces if len(piece)]
     shaped = typical + [piece for piece in pieces if not len(piece) and piece.ndim > 1]
@@ -134,108 +174,72 @@ def concatenate(pieces: Sequence[Array], size: int, path: Keys | None = None) ->
             raise tree_error(
                 None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
             )
-        data = concatenate([jax.random.key_data(piece) for piece in keys], size)
-        wrapped: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys[0]))
-        return wrapped
+        data = concatenate([jax.random.key_data(piece) for piece in keys], count, size)
+        return jax.random.wrap_key_data(adopt(data), impl=jax.random.key_impl(keys[0]))
     dtype = common_dtype([*map(canonical, dtypes)])
     if is_traced(*typical):
         return resized(joined([cast(readable(piece), dtype, path) for piece in typical]), size)
-    values, start = aligned_empty((size, *shapes[0]), dtype), 0
+    values, start = blank(size, count, np.empty((0, *shapes[0]), dtype)), 0
     # Rows are checked in runs, since checking many short ones costs more than one more copy.
-    for source, run in itertools.groupby(typical, lambda piece: piece.dtype):
-        parts = [*map(fetch, run)]
-        for part in parts if source == dtype else [cast(np.concatenate(parts), dtype, path)]:
-            values[start : start + len(part)] = part
-            start += len(part)
-    values[start:].view(np.uint8)[...] = 0
-    return adopt(values)
+    for _, run in itertools.groupby(typical, lambda piece: piece.dtype):
+        part = cast(np.concatenate([*map(fetch, run)]), dtype, path)
+        values[start : (start := start + len(part))] = part
+    return values
 
 
-def to_rows(packed: Packed, start: int, stop: int) -> list[Packed]:
-    """The rows from `start` up to `stop`, with no spare capacity."""
+def _concatenate_alike(
+    pieces: Sequence[Any], count: int, size: int, path: Keys | None
+) -> HostArray | None:
+    """None unless `pieces` have one dtype and shape of element, which NumPy checks as it copies."""
+    first = pieces[0]
+    if type(first) not in _ARRAYS or not (first.dtype.isnative and jax_can_hold(first.dtype)):
+        return None
+    dtype = canonical(first.dtype)
+    values = blank(size if dtype == first.dtype else count, count, first)
+    try:
+        is_small = type(first) is not np.ndarray and values.nbytes < _SMALL_ROW * len(pieces)
+        if is_small and len({(x.dtype, x.shape[1:]) for x in pieces}) == 1:
+            pieces = [end_to_end(pieces, first.dtype).reshape(values[:count].shape)]
+        np.concatenate(pieces, out=values[:count], casting="no")
+    except (TypeError, ValueError, RuntimeError):  # They differ, or one can't be read as it is.
+        return None
+    return values if dtype == first.dtype else extended(np.asarray(cast(values, dtype, path)), size)
+
+
+def to_rows(packed: Packed) -> list[Any]:
+    """Each row as an array, which is a NumPy view if it can be, or as a `Packed`."""
     outer, *inner = _concrete_levels(packed)
-    values = readable(packed.values)
-    bounds = itertools.pairwise(outer[start : stop + 1].tolist())
-    return [_cut(inner, values, *bound) for bound in bounds]
+    values, bounds = readable(packed.values), itertools.pairwise(outer.tolist())
+    if not inner:
+        return [values[start:stop] for start, stop in bounds]
+    return [cut(Packed(tuple(inner), values), *bound) for bound in bounds]
 
 
-def row_range(packed: Packed, start: int, stop: int) -> Packed:
-    """The rows from `start` up to `stop` as one array, with its capacity in a bucket."""
-    part = _cut(_concrete_levels(packed), readable(packed.values), start, stop)
-    levels, size = [], stop - start
-    for offsets in part.levels:
-        levels.append(_offsets.with_rows(offsets, size))
-        size = _offsets.bucket(int(offsets[-1]))
-    return Packed(tuple(levels), concatenate([part.values], size))
-
-
-def _cut(levels: Sequence[HostArray], values: Array, start: int, stop: int) -> Packed:
+def cut(packed: Packed, start: int, stop: int) -> Packed:
+    """The rows from `start` up to `stop`, with no spare capacity."""
     rebased = []
-    for offsets in levels:
+    for offsets in _concrete_levels(packed):
         rebased.append(offsets[start : stop + 1] - offsets[start])
         start, stop = int(offsets[start]), int(offsets[stop])
-    row = values[start:stop]
-    return Packed(tuple(rebased), row if is_too_wide(row) else adopt(row))  # type: ignore[arg-type]
+    return Packed(tuple(rebased), readable(packed.values)[start:stop])
 
 
-def readable(values: Array) -> Array:
-    return values if is_traced(values) or is_key(values) else fetch(values)
-
-
-def _concrete_levels(packed: Packed) -> list[HostArray]:
+def _concrete_levels(packed: Packed) -> Sequence[Array]:
     if is_traced(*packed.levels):
         raise tree_error(
             None,
             "the offsets are traced, so a row has no static shape.",
             "Take rows apart outside jit and vmap. Inside, r[i : i + 1] gives a Ragged of one row.",
         )
-    return [np.asarray(offsets) for offsets in packed.levels]
+    return packed.levels
 
 
 def row(packed: Packed, number: int) -> Packed:
     rows = packed.rows
     if not -rows <= number < rows:
         raise IndexError(f"row {number} is out of range for {rows} rows")
-    return to_rows(packed, number % rows, number % rows + 1)[0]
-
-
-def from_padded(padded: object, lengths: object) -> Packed:
-    given = lengths if isinstance(lengths, tuple) and lengths and np.ndim(lengths[0]) else [lengths]
-    values = to_jax(padded)
-    outer = _offsets.integer_vector(given[0], "lengths")
-    inner = [to_jax(level) for level in given[1:]]
-    shapes = [level.shape for level in (outer, *inner)]
-    if values.ndim <= len(shapes) or any(
-        shape != values.shape[:axes] for axes, shape in enumerate(shapes, 1)
-    ):
-        raise tree_error(
-            None,
-            f"lengths of shape {', '.join(map(str, shapes))} do not suit a padded array of shape "
-            f"{values.shape}.",
-            "Pass [rows, longest, ...] with lengths [rows]. For two levels, pass "
-            "[rows, outer, inner, ...] with a tuple of lengths, [rows] and [rows, outer].",
-        )
-    levels = []
-    while True:
-        rows, length = values.shape[:2]
-        offsets = _offsets.from_lengths(outer, _offsets.MAX_ELEMENTS)
-        levels.append(_offsets.no_longer_than(offsets, length))
-        _offsets.check_count(rows * length)
-        values, *inner = _squeeze([values, *inner], levels[-1])
-        if not inner:
-            return Packed(tuple(levels), values)
-        outer, *inner = inner
-
-
-@jit()
-def _squeeze(arrays: list[jax.Array], offsets: Array) -> list[jax.Array]:
-    """Merge the first two axes of each array, with the padding gone and zeros at the end."""
-    rows, length = arrays[0].shape[:2]
-    segments = Segments.of(offsets, rows * length)
-    padding_before = jnp.arange(rows, dtype=jnp.int32) * length - offsets[:-1]
-    source = jnp.arange(rows * length, dtype=jnp.int32) + segments.spread(padding_before)
-    merged = [array.reshape(rows * length, *array.shape[2:]) for array in arrays]
-    return [where(segments.in_use, array[source] if len(array) else array) for array in merged]
+    one = cut(packed, number % rows, number % rows + 1)
+    return Packed(one.levels[1:], one.values)
 
 
 def to_padded(packed: Packed, length: _offsets.Sizes, fill: ArrayLike) -> jax.Array:
@@ -253,14 +257,24 @@ def to_padded(packed: Packed, length: _offsets.Sizes, fill: ArrayLike) -> jax.Ar
             )
         if wanted is None:
             wanted = int(_offsets.lengths_of(offsets).max(initial=0))
-        levels.append(adopt(_offsets.no_longer_than(offsets, wanted)))
+        levels.append(_offsets.no_longer_than(offsets, wanted))
         lengths.append(wanted)
-    return _pad(values, levels, fill_value(fill, values.dtype, (), "fill"), tuple(lengths))
+    filling = fill_value(fill, values.dtype, (), "fill")
+    if not on_host(values, filling):
+        return _pad(values, levels, filling, tuple(lengths))
+    used = cut(packed, 0, packed.rows)
+    padded = used.values
+    for offsets, width in zip(used.levels[::-1], lengths[::-1]):
+        real = np.arange(width, dtype=np.int32) < _offsets.lengths_of(offsets)[:, None]
+        entries, padded = padded, aligned_empty(real.shape + padded.shape[1:], padded.dtype)
+        padded[...] = filling
+        padded[real] = entries
+    return adopt(like(padded, values))
 
 
 @jit(3)
 def _pad(
-    values: jax.Array, levels: list[jax.Array], fill: jax.Array, lengths: tuple[int, ...]
+    values: jax.Array, levels: list[Any], fill: jax.Array, lengths: tuple[int, ...]
 ) -> jax.Array:
     source = jnp.arange(len(levels[0]) - 1, dtype=jnp.int32)
     real = jnp.ones(source.shape, bool)

@@ -2,80 +2,113 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core.dtypes import PyTree, is_inexact
+from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _dataflow, _offsets
-from treekit.ragged._elementwise import call_gated, with_harmless_spare
-from treekit.ragged._packed import Packed
+from treekit.ragged._elementwise import call_gated, one_element, with_harmless_spare
+from treekit.ragged._host import Padding, is_eager, is_weak, on_host
+from treekit.ragged._known import jit
+from treekit.ragged._offsets import Packed
 from treekit.ragged._segments import Segments
-from treekit.ragged._values import common_dtype, to_jax, where
+from treekit.ragged._staged import Staged
+from treekit.ragged._values import common_dtype, to_operand, where
 
 Carry = TypeVar("Carry")
-Y = TypeVar("Y")
+_Arrays = list[Any]
 
 
 def scan(
     packed: Packed,
     columns: Sequence[PyTree],
-    function: Callable[..., tuple[Carry, Y]],
+    function: Callable[..., tuple[Carry, PyTree]],
     init: Carry,
     reverse: bool,
-) -> tuple[Carry, Y]:
+) -> tuple[Carry, PyTree]:
     """The last carry of each innermost row of `packed`, and what `function` gives for `columns`."""
-    offsets = packed.tight()[-1]
-    segments = Segments.of(offsets, len(packed.values))
-    elements = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), columns)
-    first_step = _dataflow.trace_elementwise(function, (init, *elements))[1]
-    init = _settled(init, _pair(first_step)[0])
+    element, offsets = one_element(columns), packed.tight()[-1]
+    columns, is_now = jax.tree.leaves(columns), is_eager(*jax.tree.leaves((init, columns)))
+    if is_now and not any(map(_is_open, jax.tree.leaves(init))):
+        init = jax.tree.map(to_operand, init)
+    else:
+        init = _settled(init, _pair(_dataflow.trace_elementwise(function, (init, *element))[1])[0])
+    starts, given = jax.tree.leaves(init), jax.tree.structure((init, *element))
+    results = []
 
+    def step(*leaves: jax.Array) -> _Arrays:
+        carry, y = _pair(function(*jax.tree.unflatten(given, leaves)))
+        results.append(jax.tree.structure(both := (_like(init, carry), y)))
+        return jax.tree.leaves(both)
+
+    if is_now:
+        traced = _dataflow.trace_elementwise(step, jax.tree.leaves((init, element)))[0]
+        elements = Padding.of(len(packed.values), columns, dear=True)
+        rows = Padding.of(len(offsets) - 1, columns, sum(x.size * x.dtype.itemsize for x in starts))
+        offsets, columns = _offsets.with_rows(offsets, rows.size), [*map(elements.extend, columns)]
+        finals, ys = _scan_program(*Staged.of(traced), starts, columns, offsets, reverse)
+        finals, ys = [*map(rows.cut, finals)], [*map(elements.cut, ys)]
+    else:
+        gate = functools.partial(call_gated, count=offsets[-1], trace=_dataflow.trace)
+        finals, ys = _scan(step, starts, columns, offsets, reverse, gate)
+    return jax.tree.unflatten(results[-1], finals + ys)  # type: ignore[no-any-return]
+
+
+@jit(0, 5)
+def _scan_program(program: Staged, constants: PyTree, *arguments: Any) -> tuple[_Arrays, _Arrays]:
+    return _scan(functools.partial(program, constants), *arguments)
+
+
+def _scan(
+    function: Callable[..., _Arrays],
+    init: _Arrays,
+    columns: Sequence[jax.Array],
+    offsets: Array,
+    reverse: bool,
+    call: Callable[..., PyTree] = lambda run, columns: run(*columns),
+) -> tuple[_Arrays, _Arrays]:
+    """`function` takes the leaves of the carry and of `x`, and gives those of the carry and `y`."""
+    segments = Segments.of(offsets, len(columns[0]))
     # Each spare step repeats a real row's first step, so its derivatives are no worse than those.
-    end, in_use = _offsets.end_of(offsets), segments.in_use
-    real = end - 1 if reverse else 0
-    columns = jax.tree.map(lambda values: with_harmless_spare(values, in_use, real), columns)
+    in_use, real = segments.in_use, offsets[-1] - 1 if reverse else 0
+    columns = [with_harmless_spare(values, in_use, real) for values in columns]
     starts = (segments.positions == 0) | ~in_use
     ends = jnp.roll(starts, -1)
     restarts, stops = (ends, starts) if reverse else (starts, ends)
 
-    def step(state: tuple[Carry, Carry], inputs: PyTree) -> tuple[tuple[Carry, Carry], Y]:
+    def step(state: PyTree, inputs: PyTree) -> PyTree:
         (carry, finals), (row, restart, stop, xs) = state, inputs
-        carry = jax.tree.map(lambda start, leaf: jax.lax.select(restart, start, leaf), init, carry)
-        carry, y = function(carry, *xs)
-        carry = _like(init, carry)
-        finals = jax.tree.map(lambda table, leaf: _kept(table, row, stop, leaf), finals, carry)
-        return (carry, finals), y
+        results = function(*(jax.lax.select(restart, *pair) for pair in zip(init, carry)), *xs)
+        finals = [_kept(table, row, stop, leaf) for table, leaf in zip(finals, results)]
+        return (results[: len(init)], finals), results[len(init) :]
 
     def blank(leaf: jax.Array, *rows: int) -> jax.Array:
         # Under shard_map, a carry must vary over the devices from the start, as the inputs do.
         never = segments.offsets[0] != 0
-        for values in jax.tree.leaves(columns):
+        for values in columns:
             never &= jnp.zeros_like(values, bool, ())
         leaf = jnp.broadcast_to(leaf, (*rows, *leaf.shape))
-        return jax.lax.select(never, leaf, leaf)
+        # The zeros are on the mesh, as a constant is not.
+        return jax.lax.select(never, jnp.zeros(leaf.shape, leaf.dtype), leaf)
 
-    def run(*columns: PyTree) -> tuple[Carry, Y]:
-        start = (
-            jax.tree.map(blank, init),
-            jax.tree.map(lambda x: blank(_nothing(x), len(offsets)), init),
-        )
+    def run(*columns: jax.Array) -> PyTree:
+        start = [*map(blank, init)], [blank(_nothing(x), len(offsets)) for x in init]
         inputs = segments.ids, restarts, stops, columns
         (_, finals), ys = jax.lax.scan(step, start, inputs, reverse=reverse)
         return finals, ys
 
-    finals, ys = call_gated(run, columns, end)
+    finals, ys = call(run, columns)
     has_elements = jnp.diff(segments.offsets) > 0
-    return (
-        jax.tree.map(lambda table, start: where(has_elements, table[:-1], start), finals, init),
-        jax.tree.map(lambda y: where(in_use, y), ys),
-    )
+    finals = [where(has_elements, table[:-1], start) for table, start in zip(finals, init)]
+    return finals, [where(in_use, y) for y in ys]
 
 
 def _nothing(leaf: jax.Array) -> jax.Array:
@@ -101,16 +134,21 @@ def _pair(result: object) -> tuple[object, object]:
     return result[0], result[1]
 
 
+def _is_open(leaf: object) -> bool:
+    return isinstance(leaf, int | float | complex) or is_weak(leaf)
+
+
 def _settled(init: Carry, result: object) -> Carry:
     """`init` as arrays. A Python number takes the shape and dtype of the carry that follows it."""
     _check_structure(init, result)
 
-    def settle(leaf: ArrayLike, following: jax.ShapeDtypeStruct) -> jax.Array:
-        if not isinstance(leaf, int | float | complex) and not getattr(leaf, "weak_type", False):
-            return to_jax(leaf)
-        with jax.numpy_dtype_promotion("standard"):
-            dtype = jnp.result_type(leaf, following.dtype)
-        return jnp.full(np.shape(leaf) or following.shape, leaf, dtype)
+    def settle(leaf: ArrayLike, following: jax.ShapeDtypeStruct) -> Any:
+        if not _is_open(leaf):
+            return to_operand(leaf)
+        xp = np if on_host(leaf) else jnp
+        return xp.full(
+            np.shape(leaf) or following.shape, leaf, common_dtype([leaf, following.dtype])
+        )
 
     settled: Carry = jax.tree.map(settle, init, result)
     return settled

@@ -12,29 +12,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeGuard
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core import compat
-from treekit._core.dtypes import Array, HostArray, fetch
+from treekit._core import compat, jaxprs
+from treekit._core.dtypes import ALIGNMENT, Array, HostArray, aligned_empty, fetch
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.leaves import is_deleted
 from treekit.ragged import _known, _offsets
+from treekit.ragged._host import adopt, is_weak
 from treekit.ragged._known import Notes, checked, is_traced, jit, namespace
-from treekit.ragged._values import adopt
-
-_trace_state: Any = (
-    getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
-)
-with ThreadPoolExecutor(1) as _fresh:  # This module may be imported under a trace.
-    _NO_TRACE = _fresh.submit(_trace_state, "haiku").result()
 
 _offsets_of = Notes[Array]()
+_shown = Notes[jax.Array]()
 _leaf_of = Notes["weakref.ref[jax.Array]"]()
 _accepted_for = Notes[int]()  # the capacity with which a leaf was let in
 
@@ -61,9 +54,7 @@ class Origin:
 
 
 def origin() -> Origin | None:
-    # In JAX 0.4.34, it takes both conventions to tell all traces apart.
-    level = _trace_state("haiku")
-    return None if level == _NO_TRACE else Origin((level, _trace_state("nnx")))
+    return Origin(jaxprs.current_trace()) if jaxprs.is_tracing() else None
 
 
 def holds_offsets(leaf: object) -> TypeGuard[Array]:
@@ -86,40 +77,68 @@ def seal(offsets: Array, capacity: int) -> jax.Array:
         _offsets_of.setdefault(leaf, offsets)
     else:
         leaf = adopt(_sealed(np.asarray(offsets)))
-        _remember(leaf, adopt(offsets))
+        _remember(leaf, np.asarray(offsets))
     _accepted_for.setdefault(leaf, capacity)
     return leaf
 
 
 def unseal(leaf: Array, capacity: int) -> Array:
     """The int32 offsets that `leaf` stands for, or an error."""
-    offsets = _offsets_of.get(leaf)
     if not is_traced(leaf):
-        if (
-            offsets is None
-            or is_deleted(leaf)
-            or is_deleted(offsets)
-            or (np.asarray(offsets)[..., -1] > capacity).any()
-        ):
-            _remember(leaf, offsets := adopt(_unseal_concrete(fetch(leaf), capacity)))
+        known = remembered(leaf, capacity)
+        return _remember(leaf, _unseal_concrete(fetch(leaf), capacity)) if known is None else known
+    if (offsets := _offsets_of.get(leaf)) is not None:
         return offsets
-    if offsets is not None:
-        return offsets
-    if _is_weak(leaf):
+    if is_weak(leaf):
         return _known.like(_unseal_traced(_checked(leaf, capacity, may_be_blank=False)), leaf)
     offsets = _known.like(_unseal_traced(leaf), leaf)
     _leaf_of.setdefault(offsets, weakref.ref(leaf))  # type: ignore[arg-type]
     return offsets
 
 
-def seal_stored(offsets: object) -> object:
-    """The leaf for offsets from a file. Version 0.2 stored plain ones, all zero for empty rows."""
-    if not holds_offsets(offsets):
-        return offsets
-    if is_traced(offsets) or not getattr(offsets, "is_fully_addressable", True):
-        return _seal_traced(jnp.asarray(offsets))
-    host = np.asarray(offsets, np.int32)
-    return offsets if host.all() else _placed_like(offsets, _sealed(host))
+def remembered(leaf: Any, capacity: int) -> HostArray | None:
+    """The offsets of a concrete leaf that was seen to be whole, if they fit."""
+    offsets = _offsets_of.get(leaf)
+    is_known = type(offsets) is np.ndarray and offsets.ndim == 1 and offsets[-1] <= capacity
+    return offsets if is_known and not leaf.is_deleted() else None  # type: ignore[return-value]
+
+
+def shown(leaf: Array, capacity: int) -> jax.Array:
+    """`unseal` as a JAX array, for the user."""
+    offsets = unseal(leaf, capacity)
+    _known.note_capacity(offsets, capacity)
+    if is_traced(leaf) or not isinstance(leaf, jax.Array):
+        return adopt(offsets)
+    if (known := _shown.get(leaf)) is None:
+        return _shown.setdefault(leaf, adopt(offsets))
+    return adopt(offsets) if is_deleted(known) else known
+
+
+def to_stored(leaf: object) -> object:
+    """The leaf for a file, where zeros would mean empty rows. So a blank one has -1 instead."""
+    return _changed(leaf, _blank_marked)
+
+
+def from_stored(leaf: object) -> object:
+    """Undo `to_stored`. Version 0.2 stored plain offsets, which are all zero for empty rows."""
+    return _changed(leaf, _blank_or_sealed)
+
+
+def _blank_marked(leaf: Array) -> Any:
+    return namespace(leaf).where(leaf.any(-1, keepdims=True), leaf, np.int32(-1))
+
+
+def _blank_or_sealed(leaf: Array) -> Any:
+    return namespace(leaf).where((leaf == -1).all(-1, keepdims=True), np.int32(0), _sealed(leaf))
+
+
+def _changed(leaf: object, change: Callable[[Array], Array]) -> object:
+    if not holds_offsets(leaf) or is_deleted(leaf):
+        return leaf
+    if is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
+        return jit()(change)(leaf)
+    host = np.asarray(leaf, np.int32)
+    return leaf if ((new := change(host)) == host).all() else _placed_like(leaf, np.asarray(new))
 
 
 def plain(given: object) -> object:
@@ -139,7 +158,7 @@ def accept(leaf: object, capacity: int, flattened_in: Origin | None) -> object:
         return leaf
     here = origin()
     is_handed_over = (here and here.trace) != (flattened_in and flattened_in.trace)
-    if not is_traced(leaf) and (_is_weak(leaf) or not is_handed_over):
+    if not is_traced(leaf) and (is_weak(leaf) or not is_handed_over):
         return leaf if is_deleted(leaf) else _accept_concrete(leaf, capacity)
     if not is_handed_over:
         marked = compat.as_weak(_checked(leaf, capacity, may_be_blank=True))
@@ -161,10 +180,10 @@ def _accept_concrete(leaf: Array, capacity: int) -> Array:
     is_old = _is_unsealed(host)
     with jax.ensure_compile_time_eval():
         if not ((_is_sealed(host) | is_old) & (_plain(host)[..., -1:] <= capacity)).all():
-            return leaf if _is_weak(leaf) else compat.as_weak(jnp.asarray(leaf))
+            return leaf if is_weak(leaf) else compat.as_weak(jnp.asarray(leaf))
         if is_old.any() and host.shape == leaf.shape:
             return _placed_like(leaf, _sealed(_plain(host)))
-        return jnp.asarray(leaf, np.int32) if _is_weak(leaf) else leaf
+        return jnp.asarray(leaf, np.int32) if is_weak(leaf) else leaf
 
 
 def _placed_like(leaf: Array, host: HostArray) -> Array:
@@ -185,21 +204,21 @@ def _unseal_concrete(leaf: HostArray, capacity: int) -> HostArray:
     return offsets
 
 
-def _remember(leaf: Array, offsets: Array) -> None:
+def _remember(leaf: Array, offsets: HostArray) -> HostArray:
+    if offsets.ctypes.data % ALIGNMENT or not offsets.flags.c_contiguous:  # JAX would copy them.
+        offsets, unaligned = aligned_empty(offsets.shape, offsets.dtype), offsets
+        offsets[...] = unaligned
     if isinstance(leaf, jax.Array):  # A NumPy array may yet be written to.
         _offsets_of.setdefault(leaf, offsets)
         _leaf_of.setdefault(offsets, weakref.ref(leaf))
-
-
-def _is_weak(leaf: Array) -> bool:
-    return bool(getattr(leaf, "weak_type", False))
+    return offsets
 
 
 def _checksum(offsets: Array) -> Array:
     """Odd, past the last offset, and small enough to go through float32 with the offsets."""
     xp, word = namespace(offsets), np.uint32
     places = xp.arange(1, 2 * offsets.shape[-1], 2, dtype=word)
-    weights = xp.broadcast_to(places * word(0x9E3779B1), offsets.shape)
+    weights = (places * word(0x9E3779B1))[(None,) * (offsets.ndim - 1)]
     mixed = ((offsets.astype(word) + word(1)) * weights).sum(-1, dtype=word, keepdims=True)
     digest = (mixed ^ (mixed >> word(15))) * word(0x85EBCA6B) >> word(13)
     checksum: Array = offsets[..., -1:] + (digest | word(1 << 19)).astype(np.int32)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from treekit._core.dtypes import Array, DType, is_inexact
+from treekit.ragged._host import on_host
 from treekit.ragged._known import jit
 from treekit.ragged._values import resized, where
 
@@ -55,7 +56,10 @@ def lookup(table: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.take(table, index, axis=0, mode="clip")
 
 
-def segment_ids(offsets: Array, capacity: int) -> jax.Array:
+def segment_ids(offsets: Array, capacity: int) -> Any:
+    if on_host(offsets):
+        lengths = np.append(offsets[1:], capacity) - offsets
+        return np.arange(len(offsets), dtype=np.int32).repeat(lengths)
     return _segment_ids(offsets, capacity, on_cpu())
 
 

@@ -12,11 +12,12 @@ from treekit._core.dtypes import Array
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets
+from treekit.ragged._host import adopt, bucket
 from treekit.ragged._index import Choice, gather
 from treekit.ragged._known import is_traced, namespace
-from treekit.ragged._packed import Packed
-from treekit.ragged._rows import concatenate, readable
-from treekit.ragged._values import adopt
+from treekit.ragged._offsets import Packed
+from treekit.ragged._rows import concatenate
+from treekit.ragged._values import readable
 
 
 class Deal(NamedTuple):
@@ -60,14 +61,15 @@ def parts(packed: Packed, deal: Deal, capacity: _offsets.Sizes) -> Packed:
             lambda *part: gather([packed], Choice(*part), ["split", part[0]], checked)
         )(*deal)
         return stacked
-    spans = np.arange(packed.rows + 1)
+    spans: Array = np.arange(packed.rows + 1)
     for level, offsets in enumerate(packed.tight()):
-        spans = np.asarray(offsets)[spans]
-        largest = int(np.append(np.diff(spans), 0)[deal.rows].sum(1).max())
+        spans = offsets[spans]
+        largest = np.append(np.diff(spans), 0)[deal.rows].sum(1).max(keepdims=True)
         if (wanted := capacities[level]) is None:
-            capacities[level] = _offsets.bucket(largest)
-        elif largest > wanted:
-            raise _offsets.explain_capacity(largest, wanted)
+            capacities[level] = bucket(largest.item())
+        else:
+            _offsets.fitting(largest, wanted)
     each = [gather([packed], Choice(*part), [], capacities) for part in zip(*deal)]
     levels = tuple(map(np.stack, zip(*(part.levels for part in each))))
-    return Packed(levels, concatenate([readable(part.values)[None] for part in each], len(each)))
+    values = [readable(part.values)[None] for part in each]
+    return Packed(levels, concatenate(values, len(each), len(each)))

@@ -1,4 +1,4 @@
-"""A loop over the tiles of each row, as a JAX primitive.
+"""A loop over the tiles of each row, as a JAX primitive, and `r @ w` on it.
 
 Matmul and attention both pair every tile of a row on the left with every tile of the same row on
 the right, and add up a function of each pair. The number of pairs is data, so the loop is a
@@ -20,10 +20,16 @@ from typing import Any, TypeAlias
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad, batching, mlir
 
 from treekit._core.dtypes import Array, PyTree, Shape
-from treekit.ragged._segments import accumulator, segment_ids
+from treekit._core.errors import TreeError, tree_error
+from treekit.ragged import _elementwise, _offsets, _segments
+from treekit.ragged._host import Padding, reshaped
+from treekit.ragged._known import jit, namespace, unless
+from treekit.ragged._offsets import Packed, below, matched
+from treekit.ragged._segments import accumulator, indices, segment_ids
 from treekit.ragged._values import where
 
 _Operand: TypeAlias = Any
@@ -345,3 +351,82 @@ mlir.register_lowering(_primitive, _lower)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
+
+
+def matmul(x: Packed, w: Packed) -> Packed:
+    """Rows times a shared matrix, or each times its own."""
+
+    def mismatch(shapes: str = f"{x.shape} and {w.shape}") -> TreeError:
+        return tree_error(
+            None,
+            f"the shapes {shapes} can't be multiplied.",
+            "For r of shape (rows, None, d), pass w as [d, e] or [rows, d, e], or as a Ragged of "
+            "d-long rows. To contract a ragged axis, use (a * b).sum(axis).",
+        )
+
+    if x.shape[-1] is None or not w.ndim or w.shape[-1] is None or w.depth > x.depth:
+        raise mismatch()
+    if w.depth and w.shape[-2] is None:
+        w = _as_matrices(w, x.shape[-1])
+    if w.shape[-min(w.ndim, 2)] != x.shape[-1]:
+        raise mismatch()
+    batch = w.values.shape[:-2]
+    if any(size != 1 for size in batch[1:]) or w.ndim > x.ndim:
+        raise mismatch()
+    elements = Padding.of(len(x.values), [x.values])
+    values = elements.extend(x.values)
+    if not w.depth and math.prod(batch) == 1:
+        shared = reshaped(w.values, w.values.shape[-2:])
+        return x._replace(values=elements.cut(_times_shared(values, shared, x.used())))
+    if w.depth:
+        x, matrices = matched(x, w)
+    elif batch[0] == x.rows:
+        matrices = w.values
+    else:
+        raise mismatch()
+    matrices = reshaped(matrices, (len(matrices), *matrices.shape[-2:]))
+    if w.depth == x.depth:
+        return x._replace(values=_elementwise.map_elements(jnp.matmul, x, [x.values, matrices]))
+    rows = Padding.of(len(matrices), [matrices])
+    offsets = _offsets.with_rows(x.spans(w.depth), rows.size)
+    size = max(math.prod(matrices.shape[1:]), 1)
+    # Each lane has a copy of its matrix. Together they fit a CPU's cache, or the values' size.
+    room, most = (2**18, 64) if _segments.on_cpu() else (values.size, ACCELERATOR_LANES)
+    lanes = max(1, min(most, room // size))
+    # A large matrix pays for its copy with a tall tile.
+    tallest = max(64, min(1024, math.isqrt(size) // 2))
+    tile = tile_size(elements.size, rows.count, smallest=4, largest=tallest)
+    products = _times_own(values, rows.extend(matrices), offsets, tile, lanes)
+    return x._replace(values=elements.cut(products))
+
+
+def _as_matrices(w: Packed, height: int) -> Packed:
+    """`w` with its innermost rows, which must each be `height` long, as dense matrices."""
+    *outer, offsets = w.tight()
+    rows, lengths = len(offsets) - 1, _offsets.lengths_of(offsets)
+    real = namespace(offsets).arange(rows, dtype=np.int32) < (outer[-1][-1] if outer else rows)
+    cause = f"matrix {{row}} has {{length}} rows, but it multiplies vectors of size {height}."
+    remedy = f"In r @ w with a Ragged w, give every row of w the length {height}."
+    offsets = unless(offsets, real & (lengths != height), cause, remedy, length=lengths)
+    values = Packed((offsets,), w.values).zeroed(rows * height)
+    return Packed(w.levels[:-1], reshaped(values, (rows, height, values.shape[-1])))
+
+
+@jit()
+def _times_shared(values: jax.Array, matrix: jax.Array, used: Array) -> jax.Array:
+    in_use = below(used, len(values))
+    return where(in_use, jnp.tensordot(where(in_use, values), matrix, 1))
+
+
+@jit(3, 4)
+def _times_own(
+    values: jax.Array, matrices: jax.Array, offsets: Array, tile: int, lanes: int
+) -> jax.Array:
+    loop = TileSum(_tile_product, (LEFT, RIGHT), (LEFT,), (tile, 1), lanes, one_right_tile=True)
+    return loop(*varying_alike(offsets, indices(len(matrices) + 1), values, matrices))[0]
+
+
+def _tile_product(mask: jax.Array, values: jax.Array, matrix: jax.Array) -> list[jax.Array]:
+    dtype = jnp.result_type(values, matrix)
+    wide = accumulator(dtype)
+    return [jnp.tensordot(values.astype(wide), matrix[0].astype(wide), 1).astype(dtype)]

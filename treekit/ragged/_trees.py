@@ -1,4 +1,4 @@
-"""Trees of `Ragged` arrays: from a list of trees that differ in length, back, and into parts."""
+"""Functions of several arrays or trees: `pack`, `unpack`, `split` and `concatenate`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
+import numpy as np
+from jax.typing import ArrayLike
 
 from treekit._core.errors import Fault, TreeError, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify, is_python_number, reading_fault, show_leaf
@@ -14,11 +16,13 @@ from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Keys, show_value
 from treekit._core.stacking import leaf_columns
-from treekit.ragged import _rows, _split
-from treekit.ragged._array import Ragged, close_ragged, close_stacked, open_array, open_row
-from treekit.ragged._offsets import Sizes
-from treekit.ragged._packed import Packed
-from treekit.ragged._values import adopt, read, to_jax
+from treekit.ragged import _index, _rows, _split
+from treekit.ragged._array import Ragged, close_array, close_ragged, open_array, open_row
+from treekit.ragged._host import adopt
+from treekit.ragged._merged import Merged, shifted, through
+from treekit.ragged._mesh import on_its_mesh
+from treekit.ragged._offsets import Packed, Sizes
+from treekit.ragged._values import read, readable, to_operand
 
 T = TypeVar("T")
 
@@ -58,22 +62,26 @@ def _with_ragged_leaves(registry: str) -> Registry:
     return Registry(registry, leaf_classes=(Ragged,))
 
 
-def _pack_column(column: Sequence[object], capacity: Sizes, path: Keys) -> object:
-    first, roles = column[0], _roles(column)
-    for number, (leaf, role) in enumerate(zip(column, roles)):
-        if role != roles[0] or (role == "static" and not same_static(leaf, first)):
-            show = show_value if "static" in (role, roles[0]) else show_leaf
-            raise tree_error(
-                None,
-                f"tree 0 has {show(first)} here, and tree {number} has {show(leaf)}.",
-                "Make it an array in every tree, a scalar in every tree, or the same in all.",
-            )
-    if roles[0] == "row":
+def _pack_column(column: Sequence[Any], capacity: Sizes, path: Keys) -> object:
+    first = column[0]
+    (role,) = _roles([first])
+    # Leaves of one class that differ in rank are refused as they are joined.
+    if len(set(map(type, column))) > 1 or role == "static":
+        for number, (leaf, own) in enumerate(zip(column, _roles(column))):
+            if own != role or (role == "static" and not same_static(leaf, first)):
+                show = show_value if "static" in (role, own) else show_leaf
+                raise tree_error(
+                    None,
+                    f"tree 0 has {show(first)} here, and tree {number} has {show(leaf)}.",
+                    "Make it an array in every tree, a scalar in every tree, or the same in all.",
+                )
+    if role == "static":
+        return first
+    if role == "row":
         return close_ragged(_rows.from_rows(column, capacity, open_row, path))
-    if roles[0] == "scalar":
-        scalars = [_rows.readable(read(leaf, path))[None] for leaf in column]
-        return _rows.concatenate(scalars, len(column), path)
-    return first
+    vector = _rows.numbers(column, path)
+    pieces = [readable(read(leaf, path))[None] for leaf in column] if vector is None else [vector]
+    return adopt(_rows.concatenate(pieces, len(column), len(column), path))
 
 
 def _roles(leaves: Sequence[object]) -> list[Literal["row", "scalar", "static"]]:
@@ -98,7 +106,7 @@ def unpack(tree: T, *, registry: str = "auto") -> list[T]:
     """
     leaves, structure, has_rows, count = _batch(tree, registry)
     columns = [_entries(x) if rows else [x] * count for x, rows in zip(leaves, has_rows)]
-    return [structure.unflatten(row) for row in zip(*columns)]
+    return structure.unflatten_all(zip(*columns), count)
 
 
 def split(
@@ -118,12 +126,12 @@ def split(
     """
     leaves, structure, has_rows, count = _batch(tree, registry)
     arrays = {
-        i: open_array(leaf) if isinstance(leaf, Ragged) else Packed((), to_jax(leaf, path))
+        i: open_array(leaf) if isinstance(leaf, Ragged) else Packed((), to_operand(leaf, path))
         for i, (path, leaf) in enumerate(zip(structure.paths, leaves))
         if has_rows[i]
     }
     deal = _split.deal(list(arrays.values()), n)
-    stacked = {i: close_stacked(_split.parts(x, deal, capacity)) for i, x in arrays.items()}
+    stacked = {i: close_array(_split.parts(x, deal, capacity)) for i, x in arrays.items()}
     parts: T = structure.unflatten([stacked.get(i, leaf) for i, leaf in enumerate(leaves)])
     return (parts, _split.index(deal, count)) if return_index else parts
 
@@ -148,5 +156,33 @@ def _batch(tree: object, registry: str) -> tuple[Sequence[Any], Structure, list[
     return leaves, structure, [role == "row" for role in roles], counts[0]
 
 
-def _entries(leaf: Iterable[object]) -> list[object]:
-    return [*map(adopt, _rows.readable(leaf))] if isinstance(leaf, jax.Array) else list(leaf)
+def _entries(leaf: Any) -> list[Any]:
+    if isinstance(leaf, jax.Array):
+        return list(adopt(list(readable(leaf))))
+    return leaf.to_rows() if isinstance(leaf, Ragged) else list(leaf)
+
+
+@on_its_mesh
+def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
+    """Join each row with the same row of the other arrays, or with `axis=0`, join the batches.
+
+    >>> r = tk.ragged.Ragged.from_rows([[1, 2], [], [3]])
+    >>> start = jnp.full((3, 1), 9)
+    >>> [row.tolist() for row in tk.ragged.concatenate([start, r])]
+    [[9, 1, 2], [9], [9, 3]]
+
+    A dense array stands for rows that all have one length. The axes before `axis` must agree.
+    The result's capacity is the sum of the arrays' capacities.
+    """
+    if isinstance(arrays, Ragged | jax.Array | np.ndarray) or not isinstance(arrays, Iterable):
+        raise tree_error(
+            None,
+            f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
+            "Write concatenate([a, b], axis=1).",
+        )
+    given: list[Any] = list(arrays)
+    if merged := [array for array in given if isinstance(array, Merged)]:
+        given = [x if isinstance(x, Merged) else to_operand(x)[None] for x in given]
+        joined: Ragged = through(concatenate, given, shifted(axis, merged[0].ndim))
+        return joined
+    return close_ragged(_index.concatenate([*map(open_array, given)], axis))

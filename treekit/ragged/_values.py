@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ from treekit._core.dtypes import (
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import is_python_number, reading_fault, to_numpy
 from treekit._core.paths import Keys, show_value
+from treekit.ragged._host import adopt, extended, moved, on_host
 from treekit.ragged._known import is_traced, jit
 
 # XLA is slow to compile one concatenation of very many arrays.
@@ -83,9 +84,16 @@ def _check_integers(data: object, floats: HostArray, path: Keys | None) -> None:
     """Refuse the integers in the lists `data` that don't survive beside its floats."""
     dtype = canonical(floats.dtype)
     if (abs(floats) >= 2.0 ** float_format(dtype).significant_bits).any():
-        for leaf in jax.tree.leaves(data):
+        for leaf in np.array(data, object).flat:
             if not isinstance(leaf, float):
                 cast(read(leaf, path), dtype, path)
+
+
+def readable(values: Array) -> Array:
+    """`values` on the host, if they can be there."""
+    if on_host(values):
+        return np.asarray(values)
+    return values if is_traced(values) or is_key(values) else fetch(values)
 
 
 def cast(array: Array, dtype: DType, path: Keys | None = None, *, asked: bool = False) -> Array:
@@ -110,7 +118,7 @@ def rounded(constant: Array, dtype: DType) -> Array:
     return cast(constant, dtype)
 
 
-def as_dtype(array: jax.Array, given: DTypeLike) -> jax.Array:
+def as_dtype(array: Any, given: DTypeLike) -> Any:
     """The cast that a user asks for by name. It may drop fractions, and round."""
     try:
         dtype = None if given is None else canonical(np.dtype(given))
@@ -123,19 +131,15 @@ def as_dtype(array: jax.Array, given: DTypeLike) -> jax.Array:
     return casts.checked_cast(array, dtype, None, remedy, asked=True, astype=True)
 
 
-def adopt(array: Array) -> jax.Array:
-    """An array that nobody will write to as a JAX array, concrete even under `jit`."""
-    if isinstance(array, jax.Array):
-        return array
-    with jax.ensure_compile_time_eval():
-        adopted: jax.Array = jax.device_put(array)
-    return adopted
-
-
 def to_jax(data: object, path: Keys | None = None) -> jax.Array:
     """As `jnp.asarray`, but a number that doesn't fit is an error."""
+    return adopt(to_operand(data, path))
+
+
+def to_operand(data: object, path: Keys | None = None) -> Any:
+    """`to_jax`, but a copy on the host stays NumPy's, which a jitted function takes as it is."""
     leaves = jax.tree.leaves(data) if isinstance(data, list | tuple) else []
-    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+    if any(isinstance(leaf, jax.Array) for leaf in {type(x): x for x in leaves}.values()):
         typed = [leaf if is_python_number(leaf) else read(leaf, path) for leaf in leaves]
         return _stacked(data, common_dtype(typed), path)
     array = read(data, path)
@@ -143,7 +147,7 @@ def to_jax(data: object, path: Keys | None = None) -> jax.Array:
         return array
     copy = aligned_empty(array.shape, canonical(array.dtype))
     copy[...] = cast(array, copy.dtype, path)
-    return adopt(copy)
+    return copy
 
 
 def _stacked(data: object, dtype: DType, path: Keys | None) -> jax.Array:
@@ -174,7 +178,7 @@ def common_dtype(arrays: Sequence[Array | DType | complex]) -> DType:
         raise tree_error(None, cause, "Cast them to one dtype.") from None
 
 
-def fill_value(value: object, dtype: DType, shape: Shape, name: str) -> jax.Array:
+def fill_value(value: object, dtype: DType, shape: Shape, name: str) -> Any:
     """The argument `name` as `dtype`, which must hold it. It must broadcast to `shape`."""
     given = read(value)
     sizes = zip(reversed(given.shape), reversed(shape))
@@ -185,7 +189,7 @@ def fill_value(value: object, dtype: DType, shape: Shape, name: str) -> jax.Arra
             "Pass one number, or one element." if shape else "Pass one number.",
         )
     # Half precision is the user's choice, and can hold few of the usual fills exactly.
-    return to_jax(rounded(given, dtype) if dtype.itemsize < 4 else cast(given, dtype))
+    return to_operand(rounded(given, dtype) if dtype.itemsize < 4 else cast(given, dtype))
 
 
 def joined(parts: Sequence[Array]) -> jax.Array:
@@ -196,10 +200,12 @@ def joined(parts: Sequence[Array]) -> jax.Array:
     return jnp.asarray(parts[0])
 
 
-def resized(values: jax.Array, size: int) -> jax.Array:
+def resized(values: Any, size: int) -> Any:
     """`values` cut to `size` elements, or extended with zeros."""
     if len(values) >= size:
-        return values if len(values) == size else values[:size]
+        return values if len(values) == size else moved(lambda x: x[:size], values)
+    if on_host(values):
+        return moved(lambda x: extended(x, size), values)
     spare = jnp.zeros_like(values, shape=(size - len(values), *values.shape[1:]))
     return joined([values, spare])
 

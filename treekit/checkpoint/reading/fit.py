@@ -6,7 +6,6 @@ import contextlib
 import enum
 import functools
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +41,7 @@ from treekit.checkpoint.model.entry import (
 )
 from treekit.checkpoint.model.lazy import Lazy, reading_ahead
 from treekit.checkpoint.reading.match import Pairs, has_shape
+from treekit.checkpoint.reading.ragged import with_sealed_offsets
 from treekit.checkpoint.reading.scales import unscaled_faults
 from treekit.checkpoint.storage import processes
 
@@ -148,14 +148,7 @@ def _place(leaves: dict[K, object], types: Mapping[K, LeafType]) -> None:
 
 def rebuilt(like: Like, leaves: dict[int, object]) -> Any:
     """`like`'s tree, with these leaves in place of its own."""
-    structure, ragged = like.structure, sys.modules.get("treekit.ragged")
-    # Version 0.2 stored a `Ragged`'s offsets plain. Its unflatten can't seal them: there, empty
-    # rows look like the result of `zeros_like`.
-    if ragged and ragged.Ragged in structure.classes:
-        from treekit.ragged._seal import seal_stored
-
-        paths = {(*path, "offsets") for path, x in structure.nodes() if x.type is ragged.Ragged}
-        leaves |= {k: seal_stored(x) for k, x in leaves.items() if structure.paths[k] in paths}
+    structure, leaves = like.structure, with_sealed_offsets(like.structure, leaves)
     return structure.unflatten(structure.updated(like.leaves, leaves))
 
 

@@ -35,6 +35,7 @@ from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
 from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
 from treekit.checkpoint.reading.fused import holds_fused, unfused
+from treekit.checkpoint.reading.ragged import with_stored_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform, unmatched_faults
 from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit, check_limit, check_names
 
@@ -54,6 +55,7 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
     leaves, structure = flatten(tree, registry, "rebuild")
     if holds_fused(structure):
         return _from_tree(unfused(tree, registry), registry, skip)
+    leaves = with_stored_offsets(structure, leaves)
     picked = None if is_nothing(skip) else pick_in(structure, skip)
     skipped = set(picked.indices if picked else ())
     outside, skipped_outside = constants.outside_leaves(leaves, structure), set[str]()
