@@ -37,11 +37,15 @@ class Compilations:
 
 
 def first_call(call, compilations):
+    """Its time, its compilations, and the call to time from now on."""
     jax.clear_caches()
     gc.collect()
     before, start = compilations.count, time.perf_counter()
-    call()
-    return time.perf_counter() - start, compilations.count - before
+    result = jax.block_until_ready(call())
+    time_s = time.perf_counter() - start
+    # Waiting flattens the result, which would pull a small call's ratio towards 1.
+    has_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result))
+    return time_s, compilations.count - before, blocking(call) if has_jax else call
 
 
 def measure(label, row, compilations):
@@ -49,10 +53,9 @@ def measure(label, row, compilations):
     with contextlib.ExitStack() as stack:
         if isinstance(calls, contextlib.AbstractContextManager):
             calls = stack.enter_context(calls)
-        ours, peer = map(blocking, calls)
-        (peer_first, peer_compiled), (first, compiled) = (
-            first_call(call, compilations) for call in (peer, ours)
-        )
+        peer_first, peer_compiled, peer = first_call(calls[1], compilations)
+        first, compiled, ours = first_call(calls[0], compilations)
+        peer()  # its programs were cleared too
         before = compilations.count
         ours()
         again = compilations.count - before
