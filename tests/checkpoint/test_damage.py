@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import shutil
 import struct
 import tracemalloc
@@ -37,13 +38,14 @@ def assert_refused(path, *causes):
     assert all(str(part) in message for part in (path.name, *causes)), message
 
 
+@pytest.mark.any_jax
 @file_suffix
 def test_a_file_cut_anywhere_is_refused(tmp_path, suffix):
     path = tmp_path / f"m{suffix}"
     ck.save(path, {"a": ramp(2), "b": (ramp(3), 1)})
     whole = path.read_bytes()
-    for size in range(1, len(whole)):
-        path.write_bytes(whole[:size])
+    for size in reversed(range(1, len(whole))):
+        os.truncate(path, size)
         assert path.name in refusal(ck.open, path), size
     path.write_bytes(whole[: len(whole) // 2])
     assert_refused(path, "cut short")
@@ -56,6 +58,7 @@ def test_a_cut_torch_file(tmp_path):
     assert_refused(tmp_path / "m.pt", "cut short")
 
 
+@pytest.mark.any_jax
 @file_suffix
 def test_damage_gives_a_tree_error_or_a_whole_result(tmp_path, suffix):
     """Without a checksum, an edit may change what it hits. It must never change anything else."""
@@ -73,6 +76,7 @@ def test_damage_gives_a_tree_error_or_a_whole_result(tmp_path, suffix):
         data = bytearray(whole)
         for position, is_insertion, new in edits:
             data[position : position + (0 if is_insertion else len(new) or 1)] = new
+        path.unlink()  # Writing over a file makes ext4 wait for the disk.
         path.write_bytes(data)
         try:
             loaded, opened = ck.load(path), ck.open(path)

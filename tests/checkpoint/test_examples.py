@@ -31,6 +31,7 @@ def test_resnet_has_pytorchs_logits():
     assert example("port_resnet")["main"]() < 1e-4
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize(
     ("name", "dropped", "count"),
     [("port_gpt2", ".attn.bias", 76), ("port_resnet", ".num_batches_tracked", 102)],

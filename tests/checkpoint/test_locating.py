@@ -22,7 +22,7 @@ from flax.training import checkpoints
 from tests.checkpoint.support import assert_identical, ramp, refusal
 from treekit import checkpoint as ck
 
-pytestmark = pytest.mark.standard_promotion
+pytestmark = [pytest.mark.standard_promotion, pytest.mark.any_jax]
 
 OLD = pathlib.Path(__file__).parent / "fixtures" / "old"
 OLD_TREE = {"w": ramp(2, 3), "layers": [{"b": ramp(2, dtype=jnp.bfloat16)}], "step": 3}

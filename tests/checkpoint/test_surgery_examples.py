@@ -48,6 +48,7 @@ def test_a_lora_trained_in_nnx_gives_the_same_logits_in_transformers(tmp_path, m
     assert errors["base"] > 1
 
 
+@pytest.mark.any_jax
 def test_smollms_rules_take_its_own_download():
     weights = ck.open(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "model.safetensors"))
     assert "lm_head.weight" not in weights

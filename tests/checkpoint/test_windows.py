@@ -26,6 +26,7 @@ def windows(shape):
 @hypothesis.given(shape=hnp.array_shapes(min_dims=1, max_dims=4, max_side=6), data=st.data())
 def test_a_window_is_what_numpy_would_cut(tmp_path_factory, shape, data):
     want, path = ramp(*shape), tmp_path_factory.getbasetemp() / "window"
+    path.unlink(missing_ok=True)
     path.write_bytes(b"odd" + want.tobytes())
     source = Source(path)
     source.cheap_gap = data.draw(st.sampled_from([1, 16, 64, 10**6]))

@@ -275,13 +275,15 @@ def test_help_and_show_import_no_heavy_library():
         from treekit._cli import main
 
         assert main(["--help"]) == main(["show", "m.safetensors", "--stats"]) == 0
-        print(sorted({"orbax", "torch", "tensorstore", "flax"} & set(sys.modules)))
+        unneeded = {"treekit._cli.diff", "treekit.checkpoint.inference"}
+        print(sorted({"orbax", "torch", "tensorstore", "flax", *unneeded} & set(sys.modules)))
     """
     out = run_code(code)
     assert "usage: treekit" in out
     assert out.endswith("[]\n")
 
 
+@pytest.mark.any_jax
 def test_a_progress_bar_on_a_terminal():
     ours, theirs = pty.openpty()
     with subprocess.Popen(
@@ -300,6 +302,7 @@ def test_a_progress_bar_on_a_terminal():
     assert b"100%" in drawn
 
 
+@pytest.mark.any_jax
 def test_a_reader_that_stops_early():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(

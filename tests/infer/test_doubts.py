@@ -15,6 +15,8 @@ from treekit import checkpoint as ck
 from treekit._cli import main
 from treekit.checkpoint import Rule, Rules
 
+pytestmark = pytest.mark.any_jax
+
 CARRIERS = {
     "as they are": lambda rules: rules,
     "rebuilt": Rules,
