@@ -14,8 +14,8 @@ from treekit._core.paths import printable
 from treekit._core.progress import progress
 from treekit.checkpoint.formats import WRITABLE
 from treekit.checkpoint.formats.orbax.items import merged_items
-from treekit.checkpoint.model.entry import Entry
-from treekit.checkpoint.rules.apply import Applied
+from treekit.checkpoint.model.entry import Checkpoint, Entry
+from treekit.checkpoint.rules.apply import Applied, Move
 from treekit.checkpoint.rules.groups import Applier
 from treekit.checkpoint.rules.rule import Rule
 from treekit.checkpoint.rules.rules import value_toml
@@ -83,10 +83,10 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _passes(source: Mapping[str, Entry], applied: Applied) -> list[list[_PlanRow]]:
+def _passes(source: Checkpoint, applied: Applied) -> list[list[_PlanRow]]:
     """Each pass's moves. The last has the tensors as they are written, after --dtype."""
     stages = [*([before for before, _ in applied.passes] or [source]), applied.result]
-    unchanged = [((name,), (name,), None) for name in source]
+    unchanged = [Move((name,), (name,), None) for name in source]
     return [
         [
             _PlanRow({n: before[n] for n in old}, {n: after[n] for n in new}, k)

@@ -17,6 +17,7 @@ from treekit._debug.diff.leaves import LeafComparer
 from treekit._debug.diff.values import Tolerance
 from treekit._debug.wording import show_count
 from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable_faults
+from treekit.checkpoint.model.lazy import reading_ahead
 from treekit.checkpoint.reading import locate
 from treekit.checkpoint.rules.apply import apply_rules
 
@@ -50,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     skipped = _drop(options.skip, ours, theirs)
     raise_faults(unreadable_faults(ours) + unreadable_faults(theirs))
     count, differences, records = len(ours), [], []
-    with progress("Comparing", common.total_bytes(ours), delay=0) as advance:
+    with progress("Comparing", common.total_bytes(ours), delay=0) as advance, reading_ahead(()):
         for pair in _pairs(ours, theirs):
             for found in _compare(pair, LeafComparer(tolerance, ignored)):
                 differences.append(found)

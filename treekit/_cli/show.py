@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
     """List a checkpoint's tensors. Without --stats, none of them is read."""
     checkpoint = locate.open_source(options.path, options.at)
     depth, stats = options.depth, options.stats
-    with progress("Reading", common.total_bytes(checkpoint) if stats else 0, delay=0) as bar:
+    total = common.total_bytes(checkpoint) if stats else 0
+    with progress("Reading", total, delay=0) as bar, lazy.reading_ahead(()):
         advance = bar or (lambda amount: None)
         if options.json:
             document = _document(checkpoint, depth, advance if stats else None)

@@ -95,17 +95,17 @@ def load(
     if wanted is not None and holds_fused(wanted.structure):
         again = functools.partial(load, registry=registry, at=at, storage_options=storage_options)
         source = together_if_shared(wanted)(opened)
-        return load_fused(wanted, lambda x: again(path, x, rules, keep, skip, cast), source)
+        return load_fused(wanted, lambda x: again(path, x, rules, keep, skip, cast), source)  # type: ignore[no-any-return]
     with together_if_shared(wanted):
         applied = transform(opened(), rules, skip, wanted, faults)
         if wanted is None:
             raise_faults(faults + unreadable_faults(applied.result))
-            return read_builtins(applied.result)
+            return read_builtins(applied.result)  # type: ignore[no-any-return]
         pairs = match(applied, wanted, at_name(at), faults)
         plan = fit(pairs, cast, faults)
         raise_faults(faults)  # All of them at once, and no data has been read.
         leaves = read(plan)
-    return rebuilt(wanted, leaves)
+    return rebuilt(wanted, leaves)  # type: ignore[no-any-return]
 
 
 def save(

@@ -90,6 +90,7 @@ class _Scanner:
         self.source, self.file, self.library = source, file, _library()
         self.entries_left, self.bytes_left = MAX_ENTRIES + 1, MAX_HEADER_BYTES
         self.metadata = b""
+        self.last_headers: dict[int, tuple[bytes, lazy.Shape, lazy.DType]] = {}  # By their size.
 
     def take(self, size: int) -> bytes:
         data = self.file.read(size)
@@ -99,6 +100,8 @@ class _Scanner:
 
     def value(self, depth: int) -> object:
         head = self.take(1)
+        if 0xA0 <= head[0] < 0xC0:  # A short string, as nearly every key is.
+            return self.take(head[0] - 0xA0).decode()
         if head[0] not in _TAGS:
             raise ValueError(f"byte {self.file.tell() - 1:,} is not msgpack")
         kind, width, size = _TAGS[head[0]]
@@ -149,6 +152,8 @@ class _Scanner:
             return complex(*self.library.unpackb(head))
         if code not in (_ARRAY, _SCALAR):
             return unreadable(f"{self.source.path} has a msgpack extension that is not Flax's.")
+        if (last := self.last_headers.get(extension.size)) and head.startswith(last[0]):
+            return Entry(Span(self.source, extension.start + 1 + len(last[0]), last[1], last[2]))
         where = f"the array at byte {extension.start:,}"
         unpacker = self.library.Unpacker(max_buffer_size=512)
         unpacker.feed(head)
@@ -164,6 +169,7 @@ class _Scanner:
         claimed = int.from_bytes(head[tag + 1 : offset], "big")
         if not data.nbytes == claimed == extension.size - offset:
             raise ValueError(f"the shape of {where} does not fit its bytes")
+        self.last_headers[extension.size] = head[:offset], shape, dtype
         return Entry(data)
 
 

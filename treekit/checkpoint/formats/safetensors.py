@@ -189,7 +189,7 @@ class _Tensors:
 def _unpack(block: Array) -> Array:
     """Two values from each byte, the low half first."""
     wide = block.astype("<u2")
-    return ((wide | wide << 4) & 0x0F0F).view(_NUMPY_DTYPES[_PACKED])
+    return np.asarray((wide | wide << 4) & 0x0F0F).view(_NUMPY_DTYPES[_PACKED])
 
 
 class _Packed(Lazy):

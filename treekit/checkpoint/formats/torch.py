@@ -90,7 +90,7 @@ def _needs_decoding(member: zipfile.ZipInfo) -> bool:
 
 def _check_file(source: Source, file: BinaryIO) -> list[zipfile.ZipInfo]:
     """Refuse what torch.load would misread. Gives the zip's members; none before PyTorch 1.6."""
-    head, members = file.read(2), []
+    head, members = file.read(2), list[zipfile.ZipInfo]()
     if head == b"PK":
         members, _ = npz.directory(source, file)
         inside = {member.filename.partition("/")[2]: member for member in members}

@@ -98,7 +98,7 @@ class OwnEntry(Entry):
     A file or a tree may have very many, and the cycle collector's work grows with each object.
     """
 
-    data = property(lambda self: self)  # type: ignore[assignment]
+    data = property(lambda self: self)
 
 
 @functools.lru_cache(maxsize=16)

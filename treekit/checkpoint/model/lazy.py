@@ -101,7 +101,10 @@ def within(outer: Window, inner: Window) -> Window:
 def reading_ahead(
     parts: Iterable[Lazy], keeps: bool = True
 ) -> contextlib.AbstractContextManager[None]:
-    """The block will read `parts`, in this order. One that `keeps` them has room for more."""
+    """The block will read `parts`, in this order. One that `keeps` them has room for more.
+
+    Whatever else it reads, its local files stay open.
+    """
     return expecting((request for part in parts for request in part.needs), keeps)
 
 

@@ -70,7 +70,7 @@ def encode(
     checkpoint: Checkpoint, store: Callable[[str, Entry], Lazy | None]
 ) -> tuple[dict[str, Lazy], Record]:
     """The arrays to write, and the record. `store` gives what the format holds of an entry."""
-    stored, notes, inline, faults = {}, {}, {}, []
+    stored, notes, inline, faults = {}, Record(), Record(), []
     keys = _nesting.keys_in(checkpoint.nesting)
     if not is_text("".join([*checkpoint, *map(str, keys)])):
         empty = (name for name, _, node in _nesting.nodes(checkpoint.nesting) if not node)
@@ -86,7 +86,8 @@ def encode(
             remedy = "Store its fields as separate arrays, or leave it out."
             faults.append(Fault(name_path(name), "a structured dtype can't be stored.", remedy))
             continue
-        data, note = store(name, entry), {}
+        data = store(name, entry)
+        note: Record = {}
         if data is None or (data is not own and (data.dtype, data.shape) != (own.dtype, own.shape)):
             note = {"dtype": dtype_name(own.dtype), "shape": list(own.shape)}
         elif data.dtype.kind == "V" and data.dtype == _VOID2:  # Would be taken for bfloat16.

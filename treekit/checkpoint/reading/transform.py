@@ -30,18 +30,19 @@ def transform(
         source = row.respell(source, [name for name in spelt if not name.startswith("{")])
     applied = Applied(source, [], [], [])
     if rules is not None or not is_nothing(skip):
-        applied = _apply(source, Rules() if rules is None else rules, skip)
+        nests = like is None or row is not None  # If not, `like` has the only containers needed.
+        applied = _apply(source, Rules() if rules is None else rules, skip, nests)
         faults += applied.faults
     return applied._replace(result=row.align(applied.result, like, faults)) if row else applied
 
 
-def _apply(source: Checkpoint, rules: Rules, skip: Selector) -> Applied:
+def _apply(source: Checkpoint, rules: Rules, skip: Selector, nests: bool) -> Applied:
     """A pattern that picks none of the source's names is tried on those that the rules make."""
     if is_nothing(skip):
-        return apply_rules(source, rules)
+        return apply_rules(source, rules, (), nests)
     choices = choices_in(skip, functools.partial(pick_names, source.entries))
     early, skipped = _skipped_names(source, choices)
-    applied = apply_rules(source, rules, skipped)
+    applied = apply_rules(source, rules, skipped, nests)
     if not early.unmatched:
         return applied
     late, skipped = _skipped_names(applied.result, early.unmatched)

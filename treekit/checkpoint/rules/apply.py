@@ -66,8 +66,13 @@ class Applied(NamedTuple):
         return found
 
 
-def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = ()) -> Applied:
-    """The checkpoint that `rules` make, less the `skipped` names, and every fault on the way."""
+def apply_rules(
+    checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] = (), nests: bool = True
+) -> Applied:
+    """The checkpoint that `rules` make, less the `skipped` names, and every fault on the way.
+
+    Unless it `nests`, the result has only names.
+    """
     passes = passes_of(rules)
     moves: list[list[Move]] = []
     renamings = []
@@ -76,7 +81,7 @@ def apply_rules(checkpoint: Checkpoint, rules: Rules, skipped: Collection[str] =
     for number, each in enumerate(passes, 1):
         run = _Run(checkpoint, each, pass_prefix(number, len(passes)), () if moves else skipped)
         renamings.append((checkpoint, run.rename))
-        checkpoint = run.result()
+        checkpoint = run.result(nests)
         moves.append(run.moves)
         if run.faults:  # A later pass would only report their consequences.
             unmade = [t for applier in run.broken if not applier.rule.drop for t in applier.targets]
@@ -104,7 +109,7 @@ class _Run:
         self.faults: list[Fault] = []
         self.broken: dict[Applier, None] = {}
 
-    def result(self) -> Checkpoint:
+    def result(self, nests: bool) -> Checkpoint:
         entries = self._entries(self._groups())
         if len(entries) > MAX_ENTRIES:
             cause = f"the rules make {len(entries):,} names, past the limit of {MAX_ENTRIES:,}."
@@ -116,7 +121,7 @@ class _Run:
                 raise tree_error(name_path(name), f"{error}.", "Give it a shorter name.") from None
         old = self._checkpoint
         is_flat = old.format == IN_MEMORY and self._appliers and _holds_flat_dicts(old.nesting)
-        containers = nesting.FLAT if is_flat else self._renested(entries)
+        containers = self._renested(entries) if nests and not is_flat else nesting.FLAT
         return dataclasses.replace(old, entries=entries, nesting=containers)
 
     def _renested(self, names: Collection[str]) -> nesting.Nesting:
