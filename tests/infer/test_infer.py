@@ -619,3 +619,21 @@ def test_a_list_in_which_only_some_items_are_stacks():
             target[f"net.{stage}.{name}"] = x
             source |= {f"stage{stage}.{n}.{name}": x[n] for n in range(2)}
     assert_ports(source, ck.infer(source, structs(target)), target)
+
+
+def test_a_score_may_donate_the_model():
+    random = np.random.default_rng(0)
+    source = {f"{name}.weight": random.random((4, 3), np.float32) for name in "ab"}
+    like = {f"{name}.kernel": jnp.zeros((3, 4)) for name in "xy"}
+
+    def score(model):
+        distance = sum(
+            float(np.abs(np.asarray(model[f"{new}.kernel"]) - source[f"{old}.weight"].T).max())
+            for old, new in ("bx", "ay")
+        )
+        for leaf in model.values():
+            leaf.delete()
+        return distance
+
+    port = ck.infer(source, like, score)
+    assert (port.doubts, port.score) == ([], 0)

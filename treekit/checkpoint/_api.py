@@ -16,11 +16,12 @@ from treekit.checkpoint.model.entry import Checkpoint, unreadable_faults
 from treekit.checkpoint.model.subtrees import At, at_name
 from treekit.checkpoint.pretrained.export import SHARD_SIZE, plan_export
 from treekit.checkpoint.pretrained.opened import OpenedCheckpoint
-from treekit.checkpoint.reading.fit import fit, read, read_builtins, rebuilt, together_if_shared
+from treekit.checkpoint.reading.fit import fit, read, read_builtins, together_if_shared
 from treekit.checkpoint.reading.from_tree import from_tree
 from treekit.checkpoint.reading.fused import holds_fused, load_fused
 from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.reading.match import as_like, match
+from treekit.checkpoint.reading.ragged import with_sealed_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
 from treekit.checkpoint.storage.limits import StrPath
@@ -104,8 +105,8 @@ def load(
         pairs = match(applied, wanted, at_name(at), faults)
         plan = fit(pairs, cast, faults)
         raise_faults(faults)  # All of them at once, and no data has been read.
-        leaves = read(plan)
-    return rebuilt(wanted, leaves)  # type: ignore[no-any-return]
+        leaves = with_sealed_offsets(structure := wanted.structure, read(plan))
+    return structure.unflatten(structure.updated(wanted.leaves, leaves))  # type: ignore[no-any-return]
 
 
 def save(

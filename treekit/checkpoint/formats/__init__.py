@@ -19,6 +19,7 @@ import functools
 import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import cast
 
 from treekit._core.errors import Fault
 from treekit.checkpoint.formats.orbax import layout
@@ -50,12 +51,10 @@ class Format:
         return not self.is_folder and bool(self._module.recognises(path, head))
 
     def read(self, path: Location) -> Checkpoint:
-        checkpoint: Checkpoint = self._module.read(path)
-        return checkpoint
+        return cast(Checkpoint, self._module.read(path))
 
     def prepare(self, checkpoint: Checkpoint) -> Writer:
-        write: Writer = self._module.prepare(checkpoint)
-        return write
+        return cast(Writer, self._module.prepare(checkpoint))
 
     def respell(self, checkpoint: Checkpoint, names: Sequence[str]) -> Checkpoint:
         """Where its names can be spelt in several ways, in the way that the user's `names` are."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import numbers
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treekit._core.errors import tree_error
@@ -60,7 +61,9 @@ class Port:
     missing: list[str]
     unused: list[str]
     score: float | None = None
-    _alternatives: _Alternatives | None = dataclasses.field(default=None, compare=False)
+    _with_options: Callable[[list[tuple[int, int]]], Port] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
     def answer(self, options: Iterable[int | Sequence[int]]) -> Port:
         """The port with no doubt open. `options` has an index into each doubt's `options`.
@@ -84,11 +87,10 @@ class Port:
             for number, (each, doubt) in enumerate(zip(given, self.doubts))
             for option in (each if isinstance(each, list | tuple) else [each])
         ]
-        if changed := [(number, option) for number, option in taken if option]:
-            assert self._alternatives is not None
-            return self._alternatives.port(changed)
+        if self._with_options and (changed := [each for each in taken if each[1]]):
+            return self._with_options(changed)
         rules = in_doubt(self.rules, ())
-        return dataclasses.replace(self, rules=rules, doubts=[], _alternatives=None)
+        return dataclasses.replace(self, rules=rules, doubts=[], _with_options=None)
 
     def __repr__(self) -> str:
         counts = f"doubts: {len(self.doubts)}, missing: {len(self.missing)}"
@@ -158,13 +160,9 @@ class Findings(NamedTuple):
             questions, answers = [*questions, _high_score(outcome.score, filled)], (*answers, 0)
         found = _at_most([_doubt(questions[number], number, answers[number]) for number in numbers])
         doubts, changes = [doubt for doubt, _ in found], [changes for _, changes in found]
-        return dataclasses.replace(
-            port,
-            rules=in_doubt(port.rules, [_summary(doubt) for doubt in doubts]),
-            doubts=doubts,
-            score=outcome.score,
-            _alternatives=_Alternatives(self, outcome.answers, changes) if doubts else None,
-        )
+        rules = in_doubt(port.rules, [_summary(doubt) for doubt in doubts])
+        others = functools.partial(self._changed, outcome.answers, changes) if doubts else None
+        return Port(rules, doubts, port.missing, port.unused, outcome.score, others)
 
     def answered(self, answers: Answers) -> tuple[Port, list[SlicePair]]:
         draft, hints = self.draft, self.hints
@@ -175,28 +173,23 @@ class Findings(NamedTuple):
         missing = [name for name in wanted if name not in filled]
         return Port(rules, [], missing, hints.unused(links)), links
 
-
-class _Alternatives(NamedTuple):
-    findings: Findings
-    answers: Answers  # Those that the rules follow.
-    changes: list[list[_Change]]  # For each option of each doubt.
-
-    def port(self, options: Sequence[tuple[int, int]]) -> Port:
-        """With these options of these doubts."""
-        changes = {self.changes[doubt][option] for doubt, option in options}
-        chosen = dict(changes)
-        answers = tuple(chosen.get(number, old) for number, old in enumerate(self.answers))
-        draft, questions = self.findings.draft, self.findings.questions
+    def _changed(
+        self, before: Answers, offered: list[list[_Change]], options: Sequence[tuple[int, int]]
+    ) -> Port:
+        """With these options of these doubts. `offered` has the change that each option makes."""
+        changes = {offered[doubt][option] for doubt, option in options}
+        chosen, draft = dict(changes), self.draft
+        answers = tuple(chosen.get(number, old) for number, old in enumerate(before))
 
         def copies(answers: Answers) -> int:
-            partners = draft.answered(questions, answers).partners
+            partners = draft.answered(self.questions, answers).partners
             uses = collections.Counter(s for t, s in partners.items() if s and t not in draft.ties)
             return uses.total() - len(uses)
 
-        if len(chosen) < len(changes) or copies(answers) > copies(self.answers):
+        if len(chosen) < len(changes) or copies(answers) > copies(before):
             listed = " and ".join(f"option {k} of doubt {doubt + 1}" for doubt, k in options)
             raise tree_error(None, f"these answers contradict each other: {listed}.", _TAKE_ONE)
-        return self.findings.answered(answers)[0]
+        return self.answered(answers)[0]
 
 
 def _doubt(question: Question, number: int, answer: int) -> tuple[Doubt, list[_Change]]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from treekit._core.dtypes import HostArray
 from treekit._core.errors import tree_error
+from treekit._core.leaves import is_deleted
 from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
 from treekit._core.progress import Advance
@@ -199,7 +200,8 @@ class Trials:
         needed = self._hints.still_needed(self._draft.links(choices))
         by_target = grouped(needed, lambda link: link.target.name)
         for name, links in by_target.items():
-            if name not in self._latest or self._latest[name][0] != links:
+            before, leaf = self._latest.get(name, ([], None))
+            if before != links or is_deleted(leaf):  # The score may have donated it.
                 self._latest[name] = (links, self._built(name, links))
         made = self._placed | {name: self._latest[name][1] for name in by_target}
         return {n: made[n] if n in made else _stand_in(leaf) for n, leaf in self._own.items()}
@@ -214,7 +216,9 @@ class Trials:
                 self._arrays[source.name] = self._source[source.name].data.read()
             view = target.view(result)
             view[...] = layout.view(source.view(self._arrays[source.name])).reshape(view.shape)
-        return result
+        if not isinstance(own := self._own.get(name), jax.Array | jax.ShapeDtypeStruct):
+            return result
+        return load({name: result}, {name: own}, cast=True)[name]  # Once, not for each trial.
 
     def _scored(self, leaves: dict[str, object]) -> float:
         value = self._score(load(leaves, self._like, cast=True))

@@ -123,7 +123,8 @@ def separate(tree: object, unwrap: _Unwrap = None) -> tuple[Nesting, dict[str, o
 
 def as_written(node: Nesting, only: Collection[str] | None = None, prefix: str = "") -> Nesting:
     """With each dotted key, or `only` those at these names, as a `WholeKey`."""
-    if not isinstance(node, _CONTAINERS) or (not prefix and not _has_unusual_keys(node)):
+    are_plain = not prefix and all(type(k) is str and "." not in k for k in keys_in(node))
+    if are_plain or not isinstance(node, _CONTAINERS):
         return node
     marked = {}
     for key, child in children(node):
@@ -131,10 +132,6 @@ def as_written(node: Nesting, only: Collection[str] | None = None, prefix: str =
         is_whole = isinstance(key, str) and "." in key and (only is None or name in only)
         marked[WholeKey(key) if is_whole else plain_key(key)] = as_written(child, only, f"{name}.")
     return marked if isinstance(node, dict) else type(node)(marked.values())
-
-
-def _has_unusual_keys(nesting: Nesting) -> bool:
-    return any("." in k if type(k) is str else plain_key(k) is not k for k in keys_in(nesting))
 
 
 def whole_keys(nesting: Nesting) -> list[str]:

@@ -41,7 +41,6 @@ from treekit.checkpoint.model.entry import (
 )
 from treekit.checkpoint.model.lazy import Lazy, reading_ahead
 from treekit.checkpoint.reading.match import Pairs, has_shape
-from treekit.checkpoint.reading.ragged import with_sealed_offsets
 from treekit.checkpoint.reading.scales import unscaled_faults
 from treekit.checkpoint.storage import processes
 
@@ -146,20 +145,11 @@ def _place(leaves: dict[K, object], types: Mapping[K, LeafType]) -> None:
     leaves.update(zip(types, map(_weak_as, types.values(), arrays)))
 
 
-def rebuilt(like: Like, leaves: dict[int, object]) -> Any:
-    """`like`'s tree, with these leaves in place of its own."""
-    structure, leaves = like.structure, with_sealed_offsets(like.structure, leaves)
-    return structure.unflatten(structure.updated(like.leaves, leaves))
-
-
 def read_builtins(source: Checkpoint) -> Any:
     """Each value as it was saved, in dicts, lists and tuples."""
-    unchanged = _unchanged_leaves(source)
-    plan = {n: e for n, e in source.items() if n not in unchanged} if unchanged else source.entries
-    values = read(plan)
-    if unchanged:
-        given = {name: x if is_array(x) else to_numpy(x) for name, x in unchanged.items()}
-        values = source.entries | values | given
+    given = {n: x if is_array(x) else to_numpy(x) for n, x in _unchanged_leaves(source).items()}
+    values = read({n: e for n, e in source.items() if n not in given} if given else source.entries)
+    values = source.entries | values | given if given else values  # In the source's order.
     containers = source.nesting
     if containers is nesting.FLAT:
         if source.format not in FORMATS or not FORMATS[source.format].nests_names:

@@ -251,15 +251,10 @@ class _Run:
 
 def _holds_flat_dicts(root: object) -> bool:
     """Whether this is `state_dict`s in dicts, whose dotted names should stay whole."""
-    pending, has_dots = [root], False
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict) and node and all(isinstance(key, str) for key in node):
-            has_dots = has_dots or any("." in key for key in node)
-            pending += node.values()
-        elif node is not nesting.LEAF:
-            return False
-    return has_dots
+    keys = nesting.keys_in(root)
+    if not all(isinstance(key, str) for key in keys) or "." not in "".join(map(str, keys)):
+        return False
+    return all(x is nesting.LEAF or (isinstance(x, dict) and x) for _, _, x in nesting.nodes(root))
 
 
 def _no_match(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -164,18 +163,17 @@ class _Result(Lazy):
         are_aligned = self._is_elementwise and all(d.shape == self.shape for d in self.inputs)
         if are_aligned and len(decoded) < 3:
             for together in lazy.aligned_blocks(self.inputs):
-                blocks = dict(zip(sources, together))
-                yield self._evaluate(functools.partial(_copy_of, blocks), work)
+                yield self._evaluate(dict(zip(sources, map(lazy.InMemory, together))), work)
             return
-        result = self._evaluate(lambda key: sources[key].read(), work)
+        result = self._evaluate(sources, work)
         if result.shape != self.shape:
             cause = f"its function gave the shape {list(self.shape)}, and now {list(result.shape)}"
             raise self._error(cause, "The result's shape must depend on the sources' shapes alone.")
         yield from lazy.iter_blocks(result)
 
-    def _evaluate(self, read: Callable[[str], Array], work: DType) -> Array:
+    def _evaluate(self, sources: Mapping[str, Lazy], work: DType) -> Array:
         def operand(key: str) -> Array:
-            array = read(key)
+            array = sources[key].read()
             if is_inexact(array.dtype):
                 return cast(array, work)
             return array if self._plan.keeps_integers else cast(self._exact(array), work)
@@ -189,7 +187,7 @@ class _Result(Lazy):
             if wider == work:
                 raise self._error(str(error), CHANGE_THE_RULE) from None
         # A sum may overflow float32 on the way to a mean that doesn't. If not, the cast will tell.
-        return self._evaluate(read, wider)
+        return self._evaluate(sources, wider)
 
     def _exact(self, integers: Array) -> Array:
         largest = max(int(integers.max(initial=0)), int(integers.min(initial=0)), key=abs)
@@ -242,10 +240,6 @@ def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     if were_finite and not np.isfinite(result).all():  # JAX and BLAS set no flags.
         raise FloatingPointError("its function overflowed, or made a NaN from finite values")
     return result
-
-
-def _copy_of(blocks: Mapping[str, Array], key: str) -> Array:
-    return blocks[key].copy()
 
 
 def _broadcast_window(data: Lazy, window: Window) -> Lazy:
