@@ -33,9 +33,8 @@ _COPIED = re.compile(rf"{SIDE_FILE.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
 _MORE_TEMPLATES = "additional_chat_templates"
 # transformers loads these under the names in their files. A test asks it.
 NEVER_RENAMED = frozenset(
-    """bart bloom cohere falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neo gptj granite llama
-    mistral mt5 olmo olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3 stablelm starcoder2 t5
-    whisper""".split()
+    """bloom cohere falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neo gptj granite llama mt5
+    mistral olmo olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3 stablelm starcoder2 t5""".split()
 )
 _HAS_HEAD = re.compile(r".*(For[A-Z]|Heads?Model).*")
 
@@ -88,7 +87,7 @@ class Base:
     @functools.cached_property
     def renames(self) -> dict[str, str | None]:
         """What transformers renames as it loads; to None, if it joins or splits the tensor."""
-        model = self._model
+        model = None if self.model_type in NEVER_RENAMED else self._model  # It takes seconds.
         if model is None or not importlib.util.find_spec("transformers.conversion_mapping"):
             return {}  # Before version 5, it renames nothing.
         mapping = importlib.import_module("transformers.conversion_mapping")
