@@ -9,6 +9,12 @@ from tests.checkpoint import servers
 from tests.support import require
 
 
+@pytest.fixture(autouse=True)
+def _no_wait_for_the_disk(monkeypatch):
+    """It is most of a small save's time, and only a power cut could tell. Child processes do."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
 @pytest.fixture(scope="session")
 def cloud_environment():
     with pytest.MonkeyPatch.context() as patch:

@@ -54,12 +54,14 @@ KILLER = """
 """
 
 
+@pytest.mark.any_jax
 def test_a_kill_at_every_step_of_writing_a_file(tmp_path):
     names = ["m.eqx", "m.msgpack", "m.npz", "m.safetensors"]
     run_code(KILLER, *(tmp_path / name for name in names))
     assert listing(tmp_path) == names
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize(
     ("suffix", "moment", "survivor"),
     [(".safetensors", "writing", OLD), ("", "writing", OLD), ("", "cleaning", NEW)],

@@ -6,12 +6,12 @@ Each version of a checkpoint holds one number in all its values, so a mix has tw
 import concurrent.futures
 import contextlib
 import errno
+import functools
 import itertools
 import json
 import os
 import pathlib
 import shutil
-import tempfile
 import threading
 
 import numpy as np
@@ -23,6 +23,7 @@ import treekit as tk
 from tests.checkpoint import servers
 from tests.checkpoint.support import listing, refusal, write_shards
 from treekit import checkpoint as ck
+from treekit.checkpoint.reading.locate import open_source
 from treekit.checkpoint.storage import bucket, disk
 from treekit.checkpoint.writing.write import Target, write
 
@@ -57,11 +58,9 @@ def save(folder, kind, version, options=None, overwrite=True):
     path, format, size = f"{folder}/{name}", how.get("format"), how.get("max_shard_size")
     if how.keys() <= {"format", "max_shard_size"}:
         return ck.save(path, tree, format, overwrite, storage_options=options, max_shard_size=size)
-    with tempfile.TemporaryDirectory() as source:
-        ck.save(f"{source}/m.npz", tree)
-        beside = {"config.json": b"%d" % version} if "has_config" in how else {}
-        target = Target.of(path, None, overwrite, options, size)
-        write(ck.open(f"{source}/m.npz"), target, "verify" in how, beside)
+    beside = {"config.json": b"%d" % version} if "has_config" in how else {}
+    target = Target.of(path, None, overwrite, options, size)
+    return write(open_source(tree), target, "verify" in how, beside)
 
 
 def returns(function, *arguments, **options):
@@ -160,9 +159,10 @@ def test_each_request_is_refused_in_turn(s3, old, new, when):
 
     seen, before = set(), 1 if old else None
     counts = is_change if when == "after" else lambda request: True
+    old_stamps = functools.cache(lambda: stamps(s3, f"{s3.url}/old"))
     for folder in at_each_position(s3, old, refuse, counts, when):
         has_returned = returns(save, folder, new, 2, s3.options)
-        is_untouched = stamps(s3, folder) == stamps(s3, f"{s3.url}/old")
+        is_untouched = stamps(s3, folder) == old_stamps()
         version = before if is_untouched else version_of(folder, new, s3.direct_options)
         assert version in ({2} if has_returned else {before, 2})
         seen.add(version)

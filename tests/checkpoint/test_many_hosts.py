@@ -36,6 +36,7 @@ def test_two_hosts_save_load_and_fail_together(tmp_path):
     assert loaded["step"] == 7
 
 
+@pytest.mark.any_jax
 def test_two_hosts_save_to_a_bucket(tmp_path, s3):
     assert run_hosts(tmp_path, s3.url, json.dumps(s3.options)) == [["remote"]] * 2
     assert not [name for name in s3.client.find(s3.url) if "partial" in name or "tmp" in name]

@@ -100,12 +100,13 @@ def loss(params):
     return jnp.sum((x - 2) ** 2)
 
 
+value_and_gradient = jax.value_and_grad(loss)  # It is compiled once, for all the optimisers.
+
+
 def train(name, params, jit):
     optimiser = make(name, params)
 
-    def step(params, state):
-        point = params.fast if name == "lookahead" else params
-        value, gradient = jax.value_and_grad(loss)(point)
+    def step(params, state, value, gradient):
         extra = {}
         if name == "lbfgs" or "linesearch" in name:
             extra = {"value": value, "grad": gradient, "value_fn": loss}
@@ -122,7 +123,8 @@ def train(name, params, jit):
         params = optax.LookaheadParams.init_synced(params)
     carry, step = (params, optimiser.init(params)), jit(step)
     for _ in range(3):
-        carry = step(*carry)
+        point = carry[0].fast if name == "lookahead" else carry[0]
+        carry = step(*carry, *jit(value_and_gradient)(point))
     return carry
 
 
