@@ -32,18 +32,25 @@ def s3_port(cloud_environment, tmp_path_factory):
         yield port
 
 
+@pytest.fixture(scope="session")
+def s3_relay(s3_port):
+    """One for all tests, since a client for a new address takes as long as a hundred requests."""
+    with servers.relay(s3_port) as traffic:
+        yield traffic
+
+
 @pytest.fixture
-def s3(s3_port):
+def s3(s3_port, s3_relay):
     """An empty folder in a bucket. `options` reach it through a relay, whose `traffic` it has."""
     client = require("s3fs").S3FileSystem(**servers.s3_options(s3_port), use_listings_cache=False)
-    with servers.relay(s3_port) as traffic:
-        yield types.SimpleNamespace(
-            url=f"s3://{servers.BUCKET}/{uuid.uuid4().hex}",
-            options=servers.s3_options(traffic.port),
-            direct_options=servers.s3_options(s3_port),
-            client=client,
-            traffic=traffic,
-        )
+    vars(s3_relay).update(vars(servers.Traffic(s3_relay.port)))
+    return types.SimpleNamespace(
+        url=f"s3://{servers.BUCKET}/{uuid.uuid4().hex}",
+        options=servers.s3_options(s3_relay.port),
+        direct_options=servers.s3_options(s3_port),
+        client=client,
+        traffic=s3_relay,
+    )
 
 
 @pytest.fixture
