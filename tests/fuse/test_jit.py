@@ -110,7 +110,7 @@ def test_a_loop_over_a_tree_that_is_fused_inside_and_under_vmap():
         params = fuse(jax.tree.map(lambda x: x * seed, layers(number)))
         return in_scan(*start(params))
 
-    seeds, batched = jnp.array([1.0, 2.0]), jax.vmap(train, (0, None, None))
+    seeds, batched = jnp.array([1.0, 0.5]), jax.vmap(train, (0, None, None))
     ours = tk.jit(batched, static_argnums=(1, 2))
     expected = jax.jit(batched, static_argnums=(1, 2))(seeds, 4, lambda tree: tree)
     assert_agree(ours(seeds, 4, tk.fuse), expected)
