@@ -94,7 +94,7 @@ def priority_updates(keys: list[int], priorities: list[float]) -> bytes:
     """The `updates` of a request: 1 key, 2 priority. Each key is padded to a varint of 10 bytes."""
     rows = np.empty(len(keys), "S3, (10,)u1, S1, <f8")
     rows["f0"], rows["f2"], rows["f3"] = b"\x12\x14\x08", b"\x11", priorities
-    rows["f1"] = np.array(keys, np.uint64)[:, None] >> np.arange(0, 70, 7, np.uint64)
+    rows["f1"] = np.array(keys, np.uint64)[:, None] >> np.arange(0, 70, 7, dtype=np.uint64)
     rows["f1"][:, :9] |= 128
     return rows.tobytes()
 

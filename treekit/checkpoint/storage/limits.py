@@ -126,7 +126,6 @@ def check_limit(amount: int, limit: int, what: str) -> None:
 
 
 def check_names(names: Collection[str]) -> None:
-    """Against treekit's"""
     check_limit(len(names), MAX_ENTRIES, "its number of entries")
     if max(map(len, names), default=0) >= MAX_DEPTH:  # A shorter one is within them all.
         for name in names:

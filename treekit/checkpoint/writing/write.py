@@ -81,7 +81,7 @@ class Target:
         is_folder = FORMATS[self.format].is_folder
         return processes.fail_on_all_hosts() if is_folder else contextlib.nullcontext()
 
-    def find(self, path: Location) -> Existing:
+    def find(self, path: Location) -> Existing[Location]:
         """What a checkpoint of this format at `path` would replace."""
         row = FORMATS[self.format]
         with reading(path):
@@ -124,7 +124,7 @@ def prepare(
     target: Target,
     verify: bool = False,
     beside: Mapping[str, bytes] | None = None,
-) -> tuple[list[tuple[Checkpoint, Writer]], Commit]:
+) -> tuple[list[tuple[Checkpoint, Writer]], Commit[Location]]:
     """Each file's contents and writer. It raises what `write` would before it reads any data."""
     row, path, limit = FORMATS[target.format], target.path, target.max_shard_bytes
     extra = {key: text for key, text in checkpoint.extra.items() if key != shards.MARK}

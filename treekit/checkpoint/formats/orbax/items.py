@@ -63,11 +63,11 @@ def respell(step: Checkpoint, names: Iterable[str]) -> Checkpoint:
         return {f"{name}.".startswith(f"{item}.") for name in some}
 
     wanted = are_in_item(names)
-    is_only_item = isinstance(step.nesting, dict) and [*step.nesting] == [item]
+    top = step.nesting if isinstance(step.nesting, dict) else {}
     if lone and wanted == {True} and True not in are_in_item(step):
         other, lone = join({item: step}), ""
-    elif not lone and wanted == {False} and is_only_item:
-        other, lone = split(step, step.nesting)[item], item
+    elif not lone and wanted == {False} and [*top] == [item]:
+        other, lone = split(step, top)[item], item
     else:
         return step
     return dataclasses.replace(

@@ -13,6 +13,7 @@ import dataclasses
 import inspect
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -153,4 +154,5 @@ def _key_item(part: Checkpoint) -> Item:
     return lambda _: (handler(), arguments(device_array(part[""])))
 
 
+_ITEMS: dict[str, Callable[[Checkpoint], Item]]
 _ITEMS = {"tree": tree_item, "json": _json_item, "array": _array_item, "key": _key_item}
