@@ -161,7 +161,7 @@ def test_stats(place, values, dtype, expected):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.int32, np.uint8, bool])
-@pytest.mark.parametrize("shape", [(4097,), (301, 501), (2, 140_001)])
+@pytest.mark.parametrize("shape", [(4097,), (901, 601), (2, 540_001)])
 def test_stats_of_large_arrays_agree_with_float64(dtype, shape):
     values = np.random.default_rng(0).uniform(0, 200, shape).round()
     is_float = jnp.issubdtype(dtype, jnp.floating)
@@ -220,7 +220,7 @@ def test_a_layer_of_another_scale_leaves_its_run(scale, depth):
 
 
 def test_the_first_nan_is_found_past_a_chunk_and_under_a_mask():
-    x = np.zeros((300, 500), np.float32)
+    x = np.zeros((300, 5000), np.float32)
     x[0, 0], x[250, 7], x[299, 0] = np.inf, np.nan, np.nan
     assert "2 NaN, first at [250,7] 1 inf" in words(x, stats=True)
     assert "first at [0,299]" in words(x.T, stats=True)

@@ -518,10 +518,10 @@ def test_counts_and_errors_agree_with_float64(dtype, shape, odd):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])
 def test_the_widest_gap_between_integers_is_found_past_a_block(dtype):
-    a, limits = np.zeros(300_001, dtype), np.iinfo(dtype)
+    a, limits = np.zeros(3_000_001, dtype), np.iinfo(dtype)
     b = a.copy()
     a[-2], b[-2], b[7] = limits.min, limits.max, 1
-    assert f"2 of 300,001 differ, largest error {2**limits.bits - 1} at [299999]" in str(
+    assert f"2 of 3,000,001 differ, largest error {2**limits.bits - 1} at [2999999]" in str(
         tk.diff(a, b)
     )
 

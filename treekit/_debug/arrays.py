@@ -21,7 +21,6 @@ from treekit._core.objects import attributes, is_python_object
 T = TypeVar("T")
 Shaped: TypeAlias = Any
 """An array of any library, or what stands for one."""
-BLOCK = 2**17  # elements: they and their temporaries stay in cache, however large the array
 _TYPE_FIELDS = frozenset({"shape", "dtype", "ndim", "size", "weak_type", "sharding", "name"})
 
 
@@ -104,15 +103,15 @@ def read(array: Shaped) -> HostArray:
     return array if isinstance(array, np.ma.MaskedArray) else to_numpy(array)
 
 
-def blocks(array: HostArray) -> Iterator[HostArray]:
+def blocks(array: HostArray, most: int) -> Iterator[HostArray]:
     """The elements in row-major order, as vectors whose lengths follow from the shape alone."""
-    if array.size <= BLOCK:
+    if array.size <= most:
         yield array.ravel()
-    elif rows := BLOCK * len(array) // array.size:
+    elif rows := most * len(array) // array.size:
         yield from (array[start : start + rows].ravel() for start in range(0, len(array), rows))
     else:
         for row in array:
-            yield from blocks(row)
+            yield from blocks(row, most)
 
 
 def as_floats(block: HostArray, is_wide: bool) -> HostArray:

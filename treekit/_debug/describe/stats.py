@@ -18,6 +18,7 @@ from treekit._debug import arrays
 from treekit._debug.arrays import Shaped, array_type, call_outside_trace, is_readable, read
 
 _ROW = 4096  # BLAS adds up this many with little rounding, and without starting threads
+_BLOCK = 2**19  # with so few temporaries, fewer calls gain more than the nearest cache would
 _ONES = {dtype: np.ones(_ROW, dtype) for dtype in (np.float32, np.float64)}
 
 
@@ -89,7 +90,7 @@ def _on_host(array: HostArray) -> Stats | None:
     if array.flags.fnc and (stats := _on_host(array.T)) and not stats.nans:
         return stats  # only a NaN's position needs row-major order
     with np.errstate(all="ignore"):
-        stats = merge(map(_of_block, arrays.blocks(array))) if array.size else None
+        stats = merge(map(_of_block, arrays.blocks(array, _BLOCK))) if array.size else None
     if stats and abs(stats.mean) < 1e-5 * stats.scale < 1e34 and stats.finite == array.size:
         return stats._replace(mean=float(array.mean(dtype=np.float64)))  # float32 lost its digits
     return stats

@@ -6,7 +6,7 @@ import collections
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ import numpy as np
 from treekit._core.dtypes import HostArray, dtype_kind
 from treekit._core.nodes.statics import same_static
 from treekit._core.paths import show_value
-from treekit._debug.arrays import BLOCK, as_floats, blocks
+from treekit._debug.arrays import as_floats, blocks
 
 AS_BYTES = 2**16  # up to this many bytes, two copies cost less than a call to NumPy
+_BLOCK = 2**17  # elements: they and their temporaries stay in cache, however large the array
 _MARGIN = 1e-6  # more than float32's rounding can move an error or its limit
 # Long doubles are "other" to JAX, but NumPy can subtract them.
 _LONG: dict[type, str] = {np.longdouble: "float", np.clongdouble: "complex"}
@@ -59,16 +60,14 @@ def find_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap | N
     if left.flags.fnc and right.flags.fnc:  # read them in the order of their memory
         gap = find_gap(left.T, right.T, tolerance)
         return gap and gap._replace(position=gap.position[::-1])
-    differing, largest, worst, start = 0, -1.0, 0, 0
-    for a, b in zip(blocks(left), blocks(right)):
-        if a.size and not _have_same_bits(a, b):
-            rows = _screen(a[None], b[None], tolerance)
-            with np.errstate(all="ignore"):
-                count, index, error = rows[0] if rows else _compare(a, b, tolerance)
-            differing += int(count)
-            if count and error > largest:
-                largest, worst = error, start + int(index)
-        start += a.size
+    differing, largest, worst = 0, -1.0, 0
+    for start, a, b in _unequal_blocks(left, right, 16 * _BLOCK):
+        rows = _screen(a[None], b[None], tolerance)
+        with np.errstate(all="ignore"):
+            count, index, error = rows[0] if rows else _compare(a, b, tolerance)
+        differing += int(count)
+        if count and error > largest:
+            largest, worst = error, start + int(index)
     gap = _gap(left, right, differing, worst, largest)
     return gap._replace(error=None) if gap and "other" in (_kind(left), _kind(right)) else gap
 
@@ -81,7 +80,7 @@ def find_gaps(
     for number, (left, _) in pairs.items():
         groups[left.size, left.shape, left.dtype].append(number)
     for (size, _, dtype), group in groups.items():
-        most = max(BLOCK // max(size, 1), 1)
+        most = max(_BLOCK // max(size, 1), 1)
         for batch in (group[start : start + most] for start in range(0, len(group), most)):
             rows = None
             if size and dtype_kind(dtype) == "float":
@@ -138,13 +137,21 @@ def _masked_gap(left: HostArray, right: HostArray, tolerance: Tolerance) -> Gap 
     return find_gap(next(filled), next(filled), tolerance)
 
 
+def _unequal_blocks(
+    left: HostArray, right: HostArray, most: int, start: int = 0
+) -> Iterator[tuple[int, HostArray, HostArray]]:
+    """Each with its position. What is equal is passed over in strides of `most` elements."""
+    for a, b in zip(blocks(left, most), blocks(right, most)):
+        if a.size and not (a.dtype == b.dtype and _have_same_bits(a, b)):
+            yield from _unequal_blocks(a, b, _BLOCK, start) if a.size > _BLOCK else [(start, a, b)]
+        start += a.size
+
+
 def _have_same_bits(a: HostArray, b: HostArray) -> bool:
-    if a.dtype != b.dtype:
+    head = a.size if a.nbytes <= AS_BYTES or _kind(a) == "other" else 64 + a.size % 8
+    if a[:head].tobytes() != b[:head].tobytes():
         return False
-    if a.nbytes <= AS_BYTES or a.nbytes % 8 or _kind(a) == "other":
-        return a.tobytes() == b.tobytes()
-    a, b = a.view(np.uint64), b.view(np.uint64)
-    return a[:64].tobytes() == b[:64].tobytes() and bool((a == b).all())
+    return head == a.size or bool((a[head:].view(np.uint64) == b[head:].view(np.uint64)).all())
 
 
 def _kind(array: HostArray) -> str:
