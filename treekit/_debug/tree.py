@@ -8,10 +8,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from treekit._core.nodes.nodedefs import are_sortable, is_treedef
-from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.ties import can_be_tied
 from treekit._core.nodes.walker import Node, Repeat, traverse
 from treekit._core.paths import Path
+
+_IsLeaf = Callable[[object], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +53,7 @@ class Tree:
                 node.value = UNKNOWN
 
     @classmethod
-    def of(
-        cls,
-        tree: object,
-        registry: str | Registry = "auto",
-        is_leaf: Callable[[object], bool] | None = None,
-    ) -> Tree:
+    def of(cls, tree: object, registry: str = "auto", is_leaf: _IsLeaf | None = None) -> Tree:
         return cls(traverse(tree, registry, is_leaf, allow_cycles=True), not is_treedef(tree))
 
     @functools.cached_property

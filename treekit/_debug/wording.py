@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import linecache
 import os
 import types
 from collections.abc import Callable, Sequence
@@ -172,3 +173,18 @@ def show_devices(sharding: Sharding) -> str:
     """`show_sharding`, with what tells two meshes of one shape apart."""
     ids = [device.id for device in devices_of(sharding)]
     return show_sharding(sharding) + (f" on devices {show_value(ids, 60)}" if len(ids) > 1 else "")
+
+
+def show_line(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    code = linecache.getline(file, int(number)).strip()
+    return printable(f"  {os.path.basename(file)}:{number}   {code}".rstrip(), 160)
+
+
+def show_number(number: float) -> str:
+    digits, _, power = f"{number:.1e}".partition("e")
+    return f"{float(digits):g}e{int(power)}" if 0 < number < 0.01 else f"{number:.2g}"
+
+
+def show_iterations(iterations: Sequence[int]) -> str:
+    return f" in iteration {' of '.join(map(str, reversed(iterations)))}" if iterations else ""

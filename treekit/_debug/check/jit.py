@@ -90,12 +90,9 @@ class JitChecker(Checker):
         if kind == "spec" or hasattr(node.type, "__array__"):
             return f"jit refuses this {name}.", "Convert it with jnp.asarray."
         if kind == "opaque_with_arrays" or (kind == "object" and attributes(value)):
-            remedy = (
-                "Register the class with JAX if it holds arrays. If not, make it a static field."
-            )
-            return f"JAX won't open this {name}, so jit refuses it.", libraries.arrays_remedy(
-                value, remedy
-            )
+            remedy = "Register the class with JAX if it holds arrays."
+            remedy = libraries.arrays_remedy(value, f"{remedy} If not, make it a static field.")
+            return f"JAX won't open this {name}, so jit refuses it.", remedy
         what = f"the function {show_brief(value)}" if callable(value) else show_brief(value)
         return f"jit takes only arrays and numbers, and this is {what}.", _MAKE_STATIC
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from treekit._core.leaves import subclass_attributes
 from treekit._core.nodes.nodedefs import Flattener, flatten_none, is_treedef
-from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
+from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, printable, show_path
 from treekit._debug.tree import UNKNOWN, Cycle, Tree
@@ -60,7 +60,7 @@ class _TolerantFlatteners(Flatteners):
 class Checker:
     """Walks a tree, and asks a target's subclass about each node and leaf."""
 
-    def __init__(self, tree: object, registry: str | Registry) -> None:
+    def __init__(self, tree: object, registry: str) -> None:
         self._flatteners = Flatteners(registry)
         self._unopenable: dict[int, str] = {}
         if is_treedef(tree):

@@ -94,9 +94,7 @@ class Profiler:
                 profile = self._node(node, nodedef, children) if nodedef else self._leaf(value)
                 if self.with_stats and not nodedef:
                     profile.stats = waiting.pop()() or profile.stats
-                self._with_likeness(profile, nodedef.type if nodedef else None)
-                if not self.with_stats:
-                    known[key] = profile
+                known[key] = self._with_likeness(profile, nodedef.type if nodedef else None)
             done.append(profile)
         return done[0]
 

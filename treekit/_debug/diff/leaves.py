@@ -140,6 +140,8 @@ class LeafComparer:
     def compare_leaves(self, path: Place, left: Shaped, right: Shaped) -> None:
         if left is right or left is UNKNOWN or right is UNKNOWN:
             return
+        if "value" not in self.ignore and _are_plain_and_alike(left, right):
+            return self.compare_elements(path, (left, right), read(left), read(right), False)
         a, b = array_type(left), array_type(right)
         if a and b:
             if self.compare_types(path, a, b) or "shape" in self.ignore:

@@ -18,9 +18,9 @@ from treekit._core import jaxprs
 from treekit._core.dtypes import HostArray, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import Path, show_path
-from treekit._debug.runs.lines import show_iterations, show_line
 from treekit._debug.runs.program import trace
 from treekit._debug.runs.replay import Replay, Site, Step, bytes_in, has_floats, run_plainly
+from treekit._debug.wording import show_iterations, show_line
 
 _MASK, _INF, _NAN = 1, 2, 3  # A mask's infinity was written as one, and is meant.
 _LONG_LOOP = 8  # From this iteration on, compiling the body pays.

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treekit._debug.runs.lines import show_number
 from treekit._debug.runs.recording import ValueReplay
 from treekit._debug.runs.replay import Step
 from treekit._debug.runs.values import (
@@ -25,6 +24,7 @@ from treekit._debug.runs.values import (
     relative_error,
     since_settled,
 )
+from treekit._debug.wording import show_number
 
 _ROUNDING = 5e-7  # What a sum can be off by in float32, when its terms are right.
 _FORMULA_MARGIN = 1000  # A formula is known exactly, so its effect needs no room for rounding.

@@ -6,7 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +21,6 @@ from treekit._core.errors import check_argument, tree_error
 from treekit._core.leaves import is_array, is_deleted
 from treekit._core.nodes.walker import walk
 from treekit._core.paths import Keys, Path, printable
-from treekit._debug.runs.lines import raising_line
 from treekit._debug.wording import argument_names
 
 
@@ -140,3 +142,35 @@ def _arrays(tree: object, prefix: Keys = ()) -> list[tuple[Path, Any]]:
         elif is_traceable(node.value) or type(node.value) is float:
             found.append((path, node.value))
     return found
+
+
+# Which line of the user's code wrote an equation
+
+
+def own_lines(
+    equations: Iterable[jaxprs.Equation], packages: Iterable[str] = libraries.FRAMEWORKS
+) -> list[str]:
+    """The lines of these equations outside JAX and its frameworks, as "file:number"."""
+    return _outside((frame for each in equations for frame in jaxprs.frames(each)), packages)
+
+
+def call_stack(equations: Sequence[jaxprs.Equation]) -> list[str]:
+    """The lines of an equation and those around it. A stock layer, called alone, has its own."""
+    return own_lines(equations) or own_lines(equations, ("jax", "jaxlib", "treekit"))
+
+
+def raising_line(error: BaseException) -> list[str]:
+    """The user's innermost line in an error's traceback, if there is one."""
+    frames = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+    return _outside(frames, (*libraries.FRAMEWORKS, "torch"))[-1:]
+
+
+def _outside(frames: Iterable[tuple[str, int]], packages: Iterable[str]) -> list[str]:
+    modules = [sys.modules[name] for name in packages if name in sys.modules]
+    folders = tuple(os.path.join(folder, "") for module in modules for folder in module.__path__)
+    standard = os.path.dirname(os.__file__)
+    return [
+        f"{file}:{number}"
+        for file, number in frames
+        if not file.startswith((*folders, "<frozen")) and os.path.dirname(file) != standard
+    ]

@@ -16,8 +16,7 @@ from treekit._core import jaxprs
 from treekit._core.dtypes import dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import Path
-from treekit._debug.runs import lines
-from treekit._debug.runs.program import TracedCall
+from treekit._debug.runs.program import TracedCall, call_stack, own_lines
 from treekit._debug.wording import show_bytes, show_error
 
 Note = TypeVar("Note")
@@ -34,7 +33,7 @@ class Site(NamedTuple):
     iterations: tuple[int, ...] = ()
 
     def lines(self) -> list[str]:
-        return lines.call_stack(self.equations)
+        return call_stack(self.equations)
 
     def scope(self) -> str:
         return "/".join(filter(None, map(jaxprs.scope, reversed(self.equations))))
@@ -43,7 +42,7 @@ class Site(NamedTuple):
         """Refuse a primitive that holds lines of the user's: only its caller's could be named."""
         for equation in self.equations[:1]:
             is_entered = jaxprs.control_flow(equation) is not None
-            if not is_entered and lines.own_lines(jaxprs.inner_equations(equation)):
+            if not is_entered and own_lines(jaxprs.inner_equations(equation)):
                 remedy = "Pass the function inside it, with one device's or block's arguments."
                 raise _unreplayable(self, "treekit can't step through it.", remedy)
 
