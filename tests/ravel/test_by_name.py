@@ -163,7 +163,7 @@ def test_the_hessian_of_an_equinox_model():
     model = mlp()
     layout = tk.Layout(model)
     params, static = eqx.partition(model, eqx.is_array)
-    trees = jax.hessian(lambda p: eqx.combine(p, static)(jnp.ones(2))[0] ** 2)(params)
+    trees = jax.jit(jax.hessian(lambda p: eqx.combine(p, static)(jnp.ones(2))[0] ** 2))(params)
     assert_same_leaves(layout.blocks(layout.matrix(trees)), trees)
 
 

@@ -6,7 +6,7 @@ import enum
 import functools
 import types
 from collections.abc import Hashable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -50,7 +50,7 @@ _OBJECT: DType = np.dtype(object)
 NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bhilqBHILQefdFD")
 _ndarray = np.ndarray
 
-TypeKey = Hashable
+TypeKey: TypeAlias = Any
 """Stands for a leaf's type, and is quicker to get and to compare. An unusual leaf's is its type."""
 
 
@@ -83,7 +83,7 @@ class LeafType(NamedTuple):
         return self.kind != "enum" and dtype_kind(self.dtype) != "other"
 
 
-_BY_CLASS = {
+_BY_CLASS: dict[Any, LeafType] = {
     **{cls: LeafType("numpy scalar", (), np.dtype(cls)) for cls in NUMPY_SCALARS},
     **{cls: LeafType("number", (), np.dtype(cls), True) for cls in (int, float, complex)},
     bool: LeafType("number", (), np.dtype(bool)),
@@ -96,7 +96,7 @@ PLAIN_TYPES = frozenset({*_BY_CLASS, np.ndarray, *CONCRETE_ARRAY_TYPES})
 
 def classify(leaves: Iterable[object]) -> list[LeafType]:
     """The type of each leaf. A call classifies its leaves once, and carries the result."""
-    return [key if type(key) is LeafType else _plain_type(key) for key in type_keys(leaves)]
+    return list(map(key_type, type_keys(leaves)))
 
 
 def type_keys(leaves: Iterable[Any]) -> list[TypeKey]:
@@ -116,7 +116,7 @@ def key_type(key: TypeKey) -> LeafType:
     return key if type(key) is LeafType else _plain_type(key)
 
 
-def is_plain_array(key: Any) -> bool:
+def is_plain_array(key: TypeKey) -> bool:
     """Whether it is the key of an array with nothing but values, in this machine's byte order."""
     if type(key) is LeafType:
         return key.kind in ("jax", "tracer")
@@ -124,7 +124,7 @@ def is_plain_array(key: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plain_type(key: Any) -> LeafType:
+def _plain_type(key: TypeKey) -> LeafType:
     if type(key) is not tuple:
         return _BY_CLASS[key]
     if type(key[0]) is tuple:
@@ -200,8 +200,9 @@ def is_code(value: object) -> bool:
     return isinstance(value, (str, bytes)) or leaf_type(value).kind == "function"
 
 
-def is_deleted(value: object) -> bool:
-    if not isinstance(value, jax.Array) or compat.is_tracer(value):
+def is_deleted(value: Any) -> bool:
+    is_jax = type(value) in CONCRETE_ARRAY_TYPES
+    if not is_jax and (not isinstance(value, jax.Array) or compat.is_tracer(value)):
         return False
     try:
         return bool(value.is_deleted())

@@ -323,11 +323,11 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     """
     axis = _index(axis)
     leaves, structure = recall(tree, registry)
-    classes = set(map(type, leaves))
-    length = _shared_length(leaves, classes, axis)
+    is_numpy = set(map(type, leaves)) == {_ndarray}
+    length = _shared_length(leaves if is_numpy else _plain_arrays(leaves), axis)
     if length is None or _ragged_class() in structure.classes:
         length = _checked_length(leaves, structure, axis)
-    if classes == {_ndarray}:
+    if is_numpy:
         columns = [leaf if leaf.ndim > 1 and not axis else _views(leaf, axis) for leaf in leaves]
     else:
         columns = _columns(leaves, axis, length)
@@ -345,14 +345,14 @@ def _views(array: HostArray, axis: int) -> Iterable[Any]:
     return np.nditer(moved, ["refs_ok"], access, order="C")  # twice as quick, once it is made
 
 
-def _shared_length(leaves: Sequence[Any], classes: set[type], axis: int) -> int | None:
-    """The length of `axis`, if all the leaves are plain and all the arrays have it."""
-    if classes != {_ndarray}:
-        leaves = [leaf for leaf in leaves if type(leaf) not in _PASSED_ON]
-        if not classes - _PASSED_ON <= {_ndarray, *CONCRETE_ARRAY_TYPES}:
-            return None
-        if any(type(leaf) is not _ndarray and leaf.is_deleted() for leaf in leaves):
-            return None
+def _plain_arrays(leaves: Sequence[Any]) -> Sequence[Any]:
+    """The arrays; or none, if a leaf needs a closer look."""
+    arrays = [leaf for leaf in leaves if type(leaf) not in _PASSED_ON]
+    are_plain = PLAIN_TYPES.issuperset(map(type, arrays)) and not any(map(is_deleted, arrays))
+    return arrays if are_plain else ()
+
+
+def _shared_length(leaves: Sequence[Any], axis: int) -> int | None:
     try:
         lengths = {leaf.shape[axis] for leaf in leaves} if axis else set(map(len, leaves))
     except (IndexError, TypeError):
@@ -374,17 +374,11 @@ def _checked_length(leaves: Sequence[Any], structure: Structure, axis: int) -> i
     if not arrays:
         raise tree_error((), "the tree has no array to unstack.", "Pass a tree that stack made.")
     first, length = show_path(arrays[0][0]), arrays[0][1].shape[axis]
-    raise_faults(
-        [
-            Fault(
-                path,
-                f"axis {axis} has length {array.shape[axis]}, but {first}'s has {length}.",
-                "Give every array the same length along that axis.",
-            )
-            for path, array in arrays
-            if array.shape[axis] != length
-        ]
-    )
+    for path, array in arrays:
+        if array.shape[axis] != length:
+            cause = f"axis {axis} has length {array.shape[axis]}, but {first}'s has {length}."
+            faults.append(Fault(path, cause, "Give every array the same length along that axis."))
+    raise_faults(faults)
     return length
 
 

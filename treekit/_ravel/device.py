@@ -24,7 +24,7 @@ from treekit._ravel import host, placement, traced, warmup
 from treekit._ravel.segments import SegmentTable, cached_on_segments
 
 _CHUNK = 128
-LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
+_LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
 _LARGE_ELEMENTS = 1 << 18
 _Cut = Callable[[jax.Array, jax.Array | None], list[jax.Array]]
 
@@ -130,7 +130,7 @@ class ChunkedCut:
         ]
         limit = _CHUNK
         if warmup.host_serves(sharding):
-            limit = LONG_LOOP_CHUNK * (4 if compat.SHARES_KERNELS else 1)
+            limit = _LONG_LOOP_CHUNK * (4 if compat.SHARES_KERNELS else 1)
         chunks, _ = make_chunks(self._types, indices, limit)
         # A lone chunk shares nothing, the partitioner needs to see offsets, and they have 32 bits.
         is_static = len(chunks) == 1 or placement.is_spread(sharding) or segments.size >= 2**31
@@ -205,7 +205,7 @@ def _parts_program(
     return jax.jit(cut_parts)
 
 
-class HotCut(warmup.CompileWhenHot):
+class HotCut:
     """Counts the unravels of one kind of vector, and holds its programs once it has them."""
 
     def __init__(
@@ -220,15 +220,17 @@ class HotCut(warmup.CompileWhenHot):
         self.sharding = sharding if placement.same_devices(sharding, known) else known
         self._arguments = segments, leading, restore, self.sharding
         leaves = len(segments.jax_indices)
-        _, to_compile = make_chunks(segments.types, segments.jax_indices, LONG_LOOP_CHUNK)
+        _, to_compile = make_chunks(segments.types, segments.jax_indices, _LONG_LOOP_CHUNK)
         # Compiling a leaf takes about as long as 300 uncompiled unravels of it.
-        super().__init__(300 * to_compile // leaves)
+        self.calls_left = min(300 * to_compile // leaves, warmup.MOST_UNCOMPILED_CALLS)
         # NumPy copies large leaves as fast as XLA does, so they would never repay compiling.
         nbytes = math.prod(leading) * segments.size * dtype.itemsize
         self._is_large = nbytes >= leaves * host.SMALL_BYTES
 
     def is_due(self) -> bool:
-        return super().is_due() and not (self._is_large and warmup.current() == "auto")
+        self.calls_left -= 1  # a race between threads only shifts the moment
+        forced = warmup.current()
+        return self.calls_left < 0 and not self._is_large if forced == "auto" else forced != "host"
 
     @functools.cached_property
     def cutter(self) -> ChunkedCut:

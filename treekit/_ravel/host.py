@@ -48,14 +48,13 @@ def joiner(
     is_small = segments.size * dtype.itemsize < max(SMALL_BYTES, len(segments.types) * SMALL)
     if is_small and dtypes and not leading:
         is_raw = all(dtype_kind(source) != "key" and bit_width(source) >= 8 for source in dtypes)
+        source = dtype if encoding == "bytes" else next(iter(dtypes))
+        padding = [np.zeros(segments.padding, source)]
         if dtypes == {dtype} or (encoding == "bytes" and is_raw):
-            padding = [np.zeros(segments.padding, dtype)]
             return lambda leaves: end_to_end([*leaves, *padding], dtype)
         if encoding == "numbers" and len(dtypes) == 1:
-            padding = [np.zeros(segments.padding, source := next(iter(dtypes)))]
             return lambda leaves: cast(end_to_end([*leaves, *padding], source), dtype)
         if encoding == "numbers" and all(_is_plain_cast(source, dtype) for source in dtypes):
-            padding = [np.zeros(segments.padding, dtype)] if segments.padding else []
             return lambda leaves: _promoted([*leaves, *padding], dtype)
     return functools.partial(join, segments, leading, dtypes == {dtype})
 
@@ -66,9 +65,8 @@ def _promoted(arrays: Sequence[Array], dtype: DType) -> HostArray:
 
 
 def _is_plain_cast(source: DType, dtype: DType) -> bool:
-    return not (is_extension(source) or is_extension(dtype)) and np.can_cast(
-        source, dtype, "same_kind"
-    )
+    are_builtin = not (is_extension(source) or is_extension(dtype))
+    return are_builtin and np.can_cast(source, dtype, "same_kind")
 
 
 def join(

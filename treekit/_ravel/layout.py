@@ -87,7 +87,9 @@ class Layout(Generic[T]):
             indices = range(len(leaves)) if found is None else found.indices
             wanted = tuple(sorted({repeats.get(index, index) for index in indices}))
         key = (tuple(type_keys(leaves)), wanted, tuple(repeats), options)
-        plan = _plans.get(key) or _plans.add(key, _plan(leaves, structure, *key[:2], options))
+        plan: _Plan = _plans.get(key) or _plans.add(
+            key, _plan(leaves, structure, *key[:2], options)
+        )
         self._structure = structure
         self._picked, self._segments, self._leading, rest_shapes, constants = plan
         if found is not None and not self._picked:

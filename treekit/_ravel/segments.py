@@ -52,12 +52,12 @@ _lock = threading.Lock()
 _in_use: weakref.WeakValueDictionary[Hashable, SegmentTable] = weakref.WeakValueDictionary()
 
 
-class Cache(dict[Hashable, Any]):
+class Cache(dict[object, Any]):
     """Bounded and thread-safe. Unlike with `lru_cache`, a miss may use more than its key."""
 
-    pinned: frozenset[Hashable] = frozenset()
+    pinned: frozenset[object] = frozenset()
 
-    def add(self, key: Hashable, value: R) -> R:
+    def add(self, key: object, value: R) -> R:
         with _lock:
             spare = [old for old in self if old not in self.pinned] if self.pinned else self
             if len(spare) >= _MOST_CACHED:

@@ -46,15 +46,3 @@ def is_on_host(array: Array) -> bool:
     if not isinstance(array, jax.Array):
         return True
     return not is_tracer(array) and host_serves(array.sharding)
-
-
-class CompileWhenHot:
-    """Counts calls on a CPU until they have paid for compiling."""
-
-    def __init__(self, calls: int = MOST_UNCOMPILED_CALLS) -> None:
-        self.calls_left = min(calls, MOST_UNCOMPILED_CALLS)
-
-    def is_due(self) -> bool:
-        self.calls_left -= 1  # a race between threads only shifts the moment
-        forced = current()
-        return self.calls_left < 0 if forced == "auto" else forced != "host"

@@ -87,17 +87,8 @@ def _(trees):
 @row("unstack", "zip, unflatten", *lists(1000), at_least=2)
 @row("unstack", "zip, unflatten", *lists(2, 8, 100), *map(ensemble, MODELS), at_least=1)
 def _(trees):
-    batch = tk.stack(trees) if len(trees) < 100 else _stack_on_host(trees)
+    batch = tk.stack(trees)
     return lambda: tk.unstack(batch)[-1], lambda: plain_unstack(batch)[-1]
-
-
-def _stack_on_host(trees):
-    batch = tk.stack(jax.device_get(trees))
-    return jax.device_put(batch) if _is_jax(trees[0]) else batch
-
-
-def _is_jax(tree):
-    return isinstance(jax.tree.leaves(tree)[0], jax.Array)
 
 
 @row("stack, unstack, new lengths", "on the host", lists(100)[-1], at_least=1)

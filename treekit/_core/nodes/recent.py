@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treekit._core import libraries
@@ -22,14 +22,13 @@ from treekit._core.nodes.registries import Flatteners, Registry, as_registry
 from treekit._core.nodes.structure import Structure, capture
 from treekit._core.nodes.ties import can_be_tied
 from treekit._core.nodes.unregistered import RecordDef
-from treekit._core.nodes.unrolled import MOST_SLOTS, unrolled_recognizer
+from treekit._core.nodes.unrolled import MOST_SLOTS, Split, unrolled_recognizer
 from treekit._core.objects import holds_arrays
 
-Recognizer = Callable[[PyTree], Sequence[Any] | None]
 _MOST_KINDS, _MOST_OF_A_KIND = 64, 4
-_kept: dict[Hashable, list[tuple[Recognizer, Structure]]] = {}
+_kept: dict[object, list[tuple[Split, Structure]]] = {}
 """By the registry and the root's class, newest first. Lists are replaced, never changed."""
-_captures: collections.Counter[Hashable] = collections.Counter()
+_captures: collections.Counter[object] = collections.Counter()
 
 
 def recall(tree: PyTree, registry: str | Registry = "auto") -> tuple[Sequence[Any], Structure]:
@@ -44,10 +43,12 @@ def recall(tree: PyTree, registry: str | Registry = "auto") -> tuple[Sequence[An
         if len(cache) > most:
             cache.clear()
     _captures[key := (kind, structure.slot_count, structure.leaf_count)] += 1
-    # Keeping one costs a few captures, so trees that only look alike are tried ever more rarely.
+    # Keeping one costs some captures, and fewer if those have static data to see to. Trees that
+    # only look alike are tried ever more rarely.
     count = _captures[key]
-    if count >= 4 and count.bit_count() == 1 and (recognize := _recognizer(structure, tree)):
-        _kept[kind] = [(recognize, structure), *_kept.get(kind, ())][:_MOST_OF_A_KIND]
+    is_due = count >= (4 if structure.statics else 16) and count.bit_count() == 1
+    if is_due and (new := _recognizer(structure, tree)):
+        _kept[kind] = [(new, structure), *_kept.get(kind, ())][:_MOST_OF_A_KIND]
     return leaves, structure
 
 
@@ -58,11 +59,11 @@ def are_leaves(values: Sequence[object], registry: str | Registry) -> bool:
     return not any(map(Flatteners(registry).flattener, examples))
 
 
-def _recognizer(structure: Structure, tree: PyTree) -> Recognizer | None:
+def _recognizer(structure: Structure, tree: PyTree) -> Split | None:
     """None if the structure has arrays in it, or nodes whose every detail can't be checked."""
     if structure.ties is not None or structure.slot_count > MOST_SLOTS:
         return None
-    values, tests, mutables = [tree], {}, []
+    values, tests, mutables = [tree], dict[int, Any](), []
     for nodedef, slot, _, _ in structure.branches:
         test = _test(nodedef, node := values[slot], structure.registry)
         if test is False or (children := nodedef.split(node)) is None:
