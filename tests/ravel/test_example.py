@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support import EXAMPLES, run_python
+from tests.support import EXAMPLES, run_code, run_python
 
 
 @pytest.mark.slow
@@ -15,7 +15,10 @@ def test_the_evolution_strategy_learns():
 
 @pytest.mark.slow
 def test_the_fused_ensemble_learns_what_the_tree_does():
-    printed = run_python(EXAMPLES / "fused_ensemble.py")
+    source = (EXAMPLES / "fused_ensemble.py").read_text()
+    smaller = source.replace("STEPS = 24,", "STEPS = 8,")  # compiling takes most of its time
+    assert smaller != source
+    printed = run_code(smaller)
     pattern = r"error (\S+); members differ by (\S+) on the data, and by (\S+) far"
     tree, fused = (list(map(float, found)) for found in re.findall(pattern, printed))
     error, near, far = fused

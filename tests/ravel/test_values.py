@@ -202,6 +202,8 @@ def test_leaves_with_no_place_in_a_vector():
     ]:
         with pytest.raises(tk.TreeError, match=message):
             tk.ravel(tree)
+    with pytest.raises(tk.TreeError, match="0: this is key<fry>"):
+        tk.Layout([1.0, np.ones(1)]).ravel([jax.random.key(0), np.ones(1)])
 
 
 def test_torch_is_refused_by_name_with_a_remedy_that_works():

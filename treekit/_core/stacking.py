@@ -233,7 +233,9 @@ def _stack_column(
         except (RuntimeError, ValueError):
             if not any(map(is_deleted, column)):
                 raise
-    numbers = [leaf for leaf in column if type(leaf) in _NUMBERS or isinstance(leaf, enum.IntEnum)]
+    numbers = column
+    if not all(map(_is_number, types)):
+        numbers = [x for x in column if type(x) in _NUMBERS or isinstance(x, enum.IntEnum)]
     vector = cast_numbers(numbers, wanted.dtype) if numbers and not wanted.shape else None
     if vector is not None and len(vector) == len(column):
         return vector

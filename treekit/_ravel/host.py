@@ -46,8 +46,8 @@ def joiner(
     """The quickest way to make a new vector of checked leaves that have these dtypes."""
     dtype, encoding = segments.dtype, segments.encoding
     is_small = segments.size * dtype.itemsize < max(SMALL_BYTES, len(segments.types) * SMALL)
-    if is_small and dtypes and not leading:
-        is_raw = all(dtype_kind(source) != "key" and bit_width(source) >= 8 for source in dtypes)
+    if is_small and dtypes and not leading and "key" not in map(dtype_kind, dtypes):
+        is_raw = min(map(bit_width, dtypes)) >= 8
         source = dtype if encoding == "bytes" else next(iter(dtypes))
         padding = [np.zeros(segments.padding, source)]
         if dtypes == {dtype} or (encoding == "bytes" and is_raw):
