@@ -82,7 +82,7 @@ def test_threads_share_a_layout_while_it_starts_compiling():
         assert all(pool.map(work, range(600)))
 
 
-def test_first_calls_compile_nothing_and_a_long_loop_compiles_each_way_once():
+def test_first_calls_compile_nothing_and_a_long_loop_compiles_three_programs():
     tree = jax.device_put([np.ones((11, 3), np.float32)] * 4)
     with compilations() as events:
         flat, layout = tk.ravel(tree)
@@ -91,7 +91,7 @@ def test_first_calls_compile_nothing_and_a_long_loop_compiles_each_way_once():
         for _ in range(600):
             flat, layout = tk.ravel(tree)
             layout(flat)
-    assert len(events) == 2
+    assert len(events) == 3  # two that only hand arrays to JAX, and the cut
 
 
 @pytest.mark.parametrize("name", ["auto", "accelerator"])

@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treekit._core.dtypes import PyTree
+from treekit._core.leaves import PLAIN_TYPES
 from treekit._core.nodes.attributes import AttributeScreen, counter_names, exported_statics
 from treekit._core.nodes.nodedefs import Flattened, NamedTupleDef, NodeDef
 from treekit._core.nodes.registered import plain_fields
-from treekit._core.nodes.registries import LEAF_TYPES, Flatteners
+from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.ties import can_be_tied
 from treekit._core.nodes.unregistered import RecordDef
 from treekit._core.nodes.walker import MAX_DEPTH
@@ -32,7 +33,7 @@ class NeedsCareError(Exception):
 class _Pass:
     """Dicts, lists and tuples need none of its state, so that is made on first use."""
 
-    leaves = LEAF_TYPES
+    leaves = PLAIN_TYPES
     _flatteners: Flatteners | None = None
     _deep: set[int] | None = None
 

@@ -63,16 +63,20 @@ class Uploader:
     def __call__(self, arrays: Sequence[HostArray]) -> list[jax.Array]:
         self.calls_left -= 1  # a race between threads only shifts the moment
         is_due = self.calls_left < 0 and self._are_small
-        return self.copy([arrays])[0] if is_due else upload(self._types, arrays)
+        return self.copy([arrays])[0] if is_due else self._put(arrays)
 
     def copy(self, rows: Iterable[Sequence[HostArray]]) -> list[list[jax.Array]]:
         """Copies of any number of rows, each with an array for each of the types."""
         if not self._are_together or compat.is_under_mesh():  # where a program would put them
-            return [upload(self._types, list(map(np.array, row))) for row in rows]
+            return [self._put(list(map(np.array, row))) for row in rows]
         with jax.transfer_guard_host_to_device("allow"):
             if len(self._programs) == 1:
                 return list(itertools.starmap(self._programs[0][0], rows))
             return [[x for put, cut in self._programs for x in put(*row[cut])] for row in rows]
+
+    def _put(self, arrays: Sequence[HostArray]) -> list[jax.Array]:
+        shardings = self._shardings if any(self._shardings) else None
+        return _restored(self._types, *jax.device_put(list(arrays), shardings))
 
     @functools.cached_property
     def _programs(self) -> list[tuple[Callable[..., list[jax.Array]], slice]]:
@@ -86,11 +90,6 @@ class Uploader:
 
 
 uploader = functools.lru_cache(maxsize=128)(Uploader)
-
-
-def upload(types: Sequence[LeafType], arrays: Sequence[HostArray]) -> list[jax.Array]:
-    shardings = [leaf.sharding for leaf in types]
-    return _restored(types, *jax.device_put(list(arrays), shardings if any(shardings) else None))
 
 
 def _restored(types: Sequence[LeafType], *arrays: Any) -> list[jax.Array]:

@@ -13,9 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from treekit._core import compat
 from treekit._core.casts import cast
-from treekit._core.columns import SMALL, end_to_end
+from treekit._core.columns import SMALL, Uploader, end_to_end
 from treekit._core.dtypes import (
     ALIGNMENT,
     Array,
@@ -34,7 +33,7 @@ from treekit._core.dtypes import (
 )
 from treekit._core.leaves import LeafType
 from treekit._ravel import placement
-from treekit._ravel.segments import SegmentTable, is_paired
+from treekit._ravel.segments import SegmentTable, cached_on_segments, is_paired
 
 SMALL_BYTES = 1 << 20
 _THREADED_BYTES = 1 << 25
@@ -139,18 +138,21 @@ def cut_for_jax(
         shared = [i for i, part in enumerate(parts) if np.may_share_memory(part, vector)]
         for position, twin in zip(shared, private_copies([parts[i] for i in shared])):
             parts[position] = twin
-    if segments.shardings:
-        targets = segments.leaf_shardings(vector.shape[:-1])
-        leaves = jax.device_put(parts, [placement.concrete(targets[i]) for i in indices])
-    else:
-        leaves = jax.device_put(parts, sharding)
-    for position, index in enumerate(indices if restore else ()):
-        leaf = segments.types[index]
-        if leaf.weak:
-            leaves[position] = compat.as_weak(leaves[position])
-        elif segments.encoding == "bytes" and dtype_kind(leaf.dtype) == "key":
-            leaves[position] = from_plain(leaves[position], leaf.dtype)
-    return list(leaves)
+    return _uploader(segments, vector.shape[:-1], restore, sharding)(parts)
+
+
+@cached_on_segments
+def _uploader(
+    segments: SegmentTable, leading: Shape, restore: bool, sharding: Sharding | None
+) -> Uploader:
+    types = []
+    for leaf, target in zip(segments.types, segments.leaf_shardings(leading)):
+        target = placement.concrete(target) if segments.shardings else sharding
+        if leaf.kind == "jax":
+            types.append(
+                LeafType("jax", leading + leaf.shape, leaf.dtype, restore and leaf.weak, target)
+            )
+    return Uploader(tuple(types))
 
 
 def private_copies(arrays: Sequence[HostArray]) -> list[HostArray]:

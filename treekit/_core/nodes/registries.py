@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import enum
 import functools
-import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,15 +13,10 @@ import numpy as np
 
 from treekit._core import compat
 from treekit._core.errors import nearest, tree_error
+from treekit._core.leaves import PLAIN_TYPES
 from treekit._core.nodes import nodedefs, registered, unregistered
 from treekit._core.nodes.nodedefs import Flattened, Flattener
 from treekit._core.paths import show_value
-
-LEAF_TYPES = frozenset(
-    {bool, int, float, complex, str, bytes, types.FunctionType, np.ndarray, np.bool_}
-    | {np.uint8, np.int32, np.int64, np.float32, np.float64, *compat.CONCRETE_ARRAY_TYPES}
-)
-"""The usual ones of the classes that no registry opens."""
 
 
 class UnsortableKeysError(Exception):
@@ -112,7 +106,7 @@ def _prepare(registry: str | Registry) -> tuple[Registry, str, str, dict[type, F
     return registry, library, namespace, known
 
 
-_LEAVES_KNOWN: dict[type, Flattener | None] = dict.fromkeys(LEAF_TYPES)
+_LEAVES_KNOWN: dict[type, Flattener | None] = dict.fromkeys(PLAIN_TYPES)
 _AUTO_KNOWN = _LEAVES_KNOWN | nodedefs.builtin_flatteners()
 _AUTO = _prepare("auto")
 
