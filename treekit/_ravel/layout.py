@@ -87,7 +87,7 @@ class Layout(Generic[T]):
             indices = range(len(leaves)) if found is None else found.indices
             wanted = tuple(sorted({repeats.get(index, index) for index in indices}))
         key = (tuple(type_keys(leaves)), wanted, tuple(repeats), options)
-        plan: _Plan = _plans.get(key) or _plans.add(
+        plan: _LayoutPlan = _plans.get(key) or _plans.add(
             key, _plan(leaves, structure, *key[:2], options)
         )
         self._structure = structure
@@ -324,7 +324,7 @@ class Layout(Generic[T]):
     __copy__ = __deepcopy__
 
 
-class _Plan(NamedTuple):
+class _LayoutPlan(NamedTuple):
     """All of a layout that follows from its leaves' types. The lists are of leaves' indices."""
 
     picked: list[int]
@@ -343,7 +343,7 @@ def _plan(
     keys: Sequence[TypeKey],
     wanted: Sequence[int] | None,
     options: Options,
-) -> _Plan:
+) -> _LayoutPlan:
     types = list(map(key_type, keys))
     numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
     picked = list(range(len(types)) if wanted is None else wanted)
@@ -361,7 +361,7 @@ def _plan(
         i: types[i].shape[axes:] for i in left_out if types[i] in numeric and types[i].is_shaped
     }
     constants = [index for index in left_out if index not in shapes]
-    return _Plan(picked, segments, held[0].shape[:axes] if held else (), shapes, constants)
+    return _LayoutPlan(picked, segments, held[0].shape[:axes] if held else (), shapes, constants)
 
 
 class NoSuchSliceError(TreeError, KeyError):
