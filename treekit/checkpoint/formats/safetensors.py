@@ -109,7 +109,7 @@ def align(checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Che
     return dataclasses.replace(checkpoint, entries=entries)
 
 
-class _Stored(Span, OwnEntry):
+class _Tensor(Span, OwnEntry):
     pass
 
 
@@ -132,7 +132,7 @@ class _Tensors:
                 if (known := self._types.get(key := (code, type(axes), *axes))) is None:
                     dtype = _NUMPY_DTYPES[code]
                     known = self._types[key] = check_shape(axes, dtype, ""), dtype
-                data = _Stored(self._source, self._start + begin, *known)
+                data = _Tensor(self._source, self._start + begin, *known)
                 if data.stop == self._start + end and code != _PACKED:
                     return data
         except (LookupError, TypeError, ValueError):
@@ -142,12 +142,12 @@ class _Tensors:
     def entries(self, header: dict[str, Any]) -> dict[str, Entry]:
         reached = self._start
         for found in header.values():
-            reached = found.stop if type(found) is _Stored and found.offset == reached else -1
+            reached = found.stop if type(found) is _Tensor and found.offset == reached else -1
         if reached == self._source.size:
             return header
         entries, extents = {}, []
         for name, found in header.items():
-            is_usual = type(found) is _Stored
+            is_usual = type(found) is _Tensor
             begin, end = (found.offset, found.stop) if is_usual else self._bounds(name, found)
             entries[name] = found if is_usual else self._unusual(name, found, begin, end)
             extents.append((begin, end, name))
