@@ -94,7 +94,7 @@ def attention(
     scale = queries.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
     traced, tables = (None, []) if bias is None else _traced_bias(bias)
     rate = _checked_rate(dropout, key)
-    plan = _Plan(reach, (height, width), lanes, traced, rate, matmul_precision())
+    plan = _Settings(reach, (height, width), lanes, traced, rate, matmul_precision())
     key = one_key(key) if plan.dropout else None
     result = _attend(plan, left, right, *arrays, scale, key, tables)
     return close_ragged(queries._replace(values=ours.cut(result)))
@@ -114,7 +114,7 @@ def _no_longer(left: Array, right: Array, axis: int) -> Array:
     return unless(left, queries > keys, cause, remedy, queries=queries, keys=keys)
 
 
-class _Plan(NamedTuple):
+class _Settings(NamedTuple):
     reach: tuple[int | None, int | None]
     tile: tuple[int, int]
     lanes: int
@@ -198,7 +198,7 @@ def _check_shapes(q: Packed, k: Packed, v: Packed) -> None:
 
 @jit(0)
 def _attend(
-    plan: _Plan,
+    plan: _Settings,
     left: Array,
     right: Array,
     q: jax.Array,
@@ -228,7 +228,7 @@ def _attend(
     return (weighted / where(total != 0, total, 1)[..., None]).astype(dtype)
 
 
-def _loop(plan: _Plan, structure: Any, given_peak: bool) -> TileSum:
+def _loop(plan: _Settings, structure: Any, given_peak: bool) -> TileSum:
     """The loop that finds each query's peak as it goes, or the one that takes it first."""
     inputs = structure.unflatten([SHARED] * structure.num_leaves)
     both = LEFT, RIGHT
@@ -252,7 +252,7 @@ def _loop(plan: _Plan, structure: Any, given_peak: bool) -> TileSum:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _softmax_sums(plan: _Plan, structure: Any, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+def _softmax_sums(plan: _Settings, structure: Any, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Each query's sums of `exp(score - peak) * v` and of `exp(score - peak)`, and its `peak`.
 
     `arrays` are the offsets of each side, then the leaves of the `_Inputs`.
@@ -261,7 +261,7 @@ def _softmax_sums(plan: _Plan, structure: Any, *arrays: jax.Array) -> tuple[jax.
 
 
 @_softmax_sums.defjvp
-def _softmax_sums_jvp(plan: _Plan, structure: Any, primals: PyTree, tangents: PyTree) -> PyTree:
+def _softmax_sums_jvp(plan: _Settings, structure: Any, primals: PyTree, tangents: PyTree) -> PyTree:
     # The peak cancels from the result, so it counts as a constant. Given it, the sums are plain.
     left, right, *inputs = primals
     weighted, total, peak = _softmax_sums(plan, structure, *primals)
@@ -270,7 +270,9 @@ def _softmax_sums_jvp(plan: _Plan, structure: Any, primals: PyTree, tangents: Py
     return (weighted, total, peak), (*changes, jnp.zeros_like(peak))
 
 
-def _sums(plan: _Plan, mask: jax.Array, tiles: _Inputs, *given_peak: jax.Array) -> list[jax.Array]:
+def _sums(
+    plan: _Settings, mask: jax.Array, tiles: _Inputs, *given_peak: jax.Array
+) -> list[jax.Array]:
     """Scores have the axes: key head, query, query head within the key head's group, key."""
     q, k, groups = tiles.q, tiles.k, tiles.k.shape[1]
 

@@ -9,8 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from treekit._core import jaxprs
-from treekit._core.compat import is_tracer
+from treekit._core import compat, jaxprs
 from treekit._core.dtypes import Array
 
 P = ParamSpec("P")
@@ -18,10 +17,8 @@ T = TypeVar("T")
 
 
 def _explicit_mesh(array: Any) -> Any:
-    """Older versions of JAX have no sharding in a type, or no explicit axes."""
-    sharding = getattr(array.aval, "sharding", None) if is_tracer(array) else None
-    mesh = getattr(sharding, "mesh", None)
-    return mesh if getattr(mesh, "explicit_axes", ()) else None
+    sharding = compat.explicit_sharding(array) if compat.is_tracer(array) else None
+    return sharding and sharding.mesh
 
 
 def on_its_mesh(operation: Callable[P, T]) -> Callable[P, T]:

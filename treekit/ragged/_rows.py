@@ -142,13 +142,13 @@ def _is_row(item: object) -> bool:
 
 def numbers(items: Sequence[Any], path: Keys | None) -> Array | None:
     """`items` as a vector, if they are Python's numbers or NumPy's of one dtype."""
-    if type(items[0]) is int:  # Tokens, mostly. `struct` takes only integers, and only if they fit.
-        dtype = canonical(np.dtype(int))
+    cls, count = type(items[0]), len(items)
+    # `struct` is the quickest reader. For an integer dtype it takes only integers that fit.
+    if cls is int or (cls is float and operator.countOf(map(type, items), float) == count):
+        dtype = canonical(np.dtype(int)) if cls is int else np.dtype(float)
         with contextlib.suppress(struct.error, TypeError):
-            return np.frombuffer(struct.pack(f"{len(items)}{dtype.char}", *items), dtype)
+            return np.frombuffer(struct.pack(f"{count}{dtype.char}", *items), dtype)
     classes = set(map(type, items))
-    if classes == {float}:
-        return np.fromiter(items, float, len(items))
     is_numpy = len(classes) == 1 and isinstance(items[0], np.number | np.bool_)
     return read(items, path) if is_numpy or classes <= {bool, int, float, complex} else None
 

@@ -187,10 +187,7 @@ def _accept_concrete(leaf: Array, capacity: int) -> Array:
 
 
 def _placed_like(leaf: Array, host: HostArray) -> Array:
-    if not isinstance(leaf, jax.Array):
-        return host
-    placed: Array = jax.device_put(host, leaf.sharding if compat.is_committed(leaf) else None)
-    return placed
+    return adopt(host, leaf) if isinstance(leaf, jax.Array) else host
 
 
 def _unseal_concrete(leaf: HostArray, capacity: int) -> HostArray:

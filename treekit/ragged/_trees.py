@@ -66,7 +66,7 @@ def _pack_column(column: Sequence[Any], capacity: Sizes, path: Keys) -> object:
     first = column[0]
     (role,) = _roles([first])
     # Leaves of one class that differ in rank are refused as they are joined.
-    if len(set(map(type, column))) > 1 or role == "static":
+    if len(set(map(id if role == "static" else type, column))) > 1:
         for number, (leaf, own) in enumerate(zip(column, _roles(column))):
             if own != role or (role == "static" and not same_static(leaf, first)):
                 show = show_value if "static" in (role, own) else show_leaf
