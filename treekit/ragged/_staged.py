@@ -61,7 +61,7 @@ def _computation(body: Body, is_eager: bool, with_literals: bool = True) -> Hash
     def param(value: Any) -> Hashable:
         if type(value) is tuple:
             return tuple(map(param, value))
-        if hasattr(value, "eqns") and not getattr(value, "consts", ()):
+        if hasattr(value, "eqns") and not getattr(value, "jaxpr", value).constvars:
             return _computation(Body.of(value), is_eager)
         return value if isinstance(value, Hashable) else id(value)  # The program keeps it alive.
 
