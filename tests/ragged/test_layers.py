@@ -172,6 +172,7 @@ def test_a_layer_that_keeps_elements_apart_is_not_refused(layer):
     ],
 )
 def test_a_layer_that_reads_the_capacity_or_places_in_it_is_refused(layer):
+    require("flax.linen")  # Once it is imported, a layer is traced inside a module.
     with pytest.raises(tk.TreeError, match=r"r\.positions"):
         X.apply(layer)
 

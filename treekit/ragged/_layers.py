@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
+from treekit.ragged import _dataflow
 from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, numbers, reads_layout
 from treekit.ragged._elementwise import parameter, with_harmless_spare
 from treekit.ragged._host import Padding, bucket, on_host
@@ -79,8 +80,12 @@ def _probe(
     shapes: dict[int, list[tuple[int, ...]]] = {}
 
     def call(columns: Sequence[PyTree], *mask: jax.Array) -> list[jax.Array]:
-        copy, given = _Copier().copy((layer, dict(options)))
-        leaves = jax.tree.leaves(copy(*columns, **given, **dict(zip(["mask"], mask))))
+        def run() -> None:
+            copy, given = _Copier().copy((layer, dict(options)))
+            leaves.extend(jax.tree.leaves(copy(*columns, **given, **dict(zip(["mask"], mask)))))
+
+        leaves: list[object] = []
+        libraries.call_outside_linen(run)
         shapes[len(columns[0])] = [getattr(leaf, "shape", ()) for leaf in leaves]
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
@@ -89,8 +94,7 @@ def _probe(
             lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), columns
         )
         mask = jax.ShapeDtypeStruct((size, *[1] * (columns[0].ndim - 1)), bool)
-        outside = functools.partial(libraries.call_outside_linen, call)
-        return jax.make_jaxpr(outside)(probes, *[mask] * is_masked)
+        return _dataflow.trace(call, [probes, *[mask] * is_masked])[0]
 
     try:
         traced = trace(PROBE_SIZE)
