@@ -95,7 +95,10 @@ def test_there_is_no_import_circle():
 @pytest.mark.parametrize(
     ("owner", "pattern"),
     [
-        ("_core/nodes/|_pickles", r"\.(branches|leaf_slots|slot_paths|slot_count)\b"),
+        (
+            "_core/nodes/|_core/selection|_pickles",
+            r"\.(branches|leaf_slots|slot_paths|slot_count)\b",
+        ),
         ("_convert/", r"\._own_wire\b"),
         (
             "_core/libraries.py",

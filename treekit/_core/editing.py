@@ -42,8 +42,7 @@ def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Pat
     picked = pick_in(structure, where)
     if leaves:
         raise_faults(picked.unmatched_faults("where", of_predicates=False))
-    paths = structure.paths_at(itertools.compress(structure.leaf_slots, picked.marks))
-    return dict(zip(paths, itertools.compress(leaves, picked.marks)))
+    return dict(zip(structure.marked_paths(picked.marks), itertools.compress(leaves, picked.marks)))
 
 
 def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") -> T:

@@ -190,19 +190,15 @@ def guarding_nnx_objects() -> Iterator[None]:
 
     It empties the object before it refuses to update it. Flax 0.10 leaves tracers in it instead.
     """
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        yield
-        return
-    has_slots = "raw_value" in getattr(nnx.Variable, "__slots__", ())
-    variables = [(x, x.raw_value) for x in _alive(nnx.Variable)] if has_slots else []
-    context = nnx.update_context.__globals__["GRAPH_CONTEXT"]  # each thread has its own
-    stacks = context.update_context_stacks
-    watch = context.update_context_stacks = _NnxWatch(stacks)
+    objects, variables = [], []
+    if nnx := sys.modules.get("flax.nnx"):
+        objects = [(vars(x), vars(x).copy()) for x in _alive(vars(nnx).get("Pytree") or nnx.Object)]
+        if "raw_value" in getattr(nnx.Variable, "__slots__", ()):
+            variables = [(x, x.raw_value) for x in _alive(nnx.Variable)]
     try:
         yield
     finally:
-        context.update_context_stacks = stacks
-        for attributes, before in watch.objects or ():
+        for attributes, before in objects:
             attributes.update({} if attributes else before)
         leaks = [
             (x, old)
@@ -213,22 +209,6 @@ def guarding_nnx_objects() -> Iterator[None]:
             object.__setattr__(variable, "raw_value", old)
     if leaks:
         raise RuntimeError("it updates an NNX object that it wasn't passed")
-
-
-class _NnxWatch(dict[object, object]):
-    """Stands for NNX's table of running transforms, which each consults before it does anything.
-
-    Finding the objects that one could empty takes a look at the whole heap, so waits until then.
-    """
-
-    objects: list[tuple[dict[str, Any], dict[str, Any]]] | None = None
-
-    def __contains__(self, tag: object) -> bool:
-        if self.objects is None:
-            nnx = sys.modules["flax.nnx"]
-            alive = _alive(vars(nnx).get("Pytree") or nnx.Object)
-            self.objects = [(vars(x), vars(x).copy()) for x in alive]
-        return super().__contains__(tag)
 
 
 def _alive(cls: type) -> list[Any]:

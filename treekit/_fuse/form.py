@@ -33,7 +33,7 @@ class Form:
     ) -> None:
         self.structure, self.constants, self.unpicked = structure, constants, unpicked
         self.path = path
-        self.node = node if path or not structure.branches else structure.branches[0][0]
+        self.node = node if path else next(structure.nodedefs(), node)
         """None for a leaf."""
         self.treedef: Any = None
         """That of the `children`, which holds for as long as only their leaves change."""
@@ -72,7 +72,7 @@ class Form:
 
     def learn_treedef(self, tree: PyTree, leaves: Sequence[object]) -> None:
         """From the tree that this was made of, if JAX can be shown that tree's own nodes."""
-        nodes = {branch[0] for branch in self.structure.branches}
+        nodes = set(self.structure.nodedefs())
         is_as_it_is = not (self.constants or self.structure.mutable_slots)
         if self.node and is_as_it_is and all(map(_jax_opens, nodes)):
             self._learn_treedef(tuple(self.node.split(tree) or ()), leaves)

@@ -211,7 +211,7 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
     if isinstance(tree, Fused):
         tree = tree.unfuse()
     leaves, structure = recall(tree, registry)
-    classes = {branch[0].type for branch in structure.branches}.union(map(type, leaves))
+    classes = structure.classes.union(map(type, leaves))
     if any(map(libraries.is_nnx_object_class, classes)):
         _refuse_nnx_object(tree, registry)
     keys, unpicked = type_keys(leaves), set()

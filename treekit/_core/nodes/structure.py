@@ -205,6 +205,10 @@ class Structure:
             values[slot] = leaf
         return values
 
+    def nodedefs(self) -> Iterator[NodeDef]:
+        """`nodes` without the paths."""
+        return map(operator.itemgetter(0), self.branches)
+
     @functools.cached_property
     def classes(self) -> set[type]:
         """Of the inner nodes."""
@@ -223,12 +227,12 @@ class Structure:
                 paths.append(parent + (key,))  # noqa: RUF005 - twice as quick
         return paths
 
-    def paths_at(self, slots: Iterable[int]) -> Iterator[Path]:
-        """The paths of some slots, at a cost that doesn't count the paths of the others."""
+    def marked_paths(self, marks: Iterable[bool]) -> Iterator[Path]:
+        """The paths of some leaves, at a cost that doesn't count the paths of the others."""
         branches, starts = self.branches, [branch[2] for branch in self.branches]
         known: dict[int, tuple[Key, ...]] = {0: ()}
         line = []
-        for slot in slots:
+        for slot in itertools.compress(self.leaf_slots, marks):
             while slot not in known:
                 nodedef, parent, start, _ = branches[bisect.bisect(starts, slot) - 1]
                 line.append((slot, (nodedef.keys[slot - start],)))
