@@ -86,7 +86,7 @@ def attention(
     ours, theirs, rows = (Padding.of(n, arrays) for n in (*map(len, arrays[:2]), len(left) - 1))
     height, width = (tile_size(side.size, rows.count, 16, 64) for side in (ours, theirs))
     left, right = (_offsets.with_rows(offsets, rows.size) for offsets in (left, right))
-    arrays = [ours.extend(arrays[0]), *map(theirs.extend, arrays[1:])]
+    padded = ours.extend(queries.values), theirs.extend(keys.values), theirs.extend(v_values)
     lanes = ACCELERATOR_LANES
     if _segments.on_cpu():
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
@@ -96,7 +96,7 @@ def attention(
     rate = _checked_rate(dropout, key)
     plan = _Settings(reach, (height, width), lanes, traced, rate, matmul_precision())
     key = one_key(key) if plan.dropout else None
-    result = _attend(plan, left, right, *arrays, scale, key, tables)
+    result = _attend(plan, left, right, *padded, scale, key, tables)
     return close_ragged(queries._replace(values=ours.cut(result)))
 
 
@@ -218,7 +218,7 @@ def _attend(
         positions = queries.positions + queries.spread(earlier), keys.positions
     if key is not None:
         # By each element's index, so that neither capacity changes what is dropped.
-        draw = jax.vmap(lambda own: jax.random.bits(own, (2, q.shape[1]), np.uint32))
+        draw: Any = jax.vmap(lambda own: jax.random.bits(own, (2, q.shape[1]), np.uint32))
         bits = draw(keys_of(key, max(len(q), len(k))))
         seeds = bits[: len(q), 0], bits[: len(k), 1]
     # Scaling tile by tile saves a copy of `q`, and keeps the spare capacity out of gradients.

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
@@ -142,7 +141,7 @@ def _settled(init: Carry, result: object) -> Carry:
     """`init` as arrays. A Python number takes the shape and dtype of the carry that follows it."""
     _check_structure(init, result)
 
-    def settle(leaf: ArrayLike, following: jax.ShapeDtypeStruct) -> Any:
+    def settle(leaf: Any, following: jax.ShapeDtypeStruct) -> Any:
         if not _is_open(leaf):
             return to_operand(leaf)
         xp = np if on_host(leaf) else jnp
