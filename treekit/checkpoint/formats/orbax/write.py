@@ -20,7 +20,7 @@ from treekit._core.errors import TreeError, tree_error
 from treekit.checkpoint.formats.orbax import layout, library
 from treekit.checkpoint.formats.orbax.library import handlers, ocp, ts
 from treekit.checkpoint.model import metadata, nesting
-from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
+from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Lazy
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.limits import first_line
@@ -30,6 +30,7 @@ from treekit.checkpoint.storage.url import Location
 Item = Callable[[Location], tuple[Any, object]]
 
 _BATCH_BYTES = 16 << 20  # Small arrays are written together, since each call has a fixed cost.
+_TREE_BATCH_BYTES = 256 << 20  # Whoever saves a tree has room for it, and each call syncs.
 _CHUNK_BYTES = 16 << 20
 _HOLDS_KEYS = tuple(map(int, ocp.__version__.split(".")[:2])) >= (0, 12)
 # Orbax ends by merging and comparing what all processes wrote, which it must find in one folder.
@@ -88,6 +89,10 @@ class _StringWriter(_BlockingHandler, handlers.StringHandler):  # type: ignore[m
 class _LazyWriter(_BlockingHandler, handlers.NumpyHandler):  # type: ignore[misc]
     """Reads each array just before it is written."""
 
+    def __init__(self, batch_bytes: int) -> None:
+        super().__init__()
+        self._batch_bytes = batch_bytes
+
     async def serialize(  # type: ignore[override]
         self, values: Sequence[_Unwritten], infos: Sequence[object], args: object = None
     ) -> list[object]:
@@ -98,7 +103,7 @@ class _LazyWriter(_BlockingHandler, handlers.NumpyHandler):  # type: ignore[misc
         for value, info in sorted(zip(values, infos), key=lambda pair: pair[0].position):
             if value.data.nbytes > free:
                 batches.append([])
-                free = _BATCH_BYTES
+                free = self._batch_bytes
             batches[-1].append((value, info))
             free -= value.data.nbytes
         for batch in batches:
@@ -184,11 +189,11 @@ def tree_item(checkpoint: Checkpoint) -> Item:
             record["unnamed"] = "root" + "_" * max(map(len, leaves))
             leaves[record["unnamed"]] = leaves.pop("")
         tree = nesting.for_library(checkpoint.nesting, leaves, lists=True)
-        scalars = _Scalars()
+        scalars, is_tree = _Scalars(), checkpoint.format == IN_MEMORY and not checkpoint.paths
         registry = handlers.create_type_handler_registry(
             (jax.Array, _array_handler()),
             (str, _StringWriter()),
-            (_Unwritten, _LazyWriter()),
+            (_Unwritten, _LazyWriter(_TREE_BATCH_BYTES if is_tree else _BATCH_BYTES)),
             (int, scalars),
             (float, scalars),
         )
