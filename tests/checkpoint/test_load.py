@@ -363,3 +363,11 @@ def test_flax_reads_an_array_that_came_from_a_pickle(tmp_path):
     ck.save(tmp_path / "m.msgpack", pickle.loads(pickle.dumps({"w": ramp(2)})))
     restored = serialization.msgpack_restore((tmp_path / "m.msgpack").read_bytes())
     assert_identical(restored, {"w": ramp(2)})
+
+
+@pytest.mark.parametrize("depth", [150, 450])
+def test_empty_containers_nested_too_deep_are_refused_before_writing(tmp_path, depth):
+    deep = []
+    for _ in range(depth):
+        deep = [deep]
+    assert "the tree is too large" in refusal(ck.save, tmp_path / "m.npz", {"a": deep, "b": 1})

@@ -82,9 +82,10 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
         else:
             entries[name] = _other_entry(leaf, found, name)
     check_names(names)
-    containers = nesting_of(structure, ends)
+    containers, has_leafless = nesting_of(structure, ends)
     try:
-        nesting.separate(containers if inside else None)
+        if inside or has_leafless:  # The leaves' names don't show these nodes' names or depth.
+            nesting.separate(containers)
     except ValueError as error:
         cause = f"with the checkpoints inside this tree, {error}."
         raise tree_error(None, cause, "Put each under a key of its own.") from None
@@ -103,12 +104,13 @@ def _from_tree(tree: object, registry: Registry, skip: Selector) -> Checkpoint:
     return whole
 
 
-def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
-    """The tree's containers as builtins, with one of `ends` in place of each leaf."""
-    count = 0
+def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> tuple[Nesting, bool]:
+    """The tree's containers, with one of `ends` in place of each leaf; and whether any is empty."""
+    count, has_leafless = 0, False
 
     def container(nodedef: NodeDef, children: list[Nesting]) -> Nesting:
-        nonlocal count
+        nonlocal count, has_leafless
+        has_leafless |= not children
         if nodedef.kind == "none":
             return None
         if (has_gaps := _ABSENT in children) and children.count(_ABSENT) == len(children):
@@ -126,7 +128,7 @@ def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> Nesting:
 
     root = structure.fold_without_paths(ends, container)
     check_limit(count, MAX_ENTRIES, "its number of entries")
-    return root if root is not _ABSENT else {} if structure.classes else None
+    return (root if root is not _ABSENT else {} if structure.classes else None), has_leafless
 
 
 def _obstacle(leaf: object, found: LeafType) -> tuple[str, str] | None:

@@ -95,7 +95,7 @@ def _nested_like(pairs: Pairs, faults: list[Fault]) -> Checkpoint:
             faults.append(pairs.mismatch(name))
     raise_faults(faults)
     ends = [nesting.LEAF if name in entries else None for name in like.names]
-    containers = nesting.as_written(nesting_of(like.structure, ends))
+    containers = nesting.as_written(nesting_of(like.structure, ends)[0])
     return dataclasses.replace(source, entries=entries, nesting=containers)
 
 
