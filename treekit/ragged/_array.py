@@ -16,7 +16,6 @@ from treekit._core.dtypes import Array, DType, PyTree
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import (
-    _arrow,
     _elementwise,
     _index,
     _known,
@@ -26,7 +25,6 @@ from treekit.ragged import (
     _rows,
     _scan,
     _seal,
-    _split,
     _tiles,
 )
 from treekit.ragged._elementwise import Operator
@@ -157,7 +155,7 @@ class Ragged:
         return close_ragged(_index.from_padded(x, lengths))
 
     @classmethod
-    def from_arrow(cls, a: _arrow.Arrow, dtype: DTypeLike | None = None) -> Ragged:
+    def from_arrow(cls, a: _rows.Arrow, dtype: DTypeLike | None = None) -> Ragged:
         """Read a pyarrow array of lists, or a chunked one, sharing its memory where JAX can.
 
         >>> import pyarrow as pa
@@ -166,7 +164,7 @@ class Ragged:
 
         Nulls are refused, and so is 64-bit data that JAX would narrow, unless `dtype` asks for it.
         """
-        return close_ragged(_arrow.from_arrow(a, dtype))
+        return close_ragged(_rows.from_arrow(a, dtype))
 
     def to_rows(self) -> list[RaggedOrArray]:
         """Each row as a JAX array, or as a `Ragged` if there are more levels.
@@ -187,9 +185,9 @@ class Ragged:
         """
         return _rows.to_padded(open_array(self), length, fill)
 
-    def to_arrow(self) -> _arrow.Arrow:
+    def to_arrow(self) -> _rows.Arrow:
         """A pyarrow `ListArray`, which on a CPU shares this array's memory."""
-        return _arrow.to_arrow(open_array(self, exact=True))
+        return _rows.to_arrow(open_array(self, exact=True))
 
     def with_capacity(self, n: Sizes) -> Ragged:
         """The same rows with room for `n` elements. A tuple sets each level, outermost first."""
@@ -401,9 +399,9 @@ class Ragged:
         [[3, 1], [2, 2]]
         """
         packed = open_array(self)
-        deal = _split.deal([packed], n)
-        parts = close_ragged(_split.parts(packed, deal, capacity))
-        return (parts, _split.index(deal, packed.rows)) if return_index else parts
+        deal = _index.deal([packed], n)
+        parts = close_ragged(_index.dealt_parts(packed, deal, capacity))
+        return (parts, _index.dealt_places(deal, packed.rows)) if return_index else parts
 
     def sum(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """Add up each row, or along other axes as in NumPy. An empty row gives 0.

@@ -24,7 +24,6 @@ from treekit.ragged._known import is_traced, jit, unless
 from treekit.ragged._merged import Merged, through
 from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._offsets import Packed, matched, with_lengths_of
-from treekit.ragged._staged import Staged
 from treekit.ragged._tiles import (
     ACCELERATOR_LANES,
     LEFT,
@@ -118,7 +117,7 @@ class _Settings(NamedTuple):
     reach: tuple[int | None, int | None]
     tile: tuple[int, int]
     lanes: int
-    bias: Staged | None
+    bias: _dataflow.Staged | None
     dropout: float
     precision: Any
 
@@ -135,7 +134,7 @@ class _Inputs(NamedTuple):
     tables: Any  # what the bias closes over
 
 
-def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[Staged, list[jax.Array]]:
+def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[_dataflow.Staged, list[jax.Array]]:
     """The program of `bias`, and the arrays that it closes over."""
     remedy = "Pass a function that gives one number: lambda head, q, k: -slopes[head] * abs(q - k)."
     if not callable(bias):
@@ -145,7 +144,7 @@ def _traced_bias(bias: Callable[..., ArrayLike]) -> tuple[Staged, list[jax.Array
     if [(x.shape, dtype_kind(x.dtype) in ("float", "integer")) for x in results] != [((), True)]:
         shown = ", ".join(show_array(x.shape, x.dtype) for x in results)
         raise tree_error(None, f"bias returns {shown or None}.", remedy)
-    return Staged.of(traced)
+    return _dataflow.Staged.of(traced)
 
 
 def _checked_rate(dropout: float, key: object) -> float:
@@ -300,7 +299,7 @@ def _sums(
     return [*map(by_query, [weighted, weights.sum(-1), peak][: 3 - len(given_peak)])]
 
 
-def _bias(program: Staged, mask: jax.Array, tiles: _Inputs) -> jax.Array:
+def _bias(program: _dataflow.Staged, mask: jax.Array, tiles: _Inputs) -> jax.Array:
     """For each query, head and key. A pair that is masked stands in as the first that is not."""
     pairs = jnp.broadcast_arrays(tiles.positions[0][:, None], tiles.positions[1][None])
     pairs = [jnp.where(mask, each, each.ravel()[mask.argmax()]) for each in pairs]

@@ -34,7 +34,6 @@ from treekit.ragged._host import Padding, is_eager, is_weak, reshaped
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._offsets import Packed, below, with_lengths_of
 from treekit.ragged._segments import Segments, accumulator, indices
-from treekit.ragged._staged import Staged
 from treekit.ragged._values import one_key, read, resized, rounded, where
 
 Number = bool | int | float | complex
@@ -180,7 +179,7 @@ def map_elements(
     if is_eager(*leaves):
         with contextlib.suppress(*_NEEDS_VALUES):
             traced, shapes = _dataflow.trace_elementwise(function, one_element(columns))
-            outputs = _map_program(*Staged.of(traced), leaves, used)
+            outputs = _map_program(*_dataflow.Staged.of(traced), leaves, used)
             return jax.tree.unflatten(jax.tree.structure(shapes), map(elements.cut, outputs))
     gated = _map(lambda *element: call_gated(function, element, used), columns, used)
     return jax.tree.map(elements.cut, gated)
@@ -193,7 +192,9 @@ def _map(function: Callable[..., PyTree], columns: Sequence[PyTree], used: Array
 
 
 @jit(0)
-def _map_program(program: Staged, constants: PyTree, columns: PyTree, used: Array) -> PyTree:
+def _map_program(
+    program: _dataflow.Staged, constants: PyTree, columns: PyTree, used: Array
+) -> PyTree:
     return _map(functools.partial(program, constants), columns, used)
 
 

@@ -1,4 +1,4 @@
-"""Picks rows, and elements within rows. Indexing, filtering and joining all end in `gather`."""
+"""Picks rows and elements. Indexing, filtering, joining and splitting all end in `gather`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,15 @@ from treekit.ragged._known import is_traced, jit, namespace, unless
 from treekit.ragged._mesh import sharded_alike
 from treekit.ragged._offsets import Packed, Sizes, lined_up, matched, with_lengths_of
 from treekit.ragged._segments import indices, lookup, segment_ids
-from treekit.ragged._values import cast, common_dtype, fill_value, joined, to_operand, where
+from treekit.ragged._values import (
+    cast,
+    common_dtype,
+    fill_value,
+    joined,
+    readable,
+    to_operand,
+    where,
+)
 
 # Each element is looked up in every source, so more than these are joined first.
 _MOST_SOURCES = 3
@@ -509,3 +517,58 @@ def _join_rows(parts: Sequence[Packed], axis: int) -> Packed:
     choice = Choice.of_runs(starts.reshape(-1), runs, capacity, concrete=inner[0].depth > 0)
     result = gather(inner, choice, ["join", *levels])
     return Packed((*outer.levels, offsets, *result.levels), result.values)
+
+
+class Deal(NamedTuple):
+    """The `rows` of each part, in order. Those past the part's number `used` are made-up."""
+
+    rows: Array
+    used: Array
+
+
+def deal(arrays: Sequence[Packed], n: int) -> Deal:
+    """Longest first, to and fro, so that two parts differ by at most the longest row."""
+    if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
+        raise tree_error(
+            None,
+            f"n={show_value(n)} is not a number of parts.",
+            "Give an int of 1 or more that is not traced, such as jax.device_count().",
+        )
+    count = arrays[0].rows
+    sizes = [_offsets.lengths_of(array.spans(0)) for array in arrays if array.depth]
+    xp = namespace(*sizes)
+    longest_first = xp.lexsort([-sum(sizes, np.zeros(count, np.int32))])  # It is stable.
+    turns = np.arange(count + -count % n).reshape(-1, n)
+    turns[1::2] = turns[1::2, ::-1].copy()
+    padded = xp.pad(longest_first, (0, turns.size - count), constant_values=count)
+    rows = xp.sort(padded[turns.T], axis=1).astype(np.int32)
+    return Deal(rows, (turns < count).sum(0, dtype=np.int32))
+
+
+def dealt_places(deal: Deal, count: int) -> jax.Array:
+    """Where each row went, counting through the rows of all parts."""
+    places = namespace(deal.rows).argsort(deal.rows.reshape(-1))
+    return _host.adopt(places[:count].astype(np.int32))
+
+
+def dealt_parts(packed: Packed, deal: Deal, capacity: _offsets.Sizes) -> Packed:
+    """The parts, stacked. By default their capacity is a bucket, or the whole's if traced."""
+    capacities = _offsets.per_level(capacity, packed.depth, "capacity") if packed.depth else []
+    if is_traced(deal.rows, *packed.levels):
+        checked = capacities if set(capacities) - {None} else None
+        stacked: Packed = jax.vmap(
+            lambda *part: gather([packed], Choice(*part), ["split", part[0]], checked)
+        )(*deal)
+        return stacked
+    spans: Array = np.arange(packed.rows + 1)
+    for level, offsets in enumerate(packed.tight()):
+        spans = offsets[spans]
+        largest = np.append(np.diff(spans), 0)[deal.rows].sum(1).max(keepdims=True)
+        if (wanted := capacities[level]) is None:
+            capacities[level] = _host.bucket(largest.item())
+        else:
+            _offsets.fitting(largest, wanted)
+    each = [gather([packed], Choice(*part), [], capacities) for part in zip(*deal)]
+    levels = tuple(map(np.stack, zip(*(part.levels for part in each))))
+    values = [readable(part.values)[None] for part in each]
+    return Packed(levels, _rows.concatenate(values, len(each), len(each)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,7 @@ import jax.numpy as jnp
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit.ragged import _dataflow
-from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, numbers, reads_layout
+from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, numbers, reads_layout, trace
 from treekit.ragged._elementwise import parameter, with_harmless_spare
 from treekit.ragged._host import Padding, bucket, on_host
 from treekit.ragged._offsets import Packed, below
@@ -89,15 +88,15 @@ def _probe(
         shapes[len(columns[0])] = [getattr(leaf, "shape", ()) for leaf in leaves]
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-    def trace(size: int) -> Any:
+    def trace_at(size: int) -> Any:
         probes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), columns
         )
         mask = jax.ShapeDtypeStruct((size, *[1] * (columns[0].ndim - 1)), bool)
-        return _dataflow.trace(call, [probes, *[mask] * is_masked])[0]
+        return trace(call, [probes, *[mask] * is_masked])[0]
 
     try:
-        traced = trace(PROBE_SIZE)
+        traced = trace_at(PROBE_SIZE)
     except TreeError:
         raise
     except Exception as error:
@@ -112,9 +111,12 @@ def _probe(
         return mixing, []
     # Python may have done anything with len(x), but then a number differs at the real capacity.
     if changing := numbers(traced):
-        real = {*numbers(trace(max(len(columns[0]) % PROBE_SIZE, 2))).values()}
+        real = {*numbers(trace_at(max(len(columns[0]) % PROBE_SIZE, 2))).values()}
         changing = {atom: number for atom, number in changing.items() if number not in real}
-    if reads_layout(traced, {*changing}) and reads_layout(traced, _steady(changing, trace)):
+    if changing:  # One that differs at the same size too is drawn by each call, as from NumPy.
+        again = {*numbers(trace_at(PROBE_SIZE)).values()}
+        changing = {atom: number for atom, number in changing.items() if number in again}
+    if reads_layout(traced, {*changing}):
         raise tree_error(
             None,
             "the layer computes with len(x) or arange(len(x)), which count through all the rows "
@@ -123,12 +125,6 @@ def _probe(
             "elements, take a mask argument and use mask.sum().",
         )
     return None, shapes[PROBE_SIZE]
-
-
-def _steady(suspects: dict[int, Hashable], trace: Callable[[int], Any]) -> set[int]:
-    """Those that a second trace has too. Others are drawn anew by each call, as from NumPy."""
-    again = {*numbers(trace(PROBE_SIZE)).values()}
-    return {atom for atom, number in suspects.items() if number in again}
 
 
 class _Copier:

@@ -19,7 +19,6 @@ from treekit.ragged._host import Padding, is_eager, is_weak, on_host
 from treekit.ragged._known import jit
 from treekit.ragged._offsets import Packed
 from treekit.ragged._segments import Segments
-from treekit.ragged._staged import Staged
 from treekit.ragged._values import common_dtype, to_operand, where
 
 Carry = TypeVar("Carry")
@@ -53,7 +52,7 @@ def scan(
         elements = Padding.of(len(packed.values), columns, dear=True)
         rows = Padding.of(len(offsets) - 1, columns, sum(x.size * x.dtype.itemsize for x in starts))
         offsets, columns = _offsets.with_rows(offsets, rows.size), [*map(elements.extend, columns)]
-        finals, ys = _scan_program(*Staged.of(traced), starts, columns, offsets, reverse)
+        finals, ys = _scan_program(*_dataflow.Staged.of(traced), starts, columns, offsets, reverse)
         finals, ys = [*map(rows.cut, finals)], [*map(elements.cut, ys)]
     else:
         gate = functools.partial(call_gated, count=offsets[-1], trace=_dataflow.trace)
@@ -62,7 +61,9 @@ def scan(
 
 
 @jit(0, 5)
-def _scan_program(program: Staged, constants: PyTree, *arguments: Any) -> tuple[_Arrays, _Arrays]:
+def _scan_program(
+    program: _dataflow.Staged, constants: PyTree, *arguments: Any
+) -> tuple[_Arrays, _Arrays]:
     return _scan(functools.partial(program, constants), *arguments)
 
 

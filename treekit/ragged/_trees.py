@@ -16,7 +16,7 @@ from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Keys, show_value
 from treekit._core.stacking import leaf_columns
-from treekit.ragged import _index, _rows, _split
+from treekit.ragged import _index, _rows
 from treekit.ragged._array import Ragged, close_array, close_ragged, open_array, open_row
 from treekit.ragged._host import adopt
 from treekit.ragged._merged import Merged, shifted, through
@@ -130,10 +130,10 @@ def split(
         for i, (path, leaf) in enumerate(zip(structure.paths, leaves))
         if has_rows[i]
     }
-    deal = _split.deal(list(arrays.values()), n)
-    stacked = {i: close_array(_split.parts(x, deal, capacity)) for i, x in arrays.items()}
+    deal = _index.deal(list(arrays.values()), n)
+    stacked = {i: close_array(_index.dealt_parts(x, deal, capacity)) for i, x in arrays.items()}
     parts: T = structure.unflatten([stacked.get(i, leaf) for i, leaf in enumerate(leaves)])
-    return (parts, _split.index(deal, count)) if return_index else parts
+    return (parts, _index.dealt_places(deal, count)) if return_index else parts
 
 
 def _batch(tree: object, registry: str) -> tuple[Sequence[Any], Structure, list[bool], int]:
