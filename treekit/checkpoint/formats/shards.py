@@ -20,15 +20,9 @@ from treekit._core.errors import Fault, raise_faults
 from treekit._core.paths import show_value
 from treekit.checkpoint.model import metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable
+from treekit.checkpoint.storage import limits
 from treekit.checkpoint.storage.commit import Existing, Shards
-from treekit.checkpoint.storage.limits import (
-    MAX_ENTRIES,
-    RefusedError,
-    check_limit,
-    file_error,
-    parse_json,
-    read_header,
-)
+from treekit.checkpoint.storage.limits import RefusedError, file_error, parse_json
 from treekit.checkpoint.storage.prefetch import THREADS
 from treekit.checkpoint.storage.source import Source, check_copy, read_json
 from treekit.checkpoint.storage.url import Location, Url, is_there
@@ -49,13 +43,12 @@ def index_of(path: Location) -> Location:
 
 def read(path: Location, read_shard: Callable[[Location], Checkpoint]) -> Checkpoint:
     source = Source(path)
-    with source.open() as stream:
-        index = parse_json(read_header(stream, source.size))
+    index = parse_json(source.read_whole())
     homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict) or not homes:
         cause = "this JSON file is not a shard index: it lists nothing under weight_map."
         raise file_error(path, cause, "Name the weights' file, their index or the model's folder.")
-    check_limit(len(homes), MAX_ENTRIES, "its number of entries")
+    limits.check_limit(len(homes), limits.MAX_ENTRIES, "its number of entries")
     if not all(isinstance(home, str) for home in homes.values()):
         raise ValueError("weight_map must give a file name for each tensor")
     inside = {home: _inside(path, home) for home in set(homes.values())}

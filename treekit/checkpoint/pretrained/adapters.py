@@ -19,9 +19,8 @@ from treekit._core.paths import show_value
 from treekit.checkpoint.model import casts, lazy, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Window
-from treekit.checkpoint.pretrained.base import Base
+from treekit.checkpoint.pretrained.base import HEAD, TABLE, Base, Names
 from treekit.checkpoint.pretrained.configs import Config, config_beside
-from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
 from treekit.checkpoint.pretrained.rows import WorkedOut, runs_of_rows
 
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")

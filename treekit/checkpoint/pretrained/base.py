@@ -1,13 +1,15 @@
-"""The model that an export is a version of: its tensors, its config and its other files."""
+"""The model that an export is a version of: its tensors' names, its config and other files."""
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
 import importlib.util
 import os
 import re
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from treekit._core.dtypes import dtype_kind
@@ -15,12 +17,17 @@ from treekit._core.errors import tree_error
 from treekit._core.libraries import tensor_dtype
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
-from treekit.checkpoint.pretrained.configs import config_beside, read_small_file
-from treekit.checkpoint.pretrained.names import HEAD, TABLE
+from treekit.checkpoint.pretrained.configs import config_beside
 from treekit.checkpoint.pretrained.quantization import dequantized, quantization_config
 from treekit.checkpoint.storage.limits import reading
-from treekit.checkpoint.storage.url import Location, Url, children
+from treekit.checkpoint.storage.source import Source
+from treekit.checkpoint.storage.url import Url, children
 
+HEAD = re.compile(
+    r"(.*\.)?(lm_head(\.decoder)?|embed_out|proj_out|output_projection|predictions\.decoder"
+    r"|vocab_projector|generator_lm_head)\.weight"
+)
+TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight")
 # By name, since a working folder may hold anything else, and an export may be made public.
 SIDE_FILE = re.compile(
     r"(generation|(video_|audio_)?(pre)?processor|audio_tokenizer)_config\.json"
@@ -39,6 +46,29 @@ NEVER_RENAMED = frozenset(
 _HAS_HEAD = re.compile(r".*(For[A-Z]|Heads?Model).*")
 
 
+class Names:
+    """A model with a head has a prefix such as `transformer.`, and its body alone has none."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self.roots = {name.partition(".")[0] for name in names}
+        self._by_ending = collections.defaultdict(list)
+        for name in names:
+            self._by_ending[name.partition(".")[2]].append(name)
+
+    def find(self, name: str) -> str | None:
+        """Its name among these, with or without the prefix."""
+        root, _, rest = name.partition(".")
+        if name in self._names:
+            return name
+        if root in self.roots:
+            return None
+        if rest in self._names:
+            return rest
+        longer = self._by_ending.get(name, [])
+        return longer[0] if len(longer) == 1 else None
+
+
 class Base:
     def __init__(self, stored: Checkpoint) -> None:
         config = config_beside(stored, "config.json")
@@ -51,10 +81,6 @@ class Base:
         self.is_tied: bool | None = config.get("tie_word_embeddings", bool, inner)
         self.model_type: str = config.get("model_type", str, "")
         self.architecture = str(next(iter(config.get("architectures", list, [])), ""))
-
-    @property
-    def is_language_model(self) -> bool:
-        return any(word in self.architecture for word in ("LM", "Generation"))
 
     @functools.cached_property
     def codes(self) -> dict[str, Entry]:
@@ -159,15 +185,13 @@ class Base:
         with reading(self.folder):
             inside = {child.name: child for child in children(self.folder)}
             more = children(inside[_MORE_TEMPLATES]) if _MORE_TEMPLATES in inside else []
-            paths: dict[str, Location] = {
-                f"{_MORE_TEMPLATES}/{file.name}": file for file in more if file.suffix == ".jinja"
-            }
+            paths = {f"{_MORE_TEMPLATES}/{x.name}": x for x in more if x.suffix == ".jinja"}
             inside = {name: child for name, child in inside.items() if not child.is_dir()}
-        paths |= {name: child for name, child in inside.items() if _COPIED.fullmatch(name)}
-        files = {name: read_small_file(path) for name, path in paths.items()}
-        configs = [text for name, text in files.items() if name.endswith("_config.json")]
-        if "auto_map" in self.config.values or any(b'"auto_map"' in text for text in configs):
-            files |= {n: read_small_file(x) for n, x in inside.items() if x.suffix == ".py"}
+            paths |= {name: child for name, child in inside.items() if _COPIED.fullmatch(name)}
+            files = {name: Source(path).read_whole() for name, path in paths.items()}
+            configs = [text for name, text in files.items() if name.endswith("_config.json")]
+            if "auto_map" in self.config.values or any(b'"auto_map"' in text for text in configs):
+                files |= {n: Source(x).read_whole() for n, x in inside.items() if x.suffix == ".py"}
         return files
 
     @property

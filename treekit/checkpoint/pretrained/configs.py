@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from treekit._core.errors import TreeError
 from treekit._core.paths import show_value
 from treekit.checkpoint.model.entry import IN_MEMORY, Checkpoint
-from treekit.checkpoint.storage.limits import file_error, parse_json, read_header, reading
+from treekit.checkpoint.storage.limits import file_error, parse_json, reading
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.url import Location
 
@@ -58,20 +58,13 @@ def config_beside(checkpoint: Checkpoint, name: str) -> Config | None:
         return next((read_config(path) for path in paths[::-1] if path.is_file()), None)
 
 
-def read_small_file(path: Location) -> bytes:
-    with reading(path):
-        source = Source(path)
-        with source.open() as file:
-            return read_header(file, source.size)
-
-
 def json_bytes(values: Mapping[str, Any]) -> bytes:
     return json.dumps(values, indent=2).encode() + b"\n"
 
 
 def read_config(path: Location) -> Config:
-    text = read_small_file(path)
     with reading(path):
+        text = Source(path).read_whole()
         try:
             values = parse_json(text, dict)
         except ValueError as error:

@@ -17,9 +17,8 @@ from treekit._core.selection import Selector, pick_names
 from treekit.checkpoint.formats import named_by
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, same_value
 from treekit.checkpoint.pretrained import adapters, lora
-from treekit.checkpoint.pretrained.base import SIDE_FILE, Base, is_float
+from treekit.checkpoint.pretrained.base import HEAD, SIDE_FILE, TABLE, Base, Names, is_float
 from treekit.checkpoint.pretrained.configs import json_bytes, read_config
-from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
 from treekit.checkpoint.pretrained.quantization import QUANTIZATION_KEYS
 from treekit.checkpoint.reading.transform import is_nothing, unmatched_faults
 from treekit.checkpoint.rules.rules import Rules

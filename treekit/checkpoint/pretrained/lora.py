@@ -26,8 +26,7 @@ from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape, Window
 from treekit.checkpoint.pretrained.adapters import WRAPPERS
-from treekit.checkpoint.pretrained.base import Base, is_float
-from treekit.checkpoint.pretrained.names import HEAD, TABLE, Names
+from treekit.checkpoint.pretrained.base import HEAD, TABLE, Base, Names, is_float
 from treekit.checkpoint.reading.transform import transform
 from treekit.checkpoint.rules.apply import apply_rules
 from treekit.checkpoint.rules.groups import Applier, Match
@@ -338,7 +337,7 @@ class _Tracer:
                 causes[name] = "this is missing, and the rest of its layer is there."
         has_own_head = any(map(HEAD.fullmatch, result))
         is_tied = self._base.is_tied or not any(map(HEAD.fullmatch, self._weights))
-        if is_tied and not has_own_head and self._base.is_language_model:
+        if is_tied and not has_own_head and re.search("LM|Generation", self._base.architecture):
             cause = "peft would untie this from the head, so the adapter needs the head too."
             causes |= dict.fromkeys(filter(TABLE.fullmatch, result), cause)
         raise_faults([Fault(name_path(name), x, _ONLY_TRAINED) for name, x in causes.items()])

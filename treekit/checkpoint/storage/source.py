@@ -60,7 +60,7 @@ class _RemoteFile:
     cheap_gap = 64 << 10
 
     def __init__(self, url: Url) -> None:
-        self.url, self._stamp = url, url.stamp
+        self.url, self._stamp = url, url.first_stamp()
         self.is_concurrent = url.store.is_concurrent
         # The hub redirects each request, and limits how many a user makes.
         self.has_costly_requests = url.protocol in ("http", "hf")
@@ -92,9 +92,6 @@ class _RemoteFile:
         with fs.open(key, "rb", **options) as file:
             file.seek(start)
             return bytes(file.read(stop - start))
-
-    def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
-        return tuple(ReadRequest(_READER, Wanted(self, *part)) for part in ranges)
 
     @contextlib.contextmanager
     def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
@@ -305,6 +302,11 @@ class Source:
             fill(offset, memoryview(buffer))
         return bytes(buffer)
 
+    def read_whole(self) -> bytes:
+        """A small file, such as a config or an index."""
+        with self.open() as file:
+            return read_header(file, self.size)
+
     def read_into(self, offset: int, array: HostArray) -> None:
         """Fills a contiguous array with the bytes at `offset`."""
         files = _open_files.get()
@@ -325,7 +327,9 @@ class Source:
 
     def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
         """For `Lazy.needs`, so that these ranges can be fetched ahead."""
-        return self._file.needs(ranges)
+        if isinstance(self._file, _LocalFile):  # The system reads ahead.
+            return ()
+        return tuple(ReadRequest(_READER, Wanted(self._file, *part)) for part in ranges)
 
     def check(self) -> None:
         with reading(self.path):
@@ -379,9 +383,6 @@ class _LocalFile:
         if _stamp(os.stat(self._absolute if descriptor is None else descriptor)) != self._stamp:
             raise changed_error(self._path)
 
-    def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
-        return ()  # The system reads ahead.
-
     @contextlib.contextmanager
     def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
         with self._unbuffered() as file:
@@ -414,6 +415,5 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def read_json(path: Location) -> Any:
-    source = Source(path)
-    with source.open() as file:
-        return parse_json(read_header(file, source.size))
+    with reading(path):
+        return parse_json(Source(path).read_whole())

@@ -149,12 +149,10 @@ class Url:
             return when.timestamp()
         return when if isinstance(when, int | float) else None
 
-    @property
-    def stamp(self) -> object:
+    def first_stamp(self) -> object:
         """What `current_stamp` first gave."""
-        if self.path not in self.store.infos:
-            return self.current_stamp()
-        return stamp(self.store.infos[self.path])
+        infos = self.store.infos
+        return stamp(infos[self.path]) if self.path in infos else self.current_stamp()
 
     def current_stamp(self) -> object:
         """Something that changes when the file does. None if it is missing."""
