@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("NO_GCE_CHECK", "true")
@@ -22,6 +23,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("treekit")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection visits all of PyTorch's and TensorFlow's objects.
 
 
 @pytest.fixture(autouse=True)

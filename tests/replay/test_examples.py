@@ -39,6 +39,6 @@ def test_the_acme_example_resumes_from_its_stored_memory(tmp_path):
 
 @on_new_jax
 def test_two_actors_and_a_learner_move_every_step_through_a_queue():
-    result = reverb_load.run(30_000, server_python())
-    assert (result.received, result.lost, result.doubled, result.altered) == (30_000, 0, 0, 0)
+    result = reverb_load.run(100_000, server_python())
+    assert (result.received, result.lost, result.doubled, result.altered) == (100_000, 0, 0, 0)
     assert not reverb_load.leaking(result), result.growth_mb

@@ -15,7 +15,7 @@ OLD, NEW = tk.Codec({"a": 0.0, "b": 0.0}), tk.Codec({"b": 0.0, "c": 0.0})
 def restart(serve, client, table):
     serve.stop()
     client = serve(table, port=int(client.server_address.rpartition(":")[2]))
-    time.sleep(0.2)  # The old connections end.
+    time.sleep(1)  # The old connections end.
     return client
 
 
