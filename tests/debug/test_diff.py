@@ -542,3 +542,18 @@ def test_one_odd_leaf_in_a_thousand(odd, kind):
     b[777] = odd
     assert found(a, b, rtol=0.01)[0] == ("777", kind)
     assert {path for path, _ in found(a, b, rtol=0.01)} == {"777"}
+
+
+@pytest.mark.parametrize("tolerance", [{"rtol": 0.01}, {"atol": 0.01}])
+@pytest.mark.parametrize("shared", [-np.inf, np.nan, 0])
+@pytest.mark.parametrize("odd", [np.inf, 1.5])
+def test_one_difference_shows_among_masked_logits(tolerance, shared, odd):
+    left = np.resize(np.float32([1, shared]), 5000)
+    right = left * np.float32(1.001)
+    assert not tk.diff(left, right, **tolerance)
+    for index in 10, 11:
+        changed = np.where(np.arange(5000) == index, np.float32(odd), right)
+        for pair in (left, changed), (changed, left):
+            report = str(tk.diff(*pair, **tolerance))
+            assert "1 of 5,000 differ" in report
+            assert f"at [{index}]" in report

@@ -159,12 +159,12 @@ def _kind(array: HostArray) -> str:
 
 
 def _screen(a: HostArray, b: HostArray, tolerance: Tolerance) -> list[_Mismatches] | None:
-    """`_compare` for each row, in a few passes, if all are finite and no verdict is close."""
+    """`_compare` for each row, in a few passes, unless a verdict is close or hangs on a NaN."""
     if not (dtype_kind(a.dtype) == dtype_kind(b.dtype) == "float"):
         return None
     is_wide = a.shape[1] <= 4096 or max(a.itemsize, b.itemsize) > 4
     try:
-        with np.errstate(all="raise"):
+        with np.errstate(all="raise", invalid="ignore"):
             a, b = as_floats(a, is_wide), as_floats(b, is_wide)
             errors = a - b
             np.abs(errors, out=errors)
@@ -173,9 +173,10 @@ def _screen(a: HostArray, b: HostArray, tolerance: Tolerance) -> list[_Mismatche
                 limits = np.abs(b)
                 limits *= rtol
                 limits += atol
-                if (errors < limits).all():  # which no NaN or infinity is
+                is_close = errors < limits  # which no NaN or infinity is
+                if is_close.all() or (is_close := is_close | (a == b) | (a != a) & (b != b)).all():
                     return [(0, 0, 0)] * len(a)
-                is_wrong = errors > limits
+                is_wrong = ~is_close
                 if (is_wrong & (errors <= limits * (1 + 2 * _MARGIN))).any():
                     return None
                 errors *= is_wrong
