@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treekit as tk
+from treekit._core.compat import enable_x64
 
 Pair = collections.namedtuple("Pair", "first second")
 Ordered = collections.OrderedDict
@@ -260,3 +261,11 @@ def test_a_current_mesh_changes_nothing_as_a_loop_warms_up():
             assert len({tk.stack([each] * 2)[0].sharding for _ in range(OFTEN)}) == 1
             assert len({tk.ravel(each)[0].sharding for _ in range(300)}) == 1
             assert tk.unstack(tk.stack([each]))[0][0].tolist() == [1] * 11
+
+
+def test_wide_arrays_keep_their_bits_after_the_block_that_made_them():
+    values = {"count": np.array([2**40 + 1, 3]), "time": np.array(1 + 1e-12)}
+    with enable_x64(True):
+        step = jax.device_put(values)
+    for _ in range(OFTEN):
+        tk.assert_same(tk.unstack(tk.stack([step, values]))[1], values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from treekit._core import compat
-from treekit._core.dtypes import Array, DType, HostArray, from_plain
+from treekit._core.dtypes import Array, DType, HostArray, from_plain, needs_x64
 from treekit._core.leaves import PLAIN_TYPES, LeafType, key_type, type_keys
 
 SMALL = 1 << 14
@@ -58,6 +59,7 @@ class Uploader:
         self._types, self._shardings = types, [leaf.sharding for leaf in types]
         self._are_together = len(set(self._shardings)) == 1
         self._are_small = sum(math.prod(leaf.shape) for leaf in types) < len(types) * SMALL
+        self._are_wide = any(needs_x64(leaf.dtype) for leaf in types)
         self.calls_left = calls
 
     def __call__(self, arrays: Sequence[HostArray]) -> list[jax.Array]:
@@ -69,14 +71,19 @@ class Uploader:
         """Copies of any number of rows, each with an array for each of the types."""
         if not self._are_together or compat.is_under_mesh():  # where a program would put them
             return [self._put(list(map(np.array, row))) for row in rows]
-        with jax.transfer_guard_host_to_device("allow"):
+        with jax.transfer_guard_host_to_device("allow"), self._keeping_bits():
             if len(self._programs) == 1:
                 return list(itertools.starmap(self._programs[0][0], rows))
             return [[x for put, cut in self._programs for x in put(*row[cut])] for row in rows]
 
     def _put(self, arrays: Sequence[HostArray]) -> list[jax.Array]:
         shardings = self._shardings if any(self._shardings) else None
-        return _restored(self._types, *jax.device_put(list(arrays), shardings))
+        with self._keeping_bits():
+            return _restored(self._types, *jax.device_put(list(arrays), shardings))
+
+    def _keeping_bits(self) -> Any:
+        """A 64-bit array outlasts the `enable_x64` block that made it."""
+        return compat.enable_x64(True) if self._are_wide else contextlib.nullcontext()
 
     @functools.cached_property
     def _programs(self) -> list[tuple[Callable[..., list[jax.Array]], slice]]:

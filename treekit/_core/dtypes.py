@@ -73,6 +73,10 @@ def canonical(dtype: DType) -> DType:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)  # type: ignore[return-value]
 
 
+def needs_x64(dtype: DType) -> bool:
+    return dtype in (np.int64, np.uint64, np.float64, np.complex128)
+
+
 @functools.lru_cache(maxsize=256)
 def jax_can_hold(dtype: DType) -> bool:
     """ml_dtypes has some dtypes that JAX lacks. Asking starts no backend."""

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
-from treekit._core.dtypes import HostArray, dtype_kind, fetch, key_format, number_dtype
+from treekit._core.dtypes import HostArray, dtype_kind, fetch, key_format, needs_x64, number_dtype
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType, is_deleted, is_shaped, leaf_type, to_numpy
 from treekit._core.objects import attributes, is_python_object
@@ -83,7 +83,7 @@ def call_outside_trace(function: Callable[..., T], array: Shaped, *more: object)
     """
 
     def call() -> T:
-        with enable_x64(array.dtype in (np.int64, np.uint64, np.float64, np.complex128)):
+        with enable_x64(needs_x64(array.dtype)):
             return function(array, *more)
 
     with ThreadPoolExecutor(1) as pool:

@@ -28,6 +28,7 @@ from treekit._core.dtypes import (
     is_extension,
     jax_can_hold,
     native_dtype,
+    needs_x64,
     plain_dtype,
     plain_shape,
 )
@@ -101,8 +102,8 @@ class SegmentTable:
         self.scalar_indices = [i for i, t in enumerate(types) if t.kind == "numpy scalar"]
         self.is_uniform = all(t.dtype == dtype for t in held)
         """Whether every leaf has the vector's dtype, so that nothing is cast."""
-        wide = [types.index(t) for t in held if t.kind == "jax" and _is_wide(t.dtype)]
-        self._needs_x64 = wide or ([0] if types and not is_numpy and _is_wide(dtype) else [])
+        wide = [types.index(t) for t in held if t.kind == "jax" and needs_x64(t.dtype)]
+        self._needs_x64 = wide or ([0] if types and not is_numpy and needs_x64(dtype) else [])
         self._cache = Cache()
 
     @classmethod
@@ -175,10 +176,6 @@ def is_paired(dtype: DType, encoding: Encoding) -> bool:
 @functools.lru_cache(maxsize=256)
 def _byte_count(dtype: DType) -> int:
     return math.prod(plain_shape((), dtype)) * plain_dtype(dtype).itemsize
-
-
-def _is_wide(dtype: DType) -> bool:
-    return dtype in (np.int64, np.uint64, np.float64, np.complex128)
 
 
 class Options(NamedTuple):
