@@ -135,12 +135,6 @@ def as_weak(array: Any) -> Any:
     )
 
 
-def weak_view(array: Any) -> Any:
-    """`as_weak` of a concrete array on one device, which shares its memory and compiles nothing."""
-    aval = array.aval.update(weak_type=True)
-    return type(array)(aval, array.sharding, [array], committed=is_committed(array))
-
-
 def explicit_sharding(array: Any) -> Any:
     """The sharding in an array's type, if it is on a mesh with explicit axes; else None."""
     sharding = getattr(array.aval, "sharding", None)

@@ -68,15 +68,14 @@ def adopt(array: Array | list[Any], *sources: Any) -> jax.Array:
         return jax.device_put(array, sharding)  # type: ignore[no-any-return]
 
 
-def placed(array: Array, *sources: Any) -> Array:
-    """`array`, which stays NumPy's for now unless one of `sources` is committed to a device."""
-    return adopt(array, *sources) if any(map(compat.is_committed, sources)) else array
-
-
 def like(array: Array, *sources: Any) -> Any:
-    """`placed`, and weakly typed if all `sources` are."""
-    is_kept = all(map(is_weak, sources))
-    return compat.weak_view(adopt(array, *sources)) if is_kept else placed(array, *sources)
+    """`array`, committed if one of `sources` is, and weakly typed if all are. Else it is as it was.
+
+    Only a program can make a weakly typed array, so that compiles for each shape.
+    """
+    if all(map(is_weak, sources)):
+        return compat.as_weak(adopt(array, *sources))
+    return adopt(array, *sources) if any(map(compat.is_committed, sources)) else array
 
 
 def moved(function: Callable[..., Array], *arrays: Array) -> Any:

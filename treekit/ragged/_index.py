@@ -16,7 +16,7 @@ from treekit._core.dtypes import Array, bit_width, dtype_kind
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _host, _known, _offsets, _rows
-from treekit.ragged._host import MAX_ELEMENTS, like, moved, on_host, placed, reshaped
+from treekit.ragged._host import MAX_ELEMENTS, like, moved, on_host, reshaped
 from treekit.ragged._known import is_traced, jit, namespace, unless
 from treekit.ragged._mesh import sharded_alike
 from treekit.ragged._offsets import Packed, Sizes, lined_up, matched, with_lengths_of
@@ -92,7 +92,7 @@ def gather(
     whole = np.concatenate(values) if len(values) > 1 else np.asarray(values[0])
     result, used = _host.blank(len(choice.source), int(choice.used), whole), slice(choice.used)
     whole.take(choice.source[used], 0, result[used], "clip")
-    return Packed(tuple(levels), placed(result, *values))
+    return Packed(tuple(levels), like(result, *values))
 
 
 @jit(2, 3)
@@ -478,7 +478,7 @@ def concatenate(parts: Sequence[Packed], axis: int) -> Packed:
     if on_host(*(values := [part.values for part in parts])):
         _, *room = map(sum, zip(*(part.capacities for part in parts)))
         whole = _rows.from_rows(parts, tuple(room))
-        return whole._replace(values=placed(whole.values, *values))
+        return whole._replace(values=like(whole.values, *values))
     return _join_rows([part.as_one_row() for part in parts], 1).split(1)[2]
 
 
