@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import treekit as tk
 from tests.ragged.cases import assert_close, nested, normal, ragged
 from tests.ragged.test_tiles import attend
+from tests.support import require
+from treekit._core.dtypes import aligned_empty
 from treekit.ragged import Ragged, attention, concatenate, pack, repack, unpack
 
 pytestmark = pytest.mark.standard_promotion
@@ -205,3 +207,32 @@ def test_one_odd_row_in_a_thousand():
             with pytest.raises(tk.TreeError, match=f"{message}|tree 1000 has"):
                 build([*rows, odd])
     assert Ragged.from_rows([*[[1, 2]] * 1000, [0.5]])[-1].tolist() == [0.5]
+
+
+def test_a_number_is_an_operand_with_jit_disabled():
+    with jax.disable_jit():
+        assert_close(2 - X, [2 - row for row in nested(X)])
+
+
+def test_a_numpy_array_in_a_closure_may_be_overwritten_after_the_call():
+    x = Ragged.from_lengths(jnp.ones((1024, 256)), [1024])
+    table = aligned_empty((256, 256), x.dtype)
+    for call in x.map, lambda f: x.scan(lambda c, a: (c, f(a)), None)[1]:
+        table[...] = 1
+        result = call(lambda a: a @ table)
+        table[...] = 0
+        assert (np.asarray(result.values) == 256).all()
+
+
+def test_a_bare_empty_row_has_no_say_in_the_dtype_or_the_shape():
+    x = Ragged.from_rows([np.array([]), np.ones((2, 3), np.int8), np.array([])])
+    assert (x.dtype, x.shape, x.lengths.tolist()) == (np.int8, (3, None, 3), [0, 2, 0])
+
+
+def test_torch_rows_read_together_equal_rows_read_one_by_one():
+    torch = require("torch")
+    rows = [torch.arange(3.0), torch.zeros(0), torch.arange(4.0)[::2]]
+    expected = outcome([[0.0, 1.0, 2.0], [], [0.0, 2.0]])
+    assert outcome(rows) == outcome([row.clone().requires_grad_() for row in rows]) == expected
+    for odd in torch.tensor(1.0), torch.ones(2, device="meta"), torch.ones(2).to_sparse():
+        assert outcome([*rows, odd]) is None

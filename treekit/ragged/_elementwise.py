@@ -136,7 +136,7 @@ def _apply(
             # Spreading's gradient is a sum over each row, which needs the wider dtype.
             wide = operand.astype(accumulator(operand.dtype))
             operand = Segments.of(offsets, capacity).spread(wide).astype(operand.dtype)
-        if operand.ndim:
+        if np.ndim(operand):
             operand = jnp.broadcast_to(operand, (capacity, *operand.shape[1:]))
             if operator not in (jnp.add, jnp.subtract):  # Their derivatives read no operand.
                 operand = where(in_use, operand, 1)
@@ -180,6 +180,7 @@ def map_elements(
         with contextlib.suppress(*_NEEDS_VALUES):
             traced, shapes = _dataflow.trace_elementwise(function, one_element(columns))
             outputs = _map_program(*_dataflow.Staged.of(traced), leaves, used)
+            jax.block_until_ready(outputs)  # A NumPy array in the closure may yet be written to.
             return jax.tree.unflatten(jax.tree.structure(shapes), map(elements.cut, outputs))
     gated = _map(lambda *element: call_gated(function, element, used), columns, used)
     return jax.tree.map(elements.cut, gated)

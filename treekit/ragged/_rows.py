@@ -91,6 +91,9 @@ _Level = tuple[Any, Sequence[Any], Sequence[Any]]
 def _alike_level(rows: Sequence[Any], path: Keys | None) -> _Level | None:
     """`_any_level` with no Python for each row, if all are plain arrays or all plain lists."""
     classes = set(map(type, rows))
+    if classes and all(map(libraries.is_tensor_class, classes)):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # One needs more care.
+            return _alike_level([row.numpy() for row in rows], path)
     if not (classes <= _ARRAYS or classes <= {list, tuple}):
         return None
     try:
@@ -157,10 +160,11 @@ def numbers(items: Sequence[Any], path: Keys | None) -> Array | None:
 
 def concatenate(pieces: Sequence[Any], count: int, size: int, path: Keys | None = None) -> Any:
     """`pieces`, which are `count` elements in all, end to end. Zeros follow, up to `size`."""
-    if pieces and (values := _concatenate_alike(pieces, count, size, path)) is not None:
-        return values
-    pieces = [read(piece, path) for piece in pieces]
     # An empty row has no say in the dtype, nor in the shape if it is a bare `np.array([])`.
+    for alike in pieces, (x for x in pieces if x.shape != (0,)):
+        if (values := _concatenate_alike(list(alike), count, size, path)) is not None:
+            return values
+    pieces = [read(piece, path) for piece in pieces]
     typical = [piece for piece in pieces if len(piece)]
     shaped = typical + [piece for piece in pieces if not len(piece) and piece.ndim > 1]
     shapes = list(dict.fromkeys(piece.shape[1:] for piece in shaped)) or [()]
@@ -193,7 +197,7 @@ def _concatenate_alike(
     pieces: Sequence[Any], count: int, size: int, path: Keys | None
 ) -> HostArray | None:
     """None unless `pieces` have one dtype and shape of element, which NumPy checks as it copies."""
-    first = pieces[0]
+    first: Any = next(iter(pieces), None)
     if type(first) not in _ARRAYS or not (first.dtype.isnative and jax_can_hold(first.dtype)):
         return None
     dtype = canonical(first.dtype)
