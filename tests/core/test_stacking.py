@@ -153,6 +153,8 @@ def test_a_stream_of_new_lengths_compiles_once(caplog):
     with jax.log_compiles():
         for length in range(2, 50, 7):
             assert len(tk.unstack(tk.stack([step] * length))) == length
+        for length in [*range(50, 60)] * 20:  # nor does it once they recur
+            tk.stack([step["x"]] * length)
     assert "Compiling" not in caplog.text
 
 

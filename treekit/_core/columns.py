@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -19,7 +20,7 @@ from treekit._core.leaves import PLAIN_TYPES, LeafType, key_type, type_keys
 
 SMALL = 1 << 14
 """Elements, which take less time to copy than to hand to JAX."""
-_MOST_ARGUMENTS = 256
+_MOST_ARGUMENTS, _CALLS = 256, 16
 
 
 def column_types(column: Sequence[Any]) -> list[LeafType]:
@@ -55,7 +56,7 @@ class Uploader:
     time, and has no kernel to compile, so it takes over after some `calls`.
     """
 
-    def __init__(self, types: tuple[LeafType, ...], calls: int = 16) -> None:
+    def __init__(self, types: tuple[LeafType, ...], calls: int = _CALLS) -> None:
         self._types, self._shardings = types, [leaf.sharding for leaf in types]
         self._are_together = len(set(self._shardings)) == 1
         self._are_small = sum(math.prod(leaf.shape) for leaf in types) < len(types) * SMALL
@@ -96,7 +97,15 @@ class Uploader:
         return [(shared(self._types[cut]), cut) for cut in cuts]
 
 
-uploader = functools.lru_cache(maxsize=128)(Uploader)
+_kept, _latest = functools.lru_cache(maxsize=128)(Uploader), collections.deque[Uploader](maxlen=8)
+
+
+def uploader(types: tuple[LeafType, ...]) -> Uploader:
+    """Only calls that come close together count, or a stream would compile for each length."""
+    if (found := _kept(types)) not in _latest and found.calls_left > 0:
+        found.calls_left = _CALLS
+    _latest.append(found)
+    return found
 
 
 def _restored(types: Sequence[LeafType], *arrays: Any) -> list[jax.Array]:
