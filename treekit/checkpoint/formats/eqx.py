@@ -14,13 +14,8 @@ from treekit._core.nodes.structure import flatten
 from treekit.checkpoint.formats import Writer, named_by, npy
 from treekit.checkpoint.model import lazy, metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, Like
-from treekit.checkpoint.storage.limits import (
-    MAX_HEADER_BYTES,
-    check_limit,
-    file_error,
-    read_header,
-    unique,
-)
+from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.limits import file_error, unique
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
@@ -55,9 +50,9 @@ def read(path: Location) -> Checkpoint:
             file.seek(0)
         while (position := file.tell()) < source.size:
             if file.read(len(metadata.MAGIC)) == metadata.MAGIC:
-                trailer = read_header(file, source.size - file.tell())
+                trailer = limits.read_header(file, source.size - file.tell())
                 break
-            check_limit(len(records) + 1, _MAX_RECORDS, "its number of entries")
+            limits.check_limit(len(records) + 1, _MAX_RECORDS, "its number of entries")
             file.seek(position)
             name = f"record {len(records)}"
             header = npy.read_header(file, name)
@@ -88,7 +83,7 @@ def _rest_of_json(file: BinaryIO) -> str:
     text = bytearray()
     while (line := file.readline(1 << 16)) and not line.startswith(npy.MAGIC):
         text += line
-        check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
+        limits.check_header(len(text))
     file.seek(-len(line), 1)
     return text.decode().strip()
 

@@ -20,22 +20,14 @@ from treekit._core.errors import import_extra
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model.entry import Checkpoint, Entry, named_dtype, unreadable
 from treekit.checkpoint.model.lazy import Shape, Span
-from treekit.checkpoint.storage.limits import (
-    MAX_AXES,
-    MAX_DEPTH,
-    MAX_ENTRIES,
-    MAX_HEADER_BYTES,
-    check_limit,
-    check_shape,
-    file_error,
-    unique,
-)
+from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.limits import check_limit, check_shape, file_error, unique
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.url import Location
 
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd"))  # `struct`'s code for a value's type.
 _STRING, _ARRAY = 8, 9
-_MAX_VALUES = 24 * MAX_ENTRIES
+_MAX_VALUES = 24 * limits.MAX_ENTRIES
 _PLAIN = {"BF16": "bfloat16"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind, widths in {"float": (16, 32, 64), "int": (8, 16, 32, 64)}.items()
@@ -93,7 +85,7 @@ def _read_file(path: Location) -> tuple[dict[str, Entry], dict[str, Any]]:
             kind = f"of version {version}" if version & 0xFFFF else "big-endian"
             remedy = "treekit reads little-endian files of versions 2 and 3. Convert it again."
             raise file_error(path, f"this GGUF file is {kind}.", remedy)
-        check_limit(max(tensor_count, field_count), MAX_ENTRIES, "its number of entries")
+        limits.check_count(max(tensor_count, field_count))
         fields = unique([header.field() for _ in range(field_count)])
         tensors = unique([header.tensor() for _ in range(tensor_count)])
         alignment = fields.get("general.alignment", 32)
@@ -117,9 +109,9 @@ class _Header:
 
     def _take(self, size: int) -> bytes:
         self._end += size
-        if self._end > min(self._source.size, MAX_HEADER_BYTES):
+        if self._end > min(self._source.size, limits.MAX_HEADER_BYTES):
             self._source.require(self._end, "its header")
-            check_limit(self._end, MAX_HEADER_BYTES, "its header's size in bytes")
+            limits.check_header(self._end)
         return self._file.read(size)
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
@@ -131,7 +123,7 @@ class _Header:
     def _values_of(self, kind: int, count: int, depth: int = 0) -> list[object]:
         self._values += count
         check_limit(self._values, _MAX_VALUES, "its number of values")
-        check_limit(depth, MAX_DEPTH, "its nesting")
+        check_limit(depth, limits.MAX_DEPTH, "its nesting")
         if kind == _STRING:
             return [self._string() for _ in range(count)]
         if kind == _ARRAY:
@@ -147,7 +139,7 @@ class _Header:
     def tensor(self) -> tuple[str, tuple[Shape, int, int]]:
         """Its name; and its shape, type and offset. GGUF lists the innermost axis first."""
         name, [rank] = self._string(), self.numbers("I")
-        check_limit(rank, MAX_AXES, "an array's number of axes")
+        check_limit(rank, limits.MAX_AXES, "an array's number of axes")
         *axes, code, offset = self.numbers(f"{rank}QIQ")
         return name, (check_shape(axes[::-1], _FLOAT32, name), code, offset)
 

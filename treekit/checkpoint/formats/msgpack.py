@@ -29,14 +29,8 @@ from treekit.checkpoint.model.entry import (
     unreadable,
 )
 from treekit.checkpoint.model.lazy import Lazy, Span
-from treekit.checkpoint.storage.limits import (
-    MAX_DEPTH,
-    MAX_ENTRIES,
-    MAX_HEADER_BYTES,
-    PastLimit,
-    check_shape,
-    unique,
-)
+from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.limits import MAX_HEADER_BYTES, check_limit, check_shape, unique
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
@@ -88,7 +82,7 @@ class _Scanner:
 
     def __init__(self, source: Source, file: BinaryIO) -> None:
         self.source, self.file, self.library = source, file, _library()
-        self.entries_left, self.bytes_left = MAX_ENTRIES + 1, MAX_HEADER_BYTES
+        self.count = self.nbytes = 0
         self.metadata = b""
         self.last_headers: dict[int, tuple[bytes, lazy.Shape, lazy.DType]] = {}  # By their size.
 
@@ -109,19 +103,16 @@ class _Scanner:
             head += self.take(width)
             size = int.from_bytes(head[1:], "big")
         if kind == "plain":
-            self.bytes_left -= size
-            if self.bytes_left < 0:
-                raise PastLimit("the size in bytes of its names and strings", MAX_HEADER_BYTES)
+            self.nbytes += size
+            check_limit(self.nbytes, MAX_HEADER_BYTES, "the size in bytes of its names and strings")
             return self.library.unpackb(head + self.take(size))
         if kind == "extension":
             end = self.file.seek(size + 1, 1)
             self.source.require(end, "an array")
             return _Extension(end - size - 1, size)
-        self.entries_left -= size
-        if self.entries_left < 0:
-            raise PastLimit("its number of entries", MAX_ENTRIES)
-        if depth > MAX_DEPTH + 2:  # A chunked array adds two levels.
-            raise PastLimit("its nesting", MAX_DEPTH)
+        self.count += size
+        limits.check_count(self.count - 1)  # The metadata's key is no entry.
+        check_limit(depth - 2, limits.MAX_DEPTH, "its nesting")  # A chunked array adds two levels.
         if kind == "list":
             return [self.value(depth + 1) for _ in range(size)]
         pairs = [(self.value(depth + 1), self.value(depth + 1)) for _ in range(size)]

@@ -46,16 +46,13 @@ class Header(NamedTuple):
 
 def read_header(stream: IO[bytes], name: str) -> Header:
     start = stream.read(10)
-    if len(start) < 10 and MAGIC.startswith(start[:6]):
-        raise EOFError(f"it ends inside the header of {name!r}")
-    if not start.startswith(MAGIC):
+    if not MAGIC.startswith(start[:6]):
         raise ValueError(f"{name!r} is not a NumPy array")
-    is_short = start[6] == 1
-    start += b"" if is_short else stream.read(2)
+    start += b"" if start[6:7] == b"\1" else stream.read(2)  # Later versions have a longer size.
     size = int.from_bytes(start[8:], "little")
     check_limit(size, _MAX_HEADER_BYTES, "an array header's size in bytes")
     text = start + stream.read(size)
-    if len(text) < len(start) + size:
+    if len(text) < max(len(start), 10) + size:
         raise EOFError(f"it ends inside the header of {name!r}")
     descr, order, axes = (field.search(text) for field in _FIELDS)
     if not (descr and order and axes):

@@ -16,13 +16,7 @@ from treekit.checkpoint.formats import Writer, npy
 from treekit.checkpoint.model import lazy, metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint.model.lazy import Lazy
-from treekit.checkpoint.storage.limits import (
-    MAX_ENTRIES,
-    MAX_HEADER_BYTES,
-    check_limit,
-    read_header,
-    unique,
-)
+from treekit.checkpoint.storage.limits import check_count, check_header, read_header, unique
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
@@ -56,10 +50,10 @@ def directory(source: Source, file: BinaryIO) -> tuple[list[zipfile.ZipInfo], by
     count, size = struct.unpack_from("<HL", tail, end + 10)
     if end >= 76 and tail.startswith(b"PK\6\6", end - 76):
         count, size = struct.unpack_from("<QQ", tail, end - 44)
-    check_limit(count, MAX_ENTRIES, "its number of entries")
-    check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
+    check_count(count)
+    check_header(size)
     file.seek(max(0, source.size - len(tail) + end - 76 - size))
-    check_limit(file.read(size + 76).count(b"PK\1\2"), MAX_ENTRIES, "its number of entries")
+    check_count(file.read(size + 76).count(b"PK\1\2"))
     with zipfile.ZipFile(file) as archive:
         if len(members := archive.infolist()) != count:
             raise ValueError(f"its directory lists {len(members)} of {count} members")

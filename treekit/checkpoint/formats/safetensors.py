@@ -18,15 +18,8 @@ from treekit.checkpoint.formats import Writer
 from treekit.checkpoint.model import lazy, metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, OwnEntry, name_path, unreadable
 from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span
-from treekit.checkpoint.storage.limits import (
-    MAX_ENTRIES,
-    MAX_HEADER_BYTES,
-    check_limit,
-    check_shape,
-    file_error,
-    parse_json,
-    unique,
-)
+from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.limits import check_shape, file_error, parse_json, unique
 from treekit.checkpoint.storage.source import Source
 from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
@@ -68,10 +61,10 @@ def read(path: Location) -> Checkpoint:
         if start >> 32 and file.read(1) not in b"{ ":
             cause = "this is not a safetensors file, despite its name."
             raise file_error(path, cause, "Download or copy it again.")
-        check_limit(start - 8, MAX_HEADER_BYTES, "its header's size in bytes")
+        limits.check_header(start - 8)
         source.require(start, "its header")
         text = file.read(start - 8)
-    check_limit(text.count(b'"data_offsets"'), MAX_ENTRIES, "its number of entries")
+    limits.check_count(text.count(b'"data_offsets"'))
     tensors = _Tensors(source, start)
     header = parse_json(text, tensors.make_object)
     if not isinstance(header, dict):
@@ -232,7 +225,7 @@ def prepare(checkpoint: Checkpoint) -> Writer:
         header[name] = {"dtype": _CODES[data.dtype], "shape": data.shape, "data_offsets": offsets}
     text = metadata.dumps(header)
     text += b" " * (-len(text) % 8)
-    check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
+    limits.check_header(len(text))
 
     def write(path: Location) -> None:
         with create(path) as file:

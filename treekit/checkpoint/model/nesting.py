@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from treekit.checkpoint.storage import limits
-from treekit.checkpoint.storage.limits import check_limit, check_name, unique
+from treekit.checkpoint.storage.limits import check_count, check_name, unique
 
 Nesting: TypeAlias = object
 Json: TypeAlias = Any
@@ -111,7 +111,7 @@ def separate(tree: object, unwrap: _Unwrap = None) -> tuple[Nesting, dict[str, o
             return LEAF
         count, prefix = count + len(node), name + dot
         if count > limits.MAX_ENTRIES or len(name) >= limits.MAX_DEPTH:
-            check_limit(count, limits.MAX_ENTRIES, "its number of entries")
+            check_count(count)
             check_name(name)
         if isinstance(node, dict):
             return {key: visit(child, f"{prefix}{key!s}") for key, child in node.items()}

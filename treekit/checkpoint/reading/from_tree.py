@@ -37,7 +37,7 @@ from treekit.checkpoint.reading.equinox_state import note_layers
 from treekit.checkpoint.reading.fused import holds_fused, unfused
 from treekit.checkpoint.reading.ragged import with_stored_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform, unmatched_faults
-from treekit.checkpoint.storage.limits import MAX_ENTRIES, PastLimit, check_limit, check_names
+from treekit.checkpoint.storage.limits import PastLimit, check_count, check_names
 
 _ABSENT = object()  # A skipped leaf. A sequence has None there, to keep the others' positions.
 _KEY_IMPLS = ("threefry2x32", "rbg", "unsafe_rbg")
@@ -127,7 +127,7 @@ def nesting_of(structure: Structure, ends: Sequence[Nesting]) -> tuple[Nesting, 
         return {key: x for key, x in built.items() if x is not _ABSENT} if has_gaps else built
 
     root = structure.fold_without_paths(ends, container)
-    check_limit(count, MAX_ENTRIES, "its number of entries")
+    check_count(count)
     return (root if root is not _ABSENT else {} if structure.classes else None), has_leafless
 
 

@@ -125,8 +125,16 @@ def check_limit(amount: int, limit: int, what: str) -> None:
         raise PastLimit(what, limit)
 
 
+def check_count(entries: int) -> None:
+    check_limit(entries, MAX_ENTRIES, "its number of entries")
+
+
+def check_header(size: int) -> None:
+    check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
+
+
 def check_names(names: Collection[str]) -> None:
-    check_limit(len(names), MAX_ENTRIES, "its number of entries")
+    check_count(len(names))
     if max(map(len, names), default=0) >= MAX_DEPTH:  # A shorter one is within them all.
         for name in names:
             check_name(name)
@@ -155,7 +163,7 @@ def unique(pairs: list[tuple[K, V]]) -> dict[K, V]:
 
 
 def parse_json(text: bytes, make_object: Callable[[list[tuple[str, Any]]], object] = unique) -> Any:
-    check_limit(len(text), MAX_HEADER_BYTES, "its header's size in bytes")
+    check_header(len(text))
     # Counting is far quicker than parsing, and allocates nothing.
     check_limit(text.count(b",") + text.count(b"["), _MAX_JSON_VALUES, "its number of JSON values")
     try:
@@ -167,5 +175,5 @@ def parse_json(text: bytes, make_object: Callable[[list[tuple[str, Any]]], objec
 
 
 def read_header(file: BinaryIO, size: int) -> bytes:
-    check_limit(size, MAX_HEADER_BYTES, "its header's size in bytes")
+    check_header(size)
     return file.read(size)
