@@ -156,10 +156,10 @@ def same_value(left: Entry, right: Entry) -> bool:
     if not same_type(left, right) or (left.form, left.detail) != (right.form, right.detail):
         return False
     pairs = lazy.aligned_blocks([left.data, right.data])
-    return left.form == "constant" or all(_same_bits(*pair) for pair in pairs)
+    return left.form == "constant" or all(same_bits(*pair) for pair in pairs)
 
 
-def _same_bits(left: lazy.Array, right: lazy.Array) -> bool:
+def same_bits(left: lazy.Array, right: lazy.Array) -> bool:
     if left.dtype.name in ("int2", "uint2", "int4", "uint4"):  # Their spare bits are arbitrary.
         left, right = left.astype(np.int8), right.astype(np.int8)
     return np.array_equal(left.view(np.uint8), right.view(np.uint8))

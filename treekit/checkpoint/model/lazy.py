@@ -299,6 +299,22 @@ class Mapped(Lazy):
         return Mapped(self.inputs[0].window(window), self.dtype, self._function)
 
 
+class Compared(Lazy):
+    """The first of several arrays. Reading it shows `check` the blocks of them all."""
+
+    def __init__(self, parts: Sequence[Lazy], check: Callable[..., None]) -> None:
+        super().__init__(parts[0].shape, parts[0].dtype, *parts)
+        self._check = check
+
+    def blocks(self) -> Iterator[Array]:
+        for together in aligned_blocks(self.inputs):
+            self._check(*together)
+            yield together[0]
+
+    def narrow(self, window: Window) -> Lazy:
+        return Compared([part.window(window) for part in self.inputs], self._check)
+
+
 class Expanded(Lazy):
     """Each element of `stored` holds `length` values of the last axis, which `decode` gives."""
 

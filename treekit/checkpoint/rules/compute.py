@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -76,10 +77,17 @@ class Computation:
         first, name = next(iter(sources)), next(iter(names.values()))
         inputs = {key: casts.unrounded(data, plan.work) for key, data in inputs.items()}
         if plan.are_counters:
-            inputs[first] = _Counter(name, self._context, *inputs.values())
+            inputs[first] = lazy.Compared([*inputs.values()], partial(self._check_equal, name))
         data = inputs[first] if plan.are_counters and plan.is_mean else _Result(plan, name, inputs)
         is_number = sources[first].form == "number" and not plan.shape and not self._has_dtype
         return Entry(data, "number" if is_number else "array")
+
+    def _check_equal(self, name: str, first: Array, *others: Array) -> None:
+        for other in others:
+            if (differs := first != other).any():
+                pair = " and ".join(str(each[differs.argmax()]) for each in (first, other))
+                cause = f"{self._context}its sources are integers, and differ: {pair}."
+                raise tree_error(name_path(name), cause, _NAME_A_DTYPE)
 
     def _plan(self, inputs: Mapping[str, Lazy], named: DType | None) -> _Arithmetic:
         how, shapes = self._how, {key: data.shape for key, data in inputs.items()}
@@ -112,23 +120,6 @@ class Computation:
         )
         steps = (work, keeps_integers, are_counters, is_mean, self._context)
         return _Arithmetic(how, shape, named or dtype, named is not None, *steps)
-
-
-class _Counter(Lazy):
-    """The first of some integers. Reading it checks that the others are equal."""
-
-    def __init__(self, name: str, context: str, *inputs: Lazy) -> None:
-        super().__init__(inputs[0].shape, inputs[0].dtype, *inputs)
-        self._name, self._context = name, context
-
-    def blocks(self) -> Iterator[Array]:
-        for first, *others in lazy.aligned_blocks(self.inputs):
-            for other in others:
-                if (differs := first != other).any():
-                    pair = " and ".join(str(each[differs.argmax()]) for each in (first, other))
-                    cause = f"{self._context}its sources are integers, and differ: {pair}."
-                    raise tree_error(name_path(self._name), cause, _NAME_A_DTYPE)
-            yield first
 
 
 class _Result(Lazy):

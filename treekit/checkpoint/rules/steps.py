@@ -11,7 +11,7 @@ from treekit._core.casts import cast_number
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
 from treekit.checkpoint.model import casts, lazy
-from treekit.checkpoint.model.entry import Entry, name_path, same_type, same_value
+from treekit.checkpoint.model.entry import Entry, name_path, same_bits, same_type
 from treekit.checkpoint.model.lazy import Array, Lazy, Shape
 from treekit.checkpoint.rules.rule import Parts, selection
 from treekit.checkpoint.storage.limits import MAX_AXES, MAX_ENTRIES
@@ -267,28 +267,11 @@ def merge_copies(copies: Mapping[str, Entry]) -> Entry:
         if not same_type(other, first) or other.detail != first.detail:
             raise refusal(f"{first_name}, {first}, is no copy of {name}, {other}", _UNTIED)
 
-    checked = _Copies(list(copies), [copy.data for copy in copies.values()])
-    return Entry(checked, first.form, first.detail)
+    def check(block: Array, *blocks: Array) -> None:
+        for (name, _), other in zip(others, blocks):
+            if not same_bits(block, other):
+                raise tree_error(name_path(name), f"its values differ from {first_name}.", _UNTIED)
 
-
-class _Copies(Lazy):
-    def __init__(self, names: Sequence[str], parts: Sequence[Lazy]) -> None:
-        super().__init__(parts[0].shape, parts[0].dtype, *parts)
-        self._names = names
-
-    def _first(self) -> Lazy:
-        first, *others = self.inputs
-        for name, other in zip(self._names[1:], others):
-            if not first.dtype.hasobject and not same_value(Entry(first), Entry(other)):
-                cause = f"its values differ from {self._names[0]}."
-                raise tree_error(name_path(name), cause, _UNTIED)
-        return first
-
-    def read(self) -> Array:
-        return self._first().read()
-
-    def blocks(self) -> Iterator[Array]:
-        return self._first().blocks()
-
-    def narrow(self, window: lazy.Window) -> Lazy:
-        return _Copies(self._names, [part.window(window) for part in self.inputs])
+    parts = [copy.data for copy in copies.values()]
+    data = first.data if first.data.dtype.hasobject else lazy.Compared(parts, check)
+    return Entry(data, first.form, first.detail)
