@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -174,7 +173,7 @@ class Draft:
             buffers = target.buffers
             moved += [(p, buffers[name]) for name, p in source.buffers.items() if name in buffers]
             for place, pieces in enumerate(moved):
-                if layout := layout_of(source, target, *pieces, choices, is_main=place == 0):
+                if layout := layout_of((source, target), pieces, choices, is_main=place == 0):
                     found.setdefault(pieces[1], SlicePair(*pieces, layout))
         filled: collections.Counter[str] = collections.Counter()
         for each in found:
@@ -197,31 +196,21 @@ def _hinted_pairs(
 
 def shared_roles(source: Layer, target: Layer) -> tuple[Roles, Roles]:
     """In each, the main tensor's role, and those of the others that have one role and one size."""
-    return _shared_roles(source.shapes.sizes, target.shapes.sizes)
-
-
-@functools.lru_cache(maxsize=8192)
-def _shared_roles(*sizes: tuple[tuple[str, int], ...]) -> tuple[Roles, Roles]:
-    source, target = sizes
-    mains = source[0][0], target[0][0]
-    others = [role for role, size in source if role not in mains and (role, size) in target]
+    of_source, of_target = source.shapes.sizes, target.shapes.sizes
+    mains = of_source[0][0], of_target[0][0]
+    others = [role for role, size in of_source if role not in mains and (role, size) in of_target]
     return (mains[0], *others), (mains[1], *others)
 
 
 def layout_of(
-    source: Layer,
-    target: Layer,
-    of_source: TensorSlice,
-    of_target: TensorSlice,
-    choices: Choices,
-    is_main: bool,
+    pair: Pair, pieces: tuple[TensorSlice, TensorSlice], choices: Choices, is_main: bool
 ) -> Rearrangement | None:
-    shapes = of_source.shape, of_target.shape
+    (source, target), shapes = pair, (pieces[0].shape, pieces[1].shape)
     interleave = choices.interleaves.get(target) or choices.interleaves.get(source)
     if is_main and shapes == (source.main.shape, target.main.shape):
         usual = pairing.usual_orders(source.shapes, target.shapes)
     elif is_main:
-        resized = (x.shapes._replace(shape=shape) for x, shape in zip((source, target), shapes))
+        resized = (x.shapes._replace(shape=shape) for x, shape in zip(pair, shapes))
         usual = pairing.usual_orders(*resized)
     else:
         usual = layouts.in_place(*shapes)

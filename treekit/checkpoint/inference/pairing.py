@@ -48,11 +48,7 @@ def shape_cost(source: LayerShape, target: LayerShape) -> float:
 
 def evidence(layer: Layer) -> Words:
     """The words that can be trusted to mean the same in another model."""
-    return _evidence(layer.repeat_group, layer.words, layer.rank <= 1)
-
-
-@functools.lru_cache(maxsize=8192)
-def _evidence(group: Segments, found: Words, is_vector: bool) -> Words:
+    group, found, is_vector = layer.repeat_group, layer.words, layer.rank <= 1
     tail = ".".join(group[-2:]).lower()
     # Numbers may count from 0 or 1, so an ending that has one says nothing.
     ending = set() if any(char.isdigit() for char in tail) else {f"…{tail}"}
@@ -180,11 +176,4 @@ def _table(sides: list[list[Key]], value: Callable[[Key, Key], float]) -> HostAr
 def _overlap(layers: list[list[Layer]], tokens: Callable[[Layer], Words]) -> HostArray:
     """The words that each two layers share, less a little for those that they don't."""
     sets = [[tokens(layer) for layer in side] for side in layers]
-    common = sorted(frozenset().union(*sets[0]) & frozenset().union(*sets[1]))
-    columns = {word: column for column, word in enumerate(common)}
-    of_source, of_target = (np.zeros((len(side), len(common))) for side in sets)
-    for has, side in zip((of_source, of_target), sets):
-        for row, found in enumerate(side):
-            has[row, [columns[word] for word in found if word in columns]] = 1
-    lengths = [list(map(len, side)) for side in sets]
-    return np.asarray(of_source @ of_target.T - 0.05 * np.add.outer(*lengths))
+    return _table(sets, lambda a, b: len(a & b) - 0.05 * (len(a) + len(b)))

@@ -192,7 +192,7 @@ def _prove(draft: Draft, values: Values, source: Layer, target: Layer, recent: l
     usual = pairing.usual_orders(source.shapes, target.shapes)
     for orders, interleave in itertools.chain([(usual, None)], recent, _ways(*roles[0], usual)):
         choices = Choices({}, {target: orders}, {target: interleave} if interleave else {})
-        laid = (layout_of(source, target, a, b, choices, a is source.main) for a, b in roles)
+        laid = (layout_of((source, target), x, choices, x[0] is source.main) for x in roles)
         if all(values.agree(*pieces, layout) for pieces, layout in zip(roles, laid)):
             if (orders, interleave) not in recent:
                 recent[:] = [(orders, interleave), *recent[:7]]

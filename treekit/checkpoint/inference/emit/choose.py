@@ -233,12 +233,7 @@ def _greedily(candidates: Sequence[_Candidate], cases: Sequence[_Case]) -> list[
         for number, verdict in verdicts:
             matched[number] |= 1 << place
             correct[number] |= verdict << place
-    staying = int("".join(str(int(_stays(case.move))) for case in reversed(cases)) or "0", 2)
-
-    def outcome(numbers: Sequence[int], right: int) -> int:
-        for number in reversed(numbers):
-            right = right & ~matched[number] | correct[number]
-        return right
+    right = int("".join(str(int(_stays(case.move))) for case in reversed(cases)) or "0", 2)
 
     # Of two that do as well, the one that oversteps less is better, and then the plainer.
     ranked = sorted(
@@ -246,15 +241,15 @@ def _greedily(candidates: Sequence[_Candidate], cases: Sequence[_Case]) -> list[
         key=lambda k: ((matched[k] ^ correct[k]).bit_count(), len(candidates[k].pattern.ranges)),
     )
     chosen: list[int] = []
-    right = staying
+
+    def with_rule(number: int) -> int:
+        return right & ~matched[number] | correct[number]
+
     while ranked:
-        best = max(ranked, key=lambda k: (right & ~matched[k] | correct[k]).bit_count())
-        if outcome([best], right).bit_count() <= right.bit_count():
+        best = max(ranked, key=lambda number: with_rule(number).bit_count())
+        if with_rule(best).bit_count() <= right.bit_count():
             break
-        chosen, right = [best, *chosen], outcome([best], right)
-    for number in list(chosen):
-        others = [other for other in chosen if other != number]
-        chosen = others if right & ~outcome(others, staying) == 0 else chosen
+        chosen, right = [best, *chosen], with_rule(best)
     digits = f"{right:0{len(cases)}b}"[::-1]
     alone = {exact(case.move): 0 for case, digit in zip(cases, digits) if digit == "0"}
     return [*map(_Candidate, alone), *(candidates[number] for number in chosen)]
