@@ -16,8 +16,7 @@ from treekit._core.errors import tree_error
 from treekit._core.progress import Advance
 from treekit._debug.wording import show_bytes, show_count
 from treekit.checkpoint.model import lazy
-from treekit.checkpoint.model.entry import Checkpoint, Entry
-from treekit.checkpoint.model.subtrees import beside
+from treekit.checkpoint.model.entry import Checkpoint, Entry, beside
 from treekit.checkpoint.reading.locate import open_source
 from treekit.checkpoint.rules.rules import Rules, as_rules
 

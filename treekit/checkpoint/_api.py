@@ -12,8 +12,7 @@ from typing_extensions import TypeVar
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.selection import Selector
 from treekit.checkpoint.formats import FORMATS
-from treekit.checkpoint.model.entry import Checkpoint, unreadable_faults
-from treekit.checkpoint.model.subtrees import At, at_name
+from treekit.checkpoint.model.entry import At, Checkpoint, at_name, unreadable_faults
 from treekit.checkpoint.pretrained.export import SHARD_SIZE, plan_export
 from treekit.checkpoint.pretrained.opened import OpenedCheckpoint
 from treekit.checkpoint.reading.fit import fit, read, read_builtins, together_if_shared

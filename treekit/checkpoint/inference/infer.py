@@ -73,6 +73,5 @@ def infer(
     if is_path(like) or isinstance(like, Checkpoint):
         like = load(like, storage_options=storage_options)
     with progress("Scoring ports", scoring.BUDGET, of_bytes=False) as advance:
-        questions = findings.questions
-        trials = Trials(draft, questions, hints, weights.entries, placed, like, score, advance)
-        return findings.port(scoring.search(questions, trials))
+        trials = Trials(draft, findings.links, weights.entries, placed, like, score, advance)
+        return findings.port(scoring.search(findings.questions, trials))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -86,7 +85,6 @@ def _described(entry: Entry) -> Tensor:
     return shared_tensor(entry.shape, "number" if entry.form == "number" else _kind(entry.dtype))
 
 
-@functools.lru_cache(maxsize=64)
 def _kind(dtype: DType) -> str:
     kind = dtype_kind(dtype)
     return {"complex": "float", "bool": "integer"}.get(kind, kind)

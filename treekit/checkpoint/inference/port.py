@@ -148,8 +148,8 @@ class Findings(NamedTuple):
 
     def port(self, outcome: Outcome) -> Port:
         """With a doubt for each question that `outcome` leaves open."""
-        port, links = self.answered(outcome.answers)
-        taken = (link.source for link in links)
+        links = self.links(outcome.answers)
+        port, taken = self._sure_port(links), (link.source for link in links)
         questions = [*self.questions, *ask.about_dropped(self.draft, taken, self.ties, self.hints)]
         answers = outcome.answers + (0,) * (len(questions) - len(self.questions))
         numbers = [number for number in range(len(questions)) if number not in outcome.settled]
@@ -164,14 +164,17 @@ class Findings(NamedTuple):
         others = functools.partial(self._changed, outcome.answers, changes) if doubts else None
         return Port(rules, doubts, port.missing, port.unused, outcome.score, others)
 
-    def answered(self, answers: Answers) -> tuple[Port, list[SlicePair]]:
+    def links(self, answers: Answers) -> list[SlicePair]:
+        choices = self.draft.answered(self.questions, answers)
+        return self.hints.still_needed(self.draft.links(choices))
+
+    def _sure_port(self, links: list[SlicePair]) -> Port:
         draft, hints = self.draft, self.hints
-        links = hints.still_needed(draft.links(draft.answered(self.questions, answers)))
         filled = {link.target.name for link in links} | hints.placed.keys()
         wanted = [name for name, each in draft.tensors[TARGET].items() if each.kind != "string"]
         rules = hints.rules.then(write_rules(links + hints.links, list(hints.origins)))
         missing = [name for name in wanted if name not in filled]
-        return Port(rules, [], missing, hints.unused(links)), links
+        return Port(rules, [], missing, hints.unused(links))
 
     def _changed(
         self, before: Answers, offered: list[list[_Change]], options: Sequence[tuple[int, int]]
@@ -189,7 +192,7 @@ class Findings(NamedTuple):
         if len(chosen) < len(changes) or copies(answers) > copies(before):
             listed = " and ".join(f"option {k} of doubt {doubt + 1}" for doubt, k in options)
             raise tree_error(None, f"these answers contradict each other: {listed}.", _TAKE_ONE)
-        return self.answered(answers)[0]
+        return self._sure_port(self.links(answers))
 
 
 def _doubt(question: Question, number: int, answer: int) -> tuple[Doubt, list[_Change]]:

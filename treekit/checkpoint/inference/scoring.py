@@ -19,10 +19,9 @@ from treekit._core.nodes.structure import flatten
 from treekit._core.paths import show_value
 from treekit._core.progress import Advance
 from treekit.checkpoint._api import load
-from treekit.checkpoint.inference.draft import Choices, Draft, Question, SlicePair, tensor_names
+from treekit.checkpoint.inference.draft import Draft, Question, SlicePair, tensor_names
 from treekit.checkpoint.inference.layers import Segments, grouped
 from treekit.checkpoint.inference.layouts import TARGET
-from treekit.checkpoint.inference.models import Hints
 from treekit.checkpoint.model.entry import Entry
 
 _PROBES = 4
@@ -149,15 +148,14 @@ class Trials:
     def __init__(
         self,
         draft: Draft,
-        questions: Sequence[Question],
-        hints: Hints,
+        links: Callable[[Answers], list[SlicePair]],
         source: Mapping[str, Entry],
         placed: Mapping[str, Entry],
         like: object,
         score: Score,
         advance: Advance | None,
     ) -> None:
-        self._draft, self._questions, self._hints = draft, questions, hints
+        self._draft, self._links = draft, links
         self._source, self._like, self._score, self._advance = source, like, score, advance
         leaves, structure = flatten(like, "auto")
         wanted = draft.tensors[TARGET].keys() | placed.keys()
@@ -186,8 +184,8 @@ class Trials:
 
         return sorted(self._repeat_groups, key=place)[:_PROBES]
 
-    def score(self, answers: Sequence[int], scrambled: Segments | None = None) -> float:
-        leaves = self._leaves(self._draft.answered(self._questions, answers))
+    def score(self, answers: Answers, scrambled: Segments | None = None) -> float:
+        leaves = self._leaves(answers)
         pieces = [] if scrambled is None else [t.main for _, t in self._repeat_groups[scrambled]]
         pieces = [x for x in pieces if x.name in self._latest or x.name in self._placed]
         changed = {name: np.array(leaves[name]) for name in {piece.name for piece in pieces}}
@@ -196,9 +194,8 @@ class Trials:
             view[...] = np.flip(view).copy()
         return self._scored(leaves | changed)
 
-    def _leaves(self, choices: Choices) -> dict[str, object]:
-        needed = self._hints.still_needed(self._draft.links(choices))
-        by_target = grouped(needed, lambda link: link.target.name)
+    def _leaves(self, answers: Answers) -> dict[str, object]:
+        by_target = grouped(self._links(answers), lambda link: link.target.name)
         for name, links in by_target.items():
             before, leaf = self._latest.get(name, ([], None))
             if before != links or is_deleted(leaf):  # The score may have donated it.

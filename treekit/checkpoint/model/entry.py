@@ -1,10 +1,10 @@
-"""One named value of a checkpoint, and the checkpoint as a mapping of them."""
+"""One named value of a checkpoint, the checkpoint as a mapping of them, and its parts."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import ItemsView, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Hashable, ItemsView, Iterator, Mapping, Sequence, ValuesView
 from typing import Any, Literal, NamedTuple, NoReturn, cast
 
 import jax
@@ -12,17 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core.dtypes import DType
-from treekit._core.errors import Fault, tree_error
+from treekit._core.errors import Fault, Suggester, tree_error
 from treekit._core.leaves import show_array
 from treekit._core.names import short_names
 from treekit._core.nodes.structure import Structure
-from treekit._core.paths import Path
+from treekit._core.paths import Path, show_value
 from treekit.checkpoint.model import lazy
 from treekit.checkpoint.model import nesting as _nesting
 from treekit.checkpoint.model.lazy import Lazy, Shape
-from treekit.checkpoint.model.nesting import FLAT
+from treekit.checkpoint.model.nesting import FLAT, LEAF
 from treekit.checkpoint.storage.url import Location
 
+At = str | tuple[Hashable, ...] | None
 Form = Literal["array", "number", "key", "constant", "unreadable"]
 IN_MEMORY = "tree"  # The format of a checkpoint that is made from a tree.
 NUMBER_DTYPES: dict[type, DType] = {
@@ -240,9 +241,66 @@ class Checkpoint(Mapping[str, Entry]):
         return f"<{self.format} checkpoint of {len(self)} entries>"
 
 
+def at_name(at: At) -> str:
+    if not isinstance(at, str | tuple | None):
+        raise tree_error(None, f"at={show_value(at)} is not a name.", 'Write at="state.params".')
+    return at if isinstance(at, str) else str(Path(at or ()))
+
+
+def subtree(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """What lies under a name, without that prefix."""
+    entries = {
+        inner[len(name) + 1 :]: entry
+        for inner, entry in checkpoint.entries.items()
+        if inner == name or inner.startswith(f"{name}.")
+    }
+    if name in checkpoint.long_names:  # An NNX variable stands for its array.
+        entries = {"": checkpoint[name]}
+    found = _nodes_at(checkpoint.nesting, name)
+    if not entries and not found:
+        names = _nesting.node_names(checkpoint)
+        hint = Suggester()(name, names)
+        roots = [root for root in names if "." not in root]
+        listed = ", ".join(roots[:8]) + (", …" if roots[8:] else "")
+        cause = f"{checkpoint.origin} has nothing at {name!r}.{hint}"
+        remedy = f"Its names start with {listed}." if roots else "It is empty."
+        raise tree_error(None, cause, remedy)
+    nesting = LEAF if list(entries) == [""] else found[0] if len(found) == 1 else FLAT
+    return dataclasses.replace(checkpoint, entries=entries, nesting=nesting, format_state=None)
+
+
+def _nodes_at(node: object, name: str) -> list[object]:
+    """A key may have dots in it, so a name may lead to several places."""
+    found, within = [], {}
+    for key, child in _nesting.children(node):
+        if str(key) == name:
+            found.append(child)
+        elif name.startswith(f"{key!s}."):
+            found += _nodes_at(child, name.removeprefix(f"{key!s}."))
+        elif str(key).startswith(f"{name}."):
+            rest = str(key).removeprefix(f"{name}.")
+            within[_nesting.WholeKey(rest) if type(key) is _nesting.WholeKey else rest] = child
+    return [*found, within] if within else found
+
+
+def beside(main: Checkpoint, others: Mapping[str, Checkpoint]) -> Checkpoint:
+    """`main` as it is, and each of the `others` under its prefix."""
+    entries, paths = dict(main.entries), main.paths
+    for prefix, other in others.items():
+        if taken := next((name for name in entries if f"{name}.".startswith(f"{prefix}.")), None):
+            cause = f"{other.origin} can't go under {prefix!r}, since there is a {taken} already."
+            raise tree_error(None, cause, "Choose another name for it.")
+        entries.update(under(prefix, other))
+        paths += other.paths
+    nesting = main.nesting
+    if others and nesting is not FLAT:
+        nesting = _nesting.renest(nesting, entries, lambda name: name)
+    return dataclasses.replace(main, entries=entries, nesting=nesting, paths=paths)
+
+
 def under(prefix: str, checkpoint: Checkpoint) -> dict[str, Entry]:
     """The entries, as they are named once the checkpoint is put at the key `prefix`."""
-    if checkpoint.nesting is not _nesting.LEAF:
+    if checkpoint.nesting is not LEAF:
         return {f"{prefix}.{name}": entry for name, entry in checkpoint.items()}
     return dict.fromkeys([prefix], *checkpoint.values())
 

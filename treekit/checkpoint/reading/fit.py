@@ -55,19 +55,11 @@ class Pending(NamedTuple):
 
     read: Callable[[], object]
     data: Lazy = Lazy((), np.dtype(object))
+    # Given this, `read` gives a NumPy array. Several then go to their devices in one call.
+    placed_as: LeafType | None = None
 
 
-class Placed(NamedTuple):
-    """A JAX array that is not read yet. Several go to their devices in one call."""
-
-    data: Lazy
-    wanted: LeafType
-
-    def read(self) -> HostArray:
-        return self.data.read()
-
-
-Planned = Entry | Pending | Placed
+Planned = Entry | Pending
 
 
 def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Planned]:
@@ -125,8 +117,8 @@ def read(plan: Mapping[K, Planned]) -> dict[K, object]:
                 if not error.path:  # The file is at fault, and so it would be for every leaf.
                     raise
                 faults += error.faults
-            if isinstance(leaf, Placed) and not faults:
-                waiting[key], waiting_bytes = leaf.wanted, waiting_bytes + leaf.data.nbytes
+            if isinstance(leaf, Pending) and leaf.placed_as and not faults:
+                waiting[key], waiting_bytes = leaf.placed_as, waiting_bytes + leaf.data.nbytes
                 if waiting_bytes > _BATCH_BYTES:
                     _place(leaves, waiting)
                     waiting, waiting_bytes = {}, 0
@@ -250,7 +242,7 @@ def _pending_array(data: Lazy, like: object, wanted: LeafType) -> Planned:
         return Pending(data.read, data)
     sharding = _sharding(wanted)
     if not isinstance(sharding, Sharding) or sharding.is_fully_addressable:
-        return Placed(data, wanted)
+        return Pending(data.read, data, wanted)
     parts = _own_parts(data, sharding)
     return Pending(
         lambda: _weak_as(wanted, _from_own_parts(parts, data.shape, sharding)),

@@ -15,8 +15,7 @@ from treekit._core.paths import show_value
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, msgpack, named_by, shards
 from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.model import metadata
-from treekit.checkpoint.model.entry import Checkpoint
-from treekit.checkpoint.model.subtrees import At, at_name, subtree
+from treekit.checkpoint.model.entry import At, Checkpoint, at_name, subtree
 from treekit.checkpoint.reading.from_tree import from_tree
 from treekit.checkpoint.reading.scales import scale_names
 from treekit.checkpoint.storage.disk import SET_ASIDE_SUFFIX, surviving
