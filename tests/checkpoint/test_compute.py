@@ -189,6 +189,10 @@ def test_a_counter_is_not_averaged_with_one_that_was_stored_as_a_float():
         (np.int8([-128, 1]), lambda q: -q, [128, -1]),
         (np.uint8([0x21]), lambda q: (np.concatenate([q & 15, q >> 4]) - 8) * 0.5, [-3.5, -3]),
         (np.uint32([3, 9]), lambda q: q - 8, [-5, 1]),
+        (np.uint8([3, 9]), lambda q: np.where(q > 7, q, 0) - 8, [-8, 1]),
+        (np.uint8([3, 9]), lambda q: np.pad(q, (1, 0)) - 8, [-8, -5, 1]),
+        (np.uint8([3, 200]), lambda q: np.einsum("i,i->i", q, q), [9, 40000]),
+        (np.int8([[100, 100]]), lambda q: q.dot(q.T) + np.tensordot(q, q), [[40000]]),
         (np.int8([0x1F, 0x07]), lambda q: (q << 4) >> 4, [-1, 7]),
     ],
 )

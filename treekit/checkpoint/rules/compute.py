@@ -115,9 +115,8 @@ class Computation:
         if is_quantised and floats:
             dtype = np.result_type(*map(working_dtype, floats))
         # Integers beside floats are codes and their scales, unless they are averaged with them.
-        are_counters = (is_mean if floats else are_alike) and not (
-            keeps_integers or self._has_dtype
-        )
+        may_differ = keeps_integers or self._has_dtype
+        are_counters = (is_mean if floats else are_alike) and not may_differ
         steps = (work, keeps_integers, are_counters, is_mean, self._context)
         return _Arithmetic(how, shape, named or dtype, named is not None, *steps)
 
@@ -202,7 +201,12 @@ def working_dtype(dtype: DType) -> DType:
 class _Unwrapping(np.ndarray[Any, Any]):
     """Integers whose arithmetic goes on in int64 where it would wrap. Their bits shift as usual."""
 
-    __array_priority__ = 1  # So that `np.stack` of them is one too.
+    dot: Any = np.dot
+
+    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+        if function in (np.dot, np.einsum, np.inner, np.outer, np.tensordot, np.vdot):  # no ufuncs
+            inputs = tuple(x.astype(np.int64) if isinstance(x, _Unwrapping) else x for x in inputs)
+        return _unwrapping(super().__array_function__(function, types, inputs, options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         inputs = tuple(np.asarray(x) if isinstance(x, _Unwrapping | list) else x for x in inputs)
