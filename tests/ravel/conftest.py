@@ -1,9 +1,9 @@
 import pytest
 
-from treekit._ravel import warmup
+from tests.ravel.strategies import forced
 
 
 @pytest.fixture(params=["host", "compiled", "accelerator"])
 def strategy(request):
-    with warmup.forced(request.param):
+    with forced(request.param):
         yield request.param

@@ -240,3 +240,9 @@ def test_deleted_arrays(make, strategy):
             call(tree)
     with pytest.raises(tk.TreeError, match="the vector: this array was donated"):
         layout(flat)
+
+
+def test_a_traced_key_in_a_numbers_place_is_refused_by_name():
+    layout = tk.Layout({"a": jnp.ones(()), "b": jnp.ones(())}, jnp.float16)
+    with pytest.raises(tk.TreeError, match="b: this is key"):
+        jax.jit(layout.ravel)({"a": jnp.ones(()), "b": jax.random.key(0)})

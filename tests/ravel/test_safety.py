@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import treekit as tk
+from tests.ravel.strategies import forced
 from tests.trees import contents
 from treekit._core.dtypes import aligned_empty
-from treekit._ravel import host, traced, warmup
+from treekit._ravel import host, traced
 
 SIZES = [16, 2**19]  # either side of the size at which the host changes its method
 
@@ -97,7 +98,7 @@ def test_first_calls_compile_nothing_and_a_long_loop_compiles_three_programs():
 @pytest.mark.parametrize("name", ["auto", "accelerator"])
 def test_nothing_compiles_after_compile(name):
     tree = jax.device_put([np.ones((13, len(name)), np.float32), np.ones(2, np.int32)])
-    with warmup.forced(name):
+    with forced(name):
         with compilations() as events:
             layout = tk.Layout(tree)
             assert layout.compile() is layout
@@ -123,7 +124,7 @@ def test_caches_are_bounded_and_hold_no_arrays(strategy):
 
 
 def ravel_other_trees():
-    with warmup.forced("auto"):
+    with forced("auto"):
         for size in range(140):
             flat, layout = tk.ravel(jax.device_put([np.ones((size, 1, 1), np.float32)]))
             layout(flat)
@@ -132,13 +133,13 @@ def ravel_other_trees():
 @pytest.mark.parametrize("name", ["auto", "accelerator"])
 def test_what_compile_built_outlasts_other_layouts_and_other_batches(name):
     tree = jax.device_put([np.ones((17, len(name)), np.float32), np.ones(2, np.int32)])
-    with warmup.forced(name):
+    with forced(name):
         layout = tk.Layout(tree).compile()
     ravel_other_trees()
     for rows in range(140):
         layout(np.zeros((rows, layout.size), np.float32))
     gc.collect()
-    with warmup.forced(name), compilations() as events:
+    with forced(name), compilations() as events:
         for _ in range(300):
             layout(layout.ravel(tree))
             flat, afresh = tk.ravel(tree)
@@ -151,7 +152,7 @@ def test_a_failure_of_the_compiled_program_is_raised(monkeypatch):
         raise RuntimeError("out of memory")
 
     monkeypatch.setattr(traced, "join", fail)
-    with warmup.forced("accelerator"), pytest.raises(RuntimeError, match="out of memory"):
+    with forced("accelerator"), pytest.raises(RuntimeError, match="out of memory"):
         tk.ravel([jnp.ones((19, 1))])
 
 
@@ -163,7 +164,7 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
         monkeypatch.delattr(host, name)
     monkeypatch.setattr(jax, "device_get", None)
     is_cpu = jax.default_backend() == "cpu"
-    with warmup.forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
+    with forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
         flat, layout = ravel(tree)
         back = layout(flat)
     assert flat.devices() == back[0].devices() == tree[0].devices()
@@ -172,7 +173,7 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
 
 def test_on_an_accelerator_floats_wait_for_nothing():
     tree = [jnp.ones((3, 2)), jnp.ones(4, jnp.bfloat16)]
-    with warmup.forced("accelerator"):
+    with forced("accelerator"):
         layout = tk.Layout(tree).compile()
         with jax.transfer_guard("disallow_explicit"):
             back = layout(layout.ravel(tree))

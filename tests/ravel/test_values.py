@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import treekit as tk
+from tests.ravel.strategies import forced
 from tests.support import require, run_code
 from tests.trees import (
     ALL_DTYPES,
@@ -26,7 +27,6 @@ from tests.trees import (
     trees,
 )
 from treekit._core.casts import ruined
-from treekit._ravel import warmup
 
 STRATEGIES = ["host", "compiled", "accelerator"]
 
@@ -34,7 +34,7 @@ STRATEGIES = ["host", "compiled", "accelerator"]
 def under_each_strategy(function):
     results = []
     for name in STRATEGIES:
-        with warmup.forced(name):
+        with forced(name):
             results.append(function())
     return results
 

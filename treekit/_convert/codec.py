@@ -212,7 +212,6 @@ class Wire:
         self._sent_as_bits = [
             (index, c.dtype) for index, c in enumerate(self.columns) if c.dtype != c.wire_dtype
         ]
-        self._types = [LeafType("numpy", c.shape, c.dtype, c.weak) for c in self.columns]
 
     def encode(self, tree: PyTree) -> tuple[list[Any], Shape]:
         """A NumPy array for each column, and the leading axes that they share."""
@@ -237,14 +236,15 @@ class Wire:
                     array = _asarray(leaf) if cls in _ARRAY_TYPES else None
                 except RuntimeError:  # deleted, as `fit` will say, or partly in other processes
                     array = None
-            if array is None or loss or array.dtype is not dtype or array.shape != shape:
+            if array is None or loss or array.dtype is not dtype:
                 column = self.columns[len(arrays)]
-                array = _encode_leaf(column.path, self._types[len(arrays)], leaf, faults)
+                array = _encode_leaf(column, leaf, faults)
                 unbatched = unbatched and array is not None and array.shape == column.wire_shape
+            elif array.shape != shape:
+                unbatched = False
             arrays.append(array)
         leading = () if unbatched else _shared_axes(self.columns, arrays, faults)
-        if faults:
-            raise_faults(faults)
+        raise_faults(faults)
         return arrays, leading
 
     @functools.cached_property
@@ -311,12 +311,8 @@ class Wire:
             self.constants.get(i, x) if x is ABSENT else x for i, x in enumerate(found)
         ]
         raise_faults(faults + missing_leaves(self.structure.paths, leaves, reference))
-        for index, column in zip(self.leaf_indices, self.columns):
-            leaf = leaves[index]
-            if is_array(leaf) and (leaf.shape, leaf.dtype) == (
-                column.wire_shape,
-                column.wire_dtype,
-            ):
+        for index, column, sent in zip(self.leaf_indices, self.columns, self._sent):
+            if is_array(leaf := leaves[index]) and (leaf.shape, leaf.dtype) == sent:
                 leaves[index] = from_plain(leaf, column.dtype)
         return self.structure.unflatten(leaves)
 
@@ -329,7 +325,7 @@ def _wire_layout(structure: Structure, columns: Mapping[int, Column]) -> PyTree:
     """
     nothing = ()
 
-    def contain(_: Path, nodedef: NodeDef, children: list[object]) -> object:
+    def contain(nodedef: NodeDef, children: list[object]) -> object:
         if all(child is nothing for child in children):
             return nothing
         if nodedef.kind in ("sequence", "custom"):
@@ -338,7 +334,7 @@ def _wire_layout(structure: Structure, columns: Mapping[int, Column]) -> PyTree:
         return {key: named[key] for key in sorted(named) if named[key] is not nothing}
 
     indices: list[object] = [i if i in columns else nothing for i in range(structure.leaf_count)]
-    return structure.fold(indices, contain)
+    return structure.fold_without_paths(indices, contain)
 
 
 def _changed_constant(path: Path, leaf: object, constant: object) -> Fault:
@@ -349,19 +345,16 @@ def _changed_constant(path: Path, leaf: object, constant: object) -> Fault:
     return fault._replace(remedy=remedy)
 
 
-def _encode_leaf(
-    path: Path, wanted: LeafType, leaf: object, faults: list[Fault]
-) -> HostArray | None:
+def _encode_leaf(column: Column, leaf: object, faults: list[Fault]) -> HostArray | None:
     """The leaf's wire array; or None, and a fault."""
     if leaf is ABSENT:
         return None
     if is_tracer(leaf):
-        faults.append(
-            Fault(path, "a traced value has no data to encode.", "Call encode outside jit.")
-        )
+        cause = "a traced value has no data to encode."
+        faults.append(Fault(column.path, cause, "Call encode outside jit."))
         return None
-    array = fit(leaf, wanted, path, faults, _LIKE)
-    if array is None:
+    wanted = LeafType("numpy", column.shape, column.dtype, column.weak)
+    if (array := fit(leaf, wanted, column.path, faults, _LIKE)) is None:
         return None
     is_key = dtype_kind(array.dtype) == "key"
     return fetch(to_plain(array if is_key else fetch(array)))
@@ -370,8 +363,6 @@ def _encode_leaf(
 def _received(column: Column, value: Any, faults: list[Fault]) -> Array | None:
     """`value` as an array of the wire's dtype; or None, and a fault."""
     wanted = column.wire_dtype
-    if type(value) is _ndarray and value.dtype == wanted:
-        return value
     if is_python_number(value):
         return fit(value, LeafType("numpy", (), wanted), column.path, faults, "the wire")
     if fault := reading_fault(value, column.path):

@@ -47,9 +47,8 @@ class _Pass:
             self.leaves |= {type(node)}
             return None
         nodedef, children = opened = flattener(node)
-        if nodedef not in self._screen.cleared and self._screen.may_have_any(
-            nodedef, node, children
-        ):
+        screen = self._screen
+        if nodedef not in screen.cleared and screen.may_have_any(nodedef, node, children):
             raise NeedsCareError
         return opened
 

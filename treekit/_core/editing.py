@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, error_of, raise_faults
-from treekit._core.names import Finder, PathLike, Place
+from treekit._core.names import Finder, PathLike
 from treekit._core.nodes.statics import ABSENT
 from treekit._core.nodes.structure import Structure, flatten, survey
 from treekit._core.paths import Path
@@ -42,7 +42,8 @@ def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Pat
     picked = pick_in(structure, where)
     if leaves:
         raise_faults(picked.unmatched_faults("where", of_predicates=False))
-    return dict(zip(structure.marked_paths(picked.marks), itertools.compress(leaves, picked.marks)))
+    pairs = zip(structure.pick_leaves(structure.key_tuples()), leaves)
+    return {Path(keys): leaf for keys, leaf in itertools.compress(pairs, picked.marks)}
 
 
 def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") -> T:
@@ -53,29 +54,27 @@ def replace(tree: T, values: Mapping[Any, object], *, registry: str = "auto") ->
     """
     check_argument("values", values, Mapping, "a dict from each path to its new value")
     finder = Finder(tree, registry)
-    new: dict[Place, object] = {}
-    for path, value in values.items():
-        if (place := finder.find(path)) is None:
+    new: dict[Path, object] = {}
+    for name, value in values.items():
+        if (place := finder.find(name)) is None:
             continue
-        if (inner := finder.unwrap(place, path)) is not place:
+        if (inner := finder.unwrap(place, name)) is not place:
             opened = finder.flatteners.flatten(value)
             place = place if opened and opened[0].wraps_value else inner
-        if place in new:
-            finder.faults.append(Fault(place.path, "given twice.", "Give it one value."))
-        new[place] = value
-    inside = set[Place]()
-    for place in finder.places if len(new) > 1 else ():
-        if place.parent in new or place.parent in inside:
-            inside.add(place)
+        if (path := place.path) in new:
+            finder.faults.append(Fault(path, "given twice.", "Give it one value."))
+        new[path] = value
+    lengths = set(map(len, new))
+    inside = [path for path in new if any(path[:n] in new for n in lengths if n < len(path))]
     cause, remedy = "lies inside a subtree that is replaced too.", "Replace one or the other."
-    raise_faults(finder.faults + [Fault(x.path, cause, remedy) for x in new if x in inside])
+    raise_faults(finder.faults + [Fault(path, cause, remedy) for path in inside])
     leaves, structure = flatten(tree, registry, "rebuild")
     given, subtrees = {}, {}
-    for place, index in zip(new, structure.leaf_indices(place.path for place in new)):
+    for (path, value), index in zip(new.items(), structure.leaf_indices(new)):
         if index is None:
-            subtrees[place.path] = new[place]
+            subtrees[path] = value
         else:
-            given[index] = new[place]
+            given[index] = value
     return structure.graft(structure.updated(leaves, given), subtrees)  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ import collections
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import MOST_HINTS, Fault, nearest
@@ -64,14 +64,12 @@ def pair_names(structure: Structure, given: Collection[str], sep: str = ".") -> 
     return paired
 
 
-class Place:
+class Place(NamedTuple):
     """A node that a lookup has reached."""
 
-    __slots__ = ("below", "key", "parent", "value")
-
-    def __init__(self, value: Any, parent: Place | None, key: Key) -> None:
-        self.value, self.parent, self.key = value, parent, key
-        self.below: dict[Key, Place] = {}
+    value: Any
+    parent: Place | None = None
+    key: Key = None
 
     @property
     def path(self) -> Path:
@@ -86,17 +84,16 @@ class Finder:
     """Looks up paths, opening only the nodes on the way, and each of those once."""
 
     def __init__(self, tree: PyTree, registry: str) -> None:
-        self.flatteners = Flatteners(registry)
-        self.places = [Place(tree, None, None)]
-        """All that it has reached, parents first."""
+        self.flatteners, self._root = Flatteners(registry), Place(tree)
         self.faults: list[Fault] = []
-        self._opened: dict[Place, Flattened | None] = {}
-        self._names: dict[Place, tuple[dict[str, list[int]], int]] = {}
+        # Both are by a node's id. Each node that it has reached is held by its parent.
+        self._opened: dict[int, Flattened | None] = {}
+        self._names: dict[int, tuple[dict[str, list[int]], int]] = {}
 
     def find(self, path: PathLike) -> Place | None:
         """The node at `path`; or None, and a fault."""
         if isinstance(path, str):
-            is_root = not path and "" not in self._names_in(self.places[0])[0]
+            is_root = not path and "" not in self._names_in(self._root)[0]
             parts: Sequence[Key] = [] if is_root else path.split(".")
         else:
             parts = path if isinstance(path, (tuple, list)) else (path,)
@@ -116,22 +113,22 @@ class Finder:
             return place
         opened = self.open(place)
         if opened and opened[0].wraps_value and not self.flatteners.flattener(opened[1][0]):
-            return self._below(place, VARIABLE_KEY, opened[1][0])
+            return Place(opened[1][0], place, VARIABLE_KEY)
         return place
 
     def open(self, place: Place) -> Flattened | None:
-        if place not in self._opened:
+        if id(place.value) not in self._opened:
             try:
-                self._opened[place] = self.flatteners.flatten(place.value)
+                self._opened[id(place.value)] = self.flatteners.flatten(place.value)
             except UnsortableKeysError:
                 raise unsortable_error(place.path, place.value, self.flatteners) from None
-        return self._opened[place]
+        return self._opened[id(place.value)]
 
     def _search(
         self, parts: Sequence[Key], is_name: bool, may_index: bool
     ) -> tuple[list[Place], Place, int]:
         """The places that `parts` fit; and the furthest one on the way, with the parts it took."""
-        found, furthest = [], (self.places[0], 0)
+        found, furthest = [], (self._root, 0)
         pending = [furthest]
         while pending:
             place, used = pending.pop()
@@ -144,7 +141,7 @@ class Finder:
             if steps is None:
                 steps = self._scan(place, parts, used, is_name)
             for key, child, stop in steps:
-                pending.append((self._below(place, key, child), stop))
+                pending.append((Place(child, place, key), stop))
         return found, *furthest
 
     def _scan(self, place: Place, parts: Sequence[Key], used: int, is_name: bool) -> list[_Step]:
@@ -163,21 +160,15 @@ class Finder:
 
     def _names_in(self, place: Place) -> tuple[dict[str, list[int]], int]:
         """Its children's indices by name, and the most segments that one of those names spans."""
-        if place not in self._names:
+        if id(place.value) not in self._names:
             names: dict[str, list[int]] = {}
             opened, longest = self.open(place), 1
             for index, name in enumerate(map(str, opened[0].keys if opened else ())):
                 names.setdefault(name, []).append(index)
                 if "." in name:
                     longest = max(longest, name.count(".") + 1)
-            self._names[place] = names, longest
-        return self._names[place]
-
-    def _below(self, place: Place, key: Key, child: object) -> Place:
-        if key not in place.below:
-            place.below[key] = Place(child, place, key)
-            self.places.append(place.below[key])
-        return place.below[key]
+            self._names[id(place.value)] = names, longest
+        return self._names[id(place.value)]
 
     def _absent(self, parts: Sequence[Key], place: Place, used: int) -> Fault:
         key, where, opened = str(parts[used]), show_path(place.path), self.open(place)

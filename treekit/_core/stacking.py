@@ -23,6 +23,7 @@ from treekit._core.dtypes import (
     DType,
     HostArray,
     PyTree,
+    Shape,
     aligned_empty,
     bit_width,
     canonical,
@@ -57,7 +58,6 @@ _FIRST = "the first tree"
 _NUMPY, _NUMBERS = ("numpy", "numpy scalar"), (bool, int, float)
 _MOST_ROWS = 32
 _LARGE_ROW = 1 << 18  # elements, which XLA slices sooner than it would take them from NumPy
-_PASSED_ON = PLAIN_TYPES - NUMPY_SCALARS - CONCRETE_ARRAY_TYPES - {np.ndarray}
 _ndarray = np.ndarray
 _REMEDIES = {
     "torch": "Convert it, as np.asarray does.",
@@ -325,14 +325,13 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     """
     axis = _index(axis)
     leaves, structure = recall(tree, registry)
-    is_numpy = set(map(type, leaves)) == {_ndarray}
-    length = _shared_length(leaves if is_numpy else _plain_arrays(leaves), axis)
-    if length is None or _ragged_class() in structure.classes:
-        length = _checked_length(leaves, structure, axis)
-    if is_numpy:
+    is_numpy = set(map(type, leaves)) == {_ndarray} and _ragged_class() not in structure.classes
+    if is_numpy and (length := _shared_length(leaves, axis)) is not None:
         columns = [leaf if leaf.ndim > 1 and not axis else _views(leaf, axis) for leaf in leaves]
     else:
-        columns = _columns(leaves, axis, length)
+        types = classify(leaves)
+        length = _checked_length(leaves, types, structure, axis)
+        columns = _columns(leaves, types, axis, length)
     return structure.unflatten_all(zip(*columns), length)
 
 
@@ -347,38 +346,36 @@ def _views(array: HostArray, axis: int) -> Iterable[Any]:
     return np.nditer(moved, ["refs_ok"], access, order="C")  # twice as quick, once it is made
 
 
-def _plain_arrays(leaves: Sequence[Any]) -> Sequence[Any]:
-    """The arrays; or none, if a leaf needs a closer look."""
-    arrays = [leaf for leaf in leaves if type(leaf) not in _PASSED_ON]
-    are_plain = PLAIN_TYPES.issuperset(map(type, arrays)) and not any(map(is_deleted, arrays))
-    return arrays if are_plain else ()
-
-
-def _shared_length(leaves: Sequence[Any], axis: int) -> int | None:
+def _shared_length(arrays: Sequence[HostArray], axis: int) -> int | None:
     try:
-        lengths = {leaf.shape[axis] for leaf in leaves} if axis else set(map(len, leaves))
+        lengths = {array.shape[axis] for array in arrays} if axis else set(map(len, arrays))
     except (IndexError, TypeError):
         return None
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _checked_length(leaves: Sequence[Any], structure: Structure, axis: int) -> int:
-    arrays: list[tuple[Path, Array]] = []
+def _checked_length(
+    leaves: Sequence[Any], types: Sequence[LeafType], structure: Structure, axis: int
+) -> int:
+    shapes: dict[Path, Shape] = {}
     faults: list[Fault] = []
-    for path, leaf, found in zip(structure.paths, leaves, classify(leaves)):
+    for path, leaf, found in zip(structure.paths, leaves, types):
         if found.is_array:
-            arrays.append((path, leaf))
-            faults += filter(None, [_slicing_fault(path, leaf, axis)])
+            shapes[path] = found.shape
+            if not -len(found.shape) <= axis < len(found.shape):
+                faults.append(_no_axis(path, leaf, axis))
+            elif (fault := reading_fault(leaf, path)) and not _slices_itself(leaf):
+                faults.append(fault)
         elif found.is_shaped:
             cause = f"{show_leaf(leaf)} can't be sliced."
             faults.append(Fault(path, cause, "Make it a NumPy or JAX array."))
-    raise_faults(_ragged_faults(structure, arrays) or faults)
-    if not arrays:
+    raise_faults(_ragged_faults(structure, shapes) or faults)
+    if not shapes:
         raise tree_error((), "the tree has no array to unstack.", "Pass a tree that stack made.")
-    first, length = show_path(arrays[0][0]), arrays[0][1].shape[axis]
-    for path, array in arrays:
-        if array.shape[axis] != length:
-            cause = f"axis {axis} has length {array.shape[axis]}, but {first}'s has {length}."
+    length = shapes[first := next(iter(shapes))][axis]
+    for path, shape in shapes.items():
+        if shape[axis] != length:
+            cause = f"axis {axis} has length {shape[axis]}, but {show_path(first)}'s has {length}."
             faults.append(Fault(path, cause, "Give every array the same length along that axis."))
     raise_faults(faults)
     return length
@@ -388,32 +385,28 @@ def _ragged_class() -> object:
     return getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
 
 
-def _ragged_faults(structure: Structure, arrays: list[tuple[Path, Array]]) -> list[Fault]:
+def _ragged_faults(structure: Structure, shapes: Mapping[Path, Shape]) -> list[Fault]:
     """A `Ragged`'s rows aren't slices of its values and offsets, unless it was stacked."""
     ragged = _ragged_class()
-    paths = {path for path, nodedef in structure.nodes() if nodedef.type is ragged}
     return [
-        Fault(path[:-1], "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
-        for path, array in arrays
-        if array.ndim == 1 and path[-1:] == ("offsets",) and path[:-1] in paths
+        Fault(path, "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
+        for path, nodedef in (structure.nodes() if ragged in structure.classes else ())
+        if nodedef.type is ragged and len(shapes.get(Path((*path, "offsets")), ())) == 1
     ]
 
 
-def _slicing_fault(path: Path, array: Array, axis: int) -> Fault | None:
-    if not -array.ndim <= axis < array.ndim:
-        return _no_axis(path, array, axis)
-    # A subclass can hand its attributes on to its slices.
-    is_kept = isinstance(array, np.ndarray) and (
-        _stacks_itself(array) or same_static(attributes(array[...]), attributes(array))
+def _slices_itself(leaf: object) -> bool:
+    """Whether it is a subclass that hands its attributes on to its slices."""
+    return isinstance(leaf, np.ndarray) and (
+        _stacks_itself(leaf) or same_static(attributes(leaf[...]), attributes(leaf))
     )
-    return None if is_kept else reading_fault(array, path)
 
 
-def _columns(leaves: Sequence[Any], axis: int, length: int) -> list[Any]:
+def _columns(leaves: Sequence[Any], types: Sequence[LeafType], axis: int, length: int) -> list[Any]:
     """For each leaf, what every tree has there."""
     columns: list[Any] = []
     on_host: dict[int, LeafType] = {}
-    for index, (leaf, found) in enumerate(zip(leaves, classify(leaves))):
+    for index, (leaf, found) in enumerate(zip(leaves, types)):
         is_small = found.kind == "jax" and math.prod(found.shape) <= length * _LARGE_ROW
         if is_small and is_host_memory(_sharding(leaf)):
             at = axis % len(found.shape)
@@ -446,6 +439,5 @@ def _row(array: jax.Array, index: int, axis: int) -> jax.Array:
 
 
 def _no_axis(path: Path, leaf: object, axis: int) -> Fault:
-    return Fault(
-        path, f"{show_leaf(leaf)} has no axis {axis}.", "Pick an axis that all leaves have."
-    )
+    cause = f"{show_leaf(leaf)} has no axis {axis}."
+    return Fault(path, cause, "Pick an axis that all leaves have.")

@@ -20,9 +20,10 @@ from treekit._core import compat
 from treekit._core.dtypes import Array, DType, Shape, fetch, from_plain, to_plain
 from treekit._core.leaves import LeafType
 from treekit._core.nodes.structure import picker
-from treekit._ravel import host, placement, traced, warmup
+from treekit._ravel import host, placement, traced
 from treekit._ravel.segments import SegmentTable, cached_on_segments
 
+MOST_UNCOMPILED_CALLS = 256  # compiling a leaf takes about as long as so many unravels of it
 _CHUNK = 128
 _LONG_LOOP_CHUNK = 512  # a long loop has paid for its programs, and dispatches count for more
 _LARGE_ELEMENTS = 1 << 18
@@ -41,9 +42,9 @@ def join(
         for leaf in leaves
     ]
     while len(parts) > _CHUNK and len(runs := _runs_of_small_leaves(parts)) < len(parts):
-        program = join_program(segments, leading, 0, None)
+        program = _join_program(segments, leading, 0, None)
         parts = [program(*run) if len(run) > 1 else run[0] for run in runs]
-    return join_program(segments, leading, segments.padding, sharding)(*parts)
+    return _join_program(segments, leading, segments.padding, sharding)(*parts)
 
 
 def _runs_of_small_leaves(leaves: Sequence[jax.Array]) -> list[list[jax.Array]]:
@@ -59,15 +60,13 @@ def _runs_of_small_leaves(leaves: Sequence[jax.Array]) -> list[list[jax.Array]]:
 
 
 @cached_on_segments
-def join_program(
+def _join_program(
     segments: SegmentTable, leading: Shape, padding: int, sharding: Sharding | None
 ) -> Callable[..., jax.Array]:
     def ravel_chunk(*leaves: jax.Array) -> jax.Array:
         return traced.join(segments, leaves, leading, padding)
 
-    return (
-        jax.jit(ravel_chunk) if sharding is None else jax.jit(ravel_chunk, out_shardings=sharding)
-    )
+    return jax.jit(ravel_chunk, out_shardings=sharding)
 
 
 def put(array: Array, sharding: Sharding | None) -> jax.Array:
@@ -79,19 +78,16 @@ def put(array: Array, sharding: Sharding | None) -> jax.Array:
     return placed
 
 
-def make_chunks(
-    types: Sequence[LeafType], indices: list[int], limit: int
-) -> tuple[list[list[int]], int]:
-    """Deal leaves into chunks, most of them alike. Also gives how many leaves must be compiled."""
+def _make_chunks(types: Sequence[LeafType], indices: list[int], limit: int) -> list[list[int]]:
+    """Deal leaves into chunks, most of them alike."""
     if len(indices) <= limit:
-        return [indices], len(indices)
+        return [indices]
     groups = collections.defaultdict(list)
     for index in indices:
         groups[types[index]].append(index)
-    sizes = collections.Counter(map(len, groups.values()))
 
     def to_compile(hands: int) -> int:
-        return sum((size // hands + size % hands) * times for size, times in sizes.items())
+        return sum(sum(divmod(len(group), hands)) for group in groups.values())
 
     # Each chunk costs a dispatch, so there are at most twice as many as there must be.
     fewest = -(-len(indices) // limit)
@@ -104,7 +100,7 @@ def make_chunks(
             chunks[hand] += group[hand * each : (hand + 1) * each]
         left_over += group[hands * each :]
     chunks += [left_over[i : i + limit] for i in range(0, len(left_over), limit)]
-    return [chunk for chunk in chunks if chunk], to_compile(hands)
+    return [chunk for chunk in chunks if chunk]
 
 
 class ChunkedCut:
@@ -129,9 +125,9 @@ class ChunkedCut:
             for leaf, target, does_fit in zip(segments.types, targets, fits)
         ]
         limit = _CHUNK
-        if warmup.host_serves(sharding):
+        if placement.host_serves(sharding):
             limit = _LONG_LOOP_CHUNK * (4 if compat.SHARES_KERNELS else 1)
-        chunks, _ = make_chunks(self._types, indices, limit)
+        chunks = _make_chunks(self._types, indices, limit)
         # A lone chunk shares nothing, the partitioner needs to see offsets, and they have 32 bits.
         is_static = len(chunks) == 1 or placement.is_spread(sharding) or segments.size >= 2**31
         programs: dict[object, _Cut] = {}
@@ -162,9 +158,8 @@ class ChunkedCut:
             ]
 
         shardings = [types[index].sharding for index in chunk]
-        if any(map(placement.is_spread, shardings)):
-            return jax.jit(unravel_chunk, out_shardings=shardings)
-        return jax.jit(unravel_chunk)
+        is_spread = any(map(placement.is_spread, shardings))
+        return jax.jit(unravel_chunk, out_shardings=shardings if is_spread else None)
 
     def __call__(self, vector: jax.Array) -> list[jax.Array]:
         dealt: list[jax.Array] = []
@@ -219,18 +214,14 @@ class HotCut:
         known = placement.concrete(segments.vector_sharding(leading)) or sharding
         self.sharding = sharding if placement.same_devices(sharding, known) else known
         self._arguments = segments, leading, restore, self.sharding
-        leaves = len(segments.jax_indices)
-        _, to_compile = make_chunks(segments.types, segments.jax_indices, _LONG_LOOP_CHUNK)
-        # Compiling a leaf takes about as long as 300 uncompiled unravels of it.
-        self.calls_left = min(300 * to_compile // leaves, warmup.MOST_UNCOMPILED_CALLS)
+        self.calls_left = MOST_UNCOMPILED_CALLS
         # NumPy copies large leaves as fast as XLA does, so they would never repay compiling.
         nbytes = math.prod(leading) * segments.size * dtype.itemsize
-        self._is_large = nbytes >= leaves * host.SMALL_BYTES
+        self._is_large = nbytes >= len(segments.jax_indices) * host.SMALL_BYTES
 
     def is_due(self) -> bool:
         self.calls_left -= 1  # a race between threads only shifts the moment
-        forced = warmup.current()
-        return self.calls_left < 0 and not self._is_large if forced == "auto" else forced != "host"
+        return self.calls_left < 0 and not self._is_large
 
     @functools.cached_property
     def cutter(self) -> ChunkedCut:

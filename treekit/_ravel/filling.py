@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from treekit._core import compat
@@ -20,7 +19,7 @@ from treekit._core.leaves import LeafType, classify, is_python_number, leaf_type
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Path, show_value
 from treekit._core.selection import Selector, first_to_pick
-from treekit._ravel import device, placement
+from treekit._ravel import device, placement, traced
 from treekit._ravel.segments import PathOf, SegmentTable, requested_dtype
 from treekit._ravel.transfer import read_numbers
 
@@ -41,13 +40,9 @@ def choose(
         raise tree_error(None, cause, 'Pass one such as {"**.bias": 0.0}, or {} with default=.')
     wheres = {key: key for key in values}
     keys = first_to_pick(opened, wheres, indices, "key", default is not None, repeats)
-    read = {key: _read(given) for key, given in values.items()}
-    fallback = 0 if default is None else _read(default)
-    return [read[keys[index]] if index in keys else fallback for index in indices]
-
-
-def _read(given: Any) -> Value:
-    return given if is_python_number(given) else read_numbers(given, "value")
+    given: dict[Any, Any] = {**values, None: 0 if default is None else default}
+    read = {k: x if is_python_number(x) else read_numbers(x, "value") for k, x in given.items()}
+    return [read[keys.get(index)] for index in indices]
 
 
 def widest_kind(values: Sequence[Value]) -> str:
@@ -64,7 +59,7 @@ def dtype_for(kind: str, usual: DType, is_numpy: bool) -> DType:
 
 
 def vector(
-    segments: SegmentTable, values: Sequence[Value], dtype: DTypeLike | None, path_of: PathOf
+    segments: SegmentTable, values: list[Value], dtype: DTypeLike | None, path_of: PathOf
 ) -> Array:
     imaginary = {
         index: value.imag
@@ -78,19 +73,16 @@ def vector(
         dtype = dtype_for(widest_kind(values), segments.dtype, segments.is_numpy)
     dtype = requested_dtype(dtype, segments.is_numpy)
     paths = list(map(path_of, range(len(values))))
-    parts = [
-        part.reshape(-1).repeat(count // max(math.prod(part.shape), 1))
-        for part, count in zip(
-            broadcast(values, segments.shapes, dtype, paths, asked), segments.counts
-        )
-    ]
+    pairs = zip(_broadcast(values, segments.shapes, dtype, paths, asked), segments.counts)
+    parts = [part.reshape(-1).repeat(count // max(part.size, 1)) for part, count in pairs]
     for index, value in imaginary.items():
-        (second,) = broadcast([value], [segments.shapes[index]], dtype, [paths[index]], asked)
+        (second,) = _broadcast([value], [segments.shapes[index]], dtype, [paths[index]], asked)
         xp = jnp if compat.is_tracer(second) else np
         pair = xp.broadcast_arrays(parts[index][::2], second.reshape(-1))
-        parts[index] = xp.stack(pair, axis=-1)
-    joined = join([*parts, np.zeros(segments.padding, dtype)])
-    return joined if segments.is_numpy else place(joined, segments.vector_sharding(()))
+        parts[index] = xp.stack(pair, axis=-1).reshape(-1)
+    xp = jnp if any(map(compat.is_tracer, parts)) else np
+    joined: Array = xp.concatenate([*parts, np.zeros(segments.padding, dtype)])
+    return joined if segments.is_numpy else _place(joined, segments.vector_sharding(()))
 
 
 def tree(
@@ -104,25 +96,19 @@ def tree(
     types = classify(leaves)
     indices = [index for index, leaf in enumerate(types) if leaf.is_numeric]
     chosen = choose(structure, indices, values, default)
-    kind = widest_kind(chosen)
+    kind, asked = widest_kind(chosen), dtype is not None
     for index, value in zip(indices, chosen):
         leaf = types[index]
         is_numpy = leaf.kind in ("numpy", "numpy scalar")
         usual = dtype_for(kind, leaf.dtype if is_numpy else canonical(leaf.dtype), is_numpy)
         target = requested_dtype(usual if dtype is None else dtype, is_numpy)
-        (array,) = broadcast(
-            [value], [leaf.shape], target, [structure.paths[index]], dtype is not None
-        )
+        (array,) = _broadcast([value], [leaf.shape], target, [structure.paths[index]], asked)
         leaves[index] = _like(array, leaf, is_numpy)
     return structure.unflatten(leaves)
 
 
-def broadcast(
-    values: Sequence[Value],
-    shapes: Sequence[Shape],
-    dtype: DType,
-    paths: Sequence[Path],
-    asked: bool = False,
+def _broadcast(
+    values: list[Value], shapes: list[Shape], dtype: DType, paths: list[Path], asked: bool
 ) -> list[Array]:
     """Each value as a scalar, or in its leaf's shape. It is NumPy's, unless it is traced."""
     faults, arrays = [], []
@@ -130,11 +116,9 @@ def broadcast(
     remedy = "Pass a dtype= that can hold it."
     for value, shape, path in zip(values, shapes, paths):
         if id(value) not in converted:
+            loss = None
             if isinstance(value, jax.core.Tracer):
-                converted[id(value)], loss = (
-                    checked_cast(value, dtype, path, remedy, asked=asked),
-                    None,
-                )
+                converted[id(value)] = checked_cast(value, dtype, path, remedy, asked=asked)
             elif isinstance(value, (np.ndarray, jax.Array)):
                 host = fetch(value)
                 converted[id(value)], loss = cast(host, dtype), find_loss(host, dtype)
@@ -155,26 +139,20 @@ def broadcast(
     return arrays
 
 
-def join(parts: Sequence[Array]) -> Array:
-    xp = jnp if any(map(compat.is_tracer, parts)) else np
-    joined: Array = xp.concatenate([part.reshape(-1) for part in parts])
-    return joined
-
-
-def place(array: Array, sharding: Sharding | None) -> jax.Array:
-    if not isinstance(array, jax.core.Tracer):
-        return device.put(array, placement.concrete(sharding))
-    return compat.constrain(array, sharding) if isinstance(sharding, NamedSharding) else array
+def _place(array: Array, sharding: Sharding | None) -> jax.Array:
+    if isinstance(array, jax.core.Tracer):
+        return traced.constrained(array, sharding)
+    return device.put(array, placement.concrete(sharding))
 
 
 def _like(array: Array, leaf: LeafType, is_numpy: bool) -> Array:
     """`array`, broadcast to a leaf's shape and put where that leaf is."""
     if compat.is_tracer(array):
-        return place(jnp.broadcast_to(array, leaf.shape), leaf.sharding)
+        return _place(jnp.broadcast_to(array, leaf.shape), leaf.sharding)
     array = np.broadcast_to(array, leaf.shape)
     if is_numpy:
         return array.copy()
     if leaf.kind == "tracer" and array.size and not any(array.strides):
         # Not as a constant of the leaf's size, which would be compiled into the program.
-        return place(jnp.full(leaf.shape, array.flat[0], array.dtype), leaf.sharding)
-    return place(array.copy(), leaf.sharding)
+        return _place(jnp.full(leaf.shape, array.flat[0], array.dtype), leaf.sharding)
+    return _place(array.copy(), leaf.sharding)

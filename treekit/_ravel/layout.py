@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Self
+from typing import Any, Generic, Self
 
 import jax
 import numpy as np
@@ -17,9 +17,9 @@ from typing_extensions import TypeVar
 
 from treekit import _pickles
 from treekit._core.compat import is_tracer
-from treekit._core.dtypes import DType, PyTree, Shape
+from treekit._core.dtypes import DType, PyTree
 from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_error
-from treekit._core.leaves import LeafType, TypeKey, is_array, key_type, show_leaf, type_keys
+from treekit._core.leaves import LeafType, classify, is_array, show_leaf, type_keys
 from treekit._core.libraries import arrays_remedy
 from treekit._core.nodes import stored
 from treekit._core.nodes.matching import ABSENT, match, missing_leaves
@@ -87,16 +87,14 @@ class Layout(Generic[T]):
             indices = range(len(leaves)) if found is None else found.indices
             wanted = tuple(sorted({repeats.get(index, index) for index in indices}))
         key = (tuple(type_keys(leaves)), wanted, tuple(repeats), options)
-        plan: _LayoutPlan = _plans.get(key) or _plans.add(
-            key, _plan(leaves, structure, *key[:2], options)
-        )
-        self._structure = structure
-        self._picked, self._segments, self._leading, rest_shapes, constants = plan
+        plan = _plans.get(key) or _plans.add(key, _Plan(leaves, structure, wanted, options))
+        self._structure, self._picked = structure, plan.picked
+        self._segments, self._leading = plan.segments, plan.leading
         if found is not None and not self._picked:
             raise_faults(found.unmatched_faults("where"))
             cause = f"where={show_value(where)} picks no number."
             raise tree_error(None, cause, "List the leaves' names with to_flat(tree).")
-        self._rest = Rest(rest_shapes, {index: snapshot(leaves[index]) for index in constants})
+        self._rest = Rest(plan.rest_shapes, {i: snapshot(leaves[i]) for i in plan.constants})
         self._is_whole = where is None
         self._is_promoted = options.dtype is None and options.encoding != "bytes"
         return self._pick(leaves)
@@ -199,9 +197,8 @@ class Layout(Generic[T]):
         With `real=True`, a complex leaf's two places get a complex value's two parts. A real
         value, such as a bound, goes in both.
         """
-        chosen = filling.choose(
-            self._opened, self._picked, values, default, self._structure.repeats
-        )
+        repeats = self._structure.repeats
+        chosen = filling.choose(self._opened, self._picked, values, default, repeats)
         return filling.vector(self._segments, chosen, dtype, self._path_of)
 
     def blocks(self, matrix: Vector) -> PyTree:
@@ -324,44 +321,35 @@ class Layout(Generic[T]):
     __copy__ = __deepcopy__
 
 
-class _LayoutPlan(NamedTuple):
-    """All of a layout that follows from its leaves' types. The lists are of leaves' indices."""
-
-    picked: list[int]
-    segments: SegmentTable
-    leading: Shape
-    rest_shapes: dict[int, Shape]
-    constants: list[int]
-
-
 _plans = Cache()  # for a loop that drops each layout that it makes
 
 
-def _plan(
-    leaves: Sequence[object],
-    structure: Structure,
-    keys: Sequence[TypeKey],
-    wanted: Sequence[int] | None,
-    options: Options,
-) -> _LayoutPlan:
-    types = list(map(key_type, keys))
-    numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
-    picked = list(range(len(types)) if wanted is None else wanted)
-    if not numeric.issuperset(types):
-        others = (i for i in picked if types[i] not in numeric)
+class _Plan:
+    """All of a layout that follows from its leaves' types. The lists are of leaves' indices."""
+
+    def __init__(
+        self,
+        leaves: Sequence[object],
+        structure: Structure,
+        wanted: Sequence[int] | None,
+        options: Options,
+    ) -> None:
+        types = classify(leaves)
+        numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
+        indices = range(len(types)) if wanted is None else wanted
+        others = (i for i in indices if types[i] not in numeric)
         faults = [_unreadable(structure.paths[i], leaves[i], types[i]) for i in others]
         raise_faults(list(filter(None, faults)))
-        picked = [index for index in picked if types[index] in numeric]
-    kinds = {leaf.kind for leaf in numeric} - {"number"}
-    is_numpy, axes = bool(kinds) and not kinds & JAX_KINDS, options.batch_dims
-    held = [types[index] for index in picked]
-    segments = segments_for(held, options, is_numpy, lambda at: structure.paths[picked[at]])
-    left_out = sorted(set(range(len(types))).difference(picked, structure.repeats))
-    shapes = {
-        i: types[i].shape[axes:] for i in left_out if types[i] in numeric and types[i].is_shaped
-    }
-    constants = [index for index in left_out if index not in shapes]
-    return _LayoutPlan(picked, segments, held[0].shape[:axes] if held else (), shapes, constants)
+        self.picked = picked = [index for index in indices if types[index] in numeric]
+        kinds = {leaf.kind for leaf in numeric} - {"number"}
+        is_numpy, axes = bool(kinds) and not kinds & JAX_KINDS, options.batch_dims
+        held = [types[index] for index in picked]
+        self.segments = segments_for(held, options, is_numpy, lambda i: structure.paths[picked[i]])
+        self.leading = held[0].shape[:axes] if held else ()
+        rest = sorted(set(range(len(types))).difference(picked, structure.repeats))
+        arrays = (i for i in rest if types[i] in numeric and types[i].is_shaped)
+        self.rest_shapes = {index: types[index].shape[axes:] for index in arrays}
+        self.constants = [index for index in rest if index not in self.rest_shapes]
 
 
 class NoSuchSliceError(TreeError, KeyError):

@@ -16,61 +16,60 @@ from jax import lax
 from treekit._core import compat
 from treekit._core.casts import CastCheck, Loss, find_losses, is_exact_cast
 from treekit._core.columns import end_to_end
-from treekit._core.dtypes import Array, DType, canonical, is_inexact
+from treekit._core.dtypes import Array, DType, canonical, dtype_kind, is_inexact
 from treekit._core.errors import Fault, raise_faults
 from treekit._core.guards import guard
 from treekit._core.leaves import LeafType
 from treekit._core.paths import Path
-from treekit._ravel import device, traced, warmup
-from treekit._ravel.segments import (
-    Encoding,
-    PathOf,
-    SegmentTable,
-    as_held,
-    cached_on_segments,
-    is_paired,
-)
+from treekit._ravel import device, placement, traced
+from treekit._ravel.segments import PathOf, SegmentTable, as_held, cached_on_segments, is_paired
 
 _FEW = 4096  # elements, which cost less to check than the call does
 Checks = dict[int, CastCheck]
 """By the position of a leaf in the vector."""
 
 
-def checked_leaves(
-    segments: SegmentTable, leaves: Sequence[Array], path_of: PathOf, dtype: DType, asked: bool
-) -> Sequence[Array]:
-    """`leaves`, if they survive the cast to the vector's `dtype`.
+def leaf_checks(segments: SegmentTable, leaves: Sequence[LeafType], asked: bool) -> Checks:
+    """For each leaf that might not survive the cast to the vector's dtype.
 
     Unless the caller `asked` for that dtype, promotion chose it, and no value may change at all.
     """
-    encoding = segments.encoding
-    risky = risky_sources(frozenset([leaf.dtype for leaf in leaves]), encoding, dtype, asked)
-    checks = {
-        index: risky[leaf.dtype]
-        for index, leaf in enumerate(leaves if risky else ())
-        if leaf.dtype in risky and 0 not in leaf.shape
-    }
+    is_traced = any(leaf.kind == "tracer" for leaf in leaves)
+    dtype = canonical(segments.dtype) if is_traced else segments.dtype
+    # Rounding an integer is what the error of a promotion offers `dtype=` for.
+    check = CastCheck(dtype, not asked, asked, astype=asked and is_inexact(dtype))
+
+    @functools.cache
+    def may_lose(leaf: LeafType) -> bool:
+        if 0 in leaf.shape or segments.encoding == "bytes" or dtype_kind(leaf.dtype) == "key":
+            return False
+        source = as_held(leaf, segments.encoding).dtype
+        if leaf.kind == "tracer":
+            return check.needs_values(source)
+        return not is_exact_cast(source, dtype)
+
+    return {index: check for index, leaf in enumerate(leaves) if may_lose(leaf)}
+
+
+def checked_leaves(
+    segments: SegmentTable, leaves: Sequence[Array], path_of: PathOf, checks: Checks
+) -> Sequence[Array]:
+    """`leaves`, if they pass their `leaf_checks`."""
 
     def as_numbers(leaf: Array) -> Array:
-        if not is_paired(leaf.dtype, encoding):
+        if not is_paired(leaf.dtype, segments.encoding):
             return leaf
-        leaf = np.asarray(leaf) if warmup.is_on_host(leaf) else leaf
+        leaf = np.asarray(leaf) if placement.is_on_host(leaf) else leaf
         parts = [leaf.real, leaf.imag]
         return jnp.stack(parts) if isinstance(leaf, jax.Array) else np.stack(parts)
 
     def verify(indices: Sequence[int], *arrays: Array) -> None:
         found = _find(dict(zip(indices, map(as_numbers, arrays))), checks)
-        raise_faults([_ravel_fault(path_of(i), loss, asked) for i, loss in found.items()])
+        raise_faults([_ravel_fault(path_of(i), found[i], checks[i].asked) for i in found])
 
     seen = [index for index in checks if not compat.is_tracer(leaves[index])]
     verify(seen, *(leaves[index] for index in seen))
-    unseen = [
-        index
-        for index, check in checks.items()
-        if compat.is_tracer(leaves[index])
-        and check.needs_values(_held(leaves[index].dtype, encoding))
-    ]
-    if not unseen:
+    if not (unseen := [index for index in checks if compat.is_tracer(leaves[index])]):
         return leaves
 
     def is_suspect(*arrays: Array) -> jax.Array:
@@ -78,19 +77,6 @@ def checked_leaves(
 
     guarded = guard([leaves[i] for i in unseen], is_suspect, functools.partial(verify, unseen))
     return list((dict(enumerate(leaves)) | dict(zip(unseen, guarded))).values())
-
-
-@functools.lru_cache(maxsize=256)
-def risky_sources(
-    sources: frozenset[DType], encoding: Encoding, dtype: DType, asked: bool
-) -> dict[DType, CastCheck]:
-    # Rounding an integer is what the error of a promotion offers `dtype=` for.
-    check = CastCheck(dtype, not asked, asked, astype=asked and is_inexact(dtype))
-    return {s: check for s in sources if not is_exact_cast(_held(s, encoding), dtype)}
-
-
-def _held(dtype: DType, encoding: Encoding) -> DType:
-    return as_held(LeafType("jax", (), dtype), encoding).dtype
 
 
 def _ravel_fault(path: Path, loss: Loss, asked: bool) -> Fault:
@@ -117,7 +103,7 @@ def checked_vector(
     checks = _vector_checks(segments, vector.dtype, restore, asked, is_traced, widest)
     if not checks or 0 in vector.shape:
         return vector
-    if not warmup.is_on_host(vector):
+    if not placement.is_on_host(vector):
         checks = {i: check for i, check in checks.items() if check.needs_values(vector.dtype)}
 
     def verify(values: Array) -> None:
@@ -170,24 +156,20 @@ def _unravel_fault(path: Path, loss: Loss, restore: bool, check: CastCheck) -> F
 
 
 def _find_in_vector(segments: SegmentTable, vector: Array, checks: Checks) -> dict[int, Loss]:
-    if isinstance(vector, jax.Array) and not warmup.is_on_host(vector):
+    if isinstance(vector, jax.Array) and not placement.is_on_host(vector):
         return _find(dict(zip(checks, device.raw_parts(segments, vector, list(checks)))), checks)
     values = np.asarray(vector)
     # Floats usually fit, and then one look at the whole vector is the quickest way to know.
     check, *others = set(checks.values())
     is_most = values.size < _FEW or 2 * len(checks) >= len(segments.types)
-    if (
-        is_most
-        and not others
-        and is_inexact(check.dtype)
-        and not any(find_losses([values], [check]))
-    ):
+    is_worth_it = is_most and not others and is_inexact(check.dtype)
+    if is_worth_it and not any(find_losses([values], [check])):
         return {}
     return _find({index: values[..., segments.cuts[index]] for index in checks}, checks)
 
 
 def _find(arrays: dict[int, Array], checks: Checks) -> dict[int, Loss]:
-    if all(map(warmup.is_on_host, arrays.values())):
+    if all(map(placement.is_on_host, arrays.values())):
         # A check has a fixed cost, so small arrays are first checked all together.
         small, cleared = collections.defaultdict(list), set()
         for index, array in arrays.items():
@@ -197,8 +179,6 @@ def _find(arrays: dict[int, Array], checks: Checks) -> dict[int, Loss]:
             if not find_losses([end_to_end([arrays[i] for i in indices], dtype)], [check])[0]:
                 cleared.update(indices)
         arrays = {i: np.asarray(array) for i, array in arrays.items() if i not in cleared}
-    if not arrays:
-        return {}
     found = find_losses(list(arrays.values()), [checks[index] for index in arrays])
     return {index: loss for index, loss in zip(arrays, found) if loss is not None}
 

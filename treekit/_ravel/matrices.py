@@ -17,7 +17,7 @@ from treekit._core.leaves import classify, is_array, show_leaf
 from treekit._core.nodes.matching import ABSENT, match, missing, shape_fault, shared_leading_axes
 from treekit._core.nodes.structure import Structure
 from treekit._core.paths import Path
-from treekit._ravel import device, host, traced, warmup
+from treekit._ravel import device, host, placement, traced
 from treekit._ravel.segments import (
     JAX_KINDS,
     Cache,
@@ -27,7 +27,6 @@ from treekit._ravel.segments import (
     read_options,
     segments_for,
 )
-from treekit._ravel.traced import split
 from treekit._ravel.transfer import REFERENCE, read_numbers, to_vector
 
 A = TypeVar("A", HostArray, jax.Array)
@@ -46,7 +45,7 @@ def to_blocks(segments: SegmentTable, given: object) -> Sequence[Sequence[Array]
     if matrix.shape[-2:] != (size, size):
         cause = f"the matrix has shape {matrix.shape}, but the layout's size is {size}."
         raise tree_error(None, cause, f"Pass one of shape ({size}, {size}), or a batch of them.")
-    if isinstance(matrix, jax.Array) and not warmup.is_on_host(matrix):
+    if isinstance(matrix, jax.Array) and not placement.is_on_host(matrix):
         return _blocks_program(segments)(matrix)
     values, leading = np.asarray(matrix), matrix.shape[:-2]
     places = list(zip(segments.cuts, shapes))
@@ -63,8 +62,8 @@ def _blocks_program(segments: SegmentTable) -> Callable[[jax.Array], list[list[j
 
     def blocks(matrix: jax.Array) -> list[list[jax.Array]]:
         leading = matrix.shape[:-2]
-        bands = split(jnp.swapaxes(traced.gathered(matrix, len(leading)), -1, -2), sizes)
-        rows = [split(jnp.swapaxes(band, -1, -2), sizes) for band in bands[:-1]]
+        bands = traced.split(jnp.swapaxes(traced.gathered(matrix, len(leading)), -1, -2), sizes)
+        rows = [traced.split(jnp.swapaxes(band, -1, -2), sizes) for band in bands[:-1]]
         return [
             [block.reshape(leading + a + b) for block, b in zip(row, shapes)]
             for row, a in zip(rows, shapes)
@@ -119,7 +118,7 @@ def from_blocks(segments: SegmentTable, blocks: Sequence[Any], path_of: PathOf) 
     flat = to_vector(ends, blocks, block_path)
     if isinstance(flat, np.ndarray):
         return _arrange(segments, flat)
-    if not warmup.is_on_host(flat):
+    if not placement.is_on_host(flat):
         return _arranging_program(segments)(flat)
     sharding = flat.sharding if compat.is_committed(flat) else None
     return device.put(_arrange(segments, np.asarray(flat)), sharding)
@@ -135,7 +134,7 @@ def _arrange(segments: SegmentTable, flat: A) -> A:
     if isinstance(flat, np.ndarray):
         parts = iter(np.split(flat, np.cumsum(sizes, dtype=int), axis=-1))
     else:
-        parts = iter(split(traced.gathered(flat, len(leading)), [*sizes, 0]))
+        parts = iter(traced.split(traced.gathered(flat, len(leading)), [*sizes, 0]))
     rows = [[next(parts).reshape(*leading, a, b) for b in counts] for a in counts]
     matrix: A = xp.block(rows) if used else xp.zeros((*leading, 0, 0), flat.dtype)
     padding = [(0, 0)] * len(leading) + [(0, segments.padding)] * 2

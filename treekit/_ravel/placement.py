@@ -7,11 +7,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
+import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from treekit._core.compat import spec_axes
-from treekit._core.dtypes import Shape
+from treekit._core.compat import is_tracer, spec_axes
+from treekit._core.dtypes import Array, Shape
 
 
 def is_spread(sharding: Sharding | None) -> TypeGuard[Sharding]:
@@ -19,6 +20,17 @@ def is_spread(sharding: Sharding | None) -> TypeGuard[Sharding]:
     return sharding is not None and (
         isinstance(sharding, NamedSharding) or len(sharding.device_set) > 1
     )
+
+
+def host_serves(sharding: Sharding | None) -> bool:
+    """Whether data with this sharding is in the host's memory already, and in one piece."""
+    return jax.default_backend() == "cpu" and not is_spread(sharding)
+
+
+def is_on_host(array: Array) -> bool:
+    if not isinstance(array, jax.Array):
+        return True
+    return not is_tracer(array) and host_serves(array.sharding)
 
 
 def concrete(sharding: Sharding | None) -> Sharding | None:
@@ -100,8 +112,3 @@ def is_split(sharding: Sharding) -> bool:
     if isinstance(sharding, NamedSharding):
         return any(sharding.spec)
     return not sharding.is_fully_replicated
-
-
-def only_leading(sharding: NamedSharding, count: int) -> NamedSharding:
-    """A `NamedSharding` that splits only its first `count` axes."""
-    return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:count]))

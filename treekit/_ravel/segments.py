@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -66,6 +67,7 @@ class Cache(dict[object, Any]):
             return self.setdefault(key, value)  # type: ignore[no-any-return]
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class SegmentTable:
     """The leaves' types and offsets, and the programs that have been compiled for them.
 
@@ -73,28 +75,25 @@ class SegmentTable:
     compiled for one serves all, and lasts as long as any of them.
     """
 
-    def __init__(
-        self,
-        types: tuple[LeafType, ...],
-        dtype: DType,
-        size: int,
-        encoding: Encoding,
-        is_numpy: bool,
-        batch_dims: int,
-    ) -> None:
-        self.types, self.dtype, self.size = types, dtype, size
-        self.encoding, self.is_numpy = encoding, is_numpy
-        self.batch_dims = batch_dims
-        """How many leading axes the types' shardings have and their shapes lack."""
+    types: tuple[LeafType, ...]
+    dtype: DType
+    size: int
+    encoding: Encoding
+    is_numpy: bool
+    batch_dims: int
+    """How many leading axes the types' shardings have and their shapes lack."""
+
+    def __post_init__(self) -> None:
+        types, dtype = self.types, self.dtype
         self.shardings = tuple(dict.fromkeys(t.sharding for t in types if t.sharding is not None))
         self.is_spread = any(map(placement.is_spread, self.shardings))
         self.shapes, self.leaf_dtypes = [t.shape for t in types], [t.dtype for t in types]
-        held = {t: as_held(t, encoding) for t in set(types)}
+        held = {t: as_held(t, self.encoding) for t in set(types)}
         self.held = [held[t] for t in types]
         """Each leaf as the vector holds it, before any cast."""
         self.counts = [math.prod(t.shape) for t in self.held]
         self.offsets = [0, *itertools.accumulate(self.counts)]
-        self.padding = size - self.offsets[-1]
+        self.padding = self.size - self.offsets[-1]
         self.cuts = list(map(slice, self.offsets, self.offsets[1:]))
         self.places = [(cut, leaf.shape) for cut, leaf in zip(self.cuts, self.held)]
         self.jax_indices = [i for i, t in enumerate(types) if t.kind == "jax"]
@@ -103,7 +102,7 @@ class SegmentTable:
         self.is_uniform = all(t.dtype == dtype for t in held)
         """Whether every leaf has the vector's dtype, so that nothing is cast."""
         wide = [types.index(t) for t in held if t.kind == "jax" and needs_x64(t.dtype)]
-        self._needs_x64 = wide or ([0] if types and not is_numpy and needs_x64(dtype) else [])
+        self._needs_x64 = wide or ([0] if types and not self.is_numpy and needs_x64(dtype) else [])
         self._cache = Cache()
 
     @classmethod
@@ -163,7 +162,8 @@ def cached_on_segments(
 def as_held(leaf: LeafType, encoding: Encoding) -> LeafType:
     """A leaf with a last axis for its bytes, or for its real and imaginary parts."""
     if encoding == "bytes" and leaf.dtype != np.uint8:
-        return leaf._replace(shape=(*leaf.shape, _byte_count(leaf.dtype)), dtype=np.dtype(np.uint8))
+        count = math.prod(plain_shape((), leaf.dtype)) * plain_dtype(leaf.dtype).itemsize
+        return leaf._replace(shape=(*leaf.shape, count), dtype=np.dtype(np.uint8))
     if is_paired(leaf.dtype, encoding):
         return leaf._replace(shape=(*leaf.shape, 2), dtype=float_format(leaf.dtype).dtype)
     return leaf
@@ -171,11 +171,6 @@ def as_held(leaf: LeafType, encoding: Encoding) -> LeafType:
 
 def is_paired(dtype: DType, encoding: Encoding) -> bool:
     return encoding == "real" and dtype_kind(dtype) == "complex"
-
-
-@functools.lru_cache(maxsize=256)
-def _byte_count(dtype: DType) -> int:
-    return math.prod(plain_shape((), dtype)) * plain_dtype(dtype).itemsize
 
 
 class Options(NamedTuple):
@@ -215,11 +210,8 @@ def requested_dtype(requested: DTypeLike, is_numpy: bool) -> DType:
         return dtype
     if any(requested is python_type for python_type in (int, float, complex)):
         return canonical(dtype)
-    raise tree_error(
-        None,
-        f"a JAX vector can't be {dtype}, since x64 is off.",
-        "Turn on jax_enable_x64, or ravel jax.device_get(tree), which gives a NumPy vector.",
-    )
+    remedy = "Turn on jax_enable_x64, or ravel jax.device_get(tree), which gives a NumPy vector."
+    raise tree_error(None, f"a JAX vector can't be {dtype}, since x64 is off.", remedy)
 
 
 def segments_for(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from treekit._core import compat
 from treekit._core.casts import cast
@@ -43,7 +43,7 @@ _MOST_OPERANDS = 32
 def joiner(segments: SegmentTable, leading: Shape) -> Callable[..., jax.Array]:
     def ravel(*leaves: jax.Array) -> jax.Array:
         vector = join(segments, leaves, leading, segments.padding, differentiable=True)
-        return _constrained(vector, segments.vector_sharding(leading))
+        return constrained(vector, segments.vector_sharding(leading))
 
     return jax.jit(ravel, inline=True)
 
@@ -58,13 +58,13 @@ def cutter(segments: SegmentTable, restore: bool) -> Callable[[jax.Array], list[
         for part, leaf, target in zip(parts, segments.types, segments.leaf_shardings(leading)):
             target = target if placement.same_devices(target, vector_sharding) else None
             array = decode(part, leaf, segments.encoding, restore, bits_of)
-            leaves.append(_constrained(array, target))
+            leaves.append(constrained(array, target))
         return leaves
 
     return jax.jit(unravel, inline=True)
 
 
-def _constrained(array: jax.Array, sharding: Sharding | None) -> jax.Array:
+def constrained(array: jax.Array, sharding: Sharding | None) -> jax.Array:
     return compat.constrain(array, sharding) if isinstance(sharding, NamedSharding) else array
 
 
@@ -73,7 +73,8 @@ def gathered(array: jax.Array, keep: int = 0) -> jax.Array:
     sharding = compat.explicit_sharding(array)
     if sharding is None or not any(tuple(sharding.spec)[keep:]):
         return array
-    return _constrained(array, placement.only_leading(sharding, keep))
+    spec = PartitionSpec(*tuple(sharding.spec)[:keep])
+    return constrained(array, NamedSharding(sharding.mesh, spec))
 
 
 def join(
@@ -206,12 +207,6 @@ def _transpose(
     return [concatenate(list(map(ad.instantiate_zeros, parts)))]
 
 
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, sizes: tuple[int, ...]
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    return split(primals[0], sizes), split(tangents[0], sizes)
-
-
 def _batch(
     vectors: Sequence[jax.Array], axes: Sequence[int], *, sizes: tuple[int, ...]
 ) -> tuple[list[jax.Array], list[int]]:
@@ -222,7 +217,7 @@ _split_p = jax.extend.core.Primitive("treekit_split")
 _split_p.multiple_results = True
 _split_p.def_impl(_slices)
 _split_p.def_abstract_eval(_shapes)
-ad.primitive_jvps[_split_p] = _jvp
+ad.primitive_jvps[_split_p] = lambda x, dx, sizes: (split(x[0], sizes), split(dx[0], sizes))
 ad.primitive_transposes[_split_p] = _transpose
 batching.primitive_batchers[_split_p] = _batch
 compat.allow_in_shard_map(_split_p)

@@ -34,7 +34,7 @@ from treekit._core.leaves import (
 )
 from treekit._core.nodes.matching import shape_fault, shared_leading_axes
 from treekit._core.paths import Path
-from treekit._ravel import device, host, losses, placement, traced, warmup
+from treekit._ravel import device, host, losses, placement, traced
 from treekit._ravel.segments import PathOf, SegmentTable, cached_on_segments
 
 REFERENCE = "the layout"
@@ -57,21 +57,21 @@ def to_vector(
 def _check_and_join(
     segments: SegmentTable, leaves: Sequence[Any], path_of: PathOf, asked: bool
 ) -> Array:
-    route = _route(segments, tuple(type_keys(leaves)), warmup.current())
+    has_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    route = _route(segments, tuple(type_keys(leaves)), asked, has_x64)
     if route.to_fit or route.misfits:
         leaves, faults = list(leaves), list[Fault]()
         for index in route.to_fit:
             leaf, wanted = leaves[index], route.wanted[index]
             leaves[index] = _fit(leaf, wanted, path_of(index), segments, asked, faults)
-        route = _route(segments, tuple(type_keys(leaves)), warmup.current())
+        route = _route(segments, tuple(type_keys(leaves)), asked, has_x64)
         for index in route.misfits:
             shapes = leaves[index].shape, route.wanted[index].shape
             faults.append(shape_fault(path_of(index), *shapes, route.leading, REFERENCE))
         raise_faults(faults)
     leading = route.leading
-    if route.may_lose:
-        dtype = canonical(segments.dtype) if route.is_traced else segments.dtype
-        leaves = losses.checked_leaves(segments, leaves, path_of, dtype, asked)
+    if route.checks:
+        leaves = losses.checked_leaves(segments, leaves, path_of, route.checks)
     if route.on_host is not None:
         vector = route.on_host(leaves)
         return vector if route.upload is None else route.upload([vector])[0]
@@ -88,7 +88,9 @@ def _check_and_join(
 class _Route:
     """How leaves of these types get into the vector, so that each call needn't work it out."""
 
-    def __init__(self, segments: SegmentTable, keys: Sequence[TypeKey], _: warmup.Strategy) -> None:
+    def __init__(
+        self, segments: SegmentTable, keys: Sequence[TypeKey], asked: bool, has_x64: bool
+    ) -> None:
         found, self.wanted = list(map(key_type, keys)), list(segments.types)
         dtypes, is_bytes = {leaf.dtype for leaf in found}, segments.encoding == "bytes"
         # A tree from `unravel(cast=False)` has the vector's dtype throughout.
@@ -105,17 +107,17 @@ class _Route:
         ]
         self.leading, self.misfits = shared_leading_axes(shaped, [t.shape for t in self.wanted])
         self.is_traced = any(leaf.kind == "tracer" for leaf in found)
-        self.sharding, self.on_host, self.upload, self.may_lose = None, None, None, False
+        self.sharding, self.on_host, self.upload = None, None, None
+        self.checks: losses.Checks = {}
         if self.misfits or not all(leaf.is_array and leaf.is_numeric for leaf in set(found)):
             return  # there is a fault to raise, or another route once the leaves are fitted
         if not (self.is_traced or segments.is_numpy):
             self.sharding = _vector_sharding(segments, found, self.leading)
-        if not self.is_traced and (segments.is_numpy or warmup.host_serves(self.sharding)):
+        if not self.is_traced and (segments.is_numpy or placement.host_serves(self.sharding)):
             self.on_host = host.joiner(segments, dtypes, self.leading)
         if self.on_host and not segments.is_numpy:
             self.upload = vector_uploader(segments, self.leading, self.sharding)
-        risky = losses.risky_sources(frozenset(dtypes), segments.encoding, segments.dtype, False)
-        self.may_lose = not is_bytes and (self.is_traced or bool(risky))
+        self.checks = losses.leaf_checks(segments, found, asked)
 
 
 _route = cached_on_segments(_Route)
@@ -124,7 +126,7 @@ _route = cached_on_segments(_Route)
 @cached_on_segments
 def vector_uploader(segments: SegmentTable, leading: Shape, sharding: Sharding | None) -> Uploader:
     vector = LeafType("jax", (*leading, segments.size), segments.dtype, False, sharding)
-    return Uploader((vector,), warmup.MOST_UNCOMPILED_CALLS)
+    return Uploader((vector,), device.MOST_UNCOMPILED_CALLS)
 
 
 def _vector_sharding(
@@ -172,7 +174,10 @@ def to_leaves(
     if segments.encoding != "bytes":
         vector = losses.checked_vector(segments, vector, path_of, restore, bool(force))
     elif compat.is_tracer(vector):
-        _refuse_wide_leaves(segments, path_of)
+        cause = "a traced array can't be {}, since x64 is off."
+        remedy = "Unravel outside the trace, or turn on jax_enable_x64."
+        wide = [(i, t.dtype) for i, t in enumerate(segments.types) if canonical(t.dtype) != t.dtype]
+        raise_faults([Fault(path_of(i), cause.format(dtype), remedy) for i, dtype in wide])
     if isinstance(vector, jax.core.Tracer):
         return traced.cutter(segments, restore)(vector)
     if not segments.numpy_indices:
@@ -226,22 +231,11 @@ def _checked_vector(segments: SegmentTable, given: object, force: bool | None) -
     return vector
 
 
-def _refuse_wide_leaves(segments: SegmentTable, path_of: PathOf) -> None:
-    remedy = "Unravel outside the trace, or turn on jax_enable_x64."
-    raise_faults(
-        [
-            Fault(path_of(index), f"a traced array can't be {dtype}, since x64 is off.", remedy)
-            for index, dtype in enumerate(segments.leaf_dtypes)
-            if canonical(dtype) != dtype
-        ]
-    )
-
-
 def _numpy_leaves(segments: SegmentTable, vector: Array, restore: bool) -> list[HostArray]:
     indices = segments.numpy_indices
     if isinstance(vector, np.ndarray):
         return host.cut(segments, vector, indices, restore)
-    if not segments.jax_indices or warmup.host_serves(vector.sharding):
+    if not segments.jax_indices or placement.host_serves(vector.sharding):
         fetched = fetch(vector)
     else:  # only these leaves' segments leave the device
         fetched = np.empty(vector.shape, vector.dtype)
@@ -262,7 +256,7 @@ def _jax_leaves(segments: SegmentTable, vector: Array, restore: bool) -> list[ja
     elif compat.is_committed(vector):
         sharding = vector.sharding
     loop = device.hot_cut(segments, vector.shape[:-1], vector.dtype, restore, sharding)
-    if not loop.is_due() and not segments.is_spread and warmup.host_serves(sharding):
+    if not loop.is_due() and not segments.is_spread and placement.host_serves(sharding):
         return host.cut_for_jax(segments, np.asarray(vector), restore, sharding)
     if isinstance(vector, np.ndarray):
         vector = device.put(host.private_copies([vector])[0], loop.sharding)

@@ -37,17 +37,12 @@ def counter_names(cls: type) -> frozenset[str]:
     return _COUNTERS | updated_attributes(cls)
 
 
-def static_counters(nodedef: NodeDef, node: object) -> frozenset[str]:
-    """The names of the counters that are among a node's attributes, but not its children."""
-    own = getattr(node, "__dict__", None) or getattr(node, "__dataclass_fields__", ())
-    return counter_names(nodedef.type).intersection(own).difference(nodedef.keys)
-
-
 def exported_statics(nodedef: NodeDef, node: object) -> dict[str, Any]:
     """A record's static arrays and counters, which an export has beside its leaves."""
     if nodedef.kind != "record" or nodedef.data is None:
         return {}
-    counters = static_counters(nodedef, node)
+    own = getattr(node, "__dict__", None) or getattr(node, "__dataclass_fields__", ())
+    counters = counter_names(nodedef.type).intersection(own).difference(nodedef.keys)
     if not counters and not holds_arrays(nodedef.data, in_functions=False):
         return {}
     return arrays_and_counters(nodedef.type, nodedef.static(node))
@@ -178,11 +173,8 @@ def agree(value: Any, other: Any) -> bool:
 
 def _is_as_made(value: object, made: object) -> bool:
     """Tracers can't be compared, but what the fields don't make traced, they didn't make."""
-    if is_tracer(value) != is_tracer(made) and not (
-        is_tracer(value) and isinstance(made, jax.Array)
-    ):
-        return False
-    return agree(value, made)
+    can_be_made = isinstance(made, jax.Array) if is_tracer(value) else not is_tracer(made)
+    return can_be_made and agree(value, made)
 
 
 def _are_values(children: Sequence[object]) -> bool:
@@ -339,9 +331,7 @@ def with_attributes(
         own = set(map(id, children))
         for name, item in spare_attributes(nodedef, node, children).items():
             if holds_arrays(item, besides=own):
-                cause = (
-                    f"this {nodedef.type.__name__} holds arrays here that aren't among its items."
-                )
+                cause = f"this {type(node).__name__} holds arrays here that aren't among its items."
                 raise tree_error((*path, name), cause, "Copy its items to a dict.")
     found = sort_attributes(nodedef, node, children)
     if found is None or (nodedef.own_attributes() is not None and type(nodedef) is not RecordDef):
@@ -375,9 +365,8 @@ class AttributeScreen:
             self.cleared.add(nodedef)
             return False
         own, fields = getattr(node, "__dict__", {}), plain_fields(cls)
-        if not (fields and own.keys() == fields.names) and spare_attributes(
-            nodedef, node, children
-        ):
+        has_only_fields = fields and own.keys() == fields.names
+        if not has_only_fields and spare_attributes(nodedef, node, children):
             return True
         if nodedef.kind == "record":
             self._counts[cls] = len(own)

@@ -86,18 +86,9 @@ class _Matcher:
     def run(self, tree: PyTree, subtrees: bool) -> tuple[Sequence[Any], list[Fault]]:
         values = self.values
         values[0] = tree
-        names_only = self.strictness == "names"
-        for nodedef, slot, start, stop in self.structure.branches:
-            node = values[slot]
-            if node is ABSENT:
-                continue
-            if names_only and type(node) is dict and len(node) == stop - start:
-                try:
-                    values[start:stop] = [node[key] for key in nodedef.keys]
-                    continue
-                except KeyError:
-                    pass
-            self._match_node(nodedef, slot, start, node)
+        for nodedef, slot, start, _ in self.structure.branches:
+            if values[slot] is not ABSENT:
+                self._match_node(nodedef, slot, start, values[slot])
         leaves = self.structure.pick_leaves(values)
         one_of_each_type = dict(zip(map(type, leaves), leaves))
         if not subtrees and any(

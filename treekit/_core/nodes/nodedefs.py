@@ -8,10 +8,9 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from jax import tree_util
@@ -123,13 +122,6 @@ class NoneDef(NodeDef):
         return () if node is None else None
 
 
-_NONE: Flattened = (NoneDef(), ())
-
-
-def flatten_none(node: None) -> Flattened:
-    return _NONE
-
-
 class SequenceDef(NodeDef):
     """A list or a tuple, and no subclass."""
 
@@ -217,8 +209,15 @@ class DictDef(NodeDef):
         except KeyError:
             return None
 
-    def reflatten(self, node: Any) -> Flattened:
-        return flatten_any_dict(node)
+    @staticmethod
+    def reflatten(node: Any) -> Flattened:
+        try:
+            nodedef = DictDef(tuple(sorted(node)), tuple(node))
+        except TypeError:
+            from optree.utils import total_order_sorted
+
+            nodedef = MixedDictDef(tuple(total_order_sorted(node)), tuple(node))
+        return nodedef, [node[key] for key in nodedef.keys]
 
 
 class MixedDictDef(DictDef):
@@ -228,22 +227,8 @@ class MixedDictDef(DictDef):
     registry, is_dict_like = "optree", False
 
 
-def _total_order(node: Any) -> tuple[Key, ...]:
-    from optree.utils import total_order_sorted
-
-    return tuple(total_order_sorted(node))
-
-
-def flatten_any_dict(node: dict[Key, object]) -> Flattened:
-    try:
-        nodedef = DictDef(tuple(sorted(node)), tuple(node))
-    except TypeError:
-        nodedef = MixedDictDef(_total_order(node), tuple(node))
-    return nodedef, [node[key] for key in nodedef.keys]
-
-
 def dict_flattener() -> Flattener:
-    """`flatten_any_dict`, sharing one nodedef among small dicts that have the very same keys.
+    """`DictDef.reflatten`, sharing one nodedef among small dicts that have the very same keys.
 
     A model's layers mostly do, and fewer objects give the garbage collector less to scan.
     """
@@ -251,12 +236,12 @@ def dict_flattener() -> Flattener:
 
     def flatten_dict(node: dict[Key, object]) -> Flattened:
         if not 1 < len(node) < 32:
-            return flatten_any_dict(node)
+            return DictDef.reflatten(node)
         order = tuple(node)
         known = met.get(order)
         if known is not None and all(map(operator.is_, order, known[0].order)):
             return known[0], known[1](node)
-        nodedef, children = flatten_any_dict(node)
+        nodedef, children = DictDef.reflatten(node)
         if known is None and len(met) < 256:
             met[order] = nodedef, operator.itemgetter(*nodedef.keys)
         return nodedef, children
@@ -282,12 +267,9 @@ class OrderedDictDef(NodeDef):
     def split(self, node: Any) -> Sequence[object] | None:
         return None if getattr(node, "__dict__", None) else super().split(node)
 
-    def reflatten(self, node: Any) -> Flattened:
-        return flatten_ordered_dict(node)
-
-
-def flatten_ordered_dict(node: Any) -> Flattened:
-    return OrderedDictDef(tuple(node)), list(node.values())
+    @staticmethod
+    def reflatten(node: Any) -> Flattened:
+        return OrderedDictDef(tuple(node)), list(node.values())
 
 
 class DefaultDictDef(NodeDef):
@@ -302,28 +284,24 @@ class DefaultDictDef(NodeDef):
         items: Any = self.items.unflatten(children)
         return collections.defaultdict(self.data[0], items)
 
-    def reflatten(self, node: Any) -> Flattened:
-        return flatten_default_dict(node)
+    @staticmethod
+    def reflatten(node: Any) -> Flattened:
+        items, children = DictDef.reflatten(node)
+        return DefaultDictDef(node.default_factory, items), children
 
     def static(self, node: object) -> dict[str, object]:
         return {"default_factory": self.data[0]}
 
 
-def flatten_default_dict(node: Any) -> Flattened:
-    items, children = flatten_any_dict(node)
-    return DefaultDictDef(node.default_factory, items), children
-
-
-@functools.cache
-def builtin_flatteners() -> dict[type, Flattener]:
-    return {
-        type(None): flatten_none,
-        tuple: sequence_flattener(tuple),
-        list: sequence_flattener(list),
-        dict: flatten_any_dict,
-        collections.OrderedDict: flatten_ordered_dict,
-        collections.defaultdict: flatten_default_dict,
-    }
+_NONE: Flattened = (NoneDef(), ())
+BUILTIN_FLATTENERS: dict[type, Flattener] = {
+    type(None): lambda _: _NONE,
+    tuple: sequence_flattener(tuple),
+    list: sequence_flattener(list),
+    dict: DictDef.reflatten,
+    collections.OrderedDict: OrderedDictDef.reflatten,
+    collections.defaultdict: DefaultDictDef.reflatten,
+}
 
 
 def are_sortable(keys: Sequence[Key]) -> bool:
@@ -346,63 +324,50 @@ def is_treedef(value: object) -> bool:
 
 
 class TreedefNodeDef(NodeDef):
+    """A node of a `PyTreeDef` or a `PyTreeSpec`, which has only its class and data to go by."""
+
     __slots__ = ("data", "keys", "kind", "named", "registry", "type")
 
-    def __init__(self, cls: Any, data: object, keys: Sequence[Key], registry: str) -> None:
+    def __init__(self, cls: Any, data: Any, keys: Iterable[Key], registry: str) -> None:
         self.type, self.data, self.keys, self.registry = cls, data, tuple(keys), registry
         self.named: dict[str, Any] = {}
-        self.kind = _kind(cls, self.keys)
-        if self.kind == "namedtuple":
-            self.keys = cls._fields
+        fields = getattr(cls, "_fields", None) if issubclass(cls, tuple) else None
+        if cls in (dict, collections.OrderedDict, collections.defaultdict):
+            self.kind = "mapping"
+            if registry == "jax" and cls is collections.defaultdict:
+                self.named, self.keys = {"default_factory": data[0]}, tuple(data[1])
+            elif registry == "jax":
+                self.keys = tuple(data)
+        elif cls in (type(None), tuple, list, collections.deque):
+            self.kind = "none" if cls is type(None) else "sequence"
+        elif fields is not None and len(fields) == len(self.keys):
+            self.kind, self.keys = "namedtuple", fields
+        elif self.keys == tuple(range(len(self.keys))):
+            self.kind = "custom"
+        else:
+            self.kind = "mapping" if issubclass(cls, Mapping) else "record"
+        if registry == "jax" and libraries.has_pytree_order(cls):
+            self._name_fields()
+
+    def _name_fields(self) -> None:
+        """Flax and Equinox flatten in the order of the fields. Others may not, so stay unnamed."""
+        dynamic = libraries.fixed_keys(self.type) or ()
+        static = [each.name for each in dataclasses.fields(self.type) if each.name not in dynamic]
+        values = libraries.static_values(self.data)
+        if len(dynamic) == len(self.keys) and type(values) is tuple and len(values) >= len(static):
+            self.kind, self.keys = "record", dynamic
+            self.named = dict(zip(static, values[len(values) - len(static) :]))
 
     def static(self, node: object) -> dict[str, object]:
         return dict(self.named)
 
 
-def _kind(cls: Any, keys: tuple[Key, ...]) -> Kind:
-    if cls is type(None):
-        return "none"
-    if cls in (dict, collections.OrderedDict, collections.defaultdict):
-        return "mapping"
-    if cls in (tuple, list, collections.deque):
-        return "sequence"
-    if issubclass(cls, tuple) and hasattr(cls, "_fields") and len(cls._fields) == len(keys):
-        return "namedtuple"
-    if keys == tuple(range(len(keys))):
-        return "custom"
-    return "mapping" if issubclass(cls, collections.abc.Mapping) else "record"
-
-
 def flatten_treedef(treedef: Any) -> Flattened | None:
     """A nodedef and the children's treedefs, or None for a leaf."""
-    if not isinstance(treedef, tree_util.PyTreeDef):
-        if treedef.is_leaf():
-            return None
-        return TreedefNodeDef(treedef.type, None, treedef.entries(), "optree"), treedef.children()
-    node_data = treedef.node_data()
-    if node_data is None:
+    children = treedef.children()
+    if isinstance(treedef, tree_util.PyTreeDef):
+        level = treedef.node_data()
+        return level and (TreedefNodeDef(level[0], level[1], range(len(children)), "jax"), children)
+    if treedef.is_leaf():
         return None
-    (cls, data), children = node_data, treedef.children()
-    keys: Any = range(len(children))
-    if cls in (dict, collections.OrderedDict):
-        keys = data
-    elif cls is collections.defaultdict:
-        keys = data[1]
-    nodedef = TreedefNodeDef(cls, data, keys, "jax")
-    if cls is collections.defaultdict:
-        nodedef.named = {"default_factory": data[0]}
-    _name_fields(nodedef)
-    return nodedef, children
-
-
-def _name_fields(nodedef: TreedefNodeDef) -> None:
-    """Flax and Equinox flatten in the order of the fields. Others may not, so stay unnamed."""
-    cls = nodedef.type
-    if not libraries.has_pytree_order(cls):
-        return
-    dynamic = libraries.fixed_keys(cls) or ()
-    static = [field.name for field in dataclasses.fields(cls) if field.name not in dynamic]
-    values = libraries.static_values(nodedef.data)
-    if len(dynamic) == len(nodedef.keys) and type(values) is tuple and len(values) >= len(static):
-        nodedef.kind, nodedef.keys = "record", dynamic
-        nodedef.named = dict(zip(static, values[len(values) - len(static) :]))
+    return TreedefNodeDef(treedef.type, None, treedef.entries(), "optree"), children

@@ -22,7 +22,7 @@ from treekit._core.nodes.registries import Flatteners, Registry, as_registry
 from treekit._core.nodes.structure import Structure, capture
 from treekit._core.nodes.ties import can_be_tied
 from treekit._core.nodes.unregistered import RecordDef
-from treekit._core.nodes.unrolled import MOST_SLOTS, Split, unrolled_recognizer
+from treekit._core.nodes.unrolled import MOST_SLOTS, Split, unrolled_split
 from treekit._core.objects import holds_arrays
 
 _MOST_KINDS, _MOST_OF_A_KIND = 64, 4
@@ -73,7 +73,7 @@ def _recognizer(structure: Structure, tree: PyTree) -> Split | None:
         mutables += [slot] if can_be_tied(nodedef, node) else []
     if holds_arrays([nodedef.data for nodedef, _, _, _ in structure.branches]):
         return None
-    return unrolled_recognizer(structure.branches, structure.leaf_slots, tests, mutables)
+    return unrolled_split(structure.branches, structure.leaf_slots, tests, mutables)
 
 
 def _test(nodedef: NodeDef, node: object, registry: str | Registry) -> Callable[[Any], bool] | bool:

@@ -15,7 +15,7 @@ from treekit._core import compat
 from treekit._core.errors import nearest, tree_error
 from treekit._core.leaves import PLAIN_TYPES
 from treekit._core.nodes import nodedefs, registered, unregistered
-from treekit._core.nodes.nodedefs import Flattened, Flattener
+from treekit._core.nodes.nodedefs import BUILTIN_FLATTENERS, Flattened, Flattener
 from treekit._core.paths import show_value
 
 
@@ -46,10 +46,14 @@ class Flatteners:
     __slots__ = ("known", "library", "namespace", "registry")
 
     def __init__(self, registry: str | Registry) -> None:
-        self.registry, self.library, self.namespace, known = (
-            _AUTO if registry == "auto" else _prepare(registry)
-        )
-        self.known = known.copy()
+        self.registry = _AUTO if registry == "auto" else as_registry(registry)
+        name = self.registry.name
+        self.library, _, self.namespace = str(name).partition(":")
+        if self.library not in ("auto", "optree") and name not in ("jax", "dm-tree"):
+            cause = f"there is no registry {show_value(name)}.{nearest(str(name), _KNOWN)}"
+            names = '"auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or "dm-tree"'
+            raise tree_error(None, cause, f"Use {names}.")
+        self.known = _KNOWN[self.library].copy()
         if self.library == "auto":
             self.known[dict] = nodedefs.dict_flattener()
 
@@ -88,34 +92,24 @@ class Flatteners:
         )
 
 
-def _prepare(registry: str | Registry) -> tuple[Registry, str, str, dict[type, Flattener | None]]:
-    """The registry, its library, its namespace, and what it knows from the start."""
-    registry = as_registry(registry)
-    name = registry.name
-    library, _, namespace = str(name).partition(":")
-    if library not in ("auto", "optree") and name not in ("jax", "dm-tree"):
-        names = ("auto", "jax", "optree", "dm-tree")
-        raise tree_error(
-            None,
-            f"there is no registry {show_value(name)}.{nearest(str(name), names)}",
-            'Use "auto", "auto:<namespace>", "jax", "optree", "optree:<namespace>" or "dm-tree".',
-        )
-    known = (_AUTO_KNOWN if library in ("auto", "jax") else _LEAVES_KNOWN).copy()
-    for cls in (dict, collections.defaultdict) if library == "jax" else ():
-        known[cls] = functools.partial(_flatten_sorted, nodedefs.builtin_flatteners()[cls])
-    return registry, library, namespace, known
-
-
-_LEAVES_KNOWN: dict[type, Flattener | None] = dict.fromkeys(PLAIN_TYPES)
-_AUTO_KNOWN = _LEAVES_KNOWN | nodedefs.builtin_flatteners()
-_AUTO = _prepare("auto")
-
-
-def _flatten_sorted(flattener: Flattener, node: object) -> Flattened:
-    opened = flattener(node)
-    if opened[0].registry != "jax":
+def _flatten_sorted(flattener: Flattener, node: Any) -> Flattened:
+    if not nodedefs.are_sortable(node):
         raise UnsortableKeysError
-    return opened
+    return flattener(node)
+
+
+_AUTO = Registry("auto")
+_LEAVES: dict[type, Flattener | None] = dict.fromkeys(PLAIN_TYPES)
+_SORTED = {
+    cls: functools.partial(_flatten_sorted, BUILTIN_FLATTENERS[cls])
+    for cls in (dict, collections.defaultdict)
+}
+_KNOWN = {
+    "auto": _LEAVES | BUILTIN_FLATTENERS,
+    "jax": _LEAVES | BUILTIN_FLATTENERS | _SORTED,
+    "optree": _LEAVES,
+    "dm-tree": _LEAVES,
+}
 
 
 def _jax_flattener(node: object) -> Flattener | None:
@@ -158,18 +152,11 @@ def _dm_tree_flattener(node: object) -> Flattener | None:
     if not tree.is_nested(node):
         return None
     if isinstance(node, Mapping):
-        return _flatten_dm_tree_mapping
+        flatten = functools.partial(unregistered.flatten_mapping, "dm-tree")
+        return functools.partial(_flatten_sorted, flatten)
     if hasattr(type(node), "__attrs_attrs__"):
         fields = unregistered.record_fields(type(node))
         return functools.partial(unregistered.flatten_record, fields or (), "dm-tree")
     if nodedefs.is_namedtuple(node):
         return nodedefs.NamedTupleDef(type(node), "dm-tree").reflatten
     return functools.partial(unregistered.flatten_sequence, "dm-tree")
-
-
-def _flatten_dm_tree_mapping(node: Any) -> Flattened:
-    try:
-        sorted(node)
-    except TypeError:
-        raise UnsortableKeysError from None
-    return unregistered.flatten_mapping("dm-tree", node)

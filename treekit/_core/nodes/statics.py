@@ -19,12 +19,7 @@ from treekit._core.bytecode import instructions
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import to_plain
 from treekit._core.libraries import cached_by_class
-from treekit._core.objects import (
-    attributes,
-    bound_values,
-    holds_arrays,
-    is_python_object,
-)
+from treekit._core.objects import attributes, bound_values, holds_arrays, is_python_object
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
@@ -122,7 +117,8 @@ def _parts(value: Any) -> Any:
         return dict.fromkeys(value)
     if isinstance(value, (np.ndarray, np.generic)):
         more = attributes(value) if type(value) is not np.memmap else {}  # a subclass's unit
-        return value.dtype.str, value.shape, value.dtype.name, _content(value), more
+        content = value.tolist() if value.dtype.hasobject else value.tobytes()
+        return value.dtype.str, value.shape, value.dtype.name, content, more
     if isinstance(value, jax.Array):
         return str(value.dtype), np.asarray(to_plain(value))
     if libraries.is_tensor(value) and not libraries.tensor_obstacle(value):
@@ -150,10 +146,6 @@ def _parts(value: Any) -> Any:
     if callable(value) and hasattr(value, "__wrapped__") and not _is_plain_object(value):
         return value.__wrapped__, getattr(value, "__dict__", None)  # a jit's options, a vjp's rules
     return None
-
-
-def _content(array: Any) -> Any:
-    return array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _is_plain_object(value: object) -> bool:

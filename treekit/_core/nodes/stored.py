@@ -109,7 +109,8 @@ def pickled_version(state: dict[str, Any], newest: int, what: str) -> int:
 
 def store_dtypes(fields: tuple[Any, ...]) -> tuple[Any, ...]:
     """`fields`, with a PRNG key's dtype as its name. JAX's own pickle suits only its version."""
-    names = {dtype: name for name, dtype in _key_dtypes().items()} if "key<" in str(fields) else {}
+    is_plain = all(isinstance(field, (np.dtype, tuple, str, int)) for field in fields)
+    names = {} if is_plain else {dtype: name for name, dtype in _key_dtypes().items()}
     return tuple(names.get(field, field) for field in fields)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import operator
@@ -25,7 +24,13 @@ from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
 from treekit._core.nodes.registered import JaxDef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.statics import ABSENT, is_mutable, snapshot
-from treekit._core.nodes.unrolled import MOST_SLOTS, Branch, unrolled_split, unrolled_unflatten
+from treekit._core.nodes.unrolled import (
+    MOST_SLOTS,
+    Branch,
+    Split,
+    unrolled_split,
+    unrolled_unflatten,
+)
 from treekit._core.nodes.walker import MAX_DEPTH, walk_values
 from treekit._core.objects import holds_arrays
 from treekit._core.paths import Key, Path
@@ -60,7 +65,7 @@ class Structure:
         self.values: list[Any] = []
         self._attributes: dict[int, Attributes] = {}
         self._splits = self._unflattens = 0
-        self._split: Callable[[PyTree], Sequence[Any] | None] | None = None
+        self._split: Split | None = None
         self._unflatten: Callable[[Sequence[object]], PyTree] | None = None
 
     def unflatten(self, leaves: Sequence[object]) -> PyTree:
@@ -226,22 +231,6 @@ class Structure:
             for key in nodedef.keys:
                 paths.append(parent + (key,))  # noqa: RUF005 - twice as quick
         return paths
-
-    def marked_paths(self, marks: Iterable[bool]) -> Iterator[Path]:
-        """The paths of some leaves, at a cost that doesn't count the paths of the others."""
-        branches, starts = self.branches, [branch[2] for branch in self.branches]
-        known: dict[int, tuple[Key, ...]] = {0: ()}
-        line = []
-        for slot in itertools.compress(self.leaf_slots, marks):
-            while slot not in known:
-                nodedef, parent, start, _ = branches[bisect.bisect(starts, slot) - 1]
-                line.append((slot, (nodedef.keys[slot - start],)))
-                slot = parent
-            path = known[slot]
-            while line:
-                slot, key = line.pop()
-                known[slot] = path = path + key
-            yield Path(path)
 
     def leaf_indices(self, paths: Iterable[Path]) -> Iterator[int | None]:
         """The index of the leaf at each of these paths, or None where an inner node is."""

@@ -30,32 +30,27 @@ Split = Callable[[PyTree], Sequence[Any] | None]
 MOST_SLOTS = 20_000
 
 
-def unrolled_split(branches: Sequence[Branch], leaf_slots: Sequence[int]) -> Split:
-    """`Structure.split`."""
-    scope: dict[str, object] = {"flatten": flatten_one_level, "same": same_static}
-    lines = [line for branch in branches for line in _opening(branch, scope)]
-    return _splitter(lines, leaf_slots, scope)
-
-
-def unrolled_recognizer(
+def unrolled_split(
     branches: Sequence[Branch],
     leaf_slots: Sequence[int],
-    tests: Mapping[int, Callable[[Any], bool]],
-    distinct: Sequence[int],
+    tests: Mapping[int, Callable[[Any], bool]] | None = None,
+    distinct: Sequence[int] = (),
 ) -> Split:
-    """A `split` that passes only a tree which `unflatten` would give back as it is.
+    """`Structure.split`. Given `tests`, it passes only what `unflatten` would give back as it is.
 
-    So dicts must be in order, and static data equal to JAX too. Some slots' nodes must pass
-    `tests`, and those in the slots `distinct` must be as many objects.
+    Then dicts must be in order, and static data equal to JAX too. Some slots' nodes must pass
+    their test, and those in the slots `distinct` must be as many objects.
     """
-    scope: dict[str, object] = {"flatten": flatten_one_level, "same": _interchangeable}
-    lines = [line for branch in branches for line in _opening(branch, scope, is_ordered=True)]
-    for slot, test in tests.items():
+    is_exact = tests is not None
+    scope = {"flatten": flatten_one_level, "same": _interchangeable if is_exact else same_static}
+    lines = [line for branch in branches for line in _opening(branch, scope, is_exact)]
+    for slot, test in (tests or {}).items():
         scope[f"test{slot}"] = test
         lines.append(f"if not test{slot}(v{slot}): return None")
     if len(distinct) > 1:
         lines.append(f"if len(set(map(id, [{_names(distinct)}]))) < {len(distinct)}: return None")
-    return _splitter(lines, leaf_slots, scope)
+    body = [f" {line}" for line in (*lines, f"return [{_names(leaf_slots)}]")]
+    return _function("v0", ["try:", *body, "except (KeyError, ValueError): return None"], scope)
 
 
 def _interchangeable(data: Any, known: Any) -> bool:
@@ -65,7 +60,7 @@ def _interchangeable(data: Any, known: Any) -> bool:
     return same_static(data, known) and (data == known) is True
 
 
-def _opening(branch: Branch, scope: dict[str, object], is_ordered: bool = False) -> list[str]:
+def _opening(branch: Branch, scope: dict[str, Any], is_ordered: bool) -> list[str]:
     """Lines that name a node's children. For other keys or children, they may raise instead."""
     nodedef, slot, start, stop = branch
     node, children = f"v{slot}", _names(range(start, stop))
@@ -102,11 +97,6 @@ def _opening(branch: Branch, scope: dict[str, object], is_ordered: bool = False)
         ]
     scope[f"split{slot}"] = nodedef.split
     return [f"if (items := split{slot}({node})) is None: return None", f"[{children}] = items"]
-
-
-def _splitter(lines: list[str], leaf_slots: Sequence[int], scope: dict[str, Any]) -> Split:
-    body = [f" {line}" for line in (*lines, f"return [{_names(leaf_slots)}]")]
-    return _function("v0", ["try:", *body, "except (KeyError, ValueError): return None"], scope)
 
 
 def unrolled_unflatten(

@@ -14,7 +14,7 @@ from treekit._core.casts import cast_number, find_loss
 from treekit._core.dtypes import HostArray, canonical, jax_can_hold, number_dtype
 from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_number, leaf_type
 from treekit._core.nodes.attributes import sort_attributes
-from treekit._core.nodes.nodedefs import NodeDef, builtin_flatteners
+from treekit._core.nodes.nodedefs import BUILTIN_FLATTENERS, NodeDef
 from treekit._core.nodes.registries import Flatteners
 from treekit._core.nodes.statics import is_mutable, same_static
 from treekit._core.nodes.walker import Node
@@ -61,7 +61,7 @@ class JitChecker(Checker):
                 remedy = "Register the class with jax.tree_util.register_dataclass."
             message = f"JAX won't open this {show_type(node.type)}, so jit refuses it."
             yield Problem(node.path, message, remedy)
-        elif node.type in builtin_flatteners():
+        elif node.type in BUILTIN_FLATTENERS:
             if has_unsortable_keys(node):
                 yield Problem(node.path, *unsortable("JAX", node))
             elif node._nodedef is not None:  # an OrderedDict can have attributes

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from treekit._core.leaves import subclass_attributes
-from treekit._core.nodes.nodedefs import Flattener, flatten_none, is_treedef
+from treekit._core.nodes.nodedefs import BUILTIN_FLATTENERS, Flattener, is_treedef
 from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, printable, show_path
@@ -54,7 +54,8 @@ class _TolerantFlatteners(Flatteners):
         try:
             return super().learn(node)
         except Exception:
-            return flatten_none  # never called: the checker meets the same error, and stops there
+            # Never called: the checker meets the same error, and stops there.
+            return BUILTIN_FLATTENERS[type(None)]
 
 
 class Checker:
