@@ -177,6 +177,7 @@ def test_stats_of_large_arrays_agree_with_float64(dtype, shape):
 def test_a_mean_survives_terms_that_cancel(dtype):
     array = np.tile([2**30, 1, -(2**30), 1], 2000).astype(dtype)
     assert " mean 0.5 " in words(array, stats=True)
+    assert " mean 0.5 " in words(np.append(array, np.nan).astype("f4"), stats=True)
 
 
 def test_arrays_on_one_cpu_are_not_compiled_for(monkeypatch):

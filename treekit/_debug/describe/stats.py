@@ -91,8 +91,9 @@ def _on_host(array: HostArray) -> Stats | None:
         return stats  # only a NaN's position needs row-major order
     with np.errstate(all="ignore"):
         stats = merge(map(_of_block, arrays.blocks(array, _BLOCK))) if array.size else None
-    if stats and abs(stats.mean) < 1e-5 * stats.scale < 1e34 and stats.finite == array.size:
-        return stats._replace(mean=float(array.mean(dtype=np.float64)))  # float32 lost its digits
+    if stats and abs(stats.mean) < 1e-5 * stats.scale < 1e34:  # float32 lost the mean's digits
+        finite = array if stats.finite == array.size else array[np.isfinite(array)]
+        return stats._replace(mean=float(finite.mean(dtype=np.float64)))
     return stats
 
 
