@@ -1,4 +1,4 @@
-"""`diff_runs`: whether a port agrees with its reference, and if not, at which line they part."""
+"""`record` and `diff_runs`: whether a port agrees with its reference, and where they part."""
 
 from __future__ import annotations
 
@@ -6,27 +6,20 @@ import collections
 import dataclasses
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
+from treekit._core import libraries
 from treekit._core.dtypes import dtype_kind
 from treekit._core.errors import check_argument, tree_error
 from treekit._core.paths import Path, printable, show_path
-from treekit._debug.runs.pairing import Pairing
-from treekit._debug.runs.program import TracedCall
-from treekit._debug.runs.recording import Recording, ValueReplay
-from treekit._debug.runs.replay import run_plainly
-from treekit._debug.runs.values import (
-    Output,
-    Run,
-    Value,
-    ancestors,
-    elementwise_error,
-    since_settled,
-)
+from treekit._debug.runs.pairing import Pairing, Parting, ValueReplay, bytes_made
+from treekit._debug.runs.program import TracedCall, is_traceable, trace
+from treekit._debug.runs.replay import Memory, run_plainly
+from treekit._debug.runs.values import Output, Run, Value, elementwise_error
 from treekit._debug.wording import show_iterations, show_line, show_number
 
 _MOST_LINES = 5
@@ -36,6 +29,42 @@ _SAME_SIZE = 1.3
 _LOOK_AHEAD = 300
 _FLOAT32_RTOL = 1e-5
 _DRIFT = 100  # How many times `rtol` the rounding of a whole run may add up to.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Recording:
+    """PyTorch's values, or a JAX program, which is replayed when it is compared."""
+
+    content: Run | TracedCall
+
+    def __repr__(self) -> str:
+        return f"<a recording of {'PyTorch' if isinstance(self.content, Run) else 'JAX'}>"
+
+
+def record(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Recording:
+    """Record `function(*args, **kwargs)`, for `diff_runs`.
+
+    It may be a PyTorch module, a function whose arrays are all tensors, or anything that JAX can
+    trace, jitted or not: a function, linen's `apply`, or an NNX or Equinox model. Neither it nor
+    its arguments are changed.
+    """
+    leaves = jax.tree.leaves((getattr(function, "__self__", function), args, kwargs))
+    is_jax = any(is_traceable(leaf) or libraries.is_nnx_object(leaf) for leaf in leaves)
+    has_tensors = any(map(libraries.is_tensor, leaves))
+    if any(map(libraries.is_torch_module, leaves)) or (has_tensors and not is_jax):
+        from treekit._debug.runs.pytorch import run_torch
+
+        return Recording(run_torch(function, args, kwargs))
+    if has_tensors:
+        args, kwargs = jax.tree.map(_from_tensor, (args, kwargs), is_leaf=libraries.is_nnx_object)
+    with jax.default_matmul_precision("highest"):  # a GPU's default keeps three digits
+        program = trace(function, args, kwargs)
+    Memory().check(bytes_made(program.body))
+    return Recording(program)
+
+
+def _from_tensor(leaf: Any) -> Any:
+    return libraries.tensor_to_numpy(leaf) if libraries.is_tensor(leaf) else leaf
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -111,49 +140,34 @@ def _compare(reference: Run, program: TracedCall, asked_rtol: float | None) -> D
     real = [output._replace(array=array) for output, array in zip(port.outputs, plain)]
     outputs_error = _match_outputs(reference.outputs, real, rtol)[0]
     _, their_ends, our_ends = _match_outputs(reference.outputs, port.outputs, rtol)
-    clean = Departure(pairing.worst_step, outputs_error <= rtol, "")
-    parting = pairing.parting
-    if parting:
+    parting, worst, agree = pairing.parting, pairing.worst_step, outputs_error <= rtol
+    if parting and parting.theirs:
         their_ends, our_ends = [parting.theirs], [parting.ours]
-    elif outputs_error <= rtol or not our_ends:
-        return _without_a_line(clean, rtol, outputs_error)
+    elif agree or not our_ends:
+        errors = f"the worst step is off by {show_number(worst)}, and the outputs by "
+        errors += f"{show_number(outputs_error)}."
+        if outputs_error <= _DRIFT * rtol:
+            return Departure(worst, agree, f"No difference above {show_number(rtol)}: {errors}")
+        text = f"The runs part, though at no one line: {errors}\n  Rounding grows through this"
+        text += " model, or the compiled program differs from its replay."
+        return Departure(worst, agree, text, error=outputs_error)
 
-    found = _blame(reference, port, their_ends, our_ends)
-    reason = parting.reason if parting else ""
-    if parting and reason:
-        lines = _rank_lines(port, {parting.ours: 1.0})
-        found = _Blame(parting.theirs, parting.ours, parting.error, lines, found.parameters)
-    found.ours.place.check_is_transparent()
-    error = found.error or outputs_error
-    named, place = found.theirs, found.ours.place
+    blamed, weights, parameters = _blame(reference, port, their_ends, our_ends)
+    if parting and parting.reason:
+        blamed, weights = parting, {parting.ours: 1.0}
+    named, ours, error, reason = blamed
+    place, error = ours.place, error or outputs_error
+    place.check_is_transparent()
+    operation = named.operation if named else None
     module = (named.module or named.place.scope() or None) if named else None
-    at = f"{module} ({named.operation})" if named and module else named.operation if named else ""
-    text = f"The runs part{show_iterations(place.iterations)} at {printable(at or 'the output')}: "
+    at = f"{module} ({operation})" if module else operation or "the output"
+    text = f"The runs part{show_iterations(place.iterations)} at {printable(at)}: "
     text += f"off by {show_number(error)}" if error < math.inf else "the port has no such value"
-    agreed = f"after agreeing to {show_number(pairing.worst_step)}"
-    text += f", since {reason}." if reason else f", {agreed}."
-    uses = ", ".join(map(show_path, found.parameters[:4]))
-    return dataclasses.replace(
-        clean,
-        _text="\n".join([text, *map(show_line, found.lines), *[f"  It uses {uses}."] * bool(uses)]),
-        lines=found.lines,
-        operation=named.operation if named else None,
-        module=module,
-        iteration=place.iterations[-1] if place.iterations else None,
-        parameters=found.parameters,
-        error=error,
-    )
-
-
-def _without_a_line(clean: Departure, rtol: float, outputs_error: float) -> Departure:
-    errors = f"the worst step is off by {show_number(clean.worst_step)}, and the outputs by "
-    errors += f"{show_number(outputs_error)}."
-    if outputs_error <= _DRIFT * rtol:
-        text = f"No difference above {show_number(rtol)}: {errors}"
-        return dataclasses.replace(clean, _text=text)
-    text = f"The runs part, though at no one line: {errors}\n  Rounding grows through this model,"
-    text += " or the compiled program differs from its replay."
-    return dataclasses.replace(clean, _text=text, error=outputs_error)
+    text += f", since {reason}." if reason else f", after agreeing to {show_number(worst)}."
+    lines, uses = _rank_lines(port, weights), ", ".join(map(show_path, parameters[:4]))
+    text = "\n".join([text, *map(show_line, lines), *[f"  It uses {uses}."] * bool(uses)])
+    iteration = place.iterations[-1] if place.iterations else None
+    return Departure(worst, agree, text, lines, operation, module, iteration, parameters, error)
 
 
 def _match_outputs(
@@ -180,16 +194,10 @@ def _match_outputs(
 # From the values that failed to pair, to the first that matters and the lines behind it
 
 
-class _Blame(NamedTuple):
-    theirs: Value | None
-    ours: Value
-    error: float | None
-    lines: tuple[str, ...]
-    parameters: tuple[Path, ...]
-
-
-def _blame(reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Value]) -> _Blame:
-    """`theirs` and `ours` are the values at which the runs are known to differ."""
+def _blame(
+    reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Value]
+) -> tuple[Parting, dict[Value, float], tuple[Path, ...]]:
+    """Where runs that are known to differ at `theirs` and `ours` part; suspects; and parameters."""
     their_lost, our_lost = _lost(reference, theirs), _lost(port, ours)
     telling = [value for value in their_lost if _is_telling(value)] or their_lost
     first = next(iter(telling), None)
@@ -231,8 +239,7 @@ def _blame(reference: Run, port: Run, theirs: Sequence[Value], ours: Sequence[Va
 
     paths = (each.path for value in frontier for each in _trail(value) if each.is_given)
     named, error = _near_miss(telling, candidates) or (first, _gap(candidates, first))
-    lines = _rank_lines(port, weights)
-    return _Blame(named, suspect, error, lines, tuple(dict.fromkeys(filter(None, paths))))
+    return Parting(named, suspect, error or 0), weights, tuple(dict.fromkeys(filter(None, paths)))
 
 
 def _likeness(ours: Value, theirs: Value | None) -> float:
@@ -250,7 +257,7 @@ def _rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
     # A value that paired proves nothing if all that was made of it failed: a step may be missing.
     # Nor do zeros, such as a gate times a first state.
     agreed = (v for v in port.values if v.twin and v.magnitude and not v.is_move)
-    useful = {each.root for value in agreed for each in since_settled(value)[1:]}
+    useful = {each.root for value in agreed for each in value.since_settled()[1:]}
     proven = (v for v in port.values if v.twin and v in useful and not v.is_move)
     paired = {tuple(map(id, value.place.equations)): value for value in proven}
     for value in paired.values():
@@ -268,7 +275,7 @@ def _rank_lines(port: Run, weights: dict[Value, float]) -> tuple[str, ...]:
 
 
 def _shared_depth(left: Sequence[str], right: Sequence[str]) -> int:
-    return len(list(itertools.takewhile(bool, map(operator.eq, left, right))))
+    return sum(itertools.takewhile(bool, map(str.__eq__, left, right)))
 
 
 def _lost(run: Run, failing: Iterable[Value]) -> list[Value]:
@@ -301,14 +308,14 @@ def _is_telling(value: Value) -> bool:
 
 def _cone(last: Value) -> tuple[list[Value], list[Value]]:
     """The unsettled values that it is made from, and the settled ones that they start from."""
-    found = since_settled(last)
+    found = last.since_settled()
     frontier = [value for value in found if value.is_settled]
     return [value for value in found if not value.is_settled], frontier
 
 
 def _trail(settled: Value) -> list[Value]:
     """Pairing is blind to layout, so the moves that led to a settled value may be wrong."""
-    return ancestors(settled, lambda v: v.is_move or not v.size or len(v.inputs) == 1)
+    return settled.ancestors(lambda v: v.is_move or not v.size or len(v.inputs) == 1)
 
 
 def _fingerprint(value: Value) -> tuple[int, str]:

@@ -183,7 +183,8 @@ def _has_word(step: Step, words: Iterable[str]) -> bool:
 
 _Sources = tuple[list[Any], HostArray]
 """Which elements of each operand spoil some of a result's, and which of those are born here."""
-_Reached = tuple[HostArray, frozenset[int]]
+_Outputs = frozenset[int]
+_Reached = tuple[HostArray, _Outputs]
 """Some elements of an array, and the numbers of the outputs that they spoil."""
 
 
@@ -191,13 +192,13 @@ class _Search:
     def __init__(self, output_paths: list[Path]) -> None:
         self._paths = list(dict.fromkeys(output_paths))
         self._pending: dict[_Flawed, list[_Reached]] = collections.defaultdict(list)
-        self._found: dict[object, tuple[Birth, frozenset[int]]] = {}
+        self._found: dict[object, tuple[Birth, _Outputs]] = {}
 
     def births(self, steps: list[_FlawedStep], ends: list[tuple[_Flawed, Path]]) -> list[Birth]:
         numbers = {path: n for n, path in enumerate(self._paths)}
         for flawed, path in ends:
             flawed.spoils_forward = True
-            self._follow(flawed, flawed.flaws > 0, frozenset([numbers[path]]), None)
+            self._follow(flawed, flawed.flaws > 0, frozenset([numbers[path]]), Site())
         for step in reversed(steps):
             is_forward = not any(map(jaxprs.is_transposed, step.step.place.equations)) and any(
                 f.spoils_forward or not f.is_read for f in step.outputs if f
@@ -213,56 +214,53 @@ class _Search:
         ]
 
     def _step_back(
-        self, at: _FlawedStep, position: int, mask: HostArray, outputs: frozenset[int], back: bool
+        self, at: _FlawedStep, position: int, mask: HostArray, outputs: _Outputs, back: bool
     ) -> None:
-        at.step.place.check_is_transparent()
-        result = at.outputs[position]
+        place, result = at.step.place, at.outputs[position]
+        place.check_is_transparent()
         assert result
         trace_back = _elementwise if at.step.name in _ELEMENTWISE else _general
         feeds, born = trace_back(at, position, result, mask)
         for flawed, feed in zip(at.inputs, feeds):
             if flawed and feed.any():
-                self._follow(flawed, feed, outputs, at.step.place)
+                self._follow(flawed, feed, outputs, place)
         if born.any():
-            index = _first(born)
-            operands = tuple(_operand(x, index, at.step) for x in at.operands)
-            call = f"{at.step.name}({', '.join(map(_show_operand, operands))})"
-            origin = f"is born{' in the backward pass' * back}{{}}, of {call}"
-            self._add(at.step.place, at.step.name, result, index, operands, origin, outputs, back)
+            self._add(result, _birth(result, born, place, at, back), outputs)
 
-    def _follow(
-        self, flawed: _Flawed, mask: HostArray, outputs: frozenset[int], user: Site | None
-    ) -> None:
-        if not flawed.is_given:
-            self._pending[flawed].append((mask, outputs))
-        elif flawed.path is None:
-            self._add(user, "constant", flawed, _first(mask), (), "is a constant{}", outputs)
+    def _follow(self, flawed: _Flawed, mask: HostArray, outputs: _Outputs, user: Site) -> None:
+        if flawed.is_given:
+            self._add(flawed, _birth(flawed, mask, user), outputs)
         else:
-            name = show_path(flawed.path).replace("{", "{{").replace("}", "}}")
-            origin = f"is already in the argument {name}, and is first used{{}}"
-            self._add(user, "argument", flawed, _first(mask), (flawed.path,), origin, outputs)
+            self._pending[flawed].append((mask, outputs))
 
-    def _add(
-        self,
-        place: Site | None,
-        operation: str,
-        flawed: _Flawed,
-        index: tuple[int, ...],
-        operands: tuple[Any, ...],
-        origin: str,
-        outputs: frozenset[int],
-        backward: bool = False,
-    ) -> None:
-        lines, iterations = (place.lines(), place.iterations) if place else ([], ())
-        kind: Any = "nan" if flawed.flaws[index] == _NAN else "inf"
-        text = f"{'A NaN' if kind == 'nan' else 'An infinity'} "
-        text += origin.format(show_iterations(iterations)) + f", at {list(index)}" * bool(index)
-        text = "\n".join([f"{text}.", *map(show_line, list(dict.fromkeys(lines))[:3])])
-        line, iteration = next(iter(lines), None), iterations[-1] if iterations else None
-        birth = Birth(line, operation, kind, backward, iteration, index, operands, (), text)
-        # The search goes back in time, so the earliest birth on a line replaces the others.
-        key = flawed.path or line
+    def _add(self, flawed: _Flawed, birth: Birth, outputs: _Outputs) -> None:
+        """The search goes back in time, so the earliest birth on a line replaces the others."""
+        key = flawed.path or birth.line
         self._found[key] = birth, self._found.pop(key, (None, frozenset()))[1] | outputs
+
+
+def _birth(
+    flawed: _Flawed, mask: HostArray, place: Site, at: _FlawedStep | None = None, back: bool = False
+) -> Birth:
+    """Of the first element in `mask`. Without a step, `place` is where a given array is used."""
+    index = tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
+    when, lines = show_iterations(place.iterations), place.lines()
+    if at is not None:
+        operation, operands = at.step.name, tuple(_operand(x, index, at.step) for x in at.operands)
+        shown = (f"{x:.4g}" if isinstance(x, float | complex | int) else "…" for x in operands)
+        call = f"{operation}({', '.join(shown)})"
+        origin = f"is born{' in the backward pass' * back}{when}, of {call}"
+    elif flawed.path is None:
+        operation, operands, origin = "constant", (), f"is a constant{when}"
+    else:
+        operation, operands = "argument", (flawed.path,)
+        origin = f"is already in the argument {show_path(flawed.path)}, and is first used{when}"
+    kind: Any = "nan" if flawed.flaws[index] == _NAN else "inf"
+    text = f"{'A NaN' if kind == 'nan' else 'An infinity'} {origin}"
+    text += f", at {list(index)}." if index else "."
+    text = "\n".join([text, *map(show_line, list(dict.fromkeys(lines))[:3])])
+    line, iteration = next(iter(lines), None), place.iterations[-1] if place.iterations else None
+    return Birth(line, operation, kind, back, iteration, index, operands, (), text)
 
 
 def _merge(parts: list[_Reached]) -> list[_Reached]:
@@ -347,10 +345,6 @@ def _reads(at: _FlawedStep, position: int, result: _Flawed, mask: HostArray) -> 
     return [n in gradients and np.asarray(gradients[n]) != 0 for n in range(len(at.inputs))]
 
 
-def _first(mask: HostArray) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(np.argmax(mask), np.shape(mask))))
-
-
 def _operand(array: Any, index: tuple[int, ...], step: Step) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct) or not array.size:
         return array
@@ -358,7 +352,3 @@ def _operand(array: Any, index: tuple[int, ...], step: Step) -> Any:
     if step.name in _ELEMENTWISE:
         return array[tuple(i if n > 1 else 0 for i, n in zip(index, array.shape))].item()
     return array.flat[np.argmax(np.abs(array))].item()
-
-
-def _show_operand(operand: object) -> str:
-    return f"{operand:.4g}" if isinstance(operand, float | complex | int) else "…"

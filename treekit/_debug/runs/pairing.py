@@ -1,4 +1,4 @@
-"""Replays a port beside its reference, and pairs the values that agree.
+"""Replays a JAX program as a `Run`; and a port beside its reference, pairing values that agree.
 
 A paired value is replaced by the reference's, so each step is judged alone and rounding doesn't
 add up.
@@ -9,33 +9,87 @@ from __future__ import annotations
 import bisect
 import collections
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treekit._debug.runs.recording import ValueReplay
-from treekit._debug.runs.replay import Step
-from treekit._debug.runs.values import (
-    Norm,
-    Run,
-    Value,
-    distance,
-    is_plain,
-    relative_error,
-    since_settled,
-)
+from treekit._core import jaxprs
+from treekit._core.dtypes import dtype_kind
+from treekit._core.paths import Path
+from treekit._debug.runs.program import TracedCall
+from treekit._debug.runs.replay import Memory, Replay, Step, bytes_in, has_floats
+from treekit._debug.runs.values import Norm, Output, Run, Value, derive, is_plain, relative_error
 from treekit._debug.wording import show_number
 
+_KEEP_ELEMENTS = frozenset(
+    """reshape squeeze transpose broadcast_in_dim rev copy stop_gradient name sharding_constraint
+    device_put convert_element_type""".split()
+)
+_MOVES = _KEEP_ELEMENTS | frozenset(
+    """slice dynamic_slice gather concatenate split pad tile stack unstack""".split()
+)
 _ROUNDING = 5e-7  # What a sum can be off by in float32, when its terms are right.
 _FORMULA_MARGIN = 1000  # A formula is known exactly, so its effect needs no room for rounding.
 _MAGNITUDE = operator.attrgetter("magnitude")
 _CURVES = {"erf": "erf", "erfc": "erf", "tanh": "tanh", "logistic": "tanh", "sigmoid": "tanh"}
 
 
+def bytes_made(body: jaxprs.Body) -> int:
+    total = 0
+    for equation in body.equations:
+        flow = jaxprs.control_flow(equation)
+        if isinstance(flow, jaxprs.Scan):
+            total += flow.length * bytes_made(flow.body)
+        elif inner := jaxprs.called(equation):
+            total += bytes_made(inner)
+        elif equation.primitive.name not in _MOVES:
+            total += sum(bytes_in(variable.aval) + Memory.OVERHEAD for variable in equation.outvars)
+    return total
+
+
+class ValueReplay(Replay[Value]):
+    """Makes a `Run` of a JAX program."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made = Run()
+
+    def record(self, program: TracedCall) -> Run:
+        for (array, value), path in zip(self.run(program), program.output_paths):
+            if dtype_kind(array.dtype) != "key":
+                self.made.outputs.append(Output(path, np.asarray(array), value))
+        return self.made
+
+    def given(self, array: Any, path: Path | None) -> Value:
+        value = Value("argument", is_given=True, is_active=path is not None, path=path)
+        if has_floats(array):
+            value.hold(np.asarray(array))
+        return value
+
+    def computed(self, step: Step, operands: list[Any], results: Sequence[Any]) -> list[Any]:
+        inputs = [value for _, value in operands]
+        return [self.value_of(step, inputs, array) for array in results]
+
+    def value_of(self, step: Step, inputs: list[Value], array: Any) -> tuple[Any, Value]:
+        value = derive(step.name, inputs, step.name in _MOVES, place=step.place)
+        if has_floats(array):
+            # Rounding to a narrower float makes new elements.
+            is_narrowed = step.name == "convert_element_type" and array.dtype.itemsize < 4
+            if step.name in _KEEP_ELEMENTS and inputs[0].size and not is_narrowed:
+                value.copy(inputs[0])
+            else:
+                value.hold(np.asarray(array))
+                self.made.note_dtype(value, array.dtype)
+        self.memory.keep(2 * bytes_in(value.array))  # and its sorted copy
+        self.made.add(value)
+        return array, value
+
+
 class Parting(NamedTuple):
     """Two values that should agree and don't, though what is made of them may."""
 
-    theirs: Value
+    theirs: Value | None
     ours: Value
     error: float
     reason: str = ""
@@ -83,7 +137,7 @@ class Pairing(ValueReplay):
         alike = self._by_size.get(value.size, [])
         first = bisect.bisect_left(alike, value.magnitude / (1 + self.rtol), key=_MAGNITUDE)
         last = bisect.bisect_right(alike, value.magnitude * (1 + 2 * self.rtol), key=_MAGNITUDE)
-        errors = [(distance(value, other), other) for other in alike[first:last]]
+        errors = [(value.distance(other), other) for other in alike[first:last]]
         return [(error, other) for error, other in errors if error <= self.rtol]
 
     def _other_epsilon(self, ours: Norm) -> Parting | None:
@@ -119,7 +173,7 @@ class Pairing(ValueReplay):
         if not self._matters(error) or theirs.twin:
             return None
         expected, found = (
-            {_CURVES[v.operation]: v for v in since_settled(last) if v.operation in _CURVES}
+            {_CURVES[v.operation]: v for v in last.since_settled() if v.operation in _CURVES}
             for last in (theirs, ours)
         )
         if len(expected) != 1 or len(found) != 1 or expected.keys() == found.keys():
@@ -139,12 +193,9 @@ class Pairing(ValueReplay):
             return None
         (branch,), own = branches, _unsettled_terms(ours)
         twins = [term.root.twin for term in ours.inputs]
-        if (
-            ours.operation == "add"
-            and len(own) == 1
-            and any(t.root in twins for t in theirs.inputs)
-        ):
-            return Parting(branch, own[0], distance(own[0], branch))
+        shares_a_term = any(term.root in twins for term in theirs.inputs)
+        if ours.operation == "add" and len(own) == 1 and shares_a_term:
+            return Parting(branch, own[0], own[0].distance(branch))
         implied = (error - max(_ROUNDING, self.rtol / 20)) * theirs.magnitude / branch.magnitude
         return Parting(branch, ours, implied) if implied > self.rtol else None
 

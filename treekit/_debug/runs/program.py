@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -152,11 +152,6 @@ def own_lines(
 ) -> list[str]:
     """The lines of these equations outside JAX and its frameworks, as "file:number"."""
     return _outside((frame for each in equations for frame in jaxprs.frames(each)), packages)
-
-
-def call_stack(equations: Sequence[jaxprs.Equation]) -> list[str]:
-    """The lines of an equation and those around it. A stock layer, called alone, has its own."""
-    return own_lines(equations) or own_lines(equations, ("jax", "jaxlib", "treekit"))
 
 
 def raising_line(error: BaseException) -> list[str]:

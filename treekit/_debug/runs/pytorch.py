@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from treekit._core import libraries
 from treekit._core.errors import tree_error
-from treekit._core.paths import Keys, Path
+from treekit._core.nodes.walker import traverse
 from treekit._debug.runs.replay import Memory, bytes_in
 from treekit._debug.runs.values import Norm, Output, Run, Value, as_float, derive
 
@@ -35,9 +34,10 @@ def run_torch(function: Callable[..., Any], args: Any, kwargs: Any) -> Run:
     args, kwargs = jax.tree.map(recorder.argument, (args, kwargs))
     with _unfused(), recorder.watch_modules(), torch.no_grad(), recorder:
         result = function(*args, **kwargs)
-    for path, tensor in _tensors(result):
-        array = libraries.tensor_to_numpy(tensor).copy()
-        recorder.run.outputs.append(Output(Path(path), array, recorder.value_of(tensor)))
+    for node in traverse(result, allow_cycles=True):
+        if isinstance(tensor := node.value, torch.Tensor):
+            array = libraries.tensor_to_numpy(tensor).copy()
+            recorder.run.outputs.append(Output(node.path, array, recorder.value_of(tensor)))
     return recorder.run
 
 
@@ -58,13 +58,8 @@ def _unfused() -> Iterator[None]:
         backends.mkldnn.enabled, backends.cudnn.enabled = saved
 
 
-def _tensors(tree: Any, path: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    if isinstance(tree, torch.Tensor):
-        yield path, tree
-    elif isinstance(tree, Mapping | list | tuple) or dataclasses.is_dataclass(tree):
-        items = enumerate(tree) if isinstance(tree, list | tuple) else None
-        for key, child in items or (tree if isinstance(tree, Mapping) else vars(tree)).items():
-            yield from _tensors(child, (*path, key))
+def _tensors(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -139,14 +134,14 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 f"{self._modules[-1] or 'the module'} applies dropout, which no port can repeat."
             )
             raise tree_error(None, cause, "Call .eval() on the model first.")
-        inputs = [self.value_of(tensor) for _, tensor in _tensors((args, kwargs))]
+        inputs = [self.value_of(tensor) for tensor in _tensors((args, kwargs))]
         numbers = [each for each in args if isinstance(each, float)]
         inputs += [Value("constant", size=1, is_given=True, number=each) for each in numbers]
         if name == "gelu":
             is_tanh = (kwargs or {}).get("approximate") == "tanh"
             inputs.append(Value("tanh" if is_tanh else "erf", is_given=True))
         results = func(*args, **(kwargs or {}))
-        tensors = [tensor for _, tensor in _tensors(results)]
+        tensors = _tensors(results)
         for tensor in tensors:
             value = self._add(name, inputs, tensor, name in _MOVES)
             writes = self._writes.get(_storage(tensor), [])
@@ -172,7 +167,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _note_fused_norm(self, args: Any, results: list[Any], epsilon: float) -> None:
         """Its last result is the inverse root, or else its last tensor is a running variance."""
-        last = results[-1] if results[-1].numel() else list(_tensors(args))[-1][1]
+        last = results[-1] if results[-1].numel() else _tensors(args)[-1]
         array = as_float(libraries.tensor_to_numpy(last))
         radicand = array**-2 if results[-1].numel() else array + epsilon
         self.run.norms.append(Norm(np.sort(radicand, None), epsilon, self.value_of(results[0])))

@@ -16,7 +16,7 @@ from treekit._core import jaxprs
 from treekit._core.dtypes import dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import Path
-from treekit._debug.runs.program import TracedCall, call_stack, own_lines
+from treekit._debug.runs.program import TracedCall, own_lines
 from treekit._debug.wording import show_bytes, show_error
 
 Note = TypeVar("Note")
@@ -33,7 +33,8 @@ class Site(NamedTuple):
     iterations: tuple[int, ...] = ()
 
     def lines(self) -> list[str]:
-        return call_stack(self.equations)
+        """The user's, innermost first. A stock layer, called alone, has its own."""
+        return own_lines(self.equations) or own_lines(self.equations, ("jax", "jaxlib", "treekit"))
 
     def scope(self) -> str:
         return "/".join(filter(None, map(jaxprs.scope, reversed(self.equations))))
@@ -80,15 +81,13 @@ class Replay(Generic[Note]):
             return self._run(program.body, inputs, Site())
 
     def _run(self, body: jaxprs.Body, operands: Noted[Note], around: Site) -> Noted[Note]:
-        def step(equation: jaxprs.Equation, operands: list[Any]) -> list[Any]:
-            place = Site((equation, *around.equations), around.iterations)
-            return self._run_equation(equation, operands, place)
-
+        step = functools.partial(self._run_equation, around)
         return evaluate(body, operands, step, lambda array: (array, self.given(array, None)))
 
     def _run_equation(
-        self, equation: jaxprs.Equation, operands: Noted[Note], place: Site
+        self, around: Site, equation: jaxprs.Equation, operands: Noted[Note]
     ) -> Noted[Note]:
+        place = Site((equation, *around.equations), around.iterations)
         name = equation.primitive.name
         if name in _PRINTS:
             return []

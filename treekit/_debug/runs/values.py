@@ -63,9 +63,8 @@ class Value:
             float(np.abs(block).sum(dtype=np.float64, where=is_plain(block))) for block in blocks
         )
         self.size, self.array = array.size, None if self.is_given else as_float(array)
-        self.number = (
-            float(as_float(flat)[0]) if array.size == 1 and flat.dtype.kind != "c" else None
-        )
+        if array.size == 1 and flat.dtype.kind != "c":
+            self.number = float(as_float(flat)[0])
 
     def copy(self, other: Value) -> None:
         self.same, self.size, self.number = other.root, other.size, other.number
@@ -75,26 +74,29 @@ class Value:
         assert self.array is not None
         return np.sort(self.array[is_plain(self.array)])
 
+    def distance(self, theirs: Value) -> float:
+        """The error between the sorted elements, so that no layout matters."""
+        is_sized = self.in_order.size == theirs.in_order.size
+        return relative_error(self.in_order, theirs.in_order) if is_sized else math.inf
+
+    def ancestors(self, goes_on: Callable[[Value], bool]) -> list[Value]:
+        found, queue = {self}, [self]
+        for value in queue:
+            for earlier in value.inputs if goes_on(value) else ():
+                if earlier not in found:
+                    found.add(earlier)
+                    queue.append(earlier)
+        return queue
+
+    def since_settled(self) -> list[Value]:
+        """What it is made from, back to the settled values, nearest first."""
+        return self.ancestors(lambda value: value is self or not value.is_settled)
+
 
 def derive(operation: str, inputs: Sequence[Value], is_move: bool, **fields: object) -> Value:
     is_given = is_move and all(each.is_given or not each.size for each in inputs)
     is_active = any(each.is_active for each in inputs)
     return Value(operation, inputs, None, 0, 0.0, is_move, is_given, is_active, **fields)  # type: ignore[arg-type]
-
-
-def ancestors(start: Value, goes_on: Callable[[Value], bool]) -> list[Value]:
-    found, queue = {start}, [start]
-    for value in queue:
-        for earlier in value.inputs if goes_on(value) else ():
-            if earlier not in found:
-                found.add(earlier)
-                queue.append(earlier)
-    return queue
-
-
-def since_settled(last: Value) -> list[Value]:
-    """What it is made from, back to the settled values, nearest first."""
-    return ancestors(last, lambda value: value is last or not value.is_settled)
 
 
 def as_float(array: HostArray) -> HostArray:
@@ -114,23 +116,14 @@ def relative_error(ours: HostArray, theirs: HostArray) -> float:
     return 0.0 if not gap else float(gap / scale) if scale and gap < math.inf else math.inf
 
 
-def distance(ours: Value, theirs: Value) -> float:
-    """The error between the sorted elements, so that no layout matters."""
-    if ours.in_order.size != theirs.in_order.size:
-        return math.inf
-    return relative_error(ours.in_order, theirs.in_order)
-
-
 def elementwise_error(ours: HostArray, theirs: HostArray, may_turn: bool = False) -> float:
     """The error in place, or for the best order of axes if `may_turn` or the shapes differ."""
-    if ours.size != theirs.size:
+    if ours.size != theirs.size or (ours.dtype.kind == "c") != (theirs.dtype.kind == "c"):
         return math.inf
     ours, theirs = (
-        as_float(x).squeeze() if x.dtype.kind not in "biu" else x.astype(float).squeeze()
+        x.astype(float).squeeze() if x.dtype.kind in "biu" else as_float(x).squeeze()
         for x in (ours, theirs)
     )
-    if ours.size != theirs.size:  # one is complex
-        return math.inf
     layouts = [ours.reshape(theirs.shape)]
     if (may_turn or ours.shape != theirs.shape) and ours.ndim <= 6:
         turned = map(ours.transpose, itertools.permutations(range(ours.ndim)))
