@@ -11,7 +11,6 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -29,14 +28,6 @@ _MOST_PARTS = 2_000  # a closure can lead to a whole data set, so the look into 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _CONTAINERS = (tuple, list, dict, collections.OrderedDict)
 _GONE = object()
-
-
-class Change(NamedTuple):
-    """The two parts that differ, and words for where they are. There are none for an index."""
-
-    where: str
-    left: Snapshot
-    right: Snapshot
 
 
 class Snapshot:
@@ -72,13 +63,8 @@ class Snapshot:
                 inner._take(part, met, depth + 1, is_enclosed or self.code is not None)
                 met[id(part)] = part, inner
             self.parts[name] = met[id(part)][1]
-        self.get: Callable[[], object] = lambda: _GONE
-        try:
-            reference = weakref.ref(value)
-            self.get = lambda: _GONE if (alive := reference()) is None else alive
-        except TypeError:
-            if not self.is_container and not (is_enclosed and gc.is_tracked(value)):
-                self.get = lambda: value
+        may_hold = not self.is_container and not (is_enclosed and gc.is_tracked(value))
+        self.get = refer_to(value, may_hold)
         if (self.parts or is_cut) and not (callable(value) and wording.name_of(value)):
             self.text = wording.show_type(self.cls)
             self.text += f" of {len(value):,}" if isinstance(value, _CONTAINERS) else ""
@@ -114,9 +100,9 @@ class Snapshot:
             part.equals(other.parts[name]) for name, part in self.parts.items()
         )
 
-    def change(self, other: Snapshot) -> Change | None:
-        """The first part whose contents differ. None if the two are alike, though maybe unequal."""
-        pending, seen = [Change("", self, other)], set()
+    def change(self, other: Snapshot) -> tuple[str, Snapshot, Snapshot] | None:
+        """Words for the first parts that differ, and those. None if alike, though maybe unequal."""
+        pending, seen = [("", self, other)], set()
         while pending:
             where, left, right = here = pending.pop()
             values = left.get(), right.get()
@@ -136,7 +122,7 @@ class Snapshot:
                         below = name
                     else:  # an index alone would tell a reader nothing
                         below = where + name if where or issubclass(left.cls, dict) else ""
-                    pending.append(Change(below, left.parts[name], right.parts[name]))
+                    pending.append((below, left.parts[name], right.parts[name]))
             elif is_alive and values[0] is not values[1]:
                 if not same_static(*values):
                     return here
@@ -144,7 +130,7 @@ class Snapshot:
                 return here
         values = self.get(), other.get()  # they may differ where the parts don't reach
         is_alive = values[0] is not _GONE and values[1] is not _GONE
-        return Change("", self, other) if is_alive and not same_static(*values) else None
+        return ("", self, other) if is_alive and not same_static(*values) else None
 
     def show_change(self, other: Snapshot, joint: str) -> str | None:
         """`change` in words: both values if their texts show it, and if not, the changed part."""
@@ -186,6 +172,15 @@ class Snapshot:
         is_function = any("__call__" in vars(base) for base in other.cls.__mro__)
         advice = "" if is_function else ", or give it an __eq__ and a __hash__"
         return f"is a fresh {name}: {sameness}, but a new object. Make it once{advice}."
+
+
+def refer_to(value: object, may_hold: bool) -> Callable[[], object]:
+    """A weak reference. Where Python allows none, a strong one if it `may_hold` the value."""
+    try:
+        reference = weakref.ref(value)
+    except TypeError:
+        return (lambda: value) if may_hold else lambda: _GONE
+    return lambda: _GONE if (alive := reference()) is None else alive
 
 
 def hash_of(value: object) -> int | None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import linecache
 import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -73,15 +72,18 @@ def name_of(function: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def parameters_of(function: Callable[..., object]) -> Iterable[inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # not everything has a signature
+        return ()
+
+
 def argument_names(function: Callable[..., object], count: int) -> list[str]:
     """For a call with `count` positional arguments."""
-    names, rest = [], "args"
-    with contextlib.suppress(TypeError, ValueError):  # not everything has a signature
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                rest = parameter.name
-            elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
-                names.append(parameter.name)
+    parameters = parameters_of(function)
+    names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    rest = next((x.name for x in parameters if x.kind is x.VAR_POSITIONAL), "args")
     return [*names, *(f"{rest}.{i}" for i in range(count - len(names)))][:count]
 
 

@@ -66,9 +66,12 @@ class DmTreeChecker(Checker):
     def _rebuilding(self, value: object, nodedef: NodeDef) -> Verdict | None:
         import tree
 
+        def keep_children(part: object) -> object:  # None tells dm-tree to open it
+            return None if part is value else tree.MAP_TO_NONE if part is None else part
+
         name = show_type(type(value))
         try:
-            twin = tree.traverse(lambda child: None if child is value else _kept(child), value)
+            twin = tree.traverse(keep_children, value)
             twin_nodedef, _ = self._dm_tree.flatten(twin)  # type: ignore[misc]
         except Exception as error:
             return f"dm-tree can't rebuild this {name}: {show_error(error)}.", _TO_BUILTINS
@@ -135,17 +138,19 @@ class ReverbChecker(Checker):
                 message = f"reverb won't open this {name}, and refuses it."
             yield Problem(path, message, _CODEC)
         if issubclass(cls, (dict, list, tuple)):
-            for field in node.static.keys() - {"default_factory"}:
+            for field in sorted(node.static.keys() - {"default_factory"}):
                 message = f"reverb silently loses this attribute of the {name}."
                 yield Problem(Path((*path, field)), message, _CODEC)
 
     def leaf(self, node: Node) -> Verdict | None:
         value = node.value
-        if isinstance(value, (str, bytes)):
-            return _text(value)
+        if isinstance(value, str):
+            return "a string comes back from reverb as bytes, and Acme can't pad it.", _CODEC
+        if isinstance(value, bytes) and value.endswith(b"\0"):
+            return "reverb silently drops trailing NUL bytes.", "Make it an array of uint8."
         if array := array_type(value):
             return _array(value, array) or lost_extras("reverb", value)
-        if isinstance(value, bool):
+        if isinstance(value, (bool, bytes)):
             return None
         if isinstance(value, (int, float, complex)):
             wide, ours = number_dtype(value, wide=True), number_dtype(value)
@@ -163,13 +168,6 @@ class ReverbChecker(Checker):
         return f"reverb can't store this {name} as it is.", "Make it an array, or a dict of them."
 
 
-def _kept(child: object) -> object:
-    """What a callback of `tree.traverse` returns to leave a child as it is, and unopened."""
-    import tree
-
-    return tree.MAP_TO_NONE if child is None else child
-
-
 def _namedtuple_problems(path: Path, name: str, fields: Sequence[str]) -> Iterator[Problem]:
     """Whoever reads the signature makes the class again, so its names must pass Python's rules."""
     outcome = "breaks reading for every table on the server."
@@ -179,14 +177,6 @@ def _namedtuple_problems(path: Path, name: str, fields: Sequence[str]) -> Iterat
         if field.startswith("_") or not field.isidentifier() or keyword.iskeyword(field):
             message = f"a namedtuple field named {show_value(field)} {outcome}"
             yield Problem(Path((*path, field)), message, "Rename the field, or use a Codec.")
-
-
-def _text(value: str | bytes) -> Verdict | None:
-    if isinstance(value, str):
-        return "a string comes back from reverb as bytes, and Acme can't pad it.", _CODEC
-    if value.endswith(b"\0"):
-        return "reverb silently drops trailing NUL bytes.", "Make it an array of uint8."
-    return None
 
 
 def _array(array: object, found: LeafType) -> Verdict | None:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from treekit._core.leaves import subclass_attributes
-from treekit._core.nodes.nodedefs import BUILTIN_FLATTENERS, Flattener, is_treedef
+from treekit._core.nodes.nodedefs import Flattener, is_treedef
 from treekit._core.nodes.registries import Flatteners, UnsortableKeysError
 from treekit._core.nodes.walker import Node, walk_values
 from treekit._core.paths import Path, printable, show_path
@@ -48,27 +48,32 @@ class Problem:
 
 
 class _TolerantFlatteners(Flatteners):
-    """Learning how a class opens runs its flatten function, which may raise."""
+    """A node whose flattening raises is a leaf. So each node is tried, and no class is learnt."""
+
+    def __init__(self, registry: str) -> None:
+        super().__init__(registry)
+        self._strict = Flatteners(registry)
+        self.failures: dict[int, str] = {}
 
     def learn(self, node: object) -> Flattener | None:
         try:
-            return super().learn(node)
-        except Exception:
-            # Never called: the checker meets the same error, and stops there.
-            return BUILTIN_FLATTENERS[type(None)]
+            opened = self._strict.flatten(node)
+        except UnsortableKeysError:
+            return self._strict.flattener(node)  # the walker names the path
+        except Exception as error:
+            name = show_type(type(node))
+            self.failures[id(node)] = f"flattening this {name} raises {show_error(error)}."
+            return None
+        return opened and (lambda _: opened)
 
 
 class Checker:
     """Walks a tree, and asks a target's subclass about each node and leaf."""
 
     def __init__(self, tree: object, registry: str) -> None:
-        self._flatteners = Flatteners(registry)
-        self._unopenable: dict[int, str] = {}
-        if is_treedef(tree):
-            self.tree = Tree.of(tree, registry)
-        else:
-            flatteners = _TolerantFlatteners(registry)
-            self.tree = Tree(walk_values(tree, flatteners, self._fails_to_open, allow_cycles=True))
+        self._flatteners = _TolerantFlatteners(registry)
+        nodes = walk_values(tree, self._flatteners, allow_cycles=True)
+        self.tree = Tree.of(tree) if is_treedef(tree) else Tree(nodes)
 
     def branch(self, node: Node) -> Iterator[Problem]:
         raise NotImplementedError
@@ -85,23 +90,10 @@ class Checker:
                 message = f"a cycle: this is its own ancestor, {show_path(value.ancestor)}."
                 remedy = "Replace the reference back with a name or an index."
                 yield Problem(node.path, message, remedy)
-            elif cause := self._unopenable.get(id(value)):
+            elif cause := self._flatteners.failures.get(id(value)):
                 yield Problem(node.path, cause, "Make the class flatten as it is.")
             elif value is not UNKNOWN and (verdict := self.leaf(node)):
                 yield Problem(node.path, *verdict)
-
-    def _fails_to_open(self, value: object) -> bool:
-        if type(value) in (tuple, list, dict, type(None)):
-            return False
-        try:
-            self._flatteners.flatten(value)
-        except UnsortableKeysError:
-            return False  # the walker names the path
-        except Exception as error:
-            message = f"flattening this {show_type(type(value))} raises {show_error(error)}."
-            self._unopenable[id(value)] = message
-            return True
-        return False
 
 
 def lost_extras(tool: str, leaf: object) -> Verdict | None:

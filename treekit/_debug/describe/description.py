@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import html
+import itertools
 import numbers
 import os
 import shutil
@@ -176,12 +177,8 @@ def _render_html(rows: Sequence[Row], footer: str) -> str:
 
 def _open_depth(rows: Sequence[Row]) -> int:
     """The deepest level to show at first: as many levels as fit a screen, and at least one."""
-    counts = collections.Counter(row.depth for row in rows)
-    depth, shown = 1, counts[0] + counts[1]
-    while counts[depth + 1] and shown + counts[depth + 1] <= _OPEN_ROWS:
-        depth += 1
-        shown += counts[depth]
-    return depth
+    totals = itertools.accumulate(collections.Counter(row.depth for row in rows).values())
+    return max(sum(total <= _OPEN_ROWS for total in totals) - 1, 1)
 
 
 def _row(row: Row) -> str:

@@ -6,10 +6,9 @@ import cmath
 import copy
 import dataclasses
 import functools
-import inspect
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import compress, count
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -67,7 +66,6 @@ class Profiler:
         self._repeats = self.tree.repeated_records()
         self._jax = Flatteners("jax")
         self._likenesses: dict[Hashable, list[Profile]] = {}
-        self._new_likeness = count()
 
     def run(self) -> Profile:
         """Without stats, all the nodes that would read the same share one profile."""
@@ -110,7 +108,7 @@ class Profiler:
             if same_static(other.noted, profile.noted):
                 profile.likeness = other.likeness
                 return profile
-        profile.likeness = next(self._new_likeness)
+        profile.likeness = id(profile)
         known.append(profile)
         return profile
 
@@ -158,8 +156,7 @@ class Profiler:
         return profile
 
     def _node(self, node: Node, nodedef: NodeDef, children: list[Profile]) -> Profile:
-        title, marks = wording.show_type(nodedef.type), self._marks(node)
-        static = _static_to_show(node)
+        title, static = wording.show_type(nodedef.type), _static_to_show(node)
         notes = _static_notes(nodedef.type, static)
         if nodedef.wraps_value and children[0].arrays == 1 and not children[0].is_node:
             profile = copy.copy(children[0])
@@ -176,7 +173,7 @@ class Profiler:
             profile = self._branch(title, tuple(map(key_text, keys)), children)
             is_empty = not (keys or notes) and nodedef.kind in ("mapping", "sequence")
             profile.notes = ("empty",) if is_empty else notes
-        profile.marks += marks
+        profile.marks += tuple(self._marks(node))
         profile.noted = static or None
         return profile
 
@@ -222,16 +219,14 @@ class Profiler:
             named[name] = self._with_likeness(profile)
         return self._nested(named, {name: wording.show_type(cls) for name, cls in classes.items()})
 
-    def _marks(self, node: Node) -> tuple[str, ...]:
-        marks: tuple[str, ...] = ()
+    def _marks(self, node: Node) -> Iterator[str]:
         if node in self._repeats:
-            marks += (f"same object as {show_path(self._repeats[node])}",)
+            yield f"same object as {show_path(self._repeats[node])}"
         if node.registry != "jax" and node.value is not None:
             if self._jax.flattener(node.value) is None:
-                marks += ("JAX won't open this",)
+                yield "JAX won't open this"
             elif has_unsortable_keys(node):
-                marks += ("JAX can't sort these keys",)
-        return marks
+                yield "JAX can't sort these keys"
 
 
 def _measure(leaf: object) -> Callable[[], Stats | None]:
@@ -281,8 +276,4 @@ def _static_notes(cls: type, static: dict[str, object]) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _constructor_defaults(cls: type[object]) -> dict[str, object]:
-    try:
-        parameters = inspect.signature(cls.__init__).parameters
-    except (TypeError, ValueError):
-        return {}
-    return {name: parameter.default for name, parameter in parameters.items()}
+    return {x.name: x.default for x in wording.parameters_of(cls.__init__)}

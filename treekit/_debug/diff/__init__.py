@@ -41,15 +41,14 @@ def diff(
     and static fields compare exactly. `ignore` lists kinds of `Difference` to leave out, such as
     "dtype". `skip` has patterns of paths to leave out, such as `"**.rngs"`.
     """
-    faults = [
-        Fault(None, f"{name} is {show_value(value)}.", "Pass a number, 0 or more.")
-        for name, value in (("rtol", rtol), ("atol", atol))
-        if not _is_tolerance(value)
-    ]
-    raise_faults(faults)
+    wrong = [(name, x) for name, x in (("rtol", rtol), ("atol", atol)) if not _is_tolerance(x)]
+    remedy = "Pass a number, 0 or more."
+    raise_faults([Fault(None, f"{name} is {show_value(x)}.", remedy) for name, x in wrong])
     kinds = kinds_to_ignore(ignore)
     tolerance = Tolerance(float(rtol), float(atol))
-    skips = Skips.of(skip, lambda: (Tree.of(a, registry), Tree.of(b, registry)))
+    skips = None
+    if skip is not None:
+        skips = Skips(skip, lambda: Tree.of(a, registry).nodes + Tree.of(b, registry).nodes)
     finder = LeafFinder(registry, skips)
     if not finder.run(a, b):
         comparer = Comparer(Tree.of(a, registry), Tree.of(b, registry), tolerance, kinds, skips)

@@ -194,11 +194,9 @@ class Comparer(LeafComparer):
             same_keys and a.type is b.type and a.type in _DICTS and not are_equal(keys, right_keys)
         ):
             self.note_refusal(path, keys, right_keys)
-        if a.type not in _NO_DATA or b.type not in _NO_DATA:
-            if "static" not in self.ignore:
-                self._compare_statics(path, left, right, a, b, same_keys)
-            self._compare_unflattened(path, left, right, a, b)
-        elif a.may_drop_attributes:
+        if "static" not in self.ignore and (a.type not in _NO_DATA or b.type not in _NO_DATA):
+            self._compare_statics(path, left, right, a, b, same_keys)
+        if a.may_drop_attributes or b.may_drop_attributes:
             self._compare_unflattened(path, left, right, a, b)
         ours, theirs = self.trees[0].children(left), self.trees[1].children(right)
         if len(shared) < max(len(keys), len(right_keys)):
@@ -247,12 +245,9 @@ class Comparer(LeafComparer):
             self.note(path, "static", a.data, b.data, words)
 
     def note_refusal(self, path: Place, left: object, right: object) -> None:
-        words = Snapshot(left).show_inequality(Snapshot(right), "the same as on the left")
-        self._refuse(path, left, right, f"static {words}")
-
-    def _refuse(self, path: Place, left: object, right: object, words: str) -> None:
         if "static" not in self.ignore and not self.is_skipped(path):
-            self.refused.append(Difference(Path(path), "static", left, right, words))
+            words = Snapshot(left).show_inequality(Snapshot(right), "the same as on the left")
+            self.refused.append(Difference(Path(path), "static", left, right, f"static {words}"))
 
     def _compare_unflattened(
         self, path: Place, left: Node, right: Node, a: NodeDef, b: NodeDef

@@ -22,6 +22,7 @@ from treekit._core.leaves import (
     subclass_attributes,
 )
 from treekit._core.nodes.statics import same_static
+from treekit._core.nodes.walker import Node
 from treekit._core.paths import Key, Path, key_text, printable, show_path, show_value
 from treekit._core.patterns import Patterns
 from treekit._core.selection import Choice, Picked, Selector, ask, choices_in, is_instance
@@ -30,7 +31,7 @@ from treekit._debug.arrays import Shaped, array_type, is_readable, is_valueless,
 from treekit._debug.diff.differences import Difference, DifferenceKind
 from treekit._debug.diff.values import AS_BYTES, Tolerance, find_gap, find_gaps, is_cast, number_gap
 from treekit._debug.snapshots import Snapshot, is_any_array
-from treekit._debug.tree import UNKNOWN, Cycle, Tree, Word
+from treekit._debug.tree import UNKNOWN, Cycle, Word
 
 UNSET = Word("unset")
 EXACT = Tolerance()
@@ -43,31 +44,20 @@ _NEVER_WEAK_OR_STRONG = ("torch", "foreign", "spec")
 class Skips:
     """It goes by paths and not by leaves, since a static field or a missing node can be skipped."""
 
-    def __init__(self, choices: Sequence[Choice], trees: Callable[[], Sequence[Tree]]) -> None:
-        self._patterns = Patterns(choices)
-        self._paths = {choice for choice in choices if isinstance(choice, Path)}
-        for choice in filter(callable, choices):
-            self._paths.update(
-                node.path
-                for tree in trees()
-                for node in tree.nodes
-                if (
-                    is_instance(node.value, choice)
-                    if isinstance(choice, type)
-                    else ask(choice, node)
-                )
-            )
-
-    @classmethod
-    def of(cls, skip: Selector | None, trees: Callable[[], Sequence[Tree]]) -> Skips | None:
+    def __init__(self, skip: Selector, nodes: Callable[[], list[Node]]) -> None:
         def picker(choices: list[Choice]) -> Picked:
-            paths = {node.path for tree in trees() for node in tree.nodes}
-            patterns = Patterns(choices)
+            paths, patterns = {node.path for node in nodes()}, Patterns(choices)
             used = {choices[i] for path in paths for i in patterns.matches(str(path))} | paths
             return Picked([], [choice for choice in choices if choice not in used])
 
-        choices = [] if skip is None else choices_in(skip, picker)
-        return cls(choices, trees) if choices else None
+        choices = choices_in(skip, picker)
+        self._patterns = Patterns(choices)
+        self._paths = {choice for choice in choices if isinstance(choice, Path)}
+        for choice in choices:
+            if isinstance(choice, type):
+                self._paths |= {node.path for node in nodes() if is_instance(node.value, choice)}
+            elif callable(choice):
+                self._paths |= {node.path for node in nodes() if ask(choice, node)}
 
     def covers(self, path: Place, is_leaf: bool = False) -> bool:
         if self._paths and any(path[:stop] in self._paths for stop in range(len(path) + 1)):

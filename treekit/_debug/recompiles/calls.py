@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from treekit._core import compat
 from treekit._core.dtypes import canonical
+from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType, leaf_type, show_shape
 from treekit._core.nodes.nodedefs import NamedTupleDef, NodeDef
 from treekit._core.nodes.walker import Node
@@ -53,6 +54,8 @@ class Call(NamedTuple):
     is_traced: bool
     batch: tuple[int, ...]
     """The size of each `vmap` around the call, the outermost first."""
+    fault: str = ""
+    """Why the arguments can't be read, and so are left out."""
 
     def show_leaves(self) -> list[str]:
         leaves = [node for node in self.arguments.nodes if node.is_leaf]
@@ -83,7 +86,10 @@ def record(signature: Signature, args: Sequence[object], kwargs: Mapping[str, ob
     static = {names[i] for i in signature.static_numbers if -len(args) <= i < len(args)}
     static.update(signature.static_names)
     arguments = {**dict(zip(names, args)), **kwargs}
-    tree = Tree.of({k: Snapshot(v) if k in static else v for k, v in arguments.items()}, "jax")
+    try:
+        tree = Tree.of({k: Snapshot(v) if k in static else v for k, v in arguments.items()}, "jax")
+    except TreeError as error:
+        return record(signature, (), {})._replace(fault=str(error))
     is_traced = False
     batch: tuple[int, ...] = ()
     for node in tree.nodes:
@@ -200,6 +206,8 @@ def _compile_alike(left: Sharding, right: Sharding, rank: int) -> bool:
 
 def causes_of(call: Call, earlier: Sequence[Call]) -> list[str]:
     """How `call` differs from the most similar of the earlier ones."""
+    if call.fault:
+        return [f"treekit can't read the arguments: {call.fault}"]
     as_mapped = [other for other in earlier if len(other.batch) == len(call.batch)]
     changes = (call.changes_since(other) for other in as_mapped or earlier)
     return report_lines(min(changes, key=_distance, default=[]))

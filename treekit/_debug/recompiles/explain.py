@@ -5,26 +5,24 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import itertools
 import sys
 import threading
 import types
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar, cast, overload
 
 import jax
 
 from treekit._core import compat, libraries
-from treekit._core.errors import TreeError, tree_error
+from treekit._core.errors import tree_error
 from treekit._core.paths import printable
 from treekit._debug.recompiles import frames
 from treekit._debug.recompiles.calls import Call, RecompileWarning, Signature, causes_of, record
-from treekit._debug.snapshots import Snapshot, are_equal
+from treekit._debug.snapshots import Snapshot, are_equal, refer_to
 from treekit._debug.wording import name_of, show_brief
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -107,7 +105,7 @@ class _Explained:
         static = compat.static_arguments(libraries.inner_jit(function))
         self._signature = Signature(function, *static, libraries.is_equinox(type(function)))
         self._calls: collections.deque[Call] = collections.deque(maxlen=_REMEMBERED)
-        self._compiling: dict[int, Call | str] = {}  # by thread
+        self._compiling: dict[int, Call | None] = {}  # by thread
         self._is_new = True
         self._recompiles = 0
         self._lock = threading.RLock()
@@ -120,8 +118,9 @@ class _Explained:
             if self._compiling:
                 compiled = self._compiling.pop(threading.get_ident(), None)
         if compiled or self._is_new:
+            call = compiled or record(self._signature, args, kwargs)
             with self._lock:
-                text = self._review(compiled or self._record(args, kwargs), bool(compiled))
+                text = self._review(call, bool(compiled))
             if text:
                 warnings.warn(text, RecompileWarning, stacklevel=2)
         return result
@@ -130,33 +129,21 @@ class _Explained:
         """Record the arguments now: once the function has run, NNX has updated them."""
         thread = threading.get_ident()
         if thread not in self._compiling:
-            self._compiling[thread] = "flattening them compiles"  # and so would come back here
-            self._compiling[thread] = self._record(args, kwargs)
+            self._compiling[thread] = None  # flattening them may compile, and so come back here
+            self._compiling[thread] = record(self._signature, args, kwargs)
 
-    def _record(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call | str:
-        """The call, or why it can't be read."""
-        try:
-            return record(self._signature, args, kwargs)
-        except TreeError as error:
-            return str(error)
-
-    def _review(self, call: Call | str, compiled: bool) -> str | None:
+    def _review(self, call: Call, compiled: bool) -> str | None:
         """Keep a call that compiled, or the first one, and say why if it was a recompile."""
         if jax.config.values["jax_disable_jit"]:  # what compiled was each operation
             return None
-        if isinstance(call, Call) and call.is_traced and not compiled:
+        if call.is_traced and not compiled:
             return None  # inside another jit, where it is not compiled on its own
         is_first, self._is_new = self._is_new, False
-        if isinstance(call, str):
-            causes = [f"treekit can't read the arguments: {call}"]
-        else:  # JAX changes some settings while it compiles
-            call = call._replace(settings=compat.trace_settings())
-            causes = causes_of(call, self._calls) if compiled else []
-            self._calls.appendleft(call)
-            if call.is_traced and not causes:
-                return None  # grad or vmap compiled a function of its own
-        if is_first or not compiled:
-            return None
+        call = call._replace(settings=compat.trace_settings())  # JAX changes some while it compiles
+        causes = causes_of(call, self._calls) if compiled else []
+        self._calls.appendleft(call)
+        if is_first or not compiled or (call.is_traced and not causes):
+            return None  # in the last case, grad or vmap compiled a function of its own
         self._recompiles += 1
         unseen = _NO_CHANGE
         if not (self._signature.is_filtered or type(self._function).__module__.startswith("jax")):
@@ -184,17 +171,11 @@ class _Compile(NamedTuple):
     line: tuple[types.CodeType, int]
 
 
-@dataclasses.dataclass
-class _Source:
-    """The compiles of all functions that one `def` or `lambda` made, the latest first."""
-
-    compiles: collections.deque[_Compile]
-    recompiles: int = 0
-
-
 class _WatchedBlock:
     def __init__(self) -> None:
-        self._sources: dict[tuple[frames.Definition, bool], _Source] = {}
+        self._compiles: dict[Hashable, list[_Compile]] = {}
+        """Of all the functions that one `def` or `lambda` made, the latest first."""
+        self._recompiles = collections.Counter[Hashable]()
         self._is_reading = False
 
     def note_compile(self, frame: types.FrameType | None) -> None:
@@ -218,23 +199,17 @@ class _WatchedBlock:
         function = found.signature.function
         origin = frames.origin(function)
         key = origin, found.signature.is_filtered
-        source = self._sources.setdefault(key, _Source(collections.deque(maxlen=_REMEMBERED)))
-        unreadable = []
-        try:
-            call = record(found.signature, found.args, found.kwargs)
-        except TreeError as error:
-            call = record(found.signature, (), {})
-            unreadable = [f"treekit can't read the arguments: {error}"]
+        call = record(found.signature, found.args, found.kwargs)
         call = call._replace(settings=call.settings | found.options)
         cache_key, line = found.cache_key, (found.caller.f_code, found.caller.f_lineno)
-        this = _Compile(call, Snapshot(function), _refer_to(cache_key), line)
-        earlier = list(source.compiles)
-        source.compiles.appendleft(this)
+        this = _Compile(call, Snapshot(function), refer_to(cache_key, may_hold=True), line)
+        earlier = self._compiles.get(key, [])
+        self._compiles[key] = [this, *earlier][:_REMEMBERED]
         is_operation = origin.package == "jax"
         if same := [other.call for other in earlier if are_equal(other.cache_key(), cache_key)]:
             if is_operation:
                 return None  # `jnp.sin` compiles for each shape, which is no fault of the caller's
-            causes = unreadable or causes_of(call, same)
+            causes = causes_of(call, same)
             if not causes and call.is_traced:
                 return None  # grad or vmap compiled a function of its own
         elif twins := _predecessors(this, earlier):
@@ -245,8 +220,8 @@ class _WatchedBlock:
             causes = [_BEFORE_THE_BLOCK + now]
         else:
             return None
-        source.recompiles += 1
-        return _message(function, source.recompiles, causes or [_NO_CHANGE])
+        self._recompiles[key] += 1
+        return _message(function, self._recompiles[key], causes or [_NO_CHANGE])
 
 
 _block: contextvars.ContextVar[_WatchedBlock | None] = contextvars.ContextVar("block", default=None)
@@ -260,13 +235,6 @@ def _watch() -> Iterator[None]:
         yield
     finally:
         _block.reset(token)
-
-
-def _refer_to(function: object) -> Callable[[], object]:
-    try:
-        return weakref.ref(function)
-    except TypeError:
-        return lambda: function
 
 
 def _predecessors(this: _Compile, earlier: list[_Compile]) -> list[_Compile]:
