@@ -157,6 +157,13 @@ def test_a_folder_that_is_saved_again_between_two_reads(tmp_path, layout):
     assert "changed after it was opened" in refusal(opened["b"].read)
 
 
+@pytest.mark.parametrize(("rows", "chunk"), [(4099, 4099), (2 * 4099, 4099), (8192, 4096)])
+def test_an_axis_with_a_large_prime_factor_is_not_cut_into_tiny_chunks(tmp_path, rows, chunk):
+    ck.save(tmp_path / "a", {"w": np.zeros((rows, 1024), np.float32)})
+    stored = ocp.PyTreeCheckpointer().metadata(tmp_path / "a")
+    assert getattr(stored, "item_metadata", stored)["w"].storage.chunk_shape == (chunk, 1024)
+
+
 def test_a_window_reads_only_the_chunks_that_it_touches(tmp_path):
     whole = ramp(8, 6)
     orbax_save(tmp_path / "m", {"w": whole}, 48, use_ocdbt=False)

@@ -113,11 +113,18 @@ class _LazyWriter(_BlockingHandler, handlers.NumpyHandler):  # type: ignore[misc
 
     async def _write(self, batch: list[tuple[_Unwritten, object]]) -> None:
         arrays = [value.data.read().view(_Uncopied) for value, _ in batch]
-        options = [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)] * len(batch)
+        options = [ocp.SaveArgs(chunk_byte_size=_chunk_bytes(value.data)) for value, _ in batch]
         await super().serialize(arrays, [info for _, info in batch], options)
 
     def memory_size(self, values: Sequence[_Unwritten]) -> list[tuple[int, int]]:
         return [(value.data.nbytes, value.data.nbytes) for value in values]
+
+
+def _chunk_bytes(data: Lazy) -> int:
+    """Orbax cuts the longest axis into equal parts, so a prime length would give one a row."""
+    longest, megabytes = max(data.shape, default=1), data.nbytes >> 20
+    parts = max(n for n in range(1, megabytes + 2) if longest % n == 0)
+    return max(_CHUNK_BYTES, data.nbytes // parts)
 
 
 def _array_handler() -> object:
