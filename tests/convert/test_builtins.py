@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import enum
 import gc
 import json
 import pickle
@@ -204,3 +205,9 @@ def test_a_static_counter_is_exported_and_like_must_have_the_same():
         assert restore({"w": 1}, State(2, 7)) == State(1, 7)
         assert restore(export(State(1, 0.1)), State(2, 0.2)) == State(1, 0.2)
     assert tk.checkpoint.load(tk.to_flat(State(1, 500)), State(2, 500)).step == 500
+
+
+@pytest.mark.parametrize("registry", ["auto", "jax"])
+def test_a_string_enum_key_is_found_by_its_value(registry):
+    key = enum.Enum("Key", {"OBS": "obs"}, type=str).OBS
+    assert tk.from_builtins({"obs": 1}, {key: 0}, registry=registry) == {key: 1}

@@ -142,6 +142,10 @@ class _Matcher:
         if same_static(nodedef.keys, other.keys):
             self.values[start : start + len(children)] = children
             return
+        if self.strictness == "names" and type(node) is dict and node.keys() == {*nodedef.keys}:
+            # JSON gives a string enum's value, which equals it but is another name.
+            self.values[start : start + len(children)] = [node[key] for key in nodedef.keys]
+            return
         by_name = self._by_name(slot, other.keys)
         for name, index in self._by_name(slot, nodedef.keys).items():
             if name in by_name:
