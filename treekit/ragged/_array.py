@@ -17,6 +17,7 @@ from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import (
     _elementwise,
+    _gather,
     _index,
     _known,
     _layers,
@@ -25,6 +26,7 @@ from treekit.ragged import (
     _rows,
     _scan,
     _seal,
+    _split,
     _tiles,
 )
 from treekit.ragged._elementwise import Operator
@@ -152,7 +154,7 @@ class Ragged:
 
         For two levels, `lengths` is a tuple of arrays, of shapes `x.shape[:1]` and `x.shape[:2]`.
         """
-        return close_ragged(_index.from_padded(x, lengths))
+        return close_ragged(_gather.from_padded(x, lengths))
 
     @classmethod
     def from_arrow(cls, a: _rows.Arrow, dtype: DTypeLike | None = None) -> Ragged:
@@ -231,7 +233,8 @@ class Ragged:
         """Where each row starts in `values`, and where the last one ends."""
         if not _seal.holds_offsets(self._offsets):
             return self._offsets
-        return _seal.shown(self._offsets, _capacity(self._values, self._offsets))
+        capacity = _capacity(self._values, self._offsets)
+        return adopt(_known.noted_within(_seal.unseal(self._offsets, capacity), capacity))
 
     @property
     def positions(self) -> Ragged:
@@ -240,7 +243,7 @@ class Ragged:
         >>> [row.tolist() for row in tk.ragged.Ragged.from_rows([[7, 8, 9], [7]]).positions]
         [[0, 1, 2], [0]]
         """
-        return close_ragged(_index.positions(open_array(self)))
+        return close_ragged(_gather.positions(open_array(self)))
 
     @property
     def lengths(self) -> jax.Array:
@@ -304,11 +307,11 @@ class Ragged:
         >>> tk.ragged.Ragged.from_rows([[1, 2], []]).first(-1).tolist()
         [1, -1]
         """
-        return close_array(_index.edge(open_array(self), fill, last=False))
+        return close_array(_gather.edge(open_array(self), fill, last=False))
 
     def last(self, fill: ArrayLike) -> RaggedOrArray:
         """The last element of each innermost row, or `fill` for an empty one."""
-        return close_array(_index.edge(open_array(self), fill, last=True))
+        return close_array(_gather.edge(open_array(self), fill, last=True))
 
     def filter(self, mask: Ragged) -> Ragged:
         """Keep the elements where `mask`, a `Ragged` of bools with the same lengths, is true.
@@ -319,7 +322,7 @@ class Ragged:
 
         The capacity stays as it is. A mask with fewer levels keeps or drops whole inner rows.
         """
-        return close_ragged(_index.filter_by(open_array(self), open_array(mask)))
+        return close_ragged(_gather.filter_by(open_array(self), open_array(mask)))
 
     def reverse(self) -> Ragged:
         """Each innermost row, back to front. For an outer axis, write `r[:, ::-1]`."""
@@ -398,10 +401,8 @@ class Ragged:
         >>> jax.vmap(lambda part: part.lengths)(parts).tolist()
         [[3, 1], [2, 2]]
         """
-        packed = open_array(self)
-        deal = _index.deal([packed], n)
-        parts = close_ragged(_index.dealt_parts(packed, deal, capacity))
-        return (parts, _index.dealt_places(deal, packed.rows)) if return_index else parts
+        (parts,), index = _split.split([open_array(self)], n, capacity)
+        return (close_ragged(parts), adopt(index)) if return_index else close_ragged(parts)
 
     def sum(self, axis: Axis = 1, keepdims: bool = False) -> RaggedOrArray:
         """Add up each row, or along other axes as in NumPy. An empty row gives 0.

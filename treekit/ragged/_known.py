@@ -162,6 +162,25 @@ def like(offsets: A, original: Array) -> A:
     return noted(offsets, lengths(original)) if is_tracer(offsets) else offsets
 
 
+def note_slice(
+    offsets: Array, whole: Array, start: Array | None, stop: Array | None, step: int
+) -> None:
+    """Note that each row of `offsets` is that slice of the row of `whole`."""
+    if not is_tracer(offsets):
+        return
+    note = result_of("slice", whole, start, stop, step)
+    if step == 1 and not any(n is not None and (is_tracer(n) or n.ndim) for n in (start, stop)):
+        first, last = 0 if start is None else int(start), math.inf if stop is None else int(stop)
+        # These slices drop a fixed number, and keep at most another.
+        if last < 0 <= first:
+            note = lengths(whole).changed(int(last) - first)
+        elif first >= 0 or last < 0:
+            note = lengths(whole).changed(-first if first >= 0 else int(last), max(last - first, 0))
+        elif stop is None:
+            note = lengths(whole).changed(0, -first)
+    noted(offsets, note)
+
+
 def note_total(offsets: Array, parts: Sequence[Array]) -> None:
     """Note that each row of `offsets` is as long as that row of all `parts` together."""
     notes = _parts.setdefault(offsets, [lengths(part) for part in parts])
@@ -192,10 +211,11 @@ def equal(left: Array, right: Array) -> bool:
     return left is right or (traced and lengths(left) == lengths(right))
 
 
-def note_capacity(offsets: Array, capacity: int) -> None:
-    """Note that `offsets` are a `Ragged`'s, so they are valid and end within `capacity`."""
-    if is_tracer(offsets) and offsets.dtype == np.int32:
+def noted_within(offsets: A, capacity: int) -> A:
+    """`offsets`, noted to be a `Ragged`'s, so they are valid and end within `capacity`."""
+    if is_tracer(offsets):
         _capacities.setdefault(offsets, capacity)
+    return offsets
 
 
 def fits(offsets: object, capacity: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,24 +22,14 @@ from treekit.ragged._values import fill_value, where
 _NO_AXIS = object()
 
 
-@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(eq=False)
 class Merged:
     """It computes as a `Ragged` does, and its shape starts with None.
 
     Inside it is the one row of a `Ragged`, so the spare capacity stays out of every result.
     """
 
-    __slots__ = ("whole",)
-
-    def __init__(self, whole: Ragged) -> None:
-        self.whole = whole
-
-    def tree_flatten(self) -> tuple[tuple[Ragged], None]:
-        return (self.whole,), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Ragged]) -> Merged:
-        return cls(*children)
+    whole: Ragged
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -114,13 +105,20 @@ class Merged:
 
     __array_priority__ = Ragged.__array_priority__
 
-    def __repr__(self) -> str:
-        return f"Merged({self.whole!r})"
+
+jax.tree_util.register_dataclass(Merged, ["whole"], [])
 
 
-def through(function: Callable[..., PyTree], *arguments: PyTree, **options: PyTree) -> PyTree:
+def through(function: Callable[..., PyTree], /, *arguments: PyTree, **options: PyTree) -> PyTree:
     """`function` on the wholes of the `Merged` arguments, with its results' first axis dropped."""
-    return _dropping_first_axis(function(*map(_whole, arguments), **options), dense=True)
+
+    def drop(leaf: object) -> object:
+        if isinstance(leaf, Ragged):
+            return Merged(leaf)
+        # A dense result of `apply`, such as a layer's state, has no such axis.
+        return leaf[0] if isinstance(leaf, jax.Array) and function is not Ragged.apply else leaf
+
+    return jax.tree.map(drop, function(*map(_whole, arguments), **options), is_leaf=_is_array)
 
 
 def _whole(argument: PyTree) -> PyTree:
@@ -135,15 +133,6 @@ def _is_array(node: object) -> bool:
     return isinstance(node, Merged | Ragged)
 
 
-def _dropping_first_axis(result: PyTree, dense: bool) -> PyTree:
-    def drop(leaf: object) -> object:
-        if isinstance(leaf, Ragged):
-            return Merged(leaf)
-        return leaf[0] if dense and isinstance(leaf, jax.Array) else leaf
-
-    return jax.tree.map(drop, result, is_leaf=_is_array)
-
-
 def shifted(axis: Any, ndim: int) -> Any:
     """An axis of a `Merged`, or several, as those of its whole."""
     if axis is None:
@@ -154,11 +143,7 @@ def shifted(axis: Any, ndim: int) -> Any:
 
 
 def _delegate(name: str) -> Callable[..., PyTree]:
-    def method(*arguments: PyTree, **options: PyTree) -> PyTree:
-        result = getattr(Ragged, name)(*map(_whole, arguments), **options)
-        return _dropping_first_axis(result, dense=name != "apply")
-
-    return method
+    return lambda *arguments, **options: through(getattr(Ragged, name), *arguments, **options)
 
 
 def _delegate_along(name: str) -> Callable[..., PyTree]:

@@ -27,7 +27,6 @@ from treekit.ragged._host import adopt, is_weak
 from treekit.ragged._known import Notes, checked, is_traced, jit, namespace
 
 _offsets_of = Notes[Array]()
-_shown = Notes[jax.Array]()
 _leaf_of = Notes["weakref.ref[jax.Array]"]()
 _accepted_for = Notes[int]()  # the capacity with which a leaf was let in
 
@@ -103,42 +102,30 @@ def remembered(leaf: Any, capacity: int) -> HostArray | None:
     return offsets if is_known and not leaf.is_deleted() else None  # type: ignore[return-value]
 
 
-def shown(leaf: Array, capacity: int) -> jax.Array:
-    """`unseal` as a JAX array, for the user."""
-    offsets = unseal(leaf, capacity)
-    _known.note_capacity(offsets, capacity)
-    if is_traced(leaf) or not isinstance(leaf, jax.Array):
-        return adopt(offsets)
-    if (known := _shown.get(leaf)) is None:
-        return _shown.setdefault(leaf, adopt(offsets))
-    return adopt(offsets) if is_deleted(known) else known
+def _of_any_leaf(change: Callable[[Any], Array]) -> Callable[[object], object]:
+    """`change` for whatever a `Ragged` holds. The leaf stays where it is."""
+
+    def changed(leaf: object) -> object:
+        if not holds_offsets(leaf) or is_deleted(leaf):
+            return leaf
+        if is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
+            return jit()(change)(leaf)
+        host = np.asarray(leaf, np.int32)
+        return leaf if ((new := change(host)) == host).all() else _placed_like(leaf, new)
+
+    return changed
 
 
-def to_stored(leaf: object) -> object:
+@_of_any_leaf
+def to_stored(leaf: Array) -> Any:
     """The leaf for a file, where zeros would mean empty rows. So a blank one has -1 instead."""
-    return _changed(leaf, _blank_marked)
-
-
-def from_stored(leaf: object) -> object:
-    """Undo `to_stored`. Version 0.2 stored plain offsets, which are all zero for empty rows."""
-    return _changed(leaf, _blank_or_sealed)
-
-
-def _blank_marked(leaf: Array) -> Any:
     return namespace(leaf).where(leaf.any(-1, keepdims=True), leaf, np.int32(-1))
 
 
-def _blank_or_sealed(leaf: Array) -> Any:
+@_of_any_leaf
+def from_stored(leaf: Array) -> Any:
+    """Undo `to_stored`. Version 0.2 stored plain offsets, which are all zero for empty rows."""
     return namespace(leaf).where((leaf == -1).all(-1, keepdims=True), np.int32(0), _sealed(leaf))
-
-
-def _changed(leaf: object, change: Callable[[Array], Array]) -> object:
-    if not holds_offsets(leaf) or is_deleted(leaf):
-        return leaf
-    if is_traced(leaf) or not getattr(leaf, "is_fully_addressable", True):
-        return jit()(change)(leaf)
-    host = np.asarray(leaf, np.int32)
-    return leaf if ((new := change(host)) == host).all() else _placed_like(leaf, np.asarray(new))
 
 
 def plain(given: object) -> object:
@@ -186,7 +173,7 @@ def _accept_concrete(leaf: Array, capacity: int) -> Array:
         return jnp.asarray(leaf, np.int32) if is_weak(leaf) else leaf
 
 
-def _placed_like(leaf: Array, host: HostArray) -> Array:
+def _placed_like(leaf: Array, host: Array) -> Array:
     return adopt(host, leaf) if isinstance(leaf, jax.Array) else host
 
 

@@ -49,7 +49,7 @@ def indices(count: int) -> jax.Array:
     return jnp.arange(count, dtype=jnp.int32)
 
 
-def lookup(table: jax.Array, index: jax.Array) -> jax.Array:
+def lookup(table: jax.Array, index: Array) -> jax.Array:
     """`table[index]`, where an index out of range gives some entry, or zero if there are none."""
     if not len(table):
         return jnp.zeros_like(table, shape=index.shape + table.shape[1:])

@@ -160,20 +160,6 @@ def _zero_outputs(loop: TileSum, *arrays: jax.Array) -> list[jax.Array]:
     return [jnp.zeros_like(arrays[0], tile.dtype, shape) for tile, shape in zip(outputs, shapes)]
 
 
-def _each_lane(
-    function: Callable[..., PyTree], lanes: int, sides: Sequence[int], *arguments: PyTree
-) -> PyTree:
-    if lanes > 1:
-        return jax.vmap(function, [None if side == SHARED else 0 for side in sides])(*arguments)
-    result = function(
-        *(
-            each if side == SHARED else jax.tree.map(lambda tiles: tiles[0], each)
-            for side, each in zip(sides, arguments)
-        )
-    )
-    return jax.tree.map(lambda tile: tile[None], result)
-
-
 def _each_member(function: Callable[..., PyTree], loop: TileSum) -> Callable[..., PyTree]:
     for _ in range(loop.batch_axes):
         function = jax.vmap(function)
@@ -211,7 +197,7 @@ def _run_member(
 ) -> list[jax.Array]:
     def left_tile(step: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
         start, end, right_start, right_end, shift = table[step].T
-        lanes, ours = len(start), _Window(start, end, loop.tile[LEFT], capacity[LEFT])
+        ours = _Window(start, end, loop.tile[LEFT], capacity[LEFT])
         given = [ours.read(x) if side == LEFT else x for side, x in zip(loop.inputs, arrays)]
 
         def pair(number: jax.Array | int) -> tuple[_Window, list[jax.Array]]:
@@ -222,13 +208,14 @@ def _run_member(
             for distance, limit in zip((-ahead, ahead), loop.reach):
                 mask = mask if limit is None else mask & (distance <= limit)
             tiles = [theirs.read(x) if side == RIGHT else x for side, x in zip(loop.inputs, given)]
-            return theirs, _each_lane(loop.function, lanes, (LEFT, *loop.inputs), mask, *tiles)
+            axes = [None if side == SHARED else 0 for side in (LEFT, *loop.inputs)]
+            return theirs, list(jax.vmap(loop.function, axes)(mask, *tiles))
 
         # The totals are this tile of each left output, and the whole of each other output.
         def add_pair(number: jax.Array | int, totals: list[jax.Array]) -> list[jax.Array]:
             theirs, tiles = pair(number)
             if loop.merge:
-                return list(_each_lane(loop.merge, lanes, (LEFT, LEFT), totals, tiles))
+                return list(jax.vmap(loop.merge)(totals, tiles))
             return [
                 theirs.add(total, tile)
                 if side == RIGHT

@@ -1,13 +1,12 @@
-"""Functions of several arrays or trees: `pack`, `unpack`, `split` and `concatenate`."""
+"""Trees that have a row for each episode: `pack`, `unpack` and `split`."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
-import numpy as np
-from jax.typing import ArrayLike
 
 from treekit._core.errors import Fault, TreeError, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify, is_python_number, reading_fault, show_leaf
@@ -16,11 +15,9 @@ from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure, flatten
 from treekit._core.paths import Keys, show_value
 from treekit._core.stacking import leaf_columns
-from treekit.ragged import _index, _rows
+from treekit.ragged import _rows, _split
 from treekit.ragged._array import Ragged, close_array, close_ragged, open_array, open_row
 from treekit.ragged._host import adopt
-from treekit.ragged._merged import Merged, shifted, through
-from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._offsets import Packed, Sizes
 from treekit.ragged._values import read, readable, to_operand
 
@@ -124,16 +121,15 @@ def split(
     rows of all parts. `capacity` is a part's. By default it is chosen as in `Ragged.from_rows`, and
     under `jit` it is the whole's.
     """
-    leaves, structure, has_rows, count = _batch(tree, registry)
-    arrays = {
-        i: open_array(leaf) if isinstance(leaf, Ragged) else Packed((), to_operand(leaf, path))
-        for i, (path, leaf) in enumerate(zip(structure.paths, leaves))
-        if has_rows[i]
-    }
-    deal = _index.deal(list(arrays.values()), n)
-    stacked = {i: close_array(_index.dealt_parts(x, deal, capacity)) for i, x in arrays.items()}
-    parts: T = structure.unflatten([stacked.get(i, leaf) for i, leaf in enumerate(leaves)])
-    return (parts, _index.dealt_places(deal, count)) if return_index else parts
+    leaves, structure, has_rows, _ = _batch(tree, registry)
+    arrays = [
+        open_array(leaf) if isinstance(leaf, Ragged) else Packed((), to_operand(leaf, path))
+        for path, leaf in itertools.compress(zip(structure.paths, leaves), has_rows)
+    ]
+    stacked, index = _split.split(arrays, n, capacity)
+    closed = map(close_array, stacked)
+    parts: T = structure.unflatten([next(closed) if r else x for x, r in zip(leaves, has_rows)])
+    return (parts, adopt(index)) if return_index else parts
 
 
 def _batch(tree: object, registry: str) -> tuple[Sequence[Any], Structure, list[bool], int]:
@@ -160,29 +156,3 @@ def _entries(leaf: Any) -> list[Any]:
     if isinstance(leaf, jax.Array):
         return list(adopt(list(readable(leaf))))
     return leaf.to_rows() if isinstance(leaf, Ragged) else list(leaf)
-
-
-@on_its_mesh
-def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
-    """Join each row with the same row of the other arrays, or with `axis=0`, join the batches.
-
-    >>> r = tk.ragged.Ragged.from_rows([[1, 2], [], [3]])
-    >>> start = jnp.full((3, 1), 9)
-    >>> [row.tolist() for row in tk.ragged.concatenate([start, r])]
-    [[9, 1, 2], [9], [9, 3]]
-
-    A dense array stands for rows that all have one length. The axes before `axis` must agree.
-    The result's capacity is the sum of the arrays' capacities.
-    """
-    if isinstance(arrays, Ragged | jax.Array | np.ndarray) or not isinstance(arrays, Iterable):
-        raise tree_error(
-            None,
-            f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
-            "Write concatenate([a, b], axis=1).",
-        )
-    given: list[Any] = list(arrays)
-    if merged := [array for array in given if isinstance(array, Merged)]:
-        given = [x if isinstance(x, Merged) else to_operand(x)[None] for x in given]
-        joined: Ragged = through(concatenate, given, shifted(axis, merged[0].ndim))
-        return joined
-    return close_ragged(_index.concatenate([*map(open_array, given)], axis))

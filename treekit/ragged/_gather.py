@@ -1,0 +1,184 @@
+"""`gather`, in which all picking of entries ends, and the operations that are little more."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treekit._core.dtypes import Array, bit_width, dtype_kind
+from treekit._core.errors import tree_error
+from treekit.ragged import _host, _known, _offsets
+from treekit.ragged._host import MAX_ELEMENTS, like, on_host, reshaped
+from treekit.ragged._known import is_traced, jit, namespace
+from treekit.ragged._mesh import sharded_alike
+from treekit.ragged._offsets import Packed, matched
+from treekit.ragged._segments import indices, lookup, segment_ids
+from treekit.ragged._values import (
+    fill_value,
+    joined,
+    to_operand,
+    where,
+)
+
+# Each element is looked up in every source, so more than these are joined first.
+_MOST_SOURCES = 3
+
+
+class Choice(NamedTuple):
+    """The index of each entry to copy. Those from `used` on are spare, and come out empty."""
+
+    source: Array
+    used: Array | int
+
+    @classmethod
+    def of_runs(
+        cls, starts: Array, offsets: Array, capacity: int, step: int = 1, concrete: bool = False
+    ) -> Choice:
+        """For each row of `offsets`, as many entries as it is long, from its one of `starts` on.
+
+        Ask for a `concrete` choice where more offsets will be worked out from it.
+        """
+        if is_traced(starts, offsets) or not (concrete or on_host()):
+            return cls(_expand(starts, offsets, capacity, step), offsets[-1])
+        source, stride = np.zeros(capacity, np.int32), np.int32(step)
+        first = (starts - stride * offsets[:-1]).repeat(_offsets.lengths_of(offsets))
+        np.add(first, stride * np.arange(len(first), dtype=np.int32), out=source[: len(first)])
+        return cls(source, len(first))
+
+
+def gather(
+    arrays: Sequence[Packed],
+    choice: Choice,
+    recipe: Sequence[object],
+    capacities: Sequence[int | None] | None = None,
+) -> Packed:
+    """The chosen entries along the first axis of `arrays`, which count as one, end to end.
+
+    `recipe` names the choice, for `_known`. Without `capacities` no entry is chosen twice, so the
+    result fits in the room that `arrays` have. With them, each level is checked to fit. None then
+    stands for a bucket that is large enough, or for the room that `arrays` have if that is unknown.
+    """
+    levels, depth = [], arrays[0].depth
+    for level in range(depth):
+        room = [array.capacities[level + 1] for array in arrays]
+        parts = [array.levels[level] for array in arrays]
+        xp, pieces = namespace(*choice, *parts), sharded_alike(parts, parts)
+        bases = itertools.accumulate(room, initial=0)
+        starts = xp.concatenate([part[:-1] + base for part, base in zip(pieces, bases)])
+        lengths = xp.concatenate([_offsets.lengths_of(part) for part in pieces])
+        starts, lengths = (_offsets.take(each, choice.source) for each in (starts, lengths))
+        lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.used, lengths, 0)
+        if capacities is None:
+            offsets, capacity = _offsets.running(lengths), _offsets.check_count(sum(room))
+        else:
+            offsets, capacity = _offsets.within(lengths, capacities[level], sum(room))
+        recipe = [*recipe, *parts, len(offsets)]
+        levels.append(_known.derived(offsets, *recipe))
+        choice = Choice.of_runs(starts, offsets, capacity, concrete=level + 1 < depth)
+    values = sharded_alike([array.values for array in arrays], [choice.source])
+    if not on_host(*values, *choice):
+        return Packed(tuple(levels), _copy(values, *choice))
+    whole = np.concatenate(values) if len(values) > 1 else np.asarray(values[0])
+    result, used = _host.blank(len(choice.source), int(choice.used), whole), slice(choice.used)
+    whole.take(choice.source[used], 0, result[used], "clip")
+    return Packed(tuple(levels), like(result, *values))
+
+
+@jit(2, 3)
+def _expand(starts: Array, offsets: Array, capacity: int, step: int) -> jax.Array:
+    first = jnp.asarray(starts) - step * jnp.asarray(offsets)[:-1]
+    return lookup(first, segment_ids(offsets, capacity)) + step * indices(capacity)
+
+
+@jit()
+def _copy(arrays: Sequence[jax.Array], source: Array, count: Array | int) -> jax.Array:
+    dtype = arrays[0].dtype
+    if dtype_kind(dtype) == "integer" and bit_width(dtype) < 8:  # Older XLA can't gather these.
+        return _copy([values.astype(np.int8) for values in arrays], source, count).astype(dtype)
+    if len(arrays) > _MOST_SOURCES:
+        arrays = [joined(arrays)]
+    source = jnp.where(indices(len(source)) < count, source, -1)
+    result = jnp.zeros_like(arrays[0], shape=(len(source), *arrays[0].shape[1:]))
+    for values in arrays:
+        result = where((source >= 0) & (source < len(values)), lookup(values, source), result)
+        source = source - len(values)
+    return result
+
+
+def filter_by(packed: Packed, mask: Packed) -> Packed:
+    if not 0 < mask.depth <= packed.depth or mask.values.ndim != 1 or mask.values.dtype != bool:
+        raise tree_error(
+            None,
+            f"a {mask.values.dtype} mask of the shape {mask.shape} can't filter the shape "
+            f"{packed.shape}.",
+            "Pass a Ragged with one bool for each element, such as r > 0, r.map(predicate) or "
+            "r.with_values(bools). To pick whole rows, write r[mask].",
+        )
+    packed, keep = matched(packed, mask)
+    outer, offsets, inner = packed.split(mask.depth)
+    recipe = ["filter", offsets, mask.values]
+    if is_traced(offsets, keep):
+        wanted = jnp.asarray(keep) & (indices(len(keep)) < offsets[-1])
+        before = jnp.asarray(_offsets.running(wanted.astype(np.int32)))
+        new: Array = _known.derived(before[offsets], *recipe)
+        target = jnp.where(wanted, before[:-1], len(keep))
+        source: Array = jnp.zeros_like(target).at[target].set(indices(len(keep)), mode="drop")
+    else:
+        kept = np.flatnonzero(np.asarray(keep)[: offsets[-1]]).astype(np.int32)
+        new, source = kept.searchsorted(offsets).astype(np.int32), _host.extended(kept, len(keep))
+    result = gather([inner], Choice(source, new[-1]), recipe)
+    return Packed((*outer.levels, new, *result.levels), result.values)
+
+
+def edge(packed: Packed, fill: object, last: bool) -> Packed:
+    """The first or last element of each innermost row, and `fill` for an empty one."""
+    outer, offsets, inner = packed.split(packed.depth)
+    shape = (len(offsets) - 1, *inner.values.shape[1:])
+    filling = fill_value(fill, packed.values.dtype, shape[1:] if outer.depth else shape, "fill")
+    source, real = offsets[1:] - 1 if last else offsets[:-1], offsets[:-1] < offsets[1:]
+    if not on_host(inner.values, filling):
+        return Packed(outer.levels, where(real, lookup(inner.values, source), filling))
+    result = np.full(shape, filling)
+    result[real] = np.asarray(inner.values).take(source[real], 0)
+    return Packed(outer.levels, like(result, inner.values))
+
+
+def positions(packed: Packed) -> Packed:
+    offsets, capacity = packed.tight()[-1], len(packed.values)
+    places = Choice.of_runs(0 * offsets[1:], offsets, capacity).source
+    return packed._replace(values=packed._replace(values=places).zeroed(capacity))
+
+
+def from_padded(padded: object, lengths: object) -> Packed:
+    given = lengths if isinstance(lengths, tuple) and lengths and np.ndim(lengths[0]) else [lengths]
+    values = to_operand(padded)
+    outer = _offsets.integer_vector(given[0], "lengths")
+    inner = [to_operand(level) for level in given[1:]]
+    shapes = [level.shape for level in (outer, *inner)]
+    if values.ndim <= len(shapes) or any(
+        shape != values.shape[:axes] for axes, shape in enumerate(shapes, 1)
+    ):
+        raise tree_error(
+            None,
+            f"lengths of shape {', '.join(map(str, shapes))} do not suit a padded array of shape "
+            f"{values.shape}.",
+            "Pass [rows, longest, ...] with lengths [rows]. For two levels, pass "
+            "[rows, outer, inner, ...] with a tuple of lengths, [rows] and [rows, outer].",
+        )
+    levels = []
+    while True:
+        rows, length = values.shape[:2]
+        offsets = _offsets.from_lengths(outer, MAX_ELEMENTS)
+        levels.append(_offsets.no_longer_than(offsets, length))
+        starts = _offsets.uniform(rows, length)[:-1]
+        choice = Choice.of_runs(starts, levels[-1], rows * length)
+        merged = [reshaped(x, (rows * length, *x.shape[2:])) for x in (values, *inner)]
+        values, *inner = (gather([Packed((), x)], choice, []).values for x in merged)
+        if not inner:
+            return Packed(tuple(levels), values)
+        outer, *inner = inner
