@@ -30,13 +30,13 @@ from treekit.ragged import (
     _tiles,
 )
 from treekit.ragged._elementwise import Operator
-from treekit.ragged._host import MAX_ELEMENTS, adopt
+from treekit.ragged._host import MAX_ELEMENTS, adopt, check_count
 from treekit.ragged._known import is_traced
 from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._offsets import Packed, Sizes
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import as_dtype, is_too_wide, to_jax, to_operand
+from treekit.ragged._values import as_dtype, is_too_wide, to_operand
 
 Carry = TypeVar("Carry")
 Data: TypeAlias = ArrayLike | Sequence[object]
@@ -557,8 +557,8 @@ def _storable(values: object) -> Ragged | jax.Array:
     if isinstance(values, Ragged):
         return values
     if isinstance(values, np.ndarray | jax.Array) and values.ndim:
-        _offsets.check_count(len(values))
-    array = to_jax(values)
+        check_count(len(values))
+    array = adopt(to_operand(values))
     if not array.ndim:
         raise tree_error(None, "values is a scalar.", "Pass the rows' elements along a first axis.")
     return array

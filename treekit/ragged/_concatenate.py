@@ -16,7 +16,7 @@ from treekit._core.paths import show_value
 from treekit.ragged import _known, _offsets, _rows
 from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._gather import Choice, gather
-from treekit.ragged._host import like, moved, on_host, reshaped
+from treekit.ragged._host import check_count, like, moved, on_host, reshaped
 from treekit.ragged._known import is_traced, namespace
 from treekit.ragged._merged import Merged, shifted, through
 from treekit.ragged._mesh import on_its_mesh, sharded_alike
@@ -112,7 +112,7 @@ def _join_rows(parts: Sequence[Packed], axis: int) -> Packed:
     rows = first.capacities[axis - 1]
     inner = [part.split(axis)[2] for part in parts]
     levels = [_offsets.with_rows(part.split(axis)[1], rows) for part in (first, *parts[1:])]
-    capacity = _offsets.check_count(sum(part.rows for part in inner))
+    capacity = check_count(sum(part.rows for part in inner))
 
     # Row i of the result is one run from each part, in turn.
     xp, pieces = namespace(*levels), sharded_alike(levels, levels)

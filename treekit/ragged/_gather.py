@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.dtypes import Array, bit_width, dtype_kind
-from treekit._core.errors import tree_error
+from treekit._core.dtypes import Array, HostArray, bit_width, dtype_kind
+from treekit._core.errors import TreeError, tree_error
 from treekit.ragged import _host, _known, _offsets
-from treekit.ragged._host import MAX_ELEMENTS, like, on_host, reshaped
+from treekit.ragged._host import MAX_ELEMENTS, check_count, like, on_host, reshaped
 from treekit.ragged._known import is_traced, jit, namespace
 from treekit.ragged._mesh import sharded_alike
 from treekit.ragged._offsets import Packed, matched
@@ -74,9 +74,11 @@ def gather(
         starts, lengths = (_offsets.take(each, choice.source) for each in (starts, lengths))
         lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.used, lengths, 0)
         if capacities is None:
-            offsets, capacity = _offsets.running(lengths), _offsets.check_count(sum(room))
+            offsets, capacity = _offsets.running(lengths), check_count(sum(room))
         else:
-            offsets, capacity = _offsets.within(lengths, capacities[level], sum(room))
+            if (capacity := capacities[level]) is None:
+                capacity = sum(room) if xp is jnp else _host.bucket(int(lengths.sum(dtype="i8")))
+            offsets = _offsets.within(lengths, capacity, _explain_total)
         recipe = [*recipe, *parts, len(offsets)]
         levels.append(_known.derived(offsets, *recipe))
         choice = Choice.of_runs(starts, offsets, capacity, concrete=level + 1 < depth)
@@ -87,6 +89,15 @@ def gather(
     result, used = _host.blank(len(choice.source), int(choice.used), whole), slice(choice.used)
     whole.take(choice.source[used], 0, result[used], "clip")
     return Packed(tuple(levels), like(result, *values))
+
+
+def _explain_total(lengths: HostArray, capacity: HostArray) -> TreeError:
+    count = sum(lengths.tolist())
+    return tree_error(
+        None,
+        f"a capacity of {capacity} is too small for the {count} elements of these rows.",
+        f"Use r.take(rows, capacity={count}), or a larger capacity.",
+    )
 
 
 @jit(2, 3)

@@ -16,6 +16,7 @@ import numpy as np
 from treekit._core import compat, jaxprs
 from treekit._core.columns import is_host_memory
 from treekit._core.dtypes import Array, HostArray, Shape, aligned_empty
+from treekit._core.errors import tree_error
 from treekit.ragged._known import Notes
 
 MAX_ELEMENTS = 2**31 - 1
@@ -26,9 +27,19 @@ _HUGE_BYTES = 2**27  # Above this, a copy costs about as much as compiling.
 _padded = Notes[Array](limit=8)  # so that a run of operations copies nothing
 
 
+def check_count(count: int) -> int:
+    if count > MAX_ELEMENTS:
+        raise tree_error(
+            None,
+            f"{count:,} elements are more than the {MAX_ELEMENTS:,} that int32 offsets hold.",
+            "Split the rows into several batches.",
+        )
+    return count
+
+
 def bucket(count: int) -> int:
     """The first of 8, 12, 16, 24, 32, 48, ... that holds `count`."""
-    power = max(_SMALLEST_BUCKET, _power_of_two(count))
+    power = max(_SMALLEST_BUCKET, _power_of_two(check_count(count)))
     smaller = power * 3 // 4
     return smaller if max(count, _SMALLEST_BUCKET) <= smaller else min(power, MAX_ELEMENTS)
 

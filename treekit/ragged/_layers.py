@@ -80,7 +80,7 @@ def _probe(
 
     def call(columns: Sequence[PyTree], *mask: jax.Array) -> list[jax.Array]:
         def run() -> None:
-            copy, given = _Copier().copy((layer, dict(options)))
+            copy, given = _copied((layer, dict(options)), {})
             leaves.extend(jax.tree.leaves(copy(*columns, **given, **dict(zip(["mask"], mask)))))
 
         leaves: list[object] = []
@@ -127,60 +127,45 @@ def _probe(
     return None, shapes[PROBE_SIZE]
 
 
-class _Copier:
-    """Copies a callable and all the state that it can be seen to reach. Arrays are shared."""
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """A callable with all the state that it can be seen to reach. Arrays are shared."""
 
-    def __init__(self) -> None:
-        self._copies: dict[int, Any] = {}
+    def copy(item: object) -> Any:
+        return _copied(item, copies)
 
-    def copy(self, value: Any) -> Any:
-        if id(value) in self._copies:
-            return self._copies[id(value)]
-        cls: Any = type(value)
-        if (copy := libraries.flax_copy(value)) is not None:
-            return self._keep(value, copy)
-        if cls is tuple:
-            return tuple(map(self.copy, value))
-        if cls is list:
-            self._keep(value, items := list[Any]()).extend(map(self.copy, value))
-            return items
-        if cls is dict:
-            return self._fill(self._keep(value, {}), value)
-        if cls is functools.partial:
-            return cls(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
-        if cls is types.MethodType:
-            return cls(self.copy(value.__func__), self.copy(value.__self__))
-        if cls is types.FunctionType:
-            return value if _is_a_librarys(value) else self._copy_function(value)
-        is_plain = cls.__new__ is object.__new__ and cls.__dictoffset__
-        if is_plain and callable(value) and not _is_a_librarys(cls):
-            self._fill(vars(self._keep(value, object.__new__(cls))), vars(value))
-            return self._copies[id(value)]
-        return value
+    def keep(new: Any) -> Any:  # before it is filled, as it may hold itself
+        return copies.setdefault(id(value), new)
 
-    def _keep(self, value: object, copy: Any) -> Any:
-        self._copies[id(value)] = copy
-        return copy
-
-    def _fill(self, target: dict[Any, Any], source: Mapping[Any, Any]) -> dict[Any, Any]:
-        target.update({key: self.copy(item) for key, item in source.items()})
-        return target
-
-    def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
-        cells, scope = function.__closure__ or (), dict(function.__globals__)
-        closure = tuple(types.CellType() for _ in cells)
-        copy = types.FunctionType(function.__code__, scope, closure=closure)
-        self._keep(function, copy)
-        copy.__defaults__ = self.copy(function.__defaults__)
-        copy.__kwdefaults__ = self.copy(function.__kwdefaults__)
-        for new, old in zip(closure, cells):
+    cls: Any = type(value)
+    if id(value) in copies:
+        return copies[id(value)]
+    if (layer := libraries.flax_copy(value)) is not None:
+        return keep(layer)
+    if cls is tuple:
+        return tuple(map(copy, value))
+    if cls is functools.partial:
+        return cls(copy(value.func), *copy(value.args), **copy(value.keywords))
+    if cls is types.MethodType:
+        return cls(copy(value.__func__), copy(value.__self__))
+    is_plain = cls.__new__ is object.__new__ and cls.__dictoffset__
+    if cls is list:
+        keep([]).extend(map(copy, value))
+    elif cls is dict:
+        keep({}).update({key: copy(item) for key, item in value.items()})
+    elif is_plain and callable(value) and not _is_a_librarys(cls):
+        vars(keep(object.__new__(cls))).update({key: copy(x) for key, x in vars(value).items()})
+    elif cls is types.FunctionType and not _is_a_librarys(value):
+        cells, scope = value.__closure__ or (), dict(value.__globals__)
+        new = keep(cls(value.__code__, scope, closure=tuple(types.CellType() for _ in cells)))
+        new.__defaults__, new.__kwdefaults__ = copy(value.__defaults__), copy(value.__kwdefaults__)
+        for cell, old in zip(new.__closure__ or (), cells):
             if old != types.CellType():  # A variable may not have its value yet.
-                new.cell_contents = self.copy(old.cell_contents)
-        codes = [function.__code__]
+                cell.cell_contents = copy(old.cell_contents)
+        codes = [value.__code__]
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        self._fill(scope, {n: scope[n] for code in codes for n in code.co_names if n in scope})
-        return copy
+        scope.update({n: copy(scope[n]) for code in codes for n in code.co_names if n in scope})
+    return copies.get(id(value), value)
 
 
 def _is_a_librarys(value: Any) -> bool:

@@ -14,22 +14,12 @@ from treekit._core.dtypes import Array, HostArray, fetch
 from treekit._core.errors import TreeError, tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known
-from treekit.ragged._host import MAX_ELEMENTS, adopt, bucket, extended, moved, on_host
+from treekit.ragged._host import adopt, check_count, extended, moved, on_host
 from treekit.ragged._known import checked, is_traced, jit, namespace, unless
 from treekit.ragged._values import is_too_wide, read, resized, where
 
 Sizes = int | tuple[int | None, ...] | None
 SAME_LENGTHS = "Ragged arrays combine only where every row has the same length in both."
-
-
-def check_count(count: int) -> int:
-    if count > MAX_ELEMENTS:
-        raise tree_error(
-            None,
-            f"{count:,} elements are more than the {MAX_ELEMENTS:,} that int32 offsets hold.",
-            "Split the rows into several batches.",
-        )
-    return count
 
 
 def per_level(sizes: Sizes, depth: int, name: str) -> list[int | None]:
@@ -91,13 +81,18 @@ def _explain_offsets(offsets: HostArray, capacity: int) -> TreeError:
 
 def from_lengths(given: object, capacity: int) -> Array:
     """The checked offsets of rows of these lengths."""
-    check_count(capacity)
     lengths = integer_vector(given, "lengths")
-    offsets = running(lengths)
+    offsets = within(lengths, capacity, _explain_lengths)
+    return _known.derived(offsets, "lengths", given if isinstance(given, jax.Array) else lengths)
+
+
+def within(lengths: Array, capacity: int, explain: _known.Explain) -> Array:
+    """The offsets of rows of these lengths, unless `capacity` can't hold them."""
+    check_count(capacity)
+    offsets = running(lengths if is_traced(lengths) else lengths.astype(np.int64, copy=False))
     # A sum that overflows is negative on the way.
     bad = ((lengths < 0) | (offsets[1:] < 0) | (offsets[1:] > capacity)).any()
-    offsets = checked(offsets, bad, _explain_lengths, lengths, capacity).astype(np.int32)
-    return _known.derived(offsets, "lengths", given if isinstance(given, jax.Array) else lengths)
+    return checked(offsets, bad, explain, lengths, capacity).astype(np.int32)
 
 
 def running(lengths: Array) -> Array:
@@ -107,29 +102,6 @@ def running(lengths: Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, lengths.dtype)
     np.add.accumulate(lengths, out=offsets[1:])
     return offsets
-
-
-def within(lengths: Array, capacity: int | None, otherwise: int) -> tuple[Array, int]:
-    """The offsets of rows of these lengths, and a capacity that is checked to hold them.
-
-    With no `capacity` it is a bucket, or `otherwise` if the lengths are traced.
-    """
-    if capacity is None:
-        known = not is_traced(lengths)
-        capacity = bucket(check_count(int(np.sum(lengths, dtype=np.int64)))) if known else otherwise
-    check_count(capacity)
-    offsets = running(lengths if is_traced(lengths) else lengths.astype(np.int64))
-    bad = ((offsets < 0) | (offsets > capacity)).any()
-    return checked(offsets, bad, _explain_total, lengths, capacity).astype(np.int32), capacity
-
-
-def _explain_total(lengths: HostArray, capacity: HostArray) -> TreeError:
-    count = sum(lengths.tolist())
-    return tree_error(
-        None,
-        f"a capacity of {capacity} is too small for the {count} elements of these rows.",
-        f"Use r.take(rows, capacity={count}), or a larger capacity.",
-    )
 
 
 def _explain_lengths(lengths: HostArray, capacity: int) -> TreeError:

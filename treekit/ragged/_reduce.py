@@ -103,7 +103,7 @@ def reduce(
         results = Padding.of(len(offsets) - 1, [values])
         offsets = _offsets.with_rows(offsets, results.size)
     if name in ("softmax", "cumsum"):
-        results, kept, keepdims = elements, packed.depth, True
+        results, kept = elements, packed.depth
     added = packed.depth - kept if keepdims else None
     values = _run(
         name, axes, added, _segments.on_cpu(), elements.extend(values), offsets, end, initial

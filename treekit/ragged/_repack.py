@@ -19,7 +19,7 @@ from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _known, _offsets
 from treekit.ragged._array import Data, Ragged, RaggedOrArray, close_array, close_ragged, open_array
-from treekit.ragged._host import adopt, reshaped
+from treekit.ragged._host import adopt, check_count, reshaped
 from treekit.ragged._known import is_traced, unless
 from treekit.ragged._merged import Merged
 from treekit.ragged._offsets import Packed
@@ -119,7 +119,7 @@ def _merge(axes: Sequence[_Axis], parents: int) -> _Axis:
         elif whole.dense:
             whole = _Axis(whole.size * axis.size)
         else:
-            capacity = _offsets.check_count(whole.size * axis.size)
+            capacity = check_count(whole.size * axis.size)
             whole = _Axis(capacity, whole.offsets * axis.size)
     return whole
 

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -27,7 +27,7 @@ from treekit._core.dtypes import Array, HostArray, aligned_empty, canonical, fet
 from treekit._core.errors import import_extra, tree_error
 from treekit._core.paths import Keys, show_value
 from treekit.ragged import _offsets
-from treekit.ragged._host import adopt, blank, bucket, extended, like, on_host
+from treekit.ragged._host import adopt, blank, bucket, check_count, extended, like, on_host
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._offsets import Packed
 from treekit.ragged._values import (
@@ -39,12 +39,12 @@ from treekit.ragged._values import (
     read,
     readable,
     resized,
-    to_jax,
+    to_operand,
     where,
 )
 
 _MAX_DEPTH = 32
-_SMALL_ROW = 4096  # bytes, of which a second copy costs less than a NumPy view of a JAX array
+_SHORT_VECTOR, _SHORT_JAX_ROW = 256, 4096  # bytes
 _ARRAYS = CONCRETE_ARRAY_TYPES | {np.ndarray}
 
 
@@ -78,8 +78,8 @@ def from_rows(
     levels, size = [], len(lengths[0])
     for sizes, wanted in zip(lengths, _offsets.per_level(capacity, len(lengths), "capacity")):
         offsets = _offsets.with_rows(_offsets.running(np.asarray(sizes, np.int64)), size)
-        count = _offsets.check_count(int(offsets[-1]))
-        size = bucket(count) if wanted is None else _offsets.check_count(wanted)
+        count = check_count(int(offsets[-1]))
+        size = bucket(count) if wanted is None else check_count(wanted)
         levels.append((_offsets.fitting(offsets, size) if size < count else offsets).astype("i4"))
     return Packed(tuple(levels), concatenate(pieces, count, size, path))
 
@@ -132,7 +132,7 @@ def _any_level(rows: Sequence[Any], open_row: Callable[[object], Any], path: Key
             inner += row
         else:
             needs_jax = isinstance(row, list | tuple) and (is_traced(*row) or is_key(row[0]))
-            pieces.append(to_jax(row, path) if needs_jax else read(row, path))
+            pieces.append(to_operand(row, path) if needs_jax else read(row, path))
             sizes.append(len(pieces[-1]))
     return sizes, inner, pieces
 
@@ -203,13 +203,27 @@ def _concatenate_alike(
     dtype = canonical(first.dtype)
     values = blank(size if dtype == first.dtype else count, count, first)
     try:
-        is_small = type(first) is not np.ndarray and values.nbytes < _SMALL_ROW * len(pieces)
-        if is_small and len({(x.dtype, x.shape[1:]) for x in pieces}) == 1:
+        if _join_as_bytes(pieces, values[:count].nbytes // len(pieces)):
             pieces = [end_to_end(pieces, first.dtype).reshape(values[:count].shape)]
         np.concatenate(pieces, out=values[:count], casting="no")
     except (TypeError, ValueError, RuntimeError):  # They differ, or one can't be read as it is.
         return None
     return values if dtype == first.dtype else extended(np.asarray(cast(values, dtype, path)), size)
+
+
+def _join_as_bytes(pieces: Sequence[Any], mean_bytes: int) -> bool:
+    """Whether `pieces` are alike, and so short that a second copy is quicker than NumPy."""
+    first = pieces[0]
+
+    def each(name: str) -> Iterator[Any]:
+        return map(operator.attrgetter(name), pieces)
+
+    if type(first) is np.ndarray:  # For more axes, comparing the shapes would use up the gain.
+        is_short = mean_bytes < _SHORT_VECTOR and first.strides == (first.itemsize,)
+        suits = is_short and set(each("ndim")) == {1}
+    else:
+        suits = mean_bytes < _SHORT_JAX_ROW and len({x[1:] for x in set(each("shape"))}) == 1
+    return suits and operator.countOf(each("dtype"), first.dtype) == len(pieces)
 
 
 def to_rows(packed: Packed) -> list[Any]:

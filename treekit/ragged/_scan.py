@@ -62,9 +62,7 @@ def scan(
 
 
 @jit(0, 5)
-def _scan_program(
-    program: _dataflow.Staged, constants: PyTree, *arguments: Any
-) -> tuple[_Arrays, _Arrays]:
+def _scan_program(program: _dataflow.Staged, constants: PyTree, *arguments: Any) -> PyTree:
     return _scan(functools.partial(program, constants), *arguments)
 
 

@@ -123,8 +123,7 @@ class Segments(NamedTuple):
     def extreme(
         self, name: Literal["max", "min"], values: jax.Array, identity: ArrayLike
     ) -> jax.Array:
-        """Each row's largest or smallest value. Nothing is differentiated through it."""
-        values = jax.lax.stop_gradient(values)
+        """Each row's largest or smallest value. It is not to be differentiated."""
         if self.rows == 1:
             reduction = jnp.max if name == "max" else jnp.min
             real = where(self.in_use, values, identity)

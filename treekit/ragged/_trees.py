@@ -43,7 +43,7 @@ def pack(trees: Iterable[T], capacity: Sizes = None, *, registry: str = "auto") 
             f"pack takes a list of trees, not one {type(trees).__name__}.",
             "For a single tree, write pack([tree]). For a dict of trees, pass trees.values().",
         )
-    structure, columns = leaf_columns(trees, _with_ragged_leaves(registry))
+    structure, columns = leaf_columns(trees, Registry(registry, leaf_classes=(Ragged,)))
     packed, faults = [], []
     for path, column in zip(structure.paths, columns):
         try:
@@ -53,10 +53,6 @@ def pack(trees: Iterable[T], capacity: Sizes = None, *, registry: str = "auto") 
     raise_faults(faults)
     tree: T = structure.unflatten(packed)
     return tree
-
-
-def _with_ragged_leaves(registry: str) -> Registry:
-    return Registry(registry, leaf_classes=(Ragged,))
 
 
 def _pack_column(column: Sequence[Any], capacity: Sizes, path: Keys) -> object:
@@ -134,7 +130,7 @@ def split(
 
 def _batch(tree: object, registry: str) -> tuple[Sequence[Any], Structure, list[bool], int]:
     """The leaves and structure of a packed tree, which leaves have rows, and how many."""
-    leaves, structure = flatten(tree, _with_ragged_leaves(registry), "rebuild")
+    leaves, structure = flatten(tree, Registry(registry, leaf_classes=(Ragged,)), "rebuild")
     roles = _roles(leaves)
     counts = [len(leaf) for leaf in leaves if isinstance(leaf, Ragged)]
     counts = counts or [leaf.shape[0] for leaf, role in zip(leaves, roles) if role == "row"]

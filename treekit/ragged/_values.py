@@ -28,7 +28,7 @@ from treekit._core.dtypes import (
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import is_python_number, reading_fault, to_numpy
 from treekit._core.paths import Keys, show_value
-from treekit.ragged._host import adopt, extended, moved, on_host
+from treekit.ragged._host import extended, moved, on_host
 from treekit.ragged._known import is_traced, jit
 
 # XLA is slow to compile one concatenation of very many arrays.
@@ -131,13 +131,8 @@ def as_dtype(array: Any, given: DTypeLike) -> Any:
     return casts.checked_cast(array, dtype, None, remedy, asked=True, astype=True)
 
 
-def to_jax(data: object, path: Keys | None = None) -> jax.Array:
-    """As `jnp.asarray`, but a number that doesn't fit is an error."""
-    return adopt(to_operand(data, path))
-
-
 def to_operand(data: object, path: Keys | None = None) -> Any:
-    """`to_jax`, but a copy on the host stays NumPy's, which a jitted function takes as it is."""
+    """As `jnp.asarray`, but a number that doesn't fit is an error, and a copy stays NumPy's."""
     leaves = jax.tree.leaves(data) if isinstance(data, list | tuple) else []
     if any(isinstance(leaf, jax.Array) for leaf in {type(x): x for x in leaves}.values()):
         typed = [leaf if is_python_number(leaf) else read(leaf, path) for leaf in leaves]
