@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -67,12 +68,12 @@ def gather(
     for level in range(depth):
         room = [array.capacities[level + 1] for array in arrays]
         parts = [array.levels[level] for array in arrays]
-        xp, pieces = namespace(*choice, *parts), sharded_alike(parts, parts)
-        bases = itertools.accumulate(room, initial=0)
-        starts = xp.concatenate([part[:-1] + base for part, base in zip(pieces, bases)])
-        lengths = xp.concatenate([_offsets.lengths_of(part) for part in pieces])
-        starts, lengths = (_offsets.take(each, choice.source) for each in (starts, lengths))
-        lengths = xp.where(xp.arange(len(lengths), dtype=np.int32) < choice.used, lengths, 0)
+        xp, (first, *rest) = namespace(*choice, *parts), sharded_alike(parts, parts)
+        pieces = [first, *map(operator.add, rest, itertools.accumulate(room))]
+        join = xp.concatenate if rest else operator.itemgetter(0)  # A few rows of many cost little.
+        starts = _offsets.take(join([part[:-1] for part in pieces]), choice.source)
+        ends = _offsets.take(join([part[1:] for part in pieces]), choice.source)
+        lengths = xp.where(xp.arange(len(starts), dtype=np.int32) < choice.used, ends - starts, 0)
         if capacities is None:
             offsets, capacity = _offsets.running(lengths), check_count(sum(room))
         else:

@@ -8,7 +8,6 @@ follow from their inputs, and a check that these notes settle is left out: `r[:,
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import itertools
 import math
@@ -70,8 +69,7 @@ def unless(offsets: Array, bad: Any, cause: str, remedy: str, **evidence: ArrayL
     return like(checked(offsets, bad.any(), explain, bad, *evidence.values()), offsets)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Message:
+class _Message(NamedTuple):
     cause: str
     remedy: str
     names: tuple[str, ...]
