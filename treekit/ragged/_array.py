@@ -53,11 +53,9 @@ def _binary(function: Operator, reflected: bool = False) -> Callable[..., Ragged
         elif isinstance(other, _elementwise.Number):
             _elementwise.check_number(function, self.dtype, operand := other)
         elif isinstance(other, list | tuple | range):
-            raise tree_error(
-                None,
-                f"a {type(other).__name__} beside a Ragged could mean rows or a dense array.",
-                "Convert it first, with Ragged.from_rows(rows) or jnp.array(numbers).",
-            )
+            cause = f"a {type(other).__name__} beside a Ragged could mean rows or a dense array."
+            remedy = "Convert it first, with Ragged.from_rows(rows) or jnp.array(numbers)."
+            raise tree_error(None, cause, remedy)
         else:
             return NotImplemented  # type: ignore[no-any-return]
         operands = (operand, open_array(self)) if reflected else (open_array(self), operand)
@@ -75,11 +73,8 @@ def _unary(function: Operator) -> Callable[..., Ragged]:
 
 
 def _refuse_as_dense(*_: object, **__: object) -> NoReturn:
-    raise tree_error(
-        None,
-        "a Ragged is not a dense array, and a function of one would see its spare capacity.",
-        _DENSE_REMEDY,
-    )
+    cause = "a Ragged is not a dense array, and a function of one would see its spare capacity."
+    raise tree_error(None, cause, _DENSE_REMEDY)
 
 
 class _NotDense:
@@ -479,9 +474,8 @@ class Ragged:
         return close_ragged(_tiles.matmul(open_array(self), open_array(w)))
 
     def __rmatmul__(self, w: object) -> NoReturn:
-        raise tree_error(
-            None, "w @ r needs a dense r.", "Write r @ w.T, or r.map(lambda element: w @ element)."
-        )
+        cause = "w @ r needs a dense r."
+        raise tree_error(None, cause, "Write r @ w.T, or r.map(lambda element: w @ element).")
 
     __add__, __radd__ = _both_ways(jnp.add)
     __sub__, __rsub__ = _both_ways(jnp.subtract)
@@ -509,11 +503,9 @@ class Ragged:
         return _NotDense()
 
     def __bool__(self) -> NoReturn:
-        raise tree_error(
-            None,
-            "the truth of a Ragged is ambiguous.",
-            "Use len(r), r.max(axis=None) for any of its bools, or r.min(axis=None) for all.",
-        )
+        cause = "the truth of a Ragged is ambiguous."
+        remedy = "Use len(r), r.max(axis=None) for any of its bools, or r.min(axis=None) for all."
+        raise tree_error(None, cause, remedy)
 
     def __getstate__(self) -> dict[str, object]:
         return {"values": self._values, "offsets": self._offsets}
@@ -597,11 +589,9 @@ def open_array(array: object, exact: bool = False) -> Packed:
             "not jax.tree.map.",
         )
     if leaf.ndim > 1:
-        raise tree_error(
-            None,
-            f"this is a stack of {len(leaf)} Ragged arrays, as from split or stack.",
-            "Use a batch of Ragged arrays inside jax.vmap, or take it apart with tk.unstack.",
-        )
+        cause = f"this is a stack of {len(leaf)} Ragged arrays, as from split or stack."
+        remedy = "Use a batch of Ragged arrays inside jax.vmap, or take it apart with tk.unstack."
+        raise tree_error(None, cause, remedy)
     if exact and is_too_wide(values):
         inner = Packed((), values)
     else:

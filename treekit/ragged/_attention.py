@@ -160,11 +160,9 @@ def _reach(causal: bool, window: int | None) -> tuple[int | None, int | None]:
     if window is None:
         return None, 0 if causal else None
     if not isinstance(window, int | np.integer) or isinstance(window, bool) or window < 1:
-        raise tree_error(
-            None,
-            f"window={show_value(window)} is not a number of keys.",
-            "Give an int of 1 or more that is not traced, or None for no limit.",
-        )
+        cause = f"window={show_value(window)} is not a number of keys."
+        remedy = "Give an int of 1 or more that is not traced, or None for no limit."
+        raise tree_error(None, cause, remedy)
     distance = min(int(window) - 1, MAX_ELEMENTS)
     return distance, 0 if causal else distance
 

@@ -41,11 +41,8 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
     The result's capacity is the sum of the arrays' capacities.
     """
     if isinstance(arrays, Ragged | jax.Array | np.ndarray) or not isinstance(arrays, Iterable):
-        raise tree_error(
-            None,
-            f"concatenate takes a list of arrays, not one {type(arrays).__name__}.",
-            "Write concatenate([a, b], axis=1).",
-        )
+        cause = f"concatenate takes a list of arrays, not one {type(arrays).__name__}."
+        raise tree_error(None, cause, "Write concatenate([a, b], axis=1).")
     given: list[Any] = list(arrays)
     if merged := [array for array in given if isinstance(array, Merged)]:
         given = [x if isinstance(x, Merged) else to_operand(x)[None] for x in given]
@@ -56,16 +53,12 @@ def concatenate(arrays: Iterable[Ragged | ArrayLike], axis: int = 1) -> Ragged:
 
 def _joined(parts: Sequence[Packed], axis: int) -> Packed:
     if not any(part.depth for part in parts):
-        raise tree_error(
-            None, "concatenate was given no Ragged.", "For dense arrays, use jnp.concatenate."
-        )
+        cause = "concatenate was given no Ragged."
+        raise tree_error(None, cause, "For dense arrays, use jnp.concatenate.")
     ndim, depth = parts[0].ndim, max(part.depth for part in parts)
     if not isinstance(axis, int | np.integer) or not -ndim <= axis < ndim:
-        raise tree_error(
-            None,
-            f"axis={show_value(axis)} does not suit the shape {parts[0].shape}.",
-            f"Give one axis from {-ndim} to {ndim - 1}.",
-        )
+        cause = f"axis={show_value(axis)} does not suit the shape {parts[0].shape}."
+        raise tree_error(None, cause, f"Give one axis from {-ndim} to {ndim - 1}.")
     axis = int(axis) % ndim
     for part in parts:
         if part.ndim != ndim or _fixed(part, axis, depth) != _fixed(parts[0], axis, depth):

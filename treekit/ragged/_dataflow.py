@@ -41,11 +41,9 @@ def trace_elementwise(
     except Exception as error:
         if not libraries.is_flax_trace_error(error):
             raise
-        raise tree_error(
-            None,
-            "a Flax layer can't change its state or draw a key for one element at a time.",
-            "Give it all the elements at once, with r.apply(layer).",
-        ) from error
+        cause = "a Flax layer can't change its state or draw a key for one element at a time."
+        remedy = "Give it all the elements at once, with r.apply(layer)."
+        raise tree_error(None, cause, remedy) from error
     for equation, marks in _marked(traced, [True] * len(traced.in_avals), lambda _: True):
         if equation.primitive.name in _DRAWS and not marks[0]:
             raise tree_error(

@@ -98,9 +98,8 @@ def _check_broadcast(result: Packed, operand: Packed) -> None:
         remedy = "Make the sizes along each axis equal, or 1."
     else:
         return
-    raise tree_error(
-        None, f"the shapes {result.shape} and {operand.shape} do not broadcast.", remedy
-    )
+    cause = f"the shapes {result.shape} and {operand.shape} do not broadcast."
+    raise tree_error(None, cause, remedy)
 
 
 def _aligned(

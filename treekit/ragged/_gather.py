@@ -94,11 +94,8 @@ def gather(
 
 def _explain_total(lengths: HostArray, capacity: HostArray) -> TreeError:
     count = sum(lengths.tolist())
-    return tree_error(
-        None,
-        f"a capacity of {capacity} is too small for the {count} elements of these rows.",
-        f"Use r.take(rows, capacity={count}), or a larger capacity.",
-    )
+    cause = f"a capacity of {capacity} is too small for the {count} elements of these rows."
+    return tree_error(None, cause, f"Use r.take(rows, capacity={count}), or a larger capacity.")
 
 
 @jit(2, 3)

@@ -29,11 +29,8 @@ _padded = Notes[Array](limit=8)  # so that a run of operations copies nothing
 
 def check_count(count: int) -> int:
     if count > MAX_ELEMENTS:
-        raise tree_error(
-            None,
-            f"{count:,} elements are more than the {MAX_ELEMENTS:,} that int32 offsets hold.",
-            "Split the rows into several batches.",
-        )
+        cause = f"{count:,} elements are more than the {MAX_ELEMENTS:,} that int32 offsets hold."
+        raise tree_error(None, cause, "Split the rows into several batches.")
     return count
 
 

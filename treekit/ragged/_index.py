@@ -148,11 +148,9 @@ def take(packed: Packed, rows: object, capacity: Sizes) -> Packed:
         if not source.ndim:
             raise _BadKeyError
     except _BadKeyError:
-        raise tree_error(
-            None,
-            f"{show_value(rows)} does not pick from {packed.rows} rows.",
-            "Pass a vector of integers, or a concrete one that has a bool for each row.",
-        ) from None
+        cause = f"{show_value(rows)} does not pick from {packed.rows} rows."
+        remedy = "Pass a vector of integers, or a concrete one that has a bool for each row."
+        raise tree_error(None, cause, remedy) from None
     return _entries(packed, source, _offsets.per_level(capacity, packed.depth, "capacity"))
 
 

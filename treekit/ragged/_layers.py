@@ -64,11 +64,8 @@ def apply(
 
 def _has_elements(shape: tuple[int, ...]) -> bool:
     if any(size and size % PROBE_SIZE == 0 for size in shape[shape[:1] == (PROBE_SIZE,) :]):
-        raise tree_error(
-            None,
-            "the layer returns an array whose first axis is not the elements'.",
-            "Return one entry for each element, as [capacity, ...].",
-        )
+        cause = "the layer returns an array whose first axis is not the elements'."
+        raise tree_error(None, cause, "Return one entry for each element, as [capacity, ...].")
     return shape[:1] == (PROBE_SIZE,)
 
 

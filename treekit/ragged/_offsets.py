@@ -43,11 +43,9 @@ def integer_vector(vector: object, name: str) -> Array:
     xp = namespace(*{type(leaf): leaf for leaf in jax.tree.leaves(vector)}.values())
     array: Array = fetch(read(vector)) if xp is np else xp.asarray(vector)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise tree_error(
-            None,
-            f"{name} must be a vector of integers, not {array.dtype}{list(array.shape)}.",
-            "Pass one axis of integers. For a batch of Ragged arrays, use jax.vmap.",
-        )
+        cause = f"{name} must be a vector of integers, not {array.dtype}{list(array.shape)}."
+        remedy = "Pass one axis of integers. For a batch of Ragged arrays, use jax.vmap."
+        raise tree_error(None, cause, remedy)
     if xp is np:
         return array.astype(np.int64)
     narrow = array.astype(np.int32)
@@ -107,9 +105,8 @@ def running(lengths: Array) -> Array:
 def _explain_lengths(lengths: HostArray, capacity: int) -> TreeError:
     if len(negative := np.flatnonzero(lengths < 0)):
         row = negative[0]
-        return tree_error(
-            None, f"row {row} has the negative length {lengths[row]}.", "Lengths are 0 or more."
-        )
+        cause = f"row {row} has the negative length {lengths[row]}."
+        return tree_error(None, cause, "Lengths are 0 or more.")
     return tree_error(
         None,
         f"the lengths add up to {sum(lengths.tolist()):,}, which overruns the {capacity} values.",
@@ -277,11 +274,8 @@ def below(end: Array, capacity: int) -> jax.Array:
 def with_lengths_of(reference: Packed, other: Packed, depth: int) -> Packed:
     """`reference`, checked to have the lengths of `other` in its first `depth` levels."""
     if reference.rows != other.rows:
-        raise tree_error(
-            None,
-            f"the shapes {reference.shape} and {other.shape} have different numbers of rows.",
-            SAME_LENGTHS,
-        )
+        cause = f"the shapes {reference.shape} and {other.shape} have different numbers of rows."
+        raise tree_error(None, cause, SAME_LENGTHS)
     levels = list(reference.levels)
     if not all(map(_known.equal, levels[:depth], other.levels)):
         for index, ours, theirs in zip(range(depth), reference.tight(), other.tight()):
@@ -301,11 +295,9 @@ def lined_up(arrays: Sequence[Packed]) -> tuple[Packed, list[Any]]:
     result, columns = arrays[0], []
     for array in arrays:
         if array.depth != result.depth:
-            raise tree_error(
-                None,
-                f"the shapes {result.shape} and {array.shape} have different ragged axes.",
-                "Pass Ragged arrays of the same lengths, and close over anything else.",
-            )
+            cause = f"the shapes {result.shape} and {array.shape} have different ragged axes."
+            remedy = "Pass Ragged arrays of the same lengths, and close over anything else."
+            raise tree_error(None, cause, remedy)
         result, values = matched(result, array)
         columns.append(values)
     return result, columns

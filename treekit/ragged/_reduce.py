@@ -121,11 +121,8 @@ def _parse(packed: Packed, axis: Axis, name: str) -> _Axes:
     given = [operator.index(each) for each in listed]
     axes = sorted({each % ndim for each in given if -ndim <= each < ndim})
     if len(axes) != len(given):
-        raise tree_error(
-            None,
-            f"axis={show_value(axis)} does not suit the shape {packed.shape}.",
-            f"Give axes from {-ndim} to {ndim - 1}, each at most once.",
-        )
+        cause = f"axis={show_value(axis)} does not suit the shape {packed.shape}."
+        raise tree_error(None, cause, f"Give axes from {-ndim} to {ndim - 1}, each at most once.")
     outer = [each for each in axes if each <= depth]
     if outer and outer != list(range(outer[0], depth + 1)):
         several = f" or axis={tuple(range(outer[0], depth + 1))}"

@@ -68,11 +68,8 @@ def repack(
     names, left = parsed.names, [axis.names for axis in parsed.left]
     for name, size in sizes.items():
         if name not in names or not isinstance(size, int | np.integer) or size < 1:
-            raise tree_error(
-                None,
-                f"{name}={show_value(size)} is not a size for the recipe {show_value(recipe)}.",
-                "Give a positive int for one of the recipe's names.",
-            )
+            cause = f"{name}={show_value(size)} is not a size for the recipe {show_value(recipe)}."
+            raise tree_error(None, cause, "Give a positive int for one of the recipe's names.")
     model = {} if like is None else dict(zip(names, _opened(like)[1]))
     named: dict[str, _Axis] = {}
     parents = 1
@@ -154,11 +151,8 @@ def _split(
         size = math.prod(part.size for part in parts)
         if not axis.dense or axis.size != size:
             found = axis.size if axis.dense else "ragged"
-            raise tree_error(
-                None,
-                f"{shown} has the size {size}, but axis {index} is {found}.",
-                "Correct the recipe, the sizes or like=.",
-            )
+            cause = f"{shown} has the size {size}, but axis {index} is {found}."
+            raise tree_error(None, cause, "Correct the recipe, the sizes or like=.")
         return parts
     return _split_like(axis, parents, index, parts)
 

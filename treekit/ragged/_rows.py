@@ -177,9 +177,8 @@ def concatenate(pieces: Sequence[Any], count: int, size: int, path: Keys | None 
     dtypes = {piece.dtype for piece in typical or shaped or pieces} or {np.dtype(float)}
     if keys := [piece for piece in pieces if is_key(piece)]:
         if len(dtypes) > 1:
-            raise tree_error(
-                None, f"the rows mix {sorted(map(str, dtypes))}.", "Give them one kind of key."
-            )
+            cause = f"the rows mix {sorted(map(str, dtypes))}."
+            raise tree_error(None, cause, "Give them one kind of key.")
         data = concatenate([jax.random.key_data(piece) for piece in keys], count, size)
         return jax.random.wrap_key_data(adopt(data), impl=jax.random.key_impl(keys[0]))
     dtype = common_dtype([*map(canonical, dtypes)])
@@ -270,11 +269,9 @@ def to_padded(packed: Packed, length: _offsets.Sizes, fill: ArrayLike) -> jax.Ar
     levels, lengths = [], []
     for offsets, wanted in zip(packed.tight(), _offsets.per_level(length, packed.depth, "length")):
         if wanted is None and is_traced(offsets):
-            raise tree_error(
-                None,
-                "the offsets are traced, so the longest row's length is not known.",
-                "Call to_padded(length), with a tuple of lengths if there are several levels.",
-            )
+            cause = "the offsets are traced, so the longest row's length is not known."
+            remedy = "Call to_padded(length), with a tuple of lengths if there are several levels."
+            raise tree_error(None, cause, remedy)
         if wanted is None:
             wanted = int(_offsets.lengths_of(offsets).max(initial=0))
         levels.append(_offsets.no_longer_than(offsets, wanted))
@@ -314,11 +311,8 @@ Arrow: TypeAlias = Any
 def from_arrow(array: Arrow, dtype: DTypeLike | None) -> Packed:
     pa = import_extra("pyarrow", "pyarrow", "Ragged.from_arrow")
     if not isinstance(array, pa.Array | pa.ChunkedArray):
-        raise tree_error(
-            None,
-            f"a {type(array).__name__} is not a pyarrow Array or ChunkedArray.",
-            'Pass one column, such as table["tokens"].',
-        )
+        cause = f"a {type(array).__name__} is not a pyarrow Array or ChunkedArray."
+        raise tree_error(None, cause, 'Pass one column, such as table["tokens"].')
     # Not combine_chunks: it copies even one chunk, and overflows on many.
     chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
     chunks = [chunk for chunk in chunks if len(chunk)] or [pa.array([], array.type)]
@@ -336,11 +330,9 @@ def from_arrow(array: Arrow, dtype: DTypeLike | None) -> Packed:
             break
         chunks = [chunk.flatten() for chunk in chunks]  # Unlike `values`, this heeds a slice.
     if not levels:
-        raise tree_error(
-            None,
-            f"the Arrow type {kind} is not a list.",
-            "Pass an array of lists. For an extension type, pass its storage.",
-        )
+        cause = f"the Arrow type {kind} is not a list."
+        remedy = "Pass an array of lists. For an extension type, pass its storage."
+        raise tree_error(None, cause, remedy)
     shape = [rows]
     while len(levels) > 1 and isinstance(size := levels[-1][0], int):
         shape[:1] = levels.pop()[1], size
@@ -352,11 +344,9 @@ def from_arrow(array: Arrow, dtype: DTypeLike | None) -> Packed:
 
 def _refuse_nulls(chunks: list[Arrow], axis: int) -> None:
     if nulls := sum(chunk.null_count for chunk in chunks):
-        raise tree_error(
-            None,
-            f"the Arrow array has {nulls} null(s) along axis {axis}, and a Ragged has no nulls.",
-            "Fill them in or drop them first, with pyarrow.compute's fill_null or drop_null.",
-        )
+        cause = f"the Arrow array has {nulls} null(s) along axis {axis}, and a Ragged has no nulls."
+        remedy = "Fill them in or drop them first, with pyarrow.compute's fill_null or drop_null."
+        raise tree_error(None, cause, remedy)
 
 
 def _read_offsets(pa: ModuleType, chunks: list[Arrow]) -> Array:
@@ -377,18 +367,14 @@ def _read_values(pa: ModuleType, chunks: list[Arrow], dtype: DTypeLike | None) -
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         pieces = [chunk.to_numpy(zero_copy_only=False) for chunk in chunks]
     else:
-        raise tree_error(
-            None,
-            f"JAX has no dtype for the Arrow type {kind}.",
-            "Cast the values to integers, floats or bools, or pick one field of a struct.",
-        )
+        cause = f"JAX has no dtype for the Arrow type {kind}."
+        remedy = "Cast the values to integers, floats or bools, or pick one field of a struct."
+        raise tree_error(None, cause, remedy)
     dtype = pieces[0].dtype if dtype is None else np.dtype(dtype)
     if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        raise tree_error(
-            None,
-            f"JAX would narrow {dtype} values to {narrow}.",
-            f"Ask for that with dtype=jnp.{narrow}, or turn on jax_enable_x64.",
-        )
+        cause = f"JAX would narrow {dtype} values to {narrow}."
+        remedy = f"Ask for that with dtype=jnp.{narrow}, or turn on jax_enable_x64."
+        raise tree_error(None, cause, remedy)
     parts = [cast(piece, dtype, asked=True) for piece in pieces]
     if len(parts) == 1:
         return parts[0]
@@ -401,11 +387,8 @@ def to_arrow(packed: Packed) -> Arrow:
         raise tree_error(None, "a traced Ragged has no data to export.", "Export it outside jit.")
     dtype = packed.values.dtype
     if not (isinstance(dtype, np.dtype) and dtype.isbuiltin == 1 and dtype.kind in "biuf"):
-        raise tree_error(
-            None,
-            f"Arrow has no type for {dtype}.",
-            "Convert the values first, as in r.astype(jnp.float32).",
-        )
+        cause = f"Arrow has no type for {dtype}."
+        raise tree_error(None, cause, "Convert the values first, as in r.astype(jnp.float32).")
     levels, count = [], packed.rows
     for offsets in packed.levels:
         levels.append(offsets[: count + 1])

@@ -125,11 +125,8 @@ def _kept(table: jax.Array, row: jax.Array, is_last: jax.Array, leaf: jax.Array)
 
 def _pair(result: object) -> tuple[object, object]:
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise tree_error(
-            None,
-            f"scan's function returned {show_value(result)}.",
-            "Return a pair, (carry, y). y may be None.",
-        )
+        cause = f"scan's function returned {show_value(result)}."
+        raise tree_error(None, cause, "Return a pair, (carry, y). y may be None.")
     return result[0], result[1]
 
 
@@ -176,8 +173,5 @@ def _like(init: Carry, carry: Carry) -> Carry:
 def _check_structure(init: object, carry: object) -> None:
     before: object = jax.tree.structure(init)
     if before != (after := jax.tree.structure(carry)):
-        raise tree_error(
-            None,
-            f"scan's carry starts as {before}, but the function returns {after}.",
-            "Return (carry, y), with a carry that has init's structure.",
-        )
+        cause = f"scan's carry starts as {before}, but the function returns {after}."
+        raise tree_error(None, cause, "Return (carry, y), with a carry that has init's structure.")

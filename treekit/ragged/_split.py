@@ -24,11 +24,9 @@ def split(arrays: Sequence[Packed], n: int, capacity: Sizes) -> tuple[list[Packe
     Rows are dealt longest first, to and fro, so that two parts differ by at most the longest row.
     """
     if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
-        raise tree_error(
-            None,
-            f"n={show_value(n)} is not a number of parts.",
-            "Give an int of 1 or more that is not traced, such as jax.device_count().",
-        )
+        cause = f"n={show_value(n)} is not a number of parts."
+        remedy = "Give an int of 1 or more that is not traced, such as jax.device_count()."
+        raise tree_error(None, cause, remedy)
     count = arrays[0].rows
     sizes = [_offsets.lengths_of(array.spans(0)) for array in arrays if array.depth]
     xp = namespace(*sizes)

@@ -38,11 +38,9 @@ def pack(trees: Iterable[T], capacity: Sizes = None, *, registry: str = "auto") 
     """
     iterable = isinstance(trees, Iterable) or hasattr(trees, "__getitem__")
     if not iterable or isinstance(trees, Mapping | str | bytes) or hasattr(trees, "_fields"):
-        raise tree_error(
-            None,
-            f"pack takes a list of trees, not one {type(trees).__name__}.",
-            "For a single tree, write pack([tree]). For a dict of trees, pass trees.values().",
-        )
+        cause = f"pack takes a list of trees, not one {type(trees).__name__}."
+        remedy = "For a single tree, write pack([tree]). For a dict of trees, pass trees.values()."
+        raise tree_error(None, cause, remedy)
     structure, columns = leaf_columns(trees, Registry(registry, leaf_classes=(Ragged,)))
     packed, faults = [], []
     for path, column in zip(structure.paths, columns):

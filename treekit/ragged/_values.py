@@ -70,11 +70,9 @@ def read(data: object, path: Keys | None = None) -> Array:
     except (ValueError, TypeError, RuntimeError):  # Its items differ in shape, or can't be read.
         array = np.empty((), object)
     if not jax_can_hold(array.dtype):
-        raise tree_error(
-            path,
-            f"{show_value(data)} is not made of numbers that JAX can hold.",
-            "Pass one array of bools, integers of up to 64 bits, floats or complex numbers.",
-        )
+        cause = f"{show_value(data)} is not made of numbers that JAX can hold."
+        remedy = "Pass one array of bools, integers of up to 64 bits, floats or complex numbers."
+        raise tree_error(path, cause, remedy)
     if is_list and is_inexact(array.dtype):
         _check_integers(data, array, path)
     return array
@@ -151,11 +149,9 @@ def _stacked(data: object, dtype: DType, path: Keys | None) -> jax.Array:
         return jnp.asarray(cast(read(data, path), dtype, path))
     parts = [_stacked(item, dtype, path) for item in data]
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
-        raise tree_error(
-            path,
-            f"a list holds items of different shapes, {shapes[0]} and {shapes[1]}.",
-            "Give them one shape. For rows of different lengths, use Ragged.from_rows.",
-        )
+        cause = f"a list holds items of different shapes, {shapes[0]} and {shapes[1]}."
+        remedy = "Give them one shape. For rows of different lengths, use Ragged.from_rows."
+        raise tree_error(path, cause, remedy)
     return joined([part[None] for part in parts])
 
 
@@ -178,11 +174,9 @@ def fill_value(value: object, dtype: DType, shape: Shape, name: str) -> Any:
     given = read(value)
     sizes = zip(reversed(given.shape), reversed(shape))
     if given.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise tree_error(
-            None,
-            f"{name} has the shape {given.shape}, which does not broadcast to {shape}.",
-            "Pass one number, or one element." if shape else "Pass one number.",
-        )
+        cause = f"{name} has the shape {given.shape}, which does not broadcast to {shape}."
+        remedy = "Pass one number, or one element." if shape else "Pass one number."
+        raise tree_error(None, cause, remedy)
     # Half precision is the user's choice, and can hold few of the usual fills exactly.
     return to_operand(rounded(given, dtype) if dtype.itemsize < 4 else cast(given, dtype))
 
