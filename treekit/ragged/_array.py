@@ -16,12 +16,14 @@ from treekit._core.dtypes import Array, DType, PyTree
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import (
+    _arrow,
     _elementwise,
     _gather,
     _index,
     _known,
     _layers,
     _offsets,
+    _padded,
     _reduce,
     _rows,
     _scan,
@@ -36,7 +38,7 @@ from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._offsets import Packed, Sizes
 from treekit.ragged._reduce import Axis
 from treekit.ragged._segments import segment_ids
-from treekit.ragged._values import as_dtype, is_too_wide, to_operand
+from treekit.ragged._values import as_dtype, check_number, is_too_wide, to_operand
 
 Carry = TypeVar("Carry")
 Data: TypeAlias = ArrayLike | Sequence[object]
@@ -51,7 +53,7 @@ def _binary(function: Operator, reflected: bool = False) -> Callable[..., Ragged
         if isinstance(other, Ragged | jax.Array | np.ndarray | np.generic):
             operand: Packed | _elementwise.Number = open_array(other)
         elif isinstance(other, _elementwise.Number):
-            _elementwise.check_number(function, self.dtype, operand := other)
+            check_number(operand := other, self.dtype, divides=function is jnp.true_divide)
         elif isinstance(other, list | tuple | range):
             cause = f"a {type(other).__name__} beside a Ragged could mean rows or a dense array."
             remedy = "Convert it first, with Ragged.from_rows(rows) or jnp.array(numbers)."
@@ -149,10 +151,10 @@ class Ragged:
 
         For two levels, `lengths` is a tuple of arrays, of shapes `x.shape[:1]` and `x.shape[:2]`.
         """
-        return close_ragged(_gather.from_padded(x, lengths))
+        return close_ragged(_padded.from_padded(x, lengths))
 
     @classmethod
-    def from_arrow(cls, a: _rows.Arrow, dtype: DTypeLike | None = None) -> Ragged:
+    def from_arrow(cls, a: _arrow.Arrow, dtype: DTypeLike | None = None) -> Ragged:
         """Read a pyarrow array of lists, or a chunked one, sharing its memory where JAX can.
 
         >>> import pyarrow as pa
@@ -161,7 +163,7 @@ class Ragged:
 
         Nulls are refused, and so is 64-bit data that JAX would narrow, unless `dtype` asks for it.
         """
-        return close_ragged(_rows.from_arrow(a, dtype))
+        return close_ragged(_arrow.from_arrow(a, dtype))
 
     def to_rows(self) -> list[RaggedOrArray]:
         """Each row as a JAX array, or as a `Ragged` if there are more levels.
@@ -180,11 +182,11 @@ class Ragged:
 
         A longer row is an error. Traced offsets need `length`, as a tuple for several levels.
         """
-        return _rows.to_padded(open_array(self), length, fill)
+        return _padded.to_padded(open_array(self), length, fill)
 
-    def to_arrow(self) -> _rows.Arrow:
+    def to_arrow(self) -> _arrow.Arrow:
         """A pyarrow `ListArray`, which on a CPU shares this array's memory."""
-        return _rows.to_arrow(open_array(self, exact=True))
+        return _arrow.to_arrow(open_array(self, exact=True))
 
     def with_capacity(self, n: Sizes) -> Ragged:
         """The same rows with room for `n` elements. A tuple sets each level, outermost first."""

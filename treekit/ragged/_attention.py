@@ -16,7 +16,7 @@ from treekit._core.dtypes import Array, PyTree, dtype_kind
 from treekit._core.errors import tree_error
 from treekit._core.leaves import show_array
 from treekit._core.paths import show_value
-from treekit.ragged import _dataflow, _known, _offsets, _segments
+from treekit.ragged import _dataflow, _known, _offsets, _segments, _tiles
 from treekit.ragged._array import Ragged, close_ragged, open_array
 from treekit.ragged._elementwise import keys_of
 from treekit.ragged._host import MAX_ELEMENTS, Padding
@@ -24,16 +24,7 @@ from treekit.ragged._known import is_traced, jit, unless
 from treekit.ragged._merged import Merged, through
 from treekit.ragged._mesh import on_its_mesh
 from treekit.ragged._offsets import Packed, matched, with_lengths_of
-from treekit.ragged._tiles import (
-    ACCELERATOR_LANES,
-    LEFT,
-    RIGHT,
-    SHARED,
-    TileSum,
-    matmul_precision,
-    tile_size,
-    varying_alike,
-)
+from treekit.ragged._tiles import ACCELERATOR_LANES, LEFT, RIGHT, SHARED, TileSum
 from treekit.ragged._values import one_key, to_operand, where
 
 
@@ -83,7 +74,7 @@ def attention(
         left = _no_longer(left, right, queries.depth)
     arrays = [queries.values, keys.values, v_values]
     ours, theirs, rows = (Padding.of(n, arrays) for n in (*map(len, arrays[:2]), len(left) - 1))
-    height, width = (tile_size(side.size, rows.count, 16, 64) for side in (ours, theirs))
+    height, width = (_tiles.tile_size(side.size, rows.count, 16, 64) for side in (ours, theirs))
     left, right = (_offsets.with_rows(offsets, rows.size) for offsets in (left, right))
     padded = ours.extend(queries.values), theirs.extend(keys.values), theirs.extend(v_values)
     lanes = ACCELERATOR_LANES
@@ -93,7 +84,7 @@ def attention(
     scale = queries.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
     traced, tables = (None, []) if bias is None else _traced_bias(bias)
     rate = _checked_rate(dropout, key)
-    plan = _Settings(reach, (height, width), lanes, traced, rate, matmul_precision())
+    plan = _Settings(reach, (height, width), lanes, traced, rate, _tiles.matmul_precision())
     key = one_key(key) if plan.dropout else None
     result = _attend(plan, left, right, *padded, scale, key, tables)
     return close_ragged(queries._replace(values=ours.cut(result)))
@@ -221,7 +212,7 @@ def _attend(
     # Scaling tile by tile saves a copy of `q`, and keeps the spare capacity out of gradients.
     inputs = _Inputs(jnp.asarray(scale, q.dtype), q, k, v, positions, seeds, tables)
     arrays, structure = jax.tree.flatten(inputs)
-    weighted, total, _ = _softmax_sums(plan, structure, *varying_alike(left, right, *arrays))
+    weighted, total, _ = _softmax_sums(plan, structure, *_tiles.varying_alike(left, right, *arrays))
     return (weighted / where(total != 0, total, 1)[..., None]).astype(dtype)
 
 

@@ -21,11 +21,7 @@ from treekit.ragged._known import is_traced, namespace
 from treekit.ragged._merged import Merged, shifted, through
 from treekit.ragged._mesh import on_its_mesh, sharded_alike
 from treekit.ragged._offsets import Packed, lined_up, with_lengths_of
-from treekit.ragged._values import (
-    cast,
-    common_dtype,
-    to_operand,
-)
+from treekit.ragged._values import cast, common_dtype, to_operand
 
 
 @on_its_mesh

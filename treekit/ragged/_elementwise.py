@@ -17,16 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core import casts, compat
-from treekit._core.dtypes import (
-    Array,
-    DType,
-    PyTree,
-    canonical,
-    dtype_kind,
-    is_inexact,
-    number_dtype,
-)
+from treekit._core import compat
+from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _dataflow, _offsets
@@ -34,7 +26,7 @@ from treekit.ragged._host import Padding, is_eager, is_weak, reshaped
 from treekit.ragged._known import is_traced, jit
 from treekit.ragged._offsets import Packed, below, with_lengths_of
 from treekit.ragged._segments import Segments, accumulator, indices
-from treekit.ragged._values import one_key, read, resized, rounded, where
+from treekit.ragged._values import one_key, resized, where
 
 Number = bool | int | float | complex
 Operator = Callable[..., jax.Array]
@@ -43,24 +35,6 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-
-
-def check_number(function: Operator, dtype: DType, number: complex) -> None:
-    """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
-    if dtype_kind(dtype) == "key":
-        return
-    dtype = _promoted(canonical(dtype), function is jnp.true_divide, number_dtype(number))
-    if isinstance(number, int) and dtype_kind(dtype) != "integer":
-        number = float(number)  # It may round.
-    if casts.cast_number(number, dtype)[1]:
-        rounded(read(number), dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def _promoted(dtype: DType, divides: bool, default: DType) -> DType:
-    """The dtype beside a Python number, whose own `default` also says whether x64 is on."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(dtype, 1.0 if divides else 0, default.type(0).item())
 
 
 def apply(operator: Operator, operands: Sequence[Packed | Number]) -> Packed:

@@ -14,17 +14,12 @@ import numpy as np
 from treekit._core.dtypes import Array, HostArray, bit_width, dtype_kind
 from treekit._core.errors import TreeError, tree_error
 from treekit.ragged import _host, _known, _offsets
-from treekit.ragged._host import MAX_ELEMENTS, check_count, like, on_host, reshaped
+from treekit.ragged._host import check_count, like, on_host
 from treekit.ragged._known import is_traced, jit, namespace
 from treekit.ragged._mesh import sharded_alike
 from treekit.ragged._offsets import Packed, matched
 from treekit.ragged._segments import indices, lookup, segment_ids
-from treekit.ragged._values import (
-    fill_value,
-    joined,
-    to_operand,
-    where,
-)
+from treekit.ragged._values import fill_value, joined, where
 
 # Each element is looked up in every source, so more than these are joined first.
 _MOST_SOURCES = 3
@@ -161,33 +156,3 @@ def positions(packed: Packed) -> Packed:
     offsets, capacity = packed.tight()[-1], len(packed.values)
     places = Choice.of_runs(0 * offsets[1:], offsets, capacity).source
     return packed._replace(values=packed._replace(values=places).zeroed(capacity))
-
-
-def from_padded(padded: object, lengths: object) -> Packed:
-    given = lengths if isinstance(lengths, tuple) and lengths and np.ndim(lengths[0]) else [lengths]
-    values = to_operand(padded)
-    outer = _offsets.integer_vector(given[0], "lengths")
-    inner = [to_operand(level) for level in given[1:]]
-    shapes = [level.shape for level in (outer, *inner)]
-    if values.ndim <= len(shapes) or any(
-        shape != values.shape[:axes] for axes, shape in enumerate(shapes, 1)
-    ):
-        raise tree_error(
-            None,
-            f"lengths of shape {', '.join(map(str, shapes))} do not suit a padded array of shape "
-            f"{values.shape}.",
-            "Pass [rows, longest, ...] with lengths [rows]. For two levels, pass "
-            "[rows, outer, inner, ...] with a tuple of lengths, [rows] and [rows, outer].",
-        )
-    levels = []
-    while True:
-        rows, length = values.shape[:2]
-        offsets = _offsets.from_lengths(outer, MAX_ELEMENTS)
-        levels.append(_offsets.no_longer_than(offsets, length))
-        starts = _offsets.uniform(rows, length)[:-1]
-        choice = Choice.of_runs(starts, levels[-1], rows * length)
-        merged = [reshaped(x, (rows * length, *x.shape[2:])) for x in (values, *inner)]
-        values, *inner = (gather([Packed((), x)], choice, []).values for x in merged)
-        if not inner:
-            return Packed(tuple(levels), values)
-        outer, *inner = inner

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from treekit._core.dtypes import DType, PyTree
 from treekit._core.errors import tree_error
-from treekit.ragged import _offsets, _rows
+from treekit.ragged import _offsets, _padded
 from treekit.ragged._array import Ragged, RaggedOrArray, open_array
 from treekit.ragged._known import is_traced
 from treekit.ragged._offsets import Packed
@@ -70,7 +70,7 @@ class Merged:
         if not self.has_rows:
             filling = fill_value(fill, self.dtype, (), "fill")
             return where(_offsets.below(packed.used(), len(packed.values)), packed.values, filling)
-        return _rows.to_padded(Packed(tuple(packed.tight()[1:]), packed.values), length, fill)
+        return _padded.to_padded(Packed(tuple(packed.tight()[1:]), packed.values), length, fill)
 
     def __getitem__(self, index: object) -> RaggedOrArray:
         key = index if isinstance(index, tuple) else (index,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
@@ -24,6 +25,7 @@ from treekit._core.dtypes import (
     float_format,
     is_inexact,
     jax_can_hold,
+    number_dtype,
 )
 from treekit._core.errors import raise_faults, tree_error
 from treekit._core.leaves import is_python_number, reading_fault, to_numpy
@@ -114,6 +116,24 @@ def rounded(constant: Array, dtype: DType) -> Array:
     if loss and loss.is_rounding:
         return casts.cast(constant, dtype)  # type: ignore[type-var]
     return cast(constant, dtype)
+
+
+def check_number(number: complex, dtype: DType, divides: bool) -> None:
+    """Refuse a Python operand that JAX would wrap, or turn into an infinity."""
+    if dtype_kind(dtype) == "key":
+        return
+    dtype = _promoted(canonical(dtype), divides, number_dtype(number))
+    if isinstance(number, int) and dtype_kind(dtype) != "integer":
+        number = float(number)  # It may round.
+    if casts.cast_number(number, dtype)[1]:
+        rounded(read(number), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _promoted(dtype: DType, divides: bool, default: DType) -> DType:
+    """The dtype beside a Python number, whose own `default` also says whether x64 is on."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(dtype, 1.0 if divides else 0, default.type(0).item())
 
 
 def as_dtype(array: Any, given: DTypeLike) -> Any:
