@@ -17,12 +17,9 @@ from treekit.ragged import _host, _known, _offsets
 from treekit.ragged._host import check_count, like, on_host
 from treekit.ragged._known import is_traced, jit, namespace
 from treekit.ragged._mesh import sharded_alike
-from treekit.ragged._offsets import Packed, matched
+from treekit.ragged._offsets import Packed, below, matched
 from treekit.ragged._segments import indices, lookup, segment_ids
 from treekit.ragged._values import fill_value, joined, where
-
-# Each element is looked up in every source, so more than these are joined first.
-_MOST_SOURCES = 3
 
 
 class Choice(NamedTuple):
@@ -104,14 +101,7 @@ def _copy(arrays: Sequence[jax.Array], source: Array, count: Array | int) -> jax
     dtype = arrays[0].dtype
     if dtype_kind(dtype) == "integer" and bit_width(dtype) < 8:  # Older XLA can't gather these.
         return _copy([values.astype(np.int8) for values in arrays], source, count).astype(dtype)
-    if len(arrays) > _MOST_SOURCES:
-        arrays = [joined(arrays)]
-    source = jnp.where(indices(len(source)) < count, source, -1)
-    result = jnp.zeros_like(arrays[0], shape=(len(source), *arrays[0].shape[1:]))
-    for values in arrays:
-        result = where((source >= 0) & (source < len(values)), lookup(values, source), result)
-        source = source - len(values)
-    return result
+    return where(below(count, len(source)), lookup(joined(arrays), source))
 
 
 def filter_by(packed: Packed, mask: Packed) -> Packed:

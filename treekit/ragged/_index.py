@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import jax
 import numpy as np
@@ -89,12 +89,10 @@ def _is_everything(part: object) -> bool:
     return isinstance(part, slice) and part.start is part.stop is part.step is None
 
 
-def _static(number: object) -> int:
-    if not isinstance(number, SupportsIndex) or is_traced(number):
-        raise _BadKeyError
+def _static(number: Any) -> int:
     try:
         return operator.index(number)
-    except TypeError:
+    except TypeError:  # It is no integer, or is traced.
         raise _BadKeyError from None
 
 
@@ -109,16 +107,13 @@ def _integers(index: object, shapes: Sequence[tuple[int, ...]] | None = None) ->
     """An int or a vector of them as int32. What that can't hold is still out of any range."""
     if isinstance(index, int) and not isinstance(index, bool):
         index = min(max(index, -MAX_ELEMENTS), MAX_ELEMENTS)
-    if not isinstance(index, int | list | tuple | range | np.generic | np.ndarray | jax.Array):
-        raise _BadKeyError
     xp = namespace(*jax.tree.leaves(index))
     try:
         array = xp.asarray(index)
     except (TypeError, ValueError):
         raise _BadKeyError from None
-    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
-        raise _BadKeyError
-    if shapes is not None and array.shape not in shapes:
+    has_shape = array.ndim <= 1 if shapes is None else array.shape in shapes
+    if not has_shape or (array.size and array.dtype.kind not in "iu"):
         raise _BadKeyError
     if array.size and not np.can_cast(array.dtype, np.int32):
         array = xp.clip(array, -MAX_ELEMENTS if array.dtype.kind == "i" else 0, MAX_ELEMENTS)

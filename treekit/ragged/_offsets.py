@@ -266,7 +266,7 @@ class Packed(NamedTuple):
 
 
 @jit(1)
-def below(end: Array, capacity: int) -> jax.Array:
+def below(end: Array | int, capacity: int) -> jax.Array:
     """A mask that is false from `end` on."""
     return jnp.arange(capacity, dtype=jnp.int32) < end
 
