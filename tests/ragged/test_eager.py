@@ -239,7 +239,7 @@ def test_torch_rows_read_together_equal_rows_read_one_by_one():
 
 
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
-def test_short_rows_are_joined_as_bytes_only_if_they_are_alike(place):
+def test_rows_that_only_look_alike_are_not_joined_as_bytes(place):
     first, table = place(np.float32([1, 2])), np.float32([[3, 4], [5, 6]])
     for odd in table[:, 0], np.int32([3, 5]), np.array([3, 5], ">f4"):
         assert Ragged.from_rows([first, odd], 4).values.tolist() == [1, 2, 3, 5]

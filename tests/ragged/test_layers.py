@@ -275,3 +275,18 @@ def test_linen_layers_and_their_state():
     assert_close(jax.tree.leaves(state), jax.tree.leaves(dense_state))
     with pytest.raises(tk.TreeError, match=MIXES):
         wide.apply(lambda x: norm.apply(own, x, mutable="batch_stats"))
+
+
+def test_the_probe_leaves_the_state_of_a_layer_that_holds_itself():
+    class Counter:
+        def __init__(self):
+            self.calls, self.links = [], {"itself": [self]}
+
+        def __call__(self, x):
+            self.links["itself"][0].calls.append(len(x))
+            return x
+
+    counter = Counter()
+    for layer in counter, counter.__call__, functools.partial(counter), lambda x: counter(x):
+        assert_close(X.apply(layer), nested(X))
+    assert counter.calls == [cases.CAPACITY] * 4

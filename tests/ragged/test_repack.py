@@ -228,3 +228,13 @@ def test_merged_rows_split_only_by_their_own_lengths():
     with pytest.raises(tk.TreeError, match=r"has 2 entries.* has 3"):
         function(X, other)
     fails_under_jit(function, X, other, match="has 2 entries.* has 3")
+
+
+def test_merged_rows_attend_and_come_apart_as_outside_jit():
+    def function(x):
+        heads = sentences(x)[..., None, None]
+        return tk.ragged.attention(heads, heads, heads, causal=True), heads.positions
+
+    for merged, plain in zip(jax.jit(function)(DOCUMENTS), function(DOCUMENTS)):
+        assert_close(merged.to_rows(), nested(plain))
+        assert repr(merged).startswith("Merged(")

@@ -69,9 +69,9 @@ def gather(
         if capacities is None:
             offsets, capacity = _offsets.running(lengths), check_count(sum(room))
         else:
-            if (capacity := capacities[level]) is None:
-                capacity = sum(room) if xp is jnp else _host.bucket(int(lengths.sum(dtype="i8")))
-            offsets = _offsets.within(lengths, capacity, _explain_total)
+            if (wanted := capacities[level]) is None:
+                wanted = sum(room) if xp is jnp else _host.bucket(int(lengths.sum(dtype=np.int64)))
+            offsets, capacity = _offsets.within(lengths, wanted, _explain_total), wanted
         recipe = [*recipe, *parts, len(offsets)]
         levels.append(_known.derived(offsets, *recipe))
         choice = Choice.of_runs(starts, offsets, capacity, concrete=level + 1 < depth)

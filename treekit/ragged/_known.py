@@ -8,6 +8,7 @@ follow from their inputs, and a check that these notes settle is left out: `r[:,
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import itertools
 import math
@@ -69,7 +70,8 @@ def unless(offsets: Array, bad: Any, cause: str, remedy: str, **evidence: ArrayL
     return like(checked(offsets, bad.any(), explain, bad, *evidence.values()), offsets)
 
 
-class _Message(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Message:
     cause: str
     remedy: str
     names: tuple[str, ...]

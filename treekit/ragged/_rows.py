@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,7 +38,7 @@ from treekit.ragged._values import (
 )
 
 _MAX_DEPTH = 32
-_SHORT_VECTOR, _SHORT_JAX_ROW = 256, 4096  # bytes
+_SMALL_ROW = 4096  # bytes, of which a second copy costs less than a NumPy view of a JAX array
 _ARRAYS = CONCRETE_ARRAY_TYPES | {np.ndarray}
 
 
@@ -196,7 +196,8 @@ def _concatenate_alike(
     dtype = canonical(first.dtype)
     values = blank(size if dtype == first.dtype else count, count, first)
     try:
-        if _join_as_bytes(pieces, values[:count].nbytes // len(pieces)):
+        is_small = type(first) is not np.ndarray and values.nbytes < _SMALL_ROW * len(pieces)
+        if is_small and _are_alike(pieces):
             pieces = [end_to_end(pieces, first.dtype).reshape(values[:count].shape)]
         np.concatenate(pieces, out=values[:count], casting="no")
     except (TypeError, ValueError, RuntimeError):  # They differ, or one can't be read as it is.
@@ -204,19 +205,9 @@ def _concatenate_alike(
     return values if dtype == first.dtype else extended(np.asarray(cast(values, dtype, path)), size)
 
 
-def _join_as_bytes(pieces: Sequence[Any], mean_bytes: int) -> bool:
-    """Whether `pieces` are alike, and so short that a second copy is quicker than NumPy."""
-    first = pieces[0]
-
-    def each(name: str) -> Iterator[Any]:
-        return map(operator.attrgetter(name), pieces)
-
-    if type(first) is np.ndarray:  # For more axes, comparing the shapes would use up the gain.
-        is_short = mean_bytes < _SHORT_VECTOR and first.strides == (first.itemsize,)
-        suits = is_short and set(each("ndim")) == {1}
-    else:
-        suits = mean_bytes < _SHORT_JAX_ROW and len({x[1:] for x in set(each("shape"))}) == 1
-    return suits and operator.countOf(each("dtype"), first.dtype) == len(pieces)
+def _are_alike(arrays: Sequence[Array]) -> bool:
+    dtypes, shapes = (set(map(operator.attrgetter(name), arrays)) for name in ("dtype", "shape"))
+    return len(dtypes) == len({shape[1:] for shape in shapes}) == 1
 
 
 def to_rows(packed: Packed) -> list[Any]:
