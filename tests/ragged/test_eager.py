@@ -224,6 +224,15 @@ def test_a_numpy_array_in_a_closure_may_be_overwritten_after_the_call():
         assert (np.asarray(result.values) == 256).all()
 
 
+def test_the_table_of_a_bias_may_be_overwritten_after_the_call():
+    x = Ragged.from_lengths(normal(0, 1024, 1, 8), [1024])
+    table = aligned_empty((1024,), x.dtype)
+    table[...] = np.where(np.arange(1024), -1e9, 0)  # Only the first key counts.
+    result = attention(x, x, x, bias=lambda head, q, k: jnp.take(table, k))
+    table[...] = 0
+    assert_close(result, [np.tile(nested(x)[0][:1], (1024, 1, 1))])
+
+
 def test_a_bare_empty_row_has_no_say_in_the_dtype_or_the_shape():
     x = Ragged.from_rows([np.array([]), np.ones((2, 3), np.int8), np.array([])])
     assert (x.dtype, x.shape, x.lengths.tolist()) == (np.int8, (3, None, 3), [0, 2, 0])

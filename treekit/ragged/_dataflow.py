@@ -13,6 +13,7 @@ from treekit._core import compat, jaxprs, libraries
 from treekit._core.dtypes import PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.jaxprs import Atom, Body
+from treekit.ragged._values import to_operand
 
 _Jaxpr: TypeAlias = Any
 """A jaxpr, open or closed, or one of its equations or variables."""
@@ -194,7 +195,12 @@ class Staged:
         body = closed._replace(inputs=[*variables, *closed.inputs], constants=())
         literals = [np.asarray(x.val, x.aval.dtype) for x in _literals(body)] if is_eager else []
         program = cls(body, _computation(body, is_eager, not is_eager), is_eager)
-        return program, [*literals, *(value for _, value in closed.constants)]
+        # JAX runs the program later, by when a NumPy array in the closure may have been written to.
+        values = [
+            x if isinstance(x, jax.Array) else to_operand(np.asarray(x, variable.aval.dtype))
+            for variable, x in closed.constants
+        ]
+        return program, [*literals, *values]
 
     def __call__(self, constants: Sequence[jax.Array], *inputs: jax.Array) -> list[jax.Array]:
         literals = _literals(self.body) if self.is_eager else ()

@@ -153,7 +153,6 @@ def map_elements(
         with contextlib.suppress(*_NEEDS_VALUES):
             traced, shapes = _dataflow.trace_elementwise(function, one_element(columns))
             outputs = _map_program(*_dataflow.Staged.of(traced), leaves, used)
-            jax.block_until_ready(outputs)  # A NumPy array in the closure may yet be written to.
             return jax.tree.unflatten(jax.tree.structure(shapes), map(elements.cut, outputs))
     gated = _map(lambda *element: call_gated(function, element, used), columns, used)
     return jax.tree.map(elements.cut, gated)

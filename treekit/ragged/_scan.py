@@ -53,7 +53,6 @@ def scan(
         rows = Padding.of(len(offsets) - 1, columns, sum(x.size * x.dtype.itemsize for x in starts))
         offsets, columns = _offsets.with_rows(offsets, rows.size), [*map(elements.extend, columns)]
         finals, ys = _scan_program(*_dataflow.Staged.of(traced), starts, columns, offsets, reverse)
-        jax.block_until_ready((finals, ys))  # A NumPy array in the closure may yet be written to.
         finals, ys = [*map(rows.cut, finals)], [*map(elements.cut, ys)]
     else:
         gate = functools.partial(call_gated, count=offsets[-1], trace=_dataflow.trace)
