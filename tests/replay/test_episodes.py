@@ -61,7 +61,7 @@ def test_whole_episodes_come_back_as_rows_of_the_users_class(serve):
     assert (batch.z.shape, info.key.shape, info.key.dtype) == ((5, None, 3), (5,), np.uint64)
     assert rows(batch.number) == expected
     assert rows(batch.a) == [[[-number] * 3 for number in episode] for episode in expected]
-    assert batch.z.offsets is batch.number.offsets
+    assert jax.tree.leaves(batch.z)[1] is jax.tree.leaves(batch.number)[1]  # the offsets
     assert size(client) == 0
 
 
