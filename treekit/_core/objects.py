@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import logging
+import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -94,6 +95,11 @@ def set_attributes(value: Any, items: Iterable[tuple[str, object]]) -> Any:
 def is_python_object(value: object) -> bool:
     """Whether it has no state in C, where `attributes` can't see it."""
     return type(value).__new__ in (object.__new__, types.SimpleNamespace.__new__)
+
+
+def ragged_class() -> Any:
+    """`Ragged`, without importing it. Until it is imported there is none, and no instance."""
+    return getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
 
 
 def is_function(value: object) -> bool:

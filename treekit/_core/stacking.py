@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import operator
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeVar
 
@@ -50,7 +49,7 @@ from treekit._core.nodes.recent import are_leaves, recall
 from treekit._core.nodes.registries import Registry
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
-from treekit._core.objects import attributes
+from treekit._core.objects import attributes, ragged_class
 from treekit._core.paths import Path, show_path, show_value
 
 T = TypeVar("T")
@@ -325,7 +324,7 @@ def unstack(tree: T, axis: int = 0, *, registry: str = "auto") -> list[T]:
     """
     axis = _index(axis)
     leaves, structure = recall(tree, registry)
-    is_numpy = set(map(type, leaves)) == {_ndarray} and _ragged_class() not in structure.classes
+    is_numpy = set(map(type, leaves)) == {_ndarray} and ragged_class() not in structure.classes
     if is_numpy and (length := _shared_length(leaves, axis)) is not None:
         columns = [leaf if leaf.ndim > 1 and not axis else _views(leaf, axis) for leaf in leaves]
     else:
@@ -381,13 +380,9 @@ def _checked_length(
     return length
 
 
-def _ragged_class() -> object:
-    return getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
-
-
 def _ragged_faults(structure: Structure, shapes: Mapping[Path, Shape]) -> list[Fault]:
     """A `Ragged`'s rows aren't slices of its values and offsets, unless it was stacked."""
-    ragged = _ragged_class()
+    ragged = ragged_class()
     return [
         Fault(path, "this Ragged has rows, but no stacked axis.", "Use ragged.unpack.")
         for path, nodedef in (structure.nodes() if ragged in structure.classes else ())

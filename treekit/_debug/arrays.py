@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -16,7 +15,7 @@ from treekit._core.compat import CONCRETE_ARRAY_TYPES, enable_x64, is_ref
 from treekit._core.dtypes import HostArray, dtype_kind, fetch, key_format, needs_x64, number_dtype
 from treekit._core.errors import TreeError
 from treekit._core.leaves import LeafType, is_deleted, is_shaped, leaf_type, to_numpy
-from treekit._core.objects import attributes, is_python_object
+from treekit._core.objects import attributes, is_python_object, ragged_class
 
 T = TypeVar("T")
 Shaped: TypeAlias = Any
@@ -147,7 +146,7 @@ class Rows(NamedTuple):
 
 def rows_of(value: Shaped) -> Rows | None:
     """None unless `value` is a `Ragged` of arrays: `jax.tree.map` can put anything in one."""
-    ragged = getattr(sys.modules.get("treekit.ragged"), "Ragged", ())
+    ragged = ragged_class() or ()
     offsets = []
     while isinstance(value, ragged):
         try:

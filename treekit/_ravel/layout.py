@@ -248,7 +248,7 @@ class Layout(Generic[T]):
 
     def _outline(self, picked: Sequence[object], others: Sequence[object]) -> PyTree:
         leaves = self._structure.join_ties(self._leaves(picked, others))
-        return self._structure.fold(leaves, lambda _, nodedef, children: nodedef.outline(children))
+        return self._structure.fold_without_paths(leaves, lambda node, below: node.outline(below))
 
     @functools.cached_property
     def _opened(self) -> Structure:

@@ -48,7 +48,7 @@ def read(path: Location, read_shard: Callable[[Location], Checkpoint]) -> Checkp
     if not isinstance(homes, dict) or not homes:
         cause = "this JSON file is not a shard index: it lists nothing under weight_map."
         raise file_error(path, cause, "Name the weights' file, their index or the model's folder.")
-    limits.check_limit(len(homes), limits.MAX_ENTRIES, "its number of entries")
+    limits.check_count(len(homes))
     if not all(isinstance(home, str) for home in homes.values()):
         raise ValueError("weight_map must give a file name for each tensor")
     inside = {home: _inside(path, home) for home in set(homes.values())}

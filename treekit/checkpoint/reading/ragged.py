@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from treekit._core.nodes.structure import Structure
+from treekit._core.objects import ragged_class
 
 
 def with_stored_offsets(structure: Structure, leaves: list[object]) -> list[object]:
@@ -22,7 +23,7 @@ def with_sealed_offsets(structure: Structure, leaves: dict[int, object]) -> dict
 
 
 def _offsets(structure: Structure) -> list[int]:
-    cls = getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
+    cls = ragged_class()
     if cls is None or cls not in structure.classes:
         return []
     paths = {(*path, "offsets") for path, nodedef in structure.nodes() if nodedef.type is cls}
