@@ -149,6 +149,8 @@ trees = st.recursive(
 def test_any_tree_comes_back_or_has_two_leaves_of_one_name(tmp_path, suffix):
     @hypothesis.settings(max_examples=60 if suffix else 25)
     @hypothesis.given(trees)
+    @hypothesis.example({"": 0})
+    @hypothesis.example({"": np.ones(2), "a": [1, {"": "b"}]})
     def check(tree):
         names = [str(node.path) for node in tk.walk(tree) if node.is_leaf]
         path = tmp_path / f"m{suffix}"

@@ -92,6 +92,11 @@ def _check_file(source: Source, file: BinaryIO) -> list[zipfile.ZipInfo]:
     """Refuse what torch.load would misread. Gives the zip's members; none before PyTorch 1.6."""
     head, members = file.read(2), list[zipfile.ZipInfo]()
     if head == b"PK":
+        # A last save's zip64 record says where in that save it is. Newer Pythons call that damage.
+        file.seek(max(0, source.size - 42))
+        tag, offset = file.read(8)[:4], int.from_bytes(file.read(8), "little")
+        if tag == b"PK\6\7" and offset < source.size - 98:
+            raise file_error(source.path, *_SEVERAL)
         members, _ = npz.directory(source, file)
         inside = {member.filename.partition("/")[2]: member for member in members}
         if "constants.pkl" in inside:

@@ -192,10 +192,11 @@ def tree_item(checkpoint: Checkpoint) -> Item:
 
     def item(path: Location) -> tuple[Any, object]:
         leaves = {name: leaf(n, name, entry) for n, (name, entry) in enumerate(checkpoint.items())}
-        if "" in leaves:  # A tree that is one leaf. Old Orbax can't store an array with no name.
+        containers = checkpoint.nesting
+        if "" in leaves:  # A lone leaf, or the key "". Old Orbax can't store an array with no name.
             record["unnamed"] = "root" + "_" * max(map(len, leaves))
-            leaves[record["unnamed"]] = leaves.pop("")
-        tree = nesting.for_library(checkpoint.nesting, leaves, lists=True)
+            leaves[record["unnamed"]], containers = leaves.pop(""), nesting.FLAT
+        tree = nesting.for_library(containers, leaves, lists=True)
         scalars, is_tree = _Scalars(), checkpoint.format == IN_MEMORY and not checkpoint.paths
         registry = handlers.create_type_handler_registry(
             (jax.Array, _array_handler()),
