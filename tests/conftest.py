@@ -8,7 +8,7 @@ import hypothesis
 import jax
 import pytest
 
-from tests.support import xla_flags
+from tests.support import on_cpu, xla_flags
 
 os.environ.setdefault("TREEKIT_XLA", "unoptimised")
 # Set before JAX starts a backend: the sharding tests need several devices.
@@ -27,6 +27,11 @@ hypothesis.settings.load_profile("treekit")
 
 def pytest_collection_finish():
     gc.freeze()  # Else each full collection visits all of PyTorch's and TensorFlow's objects.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and not on_cpu():
+        pytest.skip("JAX's default device is not a CPU")
 
 
 @pytest.fixture(autouse=True)

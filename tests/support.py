@@ -22,6 +22,10 @@ def require(module):
     return pytest.importorskip(module)
 
 
+def on_cpu():
+    return jax.default_backend() == "cpu"
+
+
 def xla_flags(devices):
     """Compiling takes most of the tests' time, so XLA is told to be quick where it can be.
 

@@ -31,6 +31,8 @@ MODULES = [
 
 def assert_passes(test):
     report = []
+    for example in test.examples:
+        example.want = example.want.replace("cpu:0", f"{jax.default_backend()}:0")
     doctest.DocTestRunner(optionflags=FLAGS).run(test, out=report.append, clear_globs=False)
     assert not report, "".join(report)
 

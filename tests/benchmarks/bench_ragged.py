@@ -17,12 +17,13 @@ import numpy as np
 import optax
 
 from tests.benchmarks.harness import blocking, compare, report, report_ratio, seconds, show_time
-from tests.support import EXAMPLES
+from tests.support import EXAMPLES, on_cpu
 from treekit.ragged import Ragged, attention, concatenate
 
 ROWS, WIDTH, LONGEST = 1024, 64, 1024
 # Padded scores for all the rows at once would take 4 GiB, several times over.
-PADDED_ATTENTION_ROWS = 32
+PADDED_ATTENTION_ROWS = 32 if on_cpu() else 256
+ROUGHNESS = 1 if on_cpu() else 30  # By default a GPU's matmul keeps three digits.
 
 
 def workload(rows=ROWS):
@@ -90,9 +91,10 @@ def against_padding(name):
     run, peer = blocking(jax.jit(ours), x, w), blocking(jax.jit(padded), *arguments)
     expected = peer() if name == "sum" else Ragged.from_padded(peer(), x.lengths).values
     used = len(x) if name == "sum" else int(x.offsets[-1])
-    np.testing.assert_allclose(run().reshape(-1, WIDTH)[:used], expected[:used], atol=1e-3)
+    found = run().reshape(-1, WIDTH)
+    np.testing.assert_allclose(found[:used], expected[:used], atol=ROUGHNESS / 1000)
     # Long turns, or treekit's few calls would mostly time the caches that the peer has emptied.
-    rounds = 1 if name == "attention" else 7
+    rounds = 1 if name == "attention" and on_cpu() else 7
     compare(name, run, "padded", peer, target, rounds=rounds, round_time=0.2)
     if name == "sum":
         by_ids = jax.jit(lambda v, ids: jax.ops.segment_sum(v, ids, ROWS, indices_are_sorted=True))
@@ -274,7 +276,7 @@ def packed():
     for rows, target in (64, 2.5), (16, 1.2):
         steps = decoder_steps(rows)
         times, losses = np.array([[*map(first_call, steps)] for _ in range(3)]).T
-        np.testing.assert_allclose(*losses, rtol=1e-4)
+        np.testing.assert_allclose(*losses, rtol=1e-4 * ROUGHNESS)
         work = f"a decoder's step, {rows} rows"
         compare(work, steps[0], "packed", steps[1], target, rounds=5, round_time=0.3)
         ours, theirs = np.median(times, axis=1)
@@ -308,7 +310,7 @@ def decoder():
     start = time.perf_counter()
     expected = blocking(program, parameters, state, padded)()
     peer_time = time.perf_counter() - start
-    np.testing.assert_allclose(ours()[2], expected[2], rtol=1e-4)
+    np.testing.assert_allclose(ours()[2], expected[2], rtol=1e-4 * ROUGHNESS)
     report_ratio("the decoder's training step", *seconds(ours, rounds=3), "padded", peer_time, 5)
 
 

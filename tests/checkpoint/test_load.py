@@ -112,8 +112,8 @@ def test_a_loaded_state_does_not_recompile_its_step(through):
     loaded = through({"count": 7, "scale": ramp(2, 2), "w": ramp(2)}, like)
     assert_identical(step(loaded)["scale"], jnp.asarray(ramp(2, 2)))
     assert len(traces) == 1
-    elsewhere = jax.device_put(jnp.ones(2), jax.devices()[1])
-    assert (loaded["w"] + elsewhere).devices() == {jax.devices()[1]}
+    elsewhere = jax.device_put(jnp.ones(2), jax.devices("cpu")[1])
+    assert (loaded["w"] + elsewhere).devices() == {jax.devices("cpu")[1]}
 
 
 def test_keys_and_their_bare_data(through):
@@ -212,14 +212,14 @@ def test_a_frozen_module_met_twice_is_no_tie(through):
 
 
 def sharded(array, *axes):
-    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("x", "y"))
     return jax.device_put(array, NamedSharding(mesh, P(*axes)))
 
 
 def test_each_leaf_goes_onto_its_sharding(through):
     keys = jax.random.split(jax.random.key(0), 4)
     like = {"w": sharded(ramp(4, 2) * 0, "y"), "keys": sharded(keys[::-1], "x")}
-    like["one"] = jax.device_put(ramp(2), jax.devices()[3])
+    like["one"] = jax.device_put(ramp(2), jax.devices("cpu")[3])
     saved = {"w": sharded(ramp(4, 2), "x", "y"), "keys": keys, "one": sharded(ramp(2), "x")}
     structs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like
@@ -233,6 +233,7 @@ def test_each_leaf_goes_onto_its_sharding(through):
 
 
 @pytest.mark.skipif(JAX_VERSION < (0, 8), reason="explicit meshes came later")
+@pytest.mark.cpu
 def test_a_like_from_eval_shape_under_an_explicit_mesh(through):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh):
@@ -240,6 +241,7 @@ def test_a_like_from_eval_shape_under_an_explicit_mesh(through):
         assert through(ramp(8), like).sharding == NamedSharding(mesh, P("x"))
 
 
+@pytest.mark.cpu
 def test_from_four_devices_to_one_and_back(tmp_path):
     tree = {"w": sharded(ramp(4, 2), "x", "y")}
     for suffix in FORMATS.values():
@@ -315,7 +317,7 @@ def test_a_plain_load_visits_few_files(tmp_path):
 
 
 def test_arrays_that_go_to_jax_together_keep_their_own_kinds(through):
-    committed = jax.device_put(ramp(3), jax.devices()[-1])
+    committed = jax.device_put(ramp(3), jax.devices("cpu")[-1])
     like = [jnp.zeros(2), committed, jnp.asarray(1.5), ramp(2), jnp.zeros(1 << 20), jnp.ones(1)] * 2
     saved = [np.asarray(leaf) + np.float32(number) for number, leaf in enumerate(like)]
     for got, own, want in zip(through(saved, like), like, saved, strict=True):

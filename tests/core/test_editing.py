@@ -186,10 +186,10 @@ def test_shapes_alone_are_stacked_by_eval_shape():
 
 
 def test_stack_names_an_array_that_is_on_different_devices():
-    apart = [{"x": jax.device_put(np.ones(2), device)} for device in jax.devices()[:2]]
+    apart = [{"x": jax.device_put(np.ones(2), device)} for device in jax.devices("cpu")[:2]]
     with pytest.raises(tk.TreeError, match=r"^x: .* different devices"):
         tk.stack(apart)
-    assert tk.stack([apart[1], {"x": jnp.ones(2)}])["x"].devices() == {jax.devices()[1]}
+    assert tk.stack([apart[1], {"x": jnp.ones(2)}])["x"].devices() == {jax.devices("cpu")[1]}
 
 
 AWKWARD_KEYS = [

@@ -134,7 +134,7 @@ def test_numbers_of_several_classes():
 
 
 def test_weak_types_keys_and_devices_come_back():
-    device = jax.devices()[1]
+    device = jax.devices("cpu")[1]
     tree = {"weak": jnp.asarray(1.0), "key": jax.random.key(3), "at": jax.device_put(ONES, device)}
     tree["free"] = jnp.ones(2)
     stacked = tk.stack([tree] * 3)
@@ -146,6 +146,7 @@ def test_weak_types_keys_and_devices_come_back():
     assert not tk.stack([tree["weak"], jnp.ones(())]).weak_type
 
 
+@pytest.mark.cpu
 def test_a_stream_of_new_lengths_compiles_once(caplog):
     step = jax.device_put({"x": np.ones(5, np.float32), "n": np.int32(1)})
     step["key"] = jax.random.key(0)
@@ -255,8 +256,9 @@ def test_rows_are_jax_arrays_whatever_the_settings():
 
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no current mesh")
+@pytest.mark.cpu
 def test_a_current_mesh_changes_nothing_as_a_loop_warms_up():
-    tree = [jax.device_put(np.ones(11, np.float32), jax.devices()[1])]
+    tree = [jax.device_put(np.ones(11, np.float32), jax.devices("cpu")[1])]
     free = [jnp.ones(11)]
     with jax.set_mesh(jax.make_mesh((4,), ("x",))):
         for each in tree, free:
@@ -271,3 +273,14 @@ def test_wide_arrays_keep_their_bits_after_the_block_that_made_them():
         step = jax.device_put(values)
     for _ in range(OFTEN):
         tk.assert_same(tk.unstack(tk.stack([step, values]))[1], values)
+
+
+@pytest.mark.standard_promotion
+@pytest.mark.parametrize("devices", [1, 2])
+def test_wide_arrays_keep_their_bits_where_xla_moves_them(devices):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:devices]), ("x",))
+    values = {"count": np.array([2**40 + 1, 3]), "time": np.array([1 + 1e-12, 0])}
+    with enable_x64(True):
+        step = jax.device_put(values, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
+    for row in tk.unstack(tk.stack([step, values, step])):
+        tk.assert_same(jax.device_get(row), values)

@@ -124,8 +124,8 @@ def test_static_arguments_options_settings_and_placement():
         jitted(X, "test")
         with jax.default_matmul_precision("highest"):
             jitted(X, "test")
-        jitted(jax.device_put(X, jax.devices()[1]), "test")
-        with jax.default_device(jax.devices()[2]):
+        jitted(jax.device_put(X, jax.devices("cpu")[1]), "test")
+        with jax.default_device(jax.devices("cpu")[2]):
             jitted(X, "test")
         jax.jit(step, static_argnames="mode", donate_argnums=0)(jnp.ones(4), "test")
     assert causes[:3] == [

@@ -149,7 +149,7 @@ def deleted():
 
 
 def on(device):
-    return jax.device_put(X, jax.devices()[device])
+    return jax.device_put(X, jax.devices("cpu")[device])
 
 
 # Each case is made anew for each use, as a training loop would.
@@ -463,5 +463,5 @@ def test_two_meshes_of_one_shape_are_told_apart():
         mesh = jax.sharding.Mesh(np.array(devices), ("x",))
         return jax.device_put(np.ones(2), jax.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
 
-    (problem,) = tk.check([on(jax.devices()[:2]), on(jax.devices()[2:])])
+    (problem,) = tk.check([on(jax.devices("cpu")[:2]), on(jax.devices("cpu")[2:])])
     assert "on devices [2, 3], and 0 P(x) over x=2 on devices [0, 1]" in problem.message

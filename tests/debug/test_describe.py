@@ -50,6 +50,7 @@ def words(tree, **options):
     return " ".join(re.sub("[│├└─]", " ", text).split())
 
 
+@pytest.mark.cpu
 def test_the_picture():
     layers = [Layer(jnp.zeros((100, 30), jnp.bfloat16)) for _ in range(48)]
     assert picture({"layers": layers, "step": np.int32(0), "none": None}).splitlines() == [
@@ -104,6 +105,7 @@ def test_depth():
             tk.describe(tree, depth=depth)
 
 
+@pytest.mark.cpu
 def test_shardings():
     x = jnp.ones((4, 4))
     text = words({"a": sharded(x, "data", "model"), "b": sharded(x), "c": x})
@@ -180,6 +182,7 @@ def test_a_mean_survives_terms_that_cancel(dtype):
     assert " mean 0.5 " in words(np.append(array, np.nan).astype("f4"), stats=True)
 
 
+@pytest.mark.cpu
 def test_arrays_on_one_cpu_are_not_compiled_for(monkeypatch):
     monkeypatch.delattr(stats, "_reduce")
     assert "all 1 norm 1.02e+03" in words(jax.device_put(np.ones(2**20, "f4")), stats=True)
@@ -301,8 +304,9 @@ def test_of_many_static_fields_those_at_their_defaults_are_counted():
 
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no set_mesh and no Ref")
+@pytest.mark.cpu
 def test_refs_and_stats_under_a_mesh_of_other_devices():
-    elsewhere, key = jax.device_put((np.ones(2**20), jax.random.key(0)), jax.devices()[1])
+    elsewhere, key = jax.device_put((np.ones(2**20), jax.random.key(0)), jax.devices("cpu")[1])
     ref = jax.new_ref(jnp.arange(3))
     assert "[0, 2] mean 1" in words(ref, stats=True)
     assert [difference.kind for difference in tk.diff(ref, jax.new_ref(jnp.ones(3, "i4")))] == [

@@ -224,14 +224,15 @@ def test_weak_types_and_python_numbers():
     assert found(0, jax.ShapeDtypeStruct((), np.float32)) == [("", "dtype"), ("", "weak_type")]
 
 
+@pytest.mark.cpu
 def test_shardings():
     x = jnp.ones((4, 4))
     assert "sharding P(data) over data=2,model=2 vs cpu:0" in str(tk.diff(sharded(x, "data"), x))
     assert found(sharded(x, "data"), sharded(x, "model")) == [("", "sharding")]
     assert not found(sharded(x, "data"), sharded(x, "data", None))
     assert not found(sharded(x, "data"), np.asarray(x))
-    assert not found(x, jax.device_put(x, jax.devices()[0]))
-    assert found(x, jax.device_put(x, jax.devices()[1])) == [("", "sharding")]
+    assert not found(x, jax.device_put(x, jax.devices("cpu")[0]))
+    assert found(x, jax.device_put(x, jax.devices("cpu")[1])) == [("", "sharding")]
 
 
 def test_what_has_no_values_has_none_to_differ_in():

@@ -156,6 +156,7 @@ def test_weak_types():
     assert probe.traces == 2
 
 
+@pytest.mark.cpu
 def test_sharding_and_placement():
     probe, x = Probe(), jnp.ones(4)
     assert probe(x) == probe(X) == []
@@ -413,7 +414,7 @@ def test_it_stands_for_the_function():
     ],
 )
 def test_another_spelling_of_a_spec_is_no_cause(before, after, is_cause):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("x",))
     first, second = (
         jax.device_put(np.ones((4, 4)), jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec)))
         for spec in (before, after)

@@ -98,7 +98,7 @@ class Elementwise:
 
 
 def sharded(array, *axes):
-    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("data", "model"))
     return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*axes)))
 
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import treekit as tk
+from tests.support import on_cpu
 from treekit.ragged import Ragged
 
 ROWS, CAPACITY, WIDTH = 4, 24, 3
@@ -64,6 +65,11 @@ def innermost(x):
 def with_values(x, values):
     leaves, treedef = jax.tree.flatten(x)
     return jax.tree.unflatten(treedef, [values, *leaves[1:]])
+
+
+def run_to_run():
+    """A GPU adds the terms of a scatter in any order."""
+    return 0 if on_cpu() else 1e-5
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -182,6 +188,6 @@ def shard_map(function, mesh, in_specs, out_specs):
 
 def over_two_devices(function):
     """`function` under `shard_map`, which shares its first argument and splits the other two."""
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ["data"])
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ["data"])
     split, whole = jax.sharding.PartitionSpec("data"), jax.sharding.PartitionSpec()
     return shard_map(function, mesh, (whole, split, split), split)

@@ -269,7 +269,7 @@ def test_differentiating_the_whole_pytree():
 
 @pytest.mark.parametrize("spec", [("a",), ("b",), (None, "a"), ("a", "b")])
 def test_rows_sharded_over_a_mesh_of_two_axes(spec):
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("a", "b"))
 
     def sharded(array):
         partition = jax.sharding.PartitionSpec(*spec[: array.ndim])

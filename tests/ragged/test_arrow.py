@@ -76,6 +76,7 @@ def test_a_parquet_column(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [pa.list_, pa.large_list])
+@pytest.mark.cpu
 def test_import_shares_memory(kind):
     array = pa.array([[[1.0] * 8] * 2, [[2.0] * 8] * 3], kind(pa.list_(pa.float32(), 8)))
     address = array.buffers()[-1].address
@@ -86,6 +87,7 @@ def test_import_shares_memory(kind):
         assert offsets.unsafe_buffer_pointer() == array.buffers()[1].address
 
 
+@pytest.mark.cpu
 def test_export_shares_memory_and_keeps_it_alive():
     x = Ragged.from_rows([[np.ones((2, 3))], [np.ones((1, 3))] * 2]) * 2
     array = x.to_arrow()

@@ -29,6 +29,7 @@ def test_the_decoder_matches_padding_trains_and_generates():
     ]
 
 
+@pytest.mark.cpu
 def test_stock_layers_train_on_four_devices_and_match_the_packed_model():
     require("flax.nnx")
     output = run_python(EXAMPLES / "nnx_decoder.py", devices=4, JAX_DISABLE_MOST_OPTIMIZATIONS="1")

@@ -77,7 +77,7 @@ def test_a_row_never_affects_its_neighbours(name, poison):
         result, (gradient,), _ = differentiated(name).run((x,), directions)
         gradient = nested(Ragged(gradient, x.offsets))
         outcomes.append([rows[i] for rows in (nested(result), gradient) for i in (0, 2, 3)])
-    assert_close(*outcomes, tolerance=0)
+    assert_close(*outcomes, tolerance=cases.run_to_run())
 
 
 @names

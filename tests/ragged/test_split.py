@@ -121,6 +121,7 @@ def by_vmap(parameters, parts):
 @pytest.mark.parametrize(
     "way", ["vmap", "explicit axes", "explicit axes, no mesh set", "shard_map"]
 )
+@pytest.mark.cpu
 def test_four_devices_gather_no_values(way):
     mesh = Mesh(np.array(jax.devices()), ["data"])
     if "explicit" in way:
@@ -154,6 +155,7 @@ def test_four_devices_gather_no_values(way):
 
 
 @pytest.mark.skipif(not hasattr(jax, "set_mesh"), reason="this JAX has no explicit axes")
+@pytest.mark.cpu
 def test_a_class_token_and_noise_on_explicit_axes():
     def function(part):
         part = tk.ragged.concatenate([jnp.ones((len(part), 1, 3)), part])
@@ -201,6 +203,7 @@ assert whole(jax.vmap(Ragged.sum), parts) == [[15, 0], [1, 5]]
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_arrays_that_span_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

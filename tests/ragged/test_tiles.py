@@ -212,7 +212,7 @@ def test_a_row_never_affects_its_neighbours(lanes, poison):
             result, gradients, _ = operation.run(arguments, directions)
             arrays = [result, *map(cases.with_values, arguments, gradients)]
             outcomes.append([nested(array)[i] for array in arrays for i in (0, 2, 3)])
-        assert_close(*outcomes, tolerance=0)
+        assert_close(*outcomes, tolerance=cases.run_to_run())
 
 
 @given(x=cases.two_levels(shape=(1, 2)))

@@ -83,6 +83,7 @@ def test_threads_share_a_layout_while_it_starts_compiling():
         assert all(pool.map(work, range(600)))
 
 
+@pytest.mark.cpu
 def test_first_calls_compile_nothing_and_a_long_loop_compiles_three_programs():
     tree = jax.device_put([np.ones((11, 3), np.float32)] * 4)
     with compilations() as events:
@@ -162,11 +163,13 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
     tree = [jnp.ones((3, 2)), jnp.ones(4, jnp.bfloat16), jnp.arange(3)] * 50
     for name in ("join", "views", "cut", "encode"):
         monkeypatch.delattr(host, name)
-    monkeypatch.setattr(jax, "device_get", None)
+    fetched, get = [], jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda x: fetched.append(x) or get(x))
     is_cpu = jax.default_backend() == "cpu"
     with forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
         flat, layout = ravel(tree)
         back = layout(flat)
+    assert all((x.shape, x.dtype) == ((), bool) for x in fetched)  # the verdicts of checks
     assert flat.devices() == back[0].devices() == tree[0].devices()
     assert contents(back) == contents(tree)
 

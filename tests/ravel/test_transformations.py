@@ -73,6 +73,7 @@ def test_the_gradient_of_an_unravel_is_a_concatenation():
 
 
 @pytest.mark.skipif(JAX_VERSION < (0, 10), reason="older versions of XLA share no kernels")
+@pytest.mark.cpu
 def test_leaves_of_one_shape_share_a_kernel():
     """XLA compiles fusions with the same body once, so no body may hold a leaf's offset."""
     text = jax.jit(like_leaves(40)).lower(jnp.zeros(160)).compile().as_text()

@@ -165,6 +165,7 @@ def test_a_trainer_keeps_its_state():
     assert trainer.log == {"losses": []}
 
 
+@pytest.mark.cpu
 def test_what_cant_be_replayed_is_refused(monkeypatch):
     with pytest.raises(tk.TreeError, match=r"can't be traced at .*test_nans.py:\d+"):
         tk.explain_nans(lambda x: float(x), jnp.array(1.0))

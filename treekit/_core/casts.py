@@ -262,14 +262,14 @@ def find_losses(arrays: Sequence[Array], checks: Sequence[CastCheck]) -> list[Lo
 
     That compiles a program for each shape, so pass NumPy views of what is on the host anyway.
     """
-    suspects = [
+    suspects: list[Any] = [
         array.size > 0
         and not is_exact_cast(array.dtype, check.dtype)
         and (isinstance(array, np.ndarray) or _is_suspect_now(array, check))
         for array, check in zip(arrays, checks)
     ]
     return [
-        _verdict(fetch(array), check) if is_suspect else None
+        _verdict(fetch(array), check) if fetch(is_suspect) else None
         for array, check, is_suspect in zip(arrays, checks, suspects)
     ]
 

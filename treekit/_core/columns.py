@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
@@ -72,19 +71,15 @@ class Uploader:
         """Copies of any number of rows, each with an array for each of the types."""
         if not self._are_together or compat.is_under_mesh():  # where a program would put them
             return [self._put(list(map(np.array, row))) for row in rows]
-        with jax.transfer_guard_host_to_device("allow"), self._keeping_bits():
+        with jax.transfer_guard_host_to_device("allow"), compat.keeping_bits(self._are_wide):
             if len(self._programs) == 1:
                 return list(itertools.starmap(self._programs[0][0], rows))
             return [[x for put, cut in self._programs for x in put(*row[cut])] for row in rows]
 
     def _put(self, arrays: Sequence[HostArray]) -> list[jax.Array]:
         shardings = self._shardings if any(self._shardings) else None
-        with self._keeping_bits():
+        with compat.keeping_bits(self._are_wide):
             return _restored(self._types, *jax.device_put(list(arrays), shardings))
-
-    def _keeping_bits(self) -> Any:
-        """A 64-bit array outlasts the `enable_x64` block that made it."""
-        return compat.enable_x64(True) if self._are_wide else contextlib.nullcontext()
 
     @functools.cached_property
     def _programs(self) -> list[tuple[Callable[..., list[jax.Array]], slice]]:

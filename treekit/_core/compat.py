@@ -186,6 +186,11 @@ def enable_x64(enabled: bool) -> Any:
     return home.enable_x64(enabled)
 
 
+def keeping_bits(is_wide: bool) -> Any:
+    """A context for work on a 64-bit array, which outlasts the `enable_x64` block that made it."""
+    return enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
 def jit_converts(value: object) -> bool:
     """Whether `jit` takes a non-array: older versions call `__jax_array__`, newer take a `Ref`."""
     if not (hasattr(type(value), "__jax_array__") or is_ref(value)):

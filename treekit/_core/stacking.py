@@ -16,7 +16,7 @@ import numpy as np
 
 from treekit._core.casts import cast_numbers
 from treekit._core.columns import SMALL, column_types, end_to_end, is_host_memory, uploader
-from treekit._core.compat import CONCRETE_ARRAY_TYPES, is_tracer
+from treekit._core.compat import CONCRETE_ARRAY_TYPES, is_tracer, keeping_bits
 from treekit._core.dtypes import (
     Array,
     DType,
@@ -28,6 +28,7 @@ from treekit._core.dtypes import (
     canonical,
     dtype_kind,
     from_plain,
+    needs_x64,
     plain_dtype,
     to_plain,
 )
@@ -258,7 +259,8 @@ def _join(rows: Sequence[Any], wanted: LeafType, axis: int) -> Array:
         return np.ma.stack(rows, axis) if is_masked else np.stack(rows, axis)
     shardings = (wanted.sharding or _sharding(row) for row in rows if isinstance(row, jax.Array))
     if wanted.kind == "tracer" or not all(map(is_host_memory, itertools.islice(shardings, 1))):
-        return _join_on_device(rows, wanted.dtype, axis)
+        with keeping_bits(needs_x64(wanted.dtype)):
+            return _join_on_device(rows, wanted.dtype, axis)
     axis %= len(wanted.shape) + 1
     if not isinstance(wanted.dtype, np.dtype):
         rows = list(map(to_plain, rows))
@@ -408,8 +410,11 @@ def _columns(leaves: Sequence[Any], types: Sequence[LeafType], axis: int, length
             on_host[index] = LeafType("jax", found.shape[:at] + found.shape[at + 1 :], *found[2:])
             is_key = not isinstance(found.dtype, np.dtype)
             columns.append(_views(np.asarray(to_plain(leaf) if is_key else leaf), at))
+        elif found.kind == "numpy":
+            columns.append(_views(leaf, axis))
         elif found.is_array:
-            columns.append((_views if found.kind == "numpy" else _slices)(leaf, axis))
+            with keeping_bits(needs_x64(found.dtype)), jax.transfer_guard_host_to_device("allow"):
+                columns.append(_slices(leaf, axis))
         else:
             columns.append([leaf] * length)
     if on_host:

@@ -176,7 +176,9 @@ def _move(leaf: jax.Array, target: Sharding | None) -> jax.Array:
         return leaf if placement.concrete(target) is None else put(leaf, target)
     # Only data from the host is uncommitted, and an accelerator's data must not go there.
     # Left as it is, the leaf is whole on every device of the tree, so any program can read it.
-    if jax.default_backend() != "cpu" or compat.is_tracer(leaf) or not compat.is_committed(leaf):
+    if compat.is_tracer(leaf) or not compat.is_committed(leaf):
+        return leaf
+    if any(device.platform != "cpu" for device in leaf.sharding.device_set):
         return leaf
     free: jax.Array = from_plain(put(np.array(fetch(to_plain(leaf))), None), leaf.dtype)
     return compat.as_weak(free) if getattr(leaf, "weak_type", False) else free
