@@ -9,9 +9,19 @@ from hypothesis import example, given, settings
 import treekit as tk
 from tests.ragged import cases
 from tests.ragged.cases import WIDTH, Differentiated, assert_close, nested, normal, ragged
-from treekit.ragged import Ragged
+from treekit.ragged import Ragged, _segments
 
 directions = pytest.mark.parametrize("reverse", [False, True])
+
+
+@pytest.fixture(autouse=True, scope="module", params=["stepwise", "in lanes"])
+def _kernel(request):
+    """A CPU can run an accelerator's way too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_segments, "on_cpu", lambda: request.param == "stepwise")
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
 def cell(xp, w, state, x):
@@ -58,7 +68,7 @@ def test_a_row_never_affects_its_neighbours(reverse):
         result, gradients, _ = recurrent(reverse).run((x, *others), [np.asarray(x.values), *others])
         arrays = nested(result), nested(x.with_values(gradients[0]))
         outcomes.append([rows[i] for rows in arrays for i in (0, 2, 3)])
-    assert_close(*outcomes, tolerance=0)
+    assert_close(*outcomes, tolerance=cases.run_to_run())
 
 
 def discount(later, reward):

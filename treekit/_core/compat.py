@@ -152,6 +152,11 @@ def is_under_mesh() -> bool:
     return not getattr(_abstract_mesh(), "empty", True)
 
 
+def may_be_in_shard_map() -> bool:
+    """Older versions can't tell."""
+    return _abstract_mesh() is None or has_axes(_abstract_mesh(), "Manual")
+
+
 def constrain(array: Any, sharding: Any) -> Any:
     """Give a traced array a `NamedSharding`, whatever the types of its mesh's axes."""
     if has_axes(_abstract_mesh(), "Manual"):

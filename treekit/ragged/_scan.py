@@ -1,8 +1,13 @@
-"""`jax.lax.scan` within each row: one loop over the values, which starts afresh at each row."""
+"""`jax.lax.scan` within each row: one loop over the values, which starts afresh at each row.
+
+Each step would cost an accelerator a launch. So there the values are cut into lanes that go side by
+side, once each lane has been given the carry of the row that runs into it.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,16 +15,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treekit._core import compat
 from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
-from treekit.ragged import _dataflow, _offsets
+from treekit.ragged import _dataflow, _offsets, _segments
 from treekit.ragged._elementwise import call_gated, one_element, with_harmless_spare
 from treekit.ragged._host import Padding, is_eager, is_weak, on_host
 from treekit.ragged._known import jit
 from treekit.ragged._offsets import Packed
-from treekit.ragged._segments import Segments
-from treekit.ragged._values import common_dtype, to_operand, where
+from treekit.ragged._segments import Segments, indices, lookup
+from treekit.ragged._values import common_dtype, resized, to_operand, where
 
 Carry = TypeVar("Carry")
 _Arrays = list[Any]
@@ -40,7 +46,8 @@ def scan(
     else:
         init = _settled(init, _pair(_dataflow.trace_elementwise(function, (init, *element))[1])[0])
     starts, given = jax.tree.leaves(init), jax.tree.structure((init, *element))
-    results = []
+    # In shard_map, devices that skip different sweeps would wait for each other's gradients.
+    results, options = [], (reverse, _segments.on_cpu() or compat.may_be_in_shard_map())
 
     def step(*leaves: jax.Array) -> _Arrays:
         carry, y = _pair(function(*jax.tree.unflatten(given, leaves)))
@@ -52,15 +59,15 @@ def scan(
         elements = Padding.of(len(packed.values), columns, dear=True)
         rows = Padding.of(len(offsets) - 1, columns, sum(x.size * x.dtype.itemsize for x in starts))
         offsets, columns = _offsets.with_rows(offsets, rows.size), [*map(elements.extend, columns)]
-        finals, ys = _scan_program(*_dataflow.Staged.of(traced), starts, columns, offsets, reverse)
+        finals, ys = _scan_program(*_dataflow.Staged.of(traced), starts, columns, offsets, *options)
         finals, ys = [*map(rows.cut, finals)], [*map(elements.cut, ys)]
     else:
         gate = functools.partial(call_gated, count=offsets[-1], trace=_dataflow.trace)
-        finals, ys = _scan(step, starts, columns, offsets, reverse, gate)
+        finals, ys = _scan(step, starts, columns, offsets, *options, gate)
     return jax.tree.unflatten(results[-1], finals + ys)  # type: ignore[no-any-return]
 
 
-@jit(0, 5)
+@jit(0, 5, 6)
 def _scan_program(program: _dataflow.Staged, constants: PyTree, *arguments: Any) -> PyTree:
     return _scan(functools.partial(program, constants), *arguments)
 
@@ -71,10 +78,15 @@ def _scan(
     columns: Sequence[jax.Array],
     offsets: Array,
     reverse: bool,
+    stepwise: bool,
     call: Callable[..., PyTree] = lambda run, columns: run(*columns),
 ) -> tuple[_Arrays, _Arrays]:
     """`function` takes the leaves of the carry and of `x`, and gives those of the carry and `y`."""
-    segments = Segments.of(offsets, len(columns[0]))
+    capacity = len(columns[0])
+    lanes = 1 if stepwise else max(math.isqrt(capacity), 1)
+    width = -(-capacity // lanes)
+    columns = [resized(values, lanes * width) for values in columns]
+    segments = Segments.of(offsets, lanes * width)
     # Each spare step repeats a real row's first step, so its derivatives are no worse than those.
     in_use, real = segments.in_use, offsets[-1] - 1 if reverse else 0
     columns = [with_harmless_spare(values, in_use, real) for values in columns]
@@ -82,9 +94,12 @@ def _scan(
     ends = jnp.roll(starts, -1)
     restarts, stops = (ends, starts) if reverse else (starts, ends)
 
+    def advance(carry: _Arrays, restart: jax.Array, xs: _Arrays) -> _Arrays:
+        return function(*(jax.lax.select(restart, *pair) for pair in zip(init, carry)), *xs)
+
     def step(state: PyTree, inputs: PyTree) -> PyTree:
         (carry, finals), (row, restart, stop, xs) = state, inputs
-        results = function(*(jax.lax.select(restart, *pair) for pair in zip(init, carry)), *xs)
+        results = (advance if lanes == 1 else jax.vmap(advance))(carry, restart, xs)
         finals = [_kept(table, row, stop, leaf) for table, leaf in zip(finals, results)]
         return (results[: len(init)], finals), results[len(init) :]
 
@@ -98,15 +113,65 @@ def _scan(
         return jax.lax.select(never, jnp.zeros(leaf.shape, leaf.dtype), leaf)
 
     def run(*columns: jax.Array) -> PyTree:
-        start = [*map(blank, init)], [blank(_nothing(x), len(offsets)) for x in init]
-        inputs = segments.ids, restarts, stops, columns
+        carry, inputs = [*map(blank, init)], (segments.ids, restarts, stops, columns)
+        if lanes > 1:
+            first = lookup(offsets[1:] - 1 if reverse else offsets, segments.ids)
+            spans = where(in_use, abs(indices(lanes * width) // width - first // width))
+            spans, inputs = jax.tree.map(
+                lambda x: x.reshape(lanes, width, *x.shape[1:]).swapaxes(0, 1), (spans, inputs)
+            )
+            harmless = [jax.lax.stop_gradient(lookup(x, jnp.asarray(real))) for x in columns]
+            carry = [blank(x, lanes) for x in init]
+            carry = _entering(advance, carry, (spans, inputs[1], inputs[3]), harmless, reverse)
+        start = carry, [blank(_nothing(x), len(offsets)) for x in init]
         (_, finals), ys = jax.lax.scan(step, start, inputs, reverse=reverse)
+        if lanes > 1:
+            ys = [y.swapaxes(0, 1).reshape(lanes * width, *y.shape[2:]) for y in ys]
         return finals, ys
 
     finals, ys = call(run, columns)
     has_elements = jnp.diff(segments.offsets) > 0
     finals = [where(has_elements, table[:-1], start) for table, start in zip(finals, init)]
-    return finals, [where(in_use, y) for y in ys]
+    return finals, [resized(where(in_use, y), capacity) for y in ys]
+
+
+def _entering(
+    advance: Callable[..., _Arrays],
+    carry: _Arrays,
+    inputs: tuple[jax.Array, jax.Array, Sequence[jax.Array]],
+    harmless: _Arrays,
+    reverse: bool,
+) -> _Arrays:
+    """The carry that enters each lane. Each sweep takes the rows one lane further.
+
+    `inputs` are by step and lane: how many lanes back the row began, whether it begins here, and
+    the elements. Until its row's carry has arrived, an element takes a spare step.
+    """
+
+    def sweep(carry: _Arrays, reach: jax.Array) -> _Arrays:
+        def step(carry: _Arrays, inputs: PyTree) -> tuple[_Arrays, None]:
+            span, restart, xs = inputs
+            xs = [where(span <= reach, *pair) for pair in zip(xs, harmless)]
+            return jax.vmap(advance)(carry, restart | (span > reach), xs)[: len(carry)], None
+
+        leaving = jax.lax.scan(step, carry, inputs, reverse=reverse)[0]
+        return [jnp.roll(x, -1 if reverse else 1, axis=0) for x in leaving]
+
+    @jax.checkpoint  # Or the gradient would keep room for every sweep that might be needed.
+    def if_needed(carry: _Arrays, reach: jax.Array) -> tuple[_Arrays, None]:
+        return jax.lax.cond(reach < sweeps, sweep, lambda carry, _: carry, carry, reach), None
+
+    sweeps = _most_in_batch(inputs[0].max())
+    return jax.lax.scan(if_needed, carry, indices(inputs[0].shape[1] - 1))[0]
+
+
+@jax.custom_batching.custom_vmap
+def _most_in_batch(count: jax.Array) -> jax.Array:
+    """One count for all the members of a `vmap`, so that a `cond` on it still skips its work."""
+    return count
+
+
+_most_in_batch.def_vmap(lambda size, is_batched, counts: (_most_in_batch(counts.max()), False))
 
 
 def _nothing(leaf: jax.Array) -> jax.Array:
@@ -117,7 +182,7 @@ def _nothing(leaf: jax.Array) -> jax.Array:
 def _kept(table: jax.Array, row: jax.Array, is_last: jax.Array, leaf: jax.Array) -> jax.Array:
     """`table`, which in the end has each row's last carry."""
     if not is_inexact(leaf.dtype):
-        return jnp.asarray(jax.lax.dynamic_update_index_in_dim(table, leaf, row, 0))
+        return table.at[jnp.where(is_last, row, len(table) - 1)].set(leaf, mode="promise_in_bounds")
     # The gradient of overwriting would copy the whole table at each step.
     return table.at[row].add(where(is_last, leaf, _nothing(leaf)), mode="promise_in_bounds")
 
