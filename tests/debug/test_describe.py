@@ -182,8 +182,7 @@ def test_a_mean_survives_terms_that_cancel(dtype):
     assert " mean 0.5 " in words(np.append(array, np.nan).astype("f4"), stats=True)
 
 
-@pytest.mark.cpu
-def test_arrays_on_one_cpu_are_not_compiled_for(monkeypatch):
+def test_small_arrays_on_one_device_are_not_compiled_for(monkeypatch):
     monkeypatch.delattr(stats, "_reduce")
     assert "all 1 norm 1.02e+03" in words(jax.device_put(np.ones(2**20, "f4")), stats=True)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import treekit as tk
 from tests.ragged.cases import assert_close, nested, normal, ragged
 from tests.ragged.test_tiles import attend
-from tests.support import on_cpu, require
+from tests.support import require
 from treekit._core.dtypes import aligned_empty
 from treekit.ragged import Ragged, attention, concatenate, pack, repack, unpack
 
@@ -95,7 +95,7 @@ def test_a_stream_of_new_shapes_compiles_a_few_times(name, compilations):
         rows = [normal(seed + i, n, 2) for i, n in enumerate(lengths)]
         result = operation(CONSTRUCTORS[seed % 6](rows))
         assert_close(np.asarray(result) if isinstance(result, jax.Array) else result, loop(rows))
-    assert len(compilations) <= programs or not on_cpu()
+    assert len(compilations) <= programs
 
 
 def test_a_function_follows_what_it_closes_over_and_compiles_once(compilations):

@@ -19,6 +19,7 @@ from treekit._core.leaves import PLAIN_TYPES, LeafType, key_type, type_keys
 
 SMALL = 1 << 14
 """Elements, which take less time to copy than to hand to JAX."""
+_FETCHED_BYTES = 1 << 23  # A few milliseconds from a GPU and back, where compiling takes hundreds.
 _MOST_ARGUMENTS, _CALLS = 256, 16
 
 
@@ -46,6 +47,14 @@ def is_host_memory(sharding: Sharding | None) -> bool:
         return sharding is None
     device: Any = next(iter(sharding.device_set))
     return device.platform == "cpu" and sharding.memory_kind in (None, device.default_memory().kind)
+
+
+def is_cheap_to_read(array: jax.Array) -> bool:
+    """Whether NumPy gets at it sooner than XLA would compile for its shape."""
+    if is_host_memory(sharding := array.sharding):
+        return True
+    is_whole = type(sharding) is jax.sharding.SingleDeviceSharding
+    return is_whole and sharding.memory_kind == "device" and array.nbytes <= _FETCHED_BYTES
 
 
 class Uploader:

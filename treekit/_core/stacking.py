@@ -59,6 +59,7 @@ _NUMPY, _NUMBERS = ("numpy", "numpy scalar"), (bool, int, float)
 _MOST_ROWS = 32
 _LARGE_ROW = 1 << 18  # elements, which XLA slices sooner than it would take them from NumPy
 _ndarray = np.ndarray
+_stack = jax.jit(jnp.stack, static_argnums=1, inline=True)  # or it promotes each row in Python
 _REMEDIES = {
     "torch": "Convert it, as np.asarray does.",
     "foreign": "Convert it, as np.asarray does.",
@@ -280,7 +281,7 @@ def _join_on_device(rows: Sequence[Array], dtype: DType, axis: int) -> jax.Array
         bits = _join_on_device(list(map(to_plain, rows)), plain_dtype(dtype), axis)
         return from_plain(bits, dtype)  # type: ignore[no-any-return]
     # XLA's time to compile a concatenation grows faster than its operands.
-    parts = [jnp.stack(rows[i : i + _MOST_ROWS], axis) for i in range(0, len(rows), _MOST_ROWS)]
+    parts = [_stack(rows[i : i + _MOST_ROWS], axis) for i in range(0, len(rows), _MOST_ROWS)]
     return parts[0] if len(parts) == 1 else jnp.concatenate(parts, axis)
 
 
@@ -427,9 +428,9 @@ def _columns(leaves: Sequence[Any], types: Sequence[LeafType], axis: int, length
 def _slices(array: jax.Array, axis: int) -> list[Any]:
     if _moves_as_bits(array.dtype):
         return [from_plain(row, array.dtype) for row in _slices(to_plain(array), axis)]
-    if is_tracer(array) or len(array.sharding.device_set) > 1:
+    if is_tracer(array) or not is_host_memory(array.sharding):
         return list(jnp.moveaxis(array, axis, 0))
-    # Iterating would compile a kernel for each row.
+    # On a CPU, iterating would compile a kernel for each row.
     return [_row(array, index, axis % array.ndim) for index in range(array.shape[axis])]
 
 

@@ -10,6 +10,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -178,7 +179,8 @@ def _move(leaf: jax.Array, target: Sharding | None) -> jax.Array:
     # Left as it is, the leaf is whole on every device of the tree, so any program can read it.
     if compat.is_tracer(leaf) or not compat.is_committed(leaf):
         return leaf
-    if any(device.platform != "cpu" for device in leaf.sharding.device_set):
+    device: Any = next(iter(leaf.sharding.device_set))
+    if device.platform != "cpu":
         return leaf
     free: jax.Array = from_plain(put(np.array(fetch(to_plain(leaf))), None), leaf.dtype)
     return compat.as_weak(free) if getattr(leaf, "weak_type", False) else free

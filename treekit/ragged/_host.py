@@ -1,7 +1,7 @@
 """Outside `jit`, each batch has new shapes, and XLA would compile for every one.
 
-So on a CPU, NumPy does whatever only moves values. XLA does the arithmetic, on arrays that are
-padded to one of a few sizes, and NumPy cuts the results back. Both share JAX's memory.
+So NumPy does whatever only moves values. XLA does the arithmetic, on arrays that are padded to one
+of a few sizes, and NumPy cuts the results back. On a CPU both share JAX's memory.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from treekit._core import compat, jaxprs
-from treekit._core.columns import is_host_memory
+from treekit._core.columns import is_cheap_to_read
 from treekit._core.dtypes import Array, HostArray, Shape, aligned_empty
 from treekit._core.errors import tree_error
 from treekit.ragged._known import Notes
@@ -53,11 +53,11 @@ def on_host(*arrays: Any) -> bool:
     """Whether NumPy can stand in for JAX on `arrays`, which may be numbers or None too."""
     for x in arrays:
         if type(x) in compat.CONCRETE_ARRAY_TYPES:
-            if not is_host_memory(x.sharding):
+            if not is_cheap_to_read(x):
                 return False
         elif isinstance(x, jax.Array):  # a tracer, or PRNG keys
             return False
-    return not jaxprs.is_tracing() and jax.default_backend() == "cpu"
+    return not jaxprs.is_tracing()
 
 
 def is_weak(array: object) -> bool:

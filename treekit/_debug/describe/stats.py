@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treekit._core import libraries
+from treekit._core.columns import is_cheap_to_read
 from treekit._core.dtypes import HostArray, dtype_kind, in_device_memory
 from treekit._core.leaves import is_deleted
 from treekit._debug import arrays
@@ -71,9 +72,7 @@ def measure(array: Shaped, mask: HostArray | None = None) -> Callable[[], Stats 
     if found.kind == "jax":
         if is_deleted(array):
             return lambda: None
-        # NumPy reads a CPU's array in place sooner than XLA would, and compiles for no shape.
-        first, *others = array.sharding.device_set
-        if others or first.platform != "cpu":
+        if not is_cheap_to_read(array):
             results = call_outside_trace(_reduce, array, mask)
             return functools.partial(_collect, array, mask, results)
     elements = read(array)
