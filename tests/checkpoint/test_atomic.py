@@ -73,8 +73,7 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
     code = """
         import os, shutil, sys, time
         from treekit import checkpoint as ck
-        from treekit.checkpoint.writing.convert import write_converted
-        from treekit.checkpoint.writing.write import Target
+        from treekit.checkpoint.writing.write import Target, write
 
         def pause(*arguments, **options):
             os.write(1, b"paused\\n")
@@ -84,7 +83,7 @@ def test_a_writer_killed_from_outside(tmp_path, suffix, moment, survivor):
             shutil.rmtree = pause
         target = Target.of(sys.argv[2], None, True)
         advance = pause if sys.argv[3] == "writing" else None
-        write_converted(ck.open(sys.argv[1]), target, advance=advance)
+        write(ck.open(sys.argv[1]), target, advance=advance)
     """
     command = [sys.executable, "-c", textwrap.dedent(code), tmp_path / "source.npz", target, moment]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=python_environment()) as writer:

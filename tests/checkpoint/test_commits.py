@@ -507,3 +507,92 @@ def test_a_file_beside_another_tools_shards(tmp_path, s3):
         save(folder, "file", 2, options)
     assert listing(tmp_path) == ["m.safetensors"]
     assert len(s3.client.find(s3.url)) == 1
+
+
+@pytest.mark.parametrize("name", ["other.npz", "logs/other.npz"])
+def test_a_folder_is_not_replaced_over_another_writers_file(tmp_path, monkeypatch, name):
+    def copy_and_then_save(source, *arguments, **options):
+        monkeypatch.undo()
+        shutil.copytree(source, *arguments, **options)
+        ck.save(tmp_path / "m" / name, {"x": 5})
+
+    save(tmp_path / "m", "model", 1)
+    (tmp_path / "m/logs").mkdir()
+    monkeypatch.setattr(shutil, "copytree", copy_and_then_save)
+    assert "another writer" in refusal(save, tmp_path / "m", "model", 2)
+    assert version_for_others(tmp_path / "m", "model") == 1
+    assert ck.load(tmp_path / "m" / name) == {"x": 5}
+
+
+@pytest.mark.parametrize("name", ["other.npz", "orbax"])
+def test_a_writer_whose_folder_is_replaced_is_told_so(tmp_path, name):
+    def replace_the_folder(amount):
+        save(tmp_path / "m", "model", 2)
+
+    save(tmp_path / "m", "model", 1)
+    source, target = open_source({"x": np.ones(1)}), Target.of(tmp_path / "m" / name, None, False)
+    assert "folder was replaced" in refusal(write, source, target, advance=replace_the_folder)
+    assert version_for_others(tmp_path / "m", "model") == 2
+
+
+def test_a_killed_writers_copy_of_a_folder_goes_at_the_next_save(tmp_path):
+    save(tmp_path / "m", "model", 1)
+    shutil.copytree(tmp_path / "m", tmp_path / ".m.killed.treekit-partial/new")
+    save(tmp_path / "m", "model", 1)
+    assert listing(tmp_path) == ["m"]
+
+
+def test_a_mount_point_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    save(tmp_path / "m", "model", 1)
+    monkeypatch.setattr(pathlib.Path, "is_mount", lambda path: path.name == "m")
+    assert "can't be moved" in refusal(save, tmp_path / "m", "model", 2)
+    save(tmp_path / "m", "sharded model", 1)
+
+
+@pytest.mark.parametrize("kind", ["file", "shards"])
+def test_a_neighbour_whose_name_ends_like_a_saves_code_keeps_its_shards(tmp_path, kind):
+    neighbour = tmp_path / "m-2027010209300000.safetensors"
+    ck.save(neighbour, {key: np.full(10, 7) for key in "abc"}, max_shard_size=160)
+    save(tmp_path, kind, 1, overwrite=False)
+    save(tmp_path, kind, 2)
+    assert (version_of(tmp_path, kind), version_at(neighbour)) == (2, 7)
+
+
+def is_missing(path, options=None):
+    """A trainer would start from nothing."""
+    try:
+        ck.load(path, storage_options=options)
+    except tk.TreeError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+@pytest.mark.parametrize(("old", "new"), LAYOUTS[1:])
+def test_a_checkpoint_that_is_being_replaced_is_never_missing(tmp_path, monkeypatch, old, new):
+    stat = os.stat
+    for position in itertools.count():
+        numbers, folder = itertools.count(-position), tmp_path / str(position)
+
+        def save_then_stat(*arguments, numbers=numbers, folder=folder, **options):
+            if not next(numbers):
+                save(folder, new, 2)
+            return stat(*arguments, **options)
+
+        save(folder, old, 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "stat", save_then_stat)
+            assert not is_missing(folder / "m.safetensors")
+        if next(numbers) <= 0:
+            break
+    opened = ck.open(folder)
+    shutil.rmtree(folder)
+    assert "changed after" in refusal(ck.load, opened)
+
+
+def test_shards_that_become_a_file_in_a_bucket_are_never_missing(s3):
+    def act(folder, distance):
+        if not distance:
+            save(folder, "file", 2, s3.direct_options)
+
+    for folder in itertools.islice(at_each_position(s3, "shards", act), 4):
+        assert not is_missing(f"{folder}/m.safetensors", s3.options)

@@ -19,8 +19,8 @@ from treekit.checkpoint.rules.apply import Applied, Move
 from treekit.checkpoint.rules.groups import Applier
 from treekit.checkpoint.rules.rule import Rule
 from treekit.checkpoint.rules.rules import value_toml
-from treekit.checkpoint.writing.convert import converted, write_converted
-from treekit.checkpoint.writing.write import Target, prepare
+from treekit.checkpoint.writing.convert import converted
+from treekit.checkpoint.writing.write import Target, prepare, write
 
 
 class _PlanRow(NamedTuple):
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
         prepare(after, target)
     else:
         with progress("Converting", common.total_bytes(after) * (1 + verify), delay=0) as advance:
-            write_converted(after, target, verify, advance)
+            write(after, target, verify, advance=advance)
     if note := merged_items(before, target.format):
         print(printable(note), file=sys.stderr)
     passes = _passes(before, applied) if options.json or dry_run else []

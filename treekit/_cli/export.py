@@ -9,8 +9,7 @@ from treekit._core.paths import printable
 from treekit.checkpoint.pretrained.export import SHARD_SIZE, plan_export
 from treekit.checkpoint.reading.locate import open_source
 from treekit.checkpoint.storage.url import location
-from treekit.checkpoint.writing.convert import write_converted
-from treekit.checkpoint.writing.write import prepare
+from treekit.checkpoint.writing.write import prepare, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     if options.dry_run:
         prepare(weights, destination, beside=files)
     else:
-        write_converted(weights, destination, options.verify, beside=files)
+        write(weights, destination, options.verify, beside=files)
     if options.json:
         counts = {**common.totals_json(weights), "files": sorted(files)}
         common.print_json({"target": str(folder), "written": not options.dry_run, **counts})

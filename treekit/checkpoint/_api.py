@@ -26,8 +26,8 @@ from treekit.checkpoint.rules.rules import RulesLike, as_rules
 from treekit.checkpoint.storage.limits import StrPath
 from treekit.checkpoint.storage.stores import check_options
 from treekit.checkpoint.storage.url import StorageOptions, location
-from treekit.checkpoint.writing.convert import converted, write_converted
-from treekit.checkpoint.writing.write import Target
+from treekit.checkpoint.writing.convert import converted
+from treekit.checkpoint.writing.write import Target, write
 
 T = TypeVar("T", default=Any)
 
@@ -136,10 +136,10 @@ def save(
     fields and functions are code: `load` takes them from `like`, and checks the arrays in them.
     """
     target = Target.of(path, format, overwrite, storage_options, max_shard_size, metadata)
-    with target.together():
+    with target.fail_on_all_hosts():
         checkpoint = from_tree(tree, registry, skip)
         raise_faults(unreadable_faults(checkpoint))
-        write_converted(FORMATS[target.format].order(checkpoint, tree), target)
+        write(FORMATS[target.format].order(checkpoint, tree), target)
 
 
 def convert(
@@ -183,12 +183,12 @@ def convert(
     """
     check_options(storage_options, source, target)
     destination = Target.of(target, format, overwrite, storage_options, max_shard_size, metadata)
-    with destination.together():
+    with destination.fail_on_all_hosts():
         opened = open_source(source, at, storage_options)
         applied = converted(
             opened, destination.format, as_rules(rules), dtype, skip, like, at_name(at)
         )
-        write_converted(applied.result, destination)
+        write(applied.result, destination)
 
 
 def export(
@@ -248,4 +248,4 @@ def export(
         overwrite=overwrite,
         max_shard_size=max_shard_size,
     )
-    write_converted(plan.weights, plan.target, beside=plan.files)
+    write(plan.weights, plan.target, beside=plan.files)

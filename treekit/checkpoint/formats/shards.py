@@ -152,8 +152,11 @@ def existing(path: Location, is_sharding: bool) -> Existing[Location]:
     # What the index lists may be numbered in any way, as in `model-1-of-61.safetensors`.
     numbered = {name for name in listed if re.sub(r"-\d+-of-\d+", "", name) == path.name}
     ours = [n for n in sorted(names) if "-of-" in n and (n in numbered or is_shard_of(path, n))]
+    # What looks like one save's code may be part of another model's name.
+    others = names - {index.name}
+    strays = [n for n in ours if f"{model_of(n)}{path.suffix}.index.json" not in others]
     shards = [path.with_name(name) for name in ours if name in listed]
-    return Existing(heads, shards, [path.with_name(name) for name in ours if name not in listed])
+    return Existing(heads, shards, [path.with_name(name) for name in strays if name not in listed])
 
 
 def split(

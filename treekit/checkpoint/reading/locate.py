@@ -78,11 +78,7 @@ def open_source(
 ) -> Checkpoint:
     """What is under `at` in a path, an opened checkpoint, or a tree that may hold some."""
     if isinstance(source, str | bytes | os.PathLike | Url):
-        path = location(cast(StrPath, source), storage_options)
-        with reading(path):
-            if not (isinstance(path, pathlib.Path) and named_by(path) and path.is_file()):
-                path = locate(_or_its_index(surviving(path)))
-        whole = read(path)
+        whole = _open_path(location(cast(StrPath, source), storage_options))
     elif isinstance(source, Checkpoint):
         whole = source
     elif source is None or isinstance(source, int | float | io.IOBase):
@@ -96,6 +92,20 @@ def open_source(
         whole = FORMATS[whole.format].respell(whole, [name])
     scales = tuple(scale for scale in scale_names(name) if scale in whole.entries)
     return dataclasses.replace(subtree(whole, name), lost_scales=scales or whole.lost_scales)
+
+
+def _open_path(path: Location) -> Checkpoint:
+    def look() -> Checkpoint:
+        with reading(path):
+            is_plain = isinstance(path, pathlib.Path) and named_by(path) and path.is_file()
+            return read(path if is_plain else locate(_or_its_index(surviving(path))))
+
+    with contextlib.suppress(MissingFileError):
+        return look()
+    # Between the looks for a file and for its index, a writer may have replaced one by the other.
+    if isinstance(path, Url):
+        path.forget()
+    return look()
 
 
 def read(path: Location, format: str | None = None, *, is_shard: bool = False) -> Checkpoint:

@@ -26,7 +26,7 @@ from treekit.checkpoint.storage.limits import (
     file_error,
     lost_race_error,
 )
-from treekit.checkpoint.storage.url import Location
+from treekit.checkpoint.storage.url import Location, real
 
 _LOCK = "locked"
 _WRITEBACK_BYTES = 8 << 20
@@ -35,7 +35,7 @@ _ELSEWHERE = "Choose another path."
 
 
 def check(commit: Commit[Path]) -> None:
-    path, target = commit.path, _real(commit.path)
+    path, target = commit.path, real(commit.path)
     if Path.cwd().is_relative_to(target):
         raise file_error(path, "this is the working folder, or holds it.", _ELSEWHERE)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -46,9 +46,13 @@ def check(commit: Commit[Path]) -> None:
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise file_error(path, f"{parent} is not a folder that can be written to.", _ELSEWHERE)
     old = commit.existing()
-    if commit.changes_beside() and old.heads and Path.cwd().is_relative_to(_real(path.parent)):
-        cause = "this folder would be replaced whole, and it is the working folder, or holds it."
-        raise file_error(path.parent, cause, "Run this from another folder.")
+    if commit.changes_beside() and old.heads:
+        folder, cause = real(path.parent), "this folder would be replaced whole, and it"
+        if Path.cwd().is_relative_to(folder):
+            cause += " is the working folder, or holds it."
+            raise file_error(path.parent, cause, "Run this from another folder.")
+        if folder.is_mount() or not os.access(folder.parent, os.W_OK):
+            raise file_error(path.parent, f"{cause} can't be moved.", "Name a folder inside it.")
 
 
 @contextlib.contextmanager
@@ -81,45 +85,44 @@ def surviving(path: Location) -> Location:
 
 def _set_aside(path: Path) -> Path:
     """Where a folder's old version is while it is replaced, on a disk that can't exchange two."""
-    return Path(f"{_real(path)}{SET_ASIDE_SUFFIX}")
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+    return Path(f"{real(path)}{SET_ASIDE_SUFFIX}")
 
 
 @contextlib.contextmanager
 def _staged(commit: Commit[Path]) -> Iterator[list[Path]]:
-    path = _real(commit.path.parent) / commit.path.name
+    path = real(commit.path.parent) / commit.path.name
     # A link is followed, unless the checkpoint has other files beside the link.
     if not (commit.shards or commit.beside or set(commit.find(path).files) - {path}):
-        path = _real(path)
+        path = real(path)
     if surviving(path.parent) != path.parent:
         _restore(path.parent)
+    if commit.beside:
+        _remove_dead_stages(path.parent)  # One of the whole folder keeps old weights on the disk.
     with _staging(path) as stage:
         places = [stage / name for name in (commit.shards.names if commit.shards else ["new"])]
         yield places
         for place in places:
             for written in (*place.rglob("*"), place):
                 _sync(written)
-        with _locked(path.parent / f"{_prefix(path)}turn{STAGING_SUFFIX}") as is_alone:
+        with _locked(path.parent / f"{_prefix(path)}turn{STAGING_SUFFIX}") as has_turn:
+            (stage / _LOCK).stat()  # Orbax would make a stage again that was lost half way.
             _restore(path)
             commit = dataclasses.replace(commit, path=path)
             if commit.changes_beside() and commit.existing().heads:
                 _commit_to_a_copy(commit, places, stage)
             else:
-                _commit(commit, places, stage, is_alone)
+                _commit(commit, places, stage, has_turn)
 
 
-def _commit(commit: Commit[Path], places: list[Path], stage: Path, is_alone: bool) -> None:
-    """Unless this writer `is_alone`, a stray shard may be another's, about to be listed."""
+def _commit(commit: Commit[Path], places: list[Path], stage: Path, has_turn: bool) -> None:
+    """Unless this writer `has_turn` by a lock, a stray shard may be another's, about to be listed."""
     old, folder = commit.existing(has_begun=True), commit.path.parent
     head, files, moves = folder / commit.head_name, old.files, {}
     names: Sequence[str] = ()
     for place in places:
         _keep_mode(files[0] if files else head, place)
     if shards := commit.shards:
-        is_taken = any(file.name in shards.names or not is_alone for file in files)
+        is_taken = any(file.name in shards.names or not has_turn for file in files)
         names = shards.unique_names if is_taken else shards.names
         moves = {place: folder / name for place, name in zip(places, names)}
         places = [_written(stage, shards.index_of(names), places[0])]
@@ -129,7 +132,7 @@ def _commit(commit: Commit[Path], places: list[Path], stage: Path, is_alone: boo
     with _undoing() as moved:
         for place, file in moves.items():
             is_replaced = file.exists() and file.name not in names
-            _move(place, file, overwrite=is_replaced or is_alone)
+            _move(place, file, overwrite=is_replaced or has_turn)
             moved += [] if is_replaced else [file]
         if moves:
             _sync(folder)
@@ -141,9 +144,9 @@ def _commit(commit: Commit[Path], places: list[Path], stage: Path, is_alone: boo
         except OSError as error:
             raise disk_error(other, error, "The new checkpoint is beside it. Delete it.") from error
     with contextlib.suppress(OSError):  # What follows is only tidying.
-        for shard in [*old.shards, *(old.strays if is_alone else ())]:
+        for shard in [*old.shards, *(old.strays if has_turn else ())]:
             shard.unlink(missing_ok=True)
-        if shards and is_taken and is_alone:
+        if shards and is_taken and has_turn:
             _take_plain_names(shards, head, stage)
 
 
@@ -163,11 +166,20 @@ def _take_plain_names(shards: Shards, index: Path, stage: Path) -> None:
 def _commit_to_a_copy(commit: Commit[Path], places: list[Path], stage: Path) -> None:
     """Weights and the files beside them change together only if their whole folder does."""
     folder = commit.path.parent
+
+    def files() -> set[tuple[Path, int]]:
+        paths = (x for x in folder.rglob("*") if STAGING_SUFFIX not in str(x.relative_to(folder)))
+        return {(path, path.lstat().st_ino) for path in paths}
+
     with _staging(folder) as outer:
+        copied = files()
         copy, ignore = outer / "new", shutil.ignore_patterns(f"*{STAGING_SUFFIX}")
         shutil.copytree(folder, copy, symlinks=True, ignore=ignore, copy_function=os.link)
         _commit(dataclasses.replace(commit, path=copy / commit.path.name), places, stage, True)
         _restore(folder)
+        if files() != copied:  # Only writers of the same name take turns.
+            cause = "another writer has changed this folder, and replacing it would undo that."
+            raise file_error(folder, cause, "Save it again.")
         _move(copy, folder, overwrite=True)
         _sync(folder.parent)
 
@@ -202,16 +214,21 @@ def _prefix(target: Path) -> str:
     return f".{target.name[:40]}."
 
 
+def _remove_dead_stages(target: Path) -> None:
+    with contextlib.suppress(OSError):
+        for name in os.listdir(target.parent):
+            if name.startswith(_prefix(target)) and name.endswith(STAGING_SUFFIX):
+                stage = target.parent / name
+                with contextlib.suppress(OSError), _locked(stage / _LOCK, wait=False) as is_dead:
+                    if is_dead:
+                        shutil.rmtree(stage)
+
+
 @contextlib.contextmanager
 def _staging(target: Path) -> Iterator[Path]:
     """A hidden folder beside the target. Its lock tells a live writer's from a killed one's."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    for name in os.listdir(target.parent):
-        if name.startswith(_prefix(target)) and name.endswith(STAGING_SUFFIX):
-            stage = target.parent / name
-            with contextlib.suppress(OSError), _locked(stage / _LOCK, wait=False) as is_dead:
-                if is_dead:
-                    shutil.rmtree(stage)
+    _remove_dead_stages(target)
     with contextlib.ExitStack() as stack:
         while True:  # Until it is locked, another writer may take it for a killed one's.
             folder = Path(tempfile.mkdtemp(STAGING_SUFFIX, _prefix(target), target.parent))
@@ -221,6 +238,11 @@ def _staging(target: Path) -> Iterator[Path]:
                 break
         try:
             yield folder
+        except OSError as error:
+            if (folder / _LOCK).exists():
+                raise
+            cause = "its folder was replaced or removed during the save."
+            raise file_error(target, cause, "Save it again.") from error
         finally:  # It is tried again above: some file systems keep a folder until its files close.
             shutil.rmtree(folder, ignore_errors=True)
 

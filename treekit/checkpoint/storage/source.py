@@ -380,8 +380,10 @@ class _LocalFile:
         self.size, self._stamp = status.st_size, _stamp(status)
 
     def check(self, descriptor: int | None = None) -> None:
-        if _stamp(os.stat(self._absolute if descriptor is None else descriptor)) != self._stamp:
-            raise changed_error(self._path)
+        with contextlib.suppress(FileNotFoundError):
+            if _stamp(os.stat(self._absolute if descriptor is None else descriptor)) == self._stamp:
+                return
+        raise changed_error(self._path)
 
     @contextlib.contextmanager
     def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
@@ -396,7 +398,11 @@ class _LocalFile:
 
     @contextlib.contextmanager
     def _unbuffered(self) -> Iterator[io.FileIO]:
-        with io.FileIO(self._absolute) as file:
+        try:
+            file = io.FileIO(self._absolute)
+        except FileNotFoundError:  # A caller would take that for there being no checkpoint yet.
+            raise changed_error(self._path) from None
+        with file:
             self.check(file.fileno())
             yield file
             self.check(file.fileno())

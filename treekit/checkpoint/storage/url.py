@@ -231,9 +231,9 @@ def children(folder: Location) -> list[Location]:
     return sorted(found, key=lambda child: child.name)
 
 
-def real(path: Location) -> Location:
+def real(path: L) -> L:
     """With every link followed, so that two names of one file are equal."""
-    return path if isinstance(path, Url) else pathlib.Path(os.path.realpath(path))
+    return cast(L, path if isinstance(path, Url) else pathlib.Path(os.path.realpath(path)))
 
 
 def is_within(path: Location, folder: Location) -> bool:

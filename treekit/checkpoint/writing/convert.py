@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -11,10 +10,9 @@ from jax.typing import DTypeLike
 from treekit._core.dtypes import DType, dtype_kind
 from treekit._core.errors import Fault, raise_faults, tree_error
 from treekit._core.leaves import LeafType, classify
-from treekit._core.progress import Advance, progress
 from treekit._core.selection import Selector
 from treekit.checkpoint.formats import FORMATS
-from treekit.checkpoint.model import casts, lazy, nesting
+from treekit.checkpoint.model import casts, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, unreadable_faults
 from treekit.checkpoint.reading.from_tree import key_impl, nesting_of
 from treekit.checkpoint.reading.match import Pairs, as_like, has_shape, match
@@ -22,7 +20,6 @@ from treekit.checkpoint.reading.scales import unscaled_faults
 from treekit.checkpoint.reading.transform import transform
 from treekit.checkpoint.rules.apply import Applied
 from treekit.checkpoint.rules.rules import Rules, passes_of
-from treekit.checkpoint.writing.write import Target, write
 
 
 def converted(
@@ -49,22 +46,6 @@ def converted(
     elif FORMATS[format].keeps_names_whole and any(each.rules for each in passes_of(rules)):
         result = dataclasses.replace(result, nesting=nesting.FLAT)
     return applied._replace(result=FORMATS[format].order(result, wanted and wanted.tree))
-
-
-def write_converted(
-    result: Checkpoint,
-    target: Target,
-    verify: bool = False,
-    advance: Advance | None = None,
-    beside: Mapping[str, bytes] | None = None,
-) -> None:
-    """`advance` hears of each stretch of bytes that is written, and again as it is verified."""
-    total = sum(entry.nbytes for entry in result.values()) * (1 + verify)
-    with progress("Writing", total) as bar, casts.gathering_notices():
-        if advance := advance or bar:
-            entries = {n: e.replace(data=lazy.watched(e.data, advance)) for n, e in result.items()}
-            result = dataclasses.replace(result, entries=entries)
-        write(result, target, verify, beside)
 
 
 def _with_floats_as(named: DTypeLike, applied: Applied) -> Checkpoint:

@@ -11,8 +11,9 @@ from fractions import Fraction
 
 from treekit._core.errors import Fault, nearest, raise_faults, tree_error
 from treekit._core.paths import show_value
+from treekit._core.progress import Advance, progress
 from treekit.checkpoint.formats import FORMATS, SUFFIXES, WRITABLE, Writer, shards
-from treekit.checkpoint.model import lazy
+from treekit.checkpoint.model import casts, lazy
 from treekit.checkpoint.model import metadata as _metadata
 from treekit.checkpoint.model.entry import Checkpoint, name_path, same_type, same_value
 from treekit.checkpoint.reading import locate
@@ -39,7 +40,6 @@ from treekit.checkpoint.storage.url import (
 from treekit.checkpoint.writing import multihost
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([KMGT])(I?)B|B?)")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # What a byte that is not UTF-8 becomes in `sys.argv`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Target:
         metadata = _checked_metadata(metadata)
         return cls(target, format, overwrite, limit, metadata, procedure_for(target))
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
+    def fail_on_all_hosts(self) -> contextlib.AbstractContextManager[None]:
         """Under `jax.distributed` all processes write a folder, so all fail if one does."""
         is_folder = FORMATS[self.format].is_folder
         return processes.fail_on_all_hosts() if is_folder else contextlib.nullcontext()
@@ -103,20 +103,27 @@ def write(
     target: Target,
     verify: bool = False,
     beside: Mapping[str, bytes] | None = None,
+    advance: Advance | None = None,
 ) -> None:
     """`verify` also reads every value back, before the target is replaced. `beside` has small
-    files that go in the same commit, by their paths from the target's folder."""
+    files that go in the same commit, by their paths from the target's folder. `advance` hears of
+    each stretch of bytes that is written, and again as it is verified."""
     is_shared = FORMATS[target.format].is_folder and not processes.is_single_process()
-    if is_shared:
-        multihost.check_alike(checkpoint, target.path, target.format)
-    files, commit = prepare(checkpoint, target, verify, beside)
-    with writing(target.path), target.procedure.staged(commit) as places:
-        for (part, write_part), place in zip(files, places, strict=True):
-            with lazy.reading_ahead((entry.data for entry in part.values()), keeps=False):
-                write_part(place)
-            # An upload straight to the target is committed already, and may have been replaced.
-            if place != target.path and (not is_shared or processes.is_first()):
-                _check_reads_back(part, place, target, verify)
+    total = sum(entry.nbytes for entry in checkpoint.values()) * (1 + verify)
+    with progress("Writing", total) as bar, casts.gathering_notices():
+        if is_shared:
+            multihost.check_alike(checkpoint, target.path, target.format)
+        if advance := advance or bar:
+            seen = {n: e.replace(data=lazy.watched(e.data, advance)) for n, e in checkpoint.items()}
+            checkpoint = dataclasses.replace(checkpoint, entries=seen)
+        files, commit = prepare(checkpoint, target, verify, beside)
+        with writing(target.path), target.procedure.staged(commit) as places:
+            for (part, write_part), place in zip(files, places, strict=True):
+                with lazy.reading_ahead((entry.data for entry in part.values()), keeps=False):
+                    write_part(place)
+                # An upload straight to the target is committed already, and may have been replaced.
+                if place != target.path and (not is_shared or processes.is_first()):
+                    _check_reads_back(part, place, target, verify)
 
 
 def prepare(
@@ -218,7 +225,7 @@ def _checked_metadata(metadata: object) -> dict[str, str]:
     if not isinstance(metadata, Mapping | None):
         raise tree_error(None, f"metadata is {type(metadata).__name__}, not a dict.", remedy)
     for key, value in (metadata or {}).items():
-        if not all(isinstance(text, str) and not _SURROGATE.search(text) for text in (key, value)):
+        if not all(isinstance(text, str) and _metadata.is_text(text) for text in (key, value)):
             raise tree_error(None, f"metadata has {show_value(key)}: {show_value(value)}.", remedy)
         if key.partition(".")[0] == _metadata.KEY:
             raise tree_error(None, f"the metadata key {key!r} is treekit's own.", "Rename it.")
