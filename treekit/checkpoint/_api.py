@@ -15,12 +15,11 @@ from treekit.checkpoint.formats import FORMATS
 from treekit.checkpoint.model.entry import At, Checkpoint, at_name, unreadable_faults
 from treekit.checkpoint.pretrained.export import SHARD_SIZE, plan_export
 from treekit.checkpoint.pretrained.opened import OpenedCheckpoint
-from treekit.checkpoint.reading.fit import fit, read, read_builtins, together_if_shared
+from treekit.checkpoint.reading.fit import fail_on_its_hosts, fit, read, read_builtins
 from treekit.checkpoint.reading.from_tree import from_tree
-from treekit.checkpoint.reading.fused import holds_fused, load_fused
 from treekit.checkpoint.reading.locate import is_path, open_source
 from treekit.checkpoint.reading.match import as_like, match
-from treekit.checkpoint.reading.ragged import with_sealed_offsets
+from treekit.checkpoint.reading.own_nodes import holds_fused, load_fused, with_sealed_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform
 from treekit.checkpoint.rules.rules import RulesLike, as_rules
 from treekit.checkpoint.storage.limits import StrPath
@@ -91,13 +90,13 @@ def load(
         raise tree_error(None, cause, "The path comes first, as in load(path, like).")
     faults: list[Fault] = []
     wanted = None if like is None else as_like(like, registry, keep, faults)
-    opened = functools.partial(open_source, path, at, storage_options, registry)
-    if wanted is not None and holds_fused(wanted.structure):
-        again = functools.partial(load, registry=registry, at=at, storage_options=storage_options)
-        source = together_if_shared(wanted)(opened)
-        return load_fused(wanted, lambda x: again(path, x, rules, keep, skip, cast), source)  # type: ignore[no-any-return]
-    with together_if_shared(wanted):
-        applied = transform(opened(), rules, skip, wanted, faults)
+    with fail_on_its_hosts(wanted):
+        if wanted is not None and holds_fused(wanted.structure):
+            whole = open_source(path, None, storage_options, registry)
+            again = functools.partial(load, whole, registry=registry, at=at)
+            return load_fused(wanted, whole, lambda x: again(x, rules, keep, skip, cast))  # type: ignore[no-any-return]
+        source = open_source(path, at, storage_options, registry)
+        applied = transform(source, rules, skip, wanted, faults)
         if wanted is None:
             raise_faults(faults + unreadable_faults(applied.result))
             return read_builtins(applied.result)  # type: ignore[no-any-return]

@@ -15,9 +15,9 @@ from treekit.checkpoint.formats import Writer, named_by, npy
 from treekit.checkpoint.model import lazy, metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, Like
 from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.commit import create
 from treekit.checkpoint.storage.limits import file_error, unique
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
 
 # A comment in the first header. Without it, a file cut between two records would look whole.

@@ -30,9 +30,9 @@ from treekit.checkpoint.model.entry import (
 )
 from treekit.checkpoint.model.lazy import Lazy, Span
 from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.commit import create
 from treekit.checkpoint.storage.limits import MAX_HEADER_BYTES, check_limit, check_shape, unique
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extension codes, and one of old Orbax's.

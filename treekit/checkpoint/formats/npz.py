@@ -16,9 +16,9 @@ from treekit.checkpoint.formats import Writer, npy
 from treekit.checkpoint.model import lazy, metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, name_path, unreadable
 from treekit.checkpoint.model.lazy import Lazy
+from treekit.checkpoint.storage.commit import create
 from treekit.checkpoint.storage.limits import check_count, check_header, read_header, unique
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ class _MemberArray(Lazy):
         self._range = start, start + member.compress_size
 
     @property
-    def needs(self) -> tuple[lazy.ReadRequest, ...]:
+    def needs(self) -> tuple[lazy.Request, ...]:
         return self._source.needs([self._range])
 
     def read(self) -> lazy.Array:

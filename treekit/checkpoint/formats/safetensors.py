@@ -19,9 +19,9 @@ from treekit.checkpoint.model import lazy, metadata
 from treekit.checkpoint.model.entry import Checkpoint, Entry, Like, OwnEntry, name_path, unreadable
 from treekit.checkpoint.model.lazy import Array, DType, Lazy, Shape, Span
 from treekit.checkpoint.storage import limits
+from treekit.checkpoint.storage.commit import create
 from treekit.checkpoint.storage.limits import check_shape, file_error, parse_json, unique
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
 
 _RESERVED = "__metadata__"
@@ -175,14 +175,8 @@ class _Tensors:
             raise ValueError(f"the shape of {name!r} needs {needed:,} bytes, but {spanned}")
         if code == _PACKED:
             rows = (needed,) if shape[-1] % 2 else (*shape[:-1], shape[-1] // 2)
-            data = lazy.Expanded(Span(source, begin, rows, _BYTE), 2, dtype, _unpack)
+            data = lazy.nibbles(Span(source, begin, rows, _BYTE), dtype)
         return Entry(lazy.reshaped(data, shape))
-
-
-def _unpack(block: Array) -> Array:
-    """Two values from each byte, the low half first."""
-    wide = block.astype("<u2")
-    return np.asarray((wide | wide << 4) & 0x0F0F).view(_NUMPY_DTYPES[_PACKED])
 
 
 class _Packed(Lazy):

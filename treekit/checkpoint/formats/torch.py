@@ -31,9 +31,9 @@ from treekit.checkpoint.formats import Writer, named_by, npz
 from treekit.checkpoint.model import lazy, metadata, nesting
 from treekit.checkpoint.model.entry import Checkpoint, Entry, named_dtype, python_entry, unreadable
 from treekit.checkpoint.model.lazy import Array, Lazy, Span
+from treekit.checkpoint.storage.commit import create
 from treekit.checkpoint.storage.limits import check_shape, file_error
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.targets import create
 from treekit.checkpoint.storage.url import Location
 
 Tensor = Any  # PyTorch may not be installed.

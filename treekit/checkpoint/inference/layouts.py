@@ -176,8 +176,8 @@ def between(
     if total != math.prod(after) or not total or orders.flips or not (is_nested or interleave):
         return None
 
-    def deal(layout: Rearrangement, lengths: Shape) -> tuple[Rearrangement, list[Order]] | None:
-        """Deals out the factors of the target's last axis, in runs of these lengths."""
+    def in_runs(layout: Rearrangement, lengths: Shape) -> tuple[Rearrangement, list[Order]] | None:
+        """Divides the factors of the target's last axis into runs of these lengths."""
         runs, rest = [], layout.sides[1][-1]
         for length in lengths:
             if (found := layout.divided(rest, length)) is None:
@@ -191,13 +191,13 @@ def between(
     layout = Rearrangement((axes, (flat,)), source)
     if interleave is not None:
         outer, remainder = divmod(total, math.prod(interleave))
-        if remainder or (dealt := deal(layout, (outer, *interleave))) is None:
+        if remainder or (divided := in_runs(layout, (outer, *interleave))) is None:
             return None
-        layout, (first, a, b, last) = dealt
+        layout, (first, a, b, last) = divided
         layout = layout.with_side(1, (first + b + a + last,))
-    if (dealt := deal(layout, after)) is None:
+    if (divided := in_runs(layout, after)) is None:
         return None
-    layout, runs = dealt
+    layout, runs = divided
     return layout.with_side(1, tuple(runs[orders.target.index(k)] for k in range(len(target))))
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core.dtypes import DType
+from treekit._core.dtypes import DType, plain_shape
 from treekit._core.errors import Fault, Suggester, tree_error
 from treekit._core.leaves import show_array
 from treekit._core.names import short_names
@@ -54,7 +54,7 @@ class Entry:
 
     @property
     def dtype(self) -> DType:
-        return key_data_type(self.detail)[0] if self.form == "key" else self.data.dtype
+        return key_dtype(self.detail) if self.form == "key" else self.data.dtype
 
     def read(self) -> Any:
         """A new NumPy array; or the Python number, string or typed PRNG key that was saved."""
@@ -103,14 +103,13 @@ class OwnEntry(Entry):
 
 
 @functools.lru_cache(maxsize=16)
-def key_data_type(impl: str) -> tuple[DType, int]:
-    """The dtype of a PRNG implementation's keys, and how many words each has."""
-    key = jax.eval_shape(lambda: jax.random.key(0, impl=impl))
-    return key.dtype, jax.eval_shape(jax.random.key_data, key).shape[-1]
+def key_dtype(impl: str) -> DType:
+    """That of a PRNG implementation's keys."""
+    return cast(DType, jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype)
 
 
 def key_entry(data: Lazy, impl: str) -> Entry:
-    if data.dtype != np.uint32 or data.shape[-1:] != (key_data_type(impl)[1],):
+    if data.dtype != np.uint32 or data.shape[-1:] != plain_shape((), key_dtype(impl)):
         raise ValueError(f"{data.dtype}{list(data.shape)} is not the data of {impl} keys")
     return Entry(data, "key", impl)
 
@@ -244,7 +243,7 @@ class Checkpoint(Mapping[str, Entry]):
 def at_name(at: At) -> str:
     if not isinstance(at, str | tuple | None):
         raise tree_error(None, f"at={show_value(at)} is not a name.", 'Write at="state.params".')
-    return at if isinstance(at, str) else str(Path(at or ()))
+    return str(Path(at)) if isinstance(at, tuple) else at or ""
 
 
 def subtree(checkpoint: Checkpoint, name: str) -> Checkpoint:

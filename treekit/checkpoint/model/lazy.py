@@ -19,7 +19,7 @@ import numpy as np
 from treekit._core.dtypes import DType as DType
 from treekit._core.dtypes import HostArray, aligned_empty, dtype_kind, native_dtype
 from treekit._core.dtypes import Shape as Shape
-from treekit.checkpoint.storage.prefetch import ReadRequest as ReadRequest
+from treekit.checkpoint.storage.prefetch import Request as Request
 from treekit.checkpoint.storage.source import Source, expecting
 
 Array: TypeAlias = HostArray
@@ -76,7 +76,7 @@ class Lazy:
         return type(self).narrow is not Lazy.narrow and all(x.can_narrow for x in self.inputs)
 
     @property
-    def needs(self) -> tuple[ReadRequest, ...]:
+    def needs(self) -> tuple[Request, ...]:
         """What reading will ask of the storage, as a hint for reading ahead."""
         return tuple([need for part in self.inputs for need in part.needs])
 
@@ -211,7 +211,7 @@ class Span(Lazy):
         self.stop = offset + math.prod(shape) * dtype.itemsize
 
     @property
-    def needs(self) -> tuple[ReadRequest, ...]:
+    def needs(self) -> tuple[Request, ...]:
         return self.source.needs([(self.offset, self.stop)]) if self.source.is_remote else ()
 
     def read(self) -> Array:
@@ -251,7 +251,7 @@ class _SpanWindow(Lazy):
         self._whole, self._window, self._runs, self._first_cut = whole, window, runs, first_cut
 
     @property
-    def needs(self) -> tuple[ReadRequest, ...]:
+    def needs(self) -> tuple[Request, ...]:
         return self._whole.source.needs(self._runs)
 
     def blocks(self) -> Iterator[Array]:
@@ -339,6 +339,18 @@ class Expanded(Lazy):
             return wider
         cut = slice(columns.start - first * self._length, columns.stop - first * self._length)
         return Derived(lengths(window), self.dtype, lambda x: x[..., cut], wider)
+
+
+def nibbles(packed: Lazy, dtype: DType) -> Lazy:
+    """The two four-bit values of each byte along the last axis, the low one first."""
+
+    def unpack(block: Array) -> Array:
+        pairs = block.view(np.uint8).astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(dtype)
+
+    return Expanded(packed, 2, dtype, unpack)
 
 
 def watched(data: Lazy, advance: Callable[[int], None]) -> Lazy:

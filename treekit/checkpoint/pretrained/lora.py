@@ -384,12 +384,13 @@ class _Tracer:
         for each in self._passes:
             rules, absent = _for_stand_ins(Checkpoint(entries), each.rules)
             if rules:
-                result, [moves], faults, *_ = apply_rules(Checkpoint(entries | absent), rules)
-                raise_faults(faults)
-                entries, before, origins = result.entries, origins, {}
-                for move in moves:
-                    made_of = {number for name in move.sources for number in before.get(name, ())}
-                    origins |= dict.fromkeys(move.targets, made_of)
+                applied = apply_rules(Checkpoint(entries | absent), rules)
+                raise_faults(applied.faults)
+                entries = applied.result.entries
+                origins = {
+                    new: {number for name in olds for number in origins.get(name, ())}
+                    for new, olds in applied.origins().items()
+                }
         return ((n.removesuffix(".value"), e.data, origins[n]) for n, e in entries.items())
 
     def _adapted(self, place: str, data: Lazy, weight: str) -> _Adapted:

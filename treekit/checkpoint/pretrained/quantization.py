@@ -23,7 +23,7 @@ from treekit.checkpoint.pretrained.rows import WorkedOut, runs_of_rows
 from treekit.checkpoint.reading.scales import scale_names
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-_FLOAT32 = np.dtype(np.float32)
+_BYTE, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 _FLOAT4 = np.array([sign * x for sign in (1, -1) for x in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], _FLOAT32)
 _MX_BLOCK = 32
 # These say how to quantise a layer's inputs, which a model in floats doesn't do.
@@ -176,7 +176,7 @@ def _scaled(name: str, weight: Lazy, scale: Lazy, scheme: _Scheme, /) -> Lazy | 
     """None if the scale doesn't fit."""
     if weight.dtype == np.int8 or bit_width(weight.dtype) == 4:
         scheme = _Scheme(((1, _MX_BLOCK),))
-        weight = _Nibbles(weight) if weight.dtype == np.int8 and weight.shape else weight
+        weight = lazy.nibbles(weight, _BYTE) if weight.dtype == np.int8 and weight.shape else weight
     shape, grid = weight.shape, scale.shape
     if not (dtype_kind(scale.dtype) == "float" or scale.dtype == np.uint8):
         return None
@@ -201,33 +201,12 @@ def _mxfp4(name: str, blocks: Lazy, scales: Lazy, scheme: _Scheme, /) -> Lazy | 
     if blocks.shape != (*scales.shape, _MX_BLOCK // 2) or len(scales.shape) < 2 or not is_exponent:
         return None
     *experts, outputs, count = scales.shape
-    codes = _Nibbles(lazy.reshaped(blocks, (*experts, outputs, count * _MX_BLOCK // 2)))
+    codes = lazy.nibbles(lazy.reshaped(blocks, (*experts, outputs, count * _MX_BLOCK // 2)), _BYTE)
     scaled = _Scaled(name, codes, scales, (1,) * (len(experts) + 1) + (_MX_BLOCK,))
     order = (0, 2, 1) if len(experts) == 1 else range(len(scales.shape))
     return casts.Computed(
         lazy.transposed(scaled, order), lambda dtype: lazy.transposed(scaled.to(dtype), order)
     )
-
-
-class _Nibbles(Lazy):
-    """The two four-bit codes of each byte along the last axis, the low one first."""
-
-    def __init__(self, packed: Lazy) -> None:
-        super().__init__((*packed.shape[:-1], 2 * packed.shape[-1]), np.dtype(np.uint8), packed)
-
-    def blocks(self) -> Iterator[Array]:
-        for block in self.inputs[0].blocks():
-            pairs = block.view(np.uint8).astype("<u2")
-            pairs |= pairs << 4
-            pairs &= 0x0F0F
-            yield pairs.view(np.uint8)
-
-    def narrow(self, window: Window) -> Lazy:
-        *leading, last = window
-        rows = _Nibbles(self.inputs[0].window(leading))
-        if last.stop - last.start == self.shape[-1]:
-            return rows
-        return lazy.Derived(lazy.lengths(window), self.dtype, lambda codes: codes[..., last], rows)
 
 
 class _Scaled(WorkedOut):

@@ -88,7 +88,8 @@ def fit(pairs: Pairs, rounding: bool, faults: list[Fault]) -> dict[int, Planned]
                 dtypes[name] = wanted.dtype
         else:
             faults.append(pairs.mismatch(name))
-    faults += unscaled_faults(pairs.applied, dtypes, indices)
+    if dtypes:
+        faults += unscaled_faults(pairs.applied, dtypes, indices)
     if faults and not rounding:  # No value will be read, so a likely refusal is named now.
         for name, dtype in dtypes.items():
             entry = source.entries[name]
@@ -265,7 +266,7 @@ def _pending_key(data: Lazy, wanted: LeafType) -> Pending:
 
 
 @contextlib.contextmanager
-def together_if_shared(like: Like | None) -> Iterator[None]:
+def fail_on_its_hosts(like: Like | None) -> Iterator[None]:
     """A leaf that spans processes is loaded by them all, so if one fails, the others must stop."""
     leaves = (leaf for leaf in like.leaves if type(leaf) is not np.ndarray) if like else ()
     shardings = {_sharding(leaf_type(leaf)) for leaf in leaves}

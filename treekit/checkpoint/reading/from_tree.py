@@ -26,7 +26,7 @@ from treekit.checkpoint.model.entry import (
     Checkpoint,
     Entry,
     OwnEntry,
-    key_data_type,
+    key_dtype,
     name_path,
     python_entry,
     under,
@@ -34,8 +34,7 @@ from treekit.checkpoint.model.entry import (
 from treekit.checkpoint.model.nesting import FLAT, LEAF, Nesting
 from treekit.checkpoint.reading import constants
 from treekit.checkpoint.reading.equinox_state import note_layers
-from treekit.checkpoint.reading.fused import holds_fused, unfused
-from treekit.checkpoint.reading.ragged import with_stored_offsets
+from treekit.checkpoint.reading.own_nodes import holds_fused, unfused, with_stored_offsets
 from treekit.checkpoint.reading.transform import is_nothing, transform, unmatched_faults
 from treekit.checkpoint.storage.limits import PastLimit, check_count, check_names
 
@@ -152,7 +151,7 @@ def _obstacle(leaf: object, found: LeafType) -> tuple[str, str] | None:
 def key_impl(dtype: DType) -> str | None:
     impl = key_format(dtype).impl
     names = [impl] if isinstance(impl, str) else _KEY_IMPLS
-    return next((name for name in names if key_data_type(name)[0] == dtype), None)
+    return next((name for name in names if key_dtype(name) == dtype), None)
 
 
 def _array_entry(leaf: Any, name: str) -> Entry | None:

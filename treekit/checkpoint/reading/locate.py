@@ -86,7 +86,7 @@ def open_source(
         raise tree_error(None, cause, "Pass a str, a Path, or a tree of arrays.")
     else:
         whole = from_tree(source, registry)
-    if at is None or not (name := at_name(at)):
+    if not (name := at_name(at)):
         return whole
     if whole.format_state is not None:
         whole = FORMATS[whole.format].respell(whole, [name])

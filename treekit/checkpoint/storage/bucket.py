@@ -26,7 +26,7 @@ from typing_extensions import Buffer
 
 from treekit._core.errors import TreeError
 from treekit.checkpoint.storage import processes
-from treekit.checkpoint.storage.commit import Commit
+from treekit.checkpoint.storage.commit import Commit, create
 from treekit.checkpoint.storage.limits import (
     MAX_HEADER_BYTES,
     STAGING_SUFFIX,
@@ -167,7 +167,6 @@ def _staged_folder(commit: Commit[Url]) -> Iterator[Iterable[Location]]:
     suffix = "" if processes.is_single_process() else processes.OWN_FOLDER_SUFFIX
     with tempfile.TemporaryDirectory(suffix) as temporary:
         yield [folder := pathlib.Path(temporary, "new")]
-        check_what_was_read()
         files = {url / file.relative_to(folder): file for file in files_in(folder)}
         seal = files.pop(url / commit.marks[-1], None)
         claim = _claim(commit, seal.read_bytes() if seal else b"\n")
@@ -263,7 +262,7 @@ def _marks_first(commit: Commit[Url], files: Iterable[Url]) -> list[Url]:
 def _uploading(
     url: Url, must_be_new: bool, get_ready: Callable[[], None] = lambda: None, nbytes: int = 0
 ) -> Url:
-    """`url`, as a place that `targets.create` can write."""
+    """`url`, as a place that can be written."""
 
     @contextlib.contextmanager
     def upload() -> Iterator[BinaryIO]:
@@ -332,15 +331,13 @@ class _Upload(io.BufferedIOBase):
 
 
 def _put(place: Url, data: bytes) -> None:
-    assert place.upload
-    with place.upload() as file:
+    with create(place) as file:
         file.write(data)
 
 
 def upload_file(local: pathlib.Path, url: Url) -> None:
-    upload = _uploading(url, must_be_new=False, nbytes=local.stat().st_size).upload
-    assert upload
-    with local.open("rb") as data, upload() as file:
+    place = _uploading(url, must_be_new=False, nbytes=local.stat().st_size)
+    with local.open("rb") as data, create(place) as file:
         shutil.copyfileobj(data, file, 1 << 20)
 
 

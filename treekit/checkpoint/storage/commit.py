@@ -1,4 +1,4 @@
-"""What a commit changes, wherever it goes.
+"""What a commit changes, wherever it goes, and how its files are made.
 
 Readers start from a checkpoint's *head*: its one file, its folder, or the index of its shards.
 A commit writes all else under names that no head lists, and then replaces the head in one step.
@@ -6,13 +6,20 @@ A commit writes all else under names that no head lists, and then replaces the h
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple
+import io
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, Generic, NamedTuple, Protocol
+
+from typing_extensions import Buffer
 
 from treekit.checkpoint.storage.limits import exists_error
 from treekit.checkpoint.storage.source import Source
-from treekit.checkpoint.storage.url import L, is_there
+from treekit.checkpoint.storage.url import L, Location, Url, is_there
+
+_WRITEBACK_BYTES = 8 << 20
 
 
 class Existing(NamedTuple, Generic[L]):
@@ -74,3 +81,37 @@ class Commit(Generic[L]):
                     raise exists_error(file)
             changes[name] = data
         return changes
+
+
+class Procedure(Protocol):
+    """The way to commit to one kind of place: the module `disk`, `bucket` or `hub`."""
+
+    def check(self, commit: Commit[Any]) -> None:
+        """Refuse, without touching anything, what can't be committed safely."""
+
+    def staged(self, commit: Commit[Any]) -> contextlib.AbstractContextManager[Iterable[Location]]:
+        """A place for each shard, or for the one file or folder. Write each before taking the
+        next. If the block ends well, they replace the old checkpoint all at once."""
+
+
+def create(place: Location) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A new file, at a place that `staged` gave. An upload can't seek."""
+    if not isinstance(place, Url):
+        return io.BufferedWriter(_EagerFile(place, "x"))
+    assert place.upload
+    return place.upload()
+
+
+class _EagerFile(io.FileIO):
+    """Has the disk start on each stretch as it is written, so the last sync finds little left."""
+
+    _unsent = 0
+
+    def write(self, data: Buffer) -> int:
+        count = super().write(data)
+        self._unsent += count
+        if self._unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            start = max(0, self.tell() - self._unsent)
+            os.posix_fadvise(self.fileno(), start, self._unsent, os.POSIX_FADV_DONTNEED)
+            self._unsent = 0
+        return count

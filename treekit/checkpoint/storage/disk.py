@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import dataclasses
 import errno
-import io
 import os
 import shutil
 import stat
@@ -15,8 +14,6 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
-
-from typing_extensions import Buffer
 
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit, Shards
@@ -29,7 +26,6 @@ from treekit.checkpoint.storage.limits import (
 from treekit.checkpoint.storage.url import Location, real
 
 _LOCK = "locked"
-_WRITEBACK_BYTES = 8 << 20
 SET_ASIDE_SUFFIX = ".treekit-old"
 _ELSEWHERE = "Choose another path."
 
@@ -115,7 +111,7 @@ def _staged(commit: Commit[Path]) -> Iterator[list[Path]]:
 
 
 def _commit(commit: Commit[Path], places: list[Path], stage: Path, has_turn: bool) -> None:
-    """Unless this writer `has_turn` by a lock, a stray shard may be another's, about to be listed."""
+    """Where locks fail, nobody `has_turn`, and a stray shard may be one about to be listed."""
     old, folder = commit.existing(has_begun=True), commit.path.parent
     head, files, moves = folder / commit.head_name, old.files, {}
     names: Sequence[str] = ()
@@ -336,22 +332,3 @@ def _sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-class _EagerFile(io.FileIO):
-    """Has the disk start on each stretch as it is written, so the last sync finds little left."""
-
-    _unsent = 0
-
-    def write(self, data: Buffer) -> int:
-        count = super().write(data)
-        self._unsent += count
-        if self._unsent >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            start = max(0, self.tell() - self._unsent)
-            os.posix_fadvise(self.fileno(), start, self._unsent, os.POSIX_FADV_DONTNEED)
-            self._unsent = 0
-        return count
-
-
-def create(path: Path) -> BinaryIO:
-    return io.BufferedWriter(_EagerFile(path, "x"))

@@ -12,7 +12,6 @@ from typing import Any, cast
 from treekit.checkpoint.storage import processes
 from treekit.checkpoint.storage.commit import Commit
 from treekit.checkpoint.storage.limits import file_error
-from treekit.checkpoint.storage.source import check_what_was_read
 from treekit.checkpoint.storage.stores import Repository
 from treekit.checkpoint.storage.url import Location, Url, files_in
 
@@ -59,7 +58,6 @@ def staged(commit: Commit[Url]) -> Iterator[Iterable[Location]]:
 
     with tempfile.TemporaryDirectory() as folder:
         yield places(pathlib.Path(folder))
-        check_what_was_read()
         if commit.shards:
             add(url.with_name(commit.head_name), commit.shards.index_of(commit.shards.names))
         sha = url.ask(repository.latest)

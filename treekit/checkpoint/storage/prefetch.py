@@ -26,7 +26,7 @@ class Reader(Protocol):
 
 
 class ReadRequest(NamedTuple):
-    """Something that reading an array asks of a reader, such as a range of a file's bytes."""
+    """What reading an array asks of a library that has its own way to read ahead."""
 
     reader: Reader
     request: object
@@ -100,6 +100,9 @@ class Wanted(NamedTuple):
     file: File
     start: int
     stop: int
+
+
+Request = Wanted | ReadRequest
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from treekit._core.dtypes import HostArray
 from treekit.checkpoint.storage.limits import (
@@ -29,7 +29,7 @@ from treekit.checkpoint.storage.limits import (
     read_header,
     reading,
 )
-from treekit.checkpoint.storage.prefetch import Prefetcher, Reader, ReadRequest, Wanted
+from treekit.checkpoint.storage.prefetch import Prefetcher, Reader, Request, Wanted
 from treekit.checkpoint.storage.stores import ignores_ranges
 from treekit.checkpoint.storage.url import Location, Url
 
@@ -42,16 +42,7 @@ Fill = Callable[[int, memoryview], None]  # Fills a buffer with the bytes at an 
 _LEAST_FETCH = 1 << 10
 _MOST_FETCH = 1 << 20
 _KEPT_BYTES = 16 << 20
-
-
-class _Shared(NamedTuple):
-    """What a run of reads shares."""
-
-    prefetcher: Prefetcher
-    unchecked: set[_RemoteFile]
-
-
-_shared = contextvars.ContextVar[_Shared | None]("shared", default=None)
+_MOST_OPEN = 32
 
 
 class _RemoteFile:
@@ -95,10 +86,10 @@ class _RemoteFile:
 
     @contextlib.contextmanager
     def ranges(self, ranges: Sequence[Range]) -> Iterator[Fill]:
-        shared = _shared.get()
-        if shared and ranges and shared.prefetcher.has(self, ranges[0][0]):
-            shared.unchecked.add(self)
-            yield functools.partial(shared.prefetcher.fill, self)
+        run = _run.get()
+        if run and run.prefetcher and ranges and run.prefetcher.has(self, ranges[0][0]):
+            run.unchecked.add(self)
+            yield functools.partial(run.prefetcher.fill, self)
             return
         own = Prefetcher(Wanted(self, *part) for part in ranges)
         with _checking({self}), contextlib.closing(own):
@@ -111,29 +102,58 @@ class _RemoteFile:
             yield stream  # type: ignore[misc]
 
 
-class _Reader:
-    """One for all remote files, so that a model's shards share one order and one bound."""
+class _Run:
+    """What a run of reads shares.
 
-    @contextlib.contextmanager
-    def expecting(self, requests: Sequence[Wanted], keeps: bool = False) -> Iterator[None]:
-        shared = _Shared(Prefetcher(requests, keeps), set())
-        token = _shared.set(shared)
-        try:
-            with _checking(shared.unchecked), contextlib.closing(shared.prefetcher):
-                yield
-        finally:
-            _shared.reset(token)
+    Its local files stay open, since opening one for each small array would take most of the time.
+    Its remote files have one read-ahead, so that a model's shards share one order and one bound.
+    """
+
+    def __init__(self, wanted: Sequence[Wanted], keeps: bool) -> None:
+        self.prefetcher = Prefetcher(wanted, keeps) if wanted else None
+        self.unchecked: set[_RemoteFile] = set()
+        self.thread, self._stack = threading.get_ident(), contextlib.ExitStack()
+        self.files: dict[object, BinaryIO] = {}
+
+    def open(self, file: _LocalFile | _RemoteFile) -> BinaryIO:
+        if len(self.files) >= _MOST_OPEN:
+            self.close_files()
+        return self.files.setdefault(file, self._stack.enter_context(file.open(0, ())))
+
+    def close_files(self) -> None:
+        """That checks that none has changed."""
+        self.files.clear()
+        self._stack.close()
 
 
-_READER = _Reader()
+_run = contextvars.ContextVar[_Run | None]("run", default=None)
+
+
+@contextlib.contextmanager
+def expecting(requests: Iterable[Request], keeps: bool) -> Iterator[None]:
+    """A run of reads that will probably make these requests."""
+    wanted, by_reader = list[Wanted](), dict[Reader, list[object]]()
+    for each in requests:
+        if isinstance(each, Wanted):
+            wanted.append(each)
+        else:
+            by_reader.setdefault(each.reader, []).append(each.request)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_run.reset, _run.set(run := _Run(wanted, keeps)))
+        stack.callback(run.close_files)
+        if run.prefetcher:
+            stack.enter_context(_checking(run.unchecked))
+            stack.callback(run.prefetcher.close)
+        for reader, own in by_reader.items():
+            stack.enter_context(reader.expecting(own, keeps))
+        yield
 
 
 def check_what_was_read() -> None:
     """For a writer that is about to commit, before its run of reads has ended."""
-    if shared := _shared.get():
-        _check(shared.unchecked)
-    if files := _open_files.get():
-        files.close()
+    if run := _run.get():
+        _check(run.unchecked)
+        run.close_files()
 
 
 def _check(files: set[_RemoteFile]) -> None:
@@ -231,43 +251,6 @@ class _Stream(io.BufferedIOBase):
         bisect.insort(self._kept, (start, data), key=lambda kept: kept[0])
 
 
-_MOST_OPEN = 32
-
-
-class _OpenFiles(dict["_LocalFile", io.BufferedReader]):
-    """Opening a file for each small array would take most of the time. One thread uses these."""
-
-    def __init__(self) -> None:
-        self.thread, self.stack = threading.get_ident(), contextlib.ExitStack()
-
-    def __missing__(self, file: _LocalFile) -> io.BufferedReader:
-        if len(self) >= _MOST_OPEN:
-            self.close()
-        return self.setdefault(file, self.stack.enter_context(file.open(0, ())))  # type: ignore[arg-type]
-
-    def close(self) -> None:
-        """That checks that none has changed."""
-        self.clear()
-        self.stack.close()
-
-
-_open_files = contextvars.ContextVar[_OpenFiles | None]("open_files", default=None)
-
-
-@contextlib.contextmanager
-def expecting(requests: Iterable[ReadRequest], keeps: bool) -> Iterator[None]:
-    """A run of reads that will probably make these requests. It keeps local files open."""
-    by_reader: dict[Reader, list[object]] = {}
-    for reader, request in requests:
-        by_reader.setdefault(reader, []).append(request)
-    with contextlib.ExitStack() as stack:
-        stack.callback(_open_files.reset, _open_files.set(files := _OpenFiles()))
-        stack.callback(files.close)
-        for reader, own in by_reader.items():
-            stack.enter_context(reader.expecting(own, keeps))
-        yield
-
-
 class Source:
     """A file that is opened anew for each read, so that nothing needs closing.
 
@@ -309,27 +292,27 @@ class Source:
 
     def read_into(self, offset: int, array: HostArray) -> None:
         """Fills a contiguous array with the bytes at `offset`."""
-        files = _open_files.get()
-        if self.is_remote or files is None or files.thread != threading.get_ident():
+        run = _run.get()
+        if self.is_remote or run is None or run.thread != threading.get_ident():
             if array.nbytes:
                 with self.ranges([(offset, offset + array.nbytes)]) as fill:
                     fill(offset, array.reshape(-1).view("u1").data)
             return
         try:
-            file = files[self._file]  # type: ignore[index]
+            file = run.files.get(self._file) or run.open(self._file)
             file.seek(offset)
-            if file.readinto(array) < array.nbytes:  # type: ignore[arg-type]
+            if file.readinto(array) < array.nbytes:  # type: ignore[attr-defined]
                 self._file.check()
                 raise EOFError("the data ends inside an array")
         except Exception:
             with reading(self.path):
                 raise
 
-    def needs(self, ranges: Sequence[Range]) -> tuple[ReadRequest, ...]:
+    def needs(self, ranges: Sequence[Range]) -> tuple[Wanted, ...]:
         """For `Lazy.needs`, so that these ranges can be fetched ahead."""
         if isinstance(self._file, _LocalFile):  # The system reads ahead.
             return ()
-        return tuple(ReadRequest(_READER, Wanted(self._file, *part)) for part in ranges)
+        return tuple(Wanted(self._file, *part) for part in ranges)
 
     def check(self) -> None:
         with reading(self.path):

@@ -17,8 +17,8 @@ from treekit.checkpoint.model import casts, lazy
 from treekit.checkpoint.model import metadata as _metadata
 from treekit.checkpoint.model.entry import Checkpoint, name_path, same_type, same_value
 from treekit.checkpoint.reading import locate
-from treekit.checkpoint.storage import processes
-from treekit.checkpoint.storage.commit import Commit, Existing
+from treekit.checkpoint.storage import bucket, disk, hub, processes
+from treekit.checkpoint.storage.commit import Commit, Existing, Procedure
 from treekit.checkpoint.storage.limits import (
     PastLimit,
     StrPath,
@@ -27,10 +27,10 @@ from treekit.checkpoint.storage.limits import (
     reading,
     writing,
 )
-from treekit.checkpoint.storage.targets import Procedure, procedure_for
 from treekit.checkpoint.storage.url import (
     Location,
     StorageOptions,
+    Url,
     is_empty,
     is_there,
     is_within,
@@ -74,7 +74,10 @@ class Target:
             raise file_error(target, cause, f"Name one such as {target / 'model.safetensors'}.")
         limit = None if max_shard_size is None else _parse_size(max_shard_size)
         metadata = _checked_metadata(metadata)
-        return cls(target, format, overwrite, limit, metadata, procedure_for(target))
+        procedure: Procedure = disk
+        if isinstance(target, Url):
+            procedure = hub if target.store.repository else bucket
+        return cls(target, format, overwrite, limit, metadata, procedure)
 
     def fail_on_all_hosts(self) -> contextlib.AbstractContextManager[None]:
         """Under `jax.distributed` all processes write a folder, so all fail if one does."""

@@ -7,9 +7,6 @@ when one read fails, those still running would report to a loop that has closed.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
-import math
 import mmap
 import pathlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from treekit._core.dtypes import DType
 from treekit.checkpoint.formats.orbax import layout
 from treekit.checkpoint.formats.orbax.library import release_buffers, ts
 from treekit.checkpoint.model import lazy
-from treekit.checkpoint.model.lazy import Array, Lazy, ReadRequest, Window
+from treekit.checkpoint.model.lazy import Array, Lazy, Window
 from treekit.checkpoint.storage.limits import check_shape, reading
-from treekit.checkpoint.storage.prefetch import ReadAhead
+from treekit.checkpoint.storage.prefetch import ReadAhead, ReadRequest
 from treekit.checkpoint.storage.url import Location
 
 Store = Any  # An open TensorStore.
@@ -35,25 +31,22 @@ _AHEAD_BYTES = 32 << 20
 _MOST_AHEAD_BYTES = 2 << 30
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ArrayWindow:
+class ArrayWindow(Lazy):
     """A window of a stored array."""
 
-    name: str
-    store: Store
-    window: Window
+    def __init__(self, arrays: Arrays, name: str, store: Store, window: Window) -> None:
+        super().__init__(lazy.lengths(window), np.dtype(store.dtype.name))
+        self._arrays, self.name, self.store, self.index = arrays, name, store, window
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return lazy.lengths(self.window)
+    def needs(self) -> tuple[ReadRequest, ...]:
+        return (ReadRequest(self._arrays, self),)
 
-    @property
-    def dtype(self) -> DType:
-        return np.dtype(str(self.store.dtype.name))
+    def read(self) -> Array:
+        return self._arrays.read(self)
 
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def narrow(self, window: Window) -> Lazy:
+        return ArrayWindow(self._arrays, self.name, self.store, lazy.within(self.index, window))
 
 
 def zarr_spec(is_zarr3: bool, has_every_chunk: bool) -> Spec:
@@ -93,23 +86,6 @@ def _allocate(part: ArrayWindow) -> Array:
     return np.ndarray(part.shape, part.dtype, mmap.mmap(-1, part.nbytes, access=mmap.ACCESS_COPY))
 
 
-class _Stored(Lazy):
-    def __init__(self, arrays: Arrays, part: ArrayWindow) -> None:
-        super().__init__(part.shape, part.dtype)
-        self._arrays, self._part = arrays, part
-
-    @property
-    def needs(self) -> tuple[ReadRequest, ...]:
-        return (ReadRequest(self._arrays, self._part),)
-
-    def read(self) -> Array:
-        return self._arrays.read(self._part)
-
-    def narrow(self, window: Window) -> Lazy:
-        inner = lazy.within(self._part.window, window)
-        return _Stored(self._arrays, dataclasses.replace(self._part, window=inner))
-
-
 class Arrays:
     """`start` begins to read a part into an array."""
 
@@ -124,7 +100,7 @@ class Arrays:
 
     def lazy(self, name: str, store: Store) -> Lazy:
         shape = check_shape(list(store.shape), np.dtype(store.dtype.name), name)
-        return _Stored(self, ArrayWindow(name, store, tuple(slice(0, size) for size in shape)))
+        return ArrayWindow(self, name, store, tuple(slice(0, size) for size in shape))
 
     @contextlib.contextmanager
     def expecting(self, requests: Sequence[ArrayWindow], keeps: bool) -> Iterator[None]:

@@ -180,7 +180,7 @@ def _open_arrays(
 ) -> dict[str, Entry]:
     specs = {leaf.name: leaf.spec for leaf in unread.values()}
     if isinstance(path, pathlib.Path):
-        arrays = Arrays(path, lambda part, out: copy(part.store, part.window, out), marker.check)
+        arrays = Arrays(path, lambda part, out: copy(part.store, part.index, out), marker.check)
         stores = open_on_disk(path, specs)
     else:  # A remote marker is the same in two saves of one structure.
         chunks = remote.Chunks(path, [marker.check, check], specs)

@@ -123,7 +123,7 @@ class Chunks:
             is_sure = False
             try:
                 chunks = self._values(part.name, _chunk_keys(part))
-                copy(self._store(part.name, chunks), part.window, out).result()
+                copy(self._store(part.name, chunks), part.index, out).result()
                 # Without OCDBT, a new save's chunks have the same names as the old one's.
                 is_sure = self._index is not None
             finally:
@@ -136,7 +136,7 @@ class Chunks:
 def _chunk_keys(part: ArrayWindow) -> list[str]:
     """zarr's names for the chunks that a window touches."""
     sizes = part.store.chunk_layout.write_chunk.shape or ()
-    axes = [range(w.start // size, -(-w.stop // size)) for w, size in zip(part.window, sizes)]
+    axes = [range(w.start // size, -(-w.stop // size)) for w, size in zip(part.index, sizes)]
     cells = [[str(index) for index in cell] for cell in itertools.product(*axes)]
     spec = part.store.spec().to_json()
     if spec["driver"] == "zarr3":

@@ -125,14 +125,10 @@ def _is_json(entry: Entry) -> bool:
 
 
 def _json_item(part: Checkpoint, file: str = "metadata") -> Item:
-    def keyed(node: object) -> object:  # JSON would spell True and None its own way.
-        if isinstance(node, dict):
-            return {str(key): keyed(child) for key, child in node.items()}
-        return [keyed(child) for child in node] if isinstance(node, list | tuple) else node
-
     def item(path: Location) -> tuple[Any, object]:
         value = _nesting.fill(part.nesting, lambda name: part.entries[name].read())
-        return ocp.JsonCheckpointHandler(filename=file), ocp.args.JsonSave(keyed(value))
+        keyed = _nesting.with_text_keys(value, lists=True)  # JSON spells True and None its own way.
+        return ocp.JsonCheckpointHandler(filename=file), ocp.args.JsonSave(keyed)
 
     return item
 

@@ -298,12 +298,12 @@ def _gather_layers(group: list[_Transfer], side: int) -> _Transfer | None:
     end = first.ends[side]
     if len(group) != math.prod(end.lengths) or any(other.axes for other in others):
         return None
-    cut_up = [split_numbers(other.name) for other in others]
-    around, *unlike = {around for around, _ in cut_up}
+    spellings = [split_numbers(other.name) for other in others]
+    around, *unlike = {around for around, _ in spellings}
     if unlike or len({(layouts.pattern(t.layout), t.steps) for t in group}) > 1:
         return None
     indices = columns([transfer.ends[side].place for transfer in group])
-    numbers = columns([found for _, found in cut_up])
+    numbers = columns([found for _, found in spellings])
     slots = [_slot_for(list(map(int, column)), indices) for column in numbers]
     names = INDICES[: len(indices)]
     if None in slots or not all(any(name in str(each) for each in slots) for name in names):

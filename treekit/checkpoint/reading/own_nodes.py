@@ -1,8 +1,9 @@
-"""A `Fused` is saved and loaded as its tree, strings and all."""
+"""treekit's own nodes in a file: a `Fused` is its tree, and a `Ragged`'s offsets are sealed."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,9 +12,32 @@ from treekit._core.errors import TreeError
 from treekit._core.leaves import is_shaped
 from treekit._core.nodes.registries import Registry, as_registry
 from treekit._core.nodes.structure import Structure, flatten
+from treekit._core.objects import ragged_class
 from treekit._fuse.fused import Fused, as_buffered, fuse_like
 from treekit.checkpoint.formats.eqx import NAMELESS
 from treekit.checkpoint.model.entry import Checkpoint, Like
+
+
+def with_stored_offsets(structure: Structure, leaves: list[object]) -> list[object]:
+    """What `zeros_like` made must not look like the empty rows of version 0.2."""
+    for index in _offsets(structure):
+        leaves[index] = sys.modules["treekit.ragged._seal"].to_stored(leaves[index])
+    return leaves
+
+
+def with_sealed_offsets(structure: Structure, leaves: dict[int, object]) -> dict[int, object]:
+    """Rebuilding the tree can't do it: there, empty rows look like the result of `zeros_like`."""
+    for index in leaves.keys() & _offsets(structure):
+        leaves[index] = sys.modules["treekit.ragged._seal"].from_stored(leaves[index])
+    return leaves
+
+
+def _offsets(structure: Structure) -> list[int]:
+    cls = ragged_class()
+    if cls is None or cls not in structure.classes:
+        return []
+    paths = {(*path, "offsets") for path, nodedef in structure.nodes() if nodedef.type is cls}
+    return [index for index, path in enumerate(structure.paths) if path in paths]
 
 
 def holds_fused(structure: Structure) -> bool:
@@ -24,9 +48,7 @@ def unfused(tree: PyTree, registry: str | Registry) -> PyTree:
     return _map_fused(Fused.unfuse, registry, tree)
 
 
-def load_fused(
-    like: Like, load: Callable[[PyTree], PyTree], source: Callable[[], Checkpoint]
-) -> Any:
+def load_fused(like: Like, source: Checkpoint, load: Callable[[PyTree], PyTree]) -> Any:
     """`load(like.tree)`, given a `load` that knows only plain trees."""
     tree, registry = like.tree, as_registry(like.structure.registry).name
 
@@ -45,21 +67,21 @@ def load_fused(
         raise error from None
 
 
-def _is_in_order_of_names(like: Like, registry: str, source: Callable[[], Checkpoint]) -> bool:
+def _is_in_order_of_names(like: Like, registry: str, source: Checkpoint) -> bool:
     """Whether the dtypes in a file with no names show that order, which casting would hide.
 
     Where no leaves shared a buffer, that is all that sets a file of 0.2.0 apart.
     """
     nodes = (node for _, _, node, _ in like.structure.custom_nodes())
-    if any(isinstance(node, Fused) and as_buffered(node).has_buffers for node in nodes):
+    if source.format_state is not NAMELESS or any(
+        isinstance(node, Fused) and as_buffered(node).has_buffers for node in nodes
+    ):
         return False
     plain, by_name = (
         [(x.shape, x.dtype) for x in flatten(tree, registry)[0] if is_shaped(x)]
         for tree in (like.tree, _map_fused(_as_buffers, registry, like.tree))
     )
-    if plain == by_name or (checkpoint := source()).format_state is not NAMELESS:
-        return False
-    stored = [(entry.shape, entry.dtype) for entry in checkpoint.values()]
+    stored = [(entry.shape, entry.dtype) for entry in source.values()]
     return _is_among(by_name, stored) and not _is_among(plain, stored)
 
 
