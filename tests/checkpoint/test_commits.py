@@ -185,6 +185,23 @@ def test_a_request_that_is_sent_again_does_not_lose_to_itself(s3, kind):
     assert version_of(s3.url, kind, s3.direct_options) == 1
 
 
+def test_nor_does_the_last_request_of_an_upload_in_parts(s3):
+    lost = []
+
+    def lose_the_answer(request):
+        if request.command == "POST" and "uploadId" in request.path and not lost:
+            lost.append(request.path)
+            return 500
+        return None
+
+    s3.traffic.after, path = lose_the_answer, f"{s3.url}/m.safetensors"
+    options = s3.options | {"s3_additional_kwargs": {"Metadata": {"owner": "me"}}}
+    ck.save(path, {key: np.ones(3 << 20, "u1") for key in "abc"}, storage_options=options)
+    assert lost
+    assert version_at(path, s3.direct_options) == 1
+    assert s3.client.getxattr(path, "owner") == "me"
+
+
 @pytest.mark.parametrize(("old", "new"), OVERWRITES + FIRST_SAVES)
 def test_a_kill_before_each_request(s3, tmp_path, old, new):
     def keep_a_copy():  # A kill leaves the objects just as they are.

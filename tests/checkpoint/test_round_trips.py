@@ -49,6 +49,10 @@ def test_version_1_opens_for_good(suffix):
     assert_identical(ck.load(FIXTURES / f"v1{suffix}"), awkward_tree())
 
 
+def test_the_shards_of_version_1_open_for_good():
+    assert_identical(ck.load(FIXTURES / "v1-shards"), awkward_tree())
+
+
 @every_suffix
 def test_a_newer_version_is_refused(tmp_path, suffix, monkeypatch):
     path = tmp_path / f"m{suffix}"

@@ -33,6 +33,11 @@ def test_layouts_are_as_if_made_today(load):
         assert contents(trees[0]) == contents(trees[1])
 
 
+def test_a_byte_buffer_of_0_2_0_still_means_its_tree(load):
+    buffer = np.fromfile(FOLDER / "bytes-0.2.0.bin", np.uint8)
+    assert contents(load("bytes").unravel(buffer)) == contents(pickled.keyed_tree())
+
+
 def test_a_codec_is_as_if_made_today(load, request):
     if "v1" in request.node.name and JAX_VERSION != (0, 4, 34):
         pytest.skip("version 1 holds a treedef, which only the JAX that wrote it can read")

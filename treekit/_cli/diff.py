@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_repeated(parser, "--ignore", "KIND", f"leave out one kind of difference: {kinds}")
 
 
-class _Compared(NamedTuple):
+class _EntryPair(NamedTuple):
     name: str
     left: Entry | None
     right: Entry | None
@@ -82,18 +82,18 @@ def _drop(skip: Sequence[str], *checkpoints: Checkpoint) -> int:
     return before - len(checkpoints[0])
 
 
-def _pairs(left: Checkpoint, right: Checkpoint) -> Iterator[_Compared]:
+def _pairs(left: Checkpoint, right: Checkpoint) -> Iterator[_EntryPair]:
     """It empties `left` as it goes, so that what a rule holds for an entry is freed."""
     unseen = dict(right.entries)
     short = {name: short for short, name in left.long_names.items()}
     for name in list(left):
         spellings = (name, right.long_names.get(name), short.get(name))
         other = next((unseen.pop(spelt) for spelt in spellings if spelt in unseen), None)
-        yield _Compared(name, left.entries.pop(name), other)
-    yield from (_Compared(name, None, entry) for name, entry in unseen.items())
+        yield _EntryPair(name, left.entries.pop(name), other)
+    yield from (_EntryPair(name, None, entry) for name, entry in unseen.items())
 
 
-def _compare(pair: _Compared, comparer: LeafComparer) -> list[Difference]:
+def _compare(pair: _EntryPair, comparer: LeafComparer) -> list[Difference]:
     """The differences, without the two sides, which would keep the tensors in memory."""
     path = (pair.name,) if pair.name else ()
     if pair.right is None:
@@ -109,7 +109,7 @@ def _leaf(entry: Entry) -> object:
     return common.Unread(entry.data) if entry.form == "array" else entry.read()
 
 
-def _record(pair: _Compared, found: Difference) -> dict[str, object]:
+def _record(pair: _EntryPair, found: Difference) -> dict[str, object]:
     return {
         "name": pair.name,
         "kind": found.kind,

@@ -21,7 +21,7 @@ class Patterns:
 
     def __init__(self, texts: Iterable[object]) -> None:
         """Matches are positions in `texts`, of which all but the strings are passed over."""
-        root = _Step(is_literal=True)
+        root = _Prefix(is_literal=True)
         for number, text in enumerate(texts):
             if isinstance(text, str):
                 step = root
@@ -36,25 +36,25 @@ class Patterns:
         return self.start[name].leaf_matches
 
 
-class _Step:
+class _Prefix:
     """A place that some patterns have reached. Those that begin alike share their steps."""
 
     __slots__ = ("after_literal", "after_wildcard", "any_depth", "ends", "is_literal", "repeats")
 
     def __init__(self, is_literal: bool, repeats: bool = False) -> None:
-        self.after_literal: dict[str, _Step] = {}
-        self.after_wildcard: dict[tuple[str, ...], _Step] = {}
-        self.any_depth: _Step | None = None
+        self.after_literal: dict[str, _Prefix] = {}
+        self.after_wildcard: dict[tuple[str, ...], _Prefix] = {}
+        self.any_depth: _Prefix | None = None
         self.ends: list[int] = []
         self.is_literal, self.repeats = is_literal, repeats
 
-    def extend(self, segment: str) -> _Step:
+    def extend(self, segment: str) -> _Prefix:
         if segment == "**":
-            self.any_depth = self.any_depth or _Step(False, repeats=True)
+            self.any_depth = self.any_depth or _Prefix(False, repeats=True)
             return self.any_depth
         if "*" in segment:
-            return self.after_wildcard.setdefault(tuple(segment.split("*")), _Step(False))
-        return self.after_literal.setdefault(segment, _Step(self.is_literal))
+            return self.after_wildcard.setdefault(tuple(segment.split("*")), _Prefix(False))
+        return self.after_literal.setdefault(segment, _Prefix(self.is_literal))
 
 
 class State(dict[str, "State"]):
@@ -62,9 +62,9 @@ class State(dict[str, "State"]):
 
     __slots__ = ("_all", "_next", "_steps", "leaf_matches", "matches")
 
-    def __init__(self, steps: list[_Step], matches: Matches, states: dict[object, State]) -> None:
+    def __init__(self, steps: list[_Prefix], matches: Matches, states: dict[object, State]) -> None:
         self._steps, self._all = steps, states
-        self._next: dict[tuple[_Step, ...], State] = {}
+        self._next: dict[tuple[_Prefix, ...], State] = {}
         self.matches = matches.union(*[step.ends for step in steps])
         """The patterns that match the name so far, or a part from its start."""
         values = [step.after_literal.get(VARIABLE_KEY) for step in steps if step.is_literal]
@@ -92,7 +92,7 @@ class State(dict[str, "State"]):
         return known
 
 
-def _state(steps: list[_Step], matches: Matches, states: dict[object, State]) -> State:
+def _state(steps: list[_Prefix], matches: Matches, states: dict[object, State]) -> State:
     for step in steps:
         if step.any_depth is not None:  # `**` may stand for no segment
             steps.append(step.any_depth)

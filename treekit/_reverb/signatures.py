@@ -194,7 +194,7 @@ def disagreements(
     ]
 
 
-class _Column(NamedTuple):
+class _TableColumn(NamedTuple):
     """What a table's column holds: a step's dtype and shape, and the axes that an item adds."""
 
     dtype: str
@@ -202,16 +202,18 @@ class _Column(NamedTuple):
     axes: Axes
 
 
-def _held(column: Column, spec: ColumnSpec) -> _Column:
+def _held(column: Column, spec: ColumnSpec) -> _TableColumn:
     shape = column.wire_shape if spec.shape is None else spec.shape
     if label := _LABEL.fullmatch(spec.name):
         step = tuple(map(int, re.findall(r"\d+", label["shape"])))
         if label["varying"]:
-            return _Column(label["dtype"], step, (Varying(int(label["longest"] or 0) or None),))
+            return _TableColumn(
+                label["dtype"], step, (Varying(int(label["longest"] or 0) or None),)
+            )
         hidden = len(column.wire_shape) - len(column.shape)
-        return _Column(label["dtype"], step, shape[: max(0, len(shape) - len(step) - hidden)])
+        return _TableColumn(label["dtype"], step, shape[: max(0, len(shape) - len(step) - hidden)])
     extra = int(len(shape) > len(column.wire_shape))
-    return _Column(spec.dtype, shape[extra:], shape[:extra])
+    return _TableColumn(spec.dtype, shape[extra:], shape[:extra])
 
 
 def _fits(held: Axes, wanted: Axes) -> bool:

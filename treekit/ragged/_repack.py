@@ -28,7 +28,7 @@ from treekit.ragged._values import readable, resized
 _DENSE = np.zeros(0, np.int32)
 
 
-class _Axis(NamedTuple):
+class _Level(NamedTuple):
     """A dense axis has a `size`. A ragged one has `offsets`, and its `size` is its capacity."""
 
     size: int
@@ -71,7 +71,7 @@ def repack(
             cause = f"{name}={show_value(size)} is not a size for the recipe {show_value(recipe)}."
             raise tree_error(None, cause, "Give a positive int for one of the recipe's names.")
     model = {} if like is None else dict(zip(names, _opened(like)[1]))
-    named: dict[str, _Axis] = {}
+    named: dict[str, _Level] = {}
     parents = 1
     for index, (group, axis) in enumerate(zip(left, given)):
         if not axis.dense:  # An earlier split may have dropped some spare rows.
@@ -98,37 +98,37 @@ def _in_order(recipe: recipes.Recipe) -> recipes.Recipe:
     return recipe
 
 
-def _opened(x: object) -> tuple[Packed, list[_Axis]]:
+def _opened(x: object) -> tuple[Packed, list[_Level]]:
     packed = open_array(x.whole if isinstance(x, Merged) else x)
     if not packed.depth:
-        return packed, [*map(_Axis, packed.values.shape)]
-    ragged = map(_Axis, packed.capacities[1:], packed.tight())
-    axes = [_Axis(packed.rows), *ragged, *map(_Axis, packed.values.shape[1:])]
+        return packed, [*map(_Level, packed.values.shape)]
+    ragged = map(_Level, packed.capacities[1:], packed.tight())
+    axes = [_Level(packed.rows), *ragged, *map(_Level, packed.values.shape[1:])]
     return packed, axes[1:] if isinstance(x, Merged) else axes
 
 
-def _merge(axes: Sequence[_Axis], parents: int) -> _Axis:
+def _merge(axes: Sequence[_Level], parents: int) -> _Level:
     """One axis in place of `axes`, the first of which divides `parents` entries."""
-    whole = axes[0] if axes else _Axis(1)
+    whole = axes[0] if axes else _Level(1)
     for axis in axes[1:]:
         if not axis.dense:
-            whole = _Axis(axis.size, _offsets.take(axis.offsets, whole.spelled_out(parents)))
+            whole = _Level(axis.size, _offsets.take(axis.offsets, whole.spelled_out(parents)))
         elif whole.dense:
-            whole = _Axis(whole.size * axis.size)
+            whole = _Level(whole.size * axis.size)
         else:
             capacity = check_count(whole.size * axis.size)
-            whole = _Axis(capacity, whole.offsets * axis.size)
+            whole = _Level(capacity, whole.offsets * axis.size)
     return whole
 
 
 def _split(
-    axis: _Axis,
+    axis: _Level,
     parents: int,
     index: int,
     group: Sequence[str],
     sizes: Mapping[str, int],
-    model: Mapping[str, _Axis],
-) -> list[_Axis]:
+    model: Mapping[str, _Level],
+) -> list[_Level]:
     """The input's axis number `index` as one axis for each name in `group`."""
     shown = f"({' '.join(group)})"
     unknown = [name for name in group if name not in sizes]
@@ -142,11 +142,11 @@ def _split(
                 f"Pass like=, an array whose first axes are the recipe's names up to {group[-1]}, "
                 "or give the sizes of all the names but one by keyword.",
             )
-        parts = [_Axis(sizes[name]) if name in sizes else model[name] for name in group]
+        parts = [_Level(sizes[name]) if name in sizes else model[name] for name in group]
     elif unknown:
         return _split_evenly(axis, [sizes.get(name) for name in group])
     else:
-        parts = [_Axis(sizes[name]) for name in group]
+        parts = [_Level(sizes[name]) for name in group]
     if all(part.dense for part in parts):
         size = math.prod(part.size for part in parts)
         if not axis.dense or axis.size != size:
@@ -157,7 +157,7 @@ def _split(
     return _split_like(axis, parents, index, parts)
 
 
-def _split_evenly(axis: _Axis, sizes: list[int | None]) -> list[_Axis]:
+def _split_evenly(axis: _Level, sizes: list[int | None]) -> list[_Level]:
     """Split `axis` where all `sizes` but one are known."""
     if len(sizes) == 1:
         return [axis]
@@ -169,13 +169,13 @@ def _split_evenly(axis: _Axis, sizes: list[int | None]) -> list[_Axis]:
     remedy = "Give sizes whose product divides the axis, in every row."
     lengths = unless(lengths, lengths % size != 0, cause, remedy, length=lengths) // size
     if axis.dense:
-        found = _Axis(int(lengths[0]))
+        found = _Level(int(lengths[0]))
     else:
-        found = _Axis(axis.size // after, _offsets.running(lengths.repeat(before)))
-    return [found if size is None else _Axis(size) for size in sizes]
+        found = _Level(axis.size // after, _offsets.running(lengths.repeat(before)))
+    return [found if size is None else _Level(size) for size in sizes]
 
 
-def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> list[_Axis]:
+def _split_like(axis: _Level, parents: int, index: int, parts: list[_Level]) -> list[_Level]:
     """`parts`, some of them ragged, checked to merge into `axis` and fitted to its capacity."""
     count = parents
     for number, part in enumerate(parts):
@@ -194,7 +194,7 @@ def _split_like(axis: _Axis, parents: int, index: int, parts: list[_Axis]) -> li
     elif axis.dense or not _known.equal(axis.offsets, whole.offsets):
         offsets = _with_count(offsets, whole.spelled_out(1)[-1], axis.spelled_out(1)[-1])
     trailing = math.prod(part.size for part in parts[last + 1 :])
-    parts[last] = _Axis(axis.entries(parents) // max(trailing, 1), offsets)
+    parts[last] = _Level(axis.entries(parents) // max(trailing, 1), offsets)
     return parts
 
 
@@ -207,7 +207,7 @@ def _with_count(offsets: Array, expected: Array, found: Array) -> Array:
     return unless(offsets, expected != found, cause, remedy, expected=expected, found=found)
 
 
-def _assemble(axes: list[_Axis], values: jax.Array) -> RaggedOrArray:
+def _assemble(axes: list[_Level], values: jax.Array) -> RaggedOrArray:
     depth = max((number for number, axis in enumerate(axes) if not axis.dense), default=0)
     levels, count = [], axes[0].size if axes else 1
     for axis in axes[1 : depth + 1]:

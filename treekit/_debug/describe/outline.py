@@ -47,7 +47,7 @@ class Row:
     has_children: bool
 
 
-class _Group(NamedTuple):
+class _Siblings(NamedTuple):
     """Siblings that share a row. Inside a folded run, `members` has every copy of each."""
 
     label: str
@@ -58,7 +58,7 @@ class _Group(NamedTuple):
 def outline(root: Profile, depth: int | None, shows_places: bool) -> list[Row]:
     """The rows, parents first."""
     rows = []
-    pending = [(_Group("", [root], 1), 0, True)]
+    pending = [(_Siblings("", [root], 1), 0, True)]
     while pending:
         group, level, is_last = pending.pop()
         first = group.members[0]
@@ -88,17 +88,17 @@ def _times(count: int) -> str:
     return f"{count:,} × " if count > 1 else ""
 
 
-def _is_only_a_run(group: _Group, only: _Group) -> bool:
+def _is_only_a_run(group: _Siblings, only: _Siblings) -> bool:
     first = group.members[0]
     is_plain = group.siblings == 1 and bool(group.label) and not (first.notes or first.marks)
     return is_plain and only.siblings > 1 and only.label[0].isdigit()
 
 
-def _fold(parents: list[Profile]) -> list[_Group]:
+def _fold(parents: list[Profile]) -> list[_Siblings]:
     """The children of `parents`, which are all alike, in groups that are alike too."""
     parents = list(dict.fromkeys(parents))
     return [
-        _Group(label, [parent.children[i] for parent in parents for i in indices], len(indices))
+        _Siblings(label, [parent.children[i] for parent in parents for i in indices], len(indices))
         for label, indices in _find_runs(parents[0].keys, parents[0].children)
     ]
 
@@ -184,7 +184,7 @@ def _distances(column: Sequence[Stats]) -> list[float]:
     return list(map(distance, scales))
 
 
-def _notes(group: _Group, is_cut: bool, shows_places: bool) -> list[Phrase]:
+def _notes(group: _Siblings, is_cut: bool, shows_places: bool) -> list[Phrase]:
     first = group.members[0]
     notes = [Phrase(note, "note") for note in first.notes]
     if first.scalar is not None:
@@ -221,7 +221,7 @@ def _show_finite(stats: Stats, members: int) -> list[str]:
     return [spread, f"norm {stats.norm / members**0.5:.3g}"] if stats.norm else [spread]
 
 
-def _show_first_nan(group: _Group, pooled: Stats) -> str:
+def _show_first_nan(group: _Siblings, pooled: Stats) -> str:
     """In a run every member has a NaN, and this is the first member's."""
     first = group.members[0]
     if not first.shape or not first.stats or first.stats.first_nan is None:

@@ -25,7 +25,7 @@ Transition = types.Transition
 _USE_THE_WRAPPER = "Make each signature from the specs of adapter.environment(env)."
 
 
-class _Outcome(NamedTuple):
+class _Feedback(NamedTuple):
     """The reward and the discount that one table takes."""
 
     reward: Numbers
@@ -54,7 +54,7 @@ class Adder(adders.Adder):  # type: ignore[misc]
         self._observation, self._action, self._extras = observation, action, extras
         self._tables = list(_tables_of(adder))
         self._checked: list[Any] = []
-        self._outcomes: list[_Outcome] = []
+        self._outcomes: list[_Feedback] = []
 
     def add_first(self, timestep: dm_env.TimeStep) -> None:
         # Not sooner, because Acme lets an adder be made before its server is up; and in every
@@ -120,7 +120,7 @@ def _check_same_order(tables: list[TableInfo]) -> None:
             raise tree_error((name,), cause, _USE_THE_WRAPPER)
 
 
-def _outcome_of(signature: PyTree) -> _Outcome | None:
+def _outcome_of(signature: PyTree) -> _Feedback | None:
     """None if the signature leaves a shape open."""
     is_step = signature._fields == Step._fields
     leading = len(signature.start_of_episode.shape or ()) if is_step else 0
@@ -132,13 +132,13 @@ def _outcome_of(signature: PyTree) -> _Outcome | None:
         (signature.reward, signature.discount),
     )
     reward, discount = map(Numbers, ("reward", "discount"), of_step)
-    return _Outcome(reward, discount, not is_step and len(reward.shapes) == len(discount.shapes))
+    return _Feedback(reward, discount, not is_step and len(reward.shapes) == len(discount.shapes))
 
 
-def _outcome_like(timestep: dm_env.TimeStep) -> _Outcome:
+def _outcome_like(timestep: dm_env.TimeStep) -> _Feedback:
     """With no signature to go by, the first step sets the form, as it does for reverb's writer."""
     reward = Numbers.like("reward", timestep.reward)
-    return _Outcome(reward, Numbers.like("discount", timestep.discount))
+    return _Feedback(reward, Numbers.like("discount", timestep.discount))
 
 
 def _tables_of(adder: adders.Adder) -> Iterator[tuple[Client, str, float]]:

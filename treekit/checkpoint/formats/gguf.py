@@ -77,7 +77,7 @@ def _library() -> ModuleType:
 def _read_file(path: Location) -> tuple[dict[str, Entry], dict[str, Any]]:
     source = Source(path)
     with source.open() as file:
-        header = _Header(source, file)
+        header = _HeaderReader(source, file)
         magic, version, tensor_count, field_count = header.numbers("4sIQQ")
         if magic != b"GGUF":
             raise ValueError("it doesn't start as a GGUF file does")
@@ -103,7 +103,7 @@ def _read_file(path: Location) -> tuple[dict[str, Entry], dict[str, Any]]:
     return entries, fields
 
 
-class _Header:
+class _HeaderReader:
     def __init__(self, source: Source, file: BinaryIO) -> None:
         self._source, self._file, self._end, self._values = source, file, 0, 0
 

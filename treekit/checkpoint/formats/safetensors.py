@@ -65,7 +65,7 @@ def read(path: Location) -> Checkpoint:
         source.require(start, "its header")
         text = file.read(start - 8)
     limits.check_count(text.count(b'"data_offsets"'))
-    tensors = _Tensors(source, start)
+    tensors = _HeaderFields(source, start)
     header = parse_json(text, tensors.make_object)
     if not isinstance(header, dict):
         raise ValueError("its header is not a JSON object")
@@ -102,11 +102,11 @@ def align(checkpoint: Checkpoint, like: Like | None, faults: list[Fault]) -> Che
     return dataclasses.replace(checkpoint, entries=entries)
 
 
-class _Tensor(Span, OwnEntry):
+class _StoredTensor(Span, OwnEntry):
     pass
 
 
-class _Tensors:
+class _HeaderFields:
     """Turns a header's fields into arrays that are not read yet."""
 
     def __init__(self, source: Source, start: int) -> None:
@@ -125,7 +125,7 @@ class _Tensors:
                 if (known := self._types.get(key := (code, type(axes), *axes))) is None:
                     dtype = _NUMPY_DTYPES[code]
                     known = self._types[key] = check_shape(axes, dtype, ""), dtype
-                data = _Tensor(self._source, self._start + begin, *known)
+                data = _StoredTensor(self._source, self._start + begin, *known)
                 if data.stop == self._start + end and code != _PACKED:
                     return data
         except (LookupError, TypeError, ValueError):
@@ -135,12 +135,12 @@ class _Tensors:
     def entries(self, header: dict[str, Any]) -> dict[str, Entry]:
         reached = self._start
         for found in header.values():
-            reached = found.stop if type(found) is _Tensor and found.offset == reached else -1
+            reached = found.stop if type(found) is _StoredTensor and found.offset == reached else -1
         if reached == self._source.size:
             return header
         entries, extents = {}, []
         for name, found in header.items():
-            is_usual = type(found) is _Tensor
+            is_usual = type(found) is _StoredTensor
             begin, end = (found.offset, found.stop) if is_usual else self._bounds(name, found)
             entries[name] = found if is_usual else self._unusual(name, found, begin, end)
             extents.append((begin, end, name))
@@ -179,7 +179,7 @@ class _Tensors:
         return Entry(lazy.reshaped(data, shape))
 
 
-class _Packed(Lazy):
+class _PackedFloat4(Lazy):
     def __init__(self, data: Lazy) -> None:
         super().__init__((data.size // 2,), _BYTE, data)
 
@@ -201,7 +201,9 @@ def _store(name: str, entry: Entry) -> Lazy:
 
 def prepare(checkpoint: Checkpoint) -> Writer:
     stored, record = metadata.encode(checkpoint, _store)
-    raw = {name: _Packed(x) if _CODES[x.dtype] == _PACKED else x for name, x in stored.items()}
+    raw = {
+        name: _PackedFloat4(x) if _CODES[x.dtype] == _PACKED else x for name, x in stored.items()
+    }
     sizes = {name: data.nbytes for name, data in raw.items()}
     # The file is written from start to end, as an upload must be. Arrays that would leave the next
     # one unaligned go last, widest first.

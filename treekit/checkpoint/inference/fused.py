@@ -183,16 +183,14 @@ def _split_options(
     cuts = [Cut(axis, tuple(share * shape[axis] // total for share in shares)) for axis in axes]
     first, *others = itertools.permutations(range(count))
     if count == 3 or "attn" in whole.words or "k" in whole.named_parts:
-        by_head = [
-            c._replace(groups=n) for c in cuts for n in head_counts(math.gcd(*c.sizes), heads)
-        ]
+        mixed = [c._replace(groups=n) for c in cuts for n in head_counts(math.gcd(*c.sizes), heads)]
     else:  # A gate's features may alternate with those that it gates.
-        by_head = [cut._replace(groups=cut.sizes[0]) for cut in cuts if len(set(cut.sizes)) == 1]
-    yield from (SplitOption(cut, first) for cut in cuts + by_head[: 3 * (count == 3)])
+        mixed = [cut._replace(groups=cut.sizes[0]) for cut in cuts if len(set(cut.sizes)) == 1]
+    yield from (SplitOption(cut, first) for cut in cuts + mixed[: 3 * (count == 3)])
     for cut, places in itertools.product(cuts, others):
         lying = tuple(cut.sizes[places.index(place)] for place in first)
         yield SplitOption(cut._replace(sizes=lying), places)
-    yield from (SplitOption(cut, first) for cut in by_head[3 * (count == 3) :])
+    yield from (SplitOption(cut, first) for cut in mixed[3 * (count == 3) :])
 
 
 def _fused_layer(

@@ -233,7 +233,7 @@ def to_json(node: Nesting) -> Json:
     return "leaf" if node is LEAF else node and "flat"
 
 
-class _Items(list[object]):
+class _ParsedList(list[object]):
     """A list of the nesting, as opposed to one of the JSON that spells it."""
 
 
@@ -243,7 +243,7 @@ def json_object(pairs: list[tuple[str, Json]]) -> object:
         if (kind := pairs[0][0]) == "dict":
             return unique([(k if type(k) is str else _key_from_json(k), x) for k, x in inner])
         if kind in ("list", "tuple"):
-            return _Items(inner) if kind == "list" else tuple(inner)
+            return _ParsedList(inner) if kind == "list" else tuple(inner)
     return dict(pairs)
 
 

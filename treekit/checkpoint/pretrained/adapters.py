@@ -249,7 +249,7 @@ class _Merge:
         up = lazy.reshaped(parts[b].data, second[:2])
         update = _Update(down, up, scale, True in fits, magnitude)
         for each in ties if name in ties else [name]:
-            self._entries[each] = Entry(_Merged(each, weight.data, update).computed())
+            self._entries[each] = Entry(_Updated(each, weight.data, update).computed())
         if "B.bias" in parts:
             self._add_bias(module, parts["B.bias"].data, scale)
 
@@ -259,7 +259,7 @@ class _Merge:
             raise _misfit(module, "the adapter's lora_B.bias has no bias of the base's to go to.")
         one = lazy.InMemory(np.ones((1, 1), np.float32))
         update = _Update(one, lazy.reshaped(bias, (bias.size, 1)), scale, False, None)
-        self._entries[name] = Entry(_Merged(name, self._entries[name].data, update).computed())
+        self._entries[name] = Entry(_Updated(name, self._entries[name].data, update).computed())
 
     def _rank_and_scale(self, module: str) -> tuple[int, float]:
         """The defaults are peft's."""
@@ -312,7 +312,7 @@ class _Trained(WorkedOut):
         return (block.astype(self.work) for block in self.weight.blocks())
 
 
-class _Merged(WorkedOut):
+class _Updated(WorkedOut):
     def __init__(self, name: str, weight: Lazy, update: _Update) -> None:
         parts = filter(None, (update.a, update.b, update.magnitude))
         super().__init__(name, weight, weight.dtype, *parts)
@@ -329,7 +329,7 @@ class _Merged(WorkedOut):
         outputs, inputs = window[::-1] if update.inputs_first else window
         a, b = update.a.window([slice(None), inputs]), update.b.window([outputs])
         weight = casts.unrounded(self.weight, self.work).window(window)
-        return _Merged(self.name, weight, update._replace(a=a, b=b)).like(self)
+        return _Updated(self.name, weight, update._replace(a=a, b=b)).like(self)
 
     def rows(self) -> Iterator[Array]:
         update, work = self._update, self.work

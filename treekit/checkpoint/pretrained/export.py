@@ -43,7 +43,7 @@ _NOT_GIVEN = "Give it that name with rules, or take the base's own with keep= (-
 _ONE_MODEL = "Correct the rules, or name a base of this size, since its config is copied."
 
 
-class Export(NamedTuple):
+class ExportPlan(NamedTuple):
     weights: Checkpoint
     target: Target
     files: dict[str, bytes]
@@ -61,7 +61,7 @@ def plan_export(
     skip: Selector,
     overwrite: bool,
     max_shard_size: int | str,
-) -> Export:
+) -> ExportPlan:
     """It reads no tensor but tied ones, to compare them once all names and shapes are right."""
     if named_by(folder):
         remedy = f"Name one such as {folder.with_name(folder.stem)}, or use convert for one file."
@@ -79,12 +79,14 @@ def plan_export(
     else:
         target = Target.of(folder / "model.safetensors", None, overwrite, None, max_shard_size)
         given = converted(source, "safetensors", rules, dtype, skip).result
-        entries, config = _fitted(base, lambda each: _Model(given, each, keep, dtype)).complete()
+        entries, config = _fitted(
+            base, lambda each: _WholeModel(given, each, keep, dtype)
+        ).complete()
         files = {"config.json": json_bytes(config), **base.side_files()}
     _check_nothing_stale(folder, files, base)
     extra = {**source.extra, "format": "pt"}  # transformers takes "flax" for other layouts.
     weights = Checkpoint(entries, extra=extra, format=source.format, paths=source.paths)
-    return Export(weights, target, files)
+    return ExportPlan(weights, target, files)
 
 
 def _fitted(base: Base, fit: Callable[[Base], T]) -> T:
@@ -112,10 +114,10 @@ def _check_nothing_stale(folder: Location, files: Mapping[str, bytes], base: Bas
                 stale = [x for x in children(folder) if SIDE_FILE.fullmatch(x.name)]
     if stale := [file for file in stale if file.name not in files]:
         cause = f"it has {stale[0].name}, which from_pretrained would read with this export."
-        raise file_error(folder, cause, "Export to another folder, or delete that file.")
+        raise file_error(folder, cause, "ExportPlan to another folder, or delete that file.")
 
 
-class _Model:
+class _WholeModel:
     """A whole model's tensors, under the base's names."""
 
     def __init__(

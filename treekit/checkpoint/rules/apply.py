@@ -79,7 +79,7 @@ def apply_rules(
     if passes == (Pass(()),) and not skipped:
         return Applied(checkpoint, moves, [], [])
     for number, each in enumerate(passes, 1):
-        run = _Run(checkpoint, each, pass_prefix(number, len(passes)), () if moves else skipped)
+        run = _PassRun(checkpoint, each, pass_prefix(number, len(passes)), () if moves else skipped)
         renamings.append((checkpoint, run.rename))
         checkpoint = run.result(nests)
         moves.append(run.moves)
@@ -92,7 +92,7 @@ def apply_rules(
     return Applied(checkpoint, moves, [], [], renamings)
 
 
-class _Run:
+class _PassRun:
     """One pass over one checkpoint."""
 
     def __init__(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import io
 import math
 import os
@@ -44,6 +43,7 @@ _LEAST_PART_BYTES = 8 << 20
 _MOST_PARTS = 5_000  # Half of S3's limit.
 _STRAY_SECONDS = 24 * 3600  # A shard that no index lists after this long is a killed writer's.
 _CLAIM_SECONDS = 15 * 60  # So is an unfinished folder that has not changed for this long.
+_TOKEN_KEY = "treekit-upload"  # In an object's own metadata.
 _live_claims: set[str] = set()
 
 
@@ -286,7 +286,12 @@ def _uploading(
 
 class _Upload(io.BufferedIOBase):
     def __init__(self, url: Url, mode: str, nbytes: int) -> None:
-        self._url, self._size, self._hash, options = url, 0, hashlib.sha256(), {}
+        self._url, self._size, self._token = url, 0, secrets.token_hex(8)
+        options: dict[str, object] = {}
+        if mode == "xb":
+            own = getattr(url.fs, "s3_additional_kwargs", {}).get("Metadata", {})
+            name = "Metadata" if url.protocol == "s3" else "metadata"
+            options[name] = {**own, _TOKEN_KEY: self._token}
         # s3fs holds a few copies of a part, and by default its parts are 50 MB.
         if url.protocol == "s3" and "default_block_size" not in url.store.options:
             options["block_size"] = max(_LEAST_PART_BYTES, nbytes // _MOST_PARTS)
@@ -303,8 +308,6 @@ class _Upload(io.BufferedIOBase):
     def write(self, data: Buffer) -> int:
         self._url.ask(lambda: self._file.write(data))
         self._size += (count := memoryview(data).nbytes)
-        if self._size <= _LEAST_PART_BYTES:
-            self._hash.update(data)
         return count
 
     def commit(self) -> None:
@@ -312,11 +315,16 @@ class _Upload(io.BufferedIOBase):
             self._url.ask(self._file.close)
         except ExistingFileError:
             # A client that gets no answer sends the request again, and then loses to itself.
-            is_hashed = self._size <= _LEAST_PART_BYTES
-            there = _contents(self._url, self._size + 1) if is_hashed else None
-            if there is None or hashlib.sha256(there).digest() != self._hash.digest():
+            if not self._has_arrived():
                 raise
         self._url.store.uploaded.add(self._url.path)
+
+    def _has_arrived(self) -> bool:
+        url = self._url
+        with contextlib.suppress(TreeError):
+            url.fs.invalidate_cache(url.key)
+            return bool(url.ask(lambda: url.fs.getxattr(url.key, _TOKEN_KEY)) == self._token)
+        return False
 
     def discard(self) -> None:
         """Where uploads are not atomic, the caller must remove the part that is there."""
@@ -341,9 +349,9 @@ def upload_file(local: pathlib.Path, url: Url) -> None:
         shutil.copyfileobj(data, file, 1 << 20)
 
 
-def _contents(url: Url, most: int = MAX_HEADER_BYTES) -> bytes | None:
+def _contents(url: Url) -> bytes | None:
     url.forget()
-    return None if url.current_stamp() is None else Source(url).read(0, most)
+    return None if url.current_stamp() is None else Source(url).read(0, MAX_HEADER_BYTES)
 
 
 def _remove(urls: Iterable[Url]) -> None:

@@ -106,7 +106,7 @@ Request = Wanted | ReadRequest
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Chunk:
+class _Download:
     """One request. It is let go once the bytes that were wanted of it have been read."""
 
     file: File
@@ -114,7 +114,7 @@ class _Chunk:
     stop: int
     unread: int
     turn: int
-    continues: _Chunk | None = None  # The next piece of the same range.
+    continues: _Download | None = None  # The next piece of the same range.
     data: bytes | None = None
 
     @property
@@ -130,11 +130,11 @@ class Prefetcher:
         is_costly = any(part.file.has_costly_requests for part in ranges)
         self._chunk_bytes = _CHUNK_BYTES * (4 if is_costly else 2 if keeps else 1)
         chunks = list(_chunks(ranges, self._chunk_bytes))
-        self._by_file: dict[File, list[_Chunk]] = {}
+        self._by_file: dict[File, list[_Download]] = {}
         for chunk in sorted(chunks, key=lambda chunk: chunk.start):
             self._by_file.setdefault(chunk.file, []).append(chunk)
         pool = self._pool = concurrent.futures.ThreadPoolExecutor(THREADS, "treekit-fetch")
-        self._ahead = ReadAhead[_Chunk, concurrent.futures.Future[bytes]](
+        self._ahead = ReadAhead[_Download, concurrent.futures.Future[bytes]](
             lambda chunk: pool.submit(chunk.file.fetch, chunk.start, chunk.stop)
         )
         budget = _AHEAD_BYTES * (5 if is_costly or keeps else 1)
@@ -156,13 +156,13 @@ class Prefetcher:
             np.frombuffer(buffer, np.uint8, len(part))[...] = np.frombuffer(part, np.uint8)
             buffer, offset = buffer[len(part) :], offset + len(part)
 
-    def _find(self, file: File, offset: int) -> _Chunk | None:
+    def _find(self, file: File, offset: int) -> _Download | None:
         chunks = self._by_file.get(file, [])
         place = bisect.bisect_right(chunks, offset, key=lambda chunk: chunk.start)
         chunk = chunks[place - 1] if place else None
         return chunk if chunk and offset < chunk.stop and chunk.unread > 0 else None
 
-    def _take(self, chunk: _Chunk, offset: int, size: int) -> memoryview:
+    def _take(self, chunk: _Download, offset: int, size: int) -> memoryview:
         if chunk.data is None:
             chunk.data = self._ahead.take(chunk, chunk.continues).result()
         part = memoryview(chunk.data)[offset - chunk.start :][:size]
@@ -172,9 +172,9 @@ class Prefetcher:
         return part
 
 
-def _chunks(wanted: Iterable[Wanted], limit: int) -> Iterator[_Chunk]:
+def _chunks(wanted: Iterable[Wanted], limit: int) -> Iterator[_Download]:
     """Long ranges are cut, and short ones that are wanted at about the same time are joined."""
-    batch: list[_Chunk] = []
+    batch: list[_Download] = []
     room = limit
     for turn, (file, start, stop) in enumerate(wanted):
         previous = None
@@ -183,7 +183,7 @@ def _chunks(wanted: Iterable[Wanted], limit: int) -> Iterator[_Chunk]:
             if size > room:
                 yield from _joined(batch)
                 batch, room = [], limit
-            chunk = _Chunk(file, begin, begin + size, size, turn)
+            chunk = _Download(file, begin, begin + size, size, turn)
             if previous:
                 previous.continues = chunk
             batch.append(previous := chunk)
@@ -191,8 +191,8 @@ def _chunks(wanted: Iterable[Wanted], limit: int) -> Iterator[_Chunk]:
     yield from _joined(batch)
 
 
-def _joined(batch: list[_Chunk]) -> list[_Chunk]:
-    joined: list[_Chunk] = []
+def _joined(batch: list[_Download]) -> list[_Download]:
+    joined: list[_Download] = []
     for chunk in sorted(batch, key=lambda chunk: (id(chunk.file), chunk.start)):
         last = joined[-1] if joined else None
         if last and last.file is chunk.file and chunk.start <= last.stop + _SMALL_GAP:

@@ -97,12 +97,12 @@ class _RemoteFile:
 
     @contextlib.contextmanager
     def open(self, offset: int, ranges: Sequence[Range]) -> Iterator[BinaryIO]:
-        with self.ranges(ranges) as fill, _Stream(self, fill, ranges) as stream:
+        with self.ranges(ranges) as fill, _RemoteStream(self, fill, ranges) as stream:
             stream.seek(offset)
             yield stream  # type: ignore[misc]
 
 
-class _Run:
+class _ReadRun:
     """What a run of reads shares.
 
     Its local files stay open, since opening one for each small array would take most of the time.
@@ -126,7 +126,7 @@ class _Run:
         self._stack.close()
 
 
-_run = contextvars.ContextVar[_Run | None]("run", default=None)
+_run = contextvars.ContextVar[_ReadRun | None]("run", default=None)
 
 
 @contextlib.contextmanager
@@ -139,7 +139,7 @@ def expecting(requests: Iterable[Request], keeps: bool) -> Iterator[None]:
         else:
             by_reader.setdefault(each.reader, []).append(each.request)
     with contextlib.ExitStack() as stack:
-        stack.callback(_run.reset, _run.set(run := _Run(wanted, keeps)))
+        stack.callback(_run.reset, _run.set(run := _ReadRun(wanted, keeps)))
         stack.callback(run.close_files)
         if run.prefetcher:
             stack.enter_context(_checking(run.unchecked))
@@ -173,7 +173,7 @@ def _checking(files: set[_RemoteFile]) -> Iterator[None]:
     _check(files)
 
 
-class _Stream(io.BufferedIOBase):
+class _RemoteStream(io.BufferedIOBase):
     """For parsers, which read a few bytes at a time. It fetches little at first, more as the
     reading goes straight on, and keeps what it has fetched, since parsers go back."""
 

@@ -136,7 +136,7 @@ def _from_builtins(tree: object, path: Location) -> Checkpoint:
 
 
 @dataclasses.dataclass
-class _Unread:
+class _ArraySpec:
     """What `_LazyReader` restores in place of an array. Orbax measures it as it would one."""
 
     name: str
@@ -153,10 +153,10 @@ class _LazyReader(handlers.NumpyHandler):  # type: ignore[misc]
     def typestr(self) -> str:
         return self._stored_type
 
-    async def deserialize(self, infos: Sequence[Any], args: object = None) -> list[_Unread]:
+    async def deserialize(self, infos: Sequence[Any], args: object = None) -> list[_ArraySpec]:
         specs = (zarr_spec(info.use_zarr3, info.raise_array_data_missing_error) for info in infos)
         is_scalar = self._stored_type == "scalar"
-        return [_Unread(info.name, spec, is_scalar) for info, spec in zip(infos, specs)]
+        return [_ArraySpec(info.name, spec, is_scalar) for info, spec in zip(infos, specs)]
 
 
 class _Strings(handlers.StringHandler):  # type: ignore[misc]
@@ -176,7 +176,7 @@ def _marker(path: Location) -> Source:
 
 
 def _open_arrays(
-    path: Location, marker: Source, check: Check, unread: dict[str, _Unread]
+    path: Location, marker: Source, check: Check, unread: dict[str, _ArraySpec]
 ) -> dict[str, Entry]:
     specs = {leaf.name: leaf.spec for leaf in unread.values()}
     if isinstance(path, pathlib.Path):
@@ -199,7 +199,7 @@ def _read_array(path: Location, check: Check) -> Entry:
     """An item that is one array. Orbax's handler for these takes no registry, and can't defer."""
     name, marker = layout.OLD_TREE_FILE, _marker(path)
     spec = zarr_spec((path / name / "zarr.json").exists(), (path / layout.TREE_FILE).exists())
-    entry = _open_arrays(path, marker, check, {name: _Unread(name, spec)})[name]
+    entry = _open_arrays(path, marker, check, {name: _ArraySpec(name, spec)})[name]
     impl = _key_implementations(path).get(name)
     return key_entry(entry.data, impl) if impl else entry
 
@@ -210,7 +210,7 @@ def _read_tree(path: Location, check: Check) -> Checkpoint:
         # Orbax warns unless it finds its own handler for jax.Array. A later one takes its name.
         (jax.Array, handlers.get_type_handler(jax.Array)),
         (str, _Strings()),
-        (_Unread, _LazyReader("jax.Array")),
+        (_ArraySpec, _LazyReader("jax.Array")),
         (np.ndarray, _LazyReader("np.ndarray")),
         (int, _LazyReader("scalar")),
     )
@@ -219,7 +219,7 @@ def _read_tree(path: Location, check: Check) -> Checkpoint:
     with remote.structure_files(path) as folder:
         tree = outside_loop(lambda: handler.restore(epath.Path(folder)))
     containers, leaves = nesting.separate(tree)
-    unread = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _Unread)}
+    unread = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _ArraySpec)}
     leaves.update(_open_arrays(path, marker, check, unread))
     entries = {name: python_entry(leaf, path) for name, leaf in leaves.items()}
 
