@@ -1,4 +1,5 @@
 import contextlib
+import enum
 import re
 import sys
 
@@ -192,6 +193,7 @@ def test_stack_names_an_array_that_is_on_different_devices():
     assert tk.stack([apart[1], {"x": jnp.ones(2)}])["x"].devices() == {jax.devices("cpu")[1]}
 
 
+Colour = enum.Enum("Colour", ["RED"])
 AWKWARD_KEYS = [
     0,
     "0",
@@ -238,6 +240,15 @@ def test_a_name_finds_its_one_node_or_is_refused_in_narrow_and_wide_dicts(tree):
         else:
             with pytest.raises(tk.TreeError, match="fits" if meant else "no child|is a leaf"):
                 tk.get([tree], name)
+
+
+@pytest.mark.parametrize("width", [0, 70])
+@pytest.mark.parametrize("key", [Colour.RED, (1, 2), b"x"])
+def test_a_name_that_another_kind_of_key_has_too_is_refused_at_any_width(key, width):
+    tree = {str(key): "text", key: "other"} | {f"filler{i}": i for i in range(width)}
+    with pytest.raises(tk.TreeError, match="fits"):
+        tk.get(tree, str(key))
+    assert (tk.get(tree, (str(key),)), tk.get(tree, (key,))) == ("text", "other")
 
 
 @pytest.mark.parametrize("key", [str, int, "layer{}.w".format])

@@ -7,6 +7,7 @@ on either side: a name finds a variable's array without it, and a bare array wit
 from __future__ import annotations
 
 import collections
+import ctypes
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -25,8 +26,6 @@ from treekit._core.paths import Key, Path, show_path, show_value
 PathLike = str | int | tuple[Key, ...]
 _Step = tuple[Key, object, int]  # a key, its child, and how many parts of the path are then used
 _POSITION = re.compile(r"0|[1-9][0-9]{0,17}")
-_NUMBER = re.compile(r"-?[0-9]{1,99}(\.[0-9]+)?")
-_CONSTANTS = {"None": None, "True": True, "False": False}
 _WIDE = 64
 
 
@@ -86,9 +85,10 @@ class Finder:
     def __init__(self, tree: PyTree, registry: str) -> None:
         self.flatteners, self._root = Flatteners(registry), Place(tree)
         self.faults: list[Fault] = []
-        # Both are by a node's id. Each node that it has reached is held by its parent.
+        # These are by a node's id. Each node that it has reached is held by its parent.
         self._opened: dict[int, Flattened | None] = {}
         self._names: dict[int, tuple[dict[str, list[int]], int]] = {}
+        self._key_types: dict[int, type | None] = {}
 
     def find(self, path: PathLike) -> Place | None:
         """The node at `path`; or None, and a fault."""
@@ -137,12 +137,41 @@ class Finder:
                 continue
             if used > furthest[1]:
                 furthest = place, used
-            steps = _index(place.value, parts, used, is_name) if may_index else None
+            steps = self._index(place.value, parts, used, is_name) if may_index else None
             if steps is None:
                 steps = self._scan(place, parts, used, is_name)
             for key, child, stop in steps:
                 pending.append((Place(child, place, key), stop))
         return found, *furthest
+
+    def _index(
+        self, node: Any, parts: Sequence[Key], used: int, is_name: bool
+    ) -> list[_Step] | None:
+        """The steps from a list, a tuple or a dict, unless that means naming each key."""
+        cls, part = type(node), parts[used]
+        if type(part) is not str and type(part) is not int:
+            return None
+        if cls is list or cls is tuple:
+            index = int(part) if _POSITION.fullmatch(str(part)) else -1
+            return [(index, node[index], used + 1)] if 0 <= index < len(node) else []
+        if cls is not dict and cls is not collections.OrderedDict:
+            return None
+        if type(part) is str and not is_name:
+            return [(part, node[part], used + 1)] if part in node else None
+        if is_name and len(node) <= _WIDE:
+            try:
+                if "." not in "".join(node):
+                    return [(part, node[part], used + 1)] if part in node else []
+            except TypeError:  # not all are strings
+                return None
+        if id(node) not in self._key_types:
+            self._key_types[id(node)] = _key_type(node)
+        if self._key_types[id(node)] is int and _POSITION.fullmatch(str(part)):
+            return [(int(part), node[int(part)], used + 1)] if int(part) in node else []
+        if self._key_types[id(node)] is not str or not is_name:
+            return None
+        names = enumerate(itertools.accumulate(parts[used:], "{}.{}".format), used + 1)
+        return [(name, node[name], stop) for stop, name in names if name in node]
 
     def _scan(self, place: Place, parts: Sequence[Key], used: int, is_name: bool) -> list[_Step]:
         if (opened := self.open(place)) is None:
@@ -188,55 +217,13 @@ class Finder:
         return Fault(parts, cause, "List the tree's names with to_flat(tree).")
 
 
-def _index(node: Any, parts: Sequence[Key], used: int, is_name: bool) -> list[_Step] | None:
-    """The steps from a list, a tuple or a dict, without naming each key. None if that takes more.
-
-    In a wide dict it looks up strings, numbers and None, which win over other keys of their name.
-    """
-    cls, part = type(node), parts[used]
-    if type(part) is not str and type(part) is not int:
-        return None
-    if cls is list or cls is tuple:
-        index = int(part) if _POSITION.fullmatch(str(part)) else -1
-        return [(index, node[index], used + 1)] if 0 <= index < len(node) else []
-    if cls is not dict and cls is not collections.OrderedDict:
-        return None
-    if not is_name:
-        is_sure = part in node if type(part) is str else _Probe(part).name_in(node) == str(part)
-        return [(part, node[part], used + 1)] if is_sure else None
-    if len(node) <= _WIDE:
-        try:
-            if "." in "".join(node):
-                return None
-        except TypeError:  # not all are strings
-            return None
-        return [(part, node[part], used + 1)] if part in node else []
-    steps = []
-    for stop in range(used + 1, len(parts) + 1):
-        name = ".".join(parts[used:stop])
-        keys: list[Key] = [name] if name in node else []
-        if name in _CONSTANTS or _NUMBER.fullmatch(name):
-            key = _CONSTANTS[name] if name in _CONSTANTS else (float if "." in name else int)(name)
-            keys += [key] if _Probe(key).name_in(node) == name else []
-        steps += [(key, node[key], stop) for key in keys]
-    return steps
-
-
-class _Probe:
-    """1, 1.0 and True find one another in a dict, which shows its own key only to `__eq__`."""
-
-    def __init__(self, key: Key) -> None:
-        self._key = self._found = key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        self._found = other
-        return bool(other == self._key)
-
-    def name_in(self, node: dict[Key, object]) -> str | None:
-        return str(self._found) if self in node else None
+def _key_type(node: dict[Key, object]) -> type | None:
+    """`str` or `int`, if all its keys are. Only those can be looked up by their names."""
+    try:  # A dict notes whether it has only strings, which CPython alone can ask in constant time.
+        ctypes.pythonapi.PyArg_ValidateKeywordArguments(ctypes.py_object(node))
+    except TypeError:
+        return int if set(map(type, node)) == {int} else None
+    return str
 
 
 def _ambiguous(parts: Sequence[Key], found: list[Place]) -> Fault:
