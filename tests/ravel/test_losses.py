@@ -168,6 +168,17 @@ def test_bfloat16_never_overflows_on_a_device():
         layout(flat)
 
 
+@pytest.mark.parametrize("value", [1001.0, 3.4e38])
+def test_bfloat16_is_checked_under_grad_and_vmap(value):
+    layout, flat = tk.Layout([jnp.ones(1, jnp.bfloat16), jnp.ones(1)]), jnp.array([value, 0])
+    for unravel in (
+        lambda: jax.vmap(layout)(flat[None]),
+        lambda: jax.grad(lambda v: layout(v)[1][0])(flat),
+    ):
+        with pytest.raises(tk.TreeError, match="bfloat16"):
+            unravel()
+
+
 def test_a_traced_value_to_fill_with_is_checked():
     full = jax.jit(lambda x: tk.Layout({"h": jnp.ones(2, jnp.float16)}).full({"h": x}))
     assert full(0.5).tolist() == [0.5, 0.5]

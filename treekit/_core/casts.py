@@ -104,10 +104,9 @@ class CastCheck(NamedTuple):
         is_narrower = value_range(self.dtype)[1] < value_range(source)[1] * (1 - 2**-7)
         return is_narrower or not float_format(self.dtype).has_infinity
 
-    def may_refuse(self, array: Array) -> jax.Array:
-        """A scalar that is true if the host might refuse `array`. It works under a trace."""
-        is_suspect: jax.Array = _is_suspect(array, self, not self.asked)
-        return is_suspect
+    def may_refuse(self, array: Array) -> jax.Array | bool:
+        """A scalar that is true if a compiled program must ask the host about `array`."""
+        return self.needs_values(array.dtype) and _is_suspect(array, self, not self.asked)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -245,7 +244,7 @@ def checked_cast(
 
     if not is_tracer(array):
         verify(array)
-    elif array.size and check.needs_values(array.dtype):
+    elif array.size and not is_exact_cast(array.dtype, dtype):
         (array,) = guard([array], check.may_refuse, verify)  # type: ignore[assignment]
     return cast(array, dtype)
 

@@ -17,6 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from treekit._core import compat
 from treekit._core.dtypes import Array, HostArray, in_device_memory
 
+_Test = Callable[..., jax.Array | bool]
+
 
 class _Action(NamedTuple):
     """What to do with arrays once they have values. To every derivative it is the identity."""
@@ -27,13 +29,13 @@ class _Action(NamedTuple):
 
 
 def guard(
-    arrays: Sequence[Array], is_suspect: Callable[..., jax.Array], verify: Callable[..., object]
+    arrays: Sequence[Array], is_suspect: _Test, verify: Callable[..., object]
 ) -> list[jax.Array]:
     """`arrays` as they are, once `verify(*arrays)` has seen their values and not raised.
 
     A compiled program calls `verify`, with NumPy arrays, only if `is_suspect(*arrays)` is true.
-    Both must allow for leading axes, which `vmap` adds. XLA drops a check that no output depends
-    on, so go on with the arrays that this returns.
+    If that is Python's False, the program has no callback. Both must allow for leading axes, which
+    `vmap` adds. XLA drops a check that no output depends on, so go on with the arrays returned.
     """
 
     def now(*values: Array) -> Sequence[Array]:
@@ -62,7 +64,7 @@ def _bind(arrays: Sequence[Array], action: _Action) -> list[jax.Array]:
 
 
 def _verify_when_run(
-    is_suspect: Callable[..., jax.Array],
+    is_suspect: _Test,
     verify: Callable[..., object],
     *arrays: jax.Array,
     devices: int,
@@ -77,7 +79,9 @@ def _verify_when_run(
     def ask_host() -> Any:
         return (call_host(*arrays) if devices == 1 else _on_each(devices, call_host, arrays)).all()
 
-    has_passed = jax.lax.cond(is_suspect(*arrays), ask_host, lambda: np.True_)
+    if (must_ask := is_suspect(*arrays)) is False:
+        return list(arrays)
+    has_passed = jax.lax.cond(must_ask, ask_host, lambda: np.True_)
     return [jnp.where(has_passed, array, np.zeros((), array.dtype)) for array in arrays]
 
 

@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -43,10 +44,7 @@ def leaf_checks(segments: SegmentTable, leaves: Sequence[LeafType], asked: bool)
     def may_lose(leaf: LeafType) -> bool:
         if 0 in leaf.shape or segments.encoding == "bytes" or dtype_kind(leaf.dtype) == "key":
             return False
-        source = as_held(leaf, segments.encoding).dtype
-        if leaf.kind == "tracer":
-            return check.needs_values(source)
-        return not is_exact_cast(source, dtype)
+        return not is_exact_cast(as_held(leaf, segments.encoding).dtype, dtype)
 
     return {index: check for index, leaf in enumerate(leaves) if may_lose(leaf)}
 
@@ -72,7 +70,7 @@ def checked_leaves(
     if not (unseen := [index for index in checks if compat.is_tracer(leaves[index])]):
         return leaves
 
-    def is_suspect(*arrays: Array) -> jax.Array:
+    def is_suspect(*arrays: Array) -> jax.Array | bool:
         return _any([checks[i].may_refuse(as_numbers(x)) for i, x in zip(unseen, arrays)])
 
     guarded = guard([leaves[i] for i in unseen], is_suspect, functools.partial(verify, unseen))
@@ -103,26 +101,27 @@ def checked_vector(
     checks = _vector_checks(segments, vector.dtype, restore, asked, is_traced, widest)
     if not checks or 0 in vector.shape:
         return vector
-    if not placement.is_on_host(vector):
-        checks = {i: check for i, check in checks.items() if check.needs_values(vector.dtype)}
+
+    def on_device(dtype: DType = vector.dtype) -> Checks:  # a program must not hold the tracer
+        return {i: check for i, check in checks.items() if check.needs_values(dtype)}
 
     def verify(values: Array) -> None:
-        found = _find_in_vector(segments, values, checks)
+        due = checks if placement.is_on_host(values) else on_device()
+        found = _find_in_vector(segments, values, due) if due else {}
         raise_faults([_unravel_fault(path_of(i), found[i], restore, checks[i]) for i in found])
 
-    def is_suspect(values: jax.Array) -> jax.Array:
+    def is_suspect(values: jax.Array) -> jax.Array | bool:
         whole = traced.gathered(values, values.ndim - 1)
         parts = collections.defaultdict(list)
-        for check, run in itertools.groupby(range(len(segments.cuts)), checks.get):
+        for check, run in itertools.groupby(range(len(segments.cuts)), on_device().get):
             if check is not None:
                 cuts = [segments.cuts[index] for index in run]
                 parts[check].append(lax.slice_in_dim(whole, cuts[0].start, cuts[-1].stop, axis=-1))
         return _any([check.may_refuse(traced.concatenate(parts[check])) for check in parts])
 
-    if checks and is_traced:
+    if is_traced:
         return guard([vector], is_suspect, verify)[0]
-    if checks:
-        verify(vector)
+    verify(vector)
     return vector
 
 
@@ -183,5 +182,5 @@ def _find(arrays: dict[int, Array], checks: Checks) -> dict[int, Loss]:
     return {index: loss for index, loss in zip(arrays, found) if loss is not None}
 
 
-def _any(flags: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, flags)
+def _any(flags: Sequence[jax.Array | bool]) -> jax.Array | bool:
+    return functools.reduce(operator.or_, flags, False)
