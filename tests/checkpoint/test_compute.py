@@ -194,6 +194,15 @@ def test_a_counter_is_not_averaged_with_one_that_was_stored_as_a_float():
         (np.uint8([3, 200]), lambda q: np.einsum("i,i->i", q, q), [9, 40000]),
         (np.int8([[100, 100]]), lambda q: q.dot(q.T) + np.tensordot(q, q), [[40000]]),
         (np.int8([0x1F, 0x07]), lambda q: (q << 4) >> 4, [-1, 7]),
+        (np.uint8([3, 200]), lambda q: ~q, [252, 55]),
+        (np.uint8([3, 200]), lambda q: q.view(np.int8), [3, -56]),
+        (np.uint8([3, 200]), lambda q: np.asarray(q) - 128, [-125, 72]),
+        (np.uint8([3, 200]), lambda q: jnp.subtract(q, 128) / 2, [-62.5, 36]),
+        (np.int8([[100, 100]]), lambda q: jnp.dot(q, q.T), [[20000]]),
+        (np.int64([2**40]), lambda q: jnp.asarray(q) // 2**20, [2**20]),
+        (np.uint32([2**31]), lambda q: jnp.asarray(q) >> 28, [8]),
+        (np.int8([0x1F]), lambda q: (jnp.asarray(q).astype(np.int8) << 4) >> 4, [-1]),
+        (np.uint8([0x21]), lambda q: (jnp.asarray(q).astype(np.int32) & 15) - 8, [-7]),
     ],
 )
 def test_a_function_s_arithmetic_on_integers_does_not_wrap(codes, function, expected):
@@ -209,3 +218,10 @@ def test_integers_that_outgrow_their_dtype_are_refused():
     for function in (lambda q: q * 2, in_place):
         with pytest.raises(tk.TreeError, match="int8"):
             ck.load({"w": np.int8([100])}, rules=Rule({"q": "w"}, compute=function))
+
+
+@pytest.mark.parametrize("plain", [np.asarray, jnp.asarray])
+def test_a_wrap_among_operations_on_bits_is_refused(plain):
+    rule = Rule({"q": "w"}, compute=lambda q: (plain(q << 1) & 15) - 8, dtype="float32")
+    with pytest.raises(tk.TreeError, match=r"wrap around.*astype"):
+        ck.load({"w": np.uint8([0x21])}, rules=rule)

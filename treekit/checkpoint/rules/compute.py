@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from treekit._core import compat
 from treekit._core.casts import cast
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
@@ -29,6 +30,11 @@ _NAME_A_DTYPE = f"{_OWN_RULE} For arithmetic on integers, give this rule a dtype
 _LARGEST_EXACT_INTEGER = 2**53
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _WRAPPING = (np.add, np.subtract, np.multiply, np.negative, np.abs, np.square, np.power, np.matmul)
+_ON_BITS = (np.left_shift, np.invert)
+_WRAPS = (
+    "its function's integers wrap around after np.asarray or in jnp. Start with .astype(np.int32) "
+    "for arithmetic, or with .astype of the stored dtype if that is meant"
+)
 Function = Callable[..., ArrayLike]
 
 
@@ -202,39 +208,77 @@ class _Unwrapping(np.ndarray[Any, Any]):
     """Integers whose arithmetic goes on in int64 where it would wrap. Their bits shift as usual."""
 
     dot: Any = np.dot
+    has_used_width = False
+    """Set on the subclass of one call, by an operation on bits that needs the stored dtype."""
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
         if function in (np.dot, np.einsum, np.inner, np.outer, np.tensordot, np.vdot):  # no ufuncs
             inputs = tuple(x.astype(np.int64) if isinstance(x, _Unwrapping) else x for x in inputs)
-        return _unwrapping(super().__array_function__(function, types, inputs, options))
+        return self.of(super().__array_function__(function, types, inputs, options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         inputs = tuple(np.asarray(x) if isinstance(x, _Unwrapping | list) else x for x in inputs)
         if out := options.get("out"):
             options["out"] = tuple(map(np.asarray, out))
-        if ufunc in _WRAPPING and method == "__call__" and "dtype" not in options:
+        if ufunc in (*_WRAPPING, *_ON_BITS) and method == "__call__" and "dtype" not in options:
             dtype = out[0].dtype if out else np.result_type(*inputs)
             if dtype.kind in "iu" and dtype.itemsize < 8:
                 wide = np.asarray(ufunc(*(np.asarray(x, np.int64) for x in inputs)))
-                if not np.array_equal(wide, wide.astype(dtype)):
-                    if out:
-                        raise FloatingPointError(f"its function overflowed {dtype} in place")
+                wraps = not np.array_equal(wide, wide.astype(dtype))
+                if wraps and ufunc in _ON_BITS:
+                    type(self).has_used_width = True
+                elif wraps and out:
+                    raise FloatingPointError(f"its function overflowed {dtype} in place")
+                elif wraps:
                     return wide
-        return _unwrapping(getattr(ufunc, method)(*inputs, **options))
+        return self.of(getattr(ufunc, method)(*inputs, **options))
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        is_narrow = type(value) is np.ndarray and value.dtype.kind in "iu" and value.itemsize < 8
+        return value.view(cls) if is_narrow else value
 
 
-def _unwrapping(value: Any) -> Any:
-    is_narrow = type(value) is np.ndarray and value.dtype.kind in "iu" and value.itemsize < 8
-    return value.view(_Unwrapping) if is_narrow else value
+def _integers() -> type[_Unwrapping]:
+    return type("Integers", (_Unwrapping,), {})
 
 
 def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     were_finite = all(np.isfinite(array).all() for array in inputs.values())
+    # `np.asarray` and `jnp` shed `_Unwrapping`. If they then wrap, int64 gives other values.
+    wide = _call_widened(function, inputs, np.int64)
+    integers = _integers()
     with np.errstate(all="ignore", over="raise"):
-        result = np.asarray(function(**{key: _unwrapping(x) for key, x in inputs.items()}))
+        result = np.asarray(function(**{key: integers.of(x) for key, x in inputs.items()}))
+    is_comparable = wide is not None and wide.shape == result.shape and not integers.has_used_width
+    if is_comparable and not _are_close(result, wide):
+        # What floats give too is plain arithmetic. Otherwise the wrap may be meant.
+        result = wide
+        if not _are_close(_call_widened(function, inputs, np.float64), wide):
+            raise FloatingPointError(_WRAPS)
     if were_finite and not np.isfinite(result).all():  # JAX and BLAS set no flags.
         raise FloatingPointError("its function overflowed, or made a NaN from finite values")
     return result
+
+
+def _call_widened(function: Function, inputs: Mapping[str, Array], dtype: type) -> Any:
+    """With the integers as `dtype`. None if there are none, or the function needs their own."""
+    if wide := {key: dtype for key, x in inputs.items() if x.dtype.kind in "iu"}:
+        copies = {key: x.astype(wide.get(key, x.dtype)) for key, x in inputs.items()}
+        with contextlib.suppress(Exception), np.errstate(all="ignore"), compat.enable_x64(True):
+            return np.asarray(function(**copies))
+    return None
+
+
+def _are_close(result: Array | None, wide: Array) -> bool:
+    """Floats may have been computed in fewer bits, which changes them far less than a wrap does."""
+    if result is None or result.shape != wide.shape:
+        return False
+    if not is_inexact(wide.dtype):
+        return np.array_equal(result, wide)
+    wide = cast(wide, working_dtype(wide.dtype))
+    noise = 1e-3 * abs(wide).max(initial=0, where=np.isfinite(wide))
+    return np.allclose(cast(result, wide.dtype), wide, 0.02, noise, equal_nan=True)
 
 
 def _broadcast_window(data: Lazy, window: Window) -> Lazy:
@@ -276,7 +320,7 @@ def _trial(
     }
     try:
         with np.errstate(all="ignore"):
-            result = np.asarray(function(**{key: _unwrapping(x) for key, x in samples.items()}))
+            result = np.asarray(function(**{key: _integers().of(x) for key, x in samples.items()}))
     except Exception as error:
         raise refusal(f"its function raised {type(error).__name__}: {error}") from error
     if dtype_kind(result.dtype) in ("key", "other"):
