@@ -15,6 +15,7 @@ from tests.support import require
 from treekit.ragged import Ragged
 
 pytestmark = pytest.mark.standard_promotion
+SQUARE, OTHER_SQUARE = jnp.eye(3), jnp.ones((3, 3))
 KEY = jax.random.key(0)
 X, Y = ragged([3, 0, 9, 5]), ragged([0, 20, 1, 2], 1)
 REAL = X.values[:17]
@@ -145,6 +146,7 @@ def test_a_layer_that_mixes_elements_is_refused(layer):
         lambda x: jnp.eye(3)[x.argmax(1)],
         lambda x: x.at[:, 1].set(0)[:, np.array([2, 1])],
         functools.partial(jnp.linalg.norm, axis=1),
+        lambda x: jnp.einsum("ni,ij,jk->nk", x, np.ones((3, 40), "f"), np.ones((40, 30), "f") / 40),
     ],
 )
 def test_a_layer_that_keeps_elements_apart_is_not_refused(layer):
@@ -169,6 +171,15 @@ def test_a_layer_that_keeps_elements_apart_is_not_refused(layer):
         lambda x: x + jnp.eye(3)[jnp.arange(len(x))],
         lambda x: jnp.where(jnp.arange(len(x))[:, None] < 2, x, 0),
         lambda x, mask: x - x.sum(0, where=mask) / len(x),
+        lambda x: jnp.sin(x) if len(x) > 4 else jnp.cos(x),
+        lambda x: x if len(x) > 1000 else x - x.max(0),
+        lambda x: -x if len(x) == cases.CAPACITY else x,
+        lambda x: x ** (2 if len(x) > 4 else 3),
+        lambda x: x[:, int(len(x) > 4)],
+        lambda x: x - jnp.sin(x) if len(x) > 4 else jnp.sin(x) - x,
+        lambda x: x * 2 + 3 if len(x) > 4 else x * 3 + 2,
+        lambda x: x @ (SQUARE if len(x) > 4 else OTHER_SQUARE),
+        lambda x: np.random.default_rng().uniform() * (x if len(x) > 4 else -x),
     ],
 )
 def test_a_layer_that_reads_the_capacity_or_places_in_it_is_refused(layer):

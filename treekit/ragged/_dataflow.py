@@ -25,6 +25,8 @@ _DRAWS = {"random_bits", "random_gamma"}
 _MASKABLE = {f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or")} | {
     "dot_general"
 }
+# `jnp` leaves these out where they would change nothing, and `einsum` orders them by their cost.
+_CHOSEN_BY_SIZE = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "dot_general"}
 
 
 def trace(function: Callable[..., PyTree], arguments: Sequence[PyTree]) -> tuple[_Jaxpr, PyTree]:
@@ -77,43 +79,74 @@ def first_mixing(traced: _Jaxpr, has_mask: bool) -> str | None:
     return None
 
 
-def numbers(traced: _Jaxpr) -> dict[int, Hashable]:
-    """The value of each literal and NumPy constant at any depth, by the id of its atom."""
-    body = jaxprs.Body.of(traced) if hasattr(traced, "consts") else None
-    given = [(var, x) for var, x in body.constants if not isinstance(x, jax.Array)] if body else []
-    found: dict[int, Hashable] = {}
-    for equation in traced.eqns:
-        given += [(x, x.val) for x in equation.invars if jaxprs.is_literal(x)]
-        for inner in _inner(equation):
-            found |= numbers(inner)
-    return found | {id(atom): np.asarray(x).tobytes() for atom, x in given}
+def fingerprints(traced: _Jaxpr, size: int) -> set[int]:
+    """A hash of how each result and each float is computed, were there `size` elements.
 
-
-def reads_layout(traced: _Jaxpr, from_capacity: set[int]) -> bool:
-    """Whether a float or a result comes from an element's place, or from atoms `from_capacity`.
-
-    Keys and random bits may come from them: their values mean nothing.
+    Each has two, with and without the constants, of which Python may draw some anew in each call.
     """
+    found: set[int] = set()
+
+    def param(value: Any, with_values: bool) -> Hashable:
+        if isinstance(value, tuple):
+            return tuple(param(item, with_values) for item in value)
+        if hasattr(value, "eqns"):
+            return run(value, with_values)
+        if isinstance(value, int | np.integer):
+            return value // PROBE_SIZE * size if is_probe and _counts_elements(value) else value
+        return value if isinstance(value, float | str | np.dtype) else None
+
+    def run(jaxpr: _Jaxpr, with_values: bool) -> tuple[int, ...]:
+        inner = getattr(jaxpr, "jaxpr", jaxpr)
+        hashes = {id(var): hash(("input", n)) for n, var in enumerate(inner.invars)}
+
+        def constant(x: Any) -> int:
+            is_jax = isinstance(x, jax.Array)
+            return hash((with_values and (id(x) if is_jax else np.asarray(x).tobytes()),))
+
+        def read(atom: Atom) -> int:
+            if _kind(atom) == "key":  # Its value means nothing, so it may come from the capacity.
+                return 0
+            return constant(atom.val) if jaxprs.is_literal(atom) else hashes.get(id(atom), 0)
+
+        hashes.update(zip(map(id, inner.constvars), map(constant, getattr(jaxpr, "consts", ()))))
+        for equation in inner.eqns:
+            name, operands = equation.primitive.name, [*map(read, equation.invars)]
+            if name in _CHOSEN_BY_SIZE:
+                hashes[id(equation.outvars[0])] = sum(operands)
+                continue
+            step = name, *operands, *[param(x, with_values) for x in equation.params.values()]
+            hashes.update({id(var): hash((step, n)) for n, var in enumerate(equation.outvars)})
+            literals = filter(jaxprs.is_literal, equation.invars)
+            found.update(read(x) for x in (*literals, *equation.outvars) if _kind(x) == "f")
+        return tuple(map(read, inner.outvars))
+
+    is_probe = bool(_element_axes(traced.jaxpr.invars[0]))
+    results = [hash(run(traced, with_values)) for with_values in (False, True)]
+    return found.union(results)
+
+
+def reads_places(traced: _Jaxpr) -> bool:
+    """Whether a float or a result comes from an element's place. Keys and random bits may."""
     results = {*map(id, traced.jaxpr.outvars)}
 
     def is_source(item: _Jaxpr) -> bool:
-        if getattr(item, "primitive", None) is jax.lax.iota_p:
-            return item.params["dimension"] in _element_axes(item.outvars[0])
-        return id(item) in from_capacity
+        is_iota = item.primitive is jax.lax.iota_p
+        return is_iota and item.params["dimension"] in _element_axes(item.outvars[0])
 
     def shows(var: _Jaxpr, equation: _Jaxpr) -> bool:
-        if id(var) in results and _element_axes(var) and kind(var) in "ib":
+        if id(var) in results and _element_axes(var) and _kind(var) in "ib":
             return True
-        return kind(var) == "f" and not any(_inner(equation))
-
-    def kind(var: _Jaxpr) -> str:
-        dtype = getattr(var.aval, "dtype", np.dtype(object))
-        return "f" if is_inexact(dtype) else getattr(dtype, "kind", "key")
+        return _kind(var) == "f" and not any(_inner(equation))
 
     return any(
         (any(marks) or is_source(equation)) and any(shows(x, equation) for x in equation.outvars)
-        for equation, marks in _marked(traced, [], lambda var: kind(var) in "ib", is_source)
+        for equation, marks in _marked(traced, [], lambda var: _kind(var) in "ib", is_source)
     )
+
+
+def _kind(var: _Jaxpr) -> str:
+    dtype = getattr(var.aval, "dtype", np.dtype(object))
+    return "f" if is_inexact(dtype) else getattr(dtype, "kind", "key")
 
 
 def _counts_elements(size: int) -> bool:
@@ -166,7 +199,7 @@ def _marked(
     # A branch or a loop's body takes the last of its equation's operands.
     marked = {id(var) for var, mark in zip(reversed(jaxpr.invars), reversed(marks)) if mark}
     for equation in jaxpr.eqns:
-        operands = [id(x) in marked or is_source(x) for x in equation.invars]
+        operands = [id(x) in marked for x in equation.invars]
         yield equation, operands
         for inner in _inner(equation):
             yield from _marked(inner, operands, takes_mark, is_source)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
-from treekit.ragged._dataflow import PROBE_SIZE, first_mixing, numbers, reads_layout, trace
+from treekit.ragged._dataflow import PROBE_SIZE, fingerprints, first_mixing, reads_places, trace
 from treekit.ragged._elementwise import parameter, with_harmless_spare
 from treekit.ragged._host import Padding, bucket, on_host
 from treekit.ragged._offsets import Packed, below
@@ -90,33 +90,32 @@ def _probe(
             lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), columns
         )
         mask = jax.ShapeDtypeStruct((size, *[1] * (columns[0].ndim - 1)), bool)
-        return trace(call, [probes, *[mask] * is_masked])[0]
+        try:
+            return trace(call, [probes, *[mask] * is_masked])[0]
+        except TreeError:
+            raise
+        except Exception as error:
+            raise tree_error(
+                None,
+                f"a copy of the layer, traced on {size} elements to see whether it mixes them, "
+                f"raised {type(error).__name__}: {error}",
+                "Pass the layer itself, and any array that has an entry for each element as a "
+                "further Ragged: r.apply(layer, other). For a layer of one element, as Equinox's "
+                "are, use map.",
+            ) from error
 
-    try:
-        traced = trace_at(PROBE_SIZE)
-    except TreeError:
-        raise
-    except Exception as error:
-        raise tree_error(
-            None,
-            f"a copy of the layer, traced on {PROBE_SIZE} elements to see whether it mixes them, "
-            f"raised {type(error).__name__}: {error}",
-            "Pass the layer itself, and any array that has an entry for each element as a further "
-            "Ragged: r.apply(layer, other). For a layer of one element, as Equinox's are, use map.",
-        ) from error
+    def differs_at(size: int) -> bool:
+        """Python may do anything with len(x). What differs at one size too, each call draws."""
+        lost = fingerprints(traced, size) - fingerprints(trace_at(size), size)
+        return bool(lost and lost & fingerprints(trace_at(PROBE_SIZE), size))
+
+    traced = trace_at(PROBE_SIZE)
     if mixing := first_mixing(traced, is_masked):
         return mixing, []
-    # Python may have done anything with len(x), but then a number differs at the real capacity.
-    if changing := numbers(traced):
-        real = {*numbers(trace_at(max(len(columns[0]) % PROBE_SIZE, 2))).values()}
-        changing = {atom: number for atom, number in changing.items() if number not in real}
-    if changing:  # One that differs at the same size too is drawn by each call, as from NumPy.
-        again = {*numbers(trace_at(PROBE_SIZE)).values()}
-        changing = {atom: number for atom, number in changing.items() if number in again}
-    if reads_layout(traced, {*changing}):
+    if reads_places(traced) or any(map(differs_at, {2, max(len(columns[0]), 2)})):
         raise tree_error(
             None,
-            "the layer computes with len(x) or arange(len(x)), which count through all the rows "
+            "the layer depends on len(x) or arange(len(x)), which count through all the rows "
             "and the spare capacity.",
             "Pass each element's place in its row: r.apply(layer, r.positions). For the number of "
             "elements, take a mask argument and use mask.sum().",
