@@ -254,3 +254,11 @@ def test_rows_that_only_look_alike_are_not_joined_as_bytes(place):
         assert Ragged.from_rows([first, odd], 4).values.tolist() == [1, 2, 3, 5]
     with pytest.raises(tk.TreeError, match="different shapes"):
         Ragged.from_rows([first, table[:, :1].copy()])
+
+
+@pytest.mark.parametrize("name", ["max", "min", "logsumexp"])
+def test_only_real_rows_trip_debug_infs(name):
+    with jax.debug_infs(True):
+        assert np.isfinite(getattr(ragged([3, 1]), name)()).all()
+        with pytest.raises(FloatingPointError):
+            getattr(ragged([3, 0]), name)().block_until_ready()

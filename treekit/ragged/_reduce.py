@@ -17,7 +17,7 @@ from treekit._core.dtypes import Array, DType, PyTree, float_format, value_range
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
 from treekit.ragged import _offsets, _segments
-from treekit.ragged._host import MAX_ELEMENTS, Padding
+from treekit.ragged._host import MAX_ELEMENTS, Padding, on_host
 from treekit.ragged._known import jit
 from treekit.ragged._offsets import Packed
 from treekit.ragged._segments import Segments, accumulator
@@ -105,9 +105,9 @@ def reduce(
     if name in ("softmax", "cumsum"):
         results, kept = elements, packed.depth
     added = packed.depth - kept if keepdims else None
-    values = _run(
-        name, axes, added, _segments.on_cpu(), elements.extend(values), offsets, end, initial
-    )
+    count = results.count if on_host(values) else None
+    values = elements.extend(values)
+    values = _run(name, axes, added, _segments.on_cpu(), values, offsets, end, initial, count)
     return Packed(packed.levels[:kept], results.cut(values))
 
 
@@ -146,6 +146,7 @@ def _run(
     offsets: Array | None,
     end: Array,
     initial: ArrayLike | None,
+    count: int | None,
 ) -> jax.Array:
     """With `keepdims`, a number of axes are `added` in place of ragged ones."""
     groups = _Groups(None if offsets is None else Segments.of(offsets, len(values)), axes.dense)
@@ -158,6 +159,8 @@ def _run(
         result = _arg_extreme(name.removeprefix("arg"), groups, values, in_use)
     else:
         result = _reduce(name, groups, values, in_use, initial)
+    if count is not None:  # Padding's rows are empty, and their -inf would trip `jax.debug_infs`.
+        result = where(_segments.indices(len(result)) < count, result)
     if added is None:
         return result.squeeze((0, *axes.dense) if axes.first == 0 else axes.dense)
     return jnp.expand_dims(result, range(1, 1 + added))
