@@ -370,8 +370,9 @@ def test_pefts_own_matrices_need_no_rules(kind, targets):
     np.testing.assert_allclose(logits(ours), logits(theirs), atol=1e-6)
 
 
+@pytest.mark.parametrize("architectures", ["saved", None, ["FlaxModel"]])
 @pytest.mark.parametrize("kind", ["neox", "vit"])
-def test_adapters_have_the_names_that_transformers_gives_layers_as_it_loads(kind):
+def test_adapters_have_the_names_that_transformers_gives_layers_as_it_loads(kind, architectures):
     torch, transformers = require("torch"), require("transformers")
     if kind == "vit":
         config = transformers.ViTConfig(**SIZES, intermediate_size=12, image_size=4, patch_size=2)
@@ -379,6 +380,9 @@ def test_adapters_have_the_names_that_transformers_gives_layers_as_it_loads(kind
     else:
         model, inputs = made(kind), torch.tensor(TOKENS)
     model.save_pretrained("base")
+    if architectures != "saved":
+        config = read_json("base/config.json")
+        write_json("base/config.json", config | {"architectures": architectures})
     weights, random, lora = ck.load("base"), np.random.default_rng(0), {}
     for name, weight in weights.items():
         if name.endswith(("embed_out.weight", "value.weight", "output.dense.weight")):
@@ -402,6 +406,13 @@ def test_without_transformers_only_a_model_that_it_never_renames_gets_an_adapter
     ck.export(lora, "adapter", "llama")
     assert "pip install transformers" in refusal(ck.export, lora, "other", "vit")
     assert ck.open("vit").merge_adapter("adapter")["fc.weight"].read()[0, 0] == 3
+
+
+def test_a_config_that_transformers_cannot_build_gets_no_adapter():
+    require("transformers")
+    plain_base({"fc.weight": ones(4, 4)}, model_type="vit", hidden_act="unheard of")
+    lora = {"fc.lora_a": ones(4, 2), "fc.lora_b": ones(2, 4)}
+    assert "can build this config" in refusal(ck.export, lora, "adapter", "base")
 
 
 def test_transformers_renames_none_of_the_models_that_are_listed_so():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import importlib.util
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 from treekit._core.dtypes import dtype_kind
@@ -43,6 +44,7 @@ NEVER_RENAMED = frozenset(
     """bloom cohere falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neo gptj granite llama mt5
     mistral olmo olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3 stablelm starcoder2 t5""".split()
 )
+_TABLES = re.compile(r"MODEL_(FOR_\w+_)?MAPPING")
 _HAS_HEAD = re.compile(r".*(For[A-Z]|Heads?Model).*")
 
 
@@ -80,7 +82,11 @@ class Base:
         inner = config.section("text_config").get("tie_word_embeddings", bool)
         self.is_tied: bool | None = config.get("tie_word_embeddings", bool, inner)
         self.model_type: str = config.get("model_type", str, "")
-        self.architecture = str(next(iter(config.get("architectures", list, [])), ""))
+        self._named = str(next(iter(config.get("architectures", list, [])), ""))
+
+    @property
+    def architecture(self) -> str:
+        return self._named or (type(self._model).__name__ if self._model is not None else "")
 
     @functools.cached_property
     def codes(self) -> dict[str, Entry]:
@@ -98,17 +104,37 @@ class Base:
         return dequantized(self.stored, None) if self.codes else self.stored
 
     @functools.cached_property
+    def _classes(self) -> list[Any]:
+        """The class that the config names; or else all that transformers has for its model type."""
+        if not (self._named or self.model_type) or not _has_transformers():
+            return []
+        transformers = importlib.import_module("transformers")
+        if hasattr(transformers, self._named):
+            return [getattr(transformers, self._named)]
+        if self.model_type not in transformers.CONFIG_MAPPING:
+            return []
+        config = transformers.CONFIG_MAPPING[self.model_type]
+        tables = [getattr(transformers, x) for x in dir(transformers) if _TABLES.fullmatch(x)]
+        found = (table[config] for table in tables if config in table)
+        return list(dict.fromkeys(cls for cls in found if isinstance(cls, type)))
+
+    @functools.cached_property
     def _model(self) -> Any:
-        """transformers' model, with no weights; or None."""
-        if not self.architecture or not _has_transformers():
-            return None
-        torch, transformers = map(importlib.import_module, ("torch", "transformers"))
-        try:
-            cls = getattr(transformers, self.architecture)
-            with torch.device("meta"):
-                return cls(cls.config_class.from_dict(copy.deepcopy(self.config.values)))
-        except Exception:  # It doesn't know this model, so the files are all there is to go by.
-            return None
+        """transformers' model that is most like the files, with no weights; or None."""
+
+        def traits(tensors: Mapping[str, Any]) -> collections.Counter[object]:
+            shapes = [tuple(tensor.shape) for tensor in tensors.values()]
+            return collections.Counter([*shapes, *Names(tensors).roots, *tensors])
+
+        def distance(model: Any) -> int:
+            ours, theirs = traits(self.stored.entries), traits(dict(model.named_parameters()))
+            return ((ours - theirs) + (theirs - ours)).total()
+
+        models = []
+        for cls in self._classes:
+            with contextlib.suppress(Exception), importlib.import_module("torch").device("meta"):
+                models.append(cls(cls.config_class.from_dict(copy.deepcopy(self.config.values))))
+        return min(models, key=distance, default=None)
 
     @functools.cached_property
     def renames(self) -> dict[str, str | None]:
@@ -132,10 +158,10 @@ class Base:
 
     def check_renames_are_known(self) -> None:
         is_known = self.model_type in ("", *NEVER_RENAMED) or "auto_map" in self.config.values
-        if not is_known and not _has_transformers():
+        if not is_known and (not _has_transformers() or (self._classes and self._model is None)):
             cause = f"transformers may rename a {self.model_type} model's layers as it loads them."
-            remedy = "peft looks for the new names, so pip install transformers torch to get them."
-            raise self.config.error(cause, remedy)
+            remedy = "pip install transformers torch, in versions that can build this config."
+            raise self.config.error(cause, f"peft looks for the new names, so {remedy}")
 
     def as_loaded(self) -> Base | None:
         """With the names of its `state_dict`, for transformers renames some models as it loads."""

@@ -337,7 +337,8 @@ class _Tracer:
                 causes[name] = "this is missing, and the rest of its layer is there."
         has_own_head = any(map(HEAD.fullmatch, result))
         is_tied = self._base.is_tied or not any(map(HEAD.fullmatch, self._weights))
-        if is_tied and not has_own_head and re.search("LM|Generation", self._base.architecture):
+        may_have_head = re.search("LM|Generation", self._base.architecture or "LM")
+        if is_tied and not has_own_head and may_have_head:
             cause = "peft would untie this from the head, so the adapter needs the head too."
             causes |= dict.fromkeys(filter(TABLE.fullmatch, result), cause)
         raise_faults([Fault(name_path(name), x, _ONLY_TRAINED) for name, x in causes.items()])
