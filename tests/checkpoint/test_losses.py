@@ -311,3 +311,16 @@ def test_a_python_float_loads_into_the_float32_that_eval_shape_makes_of_it(tmp_p
     assert ck.load(tmp_path / "state.npz", like)["rate"] == np.float32(0.1)
     for lossy in (1766000001.0, 1e-60, np.float64(0.1)):
         assert "cast=True" in refusal(ck.load, {"rate": lossy}, like)
+
+
+def test_an_array_that_a_function_reads_from_its_globals_is_checked(tmp_path):
+    scope = {"TABLE": np.arange(3), "size": np.ones(1)}
+    exec("def look(i): return TABLE[i]\ndef embed(x): return look(x.size)", scope)
+    tree, path = {"embed": scope["embed"], "w": np.ones(1)}, tmp_path / "m.npz"
+    ck.save(path, tree)
+    scope["size"] = np.zeros(1)  # which only shares an attribute's name
+    assert ck.load(path, tree)["embed"] is scope["embed"]
+    scope["TABLE"] = -np.arange(3)
+    with pytest.raises(tk.TreeError, match=r"embed: .* other values"):
+        ck.load(path, tree)
+    assert ck.load(path, tree, keep="embed")["w"] == 1

@@ -211,3 +211,18 @@ def test_a_static_counter_is_exported_and_like_must_have_the_same():
 def test_a_string_enum_key_is_found_by_its_value(registry):
     key = enum.Enum("Key", {"OBS": "obs"}, type=str).OBS
     assert tk.from_builtins({"obs": 1}, {key: 0}, registry=registry) == {key: 1}
+
+
+@pytest.mark.parametrize("has_attribute", [False, True])
+def test_a_static_array_with_no_field_s_name_is_exported_and_checked(has_attribute):
+    class Lookup:
+        def __init__(self, table, children):
+            self._table, self.x = table, children[0] if has_attribute else list(children)
+
+    jax.tree_util.register_pytree_node(Lookup, lambda n: (jax.tree.leaves(n.x), n._table), Lookup)
+    tree, same, other = (Lookup(np.arange(n, 3), [x]) for n, x in [(0, 1), (0, 2), (1, 2)])
+    for export, inverse in [(tk.to_flat, tk.from_flat), (tk.to_builtins, tk.from_builtins)]:
+        for restore in (inverse, tk.checkpoint.load):
+            assert restore(export(tree), same).x == tree.x
+            with pytest.raises(tk.TreeError, match=r"static_0: .* other values"):
+                restore(export(tree), other)

@@ -355,3 +355,15 @@ def test_a_fused_dict_merges_and_deletes_as_a_dict():
     del fused["a"]
     assert list(tk.jit(lambda x: x)(fused)) == ["b"]
     assert repr(tk.fuse({})) == "Fused(0 leaves)"
+
+
+def test_get_and_diff_give_the_functions_and_classes_of_the_tree_itself():
+    def tree(f):
+        return {"f": f, "pair": [jnp.ones(1), f], "record": Unregistered(jnp.ones(1), f)}
+
+    fused = tk.fuse(tree(abs))
+    assert tk.get([fused], "0.f") is tk.get(fused, "pair")[1] is abs
+    assert type(tk.get(fused, "record")) is Unregistered
+    assert str(tk.diff(fused, tk.fuse(tree(max)))) == str(tk.diff(tree(abs), tree(max)))
+    assert [each.kind for each in tk.diff(fused, tree(abs))] == ["type"]
+    assert "Part" not in str(tk.describe(fused))

@@ -102,6 +102,9 @@ def test_other_constants_in_like_are_refused(tmp_path):
     C.save(tmp_path / "model.npz", model)
     with pytest.raises(tk.TreeError, match="other values"):
         C.load(tmp_path / "model.npz", model.replace(jnt_type=model.jnt_type - 1))
+    for entry_point in ("flat", "builtins"):
+        with pytest.raises(tk.TreeError, match=r"jnt_type: .* other values"):
+            ROUND_TRIPS[entry_point](model, model.replace(jnt_type=model.jnt_type - 1))
 
 
 def test_numpyro_swaps_nothing_between_processes_that_order_its_fields_otherwise(tmp_path):

@@ -11,7 +11,12 @@ from typing import Any
 
 from treekit._core.dtypes import PyTree
 from treekit._core.leaves import PLAIN_TYPES
-from treekit._core.nodes.attributes import AttributeScreen, counter_names, exported_statics
+from treekit._core.nodes.attributes import (
+    AttributeScreen,
+    counter_names,
+    exported_statics,
+    may_export_statics,
+)
 from treekit._core.nodes.nodedefs import Flattened, NamedTupleDef, NodeDef
 from treekit._core.nodes.registered import plain_fields
 from treekit._core.nodes.registries import Flatteners
@@ -65,7 +70,7 @@ class _Export(_Pass):
 
     def open_to_export(self, node: object) -> Flattened | None:
         opened = self.open(node)
-        if opened is None or (nodedef := opened[0]).kind != "record" or nodedef in self._met:
+        if opened is None or (nodedef := opened[0]) in self._met or not may_export_statics(nodedef):
             return opened
         if exported_statics(nodedef, node):
             raise NeedsCareError

@@ -15,7 +15,7 @@ import numpy as np
 
 from treekit._core import libraries
 from treekit._core.libraries import cached_by_class
-from treekit._core.objects import ATOMS, bound_values
+from treekit._core.objects import ATOMS, bound_values, instructions
 
 _PURE_PACKAGES = {
     *("builtins", "math", "operator", "_operator", "functools", "_functools", "itertools", "copy"),
@@ -83,14 +83,6 @@ def _changes_globals(steps: list[dis.Instruction], scope: dict[str, Any], cls: t
         ):
             return True
     return False
-
-
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of a function, and of the functions and comprehensions in it."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions(inner)
 
 
 class Setup(NamedTuple):

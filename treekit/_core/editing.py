@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import Fault, check_argument, error_of, raise_faults
+from treekit._core.leaves import PLAIN_TYPES
 from treekit._core.names import Finder, PathLike
 from treekit._core.nodes.statics import ABSENT
 from treekit._core.nodes.structure import Structure, flatten, survey
+from treekit._core.objects import revealed
 from treekit._core.paths import Path
 from treekit._core.selection import Picked, Selector, first_to_pick, pick_in
 
@@ -26,7 +28,11 @@ def get(tree: PyTree, path: PathLike, *, registry: str = "auto") -> Any:
     finder = Finder(tree, registry)
     if (place := finder.find(path)) is None:
         raise error_of(finder.faults)
-    return finder.unwrap(place, path).value
+    value = finder.unwrap(place, path).value
+    while type(value) not in PLAIN_TYPES and (place := place.parent):
+        if hasattr(type(place.value), "unfuse"):
+            return revealed(value)
+    return value
 
 
 def select(tree: PyTree, where: Selector, *, registry: str = "auto") -> dict[Path, Any]:

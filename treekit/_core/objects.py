@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
 import logging
 import sys
@@ -102,6 +103,22 @@ def ragged_class() -> Any:
     return getattr(sys.modules.get("treekit.ragged"), "Ragged", None)
 
 
+class StandIn:
+    """What a fused tree shows JAX in the place of something that JAX can't take."""
+
+    __slots__ = ()
+    original: Callable[[], Any]
+
+
+def revealed(tree: Any) -> Any:
+    """A copy of `tree` with the original of each `StandIn`."""
+
+    def is_stand_in(value: object) -> bool:
+        return isinstance(value, StandIn)
+
+    return jax.tree.map(lambda x: x.original() if is_stand_in(x) else x, tree, is_leaf=is_stand_in)
+
+
 def is_function(value: object) -> bool:
     """A function, or what wraps one as `partial` and `jit` do; not an instance with `__call__`."""
     if isinstance(value, _FUNCTIONS):
@@ -123,6 +140,32 @@ def bound_values(function: object) -> dict[str, Any] | None:
             found[name] = cell.cell_contents
     defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
     return found | dict(defaults) | (function.__kwdefaults__ or {})
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Those of a function, and of the functions and comprehensions in it."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from instructions(inner)
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: types.CodeType) -> list[str]:
+    return sorted({step.argval for step in instructions(code) if step.opname == "LOAD_GLOBAL"})
+
+
+def _from_globals(function: types.FunctionType) -> list[object]:
+    """The arrays that a user's function names, and the functions of its module that it does."""
+    scope = function.__globals__
+    if str(scope.get("__name__")).partition(".")[0] in libraries.FRAMEWORKS:
+        return []
+    return [
+        value
+        for value in map(scope.get, global_names(function.__code__))
+        if _role(type(value)) == "array"
+        or (type(value) is types.FunctionType and value.__globals__ is scope)
+    ]
 
 
 def held_by(value: object) -> Iterable[object]:
@@ -152,7 +195,7 @@ def arrays_in(
 ) -> Iterator[Any]:
     """The arrays of numbers that `value` is or leads to, other than by way of the ids `besides`.
 
-    With `in_functions`, what a function closes over or is bound to counts too.
+    With `in_functions`, so do those that a function closes over, is bound to or has as globals.
     """
     pending, seen = [value], {id(value), *besides}
     for item in pending:
@@ -164,7 +207,8 @@ def arrays_in(
             role == "callable"
             and ((in_functions and not libraries.is_from_optax(item)) or not is_function(item))
         ):
-            for inner in held_by(item):
+            more = _from_globals(item) if type(item) is types.FunctionType else ()
+            for inner in (*held_by(item), *more) if more else held_by(item):
                 if type(inner) not in ATOMS and id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)

@@ -54,7 +54,8 @@ class Tree:
 
     @classmethod
     def of(cls, tree: object, registry: str = "auto", is_leaf: _IsLeaf | None = None) -> Tree:
-        return cls(traverse(tree, registry, is_leaf, allow_cycles=True), not is_treedef(tree))
+        nodes = traverse(tree, registry, is_leaf, allow_cycles=True, reveal=registry != "jax")
+        return cls(nodes, not is_treedef(tree))
 
     @functools.cached_property
     def _children(self) -> dict[Node | None, list[Node]]:

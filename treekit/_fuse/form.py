@@ -14,6 +14,7 @@ from treekit._core.dtypes import PyTree
 from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
 from treekit._core.nodes.statics import same_static
 from treekit._core.nodes.structure import Structure
+from treekit._core.objects import StandIn, revealed
 from treekit._core.paths import Key, Keys, Path, show_value
 
 
@@ -99,10 +100,7 @@ class Form:
         return self.treedef is not None and treedef == self.treedef
 
     def close(self, children: Sequence[object]) -> PyTree:
-        def reveal(child: object) -> object:
-            return child.form.close(child.children) if isinstance(child, Part) else child
-
-        children = jax.tree.map(reveal, children, is_leaf=lambda child: isinstance(child, Part))
+        children = revealed(children)
         if self.node is not None:
             return self.node.unflatten(children)
         return children[0] if children else self.constants[self.path]
@@ -140,7 +138,7 @@ def _jax_opens(node: NodeDef) -> bool:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Part:
+class Part(StandIn):
     """A node of a fused tree that only another registry opens; or a function or a string."""
 
     __slots__ = ("children", "form")
@@ -148,12 +146,15 @@ class Part:
     def __init__(self, form: Form, children: Iterable[object]) -> None:
         self.form, self.children = form, tuple(children)
 
+    def original(self) -> Any:
+        return self.form.close(self.children)
+
     def __call__(self, *arguments: object, **options: object) -> Any:
         """A layer that `is_leaf` has picked out can still call its activation."""
-        return self.form.close(self.children)(*arguments, **options)
+        return self.original()(*arguments, **options)
 
     def __repr__(self) -> str:
-        return repr(self.form.close(self.children))
+        return repr(self.original())
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Key, object]], Form]:
         return list(zip(self.form.keys, self.children)), self.form

@@ -21,7 +21,7 @@ from treekit._core.bytecode import setup_of, updated_attributes
 from treekit._core.compat import is_tracer
 from treekit._core.errors import Fault, tree_error
 from treekit._core.libraries import cached_by_class
-from treekit._core.nodes.nodedefs import Flattened, NodeDef
+from treekit._core.nodes.nodedefs import BUILTIN_TYPES, Flattened, NodeDef
 from treekit._core.nodes.registered import plain_fields
 from treekit._core.nodes.statics import ABSENT, same_static, snapshot, static_contents
 from treekit._core.nodes.unregistered import RecordDef
@@ -38,25 +38,38 @@ def counter_names(cls: type) -> frozenset[str]:
 
 
 def exported_statics(nodedef: NodeDef, node: object) -> dict[str, Any]:
-    """A record's static arrays and counters, which an export has beside its leaves."""
-    if nodedef.kind != "record" or nodedef.data is None:
+    """A node's static arrays and counters, which an export has beside its leaves."""
+    if nodedef.data is None or not may_export_statics(nodedef):
         return {}
     own = getattr(node, "__dict__", None) or getattr(node, "__dataclass_fields__", ())
     counters = counter_names(nodedef.type).intersection(own).difference(nodedef.keys)
     if not counters and not holds_arrays(nodedef.data, in_functions=False):
         return {}
-    return arrays_and_counters(nodedef.type, nodedef.static(node))
+    return arrays_and_counters(nodedef, nodedef.static(node))
 
 
-def arrays_and_counters(cls: type, static: dict[str, Any]) -> dict[str, Any]:
+def may_export_statics(nodedef: NodeDef) -> bool:
+    if nodedef.kind == "record":
+        return True
+    is_registered = nodedef.registry != "python" and nodedef.type not in BUILTIN_TYPES
+    return is_registered and not libraries.has_library_state(nodedef.type)
+
+
+def arrays_and_counters(nodedef: NodeDef, static: dict[str, Any]) -> dict[str, Any]:
+    """Those in `static`, and the arrays in its data that no field is known to hold."""
     # A float that is only named `step` is more likely a size than a count.
-    return {
+    named = {
         name: value
         for name, value in static.items()
-        if (type(value) is int and name in counter_names(cls))
-        or (type(value) is float and name in updated_attributes(cls))
+        if (type(value) is int and name in counter_names(nodedef.type))
+        or (type(value) is float and name in updated_attributes(nodedef.type))
         or holds_arrays(value, in_functions=False)
     }
+    if libraries.has_library_state(nodedef.type):
+        return named
+    known = {*map(id, arrays_in(named, in_functions=False))}
+    others = arrays_in(nodedef.data, in_functions=False, besides=known)
+    return named | {f"static_{number}": array for number, array in enumerate(others)}
 
 
 class Attributes(NamedTuple):

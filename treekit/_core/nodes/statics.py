@@ -15,11 +15,17 @@ import jax
 import numpy as np
 
 from treekit._core import libraries
-from treekit._core.bytecode import instructions
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import to_plain
 from treekit._core.libraries import cached_by_class
-from treekit._core.objects import attributes, bound_values, holds_arrays, is_python_object
+from treekit._core.objects import (
+    arrays_in,
+    attributes,
+    bound_values,
+    global_names,
+    holds_arrays,
+    is_python_object,
+)
 
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 
@@ -105,7 +111,7 @@ def _same_globals(
     """Whether two functions find the same values under the names that their code uses."""
     if left.__globals__ is right.__globals__:
         return True
-    names = {step.argval for step in instructions(left.__code__) if step.opname == "LOAD_GLOBAL"}
+    names = global_names(left.__code__)
     return all(_same(left.__globals__.get(n), right.__globals__.get(n), seen) for n in names)
 
 
@@ -226,6 +232,8 @@ def static_fields(node: Any, keys: tuple[Any, ...], data: Any) -> dict[str, Any]
     held = {id(item) for item in static_contents(data)}
     absent = object()
     values = {name: getattr(node, name, absent) for name in names if name not in children}
+    if not held.issuperset(map(id, values.values())):  # MJX wraps each array, to hash it
+        held.update(map(id, arrays_in(data, in_functions=False)))
     return {name: value for name, value in values.items() if id(value) in held}
 
 

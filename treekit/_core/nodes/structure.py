@@ -18,6 +18,7 @@ from treekit._core.nodes.attributes import (
     arrays_and_counters,
     exported_statics,
     left_behind,
+    may_export_statics,
     with_attributes,
 )
 from treekit._core.nodes.nodedefs import BUILTIN_TYPES, NodeDef
@@ -181,16 +182,16 @@ class Structure:
 
     @functools.cached_property
     def exported_statics(self) -> dict[Path, dict[str, Any]]:
-        """The records' static arrays and counters. An export has these beside the leaves."""
+        """The nodes' static arrays and counters. An export has these beside the leaves."""
         found, by_nodedef = {}, {}
         for nodedef, slot, _, _ in self.branches:
-            if nodedef.kind != "record":
+            if not may_export_statics(nodedef):
                 continue
             if nodedef not in by_nodedef:
                 by_nodedef[nodedef] = (
                     exported_statics(nodedef, self.values[slot])
                     if self.values
-                    else arrays_and_counters(nodedef.type, self.statics.get(slot, {}))
+                    else arrays_and_counters(nodedef, self.statics.get(slot, {}))
                 )
             if by_nodedef[nodedef]:
                 found[self.slot_paths[slot]] = by_nodedef[nodedef]

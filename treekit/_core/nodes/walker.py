@@ -10,6 +10,7 @@ from treekit._core.errors import TreeError, tree_error
 from treekit._core.nodes.nodedefs import Kind, NodeDef, flatten_treedef, is_treedef
 from treekit._core.nodes.registries import Flatteners, Registry, UnsortableKeysError
 from treekit._core.nodes.unrolled import Branch
+from treekit._core.objects import StandIn
 from treekit._core.paths import Key, Path, printable, show_path
 
 MAX_DEPTH = 500
@@ -138,12 +139,13 @@ def traverse(
     is_leaf: Callable[[Any], bool] | None = None,
     *,
     allow_cycles: bool = False,
+    reveal: bool = False,
 ) -> Iterator[Node]:
-    """`walk`. With `allow_cycles`, a cycle ends in a `Repeat` instead of an error."""
+    """`walk`. With `allow_cycles` a cycle ends in a `Repeat`, and `reveal` undoes a `StandIn`."""
     flatteners = Flatteners(registry)
     if is_treedef(tree):
         return _walk_treedef(tree)
-    return walk_values(tree, flatteners, is_leaf, allow_cycles)
+    return walk_values(tree, flatteners, is_leaf, allow_cycles, reveal)
 
 
 def walk_values(
@@ -151,6 +153,7 @@ def walk_values(
     flatteners: Flatteners,
     is_leaf: Callable[[Any], bool] | None = None,
     allow_cycles: bool = False,
+    reveal: bool = False,
 ) -> Iterator[Node]:
     known = flatteners.known
     ancestors: dict[int, Node] = {}
@@ -168,6 +171,9 @@ def walk_values(
                 flattener = known[type(value)]
             except KeyError:
                 flattener = flatteners.learn(value)
+            if flattener is not None and reveal and isinstance(value, StandIn):
+                node.value = value = value.original()
+                flattener = flatteners.flattener(value)
             if flattener is None or (is_leaf is not None and is_leaf(value)):
                 yield node
                 continue
