@@ -92,11 +92,12 @@ def fingerprints(traced: _Jaxpr, size: int) -> set[int]:
         if hasattr(value, "eqns"):
             return run(value, with_values)
         if isinstance(value, int | np.integer):
-            return value // PROBE_SIZE * size if is_probe and _counts_elements(value) else value
+            is_count = is_probe and _counts_elements(int(value))
+            return value // PROBE_SIZE * size if is_count else value
         return value if isinstance(value, float | str | np.dtype) else None
 
     def run(jaxpr: _Jaxpr, with_values: bool) -> tuple[int, ...]:
-        inner = getattr(jaxpr, "jaxpr", jaxpr)
+        inner: _Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         hashes = {id(var): hash(("input", n)) for n, var in enumerate(inner.invars)}
 
         def constant(x: Any) -> int:

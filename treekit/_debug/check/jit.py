@@ -16,7 +16,7 @@ from treekit._core.leaves import is_array, is_deleted, is_numpy, is_python_numbe
 from treekit._core.nodes.attributes import sort_attributes
 from treekit._core.nodes.nodedefs import BUILTIN_FLATTENERS, NodeDef
 from treekit._core.nodes.registries import Flatteners
-from treekit._core.nodes.statics import is_mutable, same_static
+from treekit._core.nodes.statics import is_mutable, same_static, static_contents
 from treekit._core.nodes.walker import Node
 from treekit._core.objects import attributes, held_by
 from treekit._core.paths import Key, Path, printable, show_path, show_value
@@ -156,6 +156,10 @@ def _numpy_array(array: HostArray) -> Verdict | None:
 
 def _static_problems(node: Node) -> Iterator[Problem]:
     for name, value in node.static.items():
+        if is_array(value) and (nodedef := node._nodedef):
+            compared = *static_contents(nodedef.data), *_contents(nodedef.data)
+            if id(value) not in map(id, compared):  # Its class wraps it in something hashable.
+                continue
         if verdict := _static_verdict(value, node.type):
             yield Problem(Path((*node.path, name)), f"this static field {verdict[0]}", verdict[1])
 
