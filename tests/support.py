@@ -33,7 +33,11 @@ def xla_flags(devices):
     """
     flags = [f"--xla_force_host_platform_device_count={devices}"]
     if os.environ.get("TREEKIT_XLA") == "unoptimised":
-        flags.append("--xla_cpu_parallel_codegen_split_count=1")
+        flags += [
+            "--xla_backend_optimization_level=0",
+            "--xla_llvm_disable_expensive_passes=true",
+            "--xla_cpu_parallel_codegen_split_count=1",
+        ]
         if JAX_VERSION[:2] == (0, 10):
             flags.append("--xla_cpu_use_fusion_emitters=false")
     return " ".join(flags)
