@@ -3,6 +3,13 @@ import os
 
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Idle threads would spin on the cores that other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+if folder := os.environ.get("TOX_ENV_DIR"):
+    # Child processes and later runs load the programs that this one compiles.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(folder, "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import hypothesis
 import jax
@@ -25,8 +32,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("treekit")
 
 
+def pytest_configure():
+    gc.set_threshold(20_000)  # Importing and tracing make many objects, and little garbage.
+
+
 def pytest_collection_finish():
     gc.freeze()  # Else each full collection visits all of PyTorch's and TensorFlow's objects.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_is_left():
+    """Later collections needn't visit what a module has imported, or left in JAX's caches."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
