@@ -12,12 +12,13 @@ import sys
 FOLDER = pathlib.Path(__file__).resolve().parent
 ENVIRONMENTS = ("lint", "docs", "py", "latest", "reverb", "libraries")
 JAX_VERSIONS = {f"jax-0{minor}": f"jax==0.{minor}.*" for minor in (5, 6, 7, 8, 9, 11)}
+NO_EXTRAS = "tool.tox.env.reverb.extra_setup_commands="  # Leaves out reverb-requirements.txt.
 
 for name in sys.argv[1:] or [*ENVIRONMENTS, *JAX_VERSIONS]:
     if name in JAX_VERSIONS:
         (FOLDER / f"{name}.txt").write_text(JAX_VERSIONS[name])
     subprocess.run(
-        [sys.executable, "-m", "tox", "run", "--recreate", "--notest", "-e", name],
+        [sys.executable, "-m", "tox", "run", "--recreate", "--notest", "-x", NO_EXTRAS, "-e", name],
         env=os.environ | {"TREEKIT_PINS": name if name in JAX_VERSIONS else "known-bad"},
         cwd=FOLDER.parent,
         check=True,
