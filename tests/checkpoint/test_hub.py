@@ -100,6 +100,17 @@ def test_a_commit_before_any_request_of_a_load_changes_nothing(hub, tmp_path):
     assert [version for version, _ in itertools.groupby(seen)] == [2, 1]
 
 
+def test_a_commit_of_another_file_is_not_blamed_on_the_target(hub):
+    def commit_first(request):
+        if "/commit/" in request.path:
+            hub.commit(hub.files() | {"README.md": b"new"})
+
+    hub.traffic.before = commit_first
+    message = refusal(ck.save, f"{URL}/m.npz", {"x": 1}, storage_options=hub.options)
+    assert "made a commit" in message
+    assert "already exists" not in message
+
+
 def test_a_gated_model_gives_the_hubs_reason(hub, tmp_path):
     hub.commit(files_of(tmp_path, "file", 1))
     hub.gate = "Your request to access model owner/model is awaiting a review"

@@ -66,14 +66,18 @@ def staged(commit: Commit[Url]) -> Iterator[Iterable[Location]]:
             add(url.parent / name, data)
         old = [inside(file) for path in commit.existing().files for file in files_in(path)]
         deletions = [CommitOperationDelete(name) for name in old if name not in additions]
-        made = url.ask(
-            lambda: api.create_commit(
-                operations=[*additions.values(), *deletions],
-                commit_message=f"Save {inside(url)}",
-                parent_commit=sha,  # The hub refuses it if `old` is out of date.
-                **where,
+        try:
+            made = url.ask(
+                lambda: api.create_commit(
+                    operations=[*additions.values(), *deletions],
+                    commit_message=f"Save {inside(url)}",
+                    parent_commit=sha,  # The hub refuses it if `old` is out of date.
+                    **where,
+                )
             )
-        )
+        except FileExistsError:  # Perhaps of another file altogether.
+            cause = "another writer made a commit to this branch at the same time."
+            raise file_error(url, cause, "Save it again.") from None
     if not url.at_commit(made.oid).with_name(commit.head_name).exists():
         cause = "the hub left this out of the commit."
         raise file_error(url, cause, "Take its name out of the repository's .gitignore.")
