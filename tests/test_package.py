@@ -113,7 +113,7 @@ def test_insides_stay_with_their_owner(owner, pattern):
 
 
 def test_a_class_s_name_has_one_meaning():
-    names = [name for file in FILES for name in re.findall(r"^class (\w+)", file.read_text(), re.M)]
+    names = re.findall(r"^class _?(\w+)", "".join(file.read_text() for file in FILES), re.M)
     assert sorted({name for name in names if names.count(name) > 1}) == []
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import treekit as tk
 from tests.promise.cases import EXTENSION_DTYPES
 from tests.trees import any_bits
-from treekit._core.casts import cast, cast_number, find_loss, is_exact_cast, ruined
+from treekit._core.casts import cast, cast_number, find_loss, is_exact_cast, unrepresentable
 
 NUMPY = ["bool", "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32"]
 REALS = [*map(np.dtype, [*NUMPY, "float64"])] + [
@@ -38,7 +38,7 @@ def test_every_small_value_is_a_loss_exactly_if_it_changes(source):
         pairs = zip(values.tolist(), cast(values, target).tolist())
         kept = np.array([is_same_number(*pair) for pair in pairs])
         assert find_loss(values[kept], target, exact=True) is None, target
-        assert not ruined(values[kept], target).any(), target
+        assert not unrepresentable(values[kept], target).any(), target
         assert kept.all() or not is_exact_cast(source, target), target
         for value in values[~kept][:: len(values) // 8 or 1]:
             assert find_loss(np.array([value], source), target, exact=True), (value, target)
@@ -65,8 +65,8 @@ def test_a_device_gives_the_hosts_answer(target, values):
     target, on_device = np.dtype(target), jnp.asarray(values)
     assert repr(find_loss(on_device, target)) == repr(find_loss(values, target))
     assert (
-        jax.jit(ruined, static_argnums=1)(on_device, target).tolist()
-        == ruined(values, target).tolist()
+        jax.jit(unrepresentable, static_argnums=1)(on_device, target).tolist()
+        == unrepresentable(values, target).tolist()
     )
     if target.kind in "biu":
         assert (

@@ -26,7 +26,7 @@ from tests.trees import (
     real_trees,
     trees,
 )
-from treekit._core.casts import ruined
+from treekit._core.casts import unrepresentable
 
 STRATEGIES = ["host", "compiled", "accelerator"]
 
@@ -95,7 +95,7 @@ def test_strategies_agree_on_every_cast(array, dtype):
         except tk.TreeError as error:
             return str(error)
 
-    for values in (array, np.where(ruined(array, dtype), np.ones_like(array), array)):  # noqa: B007
+    for values in (array, np.where(unrepresentable(array, dtype), np.ones_like(array), array)):  # noqa: B007
         host, *others = under_each_strategy(round_trip)
         assert others == [host, host]
 
@@ -185,7 +185,7 @@ def test_the_exactness_checks_agree_with_python_integers(source, target):
         )
     expected = [float(after) != int(before) for before, after in zip(values, cast)]
     fits = [np.isfinite(float(x)) and -128 <= float(x) <= 127 for x in cast]
-    for check in (ruined, jax.jit(ruined, static_argnums=1)):
+    for check in (unrepresentable, jax.jit(unrepresentable, static_argnums=1)):
         assert check(values, target).tolist() == expected
         assert (~check(cast, np.dtype("int8"))).tolist() == fits
 

@@ -35,7 +35,7 @@ class NeedsCareError(Exception):
     pass
 
 
-class _Pass:
+class _OnePass:
     """Dicts, lists and tuples need none of its state, so that is made on first use."""
 
     leaves = PLAIN_TYPES
@@ -65,7 +65,7 @@ class _Pass:
         self._deep.add(id(node))
 
 
-class _Export(_Pass):
+class _Export(_OnePass):
     fields = _FIELDS
 
     def open_to_export(self, node: object) -> Flattened | None:
@@ -166,7 +166,7 @@ class ToFlat(_Export):
         return count
 
 
-class _Import(_Pass):
+class _Import(_OnePass):
     def open_to_rebuild(self, node: object) -> Flattened | None:
         opened = self.open(node)
         if opened is not None and can_be_tied(opened[0], node):

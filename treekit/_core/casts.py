@@ -281,7 +281,7 @@ def _is_suspect_now(array: Array, check: CastCheck) -> object:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _is_suspect(array: jax.Array, check: CastCheck, counts_digits: bool) -> jax.Array:
     dtype, array = check.dtype, in_device_memory(array)
-    suspect = ruined(array, dtype, check.astype)
+    suspect = unrepresentable(array, dtype, check.astype)
     if counts_digits and is_inexact(array.dtype) and is_inexact(dtype):
         for part in map(_widened, _parts(array)):
             suspect |= _is_nonzero(part) if check.exact else _may_lose_digits(part, dtype)
@@ -314,14 +314,14 @@ def _changes(
     dtype, exact = check.dtype, check.exact
     if not (is_inexact(source) and is_inexact(dtype)):
         if not _are_small_integers(block, dtype):
-            yield "changed", ruined(block, dtype, check.astype)
+            yield "changed", unrepresentable(block, dtype, check.astype)
         return
     if block.dtype.kind == "f" and not exact and value_range(dtype)[0] < 0:
         floor, ceiling = _safe_magnitudes(dtype)
         size = np.abs(block)
         if size.max() < ceiling and (size.min() >= floor or not size[size < floor].any()):
             return
-    yield "changed", ruined(block, dtype)
+    yield "changed", unrepresentable(block, dtype)
     for part in _parts(block):
         result = cast(cast(part, float_format(dtype).dtype), part.dtype)
         size, changed = np.abs(part), (result != part) & (part == part)
@@ -383,7 +383,7 @@ def _may_lose_digits(floats: jax.Array, dtype: DType) -> jax.Array:
     return jnp.logical_and(_is_nonzero(floats), (abs(floats) < floor) | (abs(floats) >= ceiling))
 
 
-def ruined(array: A, dtype: DType, astype: bool = False) -> A:
+def unrepresentable(array: A, dtype: DType, astype: bool = False) -> A:
     """A mask of the values that `dtype` can't hold even by rounding. It works under a trace."""
     xp = _namespace(array)
     if astype and dtype_kind(dtype) == "bool":
@@ -395,16 +395,16 @@ def ruined(array: A, dtype: DType, astype: bool = False) -> A:
         elif astype and not is_inexact(dtype) and is_inexact(first.dtype):
             first = xp.trunc(first)
         if dtype_kind(dtype) == "complex":
-            masks = [_ruined_reals(part, float_format(dtype).dtype) for part in (first, *rest)]
+            masks = [_reals_outside(part, float_format(dtype).dtype) for part in (first, *rest)]
         else:
-            masks = [_ruined_reals(first, dtype), *map(_is_nonzero, rest)]
+            masks = [_reals_outside(first, dtype), *map(_is_nonzero, rest)]
     return functools.reduce(xp.logical_or, masks)  # type: ignore[no-any-return]
 
 
-def _ruined_reals(values: Any, dtype: DType) -> Any:
+def _reals_outside(values: Any, dtype: DType) -> Any:
     xp, (low, high) = _namespace(values), value_range(dtype)
     if values.dtype.kind != "f":
-        return _ruined_integers(values.astype(np.uint8) if values.dtype == bool else values, dtype)
+        return _integers_outside(values.astype(np.uint8) if values.dtype == bool else values, dtype)
     size, largest = abs(values), value_range(values.dtype)[1]
     if not is_inexact(dtype):
         is_whole = (values == xp.floor(values)) & ~(_is_nonzero(values) & (size < 1))
@@ -421,7 +421,7 @@ def _ruined_reals(values: Any, dtype: DType) -> Any:
     return mask
 
 
-def _ruined_integers(values: Any, dtype: DType) -> Any:
+def _integers_outside(values: Any, dtype: DType) -> Any:
     (low, high), (least, greatest) = value_range(values.dtype), value_range(dtype)
     xp, scalar = _namespace(values), values.dtype.type
     mask = (values < scalar(math.ceil(max(low, least)))) | (values > scalar(min(high, greatest)))
