@@ -285,6 +285,10 @@ def test_it_is_a_method_pickles_and_shares_what_it_traced():
 def test_disable_jit():
     with jax.disable_jit():
         assert tk.jit(lambda params: float(loss(params)))(tk.fuse(layers())) == loss(layers())
+        step = tk.jit(lambda pair, other: (jax.tree.map(jnp.add, pair[0], other), float(pair[1])))
+        doubled, number = step((tk.fuse(layers()), jnp.ones(())), other=tk.fuse(layers()))
+    assert_agree(doubled, jax.tree.map(lambda x: 2 * x, layers()))
+    assert number == 1
 
 
 def test_a_numpy_tree_moves_to_the_device_as_its_buffers():

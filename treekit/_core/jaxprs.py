@@ -6,7 +6,6 @@ Whatever isn't recognised here is reported as None, so that a caller binds it as
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,27 +59,23 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Body, Any]:
     return Body.of(jaxpr), shapes
 
 
+_trace_state: Any = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
+_top_trace: Any = getattr(core, "find_top_trace", None) or jax.core.find_top_trace
+_HAS_TRACE_STACK = jax.__version_info__ < (0, 4, 36)
+with jax.core.eval_context():
+    _UNTRACED = _top_trace(())
+
+
 def is_tracing() -> bool:
-    """Whether this runs under `jit`, `grad`, `vmap` or their like."""
-    return not _untraced_test()()
+    """Whether this runs under `jit`, `grad`, `vmap` or their like. `tk.jit` asks at every call."""
+    if _HAS_TRACE_STACK:
+        return not jax.core.trace_state_clean()  # type: ignore[attr-defined]
+    return _top_trace(()) is not _UNTRACED
 
 
 def current_trace() -> object:
     """Equal only within one trace. In JAX 0.4.34, it takes both conventions to tell all apart."""
     return _trace_state("haiku"), _trace_state("nnx")
-
-
-_trace_state: Any = getattr(core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
-
-
-@functools.cache
-def _untraced_test() -> Callable[[], bool]:
-    """`tk.jit` asks at every call, so what differs between versions is looked up once."""
-    if jax.__version_info__ < (0, 4, 36):
-        return jax.core.trace_state_clean  # type: ignore[attr-defined, no-any-return]
-    with jax.core.eval_context():
-        untraced = _trace_state("haiku")  # an argument that some versions need, and ignore
-    return lambda: _trace_state("haiku") == untraced
 
 
 def is_literal(atom: Atom) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from treekit._core.dtypes import PyTree
-from treekit._fuse.fused import Fused, assemble, pack
+from treekit._fuse.fused import Fused, from_buffers, pack
 from treekit._fuse.packing import Buffers
 
 # JAX asks these of every node, so they are in C.
@@ -21,35 +22,35 @@ is_buffers = type.__instancecheck__.__get__(Buffers)
 class Crossing:
     """A tree taken apart, so that none of its nodes is ever built around `Buffers`."""
 
-    items: list[Any]
     treedef: Any
+    items: Sequence[Any]
 
 
-jax.tree_util.register_dataclass(Crossing, ["items"], ["treedef"])
-jax.tree_util.register_dataclass(Buffers, ["arrays"], ["form", "packing"])
+# This is quicker than `register_dataclass`, which builds its nodes by keyword.
+jax.tree_util.register_pytree_node(Crossing, operator.attrgetter("items", "treedef"), Crossing)
+jax.tree_util.register_pytree_node(Buffers, operator.attrgetter("arrays", "statics"), Buffers)
 
 
-def cross(tree: PyTree, take: Callable[[Fused[Any]], Buffers] = pack) -> PyTree:
-    """`tree` itself if it holds no `Fused`, so that a static argument stays what it is."""
-    if _is_fused(tree):
-        return take(tree)
-    items, treedef = jax.tree_util.tree_flatten(tree, _is_fused)
-    if not any(map(_is_fused, items)):
-        return tree
-    return Crossing([take(item) if _is_fused(item) else item for item in items], treedef)
+def cross(trees: Iterable[PyTree], take: Callable[[Fused[Any]], Buffers] = pack) -> list[PyTree]:
+    """A tree that holds no `Fused` stays what it is, as a static argument must."""
+    crossed: list[PyTree] = []
+    for tree in trees:
+        if _is_fused(tree):
+            tree = take(tree)
+        else:
+            items, treedef = jax.tree_util.tree_flatten(tree, _is_fused)
+            if any(map(_is_fused, items)):
+                tree = Crossing(treedef, [take(x) if _is_fused(x) else x for x in items])
+        crossed.append(tree)
+    return crossed
 
 
-def _fused(buffers: Buffers) -> object:
-    if buffers.packing.has_buffers:
-        return assemble(buffers.form, None, buffers)
-    return assemble(buffers.form, buffers.packing.treedef.unflatten(buffers.arrays))
-
-
-def arrive(crossed: PyTree, make: Callable[[Buffers], object] = _fused) -> PyTree:
-    """The inverse of `cross`."""
+def arrive(crossed: PyTree) -> PyTree:
+    """The tree that crossed."""
     if type(crossed) is Crossing:
-        return crossed.treedef.unflatten([make(x) if is_buffers(x) else x for x in crossed.items])
-    return make(crossed) if is_buffers(crossed) else crossed
+        items = [from_buffers(x) if type(x) is Buffers else x for x in crossed.items]
+        return crossed.treedef.unflatten(items)
+    return from_buffers(crossed) if type(crossed) is Buffers else crossed
 
 
 def arrive_each(entries: tuple[PyTree, ...] | list[PyTree]) -> PyTree:

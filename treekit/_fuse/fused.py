@@ -242,10 +242,10 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
         packed = pack(assemble(form, form.children(leaves)))
     else:
         packing = Packing(form.treedef, keys)
-        packed = Buffers(form, packing, packing.join(leaves))
+        packed = Buffers((form, packing), packing.join(leaves))
     # It keeps only the buffers, so that donating it leaves the caller's small arrays alone.
     if packed.packing.has_buffers:
-        return assemble(form, None, packed)
+        return from_buffers(packed)
     return assemble(form, form.children(leaves))
 
 
@@ -260,16 +260,21 @@ def _refuse_nnx_object(tree: PyTree, registry: str) -> NoReturn:
     )
 
 
-def assemble(
-    form: Form,
-    children: Iterable[object] | None,
-    packed: Buffers | None = None,
-    into: Fused[Any] | None = None,
-) -> Fused[Any]:
-    """A `Fused` of these children, or of the leaves in `packed`."""
+def assemble(form: Form, children: Iterable[object], into: Fused[Any] | None = None) -> Fused[Any]:
     fused = object.__new__(CallableFused if form.is_callable else Fused) if into is None else into
-    fused._form, fused._packed, fused._leaves, fused._lent = form, packed, None, None
-    fused._children = None if children is None else tuple(children)
+    fused._form, fused._children = form, tuple(children)
+    fused._packed = fused._leaves = fused._lent = None
+    return fused
+
+
+def from_buffers(packed: Buffers) -> Fused[Any]:
+    """The inverse of `pack`. The buffers aren't cut until someone looks inside."""
+    form, packing = packed.statics
+    if not packing.has_buffers:
+        return assemble(form, packing.treedef.unflatten(packed.arrays))
+    fused = object.__new__(CallableFused if form.is_callable else Fused)
+    fused._form, fused._packed = form, packed
+    fused._children = fused._leaves = fused._lent = None
     return fused
 
 
@@ -282,7 +287,7 @@ def pack(fused: Fused[Any]) -> Buffers:
     if packed is not None and packed.packing.treedef == treedef and _same(leaves, fused._leaves):
         return packed
     packing = _packing(fused, leaves, treedef)
-    packed = Buffers(fused._form, packing, packing.join(leaves))
+    packed = Buffers((fused._form, packing), packing.join(leaves))
     # A NumPy leaf may yet be written to, which its copy in a buffer would miss.
     if packing.has_buffers and not any(isinstance(leaf, np.ndarray) for leaf in leaves):
         fused._packed, fused._leaves = packed, leaves
@@ -292,7 +297,7 @@ def pack(fused: Fused[Any]) -> Buffers:
 def unpacked(fused: Fused[Any]) -> Buffers:
     """`pack`, with every leaf on its own."""
     leaves, treedef = _flatten(fused)
-    return Buffers(fused._form, Packing(treedef, [None] * len(leaves)), [*leaves])
+    return Buffers((fused._form, Packing(treedef, [None] * len(leaves))), leaves)
 
 
 def _packing(fused: Fused[Any], leaves: Sequence[object], treedef: Any) -> Packing:
@@ -341,7 +346,7 @@ def _update(fused: Fused[Any]) -> None:
         assemble(form, form.children(leaves), into=fused)
         fused._lent = _Lent(lent.tree, *capture(lent.tree, form.structure.registry))
     elif packed is not None and fused._leaves is not None and packed.is_donated:
-        assemble(fused._form, None, packed, into=fused)
+        fused._children = fused._leaves = fused._lent = None
 
 
 def fuse_like(fused: Fused[T], tree: T) -> Fused[T]:

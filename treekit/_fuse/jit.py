@@ -7,15 +7,18 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from treekit._core import compat, jaxprs
+from treekit._core import compat
 from treekit._core.dtypes import PyTree
+from treekit._core.jaxprs import is_tracing
 from treekit._fuse.crossing import arrive, arrive_each, cross
+from treekit._fuse.fused import from_buffers
+from treekit._fuse.packing import Buffers
 from treekit._fuse.step import run_on_buffers
 
 P = ParamSpec("P")
@@ -54,16 +57,29 @@ class Jitted(Generic[P, R]):
         shardings = {"in_shardings": inward, "out_shardings": outward}
         options = {name: shardings.get(name, value) for name, value in options.items()}
         self._jitted: Any = jax.jit(_body(function, gives_buffers), **options)
-        self._cross = _crossing(self._takes_buffers, compat.static_arguments(self._plain)[0])
+        self._static = compat.static_arguments(self._plain)[0]
         self._arrive: Any = arrive if isinstance(gives_buffers, bool) else arrive_each
 
     def __call__(self, /, *arguments: P.args, **options: P.kwargs) -> R:
         # An outer derivative must see the leaves apart. In a buffer, one that it doesn't depend on
         # would get a zero, and zero times an infinite slope is NaN. An outer `tk.jit` rewrites all.
-        if jaxprs.is_tracing() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if is_tracing():
             return self._plain(*arguments, **options)  # type: ignore[no-any-return]
-        result = self._jitted(*self._cross(arguments), **options and _cross_named(options))
-        return self._arrive(result)  # type: ignore[no-any-return]
+        crossed = cross(arguments) if self._takes_buffers is True else self._cross(arguments)
+        jitted = self._jitted
+        result = jitted(*crossed, **_cross_named(options)) if options else jitted(*crossed)
+        return from_buffers(result) if type(result) is Buffers else self._arrive(result)  # type: ignore[no-any-return]
+
+    def _cross(self, arguments: Sequence[object], has_statics: bool = True) -> Sequence[object]:
+        """`in_shardings` has one entry, or one for each argument that isn't static."""
+        if isinstance(self._takes_buffers, bool):
+            return cross(arguments) if self._takes_buffers else arguments
+        static = {n % len(arguments) for n in self._static if has_statics and n < len(arguments)}
+        takes = iter(self._takes_buffers)
+        return [
+            cross([x])[0] if n not in static and next(takes, False) else x
+            for n, x in enumerate(arguments)
+        ]
 
     def lower(self, /, *arguments: Any, **options: Any) -> Any:
         """As `jax.jit`'s. What it compiles takes and gives a `Fused` too."""
@@ -99,34 +115,15 @@ class _Stage:
         return _Stage(self._jitted, self._stage.compile(*arguments, **options))
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        crossed = _crossing(self._jitted._takes_buffers, ())(arguments)  # none of these is static
+        crossed = self._jitted._cross(arguments, has_statics=False)
         return self._jitted._arrive(self._stage(*crossed, **_cross_named(options)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stage"), name)
 
 
-def _crossing(
-    takes_buffers: bool | tuple[bool, ...], static: Sequence[int]
-) -> Callable[[Sequence[object]], Iterable[object]]:
-    """What gives a call's positional arguments as `jax.jit` is to see them."""
-    if isinstance(takes_buffers, bool):
-        return functools.partial(map, cross) if takes_buffers else iter
-
-    def cross_some(arguments: Sequence[object]) -> list[object]:
-        """`in_shardings` has an entry for each argument that isn't static."""
-        skipped = {n % len(arguments) for n in static if n < len(arguments)}
-        takes = iter(takes_buffers)
-        return [
-            cross(x) if n not in skipped and next(takes, False) else x
-            for n, x in enumerate(arguments)
-        ]
-
-    return cross_some
-
-
 def _cross_named(options: dict[str, object]) -> dict[str, object]:
-    return {name: cross(value) for name, value in options.items()}
+    return dict(zip(options, cross(options.values())))
 
 
 def _for_buffers(shardings: PyTree) -> tuple[PyTree, bool | tuple[bool, ...]]:

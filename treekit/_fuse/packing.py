@@ -80,9 +80,12 @@ class Packing:
 class Buffers:
     """A tree's leaves, as one array for each of the packing's buffers."""
 
-    form: Form
-    packing: Packing
-    arrays: list[Any]
+    statics: tuple[Form, Packing]
+    arrays: Sequence[Any]
+
+    @property
+    def packing(self) -> Packing:
+        return self.statics[1]
 
     def cut(self) -> list[Any]:
         """The leaves."""

@@ -29,6 +29,9 @@ def run_on_buffers(
     gives_buffers: bool | tuple[bool, ...],
 ) -> PyTree:
     """`gives_buffers` says whether the result may have buffers, or each of its entries."""
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        result = function(*map(arrive, arguments), **{k: arrive(x) for k, x in options.items()})
+        return _crossed(result, gives_buffers)
     given = list(filter(is_buffers, jax.tree.leaves([*arguments, *options.values()], is_buffers)))
     leaves = [each.cut() for each in given]
     body, results, treedef = _trace(function, arguments, options, leaves, gives_buffers)
@@ -71,12 +74,12 @@ def _trace(
         nonlocal treedef
         remaining = iter(traced)
 
-        def with_leaves(buffers: Buffers) -> object:
-            return assemble(buffers.form, buffers.packing.treedef.unflatten(next(remaining)))
-
         def opened(value: Any) -> object:
-            if type(value) in (Crossing, Buffers):
-                return arrive(value, with_leaves)
+            if is_buffers(value):
+                form, packing = value.statics
+                return assemble(form, packing.treedef.unflatten(next(remaining)))
+            if type(value) is Crossing:
+                return value.treedef.unflatten(map(opened, value.items))
             # An NNX variable may change only in the trace that made it, so make each one here.
             found, own = jax.tree.flatten(value)
             return jax.tree.unflatten(own, found) if any(map(is_tracer, found)) else value
@@ -94,7 +97,7 @@ def _trace(
 
 def _crossed(result: PyTree, gives_buffers: bool | tuple[bool, ...]) -> PyTree:
     if isinstance(gives_buffers, bool):
-        return cross(result, unpacked) if gives_buffers else result
+        return cross([result], unpacked)[0] if gives_buffers else result
     if type(result) not in (tuple, list) or len(result) != len(gives_buffers):
         count = len(gives_buffers)
         cause = f"out_shardings has {count} entries, but the function gives {show_leaf(result)}."
@@ -110,7 +113,7 @@ def _packed(
     A trace can't tell which leaves will be split across devices, but an argument can. So the
     one that fuses least decides, and a `Fused` like no argument keeps its leaves apart.
     """
-    packing, positions = result.packing, result.arrays
+    (form, packing), positions = result.statics, result.arrays
 
     def fits(buffer: Buffer, array: Any) -> bool:
         members = [outputs[positions[index]] for index in buffer.indices]
@@ -129,4 +132,4 @@ def _packed(
     ]
     packing = max(alike, key=lambda other: len(other.buffers), default=packing)
     groups += [[positions[i] for i in b.indices] for b in packing.buffers if b.shapes]
-    return Buffers(result.form, packing, [positions[b.indices[0]] for b in packing.buffers])
+    return Buffers((form, packing), [positions[b.indices[0]] for b in packing.buffers])
