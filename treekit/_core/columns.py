@@ -68,7 +68,7 @@ class Uploader:
         self._types, self._shardings = types, [leaf.sharding for leaf in types]
         self._are_together = len(set(self._shardings)) == 1
         self._are_small = sum(math.prod(leaf.shape) for leaf in types) < len(types) * SMALL
-        self._are_wide = any(needs_x64(leaf.dtype) for leaf in types)
+        self._are_wide = any(map(needs_x64, {leaf.dtype for leaf in types}))
         self.calls_left = calls
 
     def __call__(self, arrays: Sequence[HostArray]) -> list[jax.Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
@@ -31,13 +32,13 @@ _STACKED = frozenset(
 class Variable:
     """One of the program's values. `constant` is its value, if it comes from outside."""
 
-    __slots__ = ("aval", "constant", "is_small", "producer", "shape", "size", "uses")
+    __slots__ = ("aval", "constant", "producer", "shape", "size", "uses")
 
     def __init__(self, aval: Any, constant: Any = None) -> None:
         self.aval, self.constant = aval, constant
         self.shape: Shape = getattr(aval, "shape", ())
-        self.is_small = _is_whole(aval) and is_small(self.shape, aval.dtype)
-        self.size = math.prod(self.shape) if self.is_small else 0
+        self.size = _small_size(aval) if type(aval) is jax.core.ShapedArray else 0
+        """0 unless it could be in a buffer."""
         self.producer: Operation | None = None
         self.uses = 0
 
@@ -64,7 +65,7 @@ class Operation:
 
     def _kind(self) -> Kind:
         values, params = [*self.inputs, *self.outputs], self.equation.params
-        if self.equation.effects or len(self.outputs) != 1 or not all(v.is_small for v in values):
+        if self.equation.effects or len(self.outputs) != 1 or not all(v.size for v in values):
             return "other"
         fills = all(value.size in (1, self.outputs[0].size) for value in self.inputs)
         if self.name == "broadcast_in_dim":
@@ -85,10 +86,13 @@ class Operation:
         return self.kind, None if self.kind == "move" else self.name, dtypes, params
 
 
+@functools.lru_cache(maxsize=1024)
+def _small_size(aval: Any) -> int:
+    return math.prod(aval.shape) if _is_whole(aval) and is_small(aval.shape, aval.dtype) else 0
+
+
 def _is_whole(aval: Any) -> bool:
-    """Whether it is the type of an ordinary array, which as far as that says is on each device."""
-    if type(aval) is not jax.core.ShapedArray:
-        return False
+    """Whether, as far as its type says, the array is whole on each device."""
     sharding, memory = getattr(aval, "sharding", None), getattr(aval, "memory_space", None)
     if sharding is not None and (
         sharding.spec != type(sharding.spec)(*[None] * len(sharding.spec))

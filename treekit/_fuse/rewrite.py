@@ -221,12 +221,10 @@ class Rewriter:
         runs: list[Stretch] = []
         for value, size in zip(values, sizes):
             vector, index = self._places[value]
-            run = Stretch(
-                vector, vector.starts[index], vector.starts[index + 1], size // value.size
-            )
-            if runs and runs[-1]._replace(start=0) == (vector, 0, run.start, run.repeats):
-                run = run._replace(start=runs.pop().start)
-            runs.append(run)
+            start, repeats = vector.starts[index], size // value.size
+            if runs and runs[-1].vector is vector and runs[-1][2:] == (start, repeats):
+                start = runs.pop().start
+            runs.append(Stretch(vector, start, vector.starts[index + 1], repeats))
         if len(runs) > _MOST_RUNS and sum(sizes) < _SHORTEST_RUN * len(runs):
             return _gather(runs)
         return concatenate(list(map(_stretch, runs)))

@@ -145,14 +145,13 @@ def cut_for_jax(
 def _uploader(
     segments: SegmentTable, leading: Shape, restore: bool, sharding: Sharding | None
 ) -> Uploader:
-    types = []
-    for leaf, target in zip(segments.types, segments.leaf_shardings(leading)):
+    made = {}
+    for leaf, target in dict(zip(segments.types, segments.leaf_shardings(leading))).items():
         target = placement.concrete(target) if segments.shardings else sharding
-        if leaf.kind == "jax":
-            types.append(
-                LeafType("jax", leading + leaf.shape, leaf.dtype, restore and leaf.weak, target)
-            )
-    return Uploader(tuple(types))
+        made[leaf] = LeafType(
+            "jax", leading + leaf.shape, leaf.dtype, restore and leaf.weak, target
+        )
+    return Uploader(tuple([made[leaf] for leaf in segments.types if leaf.kind == "jax"]))
 
 
 def private_copies(arrays: Sequence[HostArray]) -> list[HostArray]:

@@ -19,7 +19,7 @@ from treekit import _pickles
 from treekit._core.compat import is_tracer
 from treekit._core.dtypes import DType, PyTree
 from treekit._core.errors import Fault, TreeError, nearest, raise_faults, tree_error
-from treekit._core.leaves import LeafType, classify, is_array, show_leaf, type_keys
+from treekit._core.leaves import LeafType, TypeKey, is_array, key_type, show_leaf, type_keys
 from treekit._core.libraries import arrays_remedy
 from treekit._core.nodes import stored
 from treekit._core.nodes.matching import ABSENT, match, missing_leaves
@@ -86,8 +86,8 @@ class Layout(Generic[T]):
         if found is not None or repeats:  # a tied variable is in the vector once
             indices = range(len(leaves)) if found is None else found.indices
             wanted = tuple(sorted({repeats.get(index, index) for index in indices}))
-        key = (tuple(type_keys(leaves)), wanted, tuple(repeats), options)
-        plan = _plans.get(key) or _plans.add(key, _Plan(leaves, structure, wanted, options))
+        key = (keys := tuple(type_keys(leaves)), wanted, tuple(repeats), options)
+        plan = _plans.get(key) or _plans.add(key, _Plan(leaves, keys, structure, wanted, options))
         self._structure, self._picked = structure, plan.picked
         self._segments, self._leading = plan.segments, plan.leading
         if found is not None and not self._picked:
@@ -330,11 +330,12 @@ class _Plan:
     def __init__(
         self,
         leaves: Sequence[object],
+        keys: Sequence[TypeKey],
         structure: Structure,
         wanted: Sequence[int] | None,
         options: Options,
     ) -> None:
-        types = classify(leaves)
+        types = list(map(key_type, keys))
         numeric = {t for t in set(types) if t.is_numeric and t.kind != "torch"}
         indices = range(len(types)) if wanted is None else wanted
         others = (i for i in indices if types[i] not in numeric)

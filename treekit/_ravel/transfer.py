@@ -92,9 +92,10 @@ class _Route:
         self, segments: SegmentTable, keys: Sequence[TypeKey], asked: bool, has_x64: bool
     ) -> None:
         found, self.wanted = list(map(key_type, keys)), list(segments.types)
-        dtypes, is_bytes = {leaf.dtype for leaf in found}, segments.encoding == "bytes"
+        distinct = set(found)
+        dtypes, is_bytes = {leaf.dtype for leaf in distinct}, segments.encoding == "bytes"
         # A tree from `unravel(cast=False)` has the vector's dtype throughout.
-        is_uncast = dtypes == {segments.dtype} and all(leaf.is_array for leaf in found)
+        is_uncast = dtypes == {segments.dtype} and all(leaf.is_array for leaf in distinct)
         if is_uncast and not (is_bytes or segments.is_uniform):
             self.wanted = [leaf._replace(dtype=segments.dtype) for leaf in segments.held]
         self.to_fit = [
@@ -102,14 +103,14 @@ class _Route:
             for index, (key, leaf, wanted) in enumerate(zip(keys, found, self.wanted))
             if leaf.dtype != wanted.dtype or not is_plain_array(key)
         ]
-        shaped: list[Any] = [
-            leaf if leaf.is_array or leaf.kind == "number" else None for leaf in found
-        ]
-        self.leading, self.misfits = shared_leading_axes(shaped, [t.shape for t in self.wanted])
-        self.is_traced = any(leaf.kind == "tracer" for leaf in found)
+        shapes, self.leading, self.misfits = [t.shape for t in self.wanted], Shape(), list[int]()
+        if [leaf.shape for leaf in found] != shapes:
+            shaped: list[Any] = [t if t.is_array or t.kind == "number" else None for t in found]
+            self.leading, self.misfits = shared_leading_axes(shaped, shapes)
+        self.is_traced = any(leaf.kind == "tracer" for leaf in distinct)
         self.sharding, self.on_host, self.upload = None, None, None
         self.checks: losses.Checks = {}
-        if self.misfits or not all(leaf.is_array and leaf.is_numeric for leaf in set(found)):
+        if self.misfits or not all(leaf.is_array and leaf.is_numeric for leaf in distinct):
             return  # there is a fault to raise, or another route once the leaves are fitted
         if not (self.is_traced or segments.is_numpy):
             self.sharding = _vector_sharding(segments, found, self.leading)
@@ -117,7 +118,8 @@ class _Route:
             self.on_host = host.joiner(segments, dtypes, self.leading)
         if self.on_host and not segments.is_numpy:
             self.upload = vector_uploader(segments, self.leading, self.sharding)
-        self.checks = losses.leaf_checks(segments, found, asked)
+        if self.is_traced or not is_uncast:
+            self.checks = losses.leaf_checks(segments, found, asked)
 
 
 _route = cached_on_segments(_Route)
