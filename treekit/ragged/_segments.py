@@ -155,7 +155,10 @@ class Segments(NamedTuple):
         gap = -self.offsets & (_BLOCK - 1)
         ids = segment_ids(jax.lax.div(self.offsets + gap, np.int32(_BLOCK)), count)
         first, starts = indices(count) * _BLOCK, self.offsets[:-1]
-        columns = [lookup(values, first + i) for i in range(_BLOCK)]
+        if len(values) % _BLOCK:  # Padding would copy the values.
+            columns = [lookup(values, first + i) for i in range(_BLOCK)]
+        else:
+            columns = [jax.lax.slice_in_dim(values, i, None, _BLOCK) for i in range(_BLOCK)]
         # Spelled out, these fuse into one pass. XLA's own reduction would first store the terms.
         length = lookup(self.offsets, ids + 1) - first
         blocks = (where(length > i, column, identity) for i, column in enumerate(columns))
