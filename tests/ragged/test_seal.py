@@ -15,7 +15,7 @@ import treekit as tk
 from tests.ragged import cases
 from tests.ragged.cases import RUNTIME_ERROR, assert_close, has_callback, nested, ragged
 from tests.support import require
-from treekit.ragged import Ragged, pack
+from treekit.ragged import Ragged, _seal, pack
 
 X, Y = ragged([0, 3, 1, 2], spare=0.0), ragged([2, 0, 5, 1], 1, spare=0.0)
 LAYOUT = tk.Layout(X)
@@ -128,6 +128,34 @@ def test_transformations_hand_it_over_without_a_check():
 
     for _ in range(2):  # The second time, the inner traces come from JAX's caches.
         assert not has_callback(lambda *given: function(*given), X, tk.stack([X, Y]))
+
+
+def test_a_cached_call_does_not_wait_to_check_its_result(monkeypatch):
+    step = jax.jit(lambda r: {"state": r.reverse(), "levels": r[:, 1:]})
+    r = Ragged.from_rows([[[1], [2, 3]], [[4]]])
+    monkeypatch.setattr(_seal, "_accept_concrete", None)
+    result = r
+    for _ in range(4):
+        result = step(result)["state"]
+    assert_close(result, nested(r), 0)
+
+
+def pass_on(carry):
+    return carry[0] + 1, carry[1]
+
+
+def is_first(carry):
+    return carry[0] < 1
+
+
+@pytest.mark.parametrize("move", [lambda r: r, jax.device_put, MOVES["copy"], copy.deepcopy])
+def test_what_was_handed_over_is_still_checked_when_it_is_changed(move):
+    r, step = move(X), jax.jit(lambda r: r * 2)
+    results = [step(r) for _ in range(3)]
+    results += [jax.lax.while_loop(is_first, pass_on, (0, r))[1] for _ in range(3)]
+    for result in results:
+        with pytest.raises(RUNTIME_ERROR, match=CHANGED):
+            jax.block_until_ready(lengths(jax.tree.map(CHANGES["double"], result)))
 
 
 def test_equinox_takes_it_apart_and_back_without_a_check():

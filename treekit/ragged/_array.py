@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -517,6 +518,7 @@ class Ragged:
             offsets = _seal.from_stored(state[1]["_offsets"])
             state = {"values": state[1]["_values"], "offsets": offsets}
         self._values, self._offsets = state["values"], state["offsets"]
+        self._offsets = _unflatten(None, _children(self))._offsets  # as any tree tool would
 
     def __repr__(self) -> str:
         try:
@@ -616,14 +618,20 @@ close_ragged: Callable[[Packed], Ragged] = close_array
 
 def _unflatten(origin: _seal.Origin | None, children: Iterable[PyTree]) -> Ragged:
     values, leaf = children
-    return _assemble(values, _seal.accept(leaf, _capacity(values, leaf), origin))
+    is_new = _seal.is_new(leaf)
+    ragged = _assemble(values, _seal.accept(leaf, _capacity(values, leaf), origin))
+    if origin and is_new:
+        origin.result = weakref.ref(ragged)
+    elif origin and (first := origin.result()) is not None and _children(first)[1] is leaf:
+        _seal.origin_of.setdefault(ragged, origin)
+    return ragged
 
 
 _KEYS = jax.tree_util.GetAttrKey("values"), jax.tree_util.GetAttrKey("offsets")
 _children = operator.attrgetter("_values", "_offsets")
 jax.tree_util.register_pytree_with_keys(
     Ragged,
-    lambda ragged: (tuple(zip(_KEYS, _children(ragged))), _seal.origin()),
+    lambda ragged: (tuple(zip(_KEYS, _children(ragged))), _seal.origin(ragged)),
     _unflatten,
-    lambda ragged: (_children(ragged), _seal.origin()),
+    lambda ragged: (_children(ragged), _seal.origin(ragged)),
 )

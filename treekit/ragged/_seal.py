@@ -34,10 +34,12 @@ _accepted_for = Notes[int]()  # the capacity with which a leaf was let in
 class Origin:
     """The trace that flattened a `Ragged`. It is no part of the structure, so it equals None."""
 
-    __slots__ = ("trace",)
+    __slots__ = ("result", "trace")
 
     def __init__(self, trace: object) -> None:
         self.trace = trace
+        self.result: Callable[[], object] = type(None)
+        """Gives the last `Ragged` that the trace's program computed, if that is still alive."""
 
     def __eq__(self, other: object) -> bool:
         return other is None or isinstance(other, Origin)
@@ -52,8 +54,18 @@ class Origin:
         return type(None), ()
 
 
-def origin() -> Origin | None:
-    return Origin(jaxprs.current_trace()) if jaxprs.is_tracing() else None
+origin_of = Notes[Origin]()
+"""`jit` builds its first result a second time, and flattens that twin outside the trace to get the
+structure of all later results. The twin keeps the origin, or each call would wait for a check."""
+
+
+def origin(ragged: object = None) -> Origin | None:
+    return Origin(jaxprs.current_trace()) if jaxprs.is_tracing() else origin_of.get(ragged)
+
+
+def is_new(leaf: object) -> bool:
+    """Whether it is an array that no `Ragged` has held, unlike one that a loop only passes on."""
+    return type(leaf) in compat.CONCRETE_ARRAY_TYPES and _accepted_for.get(leaf) is None
 
 
 def holds_offsets(leaf: object) -> TypeGuard[Array]:
@@ -146,8 +158,10 @@ def accept(leaf: object, capacity: int, flattened_in: Origin | None) -> object:
     here = origin()
     is_handed_over = (here and here.trace) != (flattened_in and flattened_in.trace)
     if not is_traced(leaf) and (is_weak(leaf) or not is_handed_over):
-        return leaf if is_deleted(leaf) else _accept_concrete(leaf, capacity)
-    if not is_handed_over:
+        leaf = leaf if is_deleted(leaf) else _accept_concrete(leaf, capacity)
+        if is_weak(leaf) or not isinstance(leaf, jax.Array):
+            return leaf
+    elif not is_handed_over:
         marked = compat.as_weak(_checked(leaf, capacity, may_be_blank=True))
         leaf = _known.like(marked, leaf)
     _accepted_for.setdefault(leaf, capacity)
