@@ -244,9 +244,8 @@ def fuse(tree: T, where: Selector | None = None, *, registry: str = "auto") -> F
         packing = Packing(form.treedef, keys)
         packed = Buffers((form, packing), packing.join(leaves))
     # It keeps only the buffers, so that donating it leaves the caller's small arrays alone.
-    if packed.packing.has_buffers:
-        return from_buffers(packed)
-    return assemble(form, form.children(leaves))
+    has_buffers = packed.packing.has_buffers
+    return from_buffers(packed) if has_buffers else assemble(form, form.children(leaves))
 
 
 def _refuse_nnx_object(tree: PyTree, registry: str) -> NoReturn:

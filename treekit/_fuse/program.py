@@ -38,7 +38,6 @@ class Variable:
         self.aval, self.constant = aval, constant
         self.shape: Shape = getattr(aval, "shape", ())
         self.size = _small_size(aval) if type(aval) is jax.core.ShapedArray else 0
-        """0 unless it could be in a buffer."""
         self.producer: Operation | None = None
         self.uses = 0
 
@@ -88,18 +87,13 @@ class Operation:
 
 @functools.lru_cache(maxsize=1024)
 def _small_size(aval: Any) -> int:
-    return math.prod(aval.shape) if _is_whole(aval) and is_small(aval.shape, aval.dtype) else 0
-
-
-def _is_whole(aval: Any) -> bool:
-    """Whether, as far as its type says, the array is whole on each device."""
+    """0 for a large array, or one that its type doesn't show to be whole on each device."""
     sharding, memory = getattr(aval, "sharding", None), getattr(aval, "memory_space", None)
-    if sharding is not None and (
-        sharding.spec != type(sharding.spec)(*[None] * len(sharding.spec))
-    ):
-        return False
+    spec = () if sharding is None else sharding.spec
+    is_split = spec != type(spec)(*[None] * len(spec))
     is_manual = sharding is not None and compat.has_axes(sharding.mesh, "Manual")
-    return not is_manual and getattr(memory, "name", "Device") == "Device"
+    is_whole = not (is_split or is_manual) and getattr(memory, "name", "Device") == "Device"
+    return math.prod(aval.shape) if is_whole and is_small(aval.shape, aval.dtype) else 0
 
 
 def _rewritable_flow(equation: jaxprs.Equation) -> jaxprs.Scan | jaxprs.While | jaxprs.Cond | None:

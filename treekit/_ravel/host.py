@@ -148,9 +148,8 @@ def _uploader(
     made = {}
     for leaf, target in dict(zip(segments.types, segments.leaf_shardings(leading))).items():
         target = placement.concrete(target) if segments.shardings else sharding
-        made[leaf] = LeafType(
-            "jax", leading + leaf.shape, leaf.dtype, restore and leaf.weak, target
-        )
+        shape, weak = leading + leaf.shape, restore and leaf.weak
+        made[leaf] = LeafType("jax", shape, leaf.dtype, weak, target)
     return Uploader(tuple([made[leaf] for leaf in segments.types if leaf.kind == "jax"]))
 
 

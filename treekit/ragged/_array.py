@@ -517,8 +517,8 @@ class Ragged:
         if isinstance(state, tuple):  # The slots of version 0.2.
             offsets = _seal.from_stored(state[1]["_offsets"])
             state = {"values": state[1]["_values"], "offsets": offsets}
-        self._values, self._offsets = state["values"], state["offsets"]
-        self._offsets = _unflatten(None, _children(self))._offsets  # as any tree tool would
+        rebuilt = _unflatten(None, (state["values"], state["offsets"]))
+        self._values, self._offsets = _children(rebuilt)
 
     def __repr__(self) -> str:
         try:
@@ -623,7 +623,7 @@ def _unflatten(origin: _seal.Origin | None, children: Iterable[PyTree]) -> Ragge
     if origin and is_new:
         origin.result = weakref.ref(ragged)
     elif origin and (first := origin.result()) is not None and _children(first)[1] is leaf:
-        _seal.origin_of.setdefault(ragged, origin)
+        _seal.origin_of.setdefault(ragged, origin)  # It is the twin of `first`.
     return ragged
 
 
