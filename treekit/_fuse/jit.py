@@ -68,7 +68,7 @@ class Jitted(Generic[P, R]):
         crossed = cross(arguments) if self._takes_buffers is True else self._cross(arguments)
         jitted = self._jitted
         result = jitted(*crossed, **_cross_named(options)) if options else jitted(*crossed)
-        return from_buffers(result) if type(result) is Buffers else self._arrive(result)  # type: ignore[no-any-return]
+        return from_buffers(result) if type(result) is Buffers else self._arrive(result)  # type: ignore[return-value]
 
     def _cross(self, arguments: Sequence[object], has_statics: bool = True) -> Sequence[object]:
         """`in_shardings` has one entry, or one for each argument that isn't static."""

@@ -89,7 +89,7 @@ class Operation:
 def _small_size(aval: Any) -> int:
     """0 for a large array, or one that its type doesn't show to be whole on each device."""
     sharding, memory = getattr(aval, "sharding", None), getattr(aval, "memory_space", None)
-    spec = () if sharding is None else sharding.spec
+    spec: Any = () if sharding is None else sharding.spec
     is_split = spec != type(spec)(*[None] * len(spec))
     is_manual = sharding is not None and compat.has_axes(sharding.mesh, "Manual")
     is_whole = not (is_split or is_manual) and getattr(memory, "name", "Device") == "Device"
