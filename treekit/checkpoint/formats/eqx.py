@@ -13,7 +13,7 @@ from treekit._core.leaves import is_python_number, is_shaped, leaf_type
 from treekit._core.nodes.structure import flatten
 from treekit.checkpoint.formats import Writer, named_by, npy
 from treekit.checkpoint.model import lazy, metadata, nesting
-from treekit.checkpoint.model.entry import Checkpoint, Entry, Like
+from treekit.checkpoint.model.entry import Checkpoint, Like
 from treekit.checkpoint.storage import limits
 from treekit.checkpoint.storage.commit import create
 from treekit.checkpoint.storage.limits import file_error, unique
@@ -41,7 +41,7 @@ def recognises(path: Location, head: bytes) -> bool:
 
 def read(path: Location) -> Checkpoint:
     source = Source(path)
-    records: list[Entry] = []
+    places: list[tuple[npy.Header, lazy.Span]] = []
     extra, trailer, promised = {}, b"", False
     with source.open() as file:
         if file.read(1) == b"{":  # Equinox's docs put a line of hyperparameters first.
@@ -52,9 +52,9 @@ def read(path: Location) -> Checkpoint:
             if file.read(len(metadata.MAGIC)) == metadata.MAGIC:
                 trailer = limits.read_header(file, source.size - file.tell())
                 break
-            limits.check_limit(len(records) + 1, _MAX_RECORDS, "its number of entries")
+            limits.check_limit(len(places) + 1, _MAX_RECORDS, "its number of entries")
             file.seek(position)
-            name = f"record {len(records)}"
+            name = f"record {len(places)}"
             header = npy.read_header(file, name)
             if header.obstacle:
                 cause = f"{name} can't be read: {header.obstacle}."
@@ -62,8 +62,9 @@ def read(path: Location) -> Checkpoint:
             promised |= _PROMISE in header.text
             data = lazy.Span(source, file.tell(), header.stored_shape, header.dtype)
             source.require(data.stop, name)
-            records.append(npy.entry(header, data))
+            places.append((header, data))
             file.seek(data.stop)
+    records = [npy.entry(header, data) for header, data in places]
     if trailer:
         record = metadata.loads(trailer, path)
         names = map(str, record["records"])
