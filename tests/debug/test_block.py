@@ -114,6 +114,7 @@ def test_functions_that_each_compile_once_are_not_recompiles():
     assert causes == []
 
 
+@pytest.mark.cpu
 def test_static_arguments_options_settings_and_placement():
     def step(x, mode):
         return x + 1

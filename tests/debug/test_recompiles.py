@@ -252,6 +252,7 @@ def test_the_most_similar_earlier_call_is_the_one_compared():
     assert probe([X, X, X[:2]]) == ["state.2: shape [4] → [2]"]
 
 
+@pytest.mark.cpu
 def test_settings_and_cleared_caches():
     probe = Probe()
     probe(X)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import treekit as tk
+from tests.support import on_cpu
 
 T = 1766000001.0
 TRANSFORMS = {
@@ -165,9 +166,10 @@ def test_bfloat16_never_overflows_on_a_device():
     np.testing.assert_array_equal(jax.jit(layout)(flat)[0].astype(float), expected)
     assert jax.linear_transpose(layout, flat)(layout(jnp.ones(5)))[0].tolist() == [1] * 5
     with pytest.raises(tk.TreeError, match=r"0: .*overflow"):
-        layout(flat)
+        layout(flat if on_cpu() else np.asarray(flat))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("value", [1001.0, 3.4e38])
 def test_bfloat16_is_checked_under_grad_and_vmap(value):
     layout, flat = tk.Layout([jnp.ones(1, jnp.bfloat16), jnp.ones(1)]), jnp.array([value, 0])

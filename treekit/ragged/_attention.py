@@ -81,6 +81,8 @@ def attention(
     if _segments.on_cpu():
         # One large tile keeps a CPU busy. Small ones would leave it waiting on the loop.
         lanes = 1 if min(height, width) == 64 else 32
+    else:  # The host launches each step of the loop, so there are half as many.
+        width = min(2 * width, max(theirs.size, 1))
     scale = queries.values.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
     traced, tables = (None, []) if bias is None else _traced_bias(bias)
     rate = _checked_rate(dropout, key)

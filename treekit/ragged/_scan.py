@@ -115,7 +115,7 @@ def _scan(
     def run(*columns: jax.Array) -> PyTree:
         carry, inputs = [*map(blank, init)], (segments.ids, restarts, stops, columns)
         if lanes > 1:
-            first = lookup(offsets[1:] - 1 if reverse else offsets, segments.ids)
+            first = lookup(segments.offsets[1:] - 1 if reverse else segments.offsets, segments.ids)
             spans = where(in_use, abs(indices(lanes * width) // width - first // width))
             spans, inputs = jax.tree.map(
                 lambda x: x.reshape(lanes, width, *x.shape[1:]).swapaxes(0, 1), (spans, inputs)
