@@ -87,12 +87,10 @@ class Layer:
         return name + "".join(f"[{each}]" for each in (*self.main.place, *self.guessed))
 
     def move_to(self, path: Segments) -> None:
-        self.path = path
-        self.path_pattern, numbers = zip(*map(_folded, path)) if path else ((), ())
-        self.numbers = sum(numbers, ())
-        own = path[-1:] if any(numbers[:-1]) else self.path_pattern[-1:]
-        self.repeat_group = (*self.path_pattern[:-1], *own)
-        self.words, self.own_words = _words(self.path_pattern, self.leaf)
+        pattern, numbers = zip(*map(_folded, path)) if path else ((), ())
+        self.path, self.numbers = path, sum(numbers, ())
+        shared = _shared_names(pattern, path[-1:] if any(numbers[:-1]) else pattern[-1:], self.leaf)
+        self.path_pattern, self.repeat_group, self.words, self.own_words = shared
 
     def hold(self, tensors: dict[str, TensorSlice]) -> None:
         self.tensors, self.main = tensors, next(iter(tensors.values()))
@@ -149,8 +147,11 @@ def _folded(segment: str) -> tuple[str, tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _words(path_pattern: Segments, leaf: str) -> tuple[Words, Words]:
-    return words(*path_pattern) | (words(leaf) & {"embed"}), words(*path_pattern[-1:])
+def _shared_names(
+    pattern: Segments, own: Segments, leaf: str
+) -> tuple[Segments, Segments, Words, Words]:
+    found = words(*pattern) | (words(leaf) & {"embed"})
+    return pattern, pattern[:-1] + own, found, words(*pattern[-1:])
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:

@@ -85,9 +85,10 @@ def _paired_by_shape_only(draft: Draft, pairs: Sequence[Pair]) -> list[Pair]:
         if source.is_norm != target.is_norm and source.shapes.sizes != target.shapes.sizes:
             return source.rank <= 1 and evidence(source).isdisjoint(evidence(target))
         is_commonplace = source.rank <= 1 or len(set(source.main.shape)) == 1
+        if not is_commonplace or repeats[target.repeat_group] > 1:
+            return False
         of_source, of_target = (evidence(x) & x.words - ignored for x in (source, target))
-        are_unlike = bool(of_source and of_target) and of_source.isdisjoint(of_target)
-        return is_commonplace and repeats[target.repeat_group] == 1 and are_unlike
+        return bool(of_source and of_target) and of_source.isdisjoint(of_target)
 
     return [pair for pair in pairs if is_by_shape_only(*pair)]
 
