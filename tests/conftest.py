@@ -6,10 +6,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Idle threads would spin on the cores that other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-if folder := os.environ.get("TOX_ENV_DIR"):
-    # Child processes and later runs load the programs that this one compiles.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(folder, "compiled"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import hypothesis
 import jax
@@ -20,6 +16,10 @@ from tests.support import on_cpu, xla_flags
 os.environ.setdefault("TREEKIT_XLA", "unoptimised")
 # Set before JAX starts a backend: the sharding tests need several devices.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " " + xla_flags(devices=4)
+if folder := os.environ.get("TOX_ENV_DIR"):
+    # Not through the environment: child processes that share arrays hang on cached programs.
+    jax.config.update("jax_compilation_cache_dir", os.path.join(folder, "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 hypothesis.settings.register_profile(
     "treekit",
