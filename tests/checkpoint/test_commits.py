@@ -300,10 +300,10 @@ def test_the_same_file_is_saved_again_while_shards_replace_it(s3):
     assert version_in(s3.url, "shards", s3.direct_options) == 2
 
 
-@pytest.mark.parametrize("kind", ["file", "shards"])
-def test_without_overwrite_one_of_two_writers_wins(s3, kind):
+@pytest.mark.parametrize(("kind", "rival"), [*LAYOUTS[::3], ("verified", "file")])
+def test_without_overwrite_one_of_two_writers_wins(s3, kind, rival):
     def act(folder, distance):
-        if not distance and returns(save, folder, kind, 3, s3.direct_options, overwrite=False):
+        if not distance and returns(save, folder, rival, 3, s3.direct_options, overwrite=False):
             winners.append(3)
 
     for folder in at_each_position(s3, None, act, is_change):
@@ -538,6 +538,21 @@ def test_a_folder_is_not_replaced_over_another_writers_file(tmp_path, monkeypatc
     monkeypatch.setattr(shutil, "copytree", copy_and_then_save)
     assert "another writer" in refusal(save, tmp_path / "m", "model", 2)
     assert version_for_others(tmp_path / "m", "model") == 1
+    assert ck.load(tmp_path / "m" / name) == {"x": 5}
+
+
+@pytest.mark.parametrize("name", ["old.npz", "other.npz", "logs/other.npz", "orbax"])
+def test_a_save_just_before_a_folder_is_exchanged_is_kept(tmp_path, monkeypatch, name):
+    def save_and_then_exchange(*paths):
+        monkeypatch.undo()
+        ck.save(tmp_path / "m" / name, {"x": 5}, overwrite=True)
+        return disk._exchange(*paths)
+
+    save(tmp_path / "m", "model", 1)
+    ck.save(tmp_path / "m/old.npz", {"x": 4})
+    monkeypatch.setattr(disk, "_exchange", save_and_then_exchange)
+    save(tmp_path / "m", "model", 2)
+    assert version_for_others(tmp_path / "m", "model") == 2
     assert ck.load(tmp_path / "m" / name) == {"x": 5}
 
 

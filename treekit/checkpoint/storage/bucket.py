@@ -152,7 +152,13 @@ def _replacing(
         get_ready()
         if must_be_new and is_there(url):
             raise lost_race_error(url)
-        url.ask(lambda: url.store.move(hidden.key, url.key))
+        if must_be_new and url.store.has_conditions:  # An upload takes that condition, but no copy.
+            place, source = _uploading(url, True, nbytes=nbytes), Source(hidden)
+            with create(place) as file:
+                for start in range(0, source.size, _LEAST_PART_BYTES):
+                    file.write(source.read(start, _LEAST_PART_BYTES))
+        else:
+            url.ask(lambda: url.store.move(hidden.key, url.key))
     finally:
         _tidy([hidden])
     with contextlib.suppress(TreeError):  # A killed writer's. A live one's move would only fail.

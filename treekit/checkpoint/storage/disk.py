@@ -163,20 +163,24 @@ def _commit_to_a_copy(commit: Commit[Path], places: list[Path], stage: Path) -> 
     """Weights and the files beside them change together only if their whole folder does."""
     folder = commit.path.parent
 
-    def files() -> set[tuple[Path, int]]:
-        paths = (x for x in folder.rglob("*") if STAGING_SUFFIX not in str(x.relative_to(folder)))
-        return {(path, path.lstat().st_ino) for path in paths}
+    def files(root: Path) -> set[tuple[Path, int]]:
+        names = (path.relative_to(root) for path in root.rglob("*"))
+        return {(x, (root / x).lstat().st_ino) for x in names if STAGING_SUFFIX not in str(x)}
 
     with _staging(folder) as outer:
-        copied = files()
+        copied = files(folder)
         copy, ignore = outer / "new", shutil.ignore_patterns(f"*{STAGING_SUFFIX}")
         shutil.copytree(folder, copy, symlinks=True, ignore=ignore, copy_function=os.link)
         _commit(dataclasses.replace(commit, path=copy / commit.path.name), places, stage, True)
         _restore(folder)
-        if files() != copied:  # Only writers of the same name take turns.
+        if files(folder) != copied:  # Only writers of the same name take turns.
             cause = "another writer has changed this folder, and replacing it would undo that."
             raise file_error(folder, cause, "Save it again.")
         _move(copy, folder, overwrite=True)
+        # The old folder is now at `copy`, with whatever was saved there since that look.
+        for name, _ in sorted(files(copy) - copied):
+            if os.path.lexists(copy / name):  # unless it went with its folder
+                _move(copy / name, folder / name, overwrite=True)
         _sync(folder.parent)
 
 
