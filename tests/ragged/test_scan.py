@@ -190,3 +190,39 @@ def test_advantages_over_a_packed_tree():
 def test_reverse_by_position():
     x = ragged([3, 0, 1, 5])
     assert_close(x.scan(discount, 0.0, True)[1], nested(returns(x)[1]))
+
+
+def _draw(key, x):
+    key, own = jax.random.split(key)
+    return key, jax.random.uniform(own)
+
+
+def _call_numpy(total, x):
+    return total + jax.pure_callback(np.asarray, jax.ShapeDtypeStruct((), x.dtype), x), total
+
+
+def _guarded_loop(total, x):
+    """Without its guard, the loop would take billions of steps for x = 0."""
+
+    def climb():
+        return jax.lax.while_loop(lambda n: n != 8, lambda n: n + 1, 9 - x)
+
+    return total + jax.lax.cond(x > 0, climb, lambda: 0), total
+
+
+@pytest.mark.parametrize("function", [_draw, _call_numpy, _guarded_loop])
+def test_a_function_that_vmap_would_change_gives_what_lax_scan_does(function):
+    init, row = jax.random.key(0, impl="rbg") if function is _draw else 0, jnp.arange(16) % 3
+    ys = jax.jit(lambda x: x.scan(function, init)[1])(Ragged(row, [0, 16]))
+    np.testing.assert_array_equal(ys.values, jax.lax.scan(function, init, row)[1])
+
+
+def test_side_effects_follow_the_elements_order():
+    seen = []
+
+    def note(carry, x):
+        return carry, jax.debug.callback(lambda x: seen.append(int(x)), x, ordered=True)
+
+    Ragged(jnp.arange(16), [0, 16]).scan(note, 0)
+    jax.effects_barrier()
+    assert seen[:16] == [*range(16)]

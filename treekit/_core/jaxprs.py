@@ -186,15 +186,17 @@ def _same_rank(outer: Atom, inner: Atom) -> bool:
     return len(getattr(outer.aval, "shape", ())) == len(getattr(inner.aval, "shape", ()))
 
 
+def equations(*jaxprs: Any) -> Iterator[Equation]:
+    """The equations of those that are jaxprs, at any depth."""
+    for found in jax.tree.leaves(jaxprs):
+        for equation in getattr(getattr(found, "jaxpr", found), "eqns", ()):
+            yield equation
+            yield from inner_equations(equation)
+
+
 def inner_equations(equation: Equation) -> Iterator[Equation]:
-    """The equations of every jaxpr among an equation's parameters, at any depth."""
-    # A scatter's is only how it combines two numbers.
-    for found in jax.tree.leaves(
-        [p for name, p in equation.params.items() if name != "update_jaxpr"]
-    ):
-        for inner in getattr(getattr(found, "jaxpr", found), "eqns", ()):
-            yield inner
-            yield from inner_equations(inner)
+    """Those among its parameters. A scatter's are only how it combines two numbers."""
+    return equations(*(p for name, p in equation.params.items() if name != "update_jaxpr"))
 
 
 def frames(equation: Equation) -> list[tuple[str, int]]:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treekit._core import compat
+from treekit._core import compat, jaxprs
 from treekit._core.dtypes import Array, PyTree, is_inexact
 from treekit._core.errors import tree_error
 from treekit._core.paths import show_value
@@ -44,10 +44,10 @@ def scan(
     if is_now and not any(map(_is_open, jax.tree.leaves(init))):
         init = jax.tree.map(to_operand, init)
     else:
-        init = _settled(init, _pair(_dataflow.trace_elementwise(function, (init, *element))[1])[0])
+        traced, shapes = _dataflow.trace_elementwise(function, (init, *element))
+        init = _settled(init, _pair(shapes)[0])
     starts, given = jax.tree.leaves(init), jax.tree.structure((init, *element))
-    # In shard_map, devices that skip different sweeps would wait for each other's gradients.
-    results, options = [], (reverse, _segments.on_cpu() or compat.may_be_in_shard_map())
+    results = []
 
     def step(*leaves: jax.Array) -> _Arrays:
         carry, y = _pair(function(*jax.tree.unflatten(given, leaves)))
@@ -59,12 +59,28 @@ def scan(
         elements = Padding.of(len(packed.values), columns, dear=True)
         rows = Padding.of(len(offsets) - 1, columns, sum(x.size * x.dtype.itemsize for x in starts))
         offsets, columns = _offsets.with_rows(offsets, rows.size), [*map(elements.extend, columns)]
-        finals, ys = _scan_program(*_dataflow.Staged.of(traced), starts, columns, offsets, *options)
+        arguments = starts, columns, offsets, reverse, _is_stepwise(traced)
+        finals, ys = _scan_program(*_dataflow.Staged.of(traced), *arguments)
         finals, ys = [*map(rows.cut, finals)], [*map(elements.cut, ys)]
     else:
         gate = functools.partial(call_gated, count=offsets[-1], trace=_dataflow.trace)
-        finals, ys = _scan(step, starts, columns, offsets, *options, gate)
+        finals, ys = _scan(step, starts, columns, offsets, reverse, _is_stepwise(traced), gate)
     return jax.tree.unflatten(results[-1], finals + ys)  # type: ignore[no-any-return]
+
+
+def _is_stepwise(traced: Any) -> bool:
+    # In shard_map, devices that skip different sweeps would wait for each other's gradients.
+    if _segments.on_cpu() or compat.may_be_in_shard_map():
+        return True
+    return bool(traced.effects) or any(map(_differs_under_vmap, jaxprs.equations(traced)))
+
+
+def _differs_under_vmap(equation: jaxprs.Equation) -> bool:
+    """There `cond` runs every branch, rbg draws all from one key, and a callback needs a method."""
+    if equation.primitive.name == "cond":
+        return any(inner.primitive.name == "while" for inner in jaxprs.inner_equations(equation))
+    is_rbg = any("rbg" in str(getattr(x.aval, "dtype", "")) for x in equation.invars)
+    return is_rbg or equation.params.get("vmap_method", "") is None
 
 
 @jit(0, 5, 6)
