@@ -188,6 +188,10 @@ def test_a_layer_that_reads_the_capacity_or_places_in_it_is_refused(layer):
         X.apply(layer)
 
 
+def test_a_layer_may_fill_a_numpy_array_of_its_input_s_shape():
+    assert_close(X.apply(lambda x: x + np.ones(x.shape, np.float32)), nested(X + 1))
+
+
 def test_a_layer_may_draw_a_number_in_python():
     ratios = X.apply(lambda x: x * np.random.default_rng().uniform(1, 2)) / X
     assert 1 <= ratios.min(axis=None) <= ratios.max(axis=None) < 1.001 * ratios.min(axis=None)

@@ -101,8 +101,10 @@ def fingerprints(traced: _Jaxpr, size: int) -> set[int]:
         hashes = {id(var): hash(("input", n)) for n, var in enumerate(inner.invars)}
 
         def constant(x: Any) -> int:
-            is_jax = isinstance(x, jax.Array)
-            return hash((with_values and (id(x) if is_jax else np.asarray(x).tobytes()),))
+            if not with_values or isinstance(x, jax.Array):
+                return hash((with_values and id(x),))
+            rows = np.atleast_1d(x)  # `np.ones(x.shape)` is the same at any size.
+            return hash((rows[:1] if (rows == rows[:1]).all() else rows).tobytes())
 
         def read(atom: Atom) -> int:
             if _kind(atom) == "key":  # Its value means nothing, so it may come from the capacity.
@@ -182,11 +184,8 @@ def _axes_crossed(equation: _Jaxpr) -> Sequence[int]:
     return []
 
 
-def _inner(equation: _Jaxpr) -> Iterator[_Jaxpr]:
-    for param in equation.params.values():
-        for item in param if isinstance(param, tuple) else [param]:
-            if hasattr(item, "eqns"):
-                yield item
+def _inner(equation: _Jaxpr) -> list[_Jaxpr]:
+    return [item for item in jax.tree.leaves(equation.params) if hasattr(item, "eqns")]
 
 
 def _marked(

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from treekit._core import libraries
 from treekit._core.dtypes import PyTree
 from treekit._core.errors import TreeError, tree_error
+from treekit._core.objects import global_names
 from treekit.ragged._dataflow import PROBE_SIZE, fingerprints, first_mixing, reads_places, trace
 from treekit.ragged._elementwise import parameter, with_harmless_spare
 from treekit.ragged._host import Padding, bucket, on_host
@@ -157,10 +158,7 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         for cell, old in zip(new.__closure__ or (), cells):
             if old != types.CellType():  # A variable may not have its value yet.
                 cell.cell_contents = copy(old.cell_contents)
-        codes = [value.__code__]
-        for code in codes:
-            codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        scope.update({n: copy(scope[n]) for code in codes for n in code.co_names if n in scope})
+        scope.update({n: copy(scope[n]) for n in global_names(value.__code__) if n in scope})
     return copies.get(id(value), value)
 
 
