@@ -237,7 +237,9 @@ def test_overwriting_replaces_weights_and_config_together(tmp_path):
     plain_base({"a": ones(2)}, "other", model_type="two")
     for stale, base in [("tokenizer.json", "other"), ("adapter_config.json", "base")]:
         write_json(f"out/{stale}", {})
-        assert stale in refusal(ck.export, base, "out", base=base, overwrite=True)
+        message = refusal(ck.export, base, "out", base=base, overwrite=True)
+        assert stale in message
+        assert "Export to another folder" in message
 
 
 def test_the_base_and_the_target_may_be_urls(tmp_path):

@@ -114,7 +114,7 @@ def _check_nothing_stale(folder: Location, files: Mapping[str, bytes], base: Bas
                 stale = [x for x in children(folder) if SIDE_FILE.fullmatch(x.name)]
     if stale := [file for file in stale if file.name not in files]:
         cause = f"it has {stale[0].name}, which from_pretrained would read with this export."
-        raise file_error(folder, cause, "ExportPlan to another folder, or delete that file.")
+        raise file_error(folder, cause, "Export to another folder, or delete that file.")
 
 
 class _WholeModel:
