@@ -203,11 +203,22 @@ def test_a_counter_is_not_averaged_with_one_that_was_stored_as_a_float():
         (np.uint32([2**31]), lambda q: jnp.asarray(q) >> 28, [8]),
         (np.int8([0x1F]), lambda q: (jnp.asarray(q).astype(np.int8) << 4) >> 4, [-1]),
         (np.uint8([0x21]), lambda q: (jnp.asarray(q).astype(np.int32) & 15) - 8, [-7]),
+        (np.int8([0x1F, 0x07]), lambda q: jnp.left_shift(q, 4) >> 4, [-1, 7]),
+        (np.uint8([0x21]), lambda q: (jnp.asarray(q) << 4) | (q >> 4), [0x12]),
+        (np.uint8([3, 200]), lambda q: jnp.invert(q), [252, 55]),
+        (np.uint8([3, 200]), lambda q: jnp.where(~(q < 7), q, -1), [-1, 200]),
     ],
 )
 def test_a_function_s_arithmetic_on_integers_does_not_wrap(codes, function, expected):
     rule = Rule({"q": "w"}, compute=function, dtype="float32")
     assert ck.load({"w": codes}, rules=rule)["w"].tolist() == expected
+
+
+def test_codes_packed_in_int32_times_a_scale_are_floats():
+    def unpack(a, b):
+        return (((a >> np.int32([0, 28])) & 15) - 8) * b
+
+    tk.assert_same(computed(np.int32([-15]), np.float16([0.5]), unpack), np.float32([-3.5, 3.5]))
 
 
 def test_integers_that_outgrow_their_dtype_are_refused():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from treekit._core import compat
+from treekit._core import compat, jaxprs
 from treekit._core.casts import cast
 from treekit._core.dtypes import DType, dtype_kind, is_inexact
 from treekit._core.errors import TreeError, tree_error
@@ -31,6 +32,8 @@ _LARGEST_EXACT_INTEGER = 2**53
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _WRAPPING = (np.add, np.subtract, np.multiply, np.negative, np.abs, np.square, np.power, np.matmul)
 _ON_BITS = (np.left_shift, np.invert)
+_JAX_WRAPPING = re.compile("add|sub|mul|neg|abs|square|pow|dot|sum|prod|conv_")
+_JAX_ON_BITS = re.compile("shift_left|shift_right_logical|not|population_count")
 _WRAPS = (
     "its function's integers wrap around after np.asarray or in jnp. Start with .astype(np.int32) "
     "for arithmetic, or with .astype of the stored dtype if that is meant"
@@ -111,7 +114,9 @@ class Computation:
         if callable(how):
             given = [d if keeps_integers and d not in floats else work for d in dtypes]
             shape, made = _trial(how, shapes, given)
-            if is_quantised and keeps_integers and not floats:
+            if keeps_integers and floats and not is_inexact(dtype):  # GPTQ packs codes in int32.
+                is_quantised |= is_inexact(made)
+            elif is_quantised and keeps_integers and not floats:
                 dtype = _FLOAT32 if is_inexact(made) and made.itemsize not in (2, 4) else made
         else:
             *earlier, shape = how.shapes(shapes)
@@ -251,7 +256,7 @@ def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     with np.errstate(all="ignore", over="raise"):
         result = np.asarray(function(**{key: integers.of(x) for key, x in inputs.items()}))
     is_comparable = wide is not None and wide.shape == result.shape and not integers.has_used_width
-    if is_comparable and not _are_close(result, wide):
+    if is_comparable and not _are_close(result, wide) and not _only_moves_bits(function, inputs):
         # What floats give too is plain arithmetic. Otherwise the wrap may be meant.
         result = wide
         if not _are_close(_call_widened(function, inputs, np.float64), wide):
@@ -259,6 +264,16 @@ def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     if were_finite and not np.isfinite(result).all():  # JAX and BLAS set no flags.
         raise FloatingPointError("its function overflowed, or made a NaN from finite values")
     return result
+
+
+def _only_moves_bits(function: Function, inputs: Mapping[str, Array]) -> bool:
+    """Whether it is `jnp` code that needs the stored width, and does no arithmetic on integers."""
+    with contextlib.suppress(Exception):
+        steps = jaxprs.equations(jax.make_jaxpr(lambda inputs: function(**inputs))(inputs))
+        names = " ".join(x.primitive.name for x in steps if "int" in x.outvars[0].aval.dtype.name)
+        is_narrowed = any(x.dtype in (np.int64, np.uint64) for x in inputs.values())
+        return bool(_JAX_ON_BITS.search(names)) and not (is_narrowed or _JAX_WRAPPING.search(names))
+    return False
 
 
 def _call_widened(function: Function, inputs: Mapping[str, Array], dtype: type) -> Any:
