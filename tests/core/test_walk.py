@@ -95,6 +95,14 @@ def test_where_the_libraries_disagree():
     assert [values(node, r) for r in registries] == [[node], [1], [node], [1]]
 
 
+def test_a_numpy_number_and_a_tuple_as_keys_of_one_dict():
+    tree = {np.int64(1): 5, (1, 2): 6}
+    assert tk.to_flat(tree) == {"1": 5, "(1, 2)": 6}
+    assert tk.from_flat(tk.to_flat(tree), tree) == tree
+    with pytest.raises(tk.TreeError, match="keys that sort together"):
+        tk.to_flat(tree, registry="jax")
+
+
 def test_mixed_keys_walk_in_optree_order():
     tree = (1, 2, {"hi": 3, 5: 2})
     assert [(str(n.path), n.type, n.registry) for n in tk.walk(tree)] == [

@@ -217,6 +217,8 @@ class DictDef(NodeDef):
             from optree.utils import total_order_sorted
 
             nodedef = MixedDictDef(tuple(total_order_sorted(node)), tuple(node))
+        except ValueError:  # NumPy compares its number with each item of a tuple
+            nodedef = MixedDictDef(tuple(sorted(node, key=repr)), tuple(node))
         return nodedef, [node[key] for key in nodedef.keys]
 
 
@@ -307,7 +309,7 @@ BUILTIN_FLATTENERS: dict[type, Flattener] = {
 def are_sortable(keys: Sequence[Key]) -> bool:
     try:
         sorted(keys)
-    except TypeError:
+    except (TypeError, ValueError):
         return False
     return True
 
