@@ -4,6 +4,7 @@ import dataclasses
 
 import hypothesis
 import hypothesis.strategies as st
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -236,3 +237,13 @@ def test_a_wrap_among_operations_on_bits_is_refused(plain):
     rule = Rule({"q": "w"}, compute=lambda q: (plain(q << 1) & 15) - 8, dtype="float32")
     with pytest.raises(tk.TreeError, match=r"wrap around.*astype"):
         ck.load({"w": np.uint8([0x21])}, rules=rule)
+
+
+@pytest.mark.standard_promotion
+def test_noise_beside_integers_is_what_its_seed_gives():
+    def dithered(q):
+        return jnp.asarray(q) + jax.random.randint(jax.random.key(0), q.shape, 0, 9)
+
+    tree = {"q": np.arange(6, dtype=np.int8)}
+    rule = ck.Rule({"q": "q"}, "w", compute=dithered, dtype="float32")
+    np.testing.assert_array_equal(ck.load(tree, None, [rule])["w"], dithered(tree["q"]))

@@ -256,7 +256,7 @@ def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     with np.errstate(all="ignore", over="raise"):
         result = np.asarray(function(**{key: integers.of(x) for key, x in inputs.items()}))
     is_comparable = wide is not None and wide.shape == result.shape and not integers.has_used_width
-    if is_comparable and not _are_close(result, wide) and not _only_moves_bits(function, inputs):
+    if is_comparable and not _are_close(result, wide) and _has_wrapped(function, inputs, result):
         # What floats give too is plain arithmetic. Otherwise the wrap may be meant.
         result = wide
         if not _are_close(_call_widened(function, inputs, np.float64), wide):
@@ -264,6 +264,14 @@ def _call(function: Function, inputs: Mapping[str, Array]) -> Array:
     if were_finite and not np.isfinite(result).all():  # JAX and BLAS set no flags.
         raise FloatingPointError("its function overflowed, or made a NaN from finite values")
     return result
+
+
+def _has_wrapped(function: Function, inputs: Mapping[str, Array], result: Array) -> bool:
+    """Given that int64 gave other values. x64 alone may do that, as it changes what a key draws."""
+    if _only_moves_bits(function, inputs):
+        return False
+    floats = _call_widened(function, inputs, np.float64, x64=False)
+    return floats is None or not np.array_equal(floats, result)
 
 
 def _only_moves_bits(function: Function, inputs: Mapping[str, Array]) -> bool:
@@ -276,11 +284,13 @@ def _only_moves_bits(function: Function, inputs: Mapping[str, Array]) -> bool:
     return False
 
 
-def _call_widened(function: Function, inputs: Mapping[str, Array], dtype: type) -> Any:
+def _call_widened(
+    function: Function, inputs: Mapping[str, Array], dtype: type, x64: bool = True
+) -> Any:
     """With the integers as `dtype`. None if there are none, or the function needs their own."""
     if wide := {key: dtype for key, x in inputs.items() if x.dtype.kind in "iu"}:
         copies = {key: x.astype(wide.get(key, x.dtype)) for key, x in inputs.items()}
-        with contextlib.suppress(Exception), np.errstate(all="ignore"), compat.enable_x64(True):
+        with contextlib.suppress(Exception), np.errstate(all="ignore"), compat.keeping_bits(x64):
             return np.asarray(function(**copies))
     return None
 
