@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 import treekit as tk
 from tests.benchmarks.harness import blocking, compare, report, report_ratio, seconds, show_time
-from tests.support import run_python
+from tests.support import on_cpu, run_python
 
 SHAPES = [(8, 8), (8,), (16, 4), (3,)]
 LARGE = (1024, 1152)
@@ -97,15 +97,14 @@ def peak_growth(work):
 
 
 def large():
-    on_cpu = jax.default_backend() == "cpu"
-    for work in ("ravel", "unravel") if on_cpu else ():
+    for work in ("ravel", "unravel") if on_cpu() else ():
         growth = in_new_process(peak_growth, work)
         report(
             f"peak memory of {work}", f"{growth:.2f} × the output", "at most 1.1 ×", growth <= 1.1
         )
     tree = large_tree()
     flat, layout = tk.ravel(tree)
-    copy = np.array(flat).copy if on_cpu else blocking(flat.copy)
+    copy = np.array(flat).copy if on_cpu() else blocking(flat.copy)
     megabytes = f"24 leaves, {flat.nbytes / 1e6:.0f} MB"
     compare(f"ravel, {megabytes}", blocking(layout.ravel, tree), "a copy", copy, 0.8, rounds=21)
     compare(f"unravel, {megabytes}", blocking(layout, flat), "a copy", copy, 0.65, rounds=21)

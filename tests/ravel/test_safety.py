@@ -12,6 +12,7 @@ import pytest
 
 import treekit as tk
 from tests.ravel.strategies import forced
+from tests.support import on_cpu
 from tests.trees import contents
 from treekit._core.dtypes import aligned_empty
 from treekit._ravel import host, traced
@@ -165,8 +166,7 @@ def test_on_an_accelerator_data_stays_on_the_device(ravel, monkeypatch):
         monkeypatch.delattr(host, name)
     fetched, get = [], jax.device_get
     monkeypatch.setattr(jax, "device_get", lambda x: fetched.append(x) or get(x))
-    is_cpu = jax.default_backend() == "cpu"
-    with forced("accelerator" if is_cpu else "auto"), jax.transfer_guard("disallow"):
+    with forced("accelerator" if on_cpu() else "auto"), jax.transfer_guard("disallow"):
         flat, layout = ravel(tree)
         back = layout(flat)
     assert all((x.shape, x.dtype) == ((), bool) for x in fetched)  # the verdicts of checks
