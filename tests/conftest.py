@@ -11,12 +11,13 @@ import hypothesis
 import jax
 import pytest
 
-from tests.support import on_cpu, xla_flags
+from tests.support import JAX_VERSION, on_cpu, xla_flags
 
 os.environ.setdefault("TREEKIT_XLA", "unoptimised")
 # Set before JAX starts a backend: the sharding tests need several devices.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " " + xla_flags(devices=4)
-if folder := os.environ.get("TOX_ENV_DIR"):
+# Before 0.6, XLA crashes on a cached fused step that donates its state.
+if JAX_VERSION >= (0, 6) and (folder := os.environ.get("TOX_ENV_DIR")):
     # Not through the environment: child processes that share arrays hang on cached programs.
     jax.config.update("jax_compilation_cache_dir", os.path.join(folder, "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
